@@ -1,0 +1,31 @@
+"""Waits between retries."""
+
+import asyncio
+import random
+
+MAX_DOUBLINGS = 32  # Past any ceiling, and short of overflow.
+
+
+def jitter(seconds: float) -> float:
+    """Between half of `seconds` and all of it, so that retries do not arrive together."""
+    return seconds * random.uniform(0.5, 1.0)
+
+
+class Backoff:
+    """Doubles up to `longest`, whose default finds a server soon after it returns."""
+
+    def __init__(self, first: float = 0.2, longest: float = 2.0) -> None:
+        self._first = first
+        self._longest = longest
+        self._failures = 0
+
+    def next(self) -> float:
+        delay = min(self._first * 2.0**self._failures, self._longest)
+        self._failures = min(self._failures + 1, MAX_DOUBLINGS)
+        return jitter(delay)
+
+    async def wait(self) -> None:
+        await asyncio.sleep(self.next())
+
+    def reset(self) -> None:
+        self._failures = 0

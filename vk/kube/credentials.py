@@ -1,0 +1,156 @@
+"""Where a cluster is, and what to present to it."""
+
+import asyncio
+import re
+import ssl
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Protocol
+
+from vk.kube import tls
+from vk.kube.errors import KubeError
+from vk.kube.resources import Json
+
+TOKEN_FILE_TTL = 10.0  # A kubelet rotates a projected token minutes before it expires.
+PLUGIN_MARGIN = timedelta(seconds=10)  # A request must not outlive its credentials.
+_HEADER_SAFE = re.compile(r"[\x21-\x7e]+")
+
+
+@dataclass(frozen=True)
+class Secret:
+    """A bearer token, a certificate with its key, both or neither."""
+
+    token: str | None = field(default=None, repr=False)
+    pem: bytes | None = field(default=None, repr=False)
+
+    async def get(self) -> "Secret":
+        return self
+
+    def rejected(self) -> None:
+        """A fixed secret has no fresher form."""
+
+
+class Credentials(Protocol):
+    async def get(self) -> Secret:
+        """What to present now. Raises KubeError."""
+
+    def rejected(self) -> None:
+        """The server answered 401, so fetch afresh next time."""
+
+
+def read_text(path: Path) -> str:
+    """A file's text, in whichever encoding an editor or PowerShell saved it."""
+    data = path.read_bytes()
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+class TokenFile:
+    """A token that something else keeps fresh."""
+
+    def __init__(self, path: Path, pem: bytes | None = None) -> None:
+        self._path = path
+        self._secret = Secret(pem=pem)
+        self._stale_at = 0.0
+
+    async def get(self) -> Secret:
+        if time.monotonic() >= self._stale_at:
+            try:
+                self._secret = Secret(read_text(self._path).strip(), self._secret.pem)
+            except (OSError, UnicodeError) as error:
+                cause = error.strerror if isinstance(error, OSError) else "it is not text"
+                raise KubeError(f"cannot read the token file {self._path}: {cause}.") from None
+            self._stale_at = time.monotonic() + TOKEN_FILE_TTL
+        return self._secret
+
+    def rejected(self) -> None:
+        self._stale_at = 0.0
+
+
+class ExecPlugin:
+    """Credentials from a kubeconfig's `exec` command, kept until they expire."""
+
+    def __init__(self, config: Json, cluster: Json) -> None:
+        self._config = config
+        self._cluster = cluster
+        self._secret: Secret | None = None
+        self._expires: datetime | None = None
+        self._lock = asyncio.Lock()
+
+    async def get(self) -> Secret:
+        async with self._lock:
+            expired = self._expires and datetime.now(UTC) > self._expires - PLUGIN_MARGIN
+            if self._secret is None or expired:
+                self._secret, self._expires = await asyncio.to_thread(self._run)
+            return self._secret
+
+    def rejected(self) -> None:
+        self._secret = None
+
+    def _run(self) -> tuple[Secret, datetime | None]:
+        # Imported late: the package costs half a second and 30 MiB.
+        from kubernetes.config import ConfigException
+        from kubernetes.config.exec_provider import ExecProvider
+        from kubernetes.config.kube_config import ConfigNode
+
+        try:
+            plugin = ExecProvider(
+                ConfigNode("exec", self._config), None, ConfigNode("cluster", self._cluster)
+            )
+            status = plugin.run()
+            pem = "\n".join(status.get(k) or "" for k in ("clientCertificateData", "clientKeyData"))
+            expires = status.get("expirationTimestamp")
+            secret = Secret(status.get("token"), pem.strip().encode() or None)
+            return secret, datetime.fromisoformat(expires).astimezone(UTC) if expires else None
+        except (ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
+            hint = self._config.get("installHint") or "Check that kubectl works with this context."
+            raise KubeError(
+                f"the credential plugin {self._config.get('command')!r} failed: {error}. {hint}"
+            ) from None
+
+
+@dataclass
+class Access:
+    """The way to one cluster. `ca` and `credentials` may be replaced while it is in use."""
+
+    role: str  # "consumer" or "provider", for messages and metrics.
+    server: str  # With a path prefix, if any, and no trailing slash.
+    credentials: Credentials
+    ca: bytes | None = field(default=None, repr=False)
+    tls_name: str | None = None
+    insecure: bool = False
+    proxy_url: str | None = field(default=None, repr=False)
+    namespace: str = "default"
+    context: str | None = None  # None for a pod's own service account.
+    headers: tuple[tuple[str, str], ...] = ()
+    _contexts: dict[str | None, tuple[object, ssl.SSLContext]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    async def present(
+        self, tls_name: str | None = None
+    ) -> tuple[ssl.SSLContext, list[tuple[str, str]]]:
+        """The TLS context and headers for a request made now. Raises KubeError."""
+        secret = await self.credentials.get()
+        headers = list(self.headers)
+        if secret.token:
+            if not _HEADER_SAFE.fullmatch(secret.token):
+                raise KubeError(
+                    f"the {self.role}'s token holds a space or a line break. Copy it again."
+                )
+            headers.append(("Authorization", f"Bearer {secret.token}"))
+        return self._context(secret.pem, tls_name or self.tls_name), headers
+
+    def _context(self, pem: bytes | None, name: str | None) -> ssl.SSLContext:
+        inputs, context = self._contexts.get(name, (None, None))
+        if context is None or inputs != (self.ca, pem):
+            try:
+                context = tls.client_context(self.ca, pem, name, insecure=self.insecure)
+            except (ssl.SSLError, ValueError):
+                raise KubeError(
+                    f"the {self.role}'s CA, client certificate or key is not usable PEM, or the "
+                    "key does not match the certificate. Get a fresh kubeconfig."
+                ) from None
+            self._contexts[name] = ((self.ca, pem), context)
+        return context

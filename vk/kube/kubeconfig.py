@@ -1,0 +1,236 @@
+"""Reading kubeconfigs as kubectl does.
+
+The kubernetes package's loader is not used: it leaves keys in temporary files, reads a
+token file once, and carries on without credentials when a plugin fails.
+"""
+
+import base64
+import binascii
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vk.errors import VkError
+from vk.kube.credentials import Access, Credentials, ExecPlugin, Secret, TokenFile, read_text
+from vk.kube.dial import check_proxy, check_url, join_host
+from vk.kube.resources import Json
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+MAX_BYTES = 16 << 20  # Thousands of contexts fit.
+
+
+class NoKubeconfig(VkError):
+    """None was named, and there is none in the usual places."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A cluster, user or context, with the file that its paths are relative to."""
+
+    fields: Json
+    file: Path
+
+    def text(self, key: str) -> str | None:
+        value = self.fields.get(key)
+        if isinstance(value, dict | list):
+            raise VkError(f"{key} in the kubeconfig {self.file} must be text. Correct it.")
+        return None if value in (None, "") else str(value).strip()
+
+    def path(self, key: str) -> Path | None:
+        value = self.text(key)
+        return self.file.parent / os.path.expanduser(value) if value else None
+
+    def pem(self, key: str) -> bytes | None:
+        """The value of `KEY-data`, or else of the file that `KEY` names."""
+        if data := self.text(f"{key}-data"):
+            try:
+                return base64.b64decode("".join(data.split()), validate=True)
+            except (binascii.Error, ValueError):
+                raise VkError(
+                    f"{key}-data in the kubeconfig {self.file} is not base64. Copy it again."
+                ) from None
+        path = self.path(key)
+        return _read(path, f"{key} file").encode() if path else None
+
+
+def load(role: str, kubeconfig: str | None = None, context: str | None = None) -> Access:
+    """The way to a cluster: from the named files, $KUBECONFIG, ~/.kube/config or the pod.
+
+    Raises VkError; NoKubeconfig when there is nothing to read.
+    """
+    flag = "--remote-" if role == "provider" else "--"
+    files = _files(kubeconfig)
+    if not files:
+        if context is None and (access := in_cluster(role)):
+            return access
+        looked = os.environ.get("KUBECONFIG") or "~/.kube/config"
+        raise NoKubeconfig(
+            f"no kubeconfig for the {role} at {looked}. Name one with {flag}kubeconfig."
+        )
+    documents = [(file, _parse(file)) for file in files]
+    where = ", ".join(map(str, files))
+    contexts = _merge(documents, "context")
+    current = (str(d["current-context"]) for _, d in documents if d.get("current-context"))
+    context = context or next(current, None)
+    if context not in contexts:
+        problem = f"has no context {context!r}" if context else "has no current context"
+        way_out = (
+            f"Choose one with {flag}context: {', '.join(sorted(contexts))}."
+            if contexts
+            else f"Name another file with {flag}kubeconfig."
+        )
+        raise VkError(f"the kubeconfig {where} {problem}. {way_out}")
+    assert context is not None
+    chosen = contexts[context]
+
+    def entry(kind: str) -> _Entry:
+        name = chosen.text(kind)
+        if kind == "user" and name is None:
+            return _Entry({}, chosen.file)
+        if found := _merge(documents, kind).get(name or ""):
+            return found
+        raise VkError(
+            f"the context {context!r} names the {kind} {name!r}, which is not in {where}. "
+            f"Add it, or choose another context with {flag}context."
+        )
+
+    cluster, user = entry("cluster"), entry("user")
+    proxy = cluster.text("proxy-url")
+    return Access(
+        role,
+        check_url(cluster.text("server") or "", f"the server of context {context!r}"),
+        _credentials(user, cluster),
+        ca=cluster.pem("certificate-authority"),
+        tls_name=cluster.text("tls-server-name"),
+        insecure=(cluster.text("insecure-skip-tls-verify") or "").lower() == "true",
+        proxy_url=check_proxy(proxy, f"proxy-url in {cluster.file}") if proxy else None,
+        namespace=chosen.text("namespace") or "default",
+        context=context,
+        headers=_impersonation(user),
+    )
+
+
+def in_cluster(role: str) -> Access | None:
+    """The pod's own service account, when this runs in a pod that has one."""
+    host, token = os.environ.get("KUBERNETES_SERVICE_HOST"), SERVICE_ACCOUNT / "token"
+    if not host or not token.exists():
+        return None
+    port = int(os.environ.get("KUBERNETES_SERVICE_PORT", "443"))
+    return Access(
+        role,
+        f"https://{join_host(host, port)}",
+        TokenFile(token),
+        ca=_read(SERVICE_ACCOUNT / "ca.crt", "service account's CA").encode(),
+        namespace=_read(SERVICE_ACCOUNT / "namespace", "service account's namespace").strip(),
+    )
+
+
+def _files(named: str | None) -> list[Path]:
+    def paths(text: str) -> list[Path]:
+        return [Path(os.path.expanduser(p)).absolute() for p in text.split(os.pathsep) if p]
+
+    if named:
+        return [Path(named).absolute()] if os.path.exists(named) else paths(named)
+    # As in kubectl, a missing file in the list is no error.
+    return [p for p in paths(os.environ.get("KUBECONFIG") or "~/.kube/config") if os.path.exists(p)]
+
+
+def _read(path: Path, what: str) -> str:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise VkError(f"the {what} {path} is over {MAX_BYTES >> 20} MiB. Check the path.")
+        return read_text(path)
+    except OSError as error:
+        raise VkError(f"cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise VkError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _parse(file: Path) -> Json:
+    text = _read(file, "kubeconfig")
+    document: Any
+    try:
+        document = json.loads(text)  # First, since JSON may hold tabs and YAML may not.
+    except ValueError:
+        try:
+            # Every scalar stays text: a context may be called `no`, a namespace `007`.
+            documents = yaml.load_all(text, _TextLoader)
+            document = next((d for d in documents if d), None)
+        except yaml.YAMLError as error:
+            # The parser's own message quotes the line, which may hold a key.
+            mark = getattr(error, "problem_mark", None)
+            place = f" at line {mark.line + 1}" if mark else ""
+            raise VkError(
+                f"the kubeconfig {file} is not valid YAML or JSON{place}. "
+                "Correct it, or get it again."
+            ) from None
+    if not isinstance(document, dict | None):
+        raise VkError(
+            f"{file} is not a kubeconfig: it has no clusters or contexts. Check the path."
+        )
+    return document or {}
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Resolves only null, booleans spelled true or false, and merge keys."""
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [
+        (tag, pattern)
+        for tag, pattern in resolvers
+        if tag.endswith((":null", ":merge")) or (tag.endswith(":bool") and first in "tTfF")
+    ]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def _merge(documents: list[tuple[Path, Json]], kind: str) -> dict[str, _Entry]:
+    """Entries by name. The first file to define a name wins."""
+    merged: dict[str, _Entry] = {}
+    for file, document in documents:
+        try:
+            for item in document.get(f"{kind}s") or []:
+                merged.setdefault(str(item["name"]), _Entry({**(item.get(kind) or {})}, file))
+        except (KeyError, TypeError):
+            raise VkError(
+                f"{kind}s in the kubeconfig {file} must be a list of entries, each with a name "
+                f"and a {kind}. Correct it."
+            ) from None
+    return merged
+
+
+def _credentials(user: _Entry, cluster: _Entry) -> Credentials:
+    certificate, key = user.pem("client-certificate"), user.pem("client-key")
+    if bool(certificate) != bool(key):
+        raise VkError(
+            f"the user in the kubeconfig {user.file} needs both a client certificate and its key."
+        )
+    pem = certificate + b"\n" + key if certificate and key else None
+    if token_file := user.path("tokenFile"):
+        return TokenFile(token_file, pem)
+    token = user.text("token")
+    if token or pem:
+        return Secret(token, pem)
+    if isinstance(plugin := user.fields.get("exec"), dict):
+        command = str(plugin.get("command", ""))
+        if os.sep in command:
+            plugin = {**plugin, "command": str(user.file.parent / os.path.expanduser(command))}
+        return ExecPlugin(plugin, cluster.fields)
+    if user.fields.get("auth-provider") or user.fields.get("username"):
+        raise VkError(
+            f"the user in the kubeconfig {user.file} signs in with an auth-provider or a password, "
+            "which vk does not support. Use an exec plugin, a token or a client certificate."
+        )
+    return Secret()
+
+
+def _impersonation(user: _Entry) -> tuple[tuple[str, str], ...]:
+    if not (name := user.text("as")):
+        return ()
+    groups = user.fields.get("as-groups") or []
+    return (("Impersonate-User", name), *(("Impersonate-Group", str(g)) for g in groups))

@@ -1,0 +1,71 @@
+"""TLS contexts from PEM held in memory."""
+
+import os
+import ssl
+import sys
+import tempfile
+from typing import Any
+
+
+class _ClientContext(ssl.SSLContext):
+    """Carries the name to verify, so that it holds through every library and proxy."""
+
+    name: str | None = None
+
+    def wrap_bio(  # type: ignore[override]
+        self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, **options: Any
+    ) -> ssl.SSLObject:
+        if self.name:
+            options["server_hostname"] = self.name
+        return super().wrap_bio(incoming, outgoing, **options)
+
+
+def client_context(
+    ca: bytes | None, pem: bytes | None, name: str | None = None, *, insecure: bool = False
+) -> ssl.SSLContext:
+    """Trust `ca`, or else the system's roots, and present `pem`. Raises ssl.SSLError."""
+    context = _ClientContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.name = name
+    context.set_alpn_protocols(["http/1.1"])  # Upgrades do not exist in HTTP/2.
+    if insecure:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif ca:
+        _trust(context, ca)
+    else:
+        context.load_default_certs()
+    if pem:
+        _present(context, pem)
+    return context
+
+
+def server_context(pem: bytes, client_ca: bytes) -> ssl.SSLContext:
+    """Present `pem`, and verify a client's certificate if it sends one."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_alpn_protocols(["http/1.1"])
+    context.verify_mode = ssl.CERT_OPTIONAL  # metrics-server sends a token instead.
+    # A resumed session would skip the check of the client's certificate.
+    context.num_tickets = 0
+    context.options |= ssl.OP_NO_TICKET
+    _trust(context, client_ca)
+    _present(context, pem)
+    return context
+
+
+def _trust(context: ssl.SSLContext, ca: bytes) -> None:
+    # As in Go, an intermediate in the bundle is a trust anchor too.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
+
+
+def _present(context: ssl.SSLContext, pem: bytes) -> None:
+    # The ssl module reads keys from paths only. On Linux this path never touches a disk.
+    # The empty password makes an encrypted key fail instead of prompting.
+    if sys.platform == "linux":
+        with open(os.memfd_create("vk-key"), "wb", buffering=0) as memory:
+            memory.write(pem)
+            context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password="")
+    else:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(pem)
+            context.load_cert_chain(file.name, password="")

@@ -1,0 +1,49 @@
+"""Log lines, as text or JSON, that say each thing once."""
+
+import json
+import logging
+import time
+
+__all__ = ["Trouble", "configure"]
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": self.formatTime(record, self.datefmt),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure(style: str = "text", level: str = "info") -> None:
+    kind = _Json if style == "json" else logging.Formatter
+    formatter = kind("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    formatter.converter = time.gmtime
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    # Libraries stay at warnings: their debug lines hold request headers.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    for package in ("vk", "tunnel"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
+class Trouble:
+    """A fault that is retried: logged when it starts or changes, and when it ends."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self.message: str | None = None
+
+    def report(self, message: str) -> None:
+        self._log.log(logging.DEBUG if message == self.message else logging.WARNING, "%s", message)
+        self.message = message
+
+    def clear(self, message: str) -> None:
+        if self.message is not None:
+            self._log.info("%s", message)
+        self.message = None

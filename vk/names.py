@@ -1,0 +1,100 @@
+"""What a peering is called in both clusters.
+
+These names are stored in users' clusters, so none of them may change.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vk.errors import VkError
+
+# On everything that a peering creates, in either cluster.
+PEERING_LABEL = "vk/peering"
+# On provider objects: the UID of the consumer's kube-system namespace.
+CONSUMER_LABEL = "vk/consumer"
+# On provider namespaces that enrolment made, as against found.
+CREATED_LABEL = "vk/created"
+# The Node's label and the key of its taint. The value is the peering's name.
+NODE_LABEL = "vk/virtual-node"
+# On the Node: the UID of the provider's kube-system namespace.
+PROVIDER_ANNOTATION = "vk/provider"
+# On the Node: JSON for `vk status`.
+REPORT_ANNOTATION = "vk/report"
+
+MAX_NAME = 40  # Leaves room for prefixes and suffixes within Helm's 53 and a label's 63.
+MAX_LABEL = 63
+_DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
+
+
+def node_user(name: str) -> str:
+    return f"system:node:{name}"
+
+
+def provider_id(name: str) -> str:
+    return f"vk://{name}"
+
+
+def autonomy_user(name: str) -> str:
+    """Whom the node impersonates to add tolerations, which NodeRestriction forbids a node."""
+    return f"vk:autonomy:{name}"
+
+
+def check_label(text: str, what: str, limit: int = MAX_LABEL) -> str:
+    """Return `text` if it is a DNS label. Raises VkError."""
+    if len(text) > limit or not _DNS_LABEL.fullmatch(text):
+        raise VkError(
+            f"{text!r} is not a valid {what}. Use at most {limit} lower-case letters, "
+            "digits and '-', starting and ending with a letter or digit."
+        )
+    return text
+
+
+def check_name(name: str) -> str:
+    return check_label(name, "peering name", MAX_NAME)
+
+
+def parse_offload(name: str, items: Iterable[str]) -> dict[str, str]:
+    """Map consumer namespaces to provider ones, from `NS[=REMOTE]` items. Raises VkError."""
+    mapped: dict[str, str] = {}
+    for item in items:
+        local, explicit, remote = item.partition("=")
+        check_label(local, "namespace for --offload")
+        if not explicit:
+            remote = f"{local}-{name}"
+            if len(remote) > MAX_LABEL:
+                raise VkError(
+                    f"the provider namespace {remote!r} would be longer than {MAX_LABEL} "
+                    f"characters. Name a shorter one with --offload {local}=REMOTE."
+                )
+        check_label(remote, "provider namespace for --offload")
+        if mapped.setdefault(local, remote) != remote:
+            raise VkError(f"--offload maps {local} to both {mapped[local]} and {remote}. Keep one.")
+        if list(mapped.values()).count(remote) > 1:
+            raise VkError(
+                f"--offload maps two namespaces to {remote}, where their names could clash. "
+                "Give each its own."
+            )
+    return mapped
+
+
+@dataclass(frozen=True)
+class Peering:
+    """One link between a consumer and a provider."""
+
+    name: str
+    consumer_id: str
+    namespaces: Mapping[str, str]  # Consumer namespace to provider namespace.
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The mark on every provider object of this peering."""
+        return {PEERING_LABEL: self.name, CONSUMER_LABEL: self.consumer_id}
+
+    @property
+    def selector(self) -> str:
+        return ",".join(f"{key}={value}" for key, value in self.labels.items())
+
+    def owns(self, obj: Mapping[str, Any]) -> bool:
+        return bool(self.labels.items() <= (obj["metadata"].get("labels") or {}).items())
