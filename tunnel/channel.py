@@ -1,0 +1,38 @@
+"""What the streams of a session share: the link, and turns at writing to it."""
+
+from collections.abc import Callable
+
+from tunnel import message
+from tunnel.link import Link
+from tunnel.message import Bytes, Type
+
+CHUNK = 256 << 10  # The most that one Data carries.
+
+
+class Channel:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.scratch = memoryview(bytearray(CHUNK))
+        """For reading from a socket; valid until control returns to the event loop."""
+        self._waiting: dict[Callable[[], None], None] = {}  # An ordered set.
+        self._last_id = 0
+
+    def send(self, conn_id: int, type: Type, payload: Bytes = b"") -> None:
+        self._last_id += 1
+        self.link.send(message.encode(self._last_id, conn_id, type, payload))
+
+    def send_error(self, conn_id: int, text: str) -> None:
+        self.send(conn_id, Type.ERROR, text.encode(errors="replace")[: message.MAX_TEXT])
+
+    def wait_turn(self, callback: Callable[[], None]) -> None:
+        """Call back once the link has room and those who asked earlier have had their turn."""
+        self._waiting[callback] = None
+
+    def forget(self, callback: Callable[[], None]) -> None:
+        self._waiting.pop(callback, None)
+
+    def give_turns(self) -> None:
+        while self._waiting and self.link.writable:
+            callback = next(iter(self._waiting))
+            del self._waiting[callback]
+            callback()

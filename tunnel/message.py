@@ -1,0 +1,115 @@
+"""The wire format: `id, connection, type, [deadline], payload`, one to a WebSocket message."""
+
+import struct
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from tunnel.errors import MalformedMessage
+
+Bytes = bytes | bytearray | memoryview
+
+EOF = "EOF"  # The text of the Error that closes a stream cleanly.
+MAX_TARGET = 266  # Go silently cuts a longer `network/address`, and dials what is left.
+MAX_TEXT = 100  # Go reads no more of an error or a client's name.
+LEGACY_DEADLINE = 15000  # Always sent, never used.
+
+
+class Type(IntEnum):
+    DATA = 1
+    CONNECT = 2
+    ERROR = 3
+    ADD_CLIENT = 4
+    REMOVE_CLIENT = 5
+    PAUSE = 6
+    RESUME = 7
+    SYNC_CONNECTIONS = 8
+
+
+WITH_DEADLINE = frozenset({Type.DATA, Type.CONNECT})
+
+
+class Message(NamedTuple):
+    id: int
+    conn_id: int
+    type: int  # Not a Type: unknown ones are legal, and ignored.
+    payload: Bytes
+
+
+def encode(id: int, conn_id: int, type: int, payload: Bytes = b"") -> bytes:
+    header = bytearray()
+    for number in (id, conn_id, type, LEGACY_DEADLINE)[: 4 if type in WITH_DEADLINE else 3]:
+        zigzag = (number << 1) ^ (number >> 63)
+        while zigzag > 0x7F:
+            header.append(zigzag & 0x7F | 0x80)
+            zigzag >>= 7
+        header.append(zigzag)
+    return b"".join((header, payload))
+
+
+def decode(data: Bytes) -> Message:
+    """The payload is a view of `data`. Raises MalformedMessage."""
+    id, offset = _varint(data, 0)
+    conn_id, offset = _varint(data, offset)
+    type, offset = _varint(data, offset)
+    if type in WITH_DEADLINE:
+        _, offset = _varint(data, offset)
+    return Message(id, conn_id, type, memoryview(data)[offset:])
+
+
+def _varint(data: Bytes, offset: int) -> tuple[int, int]:
+    zigzag = shift = 0
+    for byte in data[offset : offset + 10]:
+        zigzag |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            if zigzag >> 64:
+                break
+            return (zigzag >> 1) ^ -(zigzag & 1), offset + shift // 7
+    problem = "is cut short" if shift < 70 else "holds a number of more than 64 bits"
+    raise MalformedMessage(f"the header {problem}")
+
+
+def encode_target(network: str, address: str) -> bytes:
+    """A Connect's payload. Raises ValueError if the peer would read something else."""
+    payload = f"{network}/{address}".encode()
+    if "/" in network:
+        raise ValueError(f"the network {network!r} must not hold a slash")
+    if len(payload) > MAX_TARGET:
+        raise ValueError(f"network and address take {len(payload)} bytes; {MAX_TARGET} fit")
+    return payload
+
+
+def decode_target(payload: Bytes) -> tuple[str, str]:
+    """A Connect's network and address. Raises MalformedMessage."""
+    network, slash, address = str(payload, errors="replace").partition("/")
+    if not slash:
+        raise MalformedMessage("a Connect is not of the form network/address")
+    return network, address
+
+
+def decode_text(payload: Bytes) -> str:
+    return str(payload[:MAX_TEXT], errors="replace")
+
+
+def decode_client(payload: Bytes) -> tuple[str, int]:
+    """The client key and session key of an AddClient or RemoveClient. Raises MalformedMessage."""
+    client_key, _, session_key = decode_text(payload).partition("/")
+    try:
+        return client_key, int(session_key)
+    except ValueError:
+        raise MalformedMessage("a client's name is not of the form key/number") from None
+
+
+def encode_ids(ids: Iterable[int]) -> bytes:
+    """A SyncConnections payload. Go relies on the order."""
+    return b"".join(struct.pack("<q", id) for id in sorted(ids))
+
+
+def decode_ids(payload: Bytes) -> list[int]:
+    """Raises MalformedMessage."""
+    if len(payload) % 8:
+        raise MalformedMessage(
+            f"a list of connections is {len(payload)} bytes, not a multiple of 8"
+        )
+    return [id for (id,) in struct.iter_unpack("<q", payload)]

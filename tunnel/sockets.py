@@ -1,0 +1,44 @@
+"""What the kernel knows about a socket's progress. Where it will not say, the answer is zero."""
+
+import fcntl
+import socket
+import struct
+import sys
+import termios
+from contextlib import suppress
+
+# Bytes queued here cannot be overtaken by a keystroke or a ping. Those in flight do not count.
+UNSENT_LIMIT = 128 << 10
+BYTES_ACKED = struct.Struct("120xQ")  # tcpi_bytes_acked in Linux's struct tcp_info.
+
+
+def keep_queue_short(sock: socket.socket) -> None:
+    with suppress(OSError, AttributeError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
+
+
+def send_promptly(sock: socket.socket) -> None:
+    if sock.family != socket.AF_UNIX:
+        with suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    """Keep a TCP reader from taking a stream that was cut short for a whole one."""
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def undelivered(sock: socket.socket) -> int:
+    """How much of what was written has yet to reach the other end."""
+    with suppress(OSError, ValueError):
+        return int.from_bytes(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return 0
+
+
+def acknowledged(sock: socket.socket) -> int:
+    """How many bytes the other end of a TCP connection has received."""
+    with suppress(OSError, AttributeError, struct.error):
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_ACKED.size)
+        return int(BYTES_ACKED.unpack(info)[0])
+    return 0

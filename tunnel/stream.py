@@ -1,0 +1,243 @@
+"""One tunnelled connection: flow control and closing.
+
+Go keeps a single pause flag for both directions of a connection, which shapes everything here:
+
+- While we have paused it, reading our Data makes it clear the flag and send again. So output is
+  held back during a pause and released in batches. It cannot simply be left unread, since a
+  program like `cat` takes no input until its output has been taken.
+- While we have paused it, it cannot pause us. So a batch opens with a Resume, which lets it speak.
+- Our Resume erases its Pause, even one that is still on its way, and its own Resume never comes.
+"""
+
+import asyncio
+import logging
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from tunnel.channel import CHUNK, Channel
+from tunnel.endpoint import Endpoint
+from tunnel.limits import Limits
+from tunnel.message import EOF, Bytes, Type
+
+log = logging.getLogger(__name__)
+
+TICK = 0.1  # Seconds between looks at a stream that is pausing its peer, or draining.
+STALL = 1.0  # A reader that takes nothing for this long may be waiting for its output to be taken.
+
+
+class Stream:
+    def __init__(
+        self, conn_id: int, channel: Channel, limits: Limits, on_closed: Callable[["Stream"], None]
+    ) -> None:
+        self.conn_id = conn_id
+        self._channel = channel
+        self._limits = limits
+        self._on_closed = on_closed
+        self._pause_above = limits.stream_buffer // 16
+        self._resume_below = limits.stream_buffer // 64
+        self._release_below = limits.stream_buffer // 4
+        self._max_held = limits.stream_buffer // 2
+
+        self._local = Endpoint(self._pump, self.deliver)
+        self._local_end: str | None = None  # Why the socket has no more output.
+        self._held: deque[bytearray] = deque()
+        self._held_size = 0
+        self._releasing = False
+
+        self._pausing = False  # We have asked the peer to stop.
+        self._paused = False  # The peer has asked us to.
+        self._fresh_data = False
+        self._resume_ping = 0  # The ping that followed our last Resume.
+
+        self._timer: asyncio.TimerHandle | None = None
+        self._progress = (0, 0)
+        self._stalled_for = 0.0
+        self.dialing: asyncio.Task[None] | None = None
+        self.ended = False
+        """Nothing more passes through the tunnel, though the local reader may have more to come."""
+        self._closed = False
+
+    def attach(self, sock: socket.socket) -> None:
+        if self._closed:
+            sock.close()
+            return
+        self._local.attach(sock)
+        self._local.watch_reads(True)
+        self.deliver()
+
+    def on_data(self, data: Bytes) -> None:
+        """Take data from the peer. `deliver` must follow, once for any number of these."""
+        self._local.append(data)
+        self._fresh_data = True
+        if self._local.backlog > self._limits.stream_buffer:
+            self._local.flush()
+        if self._local.backlog > self._limits.stream_buffer:
+            reason = f"stream buffer limit of {self._limits.stream_buffer} bytes exceeded"
+            log.warning("ending tunnel stream %d, whose reader is stuck: %s", self.conn_id, reason)
+            self.fail(reason)
+
+    def on_pause(self) -> None:
+        # Pongs come in order. A Pause ahead of this one was sent before our Resume erased it.
+        if self._channel.link.pongs_received >= self._resume_ping:
+            self._paused = True
+
+    def on_resume(self) -> None:
+        self._paused = False
+        self._pump()
+
+    def on_end(self) -> None:
+        """The peer has closed: hand over what it sent first, then close too."""
+        if self.ended:
+            return
+        self.ended = True
+        self._held.clear()
+        if self._local.socket is None and not self._local.backlog:
+            self.close()
+            return
+        self._stalled_for = 0.0
+        self._start_ticking()
+        self._local.watch_reads(True)
+        self.deliver()
+
+    def fail(self, reason: str) -> None:
+        """Close, and tell the peer why."""
+        if not self.ended:
+            self.ended = True
+            self._channel.send_error(self.conn_id, reason)
+        self.close()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = self.ended = True
+        if self._timer is not None:
+            self._timer.cancel()
+        if self.dialing is not None:
+            self.dialing.cancel()
+        self._channel.forget(self._pump)
+        self._held.clear()
+        self._local.close()
+        self._on_closed(self)
+
+    def deliver(self) -> None:
+        """Move the peer's data to the local socket, and pause or resume the peer to suit."""
+        self._local.flush()
+        backlog = self._local.backlog
+        fresh_data, self._fresh_data = self._fresh_data, False
+        if self.ended:
+            if not backlog:
+                self._local.write_eof()
+                if self._local_end is not None:
+                    self.close()
+        elif backlog > self._pause_above:
+            if fresh_data:  # Said again as long as data comes, for the peer may have forgotten.
+                self._pausing = True
+                self._start_ticking()
+                self._channel.send(self.conn_id, Type.PAUSE)
+        elif self._pausing and backlog <= self._resume_below:
+            self._pausing = False
+            self._send_resume()
+            self._pump()
+
+    def _send_resume(self) -> None:
+        self._paused = False
+        self._channel.send(self.conn_id, Type.RESUME)
+        self._channel.link.ping()
+        self._resume_ping = self._channel.link.pings_sent
+
+    def _pump(self) -> None:
+        """Move local output one step towards the peer."""
+        if self.ended:
+            self._discard_output()
+        elif self._paused:
+            self._local.watch_reads(False)
+        elif self._pausing and not self._releasing:
+            self._hold_output()
+        elif not self._channel.link.writable:
+            self._wait_turn()
+        elif self._held:
+            self._send_held()
+        elif self._local_end is None and (data := self._read()):
+            self._channel.send(self.conn_id, Type.DATA, data)
+        if self._local_end is not None and not self._held and not self.ended:
+            self.fail(self._local_end)
+
+    def _wait_turn(self) -> None:
+        self._local.watch_reads(False)
+        self._channel.wait_turn(self._pump)
+
+    def _read(self) -> memoryview | None:
+        if self._local.socket is None:
+            return None
+        scratch = self._channel.scratch
+        try:
+            size = self._local.socket.recv_into(scratch)
+            if not size:
+                self._local_end = EOF
+        except BlockingIOError:
+            size = 0
+        except OSError as error:
+            size, self._local_end = 0, str(error)
+        self._local.watch_reads(self._local_end is None)
+        return scratch[:size]
+
+    def _hold_output(self) -> None:
+        if self._held_size >= self._max_held or self._local_end is not None:
+            self._local.watch_reads(False)
+        elif data := self._read():
+            self._held_size += len(data)
+            if self._held and len(self._held[-1]) + len(data) <= CHUNK:
+                self._held[-1] += data
+            else:
+                self._held.append(bytearray(data))
+
+    def _send_held(self) -> None:
+        while self._held and self._channel.link.writable:
+            data = self._held.popleft()
+            self._held_size -= len(data)
+            self._channel.send(self.conn_id, Type.DATA, data)
+            if self._pausing:
+                self._channel.send(self.conn_id, Type.PAUSE)
+        if self._held:
+            self._wait_turn()
+        else:
+            self._releasing = False
+            self._local.watch_reads(True)
+
+    def _discard_output(self) -> None:
+        """Unread output would block a program like `cat`, and make closing reset the socket."""
+        self._read()
+        if self._local_end is not None and not self._local.backlog:
+            self.close()
+
+    def _start_ticking(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.deliver()  # A socket has room long before it says so.
+        if self._closed or not (self.ended or self._pausing):
+            return
+        self._start_ticking()
+        undelivered = self._local.undelivered()
+        before, self._progress = self._progress, (self._local.written, undelivered)
+        moved = self._progress[0] > before[0] or undelivered < before[1]
+        self._stalled_for = 0.0 if moved else self._stalled_for + TICK
+        if not self.ended:
+            self._consider_release()
+        elif not undelivered:
+            self.close()
+        elif self._stalled_for >= self._limits.drain_timeout:
+            log.warning("closing tunnel stream %d, whose last bytes nobody reads", self.conn_id)
+            self.close()
+
+    def _consider_release(self) -> None:
+        if not self._held or self._paused or self._releasing:
+            return
+        if self._local.backlog < self._release_below or self._stalled_for >= STALL:
+            self._stalled_for = 0.0
+            self._releasing = True
+            self._send_resume()
+            self._pump()
