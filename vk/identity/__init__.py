@@ -1,0 +1,1 @@
+"""The node's keys: storing, requesting and renewing them."""

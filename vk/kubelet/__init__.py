@@ -1,0 +1,1 @@
+"""The kubelet's HTTPS API: who may call, logs, streams and usage."""

@@ -1,0 +1,1 @@
+"""What an administrator does to a peering: enrol, install, inspect and remove it."""
