@@ -1,0 +1,42 @@
+# docs/lab.md describes the targets and their variables.
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 3
+BIN := $(VENV)/bin
+AS_ROOT := $(BIN)/python -m tests.lab root
+PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile
+
+# RUN reaches the lab exactly as typed: neither make nor a shell expands it on the way.
+override RUN := $(value RUN)
+export RUN
+
+.PHONY: test lint demo lab soak bench
+
+test: lint
+	$(PYTEST) $(TESTS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo lab: $(VENV)/.lab
+	@exec $(BIN)/python -m tests.lab $@
+
+soak: $(VENV)/.test
+	$(AS_ROOT) -m pytest -m soak -rP
+	KUBE=1.29 $(PYTEST) tests/e2e
+	KUBE=1.31 $(PYTEST) tests/e2e
+	KUBE=1.34 PROVIDER_KUBE=1.31 $(PYTEST) tests/e2e
+
+bench: $(VENV)/.test
+	$(AS_ROOT) -m tests.bench $(BENCH)
+
+$(VENV)/.lab $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Python packages into $(VENV)"
+	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@ $(VENV)/.lab
+
+$(BIN)/pip:
+	@$(PYTHON) tests/lab/make_venv.py $(VENV)

@@ -1,0 +1,126 @@
+"""`vk run` as a subprocess, under names of its own so that many can share a lab."""
+
+import signal
+import subprocess
+from contextlib import suppress
+
+from tests.lab import manifests
+from tests.lab.cluster import Cluster
+from tests.lab.manifests import condition, unique
+from tests.lab.options import LabError
+from tests.lab.waiting import PATIENCE, wait_for
+
+
+class Peering:
+    """`with Peering(lab, "--some-flag") as peering:` starts it, and removes what it made."""
+
+    def __init__(self, lab, *flags, name=None, namespace=None, context="consumer", env=None):
+        self.lab, self.consumer, self.provider = lab, lab.consumer, lab.provider
+        self.flags, self.context, self.env = list(flags), context, env
+        self.name = name or unique("edge")
+        self.namespace = namespace or unique("test")
+        self.remote_namespace = f"{self.namespace}-{self.name}"
+        self._owns_namespace = namespace is None
+        self.state_dir = lab.folder / "state" / unique(self.name)
+        self.log_file = lab.folder / "logs" / f"vk-{self.state_dir.name}.log"
+        self.port, self.metrics_port = lab.free_port(), lab.free_port()
+        self.process = None
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *error):
+        self.close()
+
+    @property
+    def command(self):
+        return [
+            *("vk", "run", self.name, "--context", self.context, "--remote-context", "provider"),
+            *("--offload", self.namespace, "--state-dir", self.state_dir),
+            *("--port", self.port, "--metrics-port", self.metrics_port, *self.flags),
+        ]
+
+    def start(self, wait=True):
+        if self.process is None:
+            self.consumer.create_namespace(self.namespace)
+        with self.log_file.open("ab") as log:
+            self.process = self.lab.popen(
+                *self.command,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,  # A Ctrl-C in the demo's shell is not for vk.
+            )
+        if wait:
+            self.wait_until_ready()
+        return self
+
+    def wait_until_ready(self, timeout=PATIENCE):
+        """Until the Node is Ready and every supervisor that is up has a tunnel."""
+        servers = self.consumer.servers if isinstance(self.consumer, Cluster) else []
+        servers = [server for server in servers if server.is_up and server.supervisor_port]
+
+        def ready():
+            if self.process.poll() is not None:
+                raise LabError(f"vk exited with {self.process.returncode}:\n{self.log()}")
+            node = self.consumer.get("node", self.name)
+            assert condition(node).get("status") == "True", f"Node's Ready is {condition(node)}"
+            taints = [taint["key"] for taint in node["spec"].get("taints", [])]
+            assert not any(key.startswith("node.kubernetes.io/") for key in taints), taints
+            missing = [server.name for server in servers if self.name not in server.sessions()]
+            assert not missing, f"no tunnel to {missing}"
+            return self.consumer.get("runtimeclass", self.name)
+
+        try:
+            wait_for(ready, f"the peering {self.name} to be ready", timeout=timeout)
+        except AssertionError as error:
+            error.add_note(f"vk's log:\n{self.log()}")
+            raise
+
+    def stop(self, number=signal.SIGTERM):
+        """Signal vk and return its exit status."""
+        self.process.send_signal(number)
+        return self.process.wait(PATIENCE)
+
+    def kill(self):
+        return self.stop(signal.SIGKILL)
+
+    def restart(self, *, kill=False, wait=True):
+        self.kill() if kill else self.stop()
+        return self.start(wait)
+
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def pod(self, name, script=None, **keywords):
+        """The manifest of a pod that asks for this peering's node; see `manifests.pod`."""
+        defaults = {"namespace": self.namespace, "runtimeClassName": self.name}
+        return manifests.pod(name, script, **defaults | keywords)
+
+    def run_pod(self, name, script=None, **keywords):
+        """Create such a pod, and return it once it is Ready."""
+        self.consumer.apply(self.pod(name, script, **keywords))
+        return self.consumer.wait_ready("pod", name, self.namespace)
+
+    def kubectl(self, *arguments, **keywords):
+        """kubectl on the consumer, in the offloaded namespace."""
+        return self.consumer.kubectl("--namespace", self.namespace, *arguments, **keywords)
+
+    def close(self):
+        if self.process:
+            self.kill()
+        with suppress(AssertionError, OSError):  # The test may have left a cluster down.
+            self.consumer.delete("node", self.name)
+            self.consumer.delete("runtimeclass", self.name)
+            if self._owns_namespace:
+                self.consumer.delete("namespace", self.namespace)
+            for pod in self.consumer.list("pod", fields=f"spec.nodeName={self.name}"):
+                meta = pod["metadata"]
+                self.consumer.delete("pod", meta["name"], meta["namespace"], grace=0)
+        with suppress(AssertionError, OSError):
+            self.provider.delete("namespace", self.remote_namespace)

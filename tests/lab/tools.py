@@ -1,0 +1,122 @@
+"""The programs that the lab runs, fetched once into a cache that all of a user's labs share."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.lab import netns
+from tests.lab.options import ROOT, LabError
+
+CACHE_VARIABLE = "VK_LAB_CACHE"
+GO_TOOLCHAIN = "go1.27.3"
+HELM = {3: "kubernetes-helm 3.*", 4: "kubernetes-helm 4.*"}
+METRICS_SERVER = "sigs.k8s.io/metrics-server/cmd/metrics-server@v0.8.1"
+
+
+def say(message):
+    print(f"lab: {message}", file=sys.stderr, flush=True)
+
+
+def cache():
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = Path(os.environ.get(CACHE_VARIABLE) or base / "vk-lab").absolute()
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def cached(name, recipe, build):
+    """The folder that `build(folder)` fills, once for each `recipe` however many labs ask."""
+    folder = cache() / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+    done = folder / ".done"
+    if done.exists():
+        return folder
+    lock = cache() / f".{folder.name}.lock"
+    with lock.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        if not done.exists():
+            shutil.rmtree(folder, ignore_errors=True)  # What an interrupted build left.
+            folder.mkdir()
+            with netns.outside():
+                build(folder)
+            done.touch()
+            if os.geteuid() == 0:  # Under sudo the cache stays its user's.
+                subprocess.run(["chown", "-hR", f"--reference={cache()}", folder, lock], check=True)
+    return folder
+
+
+def conda(name, *specs):
+    """The bin folder of an environment with these conda-forge packages."""
+
+    def build(folder):
+        say(f"fetching {', '.join(specs)} from conda-forge")
+        # In a process of its own, as rattler's threads would outlive the call.
+        code = "import sys; from tests.lab.tools import install; install(*sys.argv[1:])"
+        if subprocess.run([sys.executable, "-c", code, folder, *specs], cwd=ROOT).returncode:
+            raise LabError(f"could not fetch {', '.join(specs)}. Check the network and try again.")
+
+    return cached(name, specs, build) / "bin"
+
+
+def install(folder, *specs):
+    import rattler
+
+    async def solve_and_install():
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+        await rattler.install(records, folder, show_progress=sys.stderr.isatty())
+
+    try:
+        asyncio.run(solve_and_install())
+    except Exception as error:  # rattler's errors share no base class.
+        sys.exit(f"lab: {error}")
+
+
+def kubernetes(version):
+    """The folder with that minor version's servers, kubelet, kube-proxy and kubectl."""
+    parts = ("server", "node", "client")
+    return conda(f"kubernetes-{version}", *(f"kubernetes-{part} {version}.*" for part in parts))
+
+
+def etcd():
+    return conda("etcd", "etcd 3.4.*") / "etcd"
+
+
+def coredns():
+    return conda("coredns", "coredns 1.8.*") / "coredns"
+
+
+def helm(major=4):
+    return conda(f"helm-{major}", HELM[major]) / "helm"
+
+
+def go():
+    """The machine's Go, or else conda-forge's. Run it with `go_environment()`."""
+    return Path(shutil.which("go") or conda("go", "go-nocgo >=1.24") / "go")
+
+
+def go_environment():
+    return os.environ | {"GOTOOLCHAIN": GO_TOOLCHAIN, "CGO_ENABLED": "0"}
+
+
+def metrics_server():
+    def build(folder):
+        say("building metrics-server, which takes several minutes the first time")
+        environment = go_environment() | {"GOBIN": str(folder)}
+        if subprocess.run([go(), "install", METRICS_SERVER], env=environment).returncode:
+            raise LabError(f"could not build {METRICS_SERVER}; Go's message is above.")
+
+    return cached("metrics-server", METRICS_SERVER, build) / "metrics-server"
+
+
+def fetch(options):
+    """Everything that a lab with these options starts with. Needs no root."""
+    for version in {options.kube, options.provider_kube or options.kube}:
+        kubernetes(version)
+    etcd()
+    coredns()
+    helm()
