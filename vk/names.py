@@ -23,6 +23,9 @@ PROVIDER_ANNOTATION = "vk/provider"
 # On the Node: JSON for `vk status`.
 REPORT_ANNOTATION = "vk/report"
 
+DISTROS = ("k3s", "rke2", "kubernetes")
+KUBELET_PORT = 10250
+CERTIFICATE_LIFETIME = 30 * 24 * 3600  # Short, since a node's certificate cannot be revoked.
 MAX_NAME = 40  # Leaves room for prefixes and suffixes within Helm's 53 and a label's 63.
 MAX_LABEL = 63
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")

@@ -24,7 +24,7 @@ MAX_BYTES = 16 << 20  # Thousands of contexts fit.
 
 
 class NoKubeconfig(VkError):
-    """None was named, and there is none in the usual places."""
+    """There is no file to read."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,10 @@ def load(role: str, kubeconfig: str | None = None, context: str | None = None) -
     Raises VkError; NoKubeconfig when there is nothing to read.
     """
     flag = "--remote-" if role == "provider" else "--"
-    files = _files(kubeconfig)
-    if not files:
-        if context is None and (access := in_cluster(role)):
+    looked = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    if not (files := _files(looked)):
+        if not kubeconfig and not context and (access := in_cluster(role)):
             return access
-        looked = os.environ.get("KUBECONFIG") or "~/.kube/config"
         raise NoKubeconfig(
             f"no kubeconfig for the {role} at {looked}. Name one with {flag}kubeconfig."
         )
@@ -129,14 +128,10 @@ def in_cluster(role: str) -> Access | None:
     )
 
 
-def _files(named: str | None) -> list[Path]:
-    def paths(text: str) -> list[Path]:
-        return [Path(os.path.expanduser(p)).absolute() for p in text.split(os.pathsep) if p]
-
-    if named:
-        return [Path(named).absolute()] if os.path.exists(named) else paths(named)
-    # As in kubectl, a missing file in the list is no error.
-    return [p for p in paths(os.environ.get("KUBECONFIG") or "~/.kube/config") if os.path.exists(p)]
+def _files(text: str) -> list[Path]:
+    """The files of a path or a list of paths. As in kubectl, missing ones are passed over."""
+    names = [text] if os.path.exists(text) else map(os.path.expanduser, text.split(os.pathsep))
+    return [Path(name).absolute() for name in names if os.path.exists(name)]
 
 
 def _read(path: Path, what: str) -> str:

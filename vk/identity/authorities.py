@@ -1,0 +1,31 @@
+"""The consumer's two CA bundles, as its API publishes them."""
+
+from vk.identity.certificate import check_bundle
+from vk.kube.api import Api
+from vk.kube.errors import KubeError
+from vk.kube.resources import CONFIG_MAPS
+
+NAMESPACE = "kube-system"
+ROOT = "kube-root-ca.crt"
+AUTHENTICATION = "extension-apiserver-authentication"
+
+
+async def server_ca(api: Api) -> bytes:
+    """What signs the API servers, the supervisors and the kubelets."""
+    return await _bundle(api, ROOT, "ca.crt")
+
+
+async def client_ca(api: Api) -> bytes:
+    """What signs the API server's kubelet client, and nodes."""
+    return await _bundle(api, AUTHENTICATION, "client-ca-file")
+
+
+async def _bundle(api: Api, name: str, key: str) -> bytes:
+    config_map = await api.get(CONFIG_MAPS.at(NAMESPACE, name))
+    try:
+        return check_bundle(config_map["data"][key].encode())
+    except (KeyError, ValueError):
+        raise KubeError(
+            f"the consumer's ConfigMap {NAMESPACE}/{name} has no CA under {key}. "
+            "vk needs a cluster that accepts client certificates."
+        ) from None

@@ -1,0 +1,101 @@
+"""A certificate with its key, and when to replace it."""
+
+import contextlib
+import ipaddress
+import random
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import NameOID
+
+from vk.names import node_user
+
+
+class Certificate:
+    """One PEM text holds the chain and the key, so the two are replaced together."""
+
+    def __init__(self, pem: bytes) -> None:
+        """Raises ValueError unless `pem` holds a certificate and its own key."""
+        self.pem = pem
+        self._chain = x509.load_pem_x509_certificates(pem)
+        leaf = self._chain[0]
+        try:
+            key = serialization.load_pem_private_key(pem, None)
+        except (TypeError, UnsupportedAlgorithm) as error:
+            raise ValueError("the key is not usable") from error
+        if key.public_key() != leaf.public_key():
+            raise ValueError("the key does not match the certificate")
+        names = leaf.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+        self.user = str(names[0].value) if names else ""
+        self.issued = leaf.not_valid_before_utc
+        self.expires = leaf.not_valid_after_utc
+        # The spread keeps replicas, and the nodes of one day, from renewing together.
+        self._renew_at = self.issued + (self.expires - self.issued) * random.uniform(0.65, 0.75)
+
+    @property
+    def expired(self) -> bool:
+        return datetime.now(UTC) >= self.expires
+
+    @property
+    def due(self) -> bool:
+        return datetime.now(UTC) >= self._renew_at
+
+    @property
+    def hosts(self) -> set[str]:
+        try:
+            names = self._chain[0].extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        except x509.ExtensionNotFound:
+            return set()
+        return {str(name.value) for name in names.value}
+
+    def is_from_newest(self, bundle: bytes) -> bool:
+        """False while `bundle` is rotating to a CA that did not sign this certificate."""
+        authorities = x509.load_pem_x509_certificates(bundle)
+        newest = max(ca.not_valid_before_utc for ca in authorities)
+        return any(
+            _signed(link, ca)
+            for ca in authorities
+            if ca.not_valid_before_utc == newest
+            for link in self._chain
+        )
+
+
+def _signed(certificate: x509.Certificate, ca: x509.Certificate) -> bool:
+    with contextlib.suppress(ValueError, TypeError, InvalidSignature):
+        certificate.verify_directly_issued_by(ca)
+        return True
+    return False
+
+
+def check_bundle(bundle: bytes) -> bytes:
+    """Return `bundle` if it holds certificates. Raises ValueError."""
+    x509.load_pem_x509_certificates(bundle)
+    return bundle
+
+
+def new_request(node: str, hosts: Sequence[str] = ()) -> tuple[bytes, bytes]:
+    """A fresh key and its signing request, both as PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = [
+        x509.NameAttribute(NameOID.ORGANIZATION_NAME, "system:nodes"),
+        x509.NameAttribute(NameOID.COMMON_NAME, node_user(node)),
+    ]
+    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name(subject))
+    if hosts:
+        builder = builder.add_extension(x509.SubjectAlternativeName(map(_host, hosts)), False)
+    pem = serialization.Encoding.PEM
+    return (
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+        builder.sign(key, hashes.SHA256()).public_bytes(pem),
+    )
+
+
+def _host(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)

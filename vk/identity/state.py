@@ -1,0 +1,129 @@
+"""What enrolment leaves for the daemon. Format 1, which every later release must read."""
+
+import dataclasses
+import json
+import logging
+from dataclasses import dataclass, field
+
+from vk.errors import VkError
+from vk.identity.certificate import Certificate, check_bundle
+from vk.identity.store import Store
+from vk.kube.backoff import Backoff
+from vk.kube.credentials import Access, Secret
+from vk.kube.errors import KubeError
+from vk.kube.resources import Json, timestamp
+from vk.logs import Trouble
+from vk.names import node_user
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+RECORD = "peering.json"  # Written last: without it, an enrolment did not finish.
+CA = "ca.crt"
+CLIENT = "client.pem"
+SERVING = "serving.pem"  # This and the next are caches: the daemon replaces a damaged one.
+SERVERS = "servers.json"
+
+
+class Repairable(VkError):
+    """State that only a new enrolment mends."""
+
+    def __init__(self, problem: str, name: str, store: Store) -> None:
+        super().__init__(f"{problem}. {repair_hint(name, store)}")
+
+
+def repair_hint(name: str, store: Store) -> str:
+    return (
+        f"Repair it with an admin's kubeconfig: `vk enrol {name} {store.flag}`. "
+        "No pod is restarted."
+    )
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    consumer_id: str
+    server: str  # Where the node's certificate is accepted.
+    tls_name: str | None = None
+    proxy_url: str | None = field(default=None, repr=False)
+    # What `vk run` granted itself, and with which kubeconfig. Empty when Helm made the grants.
+    terms: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class State:
+    record: Record
+    ca: bytes = field(repr=False)
+    client: Certificate
+
+    def access(self) -> Access:
+        """The way to the consumer as the node."""
+        return Access(
+            "consumer",
+            self.record.server,
+            Secret(pem=self.client.pem),
+            ca=self.ca,
+            tls_name=self.record.tls_name,
+            proxy_url=self.record.proxy_url,
+        )
+
+
+async def load_record(store: Store, name: str) -> Record | None:
+    """None if nothing is enrolled here. Raises Repairable, or VkError for another's state."""
+    if (data := (await store.read(RECORD)).get(RECORD)) is None:
+        return None
+    try:
+        stored = json.loads(data)
+        if stored["format"] > FORMAT:
+            raise VkError(f"{store.where} was written by a newer vk. Upgrade this one.")
+        known = {f.name for f in dataclasses.fields(Record)}
+        record = Record(**{key: value for key, value in stored.items() if key in known})
+        texts = (record.name, record.consumer_id, record.server)
+        if not all(isinstance(text, str) for text in texts) or not isinstance(record.terms, dict):
+            raise TypeError
+    except (ValueError, TypeError, KeyError):
+        raise Repairable(f"{RECORD} in {store.where} is damaged", name, store) from None
+    if record.name != name:
+        raise VkError(
+            f"{store.where} holds the keys of {record.name!r}, not {name!r}. "
+            "Give each peering its own."
+        )
+    return record
+
+
+async def load(store: Store, name: str) -> State | None:
+    """As `load_record`, with keys that are whole and valid."""
+    if (record := await load_record(store, name)) is None:
+        return None
+    files = await store.read(CA, CLIENT)
+    reading = CA
+    try:
+        ca = check_bundle(files[CA])
+        reading = CLIENT
+        client = Certificate(files[CLIENT])
+        if client.user != node_user(name):
+            raise ValueError
+    except (ValueError, KeyError):
+        raise Repairable(f"{reading} in {store.where} is missing or damaged", name, store) from None
+    if client.expired:
+        problem = f"the node's certificate in {store.where} expired at {timestamp(client.expires)}"
+        raise Repairable(problem, name, store)
+    return State(record, ca, client)
+
+
+async def wait_for(store: Store, name: str) -> State:
+    """As `load`, but waits for an enrolment that is under way, or for a Secret's cluster."""
+    trouble, backoff = Trouble(log), Backoff()
+    while True:
+        try:
+            if state := await load(store, name):
+                return state
+            trouble.report(f"waiting for `vk enrol {name}` to put the node's keys in {store.where}")
+        except KubeError as error:
+            trouble.report(f"waiting for {store.where}: {error}")
+        await backoff.wait()
+
+
+async def save(store: Store, state: State) -> None:
+    record = json.dumps({"format": FORMAT, **dataclasses.asdict(state.record)}, indent=2)
+    await store.write({CA: state.ca, CLIENT: state.client.pem, RECORD: record.encode() + b"\n"})

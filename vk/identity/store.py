@@ -1,0 +1,96 @@
+"""Where a node's files are kept: a folder, or a Secret that replicas share."""
+
+import base64
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from vk.errors import VkError
+from vk.kube.api import Api
+from vk.kube.errors import ApiError
+from vk.kube.resources import SECRETS
+
+MAX_FILE = 1 << 20  # As in a Secret.
+
+
+class Store(Protocol):
+    where: str  # For messages.
+    flag: str  # The option that names this store again.
+
+    async def read(self, *names: str) -> dict[str, bytes]:
+        """Those of the named files that exist. Raises VkError."""
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        """Replace each file whole, in order, and leave the others. Raises VkError."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.where = f"the state folder {path}"
+        self.flag = f"--state-dir {path}"
+
+    async def read(self, *names: str) -> dict[str, bytes]:
+        files = {}
+        for name in names:
+            try:
+                with open(self._path / name, "rb") as file:
+                    files[name] = file.read(MAX_FILE)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                raise self._failure("read", error) from None
+        return files
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for name, data in files.items():
+                self._replace(name, data)
+        except OSError as error:
+            raise self._failure("write", error) from None
+
+    def _replace(self, name: str, data: bytes) -> None:
+        descriptor, draft = tempfile.mkstemp(prefix=f".{name}.", dir=self._path)  # Mode 0600.
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(descriptor)
+            os.replace(draft, self._path / name)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+    def _failure(self, verb: str, error: OSError) -> VkError:
+        return VkError(
+            f"cannot {verb} {self.where}: {error.strerror}. Mend that, or give another --state-dir."
+        )
+
+
+class SecretStore:
+    """Needs get and patch on this one name. Only its first write needs create."""
+
+    def __init__(
+        self, api: Api, namespace: str, name: str, labels: Mapping[str, str] | None = None
+    ) -> None:
+        self._api = api
+        self._metadata = {"namespace": namespace, "name": name, "labels": dict(labels or {})}
+        self._collection = SECRETS.at(namespace)
+        self._path = SECRETS.at(namespace, name)
+        self.where = f"the Secret {namespace}/{name}"
+        self.flag = f"--state-secret {namespace}/{name}"
+
+    async def read(self, *names: str) -> dict[str, bytes]:
+        data = (await self._api.find(self._path) or {}).get("data") or {}
+        return {name: base64.b64decode(data[name]) for name in names if name in data}
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        data = {name: base64.b64encode(content).decode() for name, content in files.items()}
+        try:
+            await self._api.patch(self._path, {"data": data})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            await self._api.create(self._collection, SECRETS.new(self._metadata, data=data))
