@@ -1,0 +1,37 @@
+"""The address that the Node gives for its kubelet API."""
+
+import socket
+from collections.abc import Iterable
+
+from vk.errors import VkError
+from vk.kube.dial import split_url
+
+
+def choose(
+    distro: str, node_ip: str | None, service_ip: str | None, servers: Iterable[str]
+) -> str | None:
+    """None leaves only a Hostname, which a supervisor routes by name. Raises VkError."""
+    if node_ip:
+        return node_ip
+    if distro != "kubernetes":
+        # Never a pod's or a host's own IP: a supervisor would go on routing it to this node
+        # after somebody else had been given it.
+        return service_ip
+    for server in servers:
+        if address := _facing(*split_url(server)):
+            return address
+    raise VkError(
+        "the consumer's API server dials its nodes directly, and this machine has no route "
+        "to it. Give --node-ip with an address of this machine that it can reach."
+    )
+
+
+def _facing(host: str, port: int) -> str | None:
+    """Our address on the route to `host`, an IP. Connecting a UDP socket sends nothing."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as sock:
+            sock.connect((host, port))
+            return str(sock.getsockname()[0])
+    except OSError:
+        return None

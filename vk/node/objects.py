@@ -1,0 +1,156 @@
+"""What the Node and its RuntimeClass look like. Pure functions."""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from vk import __version__
+from vk.errors import VkError
+from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
+from vk.names import (
+    NODE_LABEL,
+    PEERING_LABEL,
+    PROVIDER_ANNOTATION,
+    REPORT_ANNOTATION,
+    provider_id,
+)
+
+TUNNELS_READY = "TunnelsReady"
+
+
+@dataclass(frozen=True)
+class Condition:
+    type: str
+    holds: bool
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the daemon knows now. None is unknown, and leaves the Node as it was."""
+
+    ip: str | None
+    port: int
+    provider_id: str | None
+    provider_version: str
+    capacity: Json | None
+    conditions: Sequence[Condition]
+    report: Json
+
+
+def runtime_class(name: str) -> Json:
+    toleration = {"key": NODE_LABEL, "operator": "Equal", "value": name, "effect": "NoSchedule"}
+    return RUNTIME_CLASSES.new(
+        {"name": name, "labels": {PEERING_LABEL: name}},
+        handler="vk",
+        scheduling={"nodeSelector": {NODE_LABEL: name}, "tolerations": [toleration]},
+    )
+
+
+def new_node(name: str) -> Json:
+    """A node may set its taints only at creation."""
+    labels = {
+        PEERING_LABEL: name,
+        NODE_LABEL: name,
+        "kubernetes.io/hostname": name,
+        "type": "virtual-kubelet",  # Which the DaemonSets of several clouds know to avoid.
+        "node.kubernetes.io/exclude-from-external-load-balancers": "true",
+    }
+    taint = {"key": NODE_LABEL, "value": name, "effect": "NoSchedule"}
+    # Some cloud controllers delete a NotReady node, unless its ID is one they cannot parse.
+    spec = {"providerID": provider_id(name), "taints": [taint]}
+    return NODES.new({"name": name, "labels": labels}, spec=spec)
+
+
+def check_ours(node: Json | None, provider: str | None = None) -> None:
+    """Raises VkError if `node` is not vk's, or stands for a provider other than `provider`."""
+    if node is None:
+        return
+    name = node["metadata"]["name"]
+    if node.get("spec", {}).get("providerID") != provider_id(name):
+        raise VkError(f"the name {name} belongs to another node of the consumer. Choose another.")
+    known = (node["metadata"].get("annotations") or {}).get(PROVIDER_ANNOTATION)
+    if provider and known and known != provider:
+        raise VkError(
+            f"the node {name} stands for another provider, where its pods may be running. "
+            "Check --remote-kubeconfig and --remote-context, or choose another name. "
+            f"If that provider is gone for good, run `vk unpeer {name} --force` first."
+        )
+
+
+def readiness(node: Json | None, outage: tuple[str, str] | None, known: bool) -> list[Condition]:
+    """The Ready condition. Tunnels have no say: pods run without them, and NotReady evicts."""
+    if outage:
+        return [Condition("Ready", False, *outage)]
+    if known:
+        return [Condition("Ready", True, "ProviderReady", "the provider answers")]
+    conditions = (node or {}).get("status", {}).get("conditions") or []
+    if any(c["type"] == "Ready" and c["status"] != "Unknown" for c in conditions):
+        return []  # A restart is no news.
+    return [Condition("Ready", False, "Starting", "waiting for the provider's nodes and pods")]
+
+
+def tunnel_condition(missing: Mapping[str, str | None], total: int) -> Condition:
+    """`missing` gives the cause for each server that has no tunnel."""
+    if not total:
+        return Condition(TUNNELS_READY, True, "NotNeeded", "the API server dials this node itself")
+    if not missing:
+        return Condition(TUNNELS_READY, True, "Connected", f"{total} of {total} servers")
+    causes = "; ".join(f"{server}: {cause}" for server, cause in missing.items())
+    return Condition(TUNNELS_READY, False, "NoTunnel", f"logs and exec fail through {causes}")
+
+
+def updated(node: Json, facts: Facts, now: str) -> Json:
+    """`node` with `facts` in it. Equal to `node` when there is nothing to write."""
+    node = copy.deepcopy(node)
+    metadata, status = node["metadata"], node.setdefault("status", {})
+    name = metadata["name"]
+    metadata["labels"] = {**(metadata.get("labels") or {}), **new_node(name)["metadata"]["labels"]}
+    annotations = metadata.setdefault("annotations", {})
+    annotations[REPORT_ANNOTATION] = json.dumps(facts.report, separators=(",", ":"))
+    if facts.provider_id:
+        annotations[PROVIDER_ANNOTATION] = facts.provider_id
+    internal = [{"type": "InternalIP", "address": facts.ip}] if facts.ip else []
+    status["addresses"] = [*internal, {"type": "Hostname", "address": name}]
+    status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": facts.port}}
+    info = status.setdefault("nodeInfo", {})
+    info["containerRuntimeVersion"] = f"vk://{__version__}"
+    info["osImage"] = "vk virtual node"
+    if facts.provider_version:
+        # Without the provider's +k3s, which would make this look like a real agent.
+        info["kubeletVersion"] = facts.provider_version.partition("+")[0] + "+vk"
+    if facts.capacity:
+        for field in ("capacity", "allocatable"):
+            status[field] = facts.capacity[field]
+        for field, label in (("architecture", "arch"), ("operatingSystem", "os")):
+            info[field] = metadata["labels"][f"kubernetes.io/{label}"] = facts.capacity[field]
+            # The consumer copies these older labels over the newer ones when they differ.
+            metadata["labels"][f"beta.kubernetes.io/{label}"] = facts.capacity[field]
+    conditions = {c["type"]: c for c in status.get("conditions") or []}
+    for condition in (*_PRESSURES, *facts.conditions):
+        conditions[condition.type] = _merged(conditions.get(condition.type, {}), condition, now)
+    status["conditions"] = list(conditions.values())
+    return node
+
+
+_PRESSURES = [
+    Condition(f"{what}Pressure", False, "LeftToProvider", "the provider's nodes handle their own")
+    for what in ("Memory", "Disk", "PID")
+]
+
+
+def _merged(old: Json, condition: Condition, now: str) -> Json:
+    new = {
+        **old,
+        "type": condition.type,
+        "status": str(condition.holds),
+        "reason": condition.reason,
+        "message": condition.message,
+    }
+    if new != old:
+        new["lastHeartbeatTime"] = now
+    if new["status"] != old.get("status"):
+        new["lastTransitionTime"] = now
+    return new

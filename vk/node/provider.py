@@ -1,0 +1,54 @@
+"""Whether the provider answers, and which cluster it is."""
+
+import asyncio
+import logging
+import time
+
+from prometheus_client import Gauge
+
+from vk.kube import cluster
+from vk.kube.api import Api
+from vk.kube.backoff import jitter
+from vk.kube.errors import KubeError, Unreachable
+from vk.logs import Trouble
+
+log = logging.getLogger(__name__)
+
+PROBE_INTERVAL = 5.0
+RETRY_INTERVAL = 2.0
+PROBE_TIMEOUT = 5.0
+GRACE = 30.0  # Outlasts a restart of the provider's API server. NotReady starts evictions.
+
+REACHABLE = Gauge("vk_provider_reachable", "1 while the provider answers vk's requests.")
+
+
+class ProviderHealth:
+    def __init__(self, api: Api) -> None:
+        self.cluster_id: str | None = None
+        self.version = ""
+        self.error: KubeError | None = None
+        self._api = api
+        self._answered_at = time.monotonic()
+
+    @property
+    def outage(self) -> tuple[str, str] | None:
+        """A condition's reason and message, once the provider has been away for too long."""
+        if self.error is None or time.monotonic() - self._answered_at < GRACE:
+            return None
+        unreachable = isinstance(self.error, Unreachable)
+        return "ProviderUnreachable" if unreachable else "ProviderRefused", str(self.error)
+
+    async def run(self) -> None:
+        trouble = Trouble(log)
+        while True:
+            try:
+                if self.error or not self.version:
+                    self.version = await cluster.version(self._api, PROBE_TIMEOUT)
+                self.cluster_id = await cluster.cluster_id(self._api, PROBE_TIMEOUT)
+                self.error, self._answered_at = None, time.monotonic()
+                trouble.clear("the provider answers again")
+            except KubeError as error:
+                self.error = error
+                trouble.report(str(error))
+            REACHABLE.set(self.error is None)
+            await asyncio.sleep(jitter(RETRY_INTERVAL) if self.error else PROBE_INTERVAL)

@@ -1,0 +1,70 @@
+"""Keeps the Node in the consumer, and true."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from vk.kube.api import Api
+from vk.kube.cache import Cache
+from vk.kube.errors import ApiError, KubeError, Unreachable
+from vk.kube.resources import NODES, Json, timestamp
+from vk.logs import Trouble
+from vk.names import PROVIDER_ANNOTATION
+from vk.node import objects
+from vk.node.objects import Facts
+
+log = logging.getLogger(__name__)
+
+LOOK_INTERVAL = 1.0  # Looking costs no request, and this bounds the rate of writes.
+
+
+class Registration:
+    def __init__(self, api: Api, name: str) -> None:
+        self.cache = Cache(api, NODES, fields=f"metadata.name={name}")
+        self._api = api
+        self._name = name
+
+    @property
+    def node(self) -> Json | None:
+        return self.cache.get(("", self._name))
+
+    @property
+    def port(self) -> int | None:
+        """The kubelet port that the consumer knows, which may be another replica's."""
+        endpoints = (self.node or {}).get("status", {}).get("daemonEndpoints", {})
+        return endpoints.get("kubeletEndpoint", {}).get("Port") or None
+
+    async def run(self, facts: Callable[[], Facts]) -> None:
+        """Write whenever the facts or the Node change. Raises VkError if it is not ours."""
+        trouble = Trouble(log)
+        await self.cache.synced.wait()
+        while True:
+            try:
+                await self._write(facts())
+                trouble.clear("the Node is up to date again")
+            except KubeError as error:
+                stale = isinstance(error, ApiError) and error.status in (404, 409)
+                if not stale and not isinstance(error, Unreachable):
+                    trouble.report(f"cannot write the Node: {error}")
+            await asyncio.sleep(LOOK_INTERVAL)
+
+    async def confirmed(self, provider_id: Callable[[], str | None]) -> None:
+        """Wait until the Node names the provider that answers. With any other, pods look lost."""
+        while True:
+            annotations = (self.node or {}).get("metadata", {}).get("annotations") or {}
+            if provider_id() and annotations.get(PROVIDER_ANNOTATION) == provider_id():
+                return
+            await asyncio.sleep(LOOK_INTERVAL / 10)
+
+    async def _write(self, facts: Facts) -> None:
+        node = self.node
+        objects.check_ours(node, facts.provider_id)
+        if node is None:
+            # With its status, so that a Node which was deleted comes back Ready.
+            new = objects.updated(objects.new_node(self._name), facts, timestamp())
+            await self._api.create(NODES.at(), new)
+            log.info("registered the Node %s", self._name)
+            return
+        new = objects.updated(node, facts, timestamp())
+        if new != node:
+            await self._api.replace(NODES.of(new, "status"), new)
