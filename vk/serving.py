@@ -1,0 +1,79 @@
+"""What a long-running vk process needs: ports, probes, metrics and a clean stop."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from vk.errors import VkError
+from vk.kube.dial import join_host
+from vk.kube.errors import explain
+
+BACKLOG = 1024
+OPEN_FILES = 65536  # A stream takes three, and 1,024 is a common default.
+
+
+def listen(address: str | None, port: int, flag: str) -> socket.socket:
+    """A listening socket; on every address, of both families, if none is given."""
+    dual = address is None and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual or ":" in (address or "") else socket.AF_INET
+    try:
+        sock = socket.create_server(
+            (address or "", port), family=family, backlog=BACKLOG, dualstack_ipv6=dual
+        )
+    except OSError as error:
+        raise VkError(
+            f"cannot listen on {join_host(address or '*', port)}: {explain(error)}. "
+            f"Give another {flag}."
+        ) from None
+    sock.setblocking(False)
+    return sock
+
+
+@contextlib.asynccontextmanager
+async def monitoring(
+    listener: socket.socket | None, ready: Callable[[], bool]
+) -> AsyncIterator[None]:
+    """Serve /metrics, /livez and /readyz. Liveness asks no cluster: a restart would not help."""
+    if listener is None:
+        yield
+        return
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def livez(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def readyz(_: web.Request) -> web.Response:
+        return web.Response(text="ok") if ready() else web.Response(status=503, text="starting")
+
+    app = web.Application()
+    app.add_routes(web.get(f"/{route.__name__}", route) for route in (metrics, livez, readyz))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def stop_signal() -> asyncio.Event:
+    """Set by SIGTERM or Ctrl-C."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def allow_many_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

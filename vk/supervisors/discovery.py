@@ -1,0 +1,85 @@
+"""The consumer's servers, as its `kubernetes` Service lists them."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable, Iterable
+
+from vk.errors import VkError
+from vk.identity.state import SERVERS
+from vk.identity.store import Store
+from vk.kube.api import Api
+from vk.kube.backoff import Backoff
+from vk.kube.cache import Cache
+from vk.kube.dial import check_url, join_host
+from vk.kube.resources import ENDPOINT_SLICES, Json
+
+log = logging.getLogger(__name__)
+
+NAMESPACE = "default"
+NAME = "kubernetes"  # The API servers keep one slice, named like the Service.
+
+
+def servers_in(endpoint_slice: Json) -> list[str]:
+    """The URL of each API server that is ready."""
+    ports = endpoint_slice.get("ports") or []
+    return sorted(
+        f"https://{join_host(endpoint['addresses'][0], ports[0]['port'])}"
+        for endpoint in (endpoint_slice.get("endpoints") or [] if ports else [])
+        if (endpoint.get("conditions") or {}).get("ready") is not False
+    )
+
+
+class Servers:
+    """Follows the list through `api`, and lets `api` fail over to any server on it."""
+
+    def __init__(self, api: Api, remembered: Iterable[str] = ()) -> None:
+        self.urls = api.alternates = list(remembered)
+        self._api = api
+        self._listeners: set[Callable[[], None]] = set()
+        self._cache = Cache(api, ENDPOINT_SLICES, NAMESPACE, fields=f"metadata.name={NAME}")
+        self._cache.listen(self._changed)
+
+    @property
+    def synced(self) -> asyncio.Event:
+        return self._cache.synced
+
+    def listen(self, listener: Callable[[], None]) -> Callable[[], None]:
+        """Call `listener` after each change. Returns the function that stops this."""
+        self._listeners.add(listener)
+        return lambda: self._listeners.discard(listener)
+
+    async def run(self) -> None:
+        await self._cache.run()
+
+    def _changed(self, _old: Json | None, new: Json | None) -> None:
+        urls = servers_in(new or {})
+        # The last server to stop empties the list, and will most likely be the one to return.
+        if urls and urls != self.urls:
+            self.urls = self._api.alternates = urls
+            for listener in list(self._listeners):
+                listener()
+
+
+async def recall(store: Store) -> list[str]:
+    """The servers of the last run, in case the configured one has been replaced since."""
+    try:
+        stored = json.loads((await store.read(SERVERS))[SERVERS])
+        return [check_url(url, "a server") for url in stored]
+    except (VkError, KeyError, ValueError, TypeError):
+        return []
+
+
+async def remember(servers: Servers, store: Store) -> None:
+    """Keep the list in `store`, for `recall`."""
+    changed, backoff = asyncio.Event(), Backoff(1.0, 60.0)
+    servers.listen(changed.set)
+    while True:
+        await changed.wait()
+        changed.clear()
+        try:
+            await store.write({SERVERS: json.dumps(servers.urls).encode()})
+        except VkError as error:
+            log.debug("cannot store the list of servers: %s", error)
+            changed.set()
+            await backoff.wait()

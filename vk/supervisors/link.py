@@ -1,0 +1,91 @@
+"""One tunnel to one address, reconnected while it is wanted."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from prometheus_client import Counter
+
+import tunnel
+from vk.kube.backoff import Backoff
+from vk.kube.credentials import Access
+from vk.kube.dial import open_socket
+from vk.kube.errors import ApiError, KubeError, explain
+from vk.logs import Trouble
+
+log = logging.getLogger(__name__)
+
+STABLE = 5.0  # A session that ends sooner counts as a failure, so that retries slow down.
+
+ATTEMPTS = Counter("vk_tunnel_connects_total", "Attempts to open a tunnel.", ["node", "result"])
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who opens tunnels, and what they lead to."""
+
+    node: str
+    distro: str  # "k3s" or "rke2".
+    access: Access  # Holding the node's certificate.
+    dial: tunnel.Dialer
+    tls_name: str | None = None
+
+
+class Link:
+    def __init__(self, caller: Caller, url: str, changed: Callable[[], None]) -> None:
+        self.url = url
+        self.address = url.removeprefix("https://")
+        self.connected = False
+        self.error: str | None = None
+        self._caller = caller
+        self._changed = changed
+
+    @property
+    def tried(self) -> bool:
+        return self.connected or self.error is not None
+
+    async def run(self, wanted: Callable[[], bool]) -> None:
+        """Returns once it is down and not `wanted`. A working tunnel is never cut for that."""
+        what = f"tunnel of {self._caller.node} to {self.address}"
+        backoff, trouble = Backoff(), Trouble(log)
+        while wanted():
+            try:
+                session = await self._connect()
+            except (OSError, tunnel.TunnelError, KubeError) as error:
+                ATTEMPTS.labels(self._caller.node, "failed").inc()
+                self._set(_cause(error))
+            else:
+                ATTEMPTS.labels(self._caller.node, "connected").inc()
+                log.info("%s is up", what)
+                trouble, opened = Trouble(log), time.monotonic()
+                self._set(None)
+                # Leaving closes it cleanly: a stale session would swallow the next one's dials.
+                async with session:
+                    self._set(await session.wait_closed())
+                if time.monotonic() - opened > STABLE:
+                    backoff.reset()
+            trouble.report(f"{what} is down: {self.error}")
+            await backoff.wait()
+
+    async def _connect(self) -> tunnel.Session:
+        caller = self._caller
+        context, _ = await caller.access.present(caller.tls_name)
+        sock = await open_socket(self.url, caller.access.proxy_url)
+        try:
+            url = f"wss://{self.address}/v1-{caller.distro}/connect"
+            return await tunnel.connect(url, caller.dial, ssl=context, sock=sock)
+        except (asyncio.CancelledError, Exception):
+            sock.close()
+            raise
+
+    def _set(self, error: str | None) -> None:
+        self.connected, self.error = error is None, error
+        self._changed()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, tunnel.HandshakeError):
+        return str(ApiError("supervisor", error.status, error.body.encode()))
+    return explain(error)
