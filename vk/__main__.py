@@ -1,0 +1,3 @@
+from vk.cli import main
+
+main()
