@@ -1,0 +1,133 @@
+"""The flags that shape the node's capacity and its pods, shared by `vk run` and `vk peer`."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from vk.errors import VkError
+
+if TYPE_CHECKING:
+    from vk.pods import PodOptions
+
+MAX_AMOUNT = 2**63 - 1  # The scheduler counts in int64: thousandths of a CPU, and whole others.
+
+_OPTIONS = [
+    click.option("--cpu", metavar="CORES", help="CPU to offer.  [default: what is free]"),
+    click.option("--memory", metavar="BYTES", help="Memory to offer, such as 16Gi."),
+    click.option("--pods", metavar="N", help="Number of pods to offer."),
+    click.option(
+        "--resource",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Another resource to offer, such as nvidia.com/gpu=2. Repeatable.",
+    ),
+    click.option(
+        "--remote-node-selector",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Use only the provider's nodes with this label. Repeatable.",
+    ),
+    click.option(
+        "--remote-toleration",
+        multiple=True,
+        metavar="KEY[=VALUE][:EFFECT]",
+        help="Also use the provider's nodes with this taint. Repeatable.",
+    ),
+    click.option(
+        "--remote-runtime-class",
+        metavar="NAME",
+        help="The provider's RuntimeClass for pods that name none.",
+    ),
+    click.option(
+        "--routed-pod-network",
+        is_flag=True,
+        help="The consumer can reach the provider's pod IPs, so report them.",
+    ),
+    click.option(
+        "--pod-api-server",
+        metavar="URL",
+        help="The consumer's API server as offloaded pods reach it.  [default: as vk does]",
+    ),
+    click.option(
+        "--autonomy",
+        is_flag=True,
+        help="Keep pods bound to the node through an outage of any length.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Workloads:
+    pods: "PodOptions"
+    resources: Mapping[str, str]  # Replaces what the provider has free.
+
+
+def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags, and pass them to `command` checked, as `workloads`. Raises VkError."""
+
+    @functools.wraps(command)
+    def with_workloads(*args: Any, **flags: Any) -> Any:
+        from vk.node import placement
+        from vk.pods import PodOptions
+
+        named = {name: flags.pop(name) for name in ("cpu", "memory", "pods")}
+        options = PodOptions(
+            autonomy=flags.pop("autonomy"),
+            routed_pod_network=flags.pop("routed_pod_network"),
+            pod_api_server=flags.pop("pod_api_server"),
+            placement=placement.Placement(
+                placement.parse_selector(
+                    flags.pop("remote_node_selector"), "--remote-node-selector"
+                ),
+                placement.parse_tolerations(flags.pop("remote_toleration"), "--remote-toleration"),
+                placement.parse_runtime_class(
+                    flags.pop("remote_runtime_class"), "--remote-runtime-class"
+                ),
+            ),
+        )
+        workloads = Workloads(options, _resources(named, flags.pop("resource")))
+        return command(*args, workloads=workloads, **flags)
+
+    for option in reversed(_OPTIONS):
+        with_workloads = option(with_workloads)
+    return with_workloads
+
+
+def _resources(named: Mapping[str, str | None], items: Iterable[str]) -> dict[str, str]:
+    from vk.node.placement import QUALIFIED_NAME
+
+    given = [(f"--{name}", name, value) for name, value in named.items() if value is not None]
+    for item in items:
+        name, equals, value = item.partition("=")
+        known = name in (*named, "ephemeral-storage") or name.startswith("hugepages-")
+        if not equals or not re.fullmatch(QUALIFIED_NAME, name) or not (known or "/" in name):
+            raise VkError(
+                f"--resource {item!r} does not name a resource and an amount. "
+                "Write it like nvidia.com/gpu=2 or ephemeral-storage=50Gi."
+            )
+        given.append((f"--resource {name}", name, value))
+    resources: dict[str, str] = {}
+    for flag, name, value in given:
+        _check_amount(flag, name, value)
+        if resources.setdefault(name, value) != value:
+            raise VkError(f"{name} is given as both {resources[name]} and {value}. Keep one.")
+    return resources
+
+
+def _check_amount(flag: str, name: str, text: str) -> None:
+    from vk.node.quantity import MILLI, parse
+
+    counted = name == "pods" or "/" in name
+    example = "8 or 500m" if name == "cpu" else "8" if counted else "512Mi or 16Gi"
+    try:
+        amount = parse(text) * (MILLI if name == "cpu" else 1)
+    except ValueError:
+        amount = None
+    # In bytes, a fraction from the suffix m is a slip for M.
+    fraction = amount is not None and amount.denominator > 1 and (counted or text.endswith("m"))
+    if amount is None or fraction or amount > MAX_AMOUNT:
+        raise VkError(f"{text!r} is not a valid amount for {flag}. Write it like {example}.")

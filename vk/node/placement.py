@@ -1,0 +1,86 @@
+"""Where in the provider a pod may run."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from vk.errors import VkError
+from vk.kube.resources import Json
+
+ARCH_LABEL = "kubernetes.io/arch"
+OS_LABEL = "kubernetes.io/os"
+
+_VALUE = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DOMAIN = r"[a-z0-9](?:[-a-z0-9.]{0,251}[a-z0-9])?"
+QUALIFIED_NAME = rf"(?:{_DOMAIN}/)?{_VALUE}"
+_SELECTOR = re.compile(rf"({QUALIFIED_NAME})=({_VALUE})?")
+_TOLERATION = re.compile(
+    rf"({QUALIFIED_NAME})(=(?:{_VALUE})?)?(?::(NoSchedule|PreferNoSchedule|NoExecute))?"
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: tuple[Json, ...] = ()
+    runtime_class: str | None = None
+
+    def admits(self, node: Json) -> bool:
+        """Whether a pod placed like this could be scheduled to `node`."""
+        return self.node_selector.items() <= (node["metadata"].get("labels") or {}).items() and all(
+            any(tolerates(toleration, taint) for toleration in self.tolerations)
+            for taint in node["spec"].get("taints") or []
+            if taint["effect"] != "PreferNoSchedule"
+        )
+
+
+def tolerates(toleration: Json, taint: Json) -> bool:
+    return (
+        toleration.get("effect", "") in ("", taint["effect"])
+        and toleration.get("key", "") in ("", taint["key"])
+        and (
+            toleration.get("operator") == "Exists"
+            or toleration.get("value", "") == taint.get("value", "")
+        )
+    )
+
+
+def parse_selector(items: Iterable[str], source: str) -> dict[str, str]:
+    """From lists of `KEY=VALUE`. Raises VkError, which names `source`."""
+    selector: dict[str, str] = {}
+    for item in _split(items):
+        if not (match := _SELECTOR.fullmatch(item)):
+            raise VkError(f"{item!r} in {source} is not a node label. Write KEY=VALUE.")
+        key, value = match[1], match[2] or ""
+        if selector.setdefault(key, value) != value:
+            raise VkError(f"{source} gives {key} two values, which no node has. Keep one.")
+    return selector
+
+
+def parse_tolerations(items: Iterable[str], source: str) -> tuple[Json, ...]:
+    """From lists of taints as `kubectl taint` writes them. Raises VkError."""
+    tolerations = []
+    for item in _split(items):
+        if not (match := _TOLERATION.fullmatch(item)):
+            raise VkError(
+                f"{item!r} in {source} is not a taint. Write KEY[=VALUE][:EFFECT], where EFFECT "
+                "is NoSchedule, PreferNoSchedule or NoExecute."
+            )
+        key, value, effect = match.groups()
+        how = {"operator": "Equal", "value": value[1:]} if value else {"operator": "Exists"}
+        tolerations.append({"key": key, **how, **({"effect": effect} if effect else {})})
+    return tuple(tolerations)
+
+
+def parse_runtime_class(text: str | None, source: str) -> str | None:
+    """Raises VkError."""
+    if text and not re.fullmatch(_DOMAIN, text):
+        raise VkError(
+            f"{text!r} in {source} is not the name of a RuntimeClass. "
+            "`kubectl get runtimeclass` on the provider lists them."
+        )
+    return text or None
+
+
+def _split(items: Iterable[str]) -> list[str]:
+    return [part.strip() for item in items for part in item.split(",") if part.strip()]

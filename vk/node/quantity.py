@@ -1,0 +1,44 @@
+"""Kubernetes quantities, such as 500m and 2Gi, as whole thousandths."""
+
+import functools
+import math
+import re
+from fractions import Fraction
+
+MILLI = 1000
+
+_SUFFIXES = {
+    **{s: Fraction(1000) ** power for power, s in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
+    **{f"{s}i": Fraction(1024) ** power for power, s in enumerate("KMGTPE", 1)},
+}
+_QUANTITY = re.compile(
+    r"\+?([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:([eE][-+]?[0-9]{1,2})|([a-zA-Z]*))"
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Fraction:
+    """Raises ValueError, for a negative quantity too."""
+    match = _QUANTITY.fullmatch(text)
+    if not match or (match[3] or "") not in _SUFFIXES:
+        raise ValueError(f"{text!r} is not a quantity")
+    return Fraction(match[1] + (match[2] or "")) * _SUFFIXES[match[3] or ""]
+
+
+def to_milli(text: str) -> int:
+    return math.ceil(parse(text) * MILLI)
+
+
+def from_milli(amount: int, *, binary: bool = False) -> str:
+    """The spelling that the API server keeps, so that a stored value compares equal."""
+    whole, rest = divmod(amount, MILLI)
+    if rest:
+        return f"{amount}m"
+    if binary and whole % 1024 == 0:
+        base, suffixes = 1024, [f"{letter}i" for letter in "KMGTPE"]
+    else:
+        base, suffixes = 1000, list("kMGTPE")
+    suffix = ""
+    while whole and whole % base == 0 and suffixes:
+        whole, suffix = whole // base, suffixes.pop(0)
+    return f"{whole}{suffix}"

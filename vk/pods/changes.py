@@ -1,0 +1,60 @@
+"""What to send to a copy when its running pod has changed. Nothing here touches a cluster."""
+
+import contextlib
+import json
+
+from vk.kube.resources import Json
+from vk.pods import marks, translate
+
+_LISTS = ("initContainers", "containers")
+
+
+def last_applied(copy: Json) -> Json:
+    with contextlib.suppress(ValueError):
+        if isinstance(applied := json.loads(marks.annotation(copy, marks.APPLIED)), dict):
+            return applied
+    return {}
+
+
+def outdated(pod: Json, copy: Json) -> bool:
+    lacking = translate.lacking_ephemeral(pod, copy)
+    return bool(lacking) or translate.applied(pod) != last_applied(copy)
+
+
+def resize_patch(pod: Json, copy: Json) -> Json | None:
+    """A strategic merge patch for the resize subresource."""
+    if translate.applied(pod)["resources"] == last_applied(copy).get("resources"):
+        return None
+    spec = {
+        kind: [{"name": c["name"], "resources": c.get("resources", {})} for c in pod["spec"][kind]]
+        for kind in _LISTS
+        if pod["spec"].get(kind)
+    }
+    whole = {"resources": pod["spec"]["resources"]} if "resources" in pod["spec"] else {}
+    return {"metadata": {"uid": copy["metadata"]["uid"]}, "spec": spec | whole}
+
+
+def update_patch(pod: Json, copy: Json, *, resized: bool) -> Json | None:
+    """A strategic merge patch that leaves alone whatever the provider added or rewrote."""
+    before, after = last_applied(copy), translate.applied(pod)
+    if not resized:
+        after["resources"] = before.get("resources")
+    if after == before:
+        return None
+    meta: Json = {"uid": copy["metadata"]["uid"]}
+    for kind, pairs in (("labels", translate.labels), ("annotations", translate.annotations)):
+        removed = (key for key in before.get(kind, []) if not key.startswith(marks.PREFIX))
+        meta[kind] = dict.fromkeys(removed) | pairs(pod)
+    meta["annotations"][marks.APPLIED] = json.dumps(after)
+    spec: Json = {}
+    for kind in _LISTS:
+        for container in pod["spec"].get(kind) or []:
+            name, image = container["name"], container.get("image")
+            if before.get("images", {}).get(name, image) != image:
+                spec.setdefault(kind, []).append({"name": name, "image": image})
+    if after["deadline"] != before.get("deadline"):
+        spec["activeDeadlineSeconds"] = after["deadline"]
+    # Without this, the merge would move the changed containers to the front, which is refused.
+    for kind in spec.keys() & _LISTS:
+        spec[f"$setElementOrder/{kind}"] = [{"name": c["name"]} for c in copy["spec"][kind]]
+    return {"metadata": meta, "spec": spec}

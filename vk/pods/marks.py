@@ -1,0 +1,126 @@
+"""vk's bookkeeping on pods and on what they use. It is stored in clusters, so it may not change.
+
+Users cannot forge it. On the provider, their own keys under `vk/` are never copied. On the
+consumer, the record is a condition, which a new pod cannot bring and an edit cannot touch.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vk.kube.cache import Key
+from vk.kube.resources import Json
+
+PREFIX = "vk/"
+
+# Annotations on provider objects: the consumer object that each stands for.
+NAMESPACE = "vk/namespace"
+NAME = "vk/name"
+UID = "vk/uid"
+# What was last sent, since the provider's admission may have changed the object itself.
+APPLIED = "vk/applied"
+# The consumer pod's labels and annotations, as a downward API file holds them.
+LABELS_FILE = "vk/labels"
+ANNOTATIONS_FILE = "vk/annotations"
+RENEW_AT = "vk/renew-at"
+
+# Annotations that users put on a pod.
+NODE_SELECTOR = "vk/node-selector"
+TOLERATIONS = "vk/tolerations"
+RUNTIME_CLASS = "vk/runtime-class"
+
+# On the consumer's pod.
+POD_IP = "vk/pod-ip"
+OFFLOADED = "vk/Offloaded"  # A condition: the record of the copy, or why there is none.
+
+# The scheduling gate that holds a run-once copy until the consumer has the record.
+GATE = "vk/unrecorded"
+
+# A kubelet keeps logs in a folder called NAMESPACE_NAME_UID, which may have 255 characters.
+_ROOM_FOR_NAMES = 255 - len("__") - 36
+_RECORD = re.compile(r"Runs in the provider as ([^/]+)/(\S+), UID (\S+)\.")
+
+
+class Record(NamedTuple):
+    """The copy that was made of a pod."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"Runs in the provider as {self.namespace}/{self.name}, UID {self.uid}."
+
+
+class Held(Exception):
+    """Why a pod cannot start. Unless it is `final`, the cause may go away unannounced."""
+
+    def __init__(self, reason: str, message: str, *, final: bool = False) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.final = final
+
+
+def condition(pod: Json, kind: str) -> Json:
+    """The condition of that type, or an empty one."""
+    conditions = (pod.get("status") or {}).get("conditions") or []
+    return next((c for c in conditions if c["type"] == kind), {})
+
+
+def record_on(pod: Json) -> Record | None:
+    match = _RECORD.fullmatch(condition(pod, OFFLOADED).get("message", ""))
+    return Record(*match.groups()) if match else None
+
+
+def record_of(copy: Json) -> Record:
+    meta = copy["metadata"]
+    return Record(meta["namespace"], meta["name"], meta["uid"])
+
+
+def annotation(obj: Json, key: str) -> str:
+    return str((obj["metadata"].get("annotations") or {}).get(key, ""))
+
+
+def origin_marks(obj: Json) -> dict[str, str]:
+    meta = obj["metadata"]
+    return {NAMESPACE: meta["namespace"], NAME: meta["name"], UID: meta["uid"]}
+
+
+def origin(copy: Json) -> Key:
+    return annotation(copy, NAMESPACE), annotation(copy, NAME)
+
+
+def is_copy_of(copy: Json | None, pod: Json | None) -> bool:
+    return bool(copy and pod and annotation(copy, UID) == pod["metadata"]["uid"])
+
+
+def users_own(pairs: Mapping[str, str] | None) -> dict[str, str]:
+    return {key: value for key, value in (pairs or {}).items() if not key.startswith(PREFIX)}
+
+
+def copy_name(remote_namespace: str, name: str) -> str:
+    """The pod's own name, unless the provider's longer namespace leaves no room for it."""
+    room = _ROOM_FOR_NAMES - len(remote_namespace)
+    if len(name) < room:  # Shortened names fill the room, so no pod can pose as another.
+        return name
+    suffix = digest(name)
+    head = name[: room - len(suffix)]
+    return head.removesuffix(".").ljust(len(head), "0") + suffix
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def finished(pod: Json) -> bool:
+    return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+
+
+def deleting(obj: Json) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def gated(copy: Json) -> bool:
+    return any(gate["name"] == GATE for gate in copy["spec"].get("schedulingGates") or [])

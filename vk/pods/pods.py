@@ -1,0 +1,106 @@
+"""Puts the parts together."""
+
+import asyncio
+import re
+from collections.abc import Iterator
+
+from vk.errors import VkError
+from vk.kube.api import Api
+from vk.kube.cache import Key, key_of
+from vk.kube.resources import SECRETS, Json
+from vk.names import Peering
+from vk.pods import marks
+from vk.pods.autonomy import Autonomy
+from vk.pods.carry import Carrier
+from vk.pods.config import Config
+from vk.pods.copier import Copier, Platform
+from vk.pods.events import Events
+from vk.pods.lifecycle import Lifecycle
+from vk.pods.options import PodOptions
+from vk.pods.orphans import Orphans
+from vk.pods.services import Services
+from vk.pods.tokens import Tokens
+from vk.pods.view import View
+
+_OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
+
+
+class NoSuchPod(VkError):
+    """There is no copy to reach under that name."""
+
+
+class NotStarted(NoSuchPod):
+    """The pod is this node's, but its copy is yet to be made, or is gone."""
+
+
+class Pods:
+    """Runs the pods that are bound to the node in the provider.
+
+    `platform` gives the node selector that keeps a copy on the node's architecture.
+    """
+
+    def __init__(
+        self,
+        peering: Peering,
+        consumer: Api,
+        provider: Api,
+        options: PodOptions,
+        platform: Platform = dict,
+    ) -> None:
+        self._view = view = View(peering, consumer, provider)
+        routed = options.routed_pod_network
+        events, secrets = Events(view), Carrier(view, SECRETS)
+        needs = Config(view, secrets), Tokens(view, secrets), Services(view, events, routed=routed)
+        copier = Copier(view, options, platform, events, needs)
+        lifecycle = Lifecycle(view, copier, events, routed=routed)
+        self._loops = [lifecycle.run, Orphans(view).run, events.run, *(need.run for need in needs)]
+        if options.autonomy:
+            self._loops.append(Autonomy(view, events).run)
+
+    @property
+    def count(self) -> int:
+        """How many pods have a copy."""
+        return len(self._view.copies)
+
+    async def watch(self) -> None:
+        """Follow both clusters, for ever. It writes nothing, so every replica runs it."""
+        async with asyncio.TaskGroup() as group:
+            for cache in self._view.caches:
+                group.create_task(cache.run())
+
+    async def reconcile(self) -> None:
+        """Do all the writing, until cancelled. It may be called again."""
+        await self._view.synced()
+        self._view.leading = True
+        try:
+            async with asyncio.TaskGroup() as group:
+                for loop in self._loops:
+                    group.create_task(loop())
+        finally:
+            self._view.leading = False
+
+    async def locate(self, namespace: str, name: str) -> Key:
+        """The copy of one of this node's pods. Raises NoSuchPod or KubeError."""
+        view, key = self._view, (namespace, name)
+        pod = view.pods.get(key)
+        if pod and (copy := view.cached_copy(pod)):
+            return key_of(copy)
+        pod = await view.live_pod(key) if all(map(_OBJECT_NAME.fullmatch, key)) else None
+        if not pod:
+            raise NoSuchPod(f"the node {view.peering.name} has no pod {'/'.join(key)!r}.")
+        if copy := await view.live_copy(pod):
+            return key_of(copy)
+        if marks.record_on(pod):
+            raise NotStarted(f"the pod {namespace}/{name} is gone from the provider, logs too.")
+        why = marks.condition(pod, marks.OFFLOADED).get("message", "Try again in a moment.")
+        raise NotStarted(f"the pod {namespace}/{name} has not started in the provider. {why}")
+
+    def bound(self) -> Iterator[Json]:
+        """The pods bound to the node, as last seen."""
+        return self._view.pods.values()
+
+    def original(self, place: Key) -> Json | None:
+        """The pod whose copy is at `place` in the provider, as last seen."""
+        copy = self._view.copies.get(place)
+        pod = self._view.pods.get(marks.origin(copy)) if copy else None
+        return pod if marks.is_copy_of(copy, pod) else None

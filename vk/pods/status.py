@@ -1,0 +1,224 @@
+"""The status that a consumer's pod should have. Nothing here touches a cluster.
+
+Each function starts from the pod's present status, so an unchanged copy gives an equal result.
+"""
+
+from vk.kube.resources import Json
+from vk.pods import marks
+from vk.pods.marks import Held, condition, deleting, finished
+
+DELETED = "ProviderPodDeleted"
+EVICTED = "Evicted"
+
+_LISTS = {
+    "initContainers": "initContainerStatuses",
+    "containers": "containerStatuses",
+    "ephemeralContainers": "ephemeralContainerStatuses",
+}
+_COPIED = ("reason", "message", "resize", "resources", "allocatedResources")
+_ADDRESSES = ("podIP", "podIPs")
+_READINESS = ("Initialized", "ContainersReady", "Ready")
+_OTHER_CONDITIONS = ("PodReadyToStartContainers", "PodResizePending", "PodResizeInProgress")
+_DISRUPTION = "DisruptionTarget"
+# Every version of Kubernetes stores these. An older consumer drops the others.
+_CONTAINER_FIELDS = {
+    *("name", "state", "lastState", "ready", "started", "restartCount"),
+    *("image", "imageID", "containerID"),
+}
+_NEWER_FIELDS = {"observedGeneration", "resize", "resources", "allocatedResources"}
+
+
+def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
+    """What the copy's status says about the consumer's own containers."""
+    theirs = copy.get("status") or {}
+    status = _start(pod)
+    for key in _COPIED + _ADDRESSES:
+        status.pop(key, None)
+        if key in theirs and (routed or key not in _ADDRESSES):
+            status[key] = theirs[key]
+    if "startTime" in theirs:
+        status.setdefault("startTime", theirs["startTime"])
+    if theirs.get("phase") in ("Running", "Succeeded", "Failed"):
+        status["phase"] = theirs["phase"]
+    _fill_containers(status, pod, theirs)
+    scheduling = condition(copy, "PodScheduled")
+    if scheduling.get("reason") == "Unschedulable" and not finished(copy):
+        status["reason"] = "Unschedulable"
+        status["message"] = f"In the provider: {scheduling.get('message', '')}"
+
+    _set(status, now, marks.OFFLOADED, "True", "Offloaded", str(marks.record_of(copy)))
+    for kind in (*_READINESS, *_OTHER_CONDITIONS, _DISRUPTION):
+        found = condition(copy, kind)
+        if kind == "Ready" and found.get("status") == "True":
+            found = _closed_gate(pod) or (_NOT_READY if deleting(copy) else found)
+        if found:
+            _set(status, now, kind, found["status"], found.get("reason"), found.get("message"))
+        elif kind in _READINESS:
+            _set(status, now, kind, _before_start(pod, kind))
+        elif kind != _DISRUPTION:  # The consumer sets that one too.
+            status["conditions"] = [c for c in status["conditions"] if c["type"] != kind]
+    return status
+
+
+_NOT_READY = {"status": "False", "reason": "Terminating"}
+
+
+def held(pod: Json, why: Held, now: str) -> Json:
+    status = _start(pod) | {"reason": why.reason, "message": str(why)}
+    status.setdefault("startTime", now)
+    _fill_containers(status, pod, {})
+    for kind in _READINESS:
+        _set(status, now, kind, _before_start(pod, kind))
+    _set(status, now, marks.OFFLOADED, "False", why.reason, str(why))
+    return status
+
+
+def disrupted(status: Json, now: str) -> Json:
+    """`status`, for a pod whose copy someone in the provider took away before it finished."""
+    status = _start({"status": status, "metadata": {}})
+    cause = condition({"status": status}, _DISRUPTION)
+    if cause.get("status") == "True" and cause.get("reason") != DELETED:
+        status["reason"] = EVICTED
+        status["message"] = f"The provider evicted the pod: {cause.get('message', '')}"
+    else:
+        status["reason"], status["message"] = DELETED, "The pod was deleted in the provider."
+        _set(status, now, _DISRUPTION, "True", DELETED, status["message"])
+    if status.get("phase") == "Succeeded":  # A clean exit on SIGTERM is not finished work.
+        status["phase"] = "Failed"
+    return status
+
+
+def ended(pod: Json, status: Json, now: str) -> Json:
+    """`status`, for a pod of which nothing more will be heard."""
+    if finished({"status": status}):
+        return status
+    status = _start({"status": status, "metadata": {}}) | {"phase": "Failed"}
+    _fill_containers(status, pod, status)
+    for key in _LISTS.values():
+        if key in status:
+            status[key] = [_stopped(container, now) for container in status[key]]
+    for kind in ("ContainersReady", "Ready"):
+        _set(status, now, kind, "False", "PodFailed")
+    return status
+
+
+def plain(status: Json) -> Json:
+    """`status` without the newer fields, which a consumer of another version may refuse."""
+    return _without_newer(status, {})
+
+
+def same(wanted: Json, stored: Json) -> bool:
+    """Whether writing `wanted` would change nothing, given what an older consumer drops."""
+    return wanted == stored or _without_newer(wanted, stored) == stored
+
+
+def _without_newer(status: Json, known: Json) -> Json:
+    result = {k: v for k, v in status.items() if k not in _NEWER_FIELDS or k in known}
+    for key in result.keys() & _LISTS.values():
+        stored = _by_name(known, key)
+        result[key] = [
+            {k: v for k, v in c.items() if k in _CONTAINER_FIELDS or k in stored.get(c["name"], ())}
+            for c in result[key]
+        ]
+    return result
+
+
+def _start(pod: Json) -> Json:
+    status = dict(pod.get("status") or {})
+    status["conditions"] = list(status.get("conditions") or [])
+    if generation := pod["metadata"].get("generation"):
+        status["observedGeneration"] = generation
+    return status
+
+
+def _by_name(status: Json, key: str) -> dict[str, Json]:
+    return {container["name"]: container for container in status.get(key) or []}
+
+
+def _fill_containers(status: Json, pod: Json, theirs: Json) -> None:
+    """One entry for each of the pod's containers, and none for those the provider added."""
+    spec = pod["spec"]
+    reason = "PodInitializing" if spec.get("initContainers") else "ContainerCreating"
+    for kind, key in _LISTS.items():
+        reported, before = _by_name(theirs, key), _by_name(pod.get("status") or {}, key)
+        entries = []
+        for container in spec.get(kind) or []:
+            old = before.get(container["name"])
+            new = reported.get(container["name"]) or old or _waiting(container, reason)
+            if old and "terminated" not in new["state"] and _is_over(old, container, kind, spec):
+                new = old  # The consumer refuses to see such a container start again.
+            entries.append({k: v for k, v in new.items() if k != "allocatedResourcesStatus"})
+        if entries:
+            status[key] = entries
+
+
+def _is_over(state: Json, container: Json, kind: str, spec: Json) -> bool:
+    if not (end := state["state"].get("terminated")) or container.get("restartPolicyRules"):
+        return False
+    policy = container.get("restartPolicy") or spec.get("restartPolicy")
+    if kind == "ephemeralContainers" or policy == "Never":
+        return True
+    return bool(policy == "OnFailure" and end["exitCode"] == 0)
+
+
+def _waiting(container: Json, reason: str) -> Json:
+    return {
+        "name": container["name"],
+        "state": {"waiting": {"reason": reason}},
+        "lastState": {},
+        "ready": False,
+        "started": False,
+        "restartCount": 0,
+        "image": container.get("image", ""),
+        "imageID": "",
+    }
+
+
+def _stopped(container: Json, now: str) -> Json:
+    if "terminated" in container["state"]:
+        return container
+    end = {  # As a kubelet reports a container that it can no longer find.
+        "exitCode": 137,
+        "reason": "ContainerStatusUnknown",
+        "message": "The container could not be located when the pod was terminated",
+        "startedAt": container["state"].get("running", {}).get("startedAt"),
+        "finishedAt": now,
+    }
+    return container | {"state": {"terminated": end}, "ready": False, "started": False}
+
+
+def _before_start(pod: Json, kind: str) -> str:
+    return str(kind == "Initialized" and not pod["spec"].get("initContainers"))
+
+
+def _closed_gate(pod: Json) -> Json | None:
+    """Readiness gates are answered on the consumer, so they are judged here."""
+    for gate in pod["spec"].get("readinessGates") or []:
+        if condition(pod, gate["conditionType"]).get("status") != "True":
+            message = f'the readiness gate "{gate["conditionType"]}" is not "True"'
+            return {"status": "False", "reason": "ReadinessGatesNotReady", "message": message}
+    return None
+
+
+def _set(
+    status: Json,
+    now: str,
+    kind: str,
+    value: str,
+    reason: str | None = None,
+    message: str | None = None,
+) -> None:
+    old = condition({"status": status}, kind)
+    new = {
+        "type": kind,
+        "status": value,
+        "lastProbeTime": None,
+        "lastTransitionTime": old.get("lastTransitionTime") if old.get("status") == value else now,
+        **({"reason": reason} if reason else {}),
+        **({"message": message} if message else {}),
+    }
+    conditions = status["conditions"]
+    if old:
+        conditions[conditions.index(old)] = new
+    else:
+        conditions.append(new)

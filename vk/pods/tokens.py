@@ -1,0 +1,136 @@
+"""The consumer's service-account tokens, kept in one provider Secret for each pod."""
+
+import base64
+import random
+import time
+
+from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import SERVICE_ACCOUNTS, Json
+from vk.pods import marks
+from vk.pods.carry import Carrier
+from vk.pods.marks import Held
+from vk.pods.references import TOKEN_PREFIX, projections, token_key, token_secret
+from vk.pods.steps import seconds
+from vk.pods.view import View
+
+WORKERS = 4
+# Of a token's life. Sooner than a kubelet's 80%, as the provider's kubelet takes a minute more.
+RENEW_BETWEEN = (0.5, 0.6)
+LONGEST_USE = 24 * 3600.0  # As a kubelet, whatever the token's life.
+LONGEST_TIMER = 300.0  # Timers stand still while a laptop sleeps, and tokens age.
+RECHECK = 10.0
+
+
+def wanted_tokens(pod: Json) -> dict[str, Json]:
+    """TokenRequest specs, by their key in the Secret."""
+    meta = pod["metadata"]
+    bound = {"apiVersion": "v1", "kind": "Pod", "name": meta["name"], "uid": meta["uid"]}
+    return {
+        token_key(token): {
+            "audiences": [token["audience"]] if token.get("audience") else [],
+            "expirationSeconds": token.get("expirationSeconds"),
+            "boundObjectRef": bound,
+        }
+        for source in projections(pod["spec"])
+        if (token := source.get("serviceAccountToken"))
+    }
+
+
+class Tokens:
+    def __init__(self, view: View, secrets: Carrier) -> None:
+        self._view = view
+        self._secrets = secrets
+        self._queue: WorkQueue[Key] = WorkQueue("tokens")
+        self._origins: dict[Key, Key] = {}  # Of Secrets that someone deleted.
+        self._ended: set[Key] = set()  # Of pods that were seen to go.
+        secrets.copies.listen(self._secret_changed)
+        view.pods.listen(self._pod_changed)
+        view.copies.listen(self._copy_changed)
+
+    async def run(self) -> None:
+        for key in self._secrets.copies.everything():
+            if key[1].startswith(TOKEN_PREFIX):
+                self._queue.add(key)
+        await self._queue.run(self._reconcile, WORKERS)
+
+    async def provide(self, pod: Json) -> None:
+        """See that the pod's tokens are there and fresh. Raises Held."""
+        key, wanted = self._key(pod), wanted_tokens(pod)
+        if not key or not wanted:
+            return
+        async with self._secrets.lock(key):
+            if _renew_at(self._secrets.known(key)) > time.time():
+                return
+            data, life = {}, LONGEST_USE / RENEW_BETWEEN[1]
+            for name, spec in wanted.items():
+                issued = await self._request(pod, spec)
+                data[name] = base64.b64encode(issued["status"]["token"].encode()).decode()
+                # Both times are the consumer's, so a wrong clock here does no harm.
+                created = issued["metadata"].get("creationTimestamp")
+                start = seconds(created) if created else time.time()
+                life = min(life, seconds(issued["status"]["expirationTimestamp"]) - start)
+            due = time.time() + max(life * random.uniform(*RENEW_BETWEEN), RECHECK)
+            notes = marks.origin_marks(pod) | {marks.RENEW_AT: str(int(due))}
+            await self._secrets.put(key, {"type": "Opaque", "data": data}, notes)
+
+    async def _request(self, pod: Json, spec: Json) -> Json:
+        account = pod["spec"].get("serviceAccountName") or "default"
+        path = SERVICE_ACCOUNTS.at(pod["metadata"]["namespace"], account, "token")
+        body = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec}
+        try:
+            return await self._view.consumer.create(path, body)
+        except ApiError as error:
+            if error.status == 404:
+                raise Held("MissingConfig", f"No token for the pod: {error.message}") from None
+            raise
+
+    async def _reconcile(self, key: Key) -> None:
+        secret = self._secrets.known(key)
+        origin = marks.origin(secret) if secret else self._origins.get(key)
+        pod = self._view.pods.get(origin) if origin else None
+        if pod and self._key(pod) == key:
+            if not marks.finished(pod):
+                await self.provide(pod)
+                wait = _renew_at(self._secrets.known(key)) - time.time()
+                self._queue.add_after(key, min(max(wait, 1.0), LONGEST_TIMER))
+        elif secret and origin and all(origin):
+            copy = self._view.copies.get((key[0], marks.copy_name(key[0], origin[1])))
+            if copy and token_secret(marks.annotation(copy, marks.UID)) == key[1]:
+                return  # Its end brings this key back.
+            if key not in self._ended and marks.is_copy_of(
+                secret, await self._view.live_pod(origin)
+            ):
+                self._queue.add_after(key, RECHECK)
+                return
+            await self._secrets.remove(key)
+        self._origins.pop(key, None)
+        self._ended.discard(key)
+
+    def _key(self, pod: Json) -> Key | None:
+        remote = self._view.peering.namespaces.get(pod["metadata"]["namespace"])
+        return (remote, token_secret(pod["metadata"]["uid"])) if remote else None
+
+    def _secret_changed(self, old: Json | None, new: Json | None) -> None:
+        key = key_of(new or old or {})
+        if self._view.leading and key[1].startswith(TOKEN_PREFIX):
+            if old and not new:
+                self._origins[key] = marks.origin(old)
+            self._queue.add(key)
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        gone = old and (not new or new["metadata"]["uid"] != old["metadata"]["uid"])
+        if self._view.leading and old and gone and (key := self._key(old)):
+            self._ended.add(key)
+            self._queue.add(key)
+
+    def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+        if old and (not new or new["metadata"]["uid"] != old["metadata"]["uid"]):
+            name = token_secret(marks.annotation(old, marks.UID))
+            self._view.enqueue(self._queue, (old["metadata"]["namespace"], name))
+
+
+def _renew_at(secret: Json | None) -> float:
+    text = marks.annotation(secret, marks.RENEW_AT) if secret else ""
+    return float(text) if text.isdecimal() else 0.0

@@ -1,0 +1,126 @@
+"""This node's pods and their copies: as last seen, and as they are now."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from vk.kube.api import Api
+from vk.kube.cache import Cache, Key, Listener, key_of
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import PODS, Json, Resource
+from vk.names import Peering
+from vk.pods import marks
+from vk.pods.references import references
+
+# After this, a provider namespace that cannot be listed no longer holds up the others.
+SYNC_PATIENCE = 15.0
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Copies:
+    """This peering's objects of one kind. It has rights by namespace, so each has a cache."""
+
+    def __init__(
+        self,
+        provider: Api,
+        peering: Peering,
+        resource: Resource,
+        trim: Callable[[Json], Json],
+        *,
+        fields: str = "",
+    ) -> None:
+        labels = "" if fields else peering.selector
+        self.caches = {
+            remote: Cache(provider, resource, remote, labels=labels, fields=fields, trim=trim)
+            for remote in peering.namespaces.values()
+        }
+
+    def __len__(self) -> int:
+        return sum(map(len, self.caches.values()))
+
+    def knows(self, remote: str) -> bool:
+        return remote in self.caches and self.caches[remote].synced.is_set()
+
+    def get(self, key: Key) -> Json | None:
+        return self.caches[key[0]].get(key) if key[0] in self.caches else None
+
+    def everything(self) -> list[Key]:
+        return [key for cache in self.caches.values() for key in list(cache.keys())]
+
+    def listen(self, listener: Listener) -> None:
+        for cache in self.caches.values():
+            cache.listen(listener)
+
+
+class View:
+    def __init__(self, peering: Peering, consumer: Api, provider: Api) -> None:
+        self.peering = peering
+        self.consumer = consumer
+        self.provider = provider
+        self.local = {remote: local for local, remote in peering.namespaces.items()}
+        self.leading = False
+        self.bound = f"spec.nodeName={peering.name}"
+        self.pods = Cache(consumer, PODS, fields=self.bound)
+        self.caches = [self.pods]
+        self.copies = self.follow(PODS, _trim_copy)
+
+    def follow(
+        self, resource: Resource, trim: Callable[[Json], Json], *, fields: str = ""
+    ) -> Copies:
+        """Cache this peering's objects in the provider or, given `fields`, all that match."""
+        copies = Copies(self.provider, self.peering, resource, trim, fields=fields)
+        self.caches += copies.caches.values()
+        return copies
+
+    async def synced(self) -> None:
+        await self.pods.synced.wait()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SYNC_PATIENCE):
+                for cache in self.caches:
+                    await cache.synced.wait()
+
+    def enqueue(self, queue: WorkQueue[K], key: K) -> None:
+        """A standby queues nothing: it looks at everything once it leads."""
+        if self.leading:
+            queue.add(key)
+
+    def place(self, pod: Json) -> Key | None:
+        """Where the pod's copy is or would go. The record outlasts a change of --offload."""
+        if record := marks.record_on(pod):
+            return record.namespace, record.name
+        namespace, name = key_of(pod)
+        remote = self.peering.namespaces.get(namespace)
+        return (remote, marks.copy_name(remote, name)) if remote else None
+
+    def cached_copy(self, pod: Json) -> Json | None:
+        place = self.place(pod)
+        copy = self.copies.get(place) if place else None
+        return copy if marks.is_copy_of(copy, pod) else None
+
+    async def live_copy(self, pod: Json) -> Json | None:
+        place = self.place(pod)
+        copy = await self.provider.find(PODS.at(*place)) if place else None
+        return copy if copy and self.peering.owns(copy) and marks.is_copy_of(copy, pod) else None
+
+    async def live_pod(self, key: Key) -> Json | None:
+        """By a list, since a node's GET of a pod that is gone is refused and proves nothing."""
+        namespace, name = key
+        query = {"fieldSelector": f"{self.bound},metadata.name={name}"}
+        listed = await self.consumer.get(PODS.at(namespace), query)
+        return next((pod for pod in listed["items"] or [] if key_of(pod) == key), None)
+
+
+def metadata_only(obj: Json) -> Json:
+    return {"metadata": obj["metadata"]}
+
+
+def _trim_copy(copy: Json) -> Json:
+    spec = copy["spec"]
+    copy["uses"] = sorted({(reference.kind, reference.name) for reference in references(spec)})
+    copy["spec"] = {
+        "schedulingGates": spec.get("schedulingGates"),
+        "ephemeralContainers": [{"name": c["name"]} for c in spec.get("ephemeralContainers") or []],
+    }
+    return copy
