@@ -20,7 +20,7 @@ def rule(verbs: str, resources: str, group: str = "", names: Iterable[str] = ())
 # In each mapped namespace of the provider.
 PROVIDER_NAMESPACE_RULES = [
     rule("get list watch create update patch delete", "pods configmaps secrets services"),
-    rule("patch", "pods/status pods/ephemeralcontainers pods/resize"),
+    rule("patch", "pods/ephemeralcontainers pods/resize"),
     rule("get", "pods/log"),
     # A WebSocket is a GET, and newer servers ask for create as well.
     rule("get create", "pods/exec pods/attach pods/portforward"),

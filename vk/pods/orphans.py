@@ -43,7 +43,7 @@ class Orphans:
         if view.copies.knows(key[0]):
             copy = view.copies.get(key)
         else:
-            copy = await view.provider.find(PODS.at(*key))
+            copy = await view.live_at(key)
         # Labels alone do not make a copy: people clone pods, with `kubectl debug` for one.
         if copy and view.peering.owns(copy) and _is_in_its_place(copy):
             own = asked and asked[0] == marks.annotation(copy, marks.UID)

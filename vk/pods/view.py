@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, Listener, key_of
+from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json, Resource
 from vk.names import Peering
@@ -101,15 +102,33 @@ class View:
 
     async def live_copy(self, pod: Json) -> Json | None:
         place = self.place(pod)
-        copy = await self.provider.find(PODS.at(*place)) if place else None
+        copy = await self.live_at(place) if place else None
         return copy if copy and self.peering.owns(copy) and marks.is_copy_of(copy, pod) else None
 
+    async def live_at(self, place: Key) -> Json | None:
+        """Whichever pod the provider has there."""
+        return await _read(self.provider, place)
+
     async def live_pod(self, key: Key) -> Json | None:
-        """By a list, since a node's GET of a pod that is gone is refused and proves nothing."""
-        namespace, name = key
-        query = {"fieldSelector": f"{self.bound},metadata.name={name}"}
-        listed = await self.consumer.get(PODS.at(namespace), query)
-        return next((pod for pod in listed["items"] or [] if key_of(pod) == key), None)
+        """The pod of that name, if it is bound to this node."""
+        pod = await _read(self.consumer, key, self.bound)
+        return pod if pod and pod["spec"].get("nodeName") == self.peering.name else None
+
+
+async def _read(api: Api, key: Key, *fields: str) -> Json | None:
+    """A refused GET proves nothing, and a list may still be allowed.
+
+    The consumer refuses a node's GET of a pod that is gone, and the provider's grants in a
+    namespace go with the namespace.
+    """
+    try:
+        return await api.find(PODS.at(*key))
+    except ApiError as error:
+        if error.status != 403:
+            raise
+    query = {"fieldSelector": ",".join([*fields, f"metadata.name={key[1]}"])}
+    listed = await api.get(PODS.at(key[0]), query)
+    return next((pod for pod in listed["items"] or [] if key_of(pod) == key), None)
 
 
 def metadata_only(obj: Json) -> Json:
