@@ -7,6 +7,7 @@ Go keeps a single pause flag for both directions of a connection, which shapes e
   program like `cat` takes no input until its output has been taken.
 - While we have paused it, it cannot pause us. So a batch opens with a Resume, which lets it speak.
 - Our Resume erases its Pause, even one that is still on its way, and its own Resume never comes.
+- Its Pause stops its own writer too, which its Resume does not wake. Only a Resume of ours does.
 """
 
 import asyncio
@@ -83,6 +84,8 @@ class Stream:
             self._paused = True
 
     def on_resume(self) -> None:
+        if self._paused and not self._pausing:
+            self._send_resume()  # To wake the peer's writer.
         self._paused = False
         self._pump()
 

@@ -22,7 +22,7 @@ PATIENCE = 30  # Seconds. Reached only by a test that is failing.
 KEY = "edge"
 HEADERS = {"Client-Key": KEY}
 DEFAULTS = tunnel.Limits()
-SMALL = tunnel.Limits(stream_buffer=4 * MIB)
+SMALL = tunnel.Limits(stream_buffer=4 * MIB, close_timeout=0.2)
 
 
 async def until(condition):

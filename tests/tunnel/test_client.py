@@ -218,7 +218,16 @@ async def test_a_paused_stream_sends_nothing_until_resumed():
         await server.send(3, Type.DATA, b"marker")
         assert (await server.next())[0] == 3
         await server.send(2, Type.RESUME)
-        assert (await server.next())[:2] == (2, Type.DATA)
+        assert (await server.skip_to(Type.DATA))[0] == 2
+
+
+async def test_a_resume_is_answered_with_one_since_gos_writer_sleeps_through_its_own():
+    async with puppet_server() as server:
+        await server.open(2)
+        for type in (Type.PAUSE, Type.RESUME, Type.RESUME):
+            await server.send(2, type)
+        await server.send(3, Type.DATA, b"marker")
+        assert [(await server.next())[:2] for _ in "ab"] == [(2, Type.RESUME), (3, Type.ERROR)]
 
 
 async def test_a_closed_stream_whose_reader_never_drains_is_let_go():
