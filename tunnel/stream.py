@@ -2,12 +2,12 @@
 
 Go keeps a single pause flag for both directions of a connection, which shapes everything here:
 
-- While we have paused it, reading our Data makes it clear the flag and send again. So output is
+- Its Pause stops its own writer too, and its Resume does not wake that. Only ours does.
+- Our Resume erases its Pause, even one that is still on its way, and its own Resume never comes.
+- Reading our Data erases our Pause, and a writer that has not yet stopped carries on. So output is
   held back during a pause and released in batches. It cannot simply be left unread, since a
   program like `cat` takes no input until its output has been taken.
-- While we have paused it, it cannot pause us. So a batch opens with a Resume, which lets it speak.
-- Our Resume erases its Pause, even one that is still on its way, and its own Resume never comes.
-- Its Pause stops its own writer too, which its Resume does not wake. Only a Resume of ours does.
+- While our Pause stands it cannot pause us, so now and then we lift it for one message.
 """
 
 import asyncio
@@ -48,6 +48,7 @@ class Stream:
 
         self._pausing = False  # We have asked the peer to stop.
         self._paused = False  # The peer has asked us to.
+        self._sent_blind: int | None = None  # Bytes sent while the peer could not pause us.
         self._fresh_data = False
         self._resume_ping = 0  # The ping that followed our last Resume.
 
@@ -87,6 +88,7 @@ class Stream:
         if self._paused and not self._pausing:
             self._send_resume()  # To wake the peer's writer.
         self._paused = False
+        self._sent_blind = None
         self._pump()
 
     def on_end(self) -> None:
@@ -137,14 +139,19 @@ class Stream:
             if fresh_data:  # Said again as long as data comes, for the peer may have forgotten.
                 self._pausing = True
                 self._start_ticking()
-                self._channel.send(self.conn_id, Type.PAUSE)
+                self._send_pause()
         elif self._pausing and backlog <= self._resume_below:
             self._pausing = False
             self._send_resume()
             self._pump()
 
+    def _send_pause(self) -> None:
+        self._sent_blind = self._sent_blind or 0
+        self._channel.send(self.conn_id, Type.PAUSE)
+
     def _send_resume(self) -> None:
         self._paused = False
+        self._sent_blind = None
         self._channel.send(self.conn_id, Type.RESUME)
         self._channel.link.ping()
         self._resume_ping = self._channel.link.pings_sent
@@ -199,9 +206,14 @@ class Stream:
         while self._held and self._channel.link.writable:
             data = self._held.popleft()
             self._held_size -= len(data)
+            if self._sent_blind is not None:
+                self._sent_blind += len(data)
+            lift_pause = (self._sent_blind or 0) > self._pause_above
+            if lift_pause:
+                self._send_resume()
             self._channel.send(self.conn_id, Type.DATA, data)
-            if self._pausing:
-                self._channel.send(self.conn_id, Type.PAUSE)
+            if lift_pause:
+                self._send_pause()
         if self._held:
             self._wait_turn()
         else:
@@ -242,5 +254,4 @@ class Stream:
         if self._local.backlog < self._release_below or self._stalled_for >= STALL:
             self._stalled_for = 0.0
             self._releasing = True
-            self._send_resume()
             self._pump()

@@ -101,6 +101,19 @@ async def both_stalled(ends):
     assert await together(receive(far, down), receive(near, up)) == [bytes(down), bytes(up)]
 
 
+async def output_with_input_unread(ends):
+    near, far = await ends.open()
+    sent = await fill(near)
+    pouring = asyncio.create_task(pour(near, 64))
+    for _ in range(10):
+        await send(far, b"working")
+        assert await receive(near, 7) == b"working"
+    output, got = await together(pour(far, 40), sip(near, 40))
+    assert got == output
+    assert await receive(far, sent) == bytes(sent)
+    assert await sip(far, 64) == await pouring
+
+
 async def close_after_writing(source, sink):
     async def write_and_close():
         checksum = await pour(source, 12)

@@ -202,11 +202,15 @@ async def test_output_flows_while_input_is_left_unread():
     async with puppet_server(SMALL) as server:
         local = await make_client_pause(server)
         await send(local, b"output")
-        assert [(await server.next())[1:] for _ in range(3)] == [
-            (Type.RESUME, b""),
-            (Type.DATA, b"output"),
-            (Type.PAUSE, b""),
-        ]
+        assert await server.next() == (2, Type.DATA, b"output")
+
+
+async def test_our_pause_is_lifted_for_a_message_so_that_go_can_pause_us():
+    async with puppet_server(SMALL) as server:
+        local = await make_client_pause(server)
+        await send(local, bytes(MIB))
+        await server.skip_to(Type.RESUME)
+        assert [(await server.next())[1] for _ in "ab"] == [Type.DATA, Type.PAUSE]
 
 
 async def test_a_paused_stream_sends_nothing_until_resumed():
