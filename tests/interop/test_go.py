@@ -1,0 +1,144 @@
+"""Our client against the Go library's server, and our server against its client."""
+
+import asyncio
+import os
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import uvloop
+
+from tests.interop.pairings import go_client, go_server, small_socket
+from tests.interop.peer import NoGo, build
+from tests.tunnel import promises
+from tests.tunnel.support import DEFAULTS, assert_works, receive, send, until
+
+IDLE = 64  # Seconds: past Go's read deadline, and past the first sync from either client.
+
+each_pairing = pytest.mark.parametrize("pairing", [go_server, go_client])
+each_direction = pytest.mark.parametrize("step", [1, -1], ids=["to_client", "to_server"])
+
+
+@pytest.fixture(scope="module")
+def peer():
+    try:
+        return build()
+    except NoGo as error:
+        problem = f"the tunnel was NOT checked against the Go library: {error}"
+    if os.environ.get("CI") == "true":
+        pytest.fail(problem)
+    warnings.warn(problem, stacklevel=1)
+    pytest.skip(problem)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def idling(peer):
+    """The idle test's outcome. It idles on a thread while the other tests run."""
+    abandon = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        yield pool.submit(uvloop.run, idle(peer, abandon))
+        abandon.set()
+
+
+async def idle(peer, abandon):
+    mute = replace(DEFAULTS, ping_interval=10 * IDLE, close_timeout=0.1)
+    async with go_server(peer) as one, go_client(peer) as two, go_server(peer, mute) as control:
+        streams = [await one.open(), await two.open()]
+        if await asyncio.to_thread(abandon.wait, IDLE):
+            return None
+        for stream in (*streams, await one.open(), await two.open()):
+            await assert_works(*stream)
+        return await receive(await control.call("forbidden"))
+
+
+@each_pairing
+@pytest.mark.parametrize("delays", [(0.001, 0.001), (0, 0.001), (0.001, 0)], ids=str)
+async def test_bulk_flows_both_ways_at_once_to_slow_readers(peer, pairing, delays):
+    async with pairing(peer) as ends:
+        await promises.bulk_both_ways(ends, 48, *delays)
+
+
+@pytest.mark.parametrize("delays", [(0.001, 0), (0, 0.001)], ids=["slow_reader", "slow_cat"])
+async def test_cat_behind_our_client_neither_deadlocks_nor_overflows(peer, delays):
+    async with go_server(peer) as ends:
+        await promises.cat(*await ends.open(), 96, *delays)
+
+
+async def test_a_program_can_write_much_before_it_reads_its_waiting_input(peer):
+    async with go_server(peer) as ends:
+        await promises.output_with_input_unread(ends)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("delays", [(0.001, 0), (0, 0.001), (0, 0)], ids=str)
+async def test_a_gibibyte_passes_through_cat_within_the_buffer_limit(peer, delays):
+    async with go_server(peer) as ends:
+        await promises.cat(*await ends.open(), 1024, *delays)
+
+
+@each_pairing
+async def test_200_parallel_streams_keep_their_bytes_apart(peer, pairing):
+    async with pairing(peer) as ends:
+        await promises.parallel_streams(ends, 200)
+
+
+@each_pairing
+@each_direction
+async def test_a_stalled_reader_stops_its_sender_and_no_other_stream(peer, pairing, step):
+    async with pairing(peer) as ends:
+        await promises.stalled_reader(ends, *(await ends.open())[::step])
+
+
+@each_pairing
+async def test_a_stream_paused_in_both_directions_recovers(peer, pairing):
+    async with pairing(peer) as ends:
+        await promises.both_stalled(ends)
+
+
+@each_pairing
+@each_direction
+async def test_closing_loses_no_bytes_already_sent(peer, pairing, step):
+    async with pairing(peer) as ends:
+        await promises.close_after_writing(*(await ends.open())[::step])
+
+
+async def test_a_refused_dial_leaves_the_session_with_gos_server_up(peer):
+    async with go_server(peer) as ends:
+        assert await receive(await ends.call("forbidden")) == b""
+        await assert_works(*await ends.open())
+
+
+async def test_a_dial_that_gos_client_fails_closes_only_that_stream(peer):
+    async with go_client(peer) as ends:
+        with small_socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            assert await receive(await ends.call("{}:{}".format(*deaf.getsockname()))) == b""
+        await assert_works(*await ends.open())
+
+
+async def test_gos_server_keeps_the_streams_that_our_sync_lists(peer):
+    async with go_server(peer, replace(DEFAULTS, sync_interval=0.001)) as ends:
+        await promises.parallel_streams(ends, 50)
+
+
+async def test_gos_server_forgets_a_session_that_we_close(peer):
+    async with go_server(peer) as ends:
+        near, far = await ends.open()
+        await ends.client.close()
+        assert await receive(near) == await receive(far) == b""
+        assert b"failed to find Session" in await receive(await ends.call("forbidden"))
+
+
+async def test_streams_that_gos_server_abandons_are_released(peer):
+    async with go_server(peer) as ends:
+        for _ in range(100):
+            near, far = await ends.open()
+            await send(far, b"never read")
+            near.close()
+        await until(lambda: ends.client.connections == 0)
+
+
+def test_idle_sessions_outlive_the_deadline_that_drops_a_client_without_pings(idling):
+    assert b"failed to find Session" in idling.result()
