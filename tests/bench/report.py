@@ -1,0 +1,63 @@
+"""Rows as a table, and as JSON."""
+
+import os
+import platform
+from dataclasses import asdict
+from statistics import median
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+WIDTH = 150  # When the output is not a terminal.
+
+
+def number(value):
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def spread(values):
+    if len(values) < 2:
+        return "".join(map(number, values))
+    return f"{number(median(values))} ({number(min(values))} to {number(max(values))})"
+
+
+def target(row):
+    if row.met is None:
+        return ""
+    bound = f"≥ {row.at_least:g}" if row.at_least is not None else f"≤ {row.at_most:g}"
+    return f"{bound} {'met' if row.met else 'MISSED'}"
+
+
+def show(rows):
+    figures = Table("Work", "Unit", "vk", "Beside", "", "Ratio", "Target", box=box.SIMPLE)
+    figures.caption = "Medians over the rounds, with the lowest and the highest."
+    cpu = Table("Work", "With", "CPU seconds in a round", box=box.SIMPLE)
+    shown = []
+    for row in rows:
+        cells = spread(row.ours), row.beside, spread(row.baseline), spread(row.ratios)
+        figures.add_row(row.work, row.unit, *cells, target(row))
+        if row.cpu not in shown:  # Rows from the same rounds share theirs.
+            shown.append(row.cpu)
+            for contender, processes in row.cpu.items():
+                times = ", ".join(f"{name} {number(used)}" for name, used in processes.items())
+                cpu.add_row(row.work, contender, times)
+    console = Console(markup=False)
+    if not console.is_terminal:
+        console.width = WIDTH
+    console.print(figures, cpu)
+
+
+def as_json(rows, options):
+    machine = {
+        "system": platform.platform(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "load": os.getloadavg()[0],
+    }
+    return {
+        "machine": machine,
+        "rounds": options.rounds,
+        "scale": options.scale,
+        "rows": [asdict(row) | {"ratios": row.ratios, "met": row.met} for row in rows],
+    }

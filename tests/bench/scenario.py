@@ -1,0 +1,92 @@
+"""What a scenario is made of.
+
+A scenario is a module of this package named `bench_NAME.py`, with a function `run(options)` that
+yields a Row for each figure. `options` has `rounds` and `scale`, a factor on the size of the work.
+It checks the data that it moves, and raises if that differs.
+"""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+Sample = dict[str, float]
+
+
+@dataclass
+class Row:
+    """One figure. The target bounds its ratio to the baseline, or without one the figure itself."""
+
+    work: str
+    unit: str
+    ours: list[float]
+    beside: str = ""
+    baseline: list[float] = field(default_factory=list)
+    at_least: float | None = None
+    at_most: float | None = None
+    cpu: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Median CPU seconds in a round, by contender and then by process."""
+
+    @property
+    def ratios(self):
+        """Round by round, since neighbours in time shared the same noise."""
+        return [a / b for a, b in zip(self.ours, self.baseline, strict=False)]
+
+    @property
+    def met(self):
+        if self.at_least is None and self.at_most is None:
+            return None
+        score = statistics.median(self.ratios or self.ours)
+        high_enough = self.at_least is None or score >= self.at_least
+        return high_enough and (self.at_most is None or score <= self.at_most)
+
+
+@dataclass
+class Rounds:
+    """What `interleave` measured. The first contender is ours, and the second the baseline."""
+
+    samples: dict[str, list[Sample]]
+
+    def row(self, work, figure, unit, **target):
+        ours, *others = ([each[figure] for each in rounds] for rounds in self.samples.values())
+        beside = (list(self.samples)[1], others[0]) if others else ()
+        cpu = {
+            contender: {
+                key.removeprefix("cpu:"): statistics.median(each[key] for each in rounds)
+                for key in rounds[0]
+                if key.startswith("cpu:")
+            }
+            for contender, rounds in self.samples.items()
+        }
+        return Row(work, unit, ours, *beside, cpu=cpu, **target)
+
+
+def interleave(rounds: int, contenders: dict[str, Callable[[], Sample]]) -> Rounds:
+    """Run each once to warm up, then in turns, with the order reversed every other round."""
+    for measure in contenders.values():
+        measure()
+    samples = {name: [] for name in contenders}
+    for index in range(rounds):
+        for name in list(contenders)[:: -1 if index % 2 else 1]:
+            samples[name].append(contenders[name]())
+    return Rounds(samples)
+
+
+def with_cpu(pids: dict[str, int], work: Callable[[], Sample]) -> Sample:
+    """The work's sample, with each process's CPU seconds added as `cpu:NAME`."""
+    before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+    sample = work()
+    return sample | {f"cpu:{name}": cpu_seconds(pid) - before[name] for name, pid in pids.items()}
+
+
+def cpu_seconds(pid):
+    """User and system time of all a process's threads, finer than the 10 ms ticks in /proc."""
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise ProcessLookupError(f"process {pid} has gone")
+    return time.clock_gettime(clock.value)
+
+
+def percentile(values, percent):
+    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
