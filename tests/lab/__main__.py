@@ -1,5 +1,6 @@
 """What make runs: `python -m tests.lab lab|demo`, and `root ARGUMENTS` for Python as root."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from tests.lab.lab import Lab
 from tests.lab.options import LabError, Options
 
 SELF = [sys.executable, "-m", "tests.lab"]
+PR_SET_PDEATHSIG = 1
 SHELL_PROMPT = r"(vk lab) \W \$ "
 
 
@@ -20,6 +22,8 @@ def run_lab(mode):
     host.become_root([*SELF, mode])
     if reason := host.obstacle():
         raise LabError(f"{reason}.\n{host.WHY_ROOT}")
+    if "MAKELEVEL" in os.environ:  # Do not outlive a make that is killed.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
     tools.say(f"starting two Kubernetes {options.kube} clusters (DISTRO={options.distro})")
     began = time.monotonic()
     with Lab() as lab:

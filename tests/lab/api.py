@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+from contextlib import suppress
 from functools import cached_property
 from urllib.parse import urlencode
 
@@ -25,6 +26,8 @@ class CommandFailed(AssertionError):
 
 class ApiError(AssertionError):
     def __init__(self, request, status, body):
+        with suppress(ValueError, LookupError, TypeError):
+            body = json.loads(body)["message"]
         super().__init__(f"{request} gave {status}: {body}")
         self.status = status
 

@@ -195,8 +195,10 @@ class Cluster(Api):
         if holder != server:
             self.network.move(floating, holder and holder.host, server and server.host)
             (self.folder / f"{floating.name}.holder").write_text(str(server and server.number))
-            if floating == self.control_host and "_connection" in vars(self):
-                self._connection[1].clear()
+            if floating == self.control_host and holder:
+                # Or the kubelet's and controllers' watches would stay deaf for half a minute.
+                for host in (self.node.host, self._etcd, OBSERVER):
+                    self.network.reset_connections(host, floating)
 
     def _direct_access(self):
         return self.folder / "kubeconfig", "default"

@@ -90,6 +90,10 @@ class Network:
         ]
         self.sandbox.shell("\n".join(script))
 
+    def reset_connections(self, host, target):
+        """Break a host's connections to `target`, if the kernel can, so that it dials again."""
+        self.sandbox.shell(f"ip netns exec {host.name} ss --kill --tcp dst {target.ip()} || true")
+
     def _assign(self, name, host, verb="add", v6=""):
         return "\n".join(
             f"ip -n {name} addr {verb} {host.ip(family)}/{LAN[family].split('/')[1]} dev eth0"
@@ -111,9 +115,12 @@ class Network:
                 f"{ip} saddr {here} {ip} daddr {there}",
                 f"{ip} saddr {there} {ip} daddr {here}",
             )
-            out += f" tcp dport {port}" if port else " meta l4proto { tcp, udp }"
-            back += f" tcp sport {port}" if port else " meta l4proto { tcp, udp }"
-            rules += [f"{out} tcp flags & (syn | ack) == syn"] if new_only else [out, back]
+            if port:
+                out, back = f"{out} tcp dport {port}", f"{back} tcp sport {port}"
+            if new_only:
+                rules.append(f"{out} tcp flags & (syn | ack) == syn")
+            else:  # Neighbour discovery goes on, or senders would soon get an error.
+                rules += [f"{way} meta l4proto != ipv6-icmp" for way in (out, back)]
         table = unique("cut")
         body = "".join(f"{rule} drop\n" for rule in rules)
         hook = "type filter hook forward priority 0;"

@@ -84,9 +84,9 @@ class Node:
     def wait_until_ready(self, since=""):
         def ready():
             node = self.cluster.get("node", self.name)
-            state = condition(node)
-            fresh = state["lastHeartbeatTime"] > since
-            return fresh and state["status"] == "True" and not node["spec"].get("taints")
+            lease = self.cluster.get("lease", self.name, "kube-node-lease")
+            fresh = lease["spec"]["renewTime"] > since
+            return fresh and condition(node)["status"] == "True" and not node["spec"].get("taints")
 
         self.sandbox.wait_for(ready, f"{self.name} to be Ready", *self.cluster.daemons)
 
@@ -96,7 +96,7 @@ class Node:
 
     def restart(self):
         self.stop()
-        stopped = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        stopped = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         self.start()
         self.wait_until_ready(stopped)
 

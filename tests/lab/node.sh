@@ -24,8 +24,11 @@ mount --make-rshared /
 
 containerd --config "$settings/containerd.toml" &>>"$logs-containerd.log" &
 until [ -e "$settings/go" ]; do sleep 0.1; done
-"$bin/kubelet" --config "$settings/kubelet.json" --kubeconfig "$settings/kubelet.kubeconfig" \
-    --node-ip "$(<"$settings/go")" &
+# A kubelet gives up if containerd is still recovering its containers.
+for _ in {1..20}; do
+    "$bin/kubelet" --config "$settings/kubelet.json" --kubeconfig "$settings/kubelet.kubeconfig" \
+        --node-ip "$(<"$settings/go")" || sleep 0.5
+done &
 "$bin/kube-proxy" --config "$settings/kube-proxy.json" &>>"$logs-kube-proxy.log" &
 "$coredns" -conf "$settings/Corefile" &>>"$logs-coredns.log" &
 
