@@ -23,6 +23,13 @@ PROVIDER_ANNOTATION = "vk/provider"
 # On the Node: JSON for `vk status`.
 REPORT_ANNOTATION = "vk/report"
 
+# The hook for Liqo's nodes: its Helm release and namespace, and the mark on all that it creates.
+HOOK = "vk-liqo"
+HOOK_LABELS = {"vk/hook": "liqo"}
+HOOK_SELECTOR = "vk/hook=liqo"
+LIQO_SELECTOR = "liqo.io/type=virtual-node"
+HOOK_LIFETIME = 24 * 3600  # It can always get another, so a leaked certificate need not last.
+
 DISTROS = ("k3s", "rke2", "kubernetes")
 KUBELET_PORT = 10250
 CERTIFICATE_LIFETIME = 30 * 24 * 3600  # Short, since a node's certificate cannot be revoked.

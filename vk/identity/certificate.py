@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import random
+import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -13,6 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from vk.names import node_user
+
+MAX_COMMON_NAME = 64
+_SURNAME, _COMMON_NAME = bytes.fromhex("0603550404"), bytes.fromhex("0603550403")  # OIDs, as DER.
 
 
 class Certificate:
@@ -29,7 +33,8 @@ class Certificate:
             raise ValueError("the key is not usable") from error
         if key.public_key() != leaf.public_key():
             raise ValueError("the key does not match the certificate")
-        names = leaf.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+        with warnings.catch_warnings(action="ignore"):  # About a long name; see `_subject`.
+            names = leaf.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
         self.user = str(names[0].value) if names else ""
         self.issued = leaf.not_valid_before_utc
         self.expires = leaf.not_valid_after_utc
@@ -51,6 +56,10 @@ class Certificate:
         except x509.ExtensionNotFound:
             return set()
         return {str(name.value) for name in names.value}
+
+    def is_from(self, bundle: bytes) -> bool:
+        authorities = x509.load_pem_x509_certificates(bundle)
+        return any(_signed(link, ca) for ca in authorities for link in self._chain)
 
     def is_from_newest(self, bundle: bytes) -> bool:
         """False while `bundle` is rotating to a CA that did not sign this certificate."""
@@ -80,11 +89,7 @@ def check_bundle(bundle: bytes) -> bytes:
 def new_request(node: str, hosts: Sequence[str] = ()) -> tuple[bytes, bytes]:
     """A fresh key and its signing request, both as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
-    subject = [
-        x509.NameAttribute(NameOID.ORGANIZATION_NAME, "system:nodes"),
-        x509.NameAttribute(NameOID.COMMON_NAME, node_user(node)),
-    ]
-    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name(subject))
+    builder = x509.CertificateSigningRequestBuilder().subject_name(_subject(node_user(node), key))
     if hosts:
         builder = builder.add_extension(x509.SubjectAlternativeName(map(_host, hosts)), False)
     pem = serialization.Encoding.PEM
@@ -92,6 +97,19 @@ def new_request(node: str, hosts: Sequence[str] = ()) -> tuple[bytes, bytes]:
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
         builder.sign(key, hashes.SHA256()).public_bytes(pem),
     )
+
+
+def _subject(user: str, key: ec.EllipticCurvePrivateKey) -> x509.Name:
+    group = x509.NameAttribute(NameOID.ORGANIZATION_NAME, "system:nodes")
+    if len(user) <= MAX_COMMON_NAME:
+        return x509.Name([group, x509.NameAttribute(NameOID.COMMON_NAME, user)])
+    # Kubernetes ignores X.509's limit. cryptography reads such a name but will not build one,
+    # so write it as a surname, change the type, and read it back.
+    name = x509.Name([group, x509.NameAttribute(NameOID.SURNAME, user)])
+    draft = x509.CertificateSigningRequestBuilder().subject_name(name).sign(key, hashes.SHA256())
+    der = draft.public_bytes(serialization.Encoding.DER).replace(_SURNAME, _COMMON_NAME, 1)
+    with warnings.catch_warnings(action="ignore"):
+        return x509.load_der_x509_csr(der).subject
 
 
 def _host(host: str) -> x509.GeneralName:

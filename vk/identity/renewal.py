@@ -71,6 +71,12 @@ class Renewal:
             await self._store.write({self._file: self.current.pem})
             self._unsaved = False
 
+    def forget(self) -> None:
+        """Drop its metric, which would otherwise run out and raise an alert."""
+        if self.current:
+            EXPIRY.remove(self._request.node, self._request.kind)
+        self.current = None
+
     def _rotating(self, current: Certificate, bundle: bytes | None) -> bool:
         if bundle is None or current.is_from_newest(bundle):
             return False

@@ -26,6 +26,22 @@ class Store(Protocol):
         """Replace each file whole, in order, and leave the others. Raises VkError."""
 
 
+class Memory:
+    """For keys that must not outlive their holder."""
+
+    where = "memory"
+    flag = ""
+
+    def __init__(self) -> None:
+        self._files: dict[str, bytes] = {}
+
+    async def read(self, *names: str) -> dict[str, bytes]:
+        return {name: self._files[name] for name in names if name in self._files}
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        self._files.update(files)
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -56,7 +56,9 @@ class Servers:
         urls = servers_in(new or {})
         # The last server to stop empties the list, and will most likely be the one to return.
         if urls and urls != self.urls:
-            self.urls = self._api.alternates = urls
+            self.urls = urls
+            # Unverified, a token could go to whoever has such an address on our own network.
+            self._api.alternates = () if self._api.access.insecure else urls
             for listener in list(self._listeners):
                 listener()
 

@@ -11,7 +11,7 @@ from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.dial import join_host, split_url
 from vk.kube.errors import KubeError
 from vk.supervisors.discovery import Servers
-from vk.supervisors.link import Caller, Link
+from vk.supervisors.link import ATTEMPTS, Caller, Link
 
 RKE2_PORT = 9345  # k3s serves its supervisor on the API's own port.
 PROBES_PER_SERVER = 2
@@ -74,6 +74,9 @@ class Tunnels:
             stop_listening()
             WANTED.remove(node)
             CONNECTED.remove(node)
+            for result in ("connected", "failed"):
+                with contextlib.suppress(KeyError):
+                    ATTEMPTS.remove(node, result)
 
     def _targets(self) -> list[str]:
         found = [supervisor_url(url, self._caller.distro) for url in self._servers.urls]

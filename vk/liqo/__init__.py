@@ -1,0 +1,1 @@
+"""The hook: tunnels for the nodes of Liqo and other virtual kubelets, which hold none."""

@@ -1,0 +1,139 @@
+"""One served node: its certificate, its tunnels, and the one place that they lead to."""
+
+import asyncio
+import dataclasses
+import logging
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prometheus_client import Counter
+
+import tunnel
+from vk.errors import VkError
+from vk.identity import csr, state
+from vk.identity.renewal import CHECK_INTERVAL, Renewal
+from vk.identity.store import Memory
+from vk.kube import dial
+from vk.kube.api import Api
+from vk.kube.backoff import Backoff, jitter
+from vk.kube.credentials import Access, Secret
+from vk.kube.errors import Unreachable, explain
+from vk.kube.resources import Json, timestamp
+from vk.liqo.nodes import Kubelet
+from vk.logs import Trouble
+from vk.names import HOOK_LABELS
+from vk.supervisors.discovery import Servers
+from vk.supervisors.link import Caller
+from vk.supervisors.tunnels import Tunnels
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY = 2.0
+LONGEST_RETRY = 300.0  # Each refused request leaves a CSR behind for an hour.
+
+DIALS = Counter("vk_liqo_dials_total", "Dials that supervisors asked the hook for.", ["result"])
+
+
+@dataclass
+class Shared:
+    """What the nodes of one hook have in common. The hook keeps the two bundles current."""
+
+    api: Api  # With the hook's own credentials, which never go to a tunnel.
+    servers: Servers
+    way: Access  # To the supervisors, with no credentials.
+    client_ca: bytes
+    distro: str
+    supervisors: Sequence[str]
+    supervisor_tls_name: str | None
+    lifetime: int
+
+
+class Relay:
+    """Its key is in memory only, so it goes when this does."""
+
+    def __init__(self, name: str, uid: str, kubelet: Kubelet, shared: Shared) -> None:
+        self.uid = uid
+        self._name = name
+        self._kubelet = kubelet
+        self._shared = shared
+        request = csr.Request(name, lifetime=shared.lifetime, labels=HOOK_LABELS)
+        self._renewal = Renewal(request, Memory(), state.CLIENT)
+        self._certified = asyncio.Event()
+        self._access = dataclasses.replace(shared.way)
+        caller = Caller(name, shared.distro, self._access, self._dial, shared.supervisor_tls_name)
+        self._tunnels = Tunnels(caller, shared.servers, shared.supervisors)
+        self._renewing = Trouble(log)
+        self._dialling = Trouble(log)
+
+    @property
+    def settled(self) -> bool:
+        """It has done what it can for now."""
+        return self._tunnels.settled.is_set() or self._renewing.message is not None
+
+    def follow(self, kubelet: Kubelet) -> None:
+        if kubelet != self._kubelet:
+            log.info("the kubelet of %s has moved to %s", self._name, kubelet)
+            self._kubelet, self._dialling = kubelet, Trouble(log)
+
+    def report(self) -> Json:
+        current = self._renewal.current
+        return {
+            "tunnels": [dataclasses.asdict(each) for each in self._tunnels.states()],
+            "certificates": {"client": timestamp(current.expires) if current else None},
+            "certificateError": self._renewing.message,
+            "kubeletError": self._dialling.message,
+        }
+
+    async def run(self) -> None:
+        log.info("serving %s, whose kubelet is at %s", self._name, self._kubelet)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._renew())
+                await self._certified.wait()
+                await self._tunnels.run()
+        finally:
+            self._renewal.forget()
+
+    async def _renew(self) -> None:
+        shared, backoff = self._shared, Backoff(FIRST_RETRY, LONGEST_RETRY)
+        while True:
+            try:
+                await self._renewal.renew(shared.api, shared.client_ca)
+            except Unreachable as error:
+                log.debug("cannot get a certificate for %s: %s", self._name, error)
+                wait = jitter(FIRST_RETRY)
+            except VkError as error:
+                self._renewing.report(f"cannot get a certificate for {self._name}: {error}")
+                wait = backoff.next()
+            else:
+                assert self._renewal.current
+                self._access.credentials = Secret(pem=self._renewal.current.pem)
+                self._certified.set()
+                self._renewing.clear(f"the certificate of {self._name} is up to date")
+                backoff.reset()
+                wait = jitter(CHECK_INTERVAL)
+            self._access.ca = shared.way.ca
+            await asyncio.sleep(wait)
+
+    async def _dial(self, network: str, address: str) -> socket.socket:
+        """A supervisor asks for the kubelet as loopback. The Node alone says where that is."""
+        kubelet = self._kubelet
+        host, _, port = address.rpartition(":")
+        if network != "tcp" or port != str(kubelet.port) or not dial.is_loopback(host.strip("[]")):
+            DIALS.labels("refused").inc()
+            raise tunnel.DialRefused("the hook's tunnel reaches only the node's kubelet API")
+        try:
+            async with asyncio.timeout(dial.CONNECT_TIMEOUT):
+                sock = await dial.connect(kubelet.ip, kubelet.port)
+        except OSError as error:
+            DIALS.labels("failed").inc()
+            if kubelet == self._kubelet:
+                self._dialling.report(
+                    f"the hook cannot reach the kubelet of {self._name} at {kubelet}: "
+                    f"{explain(error)}"
+                )
+            raise
+        DIALS.labels("relayed").inc()
+        self._dialling.clear(f"the kubelet of {self._name} answers again")
+        return sock
