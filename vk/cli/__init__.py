@@ -1,1 +1,41 @@
-"""The command line: one file a command, which parses, calls and prints."""
+"""The command line: one file a command, which parses, calls and prints.
+
+Commands import the rest of vk only when they run, so that `--help` stays quick.
+"""
+
+import sys
+
+import click
+
+from vk import __version__
+from vk.cli.enrol import enrol
+from vk.cli.run import run
+from vk.errors import VkError
+
+__all__ = ["main"]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="vk %(version)s")
+def vk() -> None:
+    """Make another Kubernetes cluster (the provider) a node of yours (the consumer).
+
+    \b
+    Example:
+      vk run edge --remote-kubeconfig provider.yaml
+    """
+
+
+for command in (run, enrol):
+    vk.add_command(command)
+
+
+def main() -> None:
+    try:
+        vk()
+    except* VkError as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        click.echo(f"error: {error}", err=True)
+    sys.exit(1)  # click exits by itself on every other path.

@@ -1,0 +1,164 @@
+"""vk run"""
+
+import contextlib
+from pathlib import Path
+
+import click
+
+from vk import names
+from vk.cli import options
+from vk.cli.workload_options import Workloads, workload_options
+from vk.errors import VkError
+
+
+@click.command(short_help="Run the virtual node in the foreground.")
+@options.name
+@options.consumer
+@options.provider
+@options.server
+@options.offload
+@options.state
+@click.option(
+    "--node-ip",
+    metavar="IP",
+    callback=options.each(options.ip),
+    help="The Node's address. Default: none on k3s and RKE2, else this machine's.",
+)
+@click.option(
+    "--service-ip",
+    metavar="IP",
+    callback=options.each(options.ip),
+    help="The Node's address on k3s and RKE2 only: a ClusterIP that leads to vk.",
+)
+@click.option(
+    "--bind",
+    metavar="IP",
+    callback=options.each(options.ip),
+    help="Listen on this address only. Default: all.",
+)
+@click.option(
+    "--port",
+    metavar="N",
+    type=click.IntRange(0, 65535),
+    default=names.KUBELET_PORT,
+    help=f"The kubelet API's port; 0 for any free one. Default: {names.KUBELET_PORT}.",
+)
+@options.supervisors
+@workload_options
+@options.approve_serving
+@options.lifetime
+@click.option(
+    "--linger",
+    metavar="SECONDS",
+    type=click.IntRange(0, 300),
+    default=0,
+    help="When stopped, go on serving for this long while another replica takes over.",
+)
+@options.monitoring
+def run(
+    name: str,
+    kubeconfig: str | None,
+    context: str | None,
+    remote_kubeconfig: str | None,
+    remote_context: str | None,
+    server: str | None,
+    offload: tuple[str, ...],
+    pod_security: str | None,
+    state_dir: Path | None,
+    state_secret: tuple[str, str] | None,
+    node_ip: str | None,
+    service_ip: str | None,
+    bind: str | None,
+    port: int,
+    distro: str | None,
+    supervisors: tuple[str, ...],
+    supervisor_tls_name: str | None,
+    workloads: Workloads,
+    approve_serving: bool,
+    certificate_lifetime: int,
+    linger: int,
+    metrics_port: int,
+    log_format: str,
+    log_level: str,
+) -> None:
+    """Run the virtual node NAME until stopped. Its pods keep running when it stops.
+
+    The first run needs an admin's kubeconfig for each cluster, and enrols the node. From then
+    on vk talks to the consumer as that node only. Pods opt in with `runtimeClassName: NAME`.
+
+    \b
+    Examples:
+      vk run edge --remote-kubeconfig provider.yaml
+      vk run edge --remote-context cloud --offload default --offload ci=builds
+    """
+    import uvloop
+
+    from vk import daemon, logs, serving
+    from vk.identity import state as states
+    from vk.identity.store import Folder, SecretStore, Store
+    from vk.kube import kubeconfig as kubeconfigs
+    from vk.kube.api import Api
+    from vk.kube.credentials import Access
+    from vk.peering import standalone
+
+    logs.configure(log_format, log_level)
+    if state_dir and state_secret:
+        raise VkError("--state-dir and --state-secret exclude each other. Give one.")
+    given = names.parse_offload(name, offload)
+    consumer: Access | VkError
+    try:
+        consumer = kubeconfigs.load("consumer", kubeconfig, context)
+    except kubeconfigs.NoKubeconfig as error:
+        consumer = error  # A node that is enrolled can do without.
+    provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
+
+    def needed() -> Access:
+        if isinstance(consumer, VkError):
+            raise consumer
+        return consumer
+
+    async def mapping(store: Store) -> dict[str, str]:
+        if given or isinstance(consumer, Access):
+            return given or names.parse_offload(name, [needed().namespace])
+        record = await states.load_record(store, name)
+        return (record and record.terms.get("namespaces")) or names.parse_offload(name, ["default"])
+
+    async def work() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            listener = stack.enter_context(serving.listen(bind, port, "--port"))
+            monitor = serving.listen(bind, metrics_port, "--metrics-port") if metrics_port else None
+            store: Store
+            if state_secret:
+                store = SecretStore(await stack.enter_async_context(Api(needed())), *state_secret)
+                namespaces = await mapping(store)
+            else:
+                store = Folder(state_dir or standalone.default_folder(name, needed()))
+                namespaces = await mapping(store)
+                wish = standalone.Wish(
+                    name,
+                    namespaces,
+                    workloads.pods.autonomy,
+                    approve_serving,
+                    pod_security,
+                    server,
+                    certificate_lifetime,
+                )
+                await standalone.prepare(wish, store, consumer, provider)
+            settings = daemon.Settings(
+                name=name,
+                namespaces=namespaces,
+                pods=workloads.pods,
+                resources=workloads.resources,
+                server=server,
+                distro=distro,
+                supervisors=supervisors,
+                supervisor_tls_name=supervisor_tls_name,
+                node_ip=node_ip,
+                service_ip=service_ip,
+                approve_serving=approve_serving,
+                certificate_lifetime=certificate_lifetime,
+                linger=linger,
+            )
+            await daemon.run(settings, store, provider, listener, monitor)
+
+    uvloop.run(work())

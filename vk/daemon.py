@@ -1,0 +1,269 @@
+"""Starts and stops the parts of a virtual node. The only file that knows them all."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from vk import __version__, serving
+from vk.identity import csr, state
+from vk.identity.renewal import Identity
+from vk.identity.state import Repairable, repair_hint
+from vk.identity.store import Store
+from vk.kube import cluster
+from vk.kube.api import Api
+from vk.kube.backoff import Backoff
+from vk.kube.credentials import Access
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import Json, timestamp
+from vk.kubelet.auth import Guard
+from vk.kubelet.handler import Handler
+from vk.kubelet.server import Server
+from vk.kubelet.streams import Streams
+from vk.kubelet.upstream import Upstream
+from vk.kubelet.usage import Usage
+from vk.logs import Trouble
+from vk.names import PEERING_LABEL, Peering
+from vk.node import address, objects
+from vk.node.capacity import Capacity
+from vk.node.lease import REQUEST_TIMEOUT, Lease, replica_name
+from vk.node.provider import ProviderHealth
+from vk.node.registration import Registration
+from vk.pods import PodOptions, Pods
+from vk.supervisors.discovery import Servers, recall, remember
+from vk.supervisors.link import Caller
+from vk.supervisors.tunnels import Tunnels
+
+log = logging.getLogger(__name__)
+
+STARTUP_SECONDS = 10.0  # Ready should mean that logs work, but must not hang on a tunnel.
+QUIET_SECONDS = 3.0
+APPROVER_WAIT = 900.0  # For somebody else's approval. Each new request leaves a CSR behind.
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    namespaces: Mapping[str, str]
+    pods: PodOptions
+    resources: Mapping[str, str]
+    server: str | None
+    distro: str | None
+    supervisors: Sequence[str]
+    supervisor_tls_name: str | None
+    node_ip: str | None
+    service_ip: str | None
+    approve_serving: bool
+    certificate_lifetime: int
+    linger: float
+
+
+async def run(
+    settings: Settings,
+    store: Store,
+    provider: Access,
+    listener: socket.socket,
+    monitor: socket.socket | None,
+) -> None:
+    """Serve until SIGTERM or Ctrl-C. Raises VkError, perhaps in a group, if it cannot go on."""
+    serving.allow_many_files()
+    stop = serving.stop_signal()
+    daemon: _Daemon | None = None
+
+    async def serve() -> None:
+        nonlocal daemon
+        enrolled = await state.wait_for(store, settings.name)
+        access = enrolled.access()
+        access.server = settings.server or access.server
+        peering = Peering(settings.name, enrolled.record.consumer_id, settings.namespaces)
+        async with Api(access) as consumer, Api(provider) as provider_api:
+            daemon = _Daemon(settings, peering, store, consumer, provider_api, listener)
+            await daemon.run()
+
+    async with (
+        serving.monitoring(monitor, lambda: daemon is not None and daemon.serving.is_set()),
+        asyncio.TaskGroup() as group,
+    ):
+        running = group.create_task(serve())
+        await stop.wait()
+        log.info("stopping; offloaded pods keep running")
+        if daemon:
+            await daemon.hand_over()
+        running.cancel()
+
+
+class _Daemon:
+    def __init__(
+        self,
+        settings: Settings,
+        peering: Peering,
+        store: Store,
+        consumer: Api,
+        provider: Api,
+        listener: socket.socket,
+    ) -> None:
+        self.serving = asyncio.Event()
+        self._settings = settings
+        self._peering = peering
+        self._store = store
+        self._consumer = consumer
+        self._provider = provider
+        self._listener = listener
+        self._port: int = listener.getsockname()[1]
+        self._replica = replica_name(self._port)
+        self._registration = Registration(consumer, peering.name)
+        self._health = ProviderHealth(provider)
+        self._capacity = Capacity(provider, peering, settings.resources, settings.pods.placement)
+        self._pods = Pods(
+            peering, consumer, provider, settings.pods, self._capacity.platform_selector
+        )
+        self._tunnels: Tunnels | None = None
+        self._leasing: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        settings = self._settings
+        self._servers = Servers(self._consumer, await recall(self._store))
+        version = await self._reach_consumer()
+        self._distro = settings.distro or cluster.distro_of(version)
+        log.info("vk %s: node %s of a %s consumer", __version__, settings.name, self._distro)
+        async with asyncio.TaskGroup() as group:
+            start = group.create_task
+            start(remember(self._servers, self._store))
+            start(self._servers.run())
+            start(self._registration.cache.run())
+            await self._registration.cache.synced.wait()
+            objects.check_ours(self._registration.node)
+            for part in (self._health.run(), self._capacity.run(), self._pods.watch()):
+                start(part)
+            await self._servers.synced.wait()
+            self._ip = address.choose(
+                self._distro, settings.node_ip, settings.service_ip, self._servers.urls
+            )
+            self._identity = self._new_identity()
+            start(self._identity.run())
+            start(self._serve())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(STARTUP_SECONDS):
+                    await self.serving.wait()
+                    await self._capacity.synced.wait()
+            lease = Lease(
+                self._consumer,
+                settings.name,
+                self._replica,
+                lambda: self._registration.node,
+                repair_hint(settings.name, self._store),
+            )
+            self._leasing = start(lease.run(self._lead))
+
+    async def hand_over(self) -> None:
+        """Give up the Lease, then go on serving until a moment when no request would be cut."""
+        if self._leasing:
+            self._leasing.cancel()
+            await asyncio.wait([self._leasing])
+        if self.serving.is_set():
+            await asyncio.sleep(self._settings.linger)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(QUIET_SECONDS):
+                    await self._server.quiet()
+
+    async def _reach_consumer(self) -> str:
+        trouble, backoff = Trouble(log), Backoff()
+        while True:
+            try:
+                return await cluster.version(self._consumer, REQUEST_TIMEOUT)
+            except KubeError as error:
+                if isinstance(error, ApiError) and error.status == 401:
+                    problem = "the consumer rejects the node's certificate"
+                    raise Repairable(problem, self._settings.name, self._store) from None
+                trouble.report(f"{error}; waiting, and leaving running pods alone")
+            await backoff.wait()
+
+    def _new_identity(self) -> Identity:
+        name, approve = self._settings.name, self._settings.approve_serving
+        client = csr.Request(
+            name, lifetime=self._settings.certificate_lifetime, labels={PEERING_LABEL: name}
+        )
+        serving_request = dataclasses.replace(
+            client,
+            hosts=[name, self._ip] if self._ip else [name],
+            approve=approve,
+            wait=csr.WAIT if approve else APPROVER_WAIT,
+        )
+        return Identity(self._consumer, self._store, client, serving_request)
+
+    async def _serve(self) -> None:
+        # No tunnel before this: its session would take dials that it cannot answer.
+        await self._identity.can_serve.wait()
+        settings, upstream = self._settings, Upstream(self._provider.access)
+        handler = Handler(
+            Guard(self._consumer, settings.name),
+            Streams(self._pods, upstream),
+            Usage(self._peering, self._pods, self._provider),
+        )
+        self._server = Server(
+            self._listener,
+            self._identity.server_context,
+            handler,
+            lambda: (self._port, self._registration.port or self._port),
+        )
+        async with asyncio.TaskGroup() as group:
+            group.create_task(upstream.run())
+            group.create_task(self._server.run())
+            if self._distro != "kubernetes":
+                caller = Caller(
+                    settings.name,
+                    self._distro,
+                    self._consumer.access,
+                    self._server.dial,
+                    settings.supervisor_tls_name,
+                )
+                self._tunnels = Tunnels(caller, self._servers, settings.supervisors)
+                group.create_task(self._tunnels.run())
+                await self._tunnels.settled.wait()
+            self.serving.set()
+
+    async def _lead(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._registration.run(self._facts))
+            await self._registration.confirmed(lambda: self._health.cluster_id)
+            await self._pods.reconcile()
+
+    def _facts(self) -> objects.Facts:
+        health = self._health
+        tunnels = self._tunnels.states() if self._tunnels else []
+        missing = {each.server: each.error for each in tunnels if not each.connected}
+        known = bool(health.cluster_id) and self._capacity.synced.is_set()
+        conditions = objects.readiness(self._registration.node, health.outage, known)
+        if self._identity.can_serve.is_set():
+            conditions.append(objects.tunnel_condition(missing, len(tunnels)))
+        else:
+            waiting = "logs and exec fail until the serving certificate is approved"
+            conditions.append(
+                objects.Condition(objects.TUNNELS_READY, False, "NoCertificate", waiting)
+            )
+        report: Json = {
+            "version": __version__,
+            "replica": self._replica,
+            "distro": self._distro,
+            "namespaces": dict(self._peering.namespaces),
+            "servers": len(self._servers.urls),
+            "tunnels": [dataclasses.asdict(each) for each in tunnels],
+            "provider": {
+                "reachable": bool(health.cluster_id) and health.error is None,
+                "error": str(health.error) if health.error else None,
+            },
+            "certificates": {
+                kind: timestamp(renewal.current.expires) if renewal.current else None
+                for kind, renewal in (
+                    ("client", self._identity.client),
+                    ("serving", self._identity.serving),
+                )
+            },
+        }
+        capacity = self._capacity.status() if known else None
+        return objects.Facts(
+            self._ip, self._port, health.cluster_id, health.version, capacity, conditions, report
+        )

@@ -1,0 +1,141 @@
+"""The requests of one connection: read, authenticate, authorize, answer."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+
+import h11
+from prometheus_client import Counter
+
+from vk.errors import VkError
+from vk.kube.errors import ApiError
+from vk.kubelet import routes
+from vk.kubelet.auth import Guard
+from vk.kubelet.routes import Refusal, Route
+from vk.kubelet.streams import Streams
+from vk.kubelet.usage import Usage
+from vk.kubelet.wire import Wire
+from vk.pods import NoSuchPod, NotStarted
+
+log = logging.getLogger(__name__)
+
+MAX_HEAD = 1 << 20  # As in Go. A command line travels in the URL.
+MAX_STRANGER_HEAD = 32 << 10  # Without a client certificate. Room for any token.
+HEAD_TIMEOUT = 10.0
+IDLE_TIMEOUT = 120.0  # Longer than a Go client's 90 s, so that it hangs up first.
+SEND_TIMEOUT = 60.0
+USERS_OWN = (400, 404, 422)  # What the provider answers when the request itself is at fault.
+
+TEXT = "text/plain; charset=utf-8"
+JSON = "application/json"
+
+REFUSED = Counter("vk_kubelet_refusals_total", "Kubelet API requests that failed.", ["code"])
+
+
+class Handler:
+    def __init__(self, guard: Guard, streams: Streams, usage: Usage) -> None:
+        self._guard = guard
+        self._streams = streams
+        self._usage = usage
+
+    async def serve(self, wire: Wire, admitted: Callable[[], None]) -> None:
+        """Returns when the connection is done with. `admitted` hears of an allowed caller."""
+        certificate = wire.transport.get_extra_info("peercert")
+        limit = MAX_HEAD if certificate else MAX_STRANGER_HEAD
+        http = h11.Connection(h11.SERVER, max_incomplete_event_size=limit)
+        timeout = HEAD_TIMEOUT
+        try:
+            while request := await _read(wire, http, limit, timeout):
+                with _as_refusals():
+                    route = routes.parse(request.method, request.target)
+                    header = dict(request.headers).get(b"authorization", b"")
+                    user = await self._guard.authenticate(certificate, header)
+                    await self._guard.authorize(user, route.right)
+                    admitted()
+                    if call := route.pod_call():
+                        await self._streams.serve(call, request, wire, http.trailing_data[0])
+                        return
+                    content_type, body = await self._page(route)
+                await _send(wire, http, 200, content_type, body)
+                if http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+                    break
+                http.start_next_cycle()
+                timeout = IDLE_TIMEOUT
+        except Refusal as refusal:
+            REFUSED.labels(refusal.status).inc()
+            log.debug("kubelet API: %d %s", refusal.status, refusal)
+            await _send(wire, http, refusal.status, TEXT, str(refusal).encode(errors="replace"))
+        wire.transport.close()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(wire.closed.wait(), HEAD_TIMEOUT)
+
+    async def _page(self, route: Route) -> tuple[str, bytes]:
+        if route.method != "GET":
+            raise Refusal(405, "a virtual node serves this path only to GET, if at all")
+        match route.segments:
+            case ("healthz",):
+                return TEXT, b"ok"
+            case ("metrics", "resource"):
+                return "text/plain; version=0.0.4", await self._usage.resource_metrics()
+            case ("stats", "summary"):
+                return JSON, json.dumps(await self._usage.summary()).encode()
+            case ("pods",):
+                return JSON, json.dumps(await self._usage.pod_list()).encode()
+        raise Refusal(404, "a virtual node does not serve this path")
+
+
+async def _read(wire: Wire, http: h11.Connection, limit: int, timeout: float) -> h11.Request | None:
+    """None if the client left or stayed silent. Raises Refusal."""
+    too_long = Refusal(431, f"the request's URL and headers are over {limit >> 10} KiB")
+    try:
+        async with asyncio.timeout(timeout):
+            if not isinstance(request := await wire.next_event(http), h11.Request):
+                return None
+            # h11 measures only a head that arrives in pieces.
+            if len(request.target) + sum(len(k) + len(v) for k, v in request.headers) > limit:
+                raise too_long
+            if request.http_version != b"1.1":
+                raise Refusal(505, "the kubelet API needs HTTP/1.1")
+            if not isinstance(await wire.next_event(http), h11.EndOfMessage):
+                raise Refusal(413, "no request to the kubelet API has a body")
+            return request
+    except TimeoutError:
+        return None
+    except h11.RemoteProtocolError as error:
+        # h11's own text may quote a header, and so a token.
+        raise too_long if error.error_status_hint == 431 else Refusal(400, "not HTTP") from None
+
+
+async def _send(wire: Wire, http: h11.Connection, status: int, kind: str, body: bytes) -> None:
+    headers = [("Content-Type", kind), ("Content-Length", str(len(body)))]
+    if status != 200:
+        headers.append(("Connection", "close"))
+    reason = HTTPStatus(status).phrase
+    wire.write(http.send(h11.Response(status_code=status, headers=headers, reason=reason)))
+    with contextlib.suppress(h11.LocalProtocolError):  # The answer to a HEAD has no body.
+        wire.write(http.send(h11.Data(data=body)) + http.send(h11.EndOfMessage()))
+    try:
+        await asyncio.wait_for(wire.drain(), SEND_TIMEOUT)
+    except TimeoutError:
+        wire.transport.abort()
+
+
+@contextlib.contextmanager
+def _as_refusals() -> Iterator[None]:
+    """The one place where errors become statuses.
+
+    An API server shows its user the text of a 400 or a 502, but hides that of a 404 or a 503.
+    """
+    try:
+        yield
+    except NotStarted as error:
+        raise Refusal(400, str(error)) from None
+    except NoSuchPod as error:
+        raise Refusal(404, str(error)) from None
+    except VkError as error:
+        if isinstance(error, ApiError) and error.role == "provider" and error.status in USERS_OWN:
+            raise Refusal(400, error.message) from None
+        raise Refusal(502, str(error)) from None

@@ -1,0 +1,114 @@
+"""What a kubelet request asks for, and which right that takes. Pure functions."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, unquote
+
+Query = list[tuple[str, str]]
+
+# Latin-1 maps bytes to text and back unchanged, so a command need not be UTF-8.
+QUERY_ENCODING = "latin-1"
+
+_VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update"}
+_STREAMS = {"exec": "exec", "attach": "attach", "portForward": "portforward"}
+_SUBRESOURCES = {  # Any one of them is enough.
+    "stats": ("stats",),
+    "metrics": ("metrics",),
+    "logs": ("log",),
+    "checkpoint": ("checkpoint",),
+    "pods": ("pods", "proxy"),
+    "runningpods": ("pods", "proxy"),
+    "healthz": ("healthz", "proxy"),
+    "configz": ("configz", "proxy"),
+}
+_LOG_OPTIONS = {
+    "follow",
+    "previous",
+    "timestamps",
+    "sinceSeconds",
+    "sinceTime",
+    "tailLines",
+    "limitBytes",
+    "stream",
+}
+_CHANNELS = {"input": "stdin", "output": "stdout", "error": "stderr", "tty": "tty"}
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+
+
+class Refusal(Exception):
+    """Ends a request with an HTTP status and a text that the user reads."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Right:
+    verb: str
+    subresources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PodCall:
+    """A request about one pod, in the words of the provider's API."""
+
+    namespace: str
+    pod: str
+    subresource: str
+    query: Query
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    segments: tuple[str, ...]
+    query: Query
+
+    @property
+    def path(self) -> str:
+        return "/" + "/".join(self.segments)
+
+    @property
+    def right(self) -> Right:
+        head = self.segments[0]
+        # A WebSocket exec is a GET, and reading a node must not be enough to run commands.
+        verb = "create" if head in _STREAMS else _VERBS.get(self.method, self.method.lower())
+        return Right(verb, _SUBRESOURCES.get(head, ("proxy",)))
+
+    def pod_call(self) -> PodCall | None:
+        """None if this is not about a pod. Raises Refusal."""
+        head, *names = self.segments
+        if head != "containerLogs" and head not in _STREAMS:
+            return None
+        if len(names) != (2 if head == "portForward" else 3) or not all(
+            map(_NAME.fullmatch, names)
+        ):
+            raise Refusal(404, f"the path does not name a pod as /{head} needs it")
+        if self.method not in (("GET", "POST") if head in _STREAMS else ("GET",)):
+            raise Refusal(405, f"/{head} does not take this method")
+        query = [("container", name) for name in names[2:]] + self._options(head)
+        return PodCall(names[0], names[1], _STREAMS.get(head, "log"), query)
+
+    def _options(self, head: str) -> Query:
+        """Only known options pass: `container`, for one, must come from the path alone."""
+        if head == "containerLogs":
+            return [(key, value) for key, value in self.query if key in _LOG_OPTIONS]
+        if head == "portForward":
+            ports = [value for key, value in self.query if key == "port"]
+            return [("ports", ",".join(ports))] if ports else []
+        options = [(_CHANNELS[k], "true") for k, v in self.query if k in _CHANNELS and v == "1"]
+        commands = [pair for pair in self.query if pair[0] == "command"]
+        return options + commands if head == "exec" else options
+
+
+def parse(method: bytes, target: bytes) -> Route:
+    """Raises Refusal. Rights and routing both read the result, so they cannot disagree."""
+    path, _, query = target.decode(QUERY_ENCODING).partition("?")
+    if not path.startswith("/"):
+        raise Refusal(400, "the request's target must be a path")
+    return Route(
+        method.decode(QUERY_ENCODING),
+        tuple(unquote(segment) for segment in path[1:].removesuffix("/").split("/")),
+        parse_qsl(query, keep_blank_values=True, encoding=QUERY_ENCODING),
+    )

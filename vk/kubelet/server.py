@@ -1,0 +1,112 @@
+"""Accepts connections to the kubelet API, from its port and from the tunnels."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import Callable, Collection
+
+import tunnel
+from vk.kube.dial import is_loopback, keep_alive
+from vk.kube.errors import explain
+from vk.kubelet.handler import Handler
+from vk.kubelet.wire import Wire
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_TIMEOUT = 10.0
+# Closing waits for the client to read all, and a stream has no time limit. TCP keepalive
+# and the tunnel's pings end the wait for a client that is gone.
+CLOSE_TIMEOUT = 30 * 24 * 3600.0
+MAX_STRANGERS = 1024  # On the port, not yet admitted. One more pushes out the oldest.
+ACCEPT_RETRY = 0.5
+YOUNG = 1.0  # A connection that has lasted longer is a long stream, not worth waiting for.
+
+
+class Server:
+    def __init__(
+        self,
+        listener: socket.socket,
+        context: Callable[[], ssl.SSLContext],
+        handler: Handler,
+        ports: Callable[[], Collection[int]],
+    ) -> None:
+        """`ports` are those that a supervisor may take for this kubelet's."""
+        self._listener = listener
+        self._context = context
+        self._handler = handler
+        self._ports = ports
+        self._dialled: asyncio.Queue[socket.socket] = asyncio.Queue()
+        self._opened: dict[asyncio.Task[None], float] = {}
+        self._strangers: dict[asyncio.Task[None], None] = {}
+
+    async def dial(self, network: str, address: str) -> socket.socket:
+        """The tunnels' dialer. It leads to this server and opens no connection anywhere."""
+        host, _, port = address.rpartition(":")
+        ours = port in map(str, self._ports()) and is_loopback(host.strip("[]"))
+        if network != "tcp" or not ours:
+            raise tunnel.DialRefused("a virtual node's tunnel reaches only its kubelet API")
+        near, far = socket.socketpair()
+        self._dialled.put_nowait(far)
+        return near
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._accept(group))
+            while True:
+                self._start(group, await self._dialled.get())
+
+    async def quiet(self) -> None:
+        """Wait for a moment with no short request under way. The caller sets the deadline."""
+        now = asyncio.get_running_loop().time
+        while young := [task for task, at in self._opened.items() if now() - at < YOUNG]:
+            await asyncio.wait(young, timeout=YOUNG)
+
+    async def _accept(self, group: asyncio.TaskGroup) -> None:
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError as error:
+                log.warning("kubelet API: cannot accept a connection: %s", explain(error))
+                await asyncio.sleep(ACCEPT_RETRY)
+                continue
+            with contextlib.suppress(OSError):  # It may be closed already.
+                keep_alive(sock)
+            if len(self._strangers) >= MAX_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                oldest.cancel()
+            self._strangers[self._start(group, sock)] = None
+
+    def _start(self, group: asyncio.TaskGroup, sock: socket.socket) -> asyncio.Task[None]:
+        def admitted() -> None:
+            self._strangers.pop(task, None)
+
+        def done(_: object) -> None:
+            admitted()
+            del self._opened[task]
+
+        task = group.create_task(self._serve(sock, admitted))
+        task.add_done_callback(done)
+        self._opened[task] = asyncio.get_running_loop().time()
+        return task
+
+    async def _serve(self, sock: socket.socket, admitted: Callable[[], None]) -> None:
+        try:
+            _, wire = await asyncio.get_running_loop().connect_accepted_socket(
+                Wire,
+                sock,
+                ssl=self._context(),
+                ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
+                ssl_shutdown_timeout=CLOSE_TIMEOUT,
+            )
+        except OSError as error:
+            log.debug("kubelet API: a handshake failed: %s", explain(error))
+            return
+        try:
+            await self._handler.serve(wire, admitted)
+        except Exception:  # A fault in one request must not end the others.
+            log.exception("kubelet API: a request failed")
+        finally:
+            wire.transport.abort()

@@ -1,0 +1,97 @@
+"""Logs, exec, attach and port-forward: ask the provider the same, then copy bytes."""
+
+import asyncio
+import contextlib
+from urllib.parse import urlencode
+
+import h11
+from prometheus_client import Counter, Gauge
+
+from vk.kube.resources import PODS
+from vk.kubelet.routes import QUERY_ENCODING, PodCall, Refusal
+from vk.kubelet.upstream import Answer, Headers, Upstream
+from vk.kubelet.wire import Wire
+from vk.pods import Pods
+
+MAX_STREAMS = 2000
+LAST_INPUT_SECONDS = 30.0  # For the provider to read what a client sent before it left.
+
+OPEN = Gauge("vk_streams_open", "Streams being served.", ["kind"])
+STARTED = Counter("vk_streams_total", "Streams that the provider accepted.", ["kind"])
+
+_TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io."
+_LOG_HEADERS = (b"content-type", b"content-length", b"transfer-encoding")
+
+
+def upgrade_headers(headers: Headers) -> Headers:
+    """Those that negotiate a stream. Credentials and all else stay on their own side."""
+    kept = []
+    for name, value in headers:
+        if name == b"sec-websocket-protocol":
+            offers = (offer.strip() for offer in value.split(b","))
+            value = b", ".join(offer for offer in offers if not offer.startswith(_TOKEN_PROTOCOL))
+        if name in (b"upgrade", b"x-stream-protocol-version") or name.startswith(b"sec-websocket-"):
+            kept.append((name, value))
+    return [(b"connection", b"Upgrade"), *kept]
+
+
+class Streams:
+    def __init__(self, pods: Pods, upstream: Upstream) -> None:
+        self._pods = pods
+        self._upstream = upstream
+        self._count = 0
+
+    async def serve(self, call: PodCall, request: h11.Request, client: Wire, unread: bytes) -> None:
+        """Returns when the stream is over. Raises only before anything has been sent."""
+        if self._count >= MAX_STREAMS:
+            raise Refusal(429, f"this node is serving its limit of {MAX_STREAMS} streams")
+        self._count += 1
+        try:
+            await self._serve(call, request, client, unread)
+        finally:
+            self._count -= 1
+
+    async def _serve(
+        self, call: PodCall, request: h11.Request, client: Wire, unread: bytes
+    ) -> None:
+        is_log = call.subresource == "log"
+        headers = [(b"connection", b"close")] if is_log else upgrade_headers(list(request.headers))
+        if not is_log and b"upgrade" not in dict(headers):
+            raise Refusal(400, "this needs an upgrade to SPDY or WebSocket")
+        namespace, name = await self._pods.locate(call.namespace, call.pod)
+        query = urlencode(call.query, encoding=QUERY_ENCODING)
+        target = f"{PODS.at(namespace, name, call.subresource)}?{query}"
+        method = request.method.decode()
+        # A WebSocket exec starts its command at once. A SPDY one, a POST, waits for the client.
+        repeatable = call.subresource != "exec" or method == "POST"
+        async with self._upstream.request(method, target, headers, repeatable=repeatable) as answer:
+            if answer.status != (200 if is_log else 101):
+                raise Refusal(502, f"the provider answered {answer.status} and opened no stream")
+            STARTED.labels(call.subresource).inc()
+            with OPEN.labels(call.subresource).track_inprogress():
+                await (_relay_log(client, answer) if is_log else _splice(client, unread, answer))
+
+
+async def _relay_log(client: Wire, answer: Answer) -> None:
+    # The provider's own framing passes through, so a log that breaks off lacks its last
+    # chunk, and the client sees that it is not complete.
+    framing = [header for header in answer.headers if header[0] in _LOG_HEADERS]
+    client.write(_head(b"200 OK", [*framing, (b"connection", b"close")]))
+    # The connection is vk's, and signed in: nothing more from the client may reach it.
+    client.pipe_to(None, b"")
+    answer.wire.pipe_to(client, answer.unread)
+    await client.closed.wait()
+
+
+async def _splice(client: Wire, unread: bytes, answer: Answer) -> None:
+    client.write(_head(b"101 Switching Protocols", upgrade_headers(answer.headers)))
+    client.pipe_to(answer.wire, unread)
+    answer.wire.pipe_to(client, answer.unread)
+    await client.closed.wait()
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(answer.wire.closed.wait(), LAST_INPUT_SECONDS)
+
+
+def _head(status: bytes, headers: Headers) -> bytes:
+    lines = [b"HTTP/1.1 " + status, *(name.title() + b": " + value for name, value in headers)]
+    return b"\r\n".join(lines) + b"\r\n\r\n"
