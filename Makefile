@@ -10,7 +10,7 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile
 override RUN := $(value RUN)
 export RUN
 
-.PHONY: test lint demo lab soak bench
+.PHONY: test lint demo lab soak bench image
 
 test: lint
 	$(PYTEST) $(TESTS)
@@ -23,6 +23,9 @@ lint: $(VENV)/.test
 
 demo lab: $(VENV)/.lab
 	@exec $(BIN)/python -m tests.lab $@
+
+image: $(VENV)/.lab
+	@$(BIN)/python -m tests.lab.image
 
 soak: $(VENV)/.test
 	$(AS_ROOT) -m pytest -m soak -rP

@@ -1,0 +1,152 @@
+"""The Dockerfile, built with buildah on a base from debootstrap, so with no registry.
+
+`make image` runs this file. A test that needs the image calls `load(lab)`.
+"""
+
+import ast
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.lab import host, netns, tools
+from tests.lab.options import ROOT, LabError
+
+IMAGE = "vk:lab"
+BASE = "localhost/vk-base:bookworm"
+SPARE = ("usr/share/doc", "usr/share/locale", "usr/share/man", "var/cache/apt", "var/lib/apt")
+WANTED = "wanted"  # Left by `make image`. Without it, labs save the time of loading the image.
+
+
+def archive():
+    """This checkout's newest image, once `make image` has been run in it."""
+    folder = _folder()
+    return next(folder.glob("*.tar"), None) if (folder / WANTED).exists() else None
+
+
+def load(lab):
+    """Give both nodes an image of the source as it is now, and return its name."""
+    tar = build()
+    if not (loaded := lab.folder / f"image-{tar.stem}").exists():
+        lab.load_image(tar)
+        loaded.touch()
+    return IMAGE
+
+
+def build():
+    """A tar of the image, built again only if the source has changed."""
+    tar = _folder() / f"{_source_digest()}.tar"
+    if tar.exists():
+        return tar
+    with (tools.cache() / ".image.lock").open("w") as lock, netns.outside():
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not tar.exists():
+            if missing := [name for name in ("buildah", "debootstrap") if not host.which(name)]:
+                host.apt_install(*missing)
+            _ensure_base()
+            _build(tar)
+    return tar
+
+
+def _folder():
+    folder = tools.cache() / f"image-{hashlib.sha256(bytes(ROOT)).hexdigest()[:8]}"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _source_digest():
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    digest = hashlib.sha256()
+    for name in ["Dockerfile", *(line[1:] for line in lines if line.startswith("!"))]:
+        for path in sorted([ROOT / name, *(ROOT / name).rglob("*")]):
+            if path.is_file() and "__pycache__" not in path.parts:
+                digest.update(bytes(path) + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def _run(*command):
+    environment = os.environ | {"PATH": host.SYSTEM_PATH}
+    done = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    if done.returncode:
+        raise LabError(f"{command[0]} failed:\n{done.stdout[-4000:]}")
+    return done.stdout.strip()
+
+
+def _buildah(*arguments):
+    store = tools.cache() / "buildah"
+    return _run("buildah", "--root", store / "root", "--runroot", store / "run", *arguments)
+
+
+def _ensure_base():
+    if BASE in _buildah("images", "--format", "{{.Name}}:{{.Tag}}"):
+        return
+    tools.say("making a base image with debootstrap, which takes a minute the first time")
+    container = _buildah("from", "scratch").splitlines()[-1]
+    try:
+        root = Path(_buildah("mount", container).splitlines()[-1])
+        # In namespaces of its own, so that an interrupted run leaves nothing mounted.
+        debootstrap = ("unshare", "--mount", "--pid", "--fork", "--kill-child", "debootstrap")
+        _run(*debootstrap, "--variant=minbase", "--include=python3-venv", "bookworm", root)
+        for name in SPARE:
+            shutil.rmtree(root / name, ignore_errors=True)
+        _buildah("config", "--env", f"PATH={host.SYSTEM_PATH}", container)
+        _buildah("commit", "--quiet", container, BASE)
+    finally:
+        _buildah("rm", container)
+
+
+def _build(tar):
+    tools.say(f"building {IMAGE}")
+    name = f"localhost/{tar.parent.name}"
+    with tempfile.NamedTemporaryFile("w") as settings:
+        _buildah(
+            *("bud", "--layers", "--isolation=chroot", "--pull-never", f"--build-arg=BASE={BASE}"),
+            *(*_pip_mounts(settings), "--tag", name, ROOT),
+        )
+    draft = tar.with_suffix(".new")
+    draft.unlink(missing_ok=True)
+    _buildah("push", "--quiet", name, f"docker-archive:{draft}:{IMAGE}")
+    for old in tar.parent.glob("*.tar"):
+        old.unlink()
+    draft.rename(tar)
+
+
+def _pip_mounts(file):
+    """Lends the build this machine's package index and CA bundle. Neither stays in the image."""
+    listed = subprocess.run(
+        [sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True
+    )
+    mounts, settings = [f"--volume={file.name}:/etc/pip.conf:ro"], {}
+    for line in listed.stdout.splitlines()[::-1]:  # The environment's come first, and win.
+        key, _, value = line.partition("=")
+        if (key := key.rpartition(".")[2]) in ("cert", "index-url", "proxy", "trusted-host"):
+            settings[key] = ast.literal_eval(value)
+    if "cert" in settings:
+        mounts.append(f"--volume={settings['cert']}:/run/pip.crt:ro")
+        settings["cert"] = "/run/pip.crt"
+    file.write("[global]\n" + "".join(f"{key} = {value}\n" for key, value in settings.items()))
+    file.flush()
+    return mounts
+
+
+def main():
+    host.become_root([sys.executable, "-m", "tests.lab.image"])
+    try:
+        if reason := host.obstacle():
+            raise LabError(reason)
+        tar = build()
+    except LabError as error:
+        return f"error: {error}"
+    (tar.parent / WANTED).touch()
+    tools.say(f"labs started from now on hold {IMAGE}; its archive is {tar}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

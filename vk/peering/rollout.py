@@ -1,0 +1,113 @@
+"""Waiting for a Deployment, and saying at once why it will not come up."""
+
+import asyncio
+import contextlib
+
+from vk.errors import VkError
+from vk.kube.api import Api
+from vk.kube.errors import KubeError
+from vk.kube.resources import PODS, Json, Resource
+
+DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
+REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets")
+REVISION = "deployment.kubernetes.io/revision"
+TIMEOUT = 300  # Enough to pull an image over a slow link.
+POLL = 0.3
+SCHEDULING_GRACE = 5.0  # A pod that is leaving may still hold the room.
+LOG_LINES = 5
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+
+
+async def wait(api: Api, namespace: str, name: str, timeout: float = TIMEOUT) -> None:
+    """Until every replica is of the newest revision and available. Raises VkError."""
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    restarts: dict[str, int] = {}
+    while not is_done(deployment := await api.get(DEPLOYMENTS.at(namespace, name))):
+        replica_set, pods = await _newest(api, deployment)
+        if refusal := _condition(replica_set, "ReplicaFailure"):
+            message = refusal.get("message", "")
+            if "service account" not in message:  # It is on its way.
+                raise VkError(f"the {api.role} refuses vk's pod: {message}")
+        for pod in pods:
+            await _check(api, pod, restarts, patient=clock() - began < SCHEDULING_GRACE)
+        if clock() - began > timeout:
+            late = next((p for p in pods if _condition(p, "Ready").get("status") != "True"), None)
+            raise VkError(
+                f"the pod {_name(late)} is {late['status'].get('phase')} and not ready after "
+                f"{timeout:g} s. {await _last_words(api, late)}"
+                if late
+                else f"the Deployment {namespace}/{name} is not rolled out after {timeout:g} s. "
+                f"See `kubectl --namespace {namespace} describe deployment {name}`."
+            )
+        await asyncio.sleep(POLL)
+
+
+def is_done(deployment: Json) -> bool:
+    status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
+    return status.get("observedGeneration", 0) >= deployment["metadata"]["generation"] and all(
+        status.get(count, 0) == wanted
+        for count in ("replicas", "updatedReplicas", "availableReplicas")
+    )
+
+
+async def _newest(api: Api, deployment: Json) -> tuple[Json, list[Json]]:
+    """Older revisions do not count: their faults may be what this rollout mends."""
+    metadata = deployment["metadata"]
+    if deployment.get("status", {}).get("observedGeneration", 0) < metadata["generation"]:
+        return {}, []
+    revision = metadata.get("annotations", {}).get(REVISION)
+    for each in await api.items(REPLICA_SETS.at(metadata["namespace"]), _selector(deployment)):
+        if each["metadata"].get("annotations", {}).get(REVISION) == revision:
+            pods = await api.items(PODS.at(metadata["namespace"]), _selector(each))
+            return each, [pod for pod in pods if not pod["metadata"].get("deletionTimestamp")]
+    return {}, []
+
+
+async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool) -> None:
+    scheduled = _condition(pod, "PodScheduled")
+    if scheduled.get("reason") == "Unschedulable" and not patient:
+        raise VkError(f"no node of the {api.role} takes {_name(pod)}: {scheduled.get('message')}")
+    for container in pod["status"].get("containerStatuses") or []:
+        waiting = container["state"].get("waiting") or {}
+        cause = waiting.get("message") or waiting.get("reason")
+        if waiting.get("reason") in _PULL_FAILURES:
+            raise VkError(
+                f"the {api.role} cannot pull the image {container['image']}: {cause}. "
+                "Build and push it as the README shows, then name it with --image."
+            )
+        if waiting.get("reason") in _START_FAILURES:
+            raise VkError(f"the pod {_name(pod)} cannot start: {cause}. Check --image.")
+        # A crash from before this wait may have been mended since, as by new keys.
+        before = restarts.setdefault(pod["metadata"]["uid"], container["restartCount"])
+        ended = container["state"].get("terminated") or container["lastState"].get("terminated")
+        fresh = container["restartCount"] > before or before == 0
+        if ended and fresh and "running" not in container["state"]:
+            raise VkError(
+                f"the pod {_name(pod)} exited with {ended['exitCode']} ({ended.get('reason')}). "
+                + (ended.get("message", "").strip() or await _last_words(api, pod))
+            )
+
+
+async def _last_words(api: Api, pod: Json) -> str:
+    with contextlib.suppress(KubeError):
+        log = await api.read("GET", PODS.of(pod, "log"), params={"tailLines": str(LOG_LINES)})
+        if text := log.decode(errors="replace").strip():
+            return f"Its log ends:\n{text}"
+    metadata = pod["metadata"]
+    return f"See `kubectl --namespace {metadata['namespace']} describe pod {metadata['name']}`."
+
+
+def _selector(owner: Json) -> dict[str, str]:
+    labels = owner["spec"]["selector"]["matchLabels"]
+    return {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
+
+
+def _condition(obj: Json, kind: str) -> Json:
+    conditions = obj.get("status", {}).get("conditions") or []
+    return next((each for each in conditions if each["type"] == kind), {})
+
+
+def _name(pod: Json) -> str:
+    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
