@@ -3,7 +3,7 @@
 import asyncio
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
@@ -11,7 +11,7 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import Json, Resource
 from vk.pods import marks
 from vk.pods.marks import Held
-from vk.pods.view import View, metadata_only
+from vk.pods.view import View
 
 # A cache that has not shown a write after this long is believed again.
 ECHO_SECONDS = 10.0
@@ -26,10 +26,11 @@ def clash(resource: Resource, key: Key) -> Held:
 
 
 class Carrier:
-    """The copies of one kind. Only their metadata is cached."""
+    """The copies of one kind. Of the `content` that vk sets in each, only a digest is cached."""
 
-    def __init__(self, view: View, resource: Resource) -> None:
-        self.copies = view.follow(resource, metadata_only)
+    def __init__(self, view: View, resource: Resource, content: Callable[[Json], Json]) -> None:
+        self._content = content
+        self.copies = view.follow(resource, self._trim)
         self.copies.listen(self._changed)
         self._view = view
         self._resource = resource
@@ -49,6 +50,7 @@ class Carrier:
 
     async def put(self, key: Key, body: Json, annotations: dict[str, str]) -> None:
         """Make the copy hold `body`. Raises Held if the name is taken."""
+        self._view.check_vacated(key[0])
         provider, resource = self._view.provider, self._resource
         meta = {
             "namespace": key[0],
@@ -70,7 +72,7 @@ class Carrier:
         cached = self.copies.get(key)
         if not cached or _version(cached) != _version(stored):
             stored["metadata"].pop("managedFields", None)
-            self._written[key] = time.monotonic() + ECHO_SECONDS, metadata_only(stored)
+            self._written[key] = time.monotonic() + ECHO_SECONDS, self._trim(stored)
 
     async def find(self, key: Key) -> Json | None:
         """The copy as it is now. Raises Held if the name is taken."""
@@ -84,9 +86,12 @@ class Carrier:
             await self._view.provider.delete(self._resource.at(*key), uid=copy["metadata"]["uid"])
             self._written.pop(key, None)
 
-    def holds(self, key: Key, digest: str) -> bool:
+    def holds(self, key: Key, body: Json) -> bool:
         copy = self.known(key)
-        return copy is not None and marks.annotation(copy, marks.APPLIED) == digest
+        return copy is not None and copy["digest"] == marks.digest(body)
+
+    def _trim(self, obj: Json) -> Json:
+        return {"metadata": obj["metadata"], "digest": marks.digest(self._content(obj))}
 
     def _changed(self, old: Json | None, new: Json | None) -> None:
         self._written.pop(key_of(new or old or {}), None)

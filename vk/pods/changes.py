@@ -5,6 +5,7 @@ import json
 
 from vk.kube.resources import Json
 from vk.pods import marks, translate
+from vk.pods.references import CONTAINER_LISTS
 
 _LISTS = ("initContainers", "containers")
 
@@ -31,7 +32,7 @@ def resize_patch(pod: Json, copy: Json) -> Json | None:
         if pod["spec"].get(kind)
     }
     whole = {"resources": pod["spec"]["resources"]} if "resources" in pod["spec"] else {}
-    return {"metadata": {"uid": copy["metadata"]["uid"]}, "spec": spec | whole}
+    return spec_patch(copy, spec | whole)
 
 
 def update_patch(pod: Json, copy: Json, *, resized: bool) -> Json | None:
@@ -54,7 +55,14 @@ def update_patch(pod: Json, copy: Json, *, resized: bool) -> Json | None:
                 spec.setdefault(kind, []).append({"name": name, "image": image})
     if after["deadline"] != before.get("deadline"):
         spec["activeDeadlineSeconds"] = after["deadline"]
-    # Without this, the merge would move the changed containers to the front, which is refused.
-    for kind in spec.keys() & _LISTS:
-        spec[f"$setElementOrder/{kind}"] = [{"name": c["name"]} for c in copy["spec"][kind]]
-    return {"metadata": meta, "spec": spec}
+    return spec_patch(copy, spec) | {"metadata": meta}
+
+
+def spec_patch(copy: Json, spec: Json) -> Json:
+    """A strategic merge patch for this very copy, which keeps its containers in their order."""
+    order = {
+        f"$setElementOrder/{kind}": [{"name": c["name"]} for c in copy["spec"][kind]]
+        for kind in CONTAINER_LISTS
+        if kind in spec
+    }
+    return {"metadata": {"uid": copy["metadata"]["uid"]}, "spec": spec | order}

@@ -42,18 +42,18 @@ class _Source:
     exists: bool = False
 
 
-def content(kind: str, obj: Json) -> Json:
+def content(obj: Json) -> Json:
     """What is copied. Labels and annotations are not, as the provider's operators obey them."""
     body: Json = {key: obj[key] for key in ("data", "binaryData") if key in obj}
-    if kind == SECRET:
-        body["type"] = obj["type"] if obj.get("type") in _KEPT_TYPES else "Opaque"
+    if "type" in obj:
+        body["type"] = obj["type"] if obj["type"] in _KEPT_TYPES else "Opaque"
     return body
 
 
 class Config:
     def __init__(self, view: View, secrets: Carrier) -> None:
         self._view = view
-        self._carriers = {CONFIG_MAP: Carrier(view, CONFIG_MAPS), SECRET: secrets}
+        self._carriers = {CONFIG_MAP: Carrier(view, CONFIG_MAPS, content), SECRET: secrets}
         self._queue: WorkQueue[Item] = WorkQueue("config")
         self._sources: dict[Item, _Source] = {}
         self._wanted_by: dict[Key, tuple[dict[Item, str], bool]] = {}
@@ -108,12 +108,8 @@ class Config:
             obj = await self._view.consumer.find(_RESOURCES[kind].at(local, source.name))
             if obj is None:
                 await carrier.remove(key)
-            else:
-                body = content(kind, obj)
-                # The UID salts the digest, which would otherwise help to guess a short secret.
-                digest = marks.digest([obj["metadata"]["uid"], body])
-                if not carrier.holds(key, digest):
-                    await carrier.put(key, body, marks.origin_marks(obj) | {marks.APPLIED: digest})
+            elif not carrier.holds(key, body := content(obj)):
+                await carrier.put(key, body, marks.origin_marks(obj))
             source.read_at, source.exists = started, obj is not None
 
     async def _reconcile(self, item: Item) -> None:

@@ -56,6 +56,7 @@ class Copier:
         address = await self._address.get()
         setting = translate.Setting(view.peering, address, self._placement, self._platform())
         copy = translate.translate(pod, setting)
+        view.check_vacated(copy["metadata"]["namespace"])
         try:
             await self._config.provide(pod, pod["spec"])
             await self.tokens.provide(pod)
@@ -80,10 +81,8 @@ class Copier:
             raise earlier_copy()
 
     async def ungate(self, copy: Json) -> None:
-        patch = {
-            "metadata": {"uid": copy["metadata"]["uid"]},
-            "spec": {"schedulingGates": [{"name": marks.GATE, "$patch": "delete"}]},
-        }
+        lifted = {"schedulingGates": [{"name": marks.GATE, "$patch": "delete"}]}
+        patch = changes.spec_patch(copy, lifted)
         await self._view.provider.patch(PODS.of(copy), patch, STRATEGIC)
 
     async def update(self, cached: Json) -> bool:
@@ -95,9 +94,6 @@ class Copier:
             return True
         resized = debugged = updated = True
         if patch := changes.resize_patch(pod, copy):
-            for kind in patch["spec"].keys() & {"containers", "initContainers"}:
-                order = [{"name": container["name"]} for container in copy["spec"][kind]]
-                patch["spec"][f"$setElementOrder/{kind}"] = order
             resized = await self._send(pod, copy, "resize", patch)
         if translate.lacking_ephemeral(pod, copy):
             debugged = await self._add_ephemeral(pod, copy)
@@ -106,8 +102,6 @@ class Copier:
         return resized and debugged and updated
 
     async def _add_ephemeral(self, pod: Json, copy: Json) -> bool:
-        present = copy["spec"].get("ephemeralContainers") or []
-        order = [{"name": container["name"]} for container in present]
         added = translate.ephemeral_containers(pod, copy, await self._address.get())
         complete = True
         # One at a time: none can be taken back, so a refused one must not block the next.
@@ -118,14 +112,11 @@ class Copier:
                 self._events.warn(pod, why.reason, str(why))
                 complete = False
                 continue
-            named = [*order, {"name": container["name"]}]
-            spec = {
-                "ephemeralContainers": [container],
-                "$setElementOrder/ephemeralContainers": named,
-            }
-            patch = {"metadata": {"uid": copy["metadata"]["uid"]}, "spec": spec}
+            grown = [*copy["spec"].get("ephemeralContainers", []), container]
+            after = copy | {"spec": copy["spec"] | {"ephemeralContainers": grown}}
+            patch = changes.spec_patch(after, {"ephemeralContainers": [container]})
             if await self._send(pod, copy, "ephemeralcontainers", patch):
-                order = named
+                copy = after
             else:
                 complete = False
         return complete

@@ -22,6 +22,8 @@ REPEAT_AFTER = 1800.0  # Events expire after an hour, and a lasting cause must s
 MAX_REMEMBERED = 10_000
 COPY_LAG = 2.0  # An event can overtake the copy that it is about.
 
+_ABOUT = ("name", "uid", "fieldPath")
+
 
 class Events:
     def __init__(self, view: View) -> None:
@@ -124,6 +126,3 @@ def _trim(event: Json) -> Json:
         "firstTimestamp": first,
         "lastTimestamp": last,
     }
-
-
-_ABOUT = ("name", "uid", "fieldPath")

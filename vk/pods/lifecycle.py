@@ -65,7 +65,7 @@ class Lifecycle:
         await self._queue.run(self._reconcile, WORKERS)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        if old and (not new or new["metadata"]["uid"] != old["metadata"]["uid"]):
+        if old and marks.replaced(old, new):
             self._memos.pop(old["metadata"]["uid"], None)
         if new:
             if new["metadata"]["uid"] not in self._memos:
@@ -77,7 +77,7 @@ class Lifecycle:
             if deleting(new) and not finished(new) and (memo := self._memo_for(new)):
                 memo.cut_short = True
             self._view.enqueue(self._queue, marks.origin(new))
-        if old and (not new or new["metadata"]["uid"] != old["metadata"]["uid"]):
+        if old and marks.replaced(old, new):
             if memo := self._memo_for(old):
                 memo.last, memo.ungated = old, False
             self._view.enqueue(self._queue, marks.origin(old))
@@ -124,6 +124,7 @@ class Lifecycle:
                 await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"])
 
     async def _create(self, pod: Json, memo: _Memo) -> None:
+        memo.last, memo.cut_short = None, False  # Of a copy that went before it was recorded.
         place = self._view.place(pod)
         earlier = self._view.copies.get(place) if place else None
         try:

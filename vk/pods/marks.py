@@ -19,7 +19,7 @@ PREFIX = "vk/"
 NAMESPACE = "vk/namespace"
 NAME = "vk/name"
 UID = "vk/uid"
-# What was last sent, since the provider's admission may have changed the object itself.
+# What was last sent for a pod, since the provider's admission may have changed the copy itself.
 APPLIED = "vk/applied"
 # The consumer pod's labels and annotations, as a downward API file holds them.
 LABELS_FILE = "vk/labels"
@@ -70,8 +70,9 @@ def condition(pod: Json, kind: str) -> Json:
 
 
 def record_on(pod: Json) -> Record | None:
-    match = _RECORD.fullmatch(condition(pod, OFFLOADED).get("message", ""))
-    return Record(*match.groups()) if match else None
+    found = condition(pod, OFFLOADED)
+    match = _RECORD.fullmatch(found.get("message", ""))
+    return Record(*match.groups()) if match and found["status"] == "True" else None
 
 
 def record_of(copy: Json) -> Record:
@@ -94,6 +95,11 @@ def origin(copy: Json) -> Key:
 
 def is_copy_of(copy: Json | None, pod: Json | None) -> bool:
     return bool(copy and pod and annotation(copy, UID) == pod["metadata"]["uid"])
+
+
+def replaced(old: Json, new: Json | None) -> bool:
+    """Whether a cache's change is the end of `old`."""
+    return not new or new["metadata"]["uid"] != old["metadata"]["uid"]
 
 
 def users_own(pairs: Mapping[str, str] | None) -> dict[str, str]:

@@ -28,14 +28,14 @@ class Orphans:
         await self._queue.run(self._reconcile, WORKERS)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        if not old or (new and new["metadata"]["uid"] == old["metadata"]["uid"]):
+        if not old or not marks.replaced(old, new):
             return
         if self._view.leading and (place := self._view.place(old)):
             self._graces[place] = old["metadata"]["uid"], steps.grace_of(old)
             self._queue.add(place)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
-        if new and (not old or new["metadata"]["uid"] != old["metadata"]["uid"]):
+        if new and (not old or marks.replaced(old, new)):
             self._view.enqueue(self._queue, key_of(new))
 
     async def _reconcile(self, key: Key) -> None:

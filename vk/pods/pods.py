@@ -12,7 +12,7 @@ from vk.names import Peering
 from vk.pods import marks
 from vk.pods.autonomy import Autonomy
 from vk.pods.carry import Carrier
-from vk.pods.config import Config
+from vk.pods.config import Config, content
 from vk.pods.copier import Copier, Platform
 from vk.pods.events import Events
 from vk.pods.lifecycle import Lifecycle
@@ -49,7 +49,7 @@ class Pods:
     ) -> None:
         self._view = view = View(peering, consumer, provider)
         routed = options.routed_pod_network
-        events, secrets = Events(view), Carrier(view, SECRETS)
+        events, secrets = Events(view), Carrier(view, SECRETS, content)
         needs = Config(view, secrets), Tokens(view, secrets), Services(view, events, routed=routed)
         copier = Copier(view, options, platform, events, needs)
         lifecycle = Lifecycle(view, copier, events, routed=routed)

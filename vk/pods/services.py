@@ -21,19 +21,22 @@ LINGER = 15.0  # A pod that is being replaced should not cost its Service its ad
 RETRY = 10.0
 MAX_WARNED_PODS = 20
 
-# Only these are copied, so that no field, however new, can open the Service to the outside.
 _COPIED = ("publishNotReadyAddresses", "sessionAffinity", "sessionAffinityConfig")
 
 
-def copy_spec(spec: Json, peering: Peering) -> Json:
+def content(service: Json) -> Json:
+    """Only known fields are copied, so that none, however new, opens a Service to the outside."""
+    spec = service["spec"]
     ports = [{k: v for k, v in port.items() if k != "nodePort"} for port in spec.get("ports") or []]
-    return {
-        "type": "ClusterIP",
-        "selector": marks.users_own(spec["selector"]) | peering.labels,
-        "ports": ports,
-        **({"clusterIP": "None"} if spec.get("clusterIP") == "None" else {}),
-        **{key: spec[key] for key in _COPIED if key in spec},
-    }
+    headless = {"clusterIP": "None"} if spec.get("clusterIP") == "None" else {}
+    kept = {key: spec[key] for key in ("type", "selector", *_COPIED) if key in spec}
+    return {"spec": kept | headless | {"ports": ports}}
+
+
+def copy_of(service: Json, peering: Peering) -> Json:
+    body = content(service)
+    selector = marks.users_own(body["spec"]["selector"]) | peering.labels
+    return {"spec": body["spec"] | {"type": "ClusterIP", "selector": selector}}
 
 
 class LabelIndex:
@@ -77,7 +80,7 @@ class Services:
         self._view = view
         self._events = events
         self._routed = routed
-        self._carrier = Carrier(view, SERVICES)
+        self._carrier = Carrier(view, SERVICES, content)
         self._queue: WorkQueue[Key] = WorkQueue("services")
         self._pods, self._selectors = LabelIndex(), LabelIndex()
         self._unused_since: dict[Key, float] = {}
@@ -102,7 +105,7 @@ class Services:
         """Copy the pod's Services ahead of it, so that they are in its environment."""
         key = key_of(pod)
         for selecting in self._selectors.selecting(key[0], self._pods.get(key)):
-            if service := self._services[key[0]].get(selecting):
+            if (service := self._services[key[0]].get(selecting)) and _selector(service):
                 await self._copy(service)
                 self._warn_pod(pod, service)
 
@@ -128,15 +131,13 @@ class Services:
 
     async def _copy(self, service: Json) -> None:
         key = key_of(service)
-        place, body = self._place(key), {"spec": copy_spec(service["spec"], self._view.peering)}
-        digest = marks.digest(body)
+        place, body = self._place(key), copy_of(service, self._view.peering)
         async with self._carrier.lock(place):
-            if self._carrier.holds(place, digest):
+            if self._carrier.holds(place, body):
                 return
             self._warn(service)
             try:
-                notes = marks.origin_marks(service) | {marks.APPLIED: digest}
-                await self._carrier.put(place, body, notes)
+                await self._carrier.put(place, body, marks.origin_marks(service))
             except (Held, ApiError) as error:
                 # Pods run without their Service, on a real node too.
                 self._queue.add_after(key, RETRY)

@@ -20,6 +20,7 @@ _ADDRESSES = ("podIP", "podIPs")
 _READINESS = ("Initialized", "ContainersReady", "Ready")
 _OTHER_CONDITIONS = ("PodReadyToStartContainers", "PodResizePending", "PodResizeInProgress")
 _DISRUPTION = "DisruptionTarget"
+_NOT_READY = {"status": "False", "reason": "Terminating"}
 # Every version of Kubernetes stores these. An older consumer drops the others.
 _CONTAINER_FIELDS = {
     *("name", "state", "lastState", "ready", "started", "restartCount"),
@@ -46,6 +47,7 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
         status["reason"] = "Unschedulable"
         status["message"] = f"In the provider: {scheduling.get('message', '')}"
 
+    _set(status, now, "PodScheduled", "True")  # For a pod that no scheduler saw.
     _set(status, now, marks.OFFLOADED, "True", "Offloaded", str(marks.record_of(copy)))
     for kind in (*_READINESS, *_OTHER_CONDITIONS, _DISRUPTION):
         found = condition(copy, kind)
@@ -58,9 +60,6 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
         elif kind != _DISRUPTION:  # The consumer sets that one too.
             status["conditions"] = [c for c in status["conditions"] if c["type"] != kind]
     return status
-
-
-_NOT_READY = {"status": "False", "reason": "Terminating"}
 
 
 def held(pod: Json, why: Held, now: str) -> Json:

@@ -120,13 +120,12 @@ class Tokens:
             self._queue.add(key)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        gone = old and (not new or new["metadata"]["uid"] != old["metadata"]["uid"])
-        if self._view.leading and old and gone and (key := self._key(old)):
+        if self._view.leading and old and marks.replaced(old, new) and (key := self._key(old)):
             self._ended.add(key)
             self._queue.add(key)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
-        if old and (not new or new["metadata"]["uid"] != old["metadata"]["uid"]):
+        if old and marks.replaced(old, new):
             name = token_secret(marks.annotation(old, marks.UID))
             self._view.enqueue(self._queue, (old["metadata"]["namespace"], name))
 

@@ -66,6 +66,8 @@ class View:
         self.pods = Cache(consumer, PODS, fields=self.bound)
         self.caches = [self.pods]
         self.copies = self.follow(PODS, _trim_copy)
+        self.copies.listen(self._copy_changed)
+        self._strangers: dict[str, set[str]] = {remote: set() for remote in self.local}
 
     def follow(
         self, resource: Resource, trim: Callable[[Json], Json], *, fields: str = ""
@@ -86,6 +88,25 @@ class View:
         """A standby queues nothing: it looks at everything once it leads."""
         if self.leading:
             queue.add(key)
+
+    def check_vacated(self, remote: str) -> None:
+        """Raise Held while pods of the namespace that was mapped there before still run.
+
+        They would get the new namespace's Secrets in place of their own.
+        """
+        if name := next(iter(self._strangers.get(remote, ())), None):
+            raise marks.Held(
+                "NameClash",
+                f"The provider's namespace {remote} still has pods of another namespace that was "
+                f"offloaded to it, such as {name}. Delete them, or offload to another.",
+            )
+
+    def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+        remote, name = key_of(new or old or {})
+        if new and marks.origin(new)[0] not in ("", self.local[remote]):
+            self._strangers[remote].add(name)
+        else:
+            self._strangers[remote].discard(name)
 
     def place(self, pod: Json) -> Key | None:
         """Where the pod's copy is or would go. The record outlasts a change of --offload."""
@@ -129,10 +150,6 @@ async def _read(api: Api, key: Key, *fields: str) -> Json | None:
     query = {"fieldSelector": ",".join([*fields, f"metadata.name={key[1]}"])}
     listed = await api.get(PODS.at(key[0]), query)
     return next((pod for pod in listed["items"] or [] if key_of(pod) == key), None)
-
-
-def metadata_only(obj: Json) -> Json:
-    return {"metadata": obj["metadata"]}
 
 
 def _trim_copy(copy: Json) -> Json:

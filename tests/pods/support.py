@@ -1,0 +1,27 @@
+from vk.names import Peering
+from vk.pods.translate import Setting, translate
+
+PEERING = Peering("edge", "consumer-1", {"default": "default-edge"})
+SETTING = Setting(PEERING, ("192.0.2.1", 6443))
+NOW = "2030-01-01T00:00:00Z"
+LATER = "2030-01-01T00:05:00Z"
+
+
+def pod(metadata=None, status=None, container=None, **spec):
+    return {
+        "metadata": {"namespace": "default", "name": "web", "uid": "u1"} | (metadata or {}),
+        "spec": {
+            "nodeName": "edge",
+            "restartPolicy": "Always",
+            "containers": [{"name": "main", "image": "app:1"} | (container or {})],
+            **spec,
+        },
+        "status": status or {"phase": "Pending", "qosClass": "BestEffort"},
+    }
+
+
+def copy_of(original, metadata=None, status=None):
+    """As the provider stores it."""
+    copy = translate(original, SETTING)
+    copy["metadata"] |= {"uid": "c1"} | (metadata or {})
+    return copy | {"status": status or {"phase": "Pending"}}

@@ -1,0 +1,112 @@
+"""Quantities, requests, usage, and the flags that shape the node."""
+
+import click
+import pytest
+
+from vk.cli.workload_options import workload_options
+from vk.errors import VkError
+from vk.kubelet.usage import Meter
+from vk.node.capacity import choose_platform, pod_requests
+from vk.node.quantity import from_milli, to_milli
+
+
+def parse(*arguments):
+    @click.command()
+    @workload_options
+    def command(workloads):
+        return workloads
+
+    return command.main(list(arguments), standalone_mode=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "binary", "stored"),
+    [
+        ("0.5", False, "500m"),
+        ("2000m", False, "2"),
+        ("5000", False, "5k"),
+        ("1e3", False, "1k"),
+        ("1n", False, "1m"),
+        ("1.5Gi", True, "1536Mi"),
+        ("1E", False, "1E"),
+        ("1025", True, "1025"),
+        ("0", True, "0"),
+    ],
+)
+def test_quantity_is_spelled_as_the_api_server_stores_it(text, binary, stored):
+    assert from_milli(to_milli(text), binary=binary) == stored
+
+
+def test_requests_are_counted_as_the_scheduler_counts_them():
+    def asks(cpu, **more):
+        return {"resources": {"requests": {"cpu": cpu}}, **more}
+
+    spec = {"containers": [asks("1"), asks("1"), {}], "overhead": {"cpu": "100m"}}
+    spec["initContainers"] = [asks("1", restartPolicy="Always"), asks("1")]
+    assert pod_requests(spec) == {"cpu": 3100, "pods": 1000}
+    spec["initContainers"].append(asks("4"))
+    assert pod_requests(spec)["cpu"] == 5100
+    assert pod_requests(spec | asks("8"))["cpu"] == 8100
+
+
+def test_architecture_does_not_change_while_its_nodes_are_only_unwell():
+    def node(arch, cpu, usable):
+        room = {"cpu": cpu}
+        return {
+            "platform": ("linux", arch),
+            "selected": True,
+            "usable": usable,
+            "allocatable": room,
+        }
+
+    nodes = [node("arm64", 8, False), node("amd64", 1, True)]
+    assert choose_platform(nodes, None) == ("linux", "amd64")
+    assert choose_platform(nodes, ("linux", "arm64")) == ("linux", "arm64")
+    assert choose_platform(nodes[1:], ("linux", "arm64")) == ("linux", "amd64")
+
+
+def test_cpu_total_grows_at_the_providers_rate_and_counts_a_sample_once():
+    meter = Meter(started=100)
+    for at, cores in ((110, 0.5), (110, 0.5), (130, 2.0)):
+        meter.read(at, cores, 1)
+    assert meter.seconds == pytest.approx(45)
+
+
+def test_flags_become_workloads():
+    workloads = parse(
+        *("--cpu=8", "--memory=1.1Gi", "--resource=nvidia.com/gpu=2", "--autonomy"),
+        *("--remote-node-selector=a=1,b=", "--remote-toleration=gpu=yes:NoSchedule"),
+        "--pod-api-server=https://[fd00::1]:6443/",
+    )
+    assert workloads.resources == {"cpu": "8", "memory": "1.1Gi", "nvidia.com/gpu": "2"}
+    assert workloads.pods.autonomy
+    assert workloads.pods.placement.node_selector == {"a": "1", "b": ""}
+    assert workloads.pods.placement.tolerations == (
+        {"key": "gpu", "operator": "Equal", "value": "yes", "effect": "NoSchedule"},
+    )
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--cpu=-1",
+        "--cpu=lots",
+        "--cpu=1e99",
+        "--cpu=",
+        "--memory=16GB",
+        "--memory=512m",
+        "--pods=1.5",
+        "--resource=gpu=1",
+        "--resource=nvidia.com/gpu",
+        "--resource=nvidia.com/gpu=0.5",
+        "--remote-node-selector=pool",
+        "--remote-toleration=a:Never",
+        "--remote-runtime-class=No Such",
+        "--pod-api-server=http://api",
+        "--pod-api-server=https://api/k8s/clusters/c1",
+        "--pod-api-server=https://api:port",
+    ],
+)
+def test_bad_flag_is_refused_by_name(flag):
+    with pytest.raises(VkError, match=flag.partition("=")[0]):
+        parse(flag)

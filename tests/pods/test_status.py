@@ -1,0 +1,136 @@
+import pytest
+
+from tests.pods.support import LATER, NOW, copy_of, pod
+from vk.pods import marks, status
+from vk.pods.autonomy import lasting
+from vk.pods.marks import Held, condition
+from vk.pods.steps import PATIENCE, Step, next_step, seconds
+
+RUNNING = {"running": {"startedAt": NOW}}
+DELETING = {"deletionTimestamp": NOW, "deletionGracePeriodSeconds": 30}
+
+
+def report(phase="Running", state=RUNNING, names=("main",), **more):
+    containers = [{"name": n, "state": state, "ready": True, "restartCount": 0} for n in names]
+    conditions = [{"type": t, "status": "True"} for t in ("Ready", "ContainersReady")]
+    return {"phase": phase, "containerStatuses": containers, "conditions": conditions, **more}
+
+
+def mirrored(original, theirs, now=NOW, routed=False):
+    return status.mirrored(original, copy_of(original, status=theirs), now, routed=routed)
+
+
+def recorded(phase="Running", metadata=None):
+    return pod(metadata, mirrored(pod(), report(phase)), restartPolicy="Never")
+
+
+def test_what_the_provider_added_stays_out_of_the_status():
+    theirs = report(names=("proxy", "main"), qosClass="Guaranteed", hostIP="192.0.2.7")
+    theirs["initContainerStatuses"] = [{"name": "proxy-init", "state": RUNNING}]
+    ours = mirrored(pod(), theirs)
+    assert [c["name"] for c in ours["containerStatuses"]] == ["main"]
+    assert ours["qosClass"] == "BestEffort"
+    assert not ours.keys() & {"initContainerStatuses", "hostIP"}
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_pod_ip_is_reported_only_on_a_routed_network(routed):
+    assert ("podIP" in mirrored(pod(), report(podIP="10.42.0.5"), routed=routed)) is routed
+
+
+def test_unchanged_copy_or_cause_gives_an_equal_status_later():
+    first = mirrored(pod(), report())
+    assert mirrored(pod(status=first), report(), LATER) == first
+    why = Held("MissingConfig", "not found")
+    first = status.held(pod(), why, NOW)
+    assert status.held(pod(status=first), why, LATER) == first
+
+
+def test_fields_that_an_older_consumer_drops_cause_no_write():
+    theirs = report()
+    stored = mirrored(pod(), theirs)
+    theirs["containerStatuses"][0]["user"] = {"linux": {"uid": 0}}
+    assert status.same(mirrored(pod({"generation": 1}, stored), theirs), stored)
+    theirs["containerStatuses"][0]["restartCount"] = 1
+    assert not status.same(mirrored(pod(status=stored), theirs), stored)
+
+
+def test_container_that_is_over_is_never_shown_to_start_again():
+    done = {"terminated": {"exitCode": 0}}
+    before = pod(status=mirrored(pod(), report(state=done)), restartPolicy="Never")
+    assert mirrored(before, report())["containerStatuses"][0]["state"] == done
+
+
+def test_lost_pod_ends_with_no_container_running():
+    before = recorded()
+    ours = status.ended(before, status.disrupted(before["status"], LATER), LATER)
+    assert (ours["phase"], ours["reason"]) == ("Failed", "ProviderPodDeleted")
+    assert ours["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 137
+    assert condition({"status": ours}, "Ready")["status"] == "False"
+    assert before == recorded()
+
+
+def test_record_is_in_the_status_and_annotations_cannot_forge_it():
+    assert marks.record_on(recorded()) == ("default-edge", "web", "c1")
+    claimed = {"annotations": {"vk/Offloaded": str(marks.Record("a", "b", "c"))}}
+    assert marks.record_on(pod(claimed)) is None
+
+
+def copy(phase="Running", **metadata):
+    return copy_of(pod(), metadata, report(phase))
+
+
+def gated(uid):
+    return copy_of(pod(restartPolicy="Never"), {"uid": uid})
+
+
+STEPS = {
+    "new pod": (pod(), None, Step.CREATE),
+    "refused pod": (pod(status=status.held(pod(), Held("A", "b"), NOW)), None, Step.CREATE),
+    "recorded pod with no copy": (recorded("Pending"), None, Step.FAIL),
+    "pod that ran with no record": (pod(status=report()), None, Step.FAIL),
+    "finished pod with no copy": (recorded("Succeeded"), None, Step.NOTHING),
+    "finished copy stays for its logs": (recorded("Failed"), copy("Failed"), Step.NOTHING),
+    "finished pod that still runs": (recorded("Failed"), copy(), Step.DISCARD),
+    "gated copy before the record": (pod(), gated("c1"), Step.FOLLOW),
+    "gated copy after the record": (recorded("Pending"), gated("c1"), Step.FOLLOW),
+    "second gated copy": (recorded(), gated("c2"), Step.DISCARD),
+    "copy in its grace period": (recorded(), copy(**DELETING), Step.FOLLOW),
+    "deleted pod": (recorded(metadata=DELETING), copy(), Step.STOP),
+    "deleted pod that is stopping": (recorded(metadata=DELETING), copy(**DELETING), Step.FOLLOW),
+    "shortened grace period": (
+        recorded(metadata=DELETING | {"deletionGracePeriodSeconds": 1}),
+        copy(**DELETING),
+        Step.STOP,
+    ),
+    "deleted pod that stopped": (
+        recorded(metadata=DELETING),
+        copy("Failed", **DELETING),
+        Step.RELEASE,
+    ),
+    "deleted pod with no copy": (pod(DELETING), None, Step.RELEASE),
+}
+
+
+@pytest.mark.parametrize("case", STEPS)
+def test_next_step(case):
+    original, stored, step = STEPS[case]
+    assert next_step(original, stored, seconds(NOW)) is step
+
+
+def test_copy_that_outstays_its_grace_period_is_given_up():
+    late = seconds(NOW) + PATIENCE
+    assert next_step(recorded(), copy(**DELETING), late) is Step.FAIL
+    assert next_step(recorded(metadata=DELETING), copy(**DELETING), late) is Step.RELEASE
+
+
+def test_autonomy_lifts_time_limits_on_outages_only():
+    other = {"key": "other", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
+    limited = other | {"key": "node.kubernetes.io/not-ready"}
+    result = lasting([other, limited])
+    assert [(t["key"].rpartition("/")[2], t.get("tolerationSeconds")) for t in result] == [
+        ("other", 5),
+        ("not-ready", None),
+        ("unreachable", None),
+    ]
+    assert lasting(result) == result
