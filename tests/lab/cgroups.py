@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from tests.lab import keeper
+from tests.lab.options import LabError
 
 ROOT = Path("/sys/fs/cgroup")
+NEEDED = {"cpu", "cpuset", "memory", "pids"}
 
 
 def prepare(sandbox, node):
@@ -45,9 +47,13 @@ def _version_1(name):
 def _version_2(name):
     # Only a cgroup with no process of its own can hand controllers down. So the node's goes
     # directly under the root, and its first process steps aside into a leaf.
-    for controller in (ROOT / "cgroup.controllers").read_text().split():
-        if controller in ("cpu", "cpuset", "hugetlb", "io", "memory", "pids"):
-            (ROOT / "cgroup.subtree_control").write_text(f"+{controller}")
+    handed_down = ROOT / "cgroup.subtree_control"
+    available = set((ROOT / "cgroup.controllers").read_text().split())
+    for controller in NEEDED & available - set(handed_down.read_text().split()):
+        try:
+            handed_down.write_text(f"+{controller}")
+        except OSError as error:
+            raise LabError(f"cannot enable {controller} in {handed_down}: {error}") from None
     script = f"""
         mount -t cgroup2 cgroup2 {ROOT}
         mkdir {ROOT}/init

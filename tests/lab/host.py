@@ -31,7 +31,7 @@ def which(program):
 
 
 def cni_folder():
-    return next((folder for folder in CNI_FOLDERS if Path(folder, "bridge").exists()), None)
+    return next((folder for folder in CNI_FOLDERS if Path(folder, "ptp").exists()), None)
 
 
 def static_busybox():

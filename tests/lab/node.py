@@ -13,6 +13,7 @@ from tests.lab.pki import write_json
 
 DNS_IP = "10.43.0.10"
 NODE_PODS = {4: "10.42.0.0/24", 6: "fd42::/64"}
+EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
 
 CONTAINERD = """
 version = 2
@@ -131,9 +132,11 @@ class Node:
         addresses = {
             "type": "host-local",
             "ranges": [[{"subnet": NODE_PODS[family]}] for family in families],
+            "routes": [{"dst": EVERYWHERE[family]} for family in families],
         }
-        bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "hairpinMode": True}
-        cni = {"cniVersion": "0.4.0", "name": "lab", "plugins": [bridge | {"ipam": addresses}]}
+        # Routed: on a bridge, Services would need br_netfilter loaded into the machine's kernel.
+        plugin = {"type": "ptp", "ipam": addresses}
+        cni = {"cniVersion": "0.4.0", "name": "lab", "plugins": [plugin]}
         write_json(self.folder / "cni/lab.conflist", cni)
         (self.folder / "containerd.toml").write_text(
             CONTAINERD.format(
