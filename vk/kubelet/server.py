@@ -93,9 +93,10 @@ class Server:
         return task
 
     async def _serve(self, sock: socket.socket, admitted: Callable[[], None]) -> None:
+        wire = Wire()  # Made here, since uvloop returns its own TLS protocol in its place.
         try:
-            _, wire = await asyncio.get_running_loop().connect_accepted_socket(
-                Wire,
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: wire,
                 sock,
                 ssl=self._context(),
                 ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
