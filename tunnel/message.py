@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from tunnel.errors import MalformedMessage
@@ -37,37 +38,42 @@ class Message(NamedTuple):
 
 
 def encode(id: int, conn_id: int, type: int, payload: Bytes = b"") -> bytes:
-    header = bytearray()
-    for number in (id, conn_id, type, LEGACY_DEADLINE)[: 4 if type in WITH_DEADLINE else 3]:
-        zigzag = (number << 1) ^ (number >> 63)
-        while zigzag > 0x7F:
-            header.append(zigzag & 0x7F | 0x80)
-            zigzag >>= 7
-        header.append(zigzag)
-    return b"".join((header, payload))
+    return b"".join((_encode_varint(id), _encode_route(conn_id, type), payload))
+
+
+@lru_cache(maxsize=1024)
+def _encode_route(conn_id: int, type: int) -> bytes:
+    deadline = _encode_varint(LEGACY_DEADLINE) if type in WITH_DEADLINE else b""
+    return _encode_varint(conn_id) + _encode_varint(type) + deadline
+
+
+def _encode_varint(number: int) -> bytes:
+    encoded = bytearray()
+    zigzag = (number << 1) ^ (number >> 63)
+    while zigzag > 0x7F:
+        encoded.append(zigzag & 0x7F | 0x80)
+        zigzag >>= 7
+    encoded.append(zigzag)
+    return bytes(encoded)
 
 
 def decode(data: Bytes) -> Message:
     """The payload is a view of `data`. Raises MalformedMessage."""
-    id, offset = _varint(data, 0)
-    conn_id, offset = _varint(data, offset)
-    type, offset = _varint(data, offset)
-    if type in WITH_DEADLINE:
-        _, offset = _varint(data, offset)
-    return Message(id, conn_id, type, memoryview(data)[offset:])
-
-
-def _varint(data: Bytes, offset: int) -> tuple[int, int]:
+    fields: list[int] = []
     zigzag = shift = 0
-    for byte in data[offset : offset + 10]:
+    view = memoryview(data)
+    for size, byte in enumerate(view, 1):
         zigzag |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            if zigzag >> 64:
-                break
-            return (zigzag >> 1) ^ -(zigzag & 1), offset + shift // 7
-    problem = "is cut short" if shift < 70 else "holds a number of more than 64 bits"
-    raise MalformedMessage(f"the header {problem}")
+        if shift == 63 and byte > 1:
+            raise MalformedMessage("the header holds a number of more than 64 bits")
+        if byte > 0x7F:
+            shift += 7
+            continue
+        fields.append((zigzag >> 1) ^ -(zigzag & 1))
+        zigzag = shift = 0
+        if len(fields) == 4 or (len(fields) == 3 and fields[2] not in WITH_DEADLINE):
+            return Message(fields[0], fields[1], fields[2], view[size:])
+    raise MalformedMessage("the header is cut short")
 
 
 def encode_target(network: str, address: str) -> bytes:

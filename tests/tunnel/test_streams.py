@@ -2,7 +2,10 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -126,3 +129,10 @@ async def test_closing_a_session_ends_its_streams_at_both_ends():
 def test_a_limit_must_be_positive():
     with pytest.raises(ValueError, match="streams must be above zero"):
         tunnel.Limits(streams=0)
+
+
+def test_the_manuals_example_runs():
+    root = Path(__file__).parents[2]
+    example = (root / "docs/tunnel.md").read_text().split("```python")[1].split("```")[0]
+    output = subprocess.check_output([sys.executable, "-c", example], cwd=root, timeout=30)
+    assert output == b"hello from the client's side\n"
