@@ -12,8 +12,8 @@ from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, PODS, Json
-from vk.names import PEERING_LABEL, REPORT_ANNOTATION
 from vk.liqo.nodes import ips_of
+from vk.names import PEERING_LABEL, REPORT_ANNOTATION
 
 TIMEOUT = 12.0  # Outlasts the dials of vk and the hook, so that their own cause comes back.
 PATIENCE = 10.0  # A server learns of a new Node's address a moment after we do.
