@@ -63,6 +63,7 @@ def conda(name, *specs):
 
 
 def install(folder, *specs):
+    """Install the packages, and end this process."""
     import rattler
 
     async def solve_and_install():
@@ -73,7 +74,9 @@ def install(folder, *specs):
     try:
         asyncio.run(solve_and_install())
     except Exception as error:  # rattler's errors share no base class.
-        sys.exit(f"lab: {error}")
+        say(error)
+        os._exit(1)
+    os._exit(0)  # rattler's threads can crash an interpreter that shuts down in order.
 
 
 def kubernetes(version):
