@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import ctypes
 import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
 
 from vk.errors import VkError
 from vk.kube.dial import join_host
@@ -16,6 +17,10 @@ from vk.kube.errors import explain
 
 BACKLOG = 1024
 OPEN_FILES = 65536  # A stream takes three, and 1,024 is a common default.
+# By default glibc returns each stream buffer to the kernel, and faults it in again for the next.
+MALLOC_OPTIONS = {-1: 32 << 20, -3: 4 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+
+TASKS = Gauge("vk_tasks", "Running asyncio tasks. Growth at rest is a leak.")
 
 
 def listen(address: str | None, port: int, flag: str) -> socket.socket:
@@ -45,6 +50,7 @@ async def monitoring(
         return
 
     async def metrics(_: web.Request) -> web.Response:
+        TASKS.set(len(asyncio.all_tasks()))
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def livez(_: web.Request) -> web.Response:
@@ -77,3 +83,9 @@ def allow_many_files() -> None:
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def tune_allocator() -> None:
+    with contextlib.suppress(AttributeError):  # Not glibc.
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -102,6 +102,7 @@ def run(
     from vk.peering import standalone
 
     logs.configure(log_format, log_level)
+    serving.tune_allocator()
     if state_dir and state_secret:
         raise VkError("--state-dir and --state-secret exclude each other. Give one.")
     given = names.parse_offload(name, offload)

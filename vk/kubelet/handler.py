@@ -48,7 +48,7 @@ class Handler:
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=limit)
         timeout = HEAD_TIMEOUT
         try:
-            while request := await _read(wire, http, limit, timeout):
+            while request := await read_request(wire, http, limit, timeout):
                 with _as_refusals():
                     route = routes.parse(request.method, request.target)
                     header = dict(request.headers).get(b"authorization", b"")
@@ -87,7 +87,9 @@ class Handler:
         raise Refusal(404, "a virtual node does not serve this path")
 
 
-async def _read(wire: Wire, http: h11.Connection, limit: int, timeout: float) -> h11.Request | None:
+async def read_request(
+    wire: Wire, http: h11.Connection, limit: int, timeout: float
+) -> h11.Request | None:
     """None if the client left or stayed silent. Raises Refusal."""
     too_long = Refusal(431, f"the request's URL and headers are over {limit >> 10} KiB")
     try:

@@ -1,0 +1,98 @@
+import json
+import os
+
+import pytest
+
+from tests.lab.pki import Authority
+from vk.errors import VkError
+from vk.identity import state
+from vk.identity.certificate import Certificate
+from vk.identity.store import Folder
+
+# Format 1, as released. Every later version must read it.
+RECORD = {
+    "format": 1,
+    "name": "edge",
+    "consumer_id": "uid-1",
+    "server": "https://192.0.2.1:6443",
+    "tls_name": None,
+    "proxy_url": None,
+    "terms": {"namespaces": {"default": "default-edge"}},
+}
+
+
+@pytest.fixture
+def ca(tmp_path):
+    return Authority.at(tmp_path / "pki/ca").create()
+
+
+def pem(ca, user="system:node:edge", **options):
+    pair = ca.issue(user, ["system:nodes"], **options)
+    return pair.cert.read_bytes() + pair.key.read_bytes()
+
+
+@pytest.fixture
+def folder(tmp_path, ca):
+    folder = tmp_path / "state"
+    folder.mkdir()
+    (folder / "peering.json").write_text(json.dumps(RECORD))
+    (folder / "ca.crt").write_bytes(ca.cert.read_bytes())
+    (folder / "client.pem").write_bytes(pem(ca))
+    return folder
+
+
+async def test_format_1_opens_and_is_saved_again_for_its_owner_only(folder, tmp_path):
+    copy = tmp_path / "new/state"
+    await state.save(Folder(copy), await state.load(Folder(folder), "edge"))
+    assert json.loads((copy / "peering.json").read_text()) == RECORD
+    modes = {path.name: path.stat().st_mode & 0o777 for path in (copy, *copy.iterdir())}
+    assert modes == {"state": 0o700, "peering.json": 0o600, "ca.crt": 0o600, "client.pem": 0o600}
+
+
+async def test_a_write_that_fails_leaves_the_old_file_whole(folder, monkeypatch):
+    def disk_full(_):
+        raise OSError(28, "No space left on device")
+
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(VkError, match="No space left"):
+        await Folder(folder).write({"client.pem": b"half"})
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+async def test_an_enrolment_that_did_not_finish_counts_as_none(folder):
+    (folder / "peering.json").unlink()
+    assert await state.load(Folder(folder), "edge") is None
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "says"),
+    [
+        ("peering.json", lambda ca: b"[1", "peering.json in .* is damaged"),
+        ("peering.json", lambda ca: b'{"format": 1}', "peering.json in .* is damaged"),
+        ("ca.crt", lambda ca: b"", "ca.crt in .* damaged"),
+        ("client.pem", lambda ca: pem(ca)[:-60], "client.pem in .* damaged"),
+        ("client.pem", lambda ca: ca.cert.read_bytes() + pem(ca), "client.pem in .* damaged"),
+        ("client.pem", lambda ca: pem(ca, "system:node:other"), "client.pem in .* damaged"),
+        ("client.pem", lambda ca: pem(ca, seconds=-60), "expired at 20"),
+    ],
+)
+async def test_damaged_state_gives_the_command_that_repairs_it(folder, ca, file, content, says):
+    (folder / file).write_bytes(content(ca))
+    with pytest.raises(state.Repairable, match=f"{says}.*`vk enrol edge --state-dir {folder}`"):
+        await state.load(Folder(folder), "edge")
+
+
+@pytest.mark.parametrize(
+    ("change", "says"), [({"format": 2}, "newer vk"), ({"name": "core"}, "keys of 'core'")]
+)
+async def test_state_that_is_not_ours_is_never_called_damaged(folder, change, says):
+    (folder / "peering.json").write_text(json.dumps(RECORD | change))
+    with pytest.raises(VkError, match=says) as raised:
+        await state.load(Folder(folder), "edge")
+    assert not isinstance(raised.value, state.Repairable)
+
+
+@pytest.mark.parametrize(("seconds_left", "due"), [(3600, False), (600, True)])
+def test_renewal_is_due_in_the_last_third_of_a_certificates_life(ca, seconds_left, due):
+    assert Certificate(pem(ca, seconds=seconds_left)).due is due  # Each is an hour old.

@@ -1,0 +1,170 @@
+import base64
+import json
+import os
+import sys
+
+import pytest
+import yaml
+
+from vk.errors import VkError
+from vk.kube import kubeconfig
+
+TOKEN = "sekrit-token"
+CLEAN = f"""\
+apiVersion: v1
+kind: Config
+current-context: home
+clusters:
+- name: home
+  cluster:
+    server: https://192.0.2.1:6443
+    certificate-authority-data: {base64.b64encode(b"the CA").decode()}
+- name: away
+  cluster:
+    server: https://rancher.example/k8s/clusters/c-1/
+    certificate-authority: pki/ca.crt
+    tls-server-name: kubernetes
+    proxy-url: socks5h://localhost
+contexts:
+- name: home
+  context: {{cluster: home, user: me, namespace: team}}
+- name: away
+  context: {{cluster: away, user: me}}
+users:
+- name: me
+  user:
+    token: {TOKEN}
+"""
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def save(content, name="config"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return save
+
+
+def with_user(**user):
+    return yaml.safe_dump(yaml.safe_load(CLEAN) | {"users": [{"name": "me", "user": user}]})
+
+
+SAVED_AS = {
+    "clean": CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "BOM": "\ufeff" + CLEAN,
+    "PowerShell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "JSON with tabs": json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+    "JSON with a BOM": "\ufeff" + json.dumps(yaml.safe_load(CLEAN)),
+    "document markers": f"---\n{CLEAN}---\n",
+    "no scheme": CLEAN.replace("https://192", "192"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+async def test_a_file_reads_the_same_however_it_was_saved(save, form):
+    access = kubeconfig.load("consumer", save(SAVED_AS[form]))
+    assert access.server == "https://192.0.2.1:6443"
+    assert (access.ca, access.namespace) == (b"the CA", "team")
+    assert (await access.credentials.get()).token == TOKEN
+
+
+def test_paths_are_relative_to_the_file_that_holds_them(save):
+    save("other CA", "pki/ca.crt")
+    access = kubeconfig.load("provider", save(CLEAN), "away")
+    assert access.ca == b"other CA"
+    assert access.server == "https://rancher.example/k8s/clusters/c-1"
+    assert (access.tls_name, access.proxy_url) == ("kubernetes", "socks5://localhost:1080")
+
+
+def test_in_a_list_the_first_file_wins_and_missing_ones_are_passed_over(save, monkeypatch):
+    first = save("contexts: [{name: home, context: {cluster: home, namespace: mine}}]", "first")
+    monkeypatch.setenv("KUBECONFIG", os.pathsep.join(["/missing", first, "", save(CLEAN)]))
+    access = kubeconfig.load("consumer")
+    assert (access.server, access.namespace) == ("https://192.0.2.1:6443", "mine")
+
+
+def test_the_default_file_is_kubectls(save):
+    save(CLEAN, ".kube/config")
+    assert kubeconfig.load("consumer").context == "home"
+
+
+def test_names_that_yaml_would_take_for_numbers_stay_text(save):
+    text = CLEAN.replace("home", "no").replace("team", "007")
+    access = kubeconfig.load("consumer", save(text))
+    assert (access.context, access.namespace) == ("no", "007")
+
+
+async def test_a_token_file_is_read_again_once_its_token_is_rejected(save):
+    save("\ufeffold\r\n", "token")
+    credentials = kubeconfig.load("consumer", save(with_user(tokenFile="token"))).credentials
+    assert (await credentials.get()).token == "old"
+    save("new", "token")
+    credentials.rejected()
+    assert (await credentials.get()).token == "new"
+
+
+@pytest.mark.parametrize(("expires", "runs"), [("2999", 1), ("2001", 2)])
+async def test_a_plugin_runs_again_only_when_its_token_has_expired(save, tmp_path, expires, runs):
+    version = "client.authentication.k8s.io/v1"
+    status = {"token": TOKEN, "expirationTimestamp": f"{expires}-01-01T00:00:00Z"}
+    answer = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": status})
+    script = f"#!{sys.executable}\nopen({str(tmp_path / 'runs')!r}, 'a').write('x')\n"
+    os.chmod(save(f"{script}print({answer!r})", "bin/login"), 0o755)
+    config = with_user(exec={"apiVersion": version, "command": "./bin/login"})
+    credentials = kubeconfig.load("consumer", save(config)).credentials
+    assert [(await credentials.get()).token for _ in range(2)] == [TOKEN, TOKEN]
+    assert (tmp_path / "runs").read_text() == "x" * runs
+
+
+async def test_a_missing_plugin_is_named_with_its_install_hint(save):
+    plugin = {"apiVersion": "v1", "command": "no-such-login", "installHint": "Install it."}
+    access = kubeconfig.load("consumer", save(with_user(exec=plugin)))
+    with pytest.raises(VkError, match=r"'no-such-login' failed.*Install it\."):
+        await access.present()
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        ("", "has no current context. Name another file with --remote-kubeconfig"),
+        ("just words", "is not a kubeconfig"),
+        (b"\x80\x81", "not UTF-8"),
+        (CLEAN.replace(TOKEN, f"[{TOKEN}: : "), "not valid YAML or JSON at line"),
+        (CLEAN.replace("context: home", "context: gone"), "--remote-context: away, home"),
+        (CLEAN.replace("- name: me", "- name: you"), "names the user 'me'"),
+        (CLEAN.replace("https://192", "http://192"), "is not an https address"),
+        (CLEAN.replace("https://192", f"https://me:{TOKEN}@192"), "is not an https address"),
+        (CLEAN.replace("data: ", "data: !"), "not valid YAML"),
+        (CLEAN.replace("data: ", "data: x?"), "is not base64"),
+        (CLEAN.replace("context: home", "context: away"), "cannot read the certificate-authority"),
+        ("current-context: a\ncontexts: {a: b}", "must be a list of entries"),
+        (with_user(**{"client-key-data": "eA=="}), "both a client certificate and its key"),
+        (with_user(username="me", password=TOKEN), "vk does not support"),
+    ],
+)
+def test_a_bad_file_is_explained_without_quoting_its_secrets(save, content, says):
+    with pytest.raises(VkError) as raised:
+        kubeconfig.load("provider", save(content))
+    assert says in str(raised.value)
+    assert TOKEN not in str(raised.value)
+
+
+async def test_a_token_cannot_add_a_header(save):
+    access = kubeconfig.load("consumer", save(with_user(token="a\r\nImpersonate-User: b")))
+    with pytest.raises(VkError, match="line break"):
+        await access.present()
+
+
+def test_a_file_past_the_limit_is_refused_unread(save):
+    path = save("")
+    os.truncate(path, kubeconfig.MAX_BYTES + 1)
+    with pytest.raises(VkError, match="over 16 MiB"):
+        kubeconfig.load("consumer", path)

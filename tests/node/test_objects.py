@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.lab.manifests import condition
+from vk.errors import VkError
+from vk.node import address, objects
+from vk.node.objects import Condition, Facts
+
+CAPACITY = {
+    "capacity": {"cpu": "4"},
+    "allocatable": {"cpu": "3"},
+    "architecture": "arm64",
+    "operatingSystem": "linux",
+}
+FACTS = Facts(None, 10250, "p-1", "v1.33.1+k3s1", CAPACITY, objects.readiness(None, None, True), {})
+NODE = objects.updated(objects.new_node("edge"), FACTS, "t1")
+
+
+def test_the_same_facts_leave_nothing_to_write():
+    assert objects.updated(NODE, FACTS, "t2") == NODE
+
+
+def test_the_node_has_the_providers_architecture_and_does_not_pass_for_a_k3s_agent():
+    assert NODE["metadata"]["labels"]["kubernetes.io/arch"] == "arm64"
+    assert NODE["status"]["nodeInfo"]["kubeletVersion"] == "v1.33.1+vk"
+
+
+def test_a_restart_that_knows_nothing_yet_changes_nothing():
+    conditions = objects.readiness(NODE, None, known=False)
+    unknown = Facts(None, 10250, None, "", None, conditions, {})
+    assert objects.updated(NODE, unknown, "t2") == NODE
+
+
+def test_a_new_node_is_not_ready_before_the_provider_has_answered():
+    assert [c.holds for c in objects.readiness(None, None, known=False)] == [False]
+
+
+def test_the_transition_time_moves_only_with_the_status():
+    def after(node, ready, now):
+        return objects.updated(node, replace(FACTS, conditions=[ready]), now)
+
+    down = after(NODE, Condition("Ready", False, "Away", "one"), "t2")
+    still_down = after(down, Condition("Ready", False, "Away", "two"), "t3")
+    assert condition(still_down)["lastTransitionTime"] == "t2"
+    assert condition(still_down)["message"] == "two"
+
+
+def test_a_node_of_another_provider_or_another_kubelet_is_refused():
+    objects.check_ours(NODE, "p-1")
+    with pytest.raises(VkError, match="stands for another provider"):
+        objects.check_ours(NODE, "p-2")
+    with pytest.raises(VkError, match="belongs to another node"):
+        objects.check_ours({"metadata": {"name": "edge"}, "spec": {"providerID": "k3s://edge"}})
+
+
+@pytest.mark.parametrize(
+    ("distro", "node_ip", "service_ip", "chosen"),
+    [
+        ("k3s", None, None, None),
+        ("rke2", None, "10.43.0.9", "10.43.0.9"),
+        ("k3s", "192.0.2.7", "10.43.0.9", "192.0.2.7"),
+        ("kubernetes", None, "10.43.0.9", "127.0.0.1"),
+    ],
+)
+def test_the_address_is_one_that_stays_this_nodes(distro, node_ip, service_ip, chosen):
+    assert address.choose(distro, node_ip, service_ip, ["https://127.0.0.1:6443"]) == chosen
