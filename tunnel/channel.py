@@ -6,7 +6,7 @@ from tunnel import message
 from tunnel.link import Link
 from tunnel.message import Bytes, Type
 
-CHUNK = 256 << 10  # The most that one Data carries.
+CHUNK = 128 << 10  # The most in one Data. Twice this doubles the CPU per byte, in page faults.
 
 
 class Channel:

@@ -10,7 +10,7 @@ class Limits:
     """Sizes are in bytes, times in seconds."""
 
     message_size: int = 4 * MIB
-    """A larger message ends the session. Go peers send 32 KiB at a time, and we 256 KiB."""
+    """A larger message ends the session. Go peers send 32 KiB at a time, and we 128 KiB."""
 
     streams: int = 4096
     """Open streams in a session. One more is refused."""

@@ -20,11 +20,13 @@ import (
 
 	"github.com/gorilla/websocket"
 	"github.com/rancher/remotedialer"
+	"github.com/sirupsen/logrus"
 )
 
 const keyHeader = "Client-Key"
 
 func main() {
+	logrus.SetLevel(logrus.WarnLevel)
 	switch args := os.Args[2:]; os.Args[1] {
 	case "server":
 		runServer(args)
