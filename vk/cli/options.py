@@ -65,8 +65,12 @@ consumer = together(
     click.option("--context", metavar="NAME", help="The consumer's. Default: the current one."),
 )
 provider = together(
-    click.option("--remote-kubeconfig", metavar="FILE", help="The provider's. Default: as above."),
-    click.option("--remote-context", metavar="NAME", help="The provider's. Default: as above."),
+    click.option(
+        "--remote-kubeconfig", metavar="FILE", help="The provider's. Default: as in kubectl."
+    ),
+    click.option(
+        "--remote-context", metavar="NAME", help="The provider's. Default: the current one."
+    ),
 )
 server = click.option(
     "--server",
@@ -143,6 +147,13 @@ monitoring = together(
         default=0,
         help="Serve /metrics, /livez and /readyz on this port. Default: off.",
     ),
-    click.option("--log-format", type=click.Choice(["text", "json"]), default="text"),
-    click.option("--log-level", type=click.Choice(["debug", "info", "warning"]), default="info"),
+    click.option(
+        "--log-format", type=click.Choice(["text", "json"]), default="text", help="Default: text."
+    ),
+    click.option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning"]),
+        default="info",
+        help="Default: info.",
+    ),
 )
