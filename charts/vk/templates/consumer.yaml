@@ -1,0 +1,69 @@
+{{- /* A test holds these rules, and the provider's, equal to vk/peering/grants.py. */}}
+{{- define "vk.rules.node" }}
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests/selfnodeclient]
+  verbs: [create]
+{{- if .Values.approveServing }}
+- apiGroups: [certificates.k8s.io]
+  resources: [certificatesigningrequests/approval]
+  verbs: [update]
+- apiGroups: [certificates.k8s.io]
+  resources: [signers]
+  resourceNames: [kubernetes.io/kubelet-serving]
+  verbs: [approve]
+{{- end }}
+{{- if .Values.autonomy }}
+- apiGroups: [""]
+  resources: [users]
+  resourceNames: ["vk:autonomy:{{ include "vk.name" . }}"]
+  verbs: [impersonate]
+{{- end }}
+{{- end }}
+
+{{- define "vk.rules.authorities" }}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [kube-root-ca.crt, extension-apiserver-authentication]
+  verbs: [get]
+{{- end }}
+
+{{- define "vk.rules.servers" }}
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  resourceNames: [kubernetes]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "vk.rules.autonomy" }}
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [patch]
+{{- end }}
+
+{{- if eq .Values.side "consumer" }}
+{{- $name := include "vk.name" . }}
+{{- $namespaces := include "vk.namespaces" . | fromJson }}
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata:
+  name: {{ quote $name }}
+  labels: {{- include "vk.labels" . | nindent 4 }}
+  annotations:
+    vk/release: {{ .Release.Namespace }}/{{ .Release.Name }}
+    vk/run-on: {{ .Values.runOn }}
+handler: vk
+scheduling:
+  nodeSelector:
+    vk/virtual-node: {{ quote $name }}
+  tolerations:
+    - {key: vk/virtual-node, operator: Equal, value: {{ quote $name }}, effect: NoSchedule}
+{{- $node := dict "root" . "name" (printf "vk:%s" $name) "user" (printf "system:node:%s" $name) }}
+{{- include "vk.grant" (merge (dict "rules" "vk.rules.node") $node) }}
+{{- include "vk.grant" (merge (dict "rules" "vk.rules.authorities" "namespace" "kube-system") $node) }}
+{{- include "vk.grant" (merge (dict "rules" "vk.rules.servers" "namespace" "default") $node) }}
+{{- if .Values.autonomy }}
+{{- range $namespace, $_ := $namespaces }}
+{{- include "vk.grant" (dict "root" $ "name" (printf "vk:%s:autonomy" $name) "namespace" $namespace "user" (printf "vk:autonomy:%s" $name) "rules" "vk.rules.autonomy") }}
+{{- end }}
+{{- end }}
+{{- end }}

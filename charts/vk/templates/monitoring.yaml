@@ -1,0 +1,66 @@
+{{- if and (include "vk.runsHere" .) .Values.serviceMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "vk.fullname" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (include "vk.labels" . | fromYaml) .Values.serviceMonitor.labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: vk
+      vk/peering: {{ include "vk.name" . | quote }}
+  endpoints:
+    - port: metrics
+{{- end }}
+{{- if and (include "vk.runsHere" .) .Values.prometheusRule.enabled }}
+{{- $name := include "vk.name" . }}
+{{- $ours := printf "job=%q,namespace=%q" (include "vk.fullname" .) .Release.Namespace }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "vk.fullname" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (include "vk.labels" . | fromYaml) .Values.prometheusRule.labels | toYaml | nindent 4 }}
+spec:
+  groups:
+    - name: {{ include "vk.fullname" . }}
+      rules:
+        - alert: VkNoLeader
+          expr: absent(vk_leader{ {{- $ours -}} } == 1)
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No replica keeps the node {{ $name }} alive, so its pods will be evicted.
+        - alert: VkProviderUnreachable
+          expr: max(vk_provider_reachable{ {{- $ours -}} }) == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: The provider of {{ $name }} does not answer.
+        - alert: VkTunnelMissing
+          expr: max(vk_tunnels_connected{ {{- $ours -}} }) < max(vk_tunnels_wanted{ {{- $ours -}} })
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Logs and exec on {{ $name }} fail through some server. Run vk doctor.
+        - alert: VkCertificateExpiring
+          # Well past the point of renewal, whatever the lifetime.
+          expr: min by (kind) (vk_certificate_expiry_timestamp_seconds{ {{- $ours -}} }) - time() < {{ div .Values.certificateLifetime 8 }}
+          labels: {severity: warning}
+          annotations:
+            summary: A certificate of {{ $name }} is not being renewed. Read vk's log.
+        - alert: VkReconcileFailing
+          expr: sum by (queue) (rate(vk_reconcile_errors_total{ {{- $ours -}} }[5m])) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: vk keeps failing to bring objects of {{ $name }} up to date. Read its log.
+        - alert: VkRightsRefused
+          expr: sum by (cluster) (rate(vk_api_errors_total{ {{- $ours -}} ,code=~"401|403"}[5m])) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: A cluster keeps refusing the requests of {{ $name }}. Run vk doctor.
+{{- end }}

@@ -1,0 +1,53 @@
+{{- define "vk.rules.workloads" }}
+- apiGroups: [""]
+  resources: [pods, configmaps, secrets, services]
+  verbs: [get, list, watch, create, update, patch, delete]
+- apiGroups: [""]
+  resources: [pods/ephemeralcontainers, pods/resize]
+  verbs: [patch]
+- apiGroups: [""]
+  resources: [pods/log]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [pods/exec, pods/attach, pods/portforward]
+  verbs: [get, create]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list, watch]
+- apiGroups: [metrics.k8s.io]
+  resources: [pods]
+  verbs: [get, list]
+{{- end }}
+
+{{- define "vk.rules.capacity" }}
+- apiGroups: [""]
+  resources: [nodes, pods]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [namespaces]
+  resourceNames: [kube-system]
+  verbs: [get]
+{{- end }}
+
+{{- if eq .Values.side "provider" }}
+{{- $fullname := include "vk.fullname" . }}
+{{- /* Two consumers may both call this provider by the same name. */}}
+{{- $role := printf "vk:%s:for:%s" (include "vk.name" .) .Values.consumerId }}
+{{- include "vk.grant" (dict "root" . "name" $role "account" $fullname "rules" "vk.rules.capacity") }}
+{{- range include "vk.namespaces" . | fromJson }}
+{{- include "vk.grant" (dict "root" $ "name" $role "namespace" . "account" $fullname "rules" "vk.rules.workloads") }}
+{{- end }}
+{{- if eq .Values.runOn "consumer" }}
+---
+# The provider fills in the token. Deleting this Secret revokes it.
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: {{ $fullname }}-token
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "vk.labels" . | nindent 4 }}
+  annotations:
+    kubernetes.io/service-account.name: {{ $fullname }}
+{{- end }}
+{{- end }}
