@@ -9,7 +9,9 @@ import click
 
 from vk import __version__
 from vk.cli.enrol import enrol
+from vk.cli.peer import peer
 from vk.cli.run import run
+from vk.cli.unpeer import unpeer
 from vk.errors import VkError
 
 __all__ = ["main"]
@@ -21,12 +23,13 @@ def vk() -> None:
     """Make another Kubernetes cluster (the provider) a node of yours (the consumer).
 
     \b
-    Example:
+    Examples:
+      vk peer edge --remote-kubeconfig provider.yaml --image registry.example/vk:1
       vk run edge --remote-kubeconfig provider.yaml
     """
 
 
-for command in (run, enrol):
+for command in (peer, unpeer, run, enrol):
     vk.add_command(command)
 
 

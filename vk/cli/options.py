@@ -157,3 +157,13 @@ monitoring = together(
         help="Default: info.",
     ),
 )
+
+
+def was_given(parameter: str) -> bool:
+    source = click.get_current_context().get_parameter_source(parameter)
+    return source is not click.core.ParameterSource.DEFAULT
+
+
+def say(step: str) -> None:
+    """Progress goes to standard error, which leaves standard output for the result."""
+    click.echo(step, err=True)

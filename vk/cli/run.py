@@ -130,7 +130,10 @@ def run(
             monitor = serving.listen(bind, metrics_port, "--metrics-port") if metrics_port else None
             store: Store
             if state_secret:
-                store = SecretStore(await stack.enter_async_context(Api(needed())), *state_secret)
+                # In a pod of the provider, both are that pod's own account.
+                in_provider = provider.context is None and needed().context is None
+                keeper = provider if in_provider else needed()
+                store = SecretStore(await stack.enter_async_context(Api(keeper)), *state_secret)
                 namespaces = await mapping(store)
             else:
                 store = Folder(state_dir or standalone.default_folder(name, needed()))

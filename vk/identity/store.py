@@ -97,6 +97,8 @@ class SecretStore:
         self._path = SECRETS.at(namespace, name)
         self.where = f"the Secret {namespace}/{name}"
         self.flag = f"--state-secret {namespace}/{name}"
+        if api.role == "provider":
+            self.flag += " --remote-kubeconfig PROVIDER_KUBECONFIG"
 
     async def read(self, *names: str) -> dict[str, bytes]:
         data = (await self._api.find(self._path) or {}).get("data") or {}

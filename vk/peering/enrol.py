@@ -11,10 +11,12 @@ from vk.identity.store import Store
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
-from vk.kube.resources import ENDPOINT_SLICES, NODES, Json
+from vk.kube.resources import ENDPOINT_SLICES, NODES, RUNTIME_CLASSES, Json
 from vk.names import CERTIFICATE_LIFETIME, PEERING_LABEL, node_user
 from vk.node.objects import check_ours
+from vk.peering import layout, routes
 from vk.peering.grants import rule
+from vk.peering.routes import Route
 from vk.supervisors import discovery
 
 WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
@@ -49,23 +51,25 @@ async def enrol(
     server: str | None = None,
     lifetime: int = CERTIFICATE_LIFETIME,
     terms: Json | None = None,
-    verify: bool = True,
+    route: Route | None = None,
 ) -> State:
     """Leave working keys in `store`. Keys that still work are kept. Raises VkError.
 
-    `server` is where the daemon will reach the consumer. Without `verify` it is taken on
-    trust, for an address that works only from where the daemon runs.
+    `server` is where the daemon will reach the consumer, and is tried from here. A `route`
+    replaces it and is taken on trust, for a daemon that runs elsewhere.
     """
     consumer_id = await cluster.cluster_id(admin)
     check_ours(await admin.find(NODES.named(name)))
     old = await check_store(store, name, consumer_id)
     ca = await authorities.server_ca(admin)
+    access = admin.access
+    way = route or Route(server or access.server, None, access.tls_name, access.proxy_url)
     record = Record(
         name,
         consumer_id,
-        server or admin.access.server,
-        admin.access.tls_name,
-        admin.access.proxy_url if verify else None,
+        way.server,
+        way.tls_name,
+        way.proxy_url,
         terms if terms is not None else old.terms if old else {},
     )
     client = None
@@ -79,10 +83,31 @@ async def enrol(
         request = csr.Request(name, approve=True, lifetime=lifetime, labels={PEERING_LABEL: name})
         client = await csr.obtain(admin, request)
     new = State(record, ca, client)
-    if verify:
+    if route is None:
         new = await _find_server(admin, new, given=server is not None)
     await state.save(store, new)
     return new
+
+
+async def route_for_pods(
+    admin: Api, store: Store, name: str, server: str | None, *, in_provider: bool
+) -> Route | None:
+    """The way in for a vk that the chart runs, which an admin's own address may not be."""
+    marks = layout.annotations_of(await admin.find(RUNTIME_CLASSES.named(name)))
+    run_on = marks.get(layout.RUN_ON_ANNOTATION)
+    if run_on == "provider" and not in_provider:
+        raise VkError(
+            f"{name} runs in the provider, and so its keys belong there. "
+            "Choose that cluster with --remote-kubeconfig or --remote-context."
+        )
+    if not run_on and not in_provider:
+        return None
+    old = await check_store(store, name, await cluster.cluster_id(admin))
+    if old and not server:
+        return Route(old.server, None, old.tls_name, old.proxy_url)
+    if server or in_provider:
+        return await routes.from_outside(admin, server, "--server")
+    return await routes.inside(admin)
 
 
 async def _find_server(admin: Api, new: State, *, given: bool) -> State:

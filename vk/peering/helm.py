@@ -36,6 +36,12 @@ def chart(name: str) -> Path:
     raise VkError(f"this installation of vk lacks the chart {name}. Install vk again.")
 
 
+async def revisions(api: Api, namespace: str, name: str, status: str = "") -> list[Json]:
+    """The Secrets in which helm keeps a release. `status` may list several, with commas."""
+    selector = f"owner=helm,name={name}" + (f",status in ({status})" if status else "")
+    return await api.items(SECRETS.at(namespace), {"labelSelector": selector})
+
+
 @dataclass(frozen=True)
 class Release:
     """A release's name and place. Its methods act on the cluster behind `api`."""
@@ -72,18 +78,17 @@ class Release:
         return await self.helm.run(*arguments, place, access=self.api.access, values=values)
 
     async def _revisions(self, status: str = "") -> list[Json]:
-        selector = f"owner=helm,name={self.name}" + (f",status in ({status})" if status else "")
-        return await self.api.items(SECRETS.at(self.namespace), {"labelSelector": selector})
+        return await revisions(self.api, self.namespace, self.name, status)
 
     async def _recover(self) -> None:
         """Forget a revision that an interrupted helm left, and which would block every other."""
         stuck = "pending-install,pending-upgrade,pending-rollback,uninstalling"
         deadline, backoff = asyncio.get_running_loop().time() + PENDING_WAIT, Backoff()
-        while revisions := await self._revisions(stuck):
+        while pending := await self._revisions(stuck):
             if asyncio.get_running_loop().time() < deadline:
                 await backoff.wait()
                 continue
-            for revision in revisions:
+            for revision in pending:
                 await self.api.delete(SECRETS.of(revision))
         # helm cannot upgrade from superseded revisions alone. It adopts their objects anyway.
         if not await self._revisions("deployed,failed"):
@@ -197,6 +202,11 @@ async def _kubeconfig(access: Access) -> Json:
         "as": dict(access.headers).get("Impersonate-User"),
         "as-groups": [value for key, value in access.headers if key == "Impersonate-Group"],
     }
+    return one_context(cluster, user)
+
+
+def one_context(cluster: Json, user: Json) -> Json:
+    """A kubeconfig with nothing else in it."""
     parts = {"cluster": cluster, "user": user, "context": {"cluster": "vk", "user": "vk"}}
     return {"apiVersion": "v1", "kind": "Config", "current-context": "vk"} | {
         f"{kind}s": [{"name": "vk", kind: fields}] for kind, fields in parts.items()

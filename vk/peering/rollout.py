@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import re
 
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, Json, Resource
+from vk.peering.layout import full_name
 
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets")
@@ -14,6 +16,7 @@ REVISION = "deployment.kubernetes.io/revision"
 TIMEOUT = 300  # Enough to pull an image over a slow link.
 POLL = 0.3
 SCHEDULING_GRACE = 5.0  # A pod that is leaving may still hold the room.
+CUT_OFF_GRACE = 10.0  # For a pod to get through to its clusters.
 LOG_LINES = 5
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -24,6 +27,7 @@ async def wait(api: Api, namespace: str, name: str, timeout: float = TIMEOUT) ->
     clock = asyncio.get_running_loop().time
     began = clock()
     restarts: dict[str, int] = {}
+    cut_off: dict[str, float] = {}  # Since when each pod has been running but not ready.
     while not is_done(deployment := await api.get(DEPLOYMENTS.at(namespace, name))):
         replica_set, pods = await _newest(api, deployment)
         if refusal := _condition(replica_set, "ReplicaFailure"):
@@ -32,10 +36,14 @@ async def wait(api: Api, namespace: str, name: str, timeout: float = TIMEOUT) ->
                 raise VkError(f"the {api.role} refuses vk's pod: {message}")
         for pod in pods:
             await _check(api, pod, restarts, patient=clock() - began < SCHEDULING_GRACE)
+            uid = pod["metadata"]["uid"]
+            if _is_starting(pod) and clock() - cut_off.setdefault(uid, clock()) > CUT_OFF_GRACE:
+                cut_off[uid] = clock()
+                await _check_way_out(api, pod)
         if clock() - began > timeout:
             late = next((p for p in pods if _condition(p, "Ready").get("status") != "True"), None)
             raise VkError(
-                f"the pod {_name(late)} is {late['status'].get('phase')} and not ready after "
+                f"the pod {full_name(late)} is {late['status'].get('phase')} and not ready after "
                 f"{timeout:g} s. {await _last_words(api, late)}"
                 if late
                 else f"the Deployment {namespace}/{name} is not rolled out after {timeout:g} s. "
@@ -49,6 +57,15 @@ def is_done(deployment: Json) -> bool:
     return status.get("observedGeneration", 0) >= deployment["metadata"]["generation"] and all(
         status.get(count, 0) == wanted
         for count in ("replicas", "updatedReplicas", "availableReplicas")
+    )
+
+
+def is_backing_off(pod: Json) -> bool:
+    """Whether it has failed to start, so that its kubelet waits ever longer to try again."""
+    failures = (*_PULL_FAILURES, *_START_FAILURES, "CrashLoopBackOff")
+    return any(
+        "terminated" in each["state"] or each["state"].get("waiting", {}).get("reason") in failures
+        for each in pod["status"].get("containerStatuses") or []
     )
 
 
@@ -68,7 +85,9 @@ async def _newest(api: Api, deployment: Json) -> tuple[Json, list[Json]]:
 async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool) -> None:
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable" and not patient:
-        raise VkError(f"no node of the {api.role} takes {_name(pod)}: {scheduled.get('message')}")
+        raise VkError(
+            f"no node of the {api.role} takes {full_name(pod)}: {scheduled.get('message')}"
+        )
     for container in pod["status"].get("containerStatuses") or []:
         waiting = container["state"].get("waiting") or {}
         cause = waiting.get("message") or waiting.get("reason")
@@ -78,23 +97,43 @@ async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool
                 "Build and push it as the README shows, then name it with --image."
             )
         if waiting.get("reason") in _START_FAILURES:
-            raise VkError(f"the pod {_name(pod)} cannot start: {cause}. Check --image.")
+            raise VkError(f"the pod {full_name(pod)} cannot start: {cause}. Check --image.")
         # A crash from before this wait may have been mended since, as by new keys.
         before = restarts.setdefault(pod["metadata"]["uid"], container["restartCount"])
         ended = container["state"].get("terminated") or container["lastState"].get("terminated")
         fresh = container["restartCount"] > before or before == 0
         if ended and fresh and "running" not in container["state"]:
             raise VkError(
-                f"the pod {_name(pod)} exited with {ended['exitCode']} ({ended.get('reason')}). "
+                f"the pod {full_name(pod)} exited with {ended['exitCode']} "
+                f"({ended.get('reason')}). "
                 + (ended.get("message", "").strip() or await _last_words(api, pod))
             )
 
 
-async def _last_words(api: Api, pod: Json) -> str:
+def _is_starting(pod: Json) -> bool:
+    running = pod["status"].get("phase") == "Running"
+    return running and _condition(pod, "Ready").get("status") != "True"
+
+
+async def _check_way_out(api: Api, pod: Json) -> None:
+    """vk waits for ever for a cluster, rightly, and can say so only in its log."""
+    if cause := re.search(r"cannot reach the consumer[^;\"]*", await _log(api, pod, 1)):
+        raise VkError(
+            f"the pod {full_name(pod)} {cause[0]}. Check that the {api.role}'s pods can reach "
+            "that address, or give another with --server."
+        )
+
+
+async def _log(api: Api, pod: Json, lines: int) -> str:
     with contextlib.suppress(KubeError):
-        log = await api.read("GET", PODS.of(pod, "log"), params={"tailLines": str(LOG_LINES)})
-        if text := log.decode(errors="replace").strip():
-            return f"Its log ends:\n{text}"
+        log = await api.read("GET", PODS.of(pod, "log"), params={"tailLines": str(lines)})
+        return log.decode(errors="replace").strip()
+    return ""
+
+
+async def _last_words(api: Api, pod: Json) -> str:
+    if text := await _log(api, pod, LOG_LINES):
+        return f"Its log ends:\n{text}"
     metadata = pod["metadata"]
     return f"See `kubectl --namespace {metadata['namespace']} describe pod {metadata['name']}`."
 
@@ -107,7 +146,3 @@ def _selector(owner: Json) -> dict[str, str]:
 def _condition(obj: Json, kind: str) -> Json:
     conditions = obj.get("status", {}).get("conditions") or []
     return next((each for each in conditions if each["type"] == kind), {})
-
-
-def _name(pod: Json) -> str:
-    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"

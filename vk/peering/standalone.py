@@ -28,7 +28,7 @@ from vk.kube.resources import (
     RUNTIME_CLASSES,
     Json,
 )
-from vk.names import PEERING_LABEL, REPORT_ANNOTATION, Peering
+from vk.names import CONSUMER_LABEL, PEERING_LABEL, REPORT_ANNOTATION, Peering
 from vk.node.objects import runtime_class
 from vk.peering import checks, enrol, grants, namespaces
 
@@ -160,7 +160,7 @@ async def _grant(admin: Api, wish: Wish) -> None:
     keys = set(map(key_of, wanted))
     for resource in (ROLE_BINDINGS, ROLES):
         for obj in await admin.items(
-            resource.at(), {"labelSelector": f"{PEERING_LABEL}={wish.name}"}
+            resource.at(), {"labelSelector": f"{PEERING_LABEL}={wish.name},!{CONSUMER_LABEL}"}
         ):
             if key_of(obj) not in keys:
                 await admin.delete(resource.of(obj))

@@ -1,0 +1,149 @@
+"""vk peer"""
+
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from vk import names
+from vk.cli import options
+from vk.cli.workload_options import Workloads, workload_options
+from vk.errors import VkError
+
+TRUST = """\
+With --run-on provider, the provider's admins can read this node's key. It is as good as
+any real node's in the consumer:
+  - It reads the Secrets and uses the ServiceAccounts of every pod that is bound to the node.
+  - On k3s it leads to every pod's spec. On RKE2 it leads to cluster-admin.
+  - It can be renewed while the peering lasts, and cannot be revoked: it outlives
+    `vk unpeer` by up to its lifetime.
+Go on only if you would let those admins add a server of their own to the consumer."""
+
+
+@click.command(short_help="Install a virtual node, or change its options.")
+@options.name
+@options.consumer
+@options.provider
+@options.offload
+@click.option(
+    "--run-on",
+    type=click.Choice(["consumer", "provider"]),
+    help="Where vk's pods run; `provider` suits one that the consumer cannot reach. "
+    "Default: as before, or the consumer.",
+)
+@click.option("--image", metavar="REF", help="vk's image. Default: as before, or vk:VERSION.")
+@options.server
+@click.option(
+    "--remote-server",
+    metavar="URL",
+    callback=options.each(options.url),
+    help="Where vk reaches the provider's API, if not at the kubeconfig's address.",
+)
+@options.supervisors
+@workload_options
+@options.approve_serving
+@options.lifetime
+@click.option(
+    "--values",
+    "-f",
+    "files",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(path_type=Path, readable=False),
+    help="More values for the chart, such as pull secrets or replicas. Repeatable.",
+)
+@click.option("--allow-partial", is_flag=True, help="Succeed even if some servers have no tunnel.")
+@click.option("--dry-run", is_flag=True, help="Check, print what would be applied, and stop.")
+@click.option("--yes", "-y", is_flag=True, help="Agree to the trust that --run-on provider gives.")
+def peer(
+    name: str,
+    kubeconfig: str | None,
+    context: str | None,
+    remote_kubeconfig: str | None,
+    remote_context: str | None,
+    offload: tuple[str, ...],
+    pod_security: str | None,
+    run_on: str | None,
+    image: str | None,
+    server: str | None,
+    remote_server: str | None,
+    distro: str | None,
+    supervisors: tuple[str, ...],
+    supervisor_tls_name: str | None,
+    workloads: Workloads,
+    approve_serving: bool,
+    certificate_lifetime: int,
+    files: tuple[Path, ...],
+    allow_partial: bool,
+    dry_run: bool,
+    yes: bool,
+) -> None:
+    """Make the provider the node NAME of the consumer, with helm.
+
+    It needs an admin's kubeconfig for each cluster, and stores neither. It ends once a request
+    has reached the node by the path that logs take. Run it again to finish an attempt that
+    failed, or to change options: give all that should hold from then on.
+
+    \b
+    Examples:
+      vk peer edge --remote-kubeconfig provider.yaml --image registry.example/vk:1
+      vk peer edge --remote-context cloud --offload default --offload ci=builds
+      vk peer home --remote-kubeconfig home.yaml --run-on provider --server https://203.0.113.7:6443
+    """
+    import asyncio
+
+    from vk.kube import kubeconfig as kubeconfigs
+    from vk.kube.api import Api
+    from vk.peering import peer as peering
+    from vk.peering import plan as planning
+    from vk.peering import values
+
+    names.parse_offload(name, offload)
+    flags = values.of_workloads(workloads.pods, workloads.resources) | {
+        "image": image,
+        "distro": distro,
+        "supervisors": list(supervisors),
+        "supervisorTlsName": supervisor_tls_name,
+        "approveServing": approve_serving if options.was_given("approve_serving") else None,
+        "certificateLifetime": (
+            certificate_lifetime if options.was_given("certificate_lifetime") else None
+        ),
+    }
+    chosen = values.merged(values.read(files), values.given(flags))
+    consumer = kubeconfigs.load("consumer", kubeconfig, context)
+    provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
+    mapped = names.parse_offload(name, offload or [consumer.namespace])
+    wish = planning.Wish(
+        name, mapped, run_on, server, remote_server, pod_security, allow_partial, chosen
+    )
+
+    async def work() -> None:
+        async with Api(consumer) as admin, Api(provider) as remote:
+            plan = await planning.make(wish, admin, remote, options.say)
+            if dry_run:
+                click.echo(await peering.render(plan), nl=False)
+                return
+            if plan.run_on == "provider" and plan.ran_on != "provider":
+                _confirm(yes)
+            await peering.apply(plan, options.say)
+        click.echo(
+            f"The node {name} is Ready, and logs reach it. "
+            f"Pods in {', '.join(mapped)} opt in with `runtimeClassName: {name}`."
+        )
+
+    asyncio.run(work())
+
+
+def _confirm(yes: bool) -> None:
+    options.say(f"\n{TRUST}\n")
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise VkError("--run-on provider needs your consent, and there is no terminal. Give --yes.")
+    # asyncio's handler would hold a Ctrl-C back until the question is answered.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        click.confirm("Give the provider this trust?", abort=True, err=True)
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,103 @@
+"""Where an installed peering keeps things. These names are stored, so none may change."""
+
+from dataclasses import dataclass
+
+from vk.kube.api import Api
+from vk.kube.resources import PODS, Json
+from vk.names import CONSUMER_LABEL, PEERING_LABEL
+
+CHART = "vk"
+APP_LABELS = {"app.kubernetes.io/name": "vk"}
+# On the RuntimeClass, when the chart made it.
+RELEASE_ANNOTATION = "vk/release"
+RUN_ON_ANNOTATION = "vk/run-on"
+# On a Node that `vk unpeer` has cordoned, as against its admin.
+CORDON_ANNOTATION = "vk/cordoned"
+HELM_NAME = "meta.helm.sh/release-name"
+HELM_NAMESPACE = "meta.helm.sh/release-namespace"
+ID_PREFIX = 8  # Of the consumer's UID: enough to keep a provider's consumers apart.
+
+
+@dataclass(frozen=True)
+class Side:
+    """A peering's part of one cluster."""
+
+    api: Api
+    name: str
+    consumer_id: str
+
+    @property
+    def is_provider(self) -> bool:
+        return self.api.role == "provider"
+
+    @property
+    def home(self) -> str:
+        """The namespace of the release that `vk peer` makes."""
+        return provider_home(self.name, self.consumer_id) if self.is_provider else f"vk-{self.name}"
+
+    @property
+    def deployment(self) -> str:
+        return f"vk-{self.name}"
+
+    @property
+    def keys_secret(self) -> str:
+        return f"vk-{self.name}-keys"
+
+    @property
+    def kubeconfig_secret(self) -> str:
+        return f"vk-{self.name}-provider"
+
+    @property
+    def token_secret(self) -> str:
+        return f"vk-{self.name}-token"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        consumer = {CONSUMER_LABEL: self.consumer_id} if self.is_provider else {}
+        return {**APP_LABELS, PEERING_LABEL: self.name, **consumer}
+
+    @property
+    def selector(self) -> str:
+        # A consumer may also be somebody's provider, under the same name.
+        whose = f"{CONSUMER_LABEL}={self.consumer_id}" if self.is_provider else f"!{CONSUMER_LABEL}"
+        return f"{PEERING_LABEL}={self.name},{whose}"
+
+    def owns(self, obj: Json) -> bool:
+        labels = labels_of(obj)
+        return all(labels.get(k) == self.labels.get(k) for k in (PEERING_LABEL, CONSUMER_LABEL))
+
+    async def replicas(self, namespace: str | None) -> list[Json]:
+        """vk's own pods, with those that are stopping."""
+        selector = f"{self.selector},app.kubernetes.io/name=vk,app.kubernetes.io/component=node"
+        return await self.api.items(PODS.at(namespace), {"labelSelector": selector})
+
+
+def provider_home(name: str, consumer_id: str) -> str:
+    return f"vk-{name}-{consumer_id[:ID_PREFIX]}"
+
+
+def labels_of(obj: Json | None) -> dict[str, str]:
+    return (obj or {}).get("metadata", {}).get("labels") or {}
+
+
+def annotations_of(obj: Json | None) -> dict[str, str]:
+    return (obj or {}).get("metadata", {}).get("annotations") or {}
+
+
+def is_leaving(obj: Json) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def has_ended(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def full_name(obj: Json) -> str:
+    metadata = obj["metadata"]
+    return "/".join(filter(None, (metadata.get("namespace"), metadata["name"])))
+
+
+def cordon(closed: bool) -> Json:
+    """The patch that closes the Node to new pods, or opens it again."""
+    mark = {CORDON_ANNOTATION: "unpeer" if closed else None}
+    return {"metadata": {"annotations": mark}, "spec": {"unschedulable": closed}}

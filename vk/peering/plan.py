@@ -1,0 +1,239 @@
+"""All that `vk peer` checks and decides before it changes anything."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from vk import __version__
+from vk.errors import VkError
+from vk.identity.store import SecretStore
+from vk.kube import cluster
+from vk.kube.api import Api
+from vk.kube.resources import NAMESPACES, Json
+from vk.names import PEERING_LABEL, Peering, parse_offload
+from vk.peering import checks, enrol, grants, layout, namespaces, routes, standalone, waiting
+from vk.peering.grants import rule
+from vk.peering.helm import Helm, Release
+from vk.peering.layout import Side, annotations_of, labels_of
+from vk.peering.routes import Route
+
+OLDEST = (1, 29)
+DEFAULT_IMAGE = f"vk:{__version__}"
+NAMESPACE_WAIT = 90.0  # For one that `vk unpeer` has deleted to go.
+
+_RBAC = "rbac.authorization.k8s.io"
+_WRITE = "get create patch delete"
+_INSTALL_RULES = [
+    rule(_WRITE, "clusterroles clusterrolebindings roles rolebindings", _RBAC),
+    rule("bind escalate", "clusterroles roles", _RBAC),
+    rule(f"list {_WRITE}", "namespaces secrets serviceaccounts services"),
+    rule("list delete", "pods"),
+]
+_RUN_RULES = [
+    rule(_WRITE, "deployments", "apps"),
+    rule("list", "replicasets", "apps"),
+    rule(_WRITE, "poddisruptionbudgets", "policy"),
+]
+_CONSUMER_RULES = [
+    *enrol.RULES,
+    rule("get", "nodes nodes/proxy pods/log"),
+    rule(_WRITE, "runtimeclasses", "node.k8s.io"),
+]
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Wish:
+    name: str
+    namespaces: Mapping[str, str]
+    run_on: str | None  # None keeps the placement of a peering that exists.
+    server: str | None
+    remote_server: str | None
+    pod_security: str | None
+    allow_partial: bool
+    values: Json
+
+
+@dataclass(frozen=True)
+class Plan:
+    wish: Wish
+    helm: Helm
+    consumer: Side
+    provider: Side
+    run_on: str
+    ran_on: str | None
+    before: Mapping[str, str]  # The namespaces as they were mapped until now.
+    to_consumer: Route
+    to_provider: Route | None  # None when vk runs there.
+    shared_values: Json
+    versions: Mapping[str, str]
+
+    @property
+    def peering(self) -> Peering:
+        return Peering(self.wish.name, self.consumer.consumer_id, self.wish.namespaces)
+
+    @property
+    def host(self) -> Side:
+        """The side that vk runs on."""
+        return self.provider if self.run_on == "provider" else self.consumer
+
+    @property
+    def other(self) -> Side:
+        return self.consumer if self.run_on == "provider" else self.provider
+
+    def release(self, side: Side) -> Release:
+        return self.helm.release(side.api, side.home, side.name)
+
+    def values(self, side: Side) -> Json:
+        return self.shared_values | {"side": side.api.role}
+
+    async def manifests(self, side: Side) -> str:
+        version = self.versions[side.api.role]
+        return await self.helm.template(
+            layout.CHART, side.home, side.name, self.values(side), version
+        )
+
+
+async def make(wish: Wish, admin: Api, remote: Api, say: Say) -> Plan:
+    """Raises VkError."""
+    name = wish.name
+    say("Checking helm and both clusters")
+    helm = await Helm.find()
+    versions = {
+        api.role: check_version(api.role, await checks.reach(api)) for api in (admin, remote)
+    }
+    await checks.rights(admin, [*_INSTALL_RULES, *_CONSUMER_RULES])
+    await checks.rights(remote, [*_INSTALL_RULES, *grants.PROVIDER_CLUSTER_RULES])
+    consumer_id, provider_id = await cluster.cluster_id(admin), await cluster.cluster_id(remote)
+    if consumer_id == provider_id:
+        raise VkError(
+            f"the consumer and the provider are the same cluster, at {admin.server}. "
+            "Choose the provider with --remote-kubeconfig or --remote-context."
+        )
+    consumer, provider = Side(admin, name, consumer_id), Side(remote, name, consumer_id)
+
+    say(f"Checking the name {name} and its namespaces")
+    ran_on = await _placement(consumer, await checks.name_is_free(admin, name, provider_id))
+    run_on = wish.run_on or ran_on or "consumer"
+    host = provider if run_on == "provider" else consumer
+    await checks.rights(host.api, _RUN_RULES, host.home)
+    await _check_namespaces(wish, consumer, provider, say)
+    await enrol.check_store(SecretStore(host.api, host.home, host.keys_secret), name, consumer_id)
+    old = await helm.release(admin, consumer.home, name).values() or {}
+    before = await standalone.offloaded(admin, name) | parse_offload(name, old.get("offload", ()))
+    await checks.none_stranded(admin, name, before, wish.namespaces)
+
+    values = {"image": old.get("image", DEFAULT_IMAGE)} | wish.values
+    to_provider = None
+    if run_on == "provider" or wish.server:
+        to_consumer = await routes.from_outside(admin, wish.server, "--server")
+        values["server"] = to_consumer.server
+    else:
+        to_consumer = await routes.inside(admin)
+    if run_on == "consumer":
+        to_provider = await routes.from_outside(remote, wish.remote_server, "--remote-server")
+        if not values.get("podApiServer") and not wish.server:
+            values["podApiServer"] = await _pod_api_server(admin, say)
+    elif wish.remote_server:
+        raise VkError("--remote-server has no use when vk runs in the provider. Leave it out.")
+    values |= {
+        "consumerId": consumer_id,
+        "runOn": run_on,
+        "offload": [f"{local}={remote}" for local, remote in wish.namespaces.items()],
+        "enrol": {"enabled": False},
+    }
+    plan = Plan(
+        wish,
+        helm,
+        consumer,
+        provider,
+        run_on,
+        ran_on,
+        before,
+        to_consumer,
+        to_provider,
+        values,
+        versions,
+    )
+    await plan.manifests(host)  # Holds the values against the chart's schema.
+    return plan
+
+
+def check_version(role: str, version: str) -> str:
+    """The version in plain numbers. Raises VkError if it is too old."""
+    match = re.match(r"v?((\d+)\.(\d+)\.\d+)", version)
+    if not match or (int(match[2]), int(match[3])) < OLDEST:
+        raise VkError(
+            f"the {role} runs Kubernetes {version or 'of an unknown version'}, and vk needs "
+            f"{OLDEST[0]}.{OLDEST[1]} or later. Upgrade it first."
+        )
+    return match[1]
+
+
+async def _placement(consumer: Side, runtime_class: Json | None) -> str | None:
+    """Where the chart runs vk now. Raises VkError if the peering is somebody else's to change."""
+    name, marks = consumer.name, annotations_of(runtime_class)
+    release = marks.get(layout.RELEASE_ANNOTATION)
+    if release and release != f"{consumer.home}/{name}":
+        raise VkError(
+            f"the peering {name} is the Helm release {release}, which `vk peer` did not make. "
+            f"Change it with helm, or remove it first with `vk unpeer {name}`."
+        )
+    if runtime_class and not release and (host := await waiting.running_daemon(consumer.api, name)):
+        raise VkError(
+            f"`vk run {name}` is running on {host}. Stop it and run this again; "
+            "its pods keep running meanwhile."
+        )
+    return marks.get(layout.RUN_ON_ANNOTATION)
+
+
+async def _check_namespaces(wish: Wish, consumer: Side, provider: Side, say: Say) -> None:
+    for local, remote in wish.namespaces.items():
+        found = await consumer.api.find(NAMESPACES.named(local))
+        holds_keys = (
+            PEERING_LABEL in labels_of(found)
+            and layout.APP_LABELS.items() <= labels_of(found).items()
+        )
+        if holds_keys or local == consumer.home or remote == provider.home:
+            raise VkError(
+                f"--offload {local}={remote} names a namespace where vk keeps keys, "
+                "which an offloaded pod could then mount. Choose another."
+            )
+        if found is None and wish.values.get("autonomy"):
+            raise VkError(
+                f"the consumer has no namespace {local}, where --autonomy needs a grant. "
+                "Create it first."
+            )
+        if found is None:
+            say(f"warning: the consumer has no namespace {local} yet")
+    for side, mapped in ((consumer, []), (provider, list(wish.namespaces.values()))):
+        await _await_departures(side, [side.home, *mapped])
+        home = await side.api.find(NAMESPACES.named(side.home))
+        if home and PEERING_LABEL in labels_of(home) and not side.owns(home):
+            raise VkError(
+                f"the {side.api.role}'s namespace {side.home} belongs to another peering. "
+                "Choose another name."
+            )
+    await namespaces.check(provider.api, Peering(wish.name, consumer.consumer_id, wish.namespaces))
+
+
+async def _await_departures(side: Side, names: list[str]) -> None:
+    async def leaving() -> list[str]:
+        found = [await side.api.find(NAMESPACES.named(name)) for name in names]
+        return [each["metadata"]["name"] for each in found if each and layout.is_leaving(each)]
+
+    if stuck := await waiting.until_none(leaving, NAMESPACE_WAIT):
+        raise VkError(
+            f"the {side.api.role}'s namespace {stuck[0]} is still being deleted. "
+            f"`kubectl describe namespace {stuck[0]}` says what holds it."
+        )
+
+
+async def _pod_api_server(admin: Api, say: Say) -> str:
+    """vk's own way in, the `kubernetes` Service, would lead an offloaded pod to the provider."""
+    try:
+        return (await routes.from_outside(admin, None, "--pod-api-server")).server
+    except VkError as error:
+        say(f"warning: offloaded pods cannot use the consumer's API: {error}")
+        return ""

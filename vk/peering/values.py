@@ -1,0 +1,77 @@
+"""The chart's values, from flags and from the user's files."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import yaml
+
+from vk.errors import VkError
+from vk.kube.credentials import read_text
+from vk.kube.resources import Json
+from vk.pods import PodOptions
+
+MAX_BYTES = 1 << 20  # helm keeps them in a Secret.
+# Values that `vk peer` acts on itself, and so takes from nowhere else.
+RESERVED = {
+    "side": "the release's cluster",
+    "name": "NAME",
+    "consumerId": "the consumer",
+    "enrol": "its own enrolment",
+    "runOn": "--run-on",
+    "offload": "--offload",
+    "server": "--server",
+}
+
+
+def read(paths: Iterable[Path]) -> Json:
+    """The files' values, the later over the earlier. Raises VkError."""
+    values: Json = {}
+    for path in paths:
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise VkError(f"the values file {path} is over 1 MiB. Check the path.")
+            document = yaml.load(read_text(path), _Loader)
+        except OSError as error:
+            raise VkError(f"cannot read {path}: {error.strerror}. Check --values.") from None
+        except (UnicodeError, yaml.YAMLError) as error:
+            mark = getattr(error, "problem_mark", None)
+            place = f" at line {mark.line + 1}" if mark else ""
+            raise VkError(f"{path} is not valid YAML{place}. Correct it.") from None
+        if not isinstance(document, dict | None):
+            raise VkError(f"{path} does not hold chart values, as `key: value`. Check --values.")
+        for key in RESERVED.keys() & (document or {}).keys():
+            raise VkError(f"{path} sets {key}, which comes from {RESERVED[key]}. Take it out.")
+        values = merged(values, document or {})
+    return values
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves a date as text, as helm does."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def merged(base: Json, over: Json) -> Json:
+    both = {k for k, v in over.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | over | {key: merged(base[key], over[key]) for key in both}
+
+
+def given(values: Json) -> Json:
+    """Without what is unset or empty, so that a flag which was not given overrides nothing."""
+    pruned = {k: given(v) if isinstance(v, dict) else v for k, v in values.items()}
+    return {key: value for key, value in pruned.items() if value not in (None, [], {})}
+
+
+def of_workloads(pods: PodOptions, resources: Mapping[str, str]) -> Json:
+    return {
+        "autonomy": pods.autonomy or None,
+        "routedPodNetwork": pods.routed_pod_network or None,
+        "podApiServer": pods.pod_api_server,
+        "capacity": dict(resources),
+        "remote": {
+            "nodeSelector": dict(pods.placement.node_selector),
+            "tolerations": list(pods.placement.tolerations),
+            "runtimeClass": pods.placement.runtime_class,
+        },
+    }
