@@ -8,6 +8,7 @@ from http import HTTPStatus
 import h11
 
 CHUNK = 256 * 1024
+MAX_HEAD = 1 << 20  # As in Go. An exec carries its whole command in the URL.
 
 
 class Request:
@@ -15,7 +16,7 @@ class Request:
 
     def __init__(self, reader, early=b""):
         self._reader, self.raw = reader, early
-        self._parser = h11.Connection(h11.SERVER)
+        self._parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
         if early:
             self._parser.receive_data(early)
 
