@@ -198,8 +198,13 @@ class Lifecycle:
             self._queue.add_after(key_of(pod), POLL)
             return
         if copy and not finished(copy):
-            # Given up on, which must not rest on a watch that has gone quiet.
-            copy = await self._view.live_copy(pod) or copy
+            # Giving up must not rest on a watch that has gone quiet.
+            live = await self._view.live_copy(pod)
+            if live and not finished(live) and await self._view.has_ready_node(live):
+                self._queue.add_after(key_of(pod), POLL)  # Its kubelet is slow, not dead.
+                await self._write(pod, self._status(pod, copy, memo), memo)
+                return
+            copy = live or copy
         await self._finish(pod, copy or memo.last, memo)
 
     async def _finish(self, pod: Json, last: Json | None, memo: _Memo) -> None:

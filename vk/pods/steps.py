@@ -10,7 +10,7 @@ from vk.kube.resources import Json
 from vk.pods import marks
 from vk.pods.marks import deleting, finished
 
-# How long past its grace period a copy may linger, as on a dead node, before it is given up.
+# How long past its grace period a copy may linger on a dead node before it is given up.
 PATIENCE = 20.0
 
 

@@ -9,7 +9,7 @@ from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, Listener, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import PODS, Json, Resource
+from vk.kube.resources import NODES, PODS, Json, Resource
 from vk.names import Peering
 from vk.pods import marks
 from vk.pods.references import references
@@ -134,6 +134,12 @@ class View:
         """The pod of that name, if it is bound to this node."""
         pod = await _read(self.consumer, key, self.bound)
         return pod if pod and pod["spec"].get("nodeName") == self.peering.name else None
+
+    async def has_ready_node(self, live_copy: Json) -> bool:
+        if not (name := live_copy["spec"].get("nodeName")):
+            return False
+        nodes = await self.provider.items(NODES.at(), {"fieldSelector": f"metadata.name={name}"})
+        return any(marks.condition(node, "Ready").get("status") == "True" for node in nodes)
 
 
 async def _read(api: Api, key: Key, *fields: str) -> Json | None:

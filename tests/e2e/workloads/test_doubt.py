@@ -1,0 +1,192 @@
+"""Stale caches, lost answers and changed mappings harm no pod.
+
+`Pods` runs in this process against the lab's clusters, so that a test can hold back its watches.
+"""
+
+import asyncio
+import contextlib
+import threading
+
+import pytest
+
+from tests.e2e.workloads.support import Side, config_map, mounted, uid
+from tests.lab import holds, unique, wait_for
+from tests.lab.manifests import resource
+from vk.kube import kubeconfig
+from vk.kube.api import Api
+from vk.kube.errors import Unreachable
+from vk.names import Peering
+from vk.pods import PodOptions, Pods
+
+SETTLE = 1.5
+
+
+class Faulty(Api):
+    """A real connection whose pod watches can stall, and whose answers can get lost."""
+
+    stalled = False
+    lossy = False
+
+    def __init__(self, cluster):
+        super().__init__(kubeconfig.load(cluster.context, str(cluster.kubeconfig), cluster.context))
+        self.writes = []
+
+    async def watch(self, path, *arguments):
+        async with contextlib.aclosing(super().watch(path, *arguments)) as events:
+            async for event in events:
+                while self.stalled and path.endswith("/pods"):
+                    await asyncio.sleep(0.05)
+                yield event
+
+    async def request(self, method, path, body=None, **options):
+        answer = await super().request(method, path, body, **options)
+        if method != "GET":
+            self.writes.append((method, path))
+            if self.lossy and self.writes.count((method, path)) == 1:
+                raise Unreachable(self.role, self.server, TimeoutError())
+        return answer
+
+
+class Replica:
+    """Watches from the start, and writes once told to lead."""
+
+    def __init__(self, lab, peering):
+        self.consumer, self.provider = Faulty(lab.consumer), Faulty(lab.provider)
+        self.pods = Pods(peering, self.consumer, self.provider, PodOptions())
+        self.leading, self._done = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._run()])
+        self._thread.start()
+
+    def stop(self):
+        self._done.set()
+        self._thread.join()
+
+    async def _run(self):
+        async with self.consumer, self.provider, asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self.pods.watch())]
+            while not self._done.is_set():
+                if self.leading.is_set() and len(tasks) == 1:
+                    tasks.append(group.create_task(self.pods.reconcile()))
+                await asyncio.sleep(0.02)
+            for task in tasks:
+                task.cancel()
+
+
+class World:
+    def __init__(self, lab, stack, namespace):
+        self.lab, self._stack, self.node = lab, stack, unique("doubt")
+        self.local, self.remote = Side(lab.consumer, namespace), self.new_remote()
+        lab.consumer.create(resource("v1", "Node", self.node))
+        stack.callback(lab.consumer.delete, "node", self.node)
+
+    def new_remote(self):
+        name = self.lab.provider.create_namespace(unique("remote"))
+        self._stack.callback(self.lab.provider.delete, "namespace", name)
+        return Side(self.lab.provider, name)
+
+    def replica(self, lead=True, namespaces=None, consumer_id="one"):
+        mapping = namespaces or {self.local.namespace: self.remote.namespace}
+        replica = Replica(self.lab, Peering(self.node, consumer_id, mapping))
+        self._stack.callback(replica.stop)
+        if lead:
+            replica.leading.set()
+        return replica
+
+    def start(self, name, script=None, **keywords):
+        return self.local.start(name, script, nodeName=self.node, **keywords)
+
+
+@pytest.fixture
+def world(lab, namespace):
+    with contextlib.ExitStack() as stack:
+        yield World(lab, stack, namespace)
+
+
+def test_new_leader_with_stale_caches_neither_fails_nor_deletes_a_pod(world):
+    world.start("old", restartPolicy="Never")
+    first = world.replica()
+    world.local.ready("old")
+    blind_to_copies, blind_to_pods = world.replica(lead=False), world.replica(lead=False)
+    for standby in (blind_to_copies, blind_to_pods):
+        wait_for(lambda standby=standby: standby.pods.count and list(standby.pods.bound()))
+    blind_to_copies.provider.stalled = blind_to_pods.consumer.stalled = True
+    world.local.apply(config_map("settings", key="1"))
+    world.start("new", restartPolicy="Never", **mounted(c={"configMap": {"name": "settings"}}))
+    world.local.ready("new")
+    first.stop()
+
+    def state():
+        kinds = ("pod", "secret", "configmap")
+        copies = [world.remote.api.list(kind, world.remote.namespace) for kind in kinds]
+        objects = [(uid(o), "deletionTimestamp" in o["metadata"]) for each in copies for o in each]
+        return objects, world.local.get("new")["status"]["phase"]
+
+    before = state()
+    for standby in (blind_to_copies, blind_to_pods):
+        standby.leading.set()
+    holds(lambda: state() == before, 5)  # Past the time for which unused config lingers.
+
+
+@pytest.mark.parametrize("policy", ["Never", "Always"])
+def test_leader_that_missed_a_pods_whole_life_does_not_run_it_again(world, policy):
+    world.start("once", restartPolicy=policy)
+    stale = world.replica(lead=False)
+    wait_for(lambda: list(stale.pods.bound()))
+    stale.consumer.stalled = True
+    first = world.replica()
+    world.local.ready("once")
+    world.remote.delete("once", grace=0)
+    world.local.phase("once", "Failed")
+    first.stop()
+    stale.leading.set()
+    wait_for(lambda: stale.provider.writes or policy == "Always")
+    holds(lambda: "nodeName" not in (world.remote.find("once") or {}).get("spec", {}), SETTLE)
+    stale.consumer.stalled = False
+    world.remote.gone("once")
+    assert world.local.get("once")["status"]["phase"] == "Failed"
+
+
+def test_lost_answers_neither_fail_a_pod_nor_copy_it_twice(world):
+    replica = world.replica(lead=False)
+    replica.consumer.lossy = replica.provider.lossy = True
+    replica.leading.set()
+    world.start("job", "true", idle=False)
+    world.local.phase("job", "Succeeded")
+    creates = ("POST", f"/api/v1/namespaces/{world.remote.namespace}/pods")
+    assert replica.provider.writes.count(creates) == 1
+    world.local.delete("job")
+    world.remote.gone("job")
+
+
+def test_pod_keeps_its_copy_when_its_namespace_is_mapped_elsewhere(world, real):
+    local, remote, moved = world.local, world.remote, world.new_remote()
+    world.start("stray", restartPolicy="Never")
+    first = world.replica()
+    local.ready("stray")
+    first.stop()
+    before = uid(remote.get("stray"))
+    world.replica(namespaces={local.namespace: moved.namespace, real.namespace: remote.namespace})
+    real.start("heir", nodeName=world.node)
+    local.event("stray", "NamespaceNotOffloaded", remote.namespace)
+    real.event("heir", "NameClash", "stray")
+    assert uid(remote.get("stray")) == before
+    assert local.get("stray")["status"]["phase"] == "Running"
+    assert not moved.find("stray")
+    local.delete("stray")
+    local.gone("stray")
+    remote.gone("stray")
+    real.ready("heir")
+
+
+def test_another_consumers_copy_under_the_same_peering_name_is_left_alone(world):
+    world.start("web")
+    first = world.replica()
+    world.local.ready("web")
+    first.stop()
+    theirs = uid(world.remote.get("web"))
+    world.local.delete("web", grace=0)
+    world.start("web")
+    second = world.replica(consumer_id="two")
+    world.local.event("web", "NameClash")
+    assert uid(world.remote.get("web")) == theirs
+    assert second.provider.writes == []
