@@ -29,7 +29,7 @@ def new_lab():
 @pytest.fixture(scope="session")
 def lab(new_lab):
     """The lab that this process's tests share. A test must leave it working."""
-    if folder := os.environ.get(FOLDER_VARIABLE):
+    if (folder := os.environ.get(FOLDER_VARIABLE)) and not own.requested():
         yield Lab.attach(folder)
         return
     shared = (own.OwnClusters() if own.requested() else new_lab()).start()

@@ -2,11 +2,12 @@
 
 import re
 import socket
+import sys
 
 import pytest
 from kubernetes import client, stream
 
-from tests.lab import pod, wait_for
+from tests.lab import LabError, Peering, pod, wait_for
 from tests.lab.manifests import resource
 
 WEB = "echo served >/tmp/index.html; httpd -p 8080 -h /tmp"
@@ -58,9 +59,43 @@ def test_the_consumers_node_reaches_the_workstation(lab):
 
 
 def test_no_host_has_a_route_out(lab):
-    for host in ("workstation", "consumer-1", "consumer-node", "provider-1", "provider-node"):
+    for host in lab.sandbox.shell("ls /run/netns").split():
         for family in ("-4", "-6"):
             assert lab.run("ip", family, "route", "show", "default", host=host).stdout == ""
+
+
+def test_a_peering_removes_what_it_made_and_never_a_real_node(lab, consumer, provider):
+    real = consumer.get("node", consumer.node.name)["metadata"]["uid"]
+    with pytest.raises(LabError, match="vk exited"), Peering(lab, name=consumer.node.name):
+        pass
+    assert consumer.get("node", consumer.node.name)["metadata"]["uid"] == real
+
+    with Peering(lab) as peering:
+        grants = {"labels": f"vk/peering={peering.name}"}
+        assert consumer.list("clusterrolebinding", **grants)
+    assert not consumer.find("node", peering.name)
+    assert not consumer.list("clusterrolebinding", **grants)
+    left = provider.find("namespace", peering.remote_namespace)
+    assert not left or left["status"]["phase"] == "Terminating"
+
+
+def test_tests_run_on_any_two_clusters_and_skip_what_needs_the_lab(lab, tmp_path):
+    variables = {"CI": "", "VK_LAB": ""}
+    for cluster in (lab.consumer, lab.provider):
+        file = tmp_path / cluster.name
+        file.write_text(cluster.kubectl("config", "view", "--minify", "--flatten"))
+        variables[f"{cluster.name.upper()}_KUBECONFIG"] = str(file)
+    chosen = (test_logs_and_exec_work_on_the_consumers_real_node, test_no_host_has_a_route_out)
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+    portable, needs_lab = (f"{__file__}::{test.__name__}" for test in chosen)
+
+    output = lab.run(*command, portable, needs_lab, env=variables, timeout=300).stdout
+    assert "1 passed, 1 skipped" in output
+    assert "1 TESTS DID NOT RUN" in output
+
+    in_ci = lab.run(*command, needs_lab, env=variables | {"CI": "true"}, check=False)
+    assert in_ci.returncode == 1
+    assert "CI allows no skips" in in_ci.stdout
 
 
 @pytest.mark.soak

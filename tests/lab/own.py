@@ -37,6 +37,9 @@ class OwnClusters(Workstation):
     def __getattr__(self, name):
         skip(name)
 
+    def inside(self, host=None):
+        return skip(f"the host {host}") if host else super().inside()
+
     def start(self):
         self.folder = Path(tempfile.mkdtemp(prefix="vk-tests-"))
         (self.folder / "logs").mkdir()

@@ -9,6 +9,7 @@ from tests.lab.cluster import Cluster
 from tests.lab.manifests import condition, unique
 from tests.lab.options import LabError
 from tests.lab.waiting import PATIENCE, wait_for
+from vk import names
 
 
 class Peering:
@@ -21,6 +22,7 @@ class Peering:
         self.namespace = namespace or unique("test")
         self.remote_namespace = f"{self.namespace}-{self.name}"
         self._owns_namespace = namespace is None
+        self._owns_name = False
         self.state_dir = lab.folder / "state" / unique(self.name)
         self.log_file = lab.folder / "logs" / f"vk-{self.state_dir.name}.log"
         self.port, self.metrics_port = lab.free_port(), lab.free_port()
@@ -46,6 +48,7 @@ class Peering:
 
     def start(self, wait=True):
         if self.process is None:
+            self._owns_name = not self.consumer.find("node", self.name)
             self.consumer.create_namespace(self.namespace)
         with self.log_file.open("ab") as log:
             self.process = self.lab.popen(
@@ -114,13 +117,32 @@ class Peering:
     def close(self):
         if self.process:
             self.kill()
-        with suppress(AssertionError, OSError):  # The test may have left a cluster down.
-            self.consumer.delete("node", self.name)
-            self.consumer.delete("runtimeclass", self.name)
+        # The test may have left a cluster down.
+        with suppress(AssertionError, OSError):
             if self._owns_namespace:
                 self.consumer.delete("namespace", self.namespace)
-            for pod in self.consumer.list("pod", fields=f"spec.nodeName={self.name}"):
-                meta = pod["metadata"]
-                self.consumer.delete("pod", meta["name"], meta["namespace"], grace=0)
+        if not self._owns_name:  # A real node's, or another Peering's to remove.
+            return
         with suppress(AssertionError, OSError):
-            self.provider.delete("namespace", self.remote_namespace)
+            self._remove_node()
+            self._remove_marked(self.consumer)
+        with suppress(AssertionError, OSError):
+            self._remove_marked(self.provider)
+
+    def _remove_node(self):
+        self.consumer.delete("node", self.name)
+        self.consumer.delete("runtimeclass", self.name)
+        for pod in self.consumer.list("pod", fields=f"spec.nodeName={self.name}"):
+            self.consumer.delete(
+                "pod", pod["metadata"]["name"], pod["metadata"]["namespace"], grace=0
+            )
+
+    def _remove_marked(self, cluster):
+        made = f"{names.PEERING_LABEL}={self.name}"
+        kinds = ("clusterrolebinding", "clusterrole", "rolebinding", "role")
+        # Of namespaces, only those that vk itself created.
+        selectors = dict.fromkeys(kinds, made) | {"namespace": f"{made},{names.CREATED_LABEL}"}
+        for kind, labels in selectors.items():
+            for thing in cluster.list(kind, labels=labels):
+                meta = thing["metadata"]
+                cluster.delete(kind, meta["name"], meta.get("namespace"))
