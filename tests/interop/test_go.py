@@ -1,7 +1,10 @@
 """Our client against the Go library's server, and our server against its client."""
 
 import asyncio
+import json
 import os
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +15,7 @@ import uvloop
 
 from tests.interop.pairings import go_client, go_server, small_socket
 from tests.interop.peer import NoGo, build
+from tests.lab.options import ROOT
 from tests.tunnel import promises
 from tests.tunnel.support import DEFAULTS, assert_works, receive, send, until
 
@@ -138,6 +142,14 @@ async def test_streams_that_gos_server_abandons_are_released(peer):
             await send(far, b"never read")
             near.close()
         await until(lambda: ends.client.connections == 0)
+
+
+def test_the_benchmark_measures_both_clients(tmp_path):
+    figures = tmp_path / "figures.json"
+    options = ["--only=tunnel", "--rounds=1", "--scale=0.01", f"--json={figures}"]
+    subprocess.run([sys.executable, "-m", "tests.bench", *options], cwd=ROOT, check=True)
+    rows = json.loads(figures.read_text())["rows"]
+    assert rows and all(row["ratios"][0] > 0 for row in rows)
 
 
 def test_idle_sessions_outlive_the_deadline_that_drops_a_client_without_pings(idling):
