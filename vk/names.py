@@ -24,7 +24,7 @@ PROVIDER_ANNOTATION = "vk/provider"
 REPORT_ANNOTATION = "vk/report"
 
 # The hook for Liqo's nodes: its Helm release and namespace, and the mark on all that it creates.
-HOOK = "vk-liqo"
+HOOK = "liqo-hook"  # Not vk-liqo, which a peering named liqo would use.
 HOOK_LABELS = {"vk/hook": "liqo"}
 HOOK_SELECTOR = "vk/hook=liqo"
 LIQO_SELECTOR = "liqo.io/type=virtual-node"

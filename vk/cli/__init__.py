@@ -8,9 +8,12 @@ import sys
 import click
 
 from vk import __version__
+from vk.cli.doctor import doctor
 from vk.cli.enrol import enrol
+from vk.cli.liqo import liqo
 from vk.cli.peer import peer
 from vk.cli.run import run
+from vk.cli.status import status
 from vk.cli.unpeer import unpeer
 from vk.errors import VkError
 
@@ -29,7 +32,7 @@ def vk() -> None:
     """
 
 
-for command in (peer, unpeer, run, enrol):
+for command in (peer, unpeer, status, doctor, liqo, run, enrol):
     vk.add_command(command)
 
 

@@ -65,7 +65,7 @@ async def _serve(settings: Settings, api: Api, ready: asyncio.Event) -> None:
     fleet = Fleet(shared, settings.selectors)
 
     def facts() -> Json:
-        return {"version": __version__, "selectors": list(settings.selectors), **fleet.report()}
+        return {"version": __version__, "distro": shared.distro, **fleet.report()}
 
     # Several hooks may run at once, as in an upgrade, so each has a Lease of its own.
     holder = f"{socket.gethostname()}_{os.getpid()}"

@@ -1,0 +1,205 @@
+"""vk liqo"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vk import names
+from vk.cli import options
+from vk.cli.output import plain
+from vk.errors import VkError
+
+
+def _selector(text: str, flag: str) -> str:
+    if not text.strip():
+        raise VkError(
+            f"an empty {flag} would match every node. Write it like type=virtual-kubelet."
+        )
+    return text.strip()
+
+
+hook_options = options.together(
+    click.option(
+        "-l",
+        "--selector",
+        "selectors",
+        metavar="LABELS",
+        multiple=True,
+        callback=options.each(_selector),
+        help="Serve the virtual nodes that match, but never a real agent's or vk's own. "
+        f"Repeatable. Default: {names.LIQO_SELECTOR}.",
+    ),
+    options.supervisors,
+    click.option(
+        "--certificate-lifetime",
+        metavar="SECONDS",
+        type=click.IntRange(options.MIN_LIFETIME, options.MAX_LIFETIME),
+        help="How long each node's certificate lasts. Default: one day.",
+    ),
+)
+
+
+@click.group(short_help="Make logs and exec work on Liqo's nodes.")
+def liqo() -> None:
+    """Mend `proxy error ... code 502` from logs and exec on Liqo's nodes, on k3s and RKE2.
+
+    A hook holds the tunnels that these distributions need and Liqo does not open. It changes
+    nothing in Liqo, and may come before or after `liqoctl peer`.
+
+    \b
+    Example:
+      vk liqo install --image registry.example/vk:0.1.0
+    """
+
+
+@liqo.command(short_help="Install or upgrade the hook.")
+@options.consumer
+@click.option("--image", metavar="REF", help="vk's image. Default: the installed hook's.")
+@hook_options
+@click.option(
+    "--values",
+    "values_file",
+    metavar="FILE",
+    type=click.Path(path_type=Path, exists=True, dir_okay=False),
+    help="More values for the chart, such as imagePullSecrets. Flags override them.",
+)
+@click.option("--dry-run", is_flag=True, help="Print what would be applied, and change nothing.")
+def install(
+    kubeconfig: str | None,
+    context: str | None,
+    image: str | None,
+    selectors: tuple[str, ...],
+    distro: str | None,
+    supervisors: tuple[str, ...],
+    supervisor_tls_name: str | None,
+    certificate_lifetime: int | None,
+    values_file: Path | None,
+    dry_run: bool,
+) -> None:
+    """Install the hook in the consumer as the Helm release liqo-hook, and check each node.
+
+    The hook may obtain any node's certificate: read docs/security.md first.
+
+    \b
+    Examples:
+      vk liqo install --image registry.example/vk:0.1.0
+      vk liqo install --selector type=virtual-kubelet
+    """
+    import asyncio
+
+    from vk.kube import kubeconfig as kubeconfigs
+    from vk.kube.api import Api
+    from vk.liqo.hook import NOTHING_TO_DO
+    from vk.peering import hook
+
+    flags: dict[str, Any] = {
+        "image": image,
+        "selectors": list(selectors),
+        "distro": distro,
+        "supervisors": list(supervisors),
+        "supervisorTlsName": supervisor_tls_name,
+        "certificateLifetime": certificate_lifetime,
+    }
+    values = _read_values(values_file) | {key: value for key, value in flags.items() if value}
+
+    async def work() -> None:
+        async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
+            if await hook.is_needed(api, values.get("distro")):
+                await hook.install(api, values, _say, dry_run=dry_run)
+            else:
+                _say(NOTHING_TO_DO)
+
+    asyncio.run(work())
+
+
+@liqo.command(short_help="Remove the hook.")
+@options.consumer
+def uninstall(kubeconfig: str | None, context: str | None) -> None:
+    """Remove the hook and all that it made. Liqo's pods run on, and the 502 comes back."""
+    import asyncio
+
+    from vk.kube import kubeconfig as kubeconfigs
+    from vk.kube.api import Api
+    from vk.peering import hook
+
+    async def work() -> None:
+        async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
+            await hook.uninstall(api, _say)
+
+    asyncio.run(work())
+
+
+@liqo.command(short_help="Run the hook in the foreground.")
+@options.consumer
+@hook_options
+@options.monitoring
+def run(
+    kubeconfig: str | None,
+    context: str | None,
+    selectors: tuple[str, ...],
+    distro: str | None,
+    supervisors: tuple[str, ...],
+    supervisor_tls_name: str | None,
+    certificate_lifetime: int | None,
+    metrics_port: int,
+    log_format: str,
+    log_level: str,
+) -> None:
+    """Run the hook until stopped. This machine must reach the servers and the consumer's pods.
+
+    \b
+    Example, on a server:
+      vk liqo run --kubeconfig /etc/rancher/k3s/k3s.yaml
+    """
+    import uvloop
+
+    from vk import logs, serving
+    from vk.kube import kubeconfig as kubeconfigs
+    from vk.kube.api import Api
+    from vk.liqo import hook
+    from vk.peering.hook import check_rights, is_needed, selected
+
+    logs.configure(log_format, log_level)
+    access = kubeconfigs.load("consumer", kubeconfig, context)
+    settings = hook.Settings(
+        selectors or [names.LIQO_SELECTOR],
+        distro,
+        supervisors,
+        supervisor_tls_name,
+        certificate_lifetime or names.HOOK_LIFETIME,
+    )
+
+    async def work() -> None:
+        async with Api(access) as api:
+            if access.context is not None:  # A person wants to hear at once. A pod waits.
+                if not await is_needed(api, distro):
+                    _say(hook.NOTHING_TO_DO)
+                    return
+                await check_rights(api, access.namespace)
+                await selected(api, settings.selectors)
+            monitor = serving.listen(None, metrics_port, "--metrics-port") if metrics_port else None
+            await hook.run(settings, api, monitor)
+
+    uvloop.run(work())
+
+
+def _say(line: str) -> None:
+    click.echo(plain(line))
+
+
+def _read_values(file: Path | None) -> dict[str, Any]:
+    import json
+
+    import yaml
+
+    from vk.kube.credentials import read_text
+
+    try:
+        values = yaml.safe_load(read_text(file)) if file else None
+        json.dumps(values)
+    except (OSError, UnicodeError, TypeError, ValueError, yaml.YAMLError):
+        values = False
+    if not isinstance(values, dict | None):
+        raise VkError(f"{file} is not a YAML map of chart values. See docs/liqo.md for them.")
+    return values or {}
