@@ -1,7 +1,6 @@
 """vk liqo"""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -55,14 +54,16 @@ def liqo() -> None:
 
 @liqo.command(short_help="Install or upgrade the hook.")
 @options.consumer
-@click.option("--image", metavar="REF", help="vk's image. Default: the installed hook's.")
+@click.option("--image", metavar="REF", help="vk's image. Default: as before, or vk:VERSION.")
 @hook_options
 @click.option(
     "--values",
-    "values_file",
+    "-f",
+    "files",
     metavar="FILE",
-    type=click.Path(path_type=Path, exists=True, dir_okay=False),
-    help="More values for the chart, such as imagePullSecrets. Flags override them.",
+    multiple=True,
+    type=click.Path(path_type=Path, readable=False),
+    help="More values for the chart, such as pull secrets or replicas. Repeatable.",
 )
 @click.option("--dry-run", is_flag=True, help="Print what would be applied, and change nothing.")
 def install(
@@ -74,7 +75,7 @@ def install(
     supervisors: tuple[str, ...],
     supervisor_tls_name: str | None,
     certificate_lifetime: int | None,
-    values_file: Path | None,
+    files: tuple[Path, ...],
     dry_run: bool,
 ) -> None:
     """Install the hook in the consumer as the Helm release liqo-hook, and check each node.
@@ -91,9 +92,9 @@ def install(
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.liqo.hook import NOTHING_TO_DO
-    from vk.peering import hook
+    from vk.peering import hook, values
 
-    flags: dict[str, Any] = {
+    flags = {
         "image": image,
         "selectors": list(selectors),
         "distro": distro,
@@ -101,12 +102,12 @@ def install(
         "supervisorTlsName": supervisor_tls_name,
         "certificateLifetime": certificate_lifetime,
     }
-    values = _read_values(values_file) | {key: value for key, value in flags.items() if value}
+    chosen = values.merged(values.read(files), values.given(flags))
 
     async def work() -> None:
         async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
-            if await hook.is_needed(api, values.get("distro")):
-                await hook.install(api, values, _say, dry_run=dry_run)
+            if await hook.is_needed(api, chosen.get("distro")):
+                await hook.install(api, chosen, _say, dry_run=dry_run)
             else:
                 _say(NOTHING_TO_DO)
 
@@ -116,7 +117,12 @@ def install(
 @liqo.command(short_help="Remove the hook.")
 @options.consumer
 def uninstall(kubeconfig: str | None, context: str | None) -> None:
-    """Remove the hook and all that it made. Liqo's pods run on, and the 502 comes back."""
+    """Remove the hook and all that it made. Liqo's pods run on, and the 502 comes back.
+
+    \b
+    Example:
+      vk liqo uninstall
+    """
     import asyncio
 
     from vk.kube import kubeconfig as kubeconfigs
@@ -186,20 +192,3 @@ def run(
 
 def _say(line: str) -> None:
     click.echo(plain(line))
-
-
-def _read_values(file: Path | None) -> dict[str, Any]:
-    import json
-
-    import yaml
-
-    from vk.kube.credentials import read_text
-
-    try:
-        values = yaml.safe_load(read_text(file)) if file else None
-        json.dumps(values)
-    except (OSError, UnicodeError, TypeError, ValueError, yaml.YAMLError):
-        values = False
-    if not isinstance(values, dict | None):
-        raise VkError(f"{file} is not a YAML map of chart values. See docs/liqo.md for them.")
-    return values or {}

@@ -10,9 +10,10 @@ from vk.kube.api import Api
 from vk.kube.dial import join_host
 from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, SECRETS, SERVICES, Json, timestamp
-from vk.names import PEERING_LABEL
+from vk.names import CONSUMER_LABEL, PEERING_LABEL
 from vk.peering import standalone
 from vk.peering.hops import BROKEN, OK, Verdict
+from vk.peering.layout import full_name, is_leaving
 from vk.peering.probe import TIMEOUT
 from vk.peering.survey import condition
 from vk.supervisors import discovery
@@ -20,6 +21,11 @@ from vk.supervisors import discovery
 LOG_LINES = 5
 LOG_BYTES = 16 << 10
 STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")  # The log says more.
+
+
+def selector_of(name: str) -> str:
+    """Leaves out what the consumer holds as somebody else's provider."""
+    return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL}"
 
 
 async def of_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:
@@ -43,7 +49,7 @@ async def of_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:
 
 async def _find_store(api: Api, name: str) -> Store:
     with contextlib.suppress(KubeError):  # Not everybody may list Secrets.
-        for secret in await api.items(SECRETS.at(), {"labelSelector": f"{PEERING_LABEL}={name}"}):
+        for secret in await api.items(SECRETS.at(), {"labelSelector": selector_of(name)}):
             if state.RECORD in (secret.get("data") or {}):
                 return SecretStore(api, secret["metadata"]["namespace"], secret["metadata"]["name"])
     return Folder(standalone.default_folder(name, api.access))
@@ -56,7 +62,7 @@ async def of_pods(api: Api, selector: str, virtual_node: str) -> Verdict | None:
         for pod in await api.items(PODS.at(), {"labelSelector": selector})
         if pod["status"].get("phase") != "Succeeded"
         and pod["spec"].get("nodeName") != virtual_node
-        and not pod["metadata"].get("deletionTimestamp")
+        and not is_leaving(pod)
     ]
     if not pods:
         return None
@@ -110,7 +116,7 @@ async def of_pod(api: Api, pod: Json) -> Verdict:
 
 
 def _name(pod: Json) -> str:
-    return "the pod {namespace}/{name}".format_map(pod["metadata"])
+    return f"the pod {full_name(pod)}"
 
 
 def _kubectl(verb: str, pod: Json) -> str:

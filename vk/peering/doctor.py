@@ -10,6 +10,7 @@ from vk.liqo.nodes import ips_of
 from vk.names import HOOK_SELECTOR, PEERING_LABEL
 from vk.peering import absence, hops, probe
 from vk.peering import survey as surveys
+from vk.peering.layout import full_name
 from vk.peering.probe import Answer, Outcome, Request
 from vk.peering.survey import Subject, Survey
 
@@ -56,7 +57,7 @@ async def _gather(
     keys = process = None
     if own and not subject.live:
         keys = await absence.of_keys(api, name, state_dir)
-        process = await absence.of_pods(api, f"{PEERING_LABEL}={name}", name)
+        process = await absence.of_pods(api, absence.selector_of(name), name)
     elif not own and not any(hook.live for hook in survey.hooks):
         process = await absence.of_pods(api, HOOK_SELECTOR, name)
     squatters = await _squatters(api, subject) if own else []
@@ -92,7 +93,7 @@ async def _squatters(api: Api, subject: Subject) -> list[str]:
         "labelSelector": f"{PEERING_LABEL}!={subject.name}",
     }
     return [
-        "{namespace}/{name}".format_map(pod["metadata"])
+        full_name(pod)
         for pod in await api.items(PODS.at(), query)
         if not pod["spec"].get("hostNetwork")
     ]

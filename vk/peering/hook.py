@@ -1,18 +1,17 @@
 """Installing and removing the hook for Liqo's nodes. Everything raises VkError."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 
+from vk import __version__
 from vk.errors import VkError
 from vk.identity import authorities
 from vk.kube import cluster
 from vk.kube.api import Api
-from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError
 from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, Json, Resource
 from vk.liqo.nodes import kubelet_of
 from vk.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
-from vk.peering import checks, doctor, rollout, survey
+from vk.peering import checks, doctor, rollout, survey, waiting
 from vk.peering.grants import rule
 from vk.peering.helm import Helm
 from vk.peering.namespaces import ENFORCE
@@ -83,12 +82,7 @@ async def install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
                 f"{other.namespace}. Change it with helm, or run `vk liqo uninstall` first."
             )
     image = given.get("image") or (await release.values() or {}).get("image")
-    if not image:
-        raise VkError(
-            "no image of vk is published. Build and push one as the README shows, "
-            "then name it with --image."
-        )
-    values = {**given, "image": image}
+    values = {**given, "image": image or f"vk:{__version__}"}
     manifests = await helm.template(CHART, HOOK, HOOK, values)  # Which also checks the values.
     selectors = values.get("selectors") or [LIQO_SELECTOR]
     await selected(api, selectors)
@@ -167,11 +161,8 @@ async def _remove_namespace(api: Api, say: Say) -> bool:
 
 
 async def _until_gone(api: Api, path: str, query: dict[str, str], what: str) -> None:
-    deadline, backoff = asyncio.get_running_loop().time() + REMOVAL_TIMEOUT, Backoff(0.1, 1.0)
-    while await api.items(path, query):
-        if asyncio.get_running_loop().time() > deadline:
-            raise VkError(
-                f"{what} is still there after {REMOVAL_TIMEOUT:g} s. `kubectl describe` says "
-                "why. Run this again once it is gone."
-            )
-        await backoff.wait()
+    if await waiting.until_none(lambda: api.items(path, query), REMOVAL_TIMEOUT):
+        raise VkError(
+            f"{what} is still there after {REMOVAL_TIMEOUT:g} s. `kubectl describe` says why. "
+            "Run this again once it is gone."
+        )

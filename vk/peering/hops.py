@@ -16,6 +16,11 @@ WHY_502 = (
     "so logs and exec fail with `proxy error ... code 502: 502 Bad Gateway`"
 )
 NO_POD = "Start a pod on the node, and run this again."
+STARTS = {  # By where the chart runs vk.
+    None: "Start `vk run {0}`, or read its log.",
+    "consumer": "It has no pod. See `kubectl describe deployments -A -l vk/peering={0}`.",
+    "provider": "Read its pods' log in the provider: `kubectl get pods -A -l vk/peering={0}`.",
+}
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,7 @@ def process(seen: Evidence) -> Verdict:
     return seen.process or Verdict(
         BROKEN,
         f"{seen.survey.absence(subject)}; {when or 'it has never been heard'}",
-        f"Start `vk run {subject.name}`, or read its log. After `vk peer --run-on provider`, "
-        f"find it there with `kubectl get pods -A -l vk/peering={subject.name}`.",
+        STARTS.get(subject.run_on, STARTS[None]).format(subject.name),
     )
 
 

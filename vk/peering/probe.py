@@ -14,6 +14,7 @@ from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, PODS, Json
 from vk.liqo.nodes import ips_of
 from vk.names import PEERING_LABEL, REPORT_ANNOTATION
+from vk.peering.layout import annotations_of, full_name
 
 TIMEOUT = 12.0  # Outlasts the dials of vk and the hook, so that their own cause comes back.
 PATIENCE = 10.0  # A server learns of a new Node's address a moment after we do.
@@ -73,7 +74,7 @@ def logs_request(pods: Sequence[Json]) -> Request | None:
         return None
     pod = max(pods, key=lambda pod: pod["status"].get("phase") == "Running")
     params = {"container": pod["spec"]["containers"][0]["name"], "limitBytes": "1"}
-    return Request(PODS.of(pod, "log"), params, "{namespace}/{name}".format_map(pod["metadata"]))
+    return Request(PODS.of(pod, "log"), params, full_name(pod))
 
 
 async def pods_on(consumer: Api, node: str) -> list[Json]:
@@ -139,7 +140,7 @@ async def reach_node(consumer: Api, name: str, *, may_create: bool) -> None:
 async def _idle_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
     """vk refuses to run it, and says so when asked for its logs."""
     name = node["metadata"]["name"]
-    report = json.loads((node["metadata"].get("annotations") or {}).get(REPORT_ANNOTATION, "{}"))
+    report = json.loads(annotations_of(node).get(REPORT_ANNOTATION, "{}"))
     free = [each for each in PROBE_NAMESPACES if each not in report.get("namespaces", ())]
     if not free:
         raise VkError(NOTHING_TO_ASK.format(name))

@@ -14,6 +14,7 @@ from vk.liqo.nodes import is_vks
 from vk.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL, REPORT_ANNOTATION
 from vk.node import lease as leases
 from vk.peering import checks
+from vk.peering.layout import RUN_ON_ANNOTATION, annotations_of, labels_of
 from vk.peering.probe import pods_on
 from vk.supervisors import discovery
 from vk.supervisors.tunnels import TunnelState, supervisor_url
@@ -43,6 +44,7 @@ class Subject:
     live: bool  # Whether that process renews it. If not, the report is only its last word.
     report: Json
     refusal: str | None = None  # Why the hook leaves it alone.
+    run_on: str | None = None  # The cluster that the chart runs vk in.
 
     def condition(self, kind: str = "Ready") -> Json:
         return condition(self.node, kind)
@@ -91,9 +93,8 @@ def condition(obj: Json | None, kind: str) -> Json:
 
 
 def report_on(obj: Json | None) -> Json:
-    annotations = (obj or {}).get("metadata", {}).get("annotations") or {}
-    with contextlib.suppress(ValueError):
-        if isinstance(report := json.loads(annotations.get(REPORT_ANNOTATION, "")), dict):
+    with contextlib.suppress(KeyError, ValueError):
+        if isinstance(report := json.loads(annotations_of(obj)[REPORT_ANNOTATION]), dict):
             return report
     return {}
 
@@ -132,13 +133,12 @@ async def take(api: Api, name: str | None = None) -> Survey:
     nodes = {node["metadata"]["name"]: node for node in await api.items(NODES.at())}
     # A peering has its RuntimeClass even if vk has never run.
     classes = await api.items(RUNTIME_CLASSES.at(), {"labelSelector": PEERING_LABEL})
-    ours = {each["metadata"]["name"] for each in classes} - nodes.keys()
+    run_on = {c["metadata"]["name"]: annotations_of(c).get(RUN_ON_ANNOTATION) for c in classes}
+    ours = run_on.keys() - nodes.keys()
     ours |= {each for each, node in nodes.items() if is_vks(node)}
     found = [] if name in ours else await hooks(api)
     key, _, value = LIQO_SELECTOR.partition("=")
-    theirs = {
-        n for n, node in nodes.items() if node["metadata"].get("labels", {}).get(key) == value
-    }
+    theirs = {n for n, node in nodes.items() if labels_of(node).get(key) == value}
     for hook in found:
         theirs |= hook.report.get("nodes", {}).keys() & nodes.keys()
         theirs |= hook.report.get("refused", {}).keys() & nodes.keys() & {name}
@@ -148,7 +148,7 @@ async def take(api: Api, name: str | None = None) -> Survey:
         raise VkError(f"the consumer has no peering or Liqo node {name!r}. {others}")
     subjects = await asyncio.gather(
         *(
-            _own(api, each, nodes.get(each), distro)
+            _own(api, each, nodes.get(each), distro, run_on.get(each))
             if each in ours
             else _hooked(api, each, nodes[each], distro, found)
             for each in ([name] if name else known)
@@ -157,13 +157,14 @@ async def take(api: Api, name: str | None = None) -> Survey:
     return Survey(discovery.servers_in(servers or {}), list(nodes.values()), found, subjects)
 
 
-async def _own(api: Api, name: str, node: Json | None, distro: str) -> Subject:
+async def _own(api: Api, name: str, node: Json | None, distro: str, run_on: str | None) -> Subject:
     lease = await api.find(LEASES.at(leases.NAMESPACE, name))
     given_up = condition(node, "Ready").get("status") == "Unknown"  # By the consumer itself.
     live = node is not None and not given_up and await beats(api, lease)
     report = report_on(node)
     pods = await pods_on(api, name)
-    return Subject(name, "vk", node, pods, report.get("distro", distro), lease, live, report)
+    distro = report.get("distro", distro)
+    return Subject(name, "vk", node, pods, distro, lease, live, report, run_on=run_on)
 
 
 async def _hooked(api: Api, name: str, node: Json, distro: str, found: list[Hook]) -> Subject:
