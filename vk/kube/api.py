@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,10 +14,11 @@ from prometheus_client import Counter
 from yarl import URL
 
 from vk import __version__
+from vk.errors import VkError
 from vk.kube import dial
 from vk.kube.backoff import jitter
 from vk.kube.credentials import Access
-from vk.kube.errors import ApiError, KubeError, Unreachable
+from vk.kube.errors import ApiError, KubeError, Unreachable, explain
 from vk.kube.resources import Json
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,10 @@ TIMEOUT = 30.0  # Admission webhooks alone may take this long.
 PAGE_SIZE = 250  # Decoding one page must not stall the streams for long.
 PAGE_TIMEOUT = 70.0  # The server gives up on a list after 60 s.
 PROBE_TIMEOUT = 3.0
-PROBE_HEAD_START = 0.3  # Keeps the current server when it is as good as the others.
+CONNECT_TIMEOUT = 10.0  # With the TLS handshake, which a busy server is slow to finish.
+SLOW = 3.0  # A request that takes longer starts the search for a better server.
+HEAD_START = 1.0  # Keeps the current server when it is as good as the others.
+WATCH_RESETS = 30.0  # The least time between two, since each adds to a slow server's load.
 THROTTLED_TRIES = 4
 MAX_RETRY_AFTER = 5.0
 
@@ -41,13 +46,13 @@ ERRORS = Counter(
     ["cluster", "code"],
 )
 
-_NOT_SENT = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ConnectionTimeoutError,
+_PROXY = (
     aiohttp_socks.ProxyError,
     aiohttp_socks.ProxyConnectionError,
     aiohttp_socks.ProxyTimeoutError,
+    asyncio.IncompleteReadError,
 )
+_NOT_SENT = (*_PROXY, aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _NO_ANSWER = (*_NOT_SENT, aiohttp.ClientError, OSError)
 
 Params = Mapping[str, str]
@@ -63,6 +68,9 @@ class Api:
         self.alternates: Sequence[str] = ()  # Other servers of the same cluster.
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
         self._recovery: asyncio.Task[None] | None = None
+        self._responses: set[aiohttp.ClientResponse] = set()
+        self._watches: set[aiohttp.ClientResponse] = set()
+        self._next_reset = 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -147,26 +155,34 @@ class Api:
             try:
                 return await self._read(method, path, params, data, sent, timeout)
             except _Throttled as error:
+                if await self._moved_from(server):
+                    continue
+                if error.retry_after >= timeout:
+                    raise
                 await asyncio.sleep(error.retry_after + jitter(error.retry_after))
             except Unreachable as error:
-                if error.sent or not self.alternates or not self._recovery:
-                    raise
-                await asyncio.wait([self._recovery])
-                if self.server == server:
+                if error.sent or not await self._moved_from(server):
                     raise
         return await self._read(method, path, params, data, sent, timeout)
 
     async def watch(self, path: str, params: Params, timeout: float) -> AsyncGenerator[Json, None]:
-        """A watch's events, until the server ends it. Close it with `contextlib.aclosing`."""
+        """Events, until the watch must be resumed. Close it with `contextlib.aclosing`."""
         query = {**params, "watch": "true"}
         async with self._open("GET", path, query, None, {}, timeout) as response:
+            self._watches.add(response)
             partial: list[bytes] = []
-            async for chunk in response.content.iter_any():
-                *lines, rest = chunk.split(b"\n")
-                for line in lines:
-                    yield self._decode(b"".join([*partial, line]))
-                    partial.clear()
-                partial.append(rest)
+            try:
+                async for chunk in response.content.iter_any():
+                    *lines, rest = chunk.split(b"\n")
+                    for line in lines:
+                        yield self._decode(b"".join([*partial, line]))
+                        partial.clear()
+                    partial.append(rest)
+            except aiohttp.ClientError:
+                if response in self._watches:
+                    raise
+            finally:
+                self._watches.discard(response)
 
     def _decode(self, data: bytes) -> Json:
         with contextlib.suppress(ValueError):
@@ -192,17 +208,31 @@ class Api:
         timeout: float,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         server = self.server
+        slow = asyncio.get_running_loop().call_later(SLOW, self._suspect, server)
         try:
             request = await self._send(server, method, path, params, data, headers, timeout)
             async with request as response:
-                if response.status >= 300:
-                    raise self._refusal(response, await response.read())
-                yield response
+                slow.cancel()
+                self._responses.add(response)
+                try:
+                    if response.status >= 300:
+                        raise self._refusal(server, response, await response.read())
+                    yield response
+                finally:
+                    self._responses.discard(response)
         except _NO_ANSWER as error:
             ERRORS.labels(self.role, "unreachable").inc()
             self._suspect(server)
             sent = not isinstance(error, _NOT_SENT)
+            if isinstance(error, TimeoutError) and time.monotonic() > self._next_reset:
+                # Behind a proxy or a balancer, TCP keepalive does not notice a dead watch.
+                self._next_reset = time.monotonic() + WATCH_RESETS
+                self._end_watches()
+            if isinstance(error, _PROXY):
+                error = OSError(f"the proxy failed: {explain(error)}")
             raise Unreachable(self.role, server, error, sent=sent) from None
+        finally:
+            slow.cancel()
 
     async def _send(
         self,
@@ -223,17 +253,18 @@ class Api:
             headers=[*credentials, *headers.items()],
             ssl=context,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=dial.CONNECT_TIMEOUT),
+            timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
         )
 
-    def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+    def _refusal(self, server: str, response: aiohttp.ClientResponse, body: bytes) -> ApiError:
         status = response.status
         if status not in (404, 409):
             ERRORS.labels(self.role, str(status)).inc()
         if status == 401:
             self.access.credentials.rejected()
-        if status in (502, 503, 504) and self.alternates:
-            self._suspect(self.server)  # A k3s supervisor answers so while its apiserver is down.
+        # As from an API server that is stopping, or a k3s supervisor whose API server is down.
+        if status in (429, 502, 503, 504):
+            self._suspect(server)
         wait = response.headers.get("Retry-After", "")
         if status == 429 and wait.isdecimal() and int(wait) <= MAX_RETRY_AFTER:
             return _Throttled(self.role, body, int(wait))
@@ -256,39 +287,50 @@ class Api:
         return self._sessions[proxy]
 
     def _suspect(self, server: str) -> None:
-        if server == self.server and (self._recovery is None or self._recovery.done()):
+        idle = self._recovery is None or self._recovery.done()
+        if idle and server == self.server and self._others():
             self._recovery = asyncio.create_task(self._recover())
 
+    def _others(self) -> set[str]:
+        return {self.access.server, *self.alternates} - {self.server}
+
+    async def _moved_from(self, server: str) -> bool:
+        if self._recovery:
+            await asyncio.wait([self._recovery])
+        return self.server != server
+
     async def _recover(self) -> None:
-        """Move to a server that is ready. Watches on one that is not would hang, so end them."""
-        servers = dict.fromkeys([self.server, self.access.server, *self.alternates])
-        ready = None
+        """Move to a server that is ready. Requests to one that is not would hang, so end them."""
         async with asyncio.TaskGroup() as group:
-            probes = [group.create_task(self._probe(server)) for server in servers]
+            probes = [group.create_task(self._probe(self.server))]
+            await asyncio.wait(probes, timeout=HEAD_START)
+            probes += [group.create_task(self._probe(server)) for server in self._others()]
             for probe in asyncio.as_completed(probes):
                 if ready := await probe:
                     break
             for task in probes:
                 task.cancel()
-        if ready == self.server:
-            return
-        if ready:
+        if ready and ready != self.server:
             log.info("the %s at %s is away; using %s", self.role, self.server, ready)
             self.server = ready
-        await self._drop_connections()
+            await self._drop_connections()
 
     async def _probe(self, server: str) -> str | None:
-        if server != self.server:
-            await asyncio.sleep(PROBE_HEAD_START)
-        with contextlib.suppress(*_NO_ANSWER, KubeError):
-            request = await self._send(server, "GET", "/readyz", None, None, {}, PROBE_TIMEOUT)
+        with contextlib.suppress(*_NO_ANSWER, VkError):
+            request = await self._send(server, "GET", "/readyz", None, None, {}, CONNECT_TIMEOUT)
             async with request as response:
-                # A lone server is kept on any answer: there is none better to move to.
-                if response.status == 200 or not self.alternates:
+                if response.status == 200:
                     return server
         return None
 
+    def _end_watches(self) -> None:
+        while self._watches:
+            self._watches.pop().close()
+
     async def _drop_connections(self) -> None:
+        self._end_watches()
+        for response in list(self._responses):
+            response.close()  # Closing its session would leave its reader waiting.
         sessions, self._sessions = self._sessions, {}
         for session in sessions.values():
             await session.close()

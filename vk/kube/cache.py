@@ -99,7 +99,6 @@ class Cache:
             except KubeError as error:
                 self._trouble.report(f"cannot follow {self._what}: {error}")
             else:
-                self._trouble.clear(f"following {self._what} again")
                 if time.monotonic() - started > SHORT_WATCH:
                     backoff.reset()
                     continue
@@ -132,6 +131,7 @@ class Cache:
                 if kind == "ERROR":
                     raise ApiError(self._api.role, obj.get("code", 500), json.dumps(obj).encode())
                 self._version = obj["metadata"]["resourceVersion"]
+                self._trouble.clear(f"following {self._what} again")
                 if kind == "DELETED":
                     self._remove(key_of(obj), self._slim(obj))
                 elif kind != "BOOKMARK":

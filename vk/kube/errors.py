@@ -8,6 +8,7 @@ import ssl
 from vk.errors import VkError
 
 MAX_TEXT = 1000  # Of a body that is no Status, such as a proxy's error page.
+_UNTRUSTED = "its certificate is not trusted"
 
 
 class KubeError(VkError):
@@ -20,6 +21,7 @@ class Unreachable(KubeError):
     def __init__(self, role: str, server: str, cause: BaseException, *, sent: bool = True) -> None:
         self.cause = explain(cause)
         self.sent = sent
+        self.untrusted = self.cause.startswith(_UNTRUSTED)
         super().__init__(f"cannot reach the {role} at {server}: {self.cause}")
 
 
@@ -44,7 +46,7 @@ def explain(error: BaseException) -> str:
     while (inner := error.__cause__) is not None and isinstance(inner, OSError):
         error = inner
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+        return f"{_UNTRUSTED} ({error.verify_message.rstrip('.')})"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason or error})"
     if isinstance(error, TimeoutError):

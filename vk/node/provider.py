@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 PROBE_INTERVAL = 5.0
 RETRY_INTERVAL = 2.0
-PROBE_TIMEOUT = 5.0
+PROBE_TIMEOUT = 10.0
 GRACE = 30.0  # Outlasts a restart of the provider's API server. NotReady starts evictions.
 
 REACHABLE = Gauge("vk_provider_reachable", "1 while the provider answers vk's requests.")
@@ -28,12 +28,12 @@ class ProviderHealth:
         self.version = ""
         self.error: KubeError | None = None
         self._api = api
-        self._answered_at = time.monotonic()
+        self._failing_since = 0.0
 
     @property
     def outage(self) -> tuple[str, str] | None:
         """A condition's reason and message, once the provider has been away for too long."""
-        if self.error is None or time.monotonic() - self._answered_at < GRACE:
+        if self.error is None or time.monotonic() - self._failing_since < GRACE:
             return None
         unreachable = isinstance(self.error, Unreachable)
         return "ProviderUnreachable" if unreachable else "ProviderRefused", str(self.error)
@@ -41,11 +41,13 @@ class ProviderHealth:
     async def run(self) -> None:
         trouble = Trouble(log)
         while True:
+            if self.error is None:
+                self._failing_since = time.monotonic()  # Should this probe fail.
             try:
                 if self.error or not self.version:
                     self.version = await cluster.version(self._api, PROBE_TIMEOUT)
                 self.cluster_id = await cluster.cluster_id(self._api, PROBE_TIMEOUT)
-                self.error, self._answered_at = None, time.monotonic()
+                self.error = None
                 trouble.clear("the provider answers again")
             except KubeError as error:
                 self.error = error
