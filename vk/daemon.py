@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from vk import __version__, serving
+from vk.errors import VkError
 from vk.identity import csr, state
 from vk.identity.renewal import Identity
 from vk.identity.state import Repairable, repair_hint
@@ -29,7 +30,7 @@ from vk.logs import Trouble
 from vk.names import PEERING_LABEL, Peering
 from vk.node import address, objects
 from vk.node.capacity import Capacity
-from vk.node.lease import REQUEST_TIMEOUT, Lease, replica_name
+from vk.node.lease import REQUEST_TIMEOUT, Lease, consumer_trouble, replica_name
 from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
 from vk.pods import PodOptions, Pods
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 
 STARTUP_SECONDS = 10.0  # Ready should mean that logs work, but must not hang on a tunnel.
 QUIET_SECONDS = 3.0
+ADDRESS_INTERVAL = 5.0
 APPROVER_WAIT = 900.0  # For somebody else's approval. Each new request leaves a CSR behind.
 
 
@@ -139,11 +141,10 @@ class _Daemon:
             for part in (self._health.run(), self._capacity.run(), self._pods.watch()):
                 start(part)
             await self._servers.synced.wait()
-            self._ip = address.choose(
-                self._distro, settings.node_ip, settings.service_ip, self._servers.urls
-            )
+            self._ip = self._choose_address()
             self._identity = self._new_identity()
             start(self._identity.run())
+            start(self._follow_address())
             start(self._serve())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(STARTUP_SECONDS):
@@ -171,6 +172,7 @@ class _Daemon:
 
     async def _reach_consumer(self) -> str:
         trouble, backoff = Trouble(log), Backoff()
+        repair = repair_hint(self._settings.name, self._store)
         while True:
             try:
                 return await cluster.version(self._consumer, REQUEST_TIMEOUT)
@@ -178,8 +180,32 @@ class _Daemon:
                 if isinstance(error, ApiError) and error.status == 401:
                     problem = "the consumer rejects the node's certificate"
                     raise Repairable(problem, self._settings.name, self._store) from None
-                trouble.report(f"{error}; waiting, and leaving running pods alone")
+                trouble.report(consumer_trouble(error, repair))
             await backoff.wait()
+            # A repair may have come, or the certificate may have run out meanwhile.
+            with contextlib.suppress(KubeError):
+                if stored := await state.load(self._store, self._settings.name):
+                    fresh, access = stored.access(), self._consumer.access
+                    access.ca, access.credentials = fresh.ca, fresh.credentials
+
+    def _choose_address(self) -> str | None:
+        settings = self._settings
+        return address.choose(
+            self._distro, settings.node_ip, settings.service_ip, self._servers.urls
+        )
+
+    async def _follow_address(self) -> None:
+        """A machine's own address can change under a running vk."""
+        while True:
+            await asyncio.sleep(ADDRESS_INTERVAL)
+            with contextlib.suppress(VkError):  # Between two networks.
+                if (ip := self._choose_address()) != self._ip:
+                    log.info("the node's address is now %s", ip)
+                    self._ip = ip
+                    self._identity.serving.move(self._hosts())
+
+    def _hosts(self) -> list[str]:
+        return [self._settings.name, *filter(None, [self._ip])]
 
     def _new_identity(self) -> Identity:
         name, approve = self._settings.name, self._settings.approve_serving
@@ -188,7 +214,7 @@ class _Daemon:
         )
         serving_request = dataclasses.replace(
             client,
-            hosts=[name, self._ip] if self._ip else [name],
+            hosts=self._hosts(),
             approve=approve,
             wait=csr.WAIT if approve else APPROVER_WAIT,
         )

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import ssl
-from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime, timedelta
+import time
+from collections.abc import Awaitable, Callable, Sequence
 
 from prometheus_client import Gauge
 
@@ -15,7 +16,7 @@ from vk.identity.certificate import Certificate, check_bundle
 from vk.identity.store import Store
 from vk.kube import tls
 from vk.kube.api import Api
-from vk.kube.backoff import jitter
+from vk.kube.backoff import Backoff, jitter
 from vk.kube.credentials import Secret
 from vk.kube.errors import Unreachable
 from vk.kube.resources import timestamp
@@ -24,8 +25,9 @@ from vk.logs import Trouble
 log = logging.getLogger(__name__)
 
 CHECK_INTERVAL = 20.0  # Leaves several tries within the last quarter of a 600 s certificate.
-# While a newer CA is trusted but does not sign yet, ask this often whether it has begun to.
-ROTATION_RETRY = timedelta(hours=1)
+# While a newer CA is trusted but does not sign yet, ask whether it has begun to: soon, since the
+# old one may be about to go, and then ever more rarely, since each try leaves a CSR behind.
+ROTATION_RETRY = (CHECK_INTERVAL, 3600.0)
 
 EXPIRY = Gauge(
     "vk_certificate_expiry_timestamp_seconds",
@@ -44,10 +46,17 @@ class Renewal:
         self._file = file
         self._bundle: bytes | None = None
         self._unsaved = False
+        self._moved = False
+        self._rotation = Backoff(*ROTATION_RETRY)
+        self._rotate_at = 0.0
+
+    def move(self, hosts: Sequence[str]) -> None:
+        """Have the next `renew` ask for a certificate for these names."""
+        self._request, self._moved = dataclasses.replace(self._request, hosts=hosts), True
 
     async def adopt(self) -> None:
         """Take the stored certificate, if another replica or an enrolment left a newer one."""
-        with contextlib.suppress(KeyError, ValueError):
+        with contextlib.suppress(VkError, KeyError, ValueError):
             stored = Certificate((await self._store.read(self._file))[self._file])
             newer = self.current is None or stored.issued > self.current.issued
             if newer and not stored.expired and stored.hosts == set(self._request.hosts):
@@ -56,8 +65,14 @@ class Renewal:
 
     async def renew(self, api: Api, bundle: bytes | None = None) -> None:
         """Ask for a new one if it is time. `bundle` is what must go on trusting it."""
-        if self.current is None or self.current.due or self._rotating(self.current, bundle):
-            fresh = await csr.obtain(api, self._request)
+        if bundle != self._bundle:
+            self._bundle, self._rotate_at = bundle, 0.0
+            self._rotation.reset()
+        if self.current is None or self.current.due or self._moved or self._rotating(self.current):
+            request = self._request
+            fresh = await csr.obtain(api, request)
+            self._moved = request is not self._request
+            self._rotate_at = time.monotonic() + self._rotation.next()
             log.info(
                 "got a %s certificate for %s, valid until %s",
                 self._request.kind,
@@ -66,7 +81,6 @@ class Renewal:
             )
             self._use(fresh)
             self._unsaved = True
-        self._bundle = bundle
         if self._unsaved and self.current:
             await self._store.write({self._file: self.current.pem})
             self._unsaved = False
@@ -77,11 +91,10 @@ class Renewal:
             EXPIRY.remove(self._request.node, self._request.kind)
         self.current = None
 
-    def _rotating(self, current: Certificate, bundle: bytes | None) -> bool:
-        if bundle is None or current.is_from_newest(bundle):
+    def _rotating(self, current: Certificate) -> bool:
+        if self._bundle is None or time.monotonic() < self._rotate_at:
             return False
-        changed = self._bundle not in (None, bundle)
-        return changed or datetime.now(UTC) - current.issued > ROTATION_RETRY
+        return not current.is_from_newest(self._bundle)
 
     def _use(self, certificate: Certificate) -> None:
         self.current = certificate
@@ -98,6 +111,7 @@ class Identity:
         self._api = api
         self._store = store
         self._client_ca = b""
+        self._stored_ca = api.access.ca
         self._context: tuple[object, ssl.SSLContext] | None = None
 
     def server_context(self) -> ssl.SSLContext:
@@ -123,24 +137,27 @@ class Identity:
             except Unreachable as error:
                 log.debug("cannot check the %s certificate: %s", kind, error)
             except VkError as error:
-                trouble.report(f"cannot renew the {kind} certificate: {error}")
+                trouble.report(f"cannot renew or store the {kind} certificate: {error}")
             starting = not self.can_serve.is_set() and kind == "serving"
             await asyncio.sleep(jitter(CHECK_INTERVAL / 10 if starting else CHECK_INTERVAL))
 
     async def _check_client(self) -> None:
         access = self._api.access
+        # A store that is away, full or damaged must not let the certificate run out.
+        await self.client.adopt()
+        with contextlib.suppress(VkError, KeyError, ValueError):
+            stored = check_bundle((await self._store.read(state.CA))[state.CA])
+            if stored != self._stored_ca:  # As from a repair after a missed rotation.
+                access.ca = self._stored_ca = stored
+        self._present()
         try:
-            # A Secret lives in a cluster, which may be away while the consumer is not.
-            with contextlib.suppress(Unreachable, KeyError, ValueError):
-                await self.client.adopt()
-                # A repair after a missed rotation arrives through the store.
-                access.ca = check_bundle((await self._store.read(state.CA))[state.CA])
-            self._present()
             if (ca := await authorities.server_ca(self._api)) != access.ca:
                 log.info("the consumer's CA bundle has changed")
                 access.ca = ca
-                await self._store.write({state.CA: ca})
             await self.client.renew(self._api, await authorities.client_ca(self._api))
+            if ca != self._stored_ca:
+                await self._store.write({state.CA: ca})
+                self._stored_ca = ca
         finally:
             self._present()
 
@@ -151,8 +168,7 @@ class Identity:
     async def _check_serving(self) -> None:
         self._client_ca = await authorities.client_ca(self._api)
         try:
-            with contextlib.suppress(Unreachable):
-                await self.serving.adopt()
+            await self.serving.adopt()
             self._announce()
             await self.serving.renew(self._api, self._api.access.ca)
         finally:

@@ -15,7 +15,7 @@ from prometheus_client import Gauge
 
 from vk.kube.api import JSON_PATCH, Api
 from vk.kube.backoff import jitter
-from vk.kube.errors import ApiError, KubeError
+from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import LEASES, Json, timestamp
 from vk.logs import Trouble
 from vk.names import PEERING_LABEL
@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 NAMESPACE = "kube-node-lease"
 RENEW_INTERVAL = 5.0
 RETRY_INTERVAL = 1.5  # Also how often a standby looks.
-REQUEST_TIMEOUT = 4.0
+REQUEST_TIMEOUT = 8.0  # Leaves a second try within HOLD.
+RELEASE_TIMEOUT = 3.0
 # A holder that cannot renew stops writing after HOLD; another takes over after DURATION,
 # which is well inside the 40 s after which the consumer calls a node NotReady.
 HOLD = 18.0
@@ -44,6 +45,15 @@ def replica_name(port: int) -> str:
         place += Path("/proc/sys/kernel/random/boot_id").read_text()
         place += os.readlink("/proc/self/ns/net")
     return f"{socket.gethostname()}_{hashlib.sha256(place.encode()).hexdigest()[:10]}"
+
+
+def consumer_trouble(error: KubeError, repair: str) -> str:
+    """What to tell the user when the consumer cannot be used."""
+    if isinstance(error, ApiError) and error.status == 401:
+        return f"the consumer rejects the node's certificate. {repair}"
+    if isinstance(error, Unreachable) and error.untrusted:
+        return f"{error}. Has its CA been replaced? {repair}"
+    return f"{error}; waiting, and leaving running pods alone"
 
 
 class Lease:
@@ -95,11 +105,8 @@ class Lease:
         try:
             taken = await self._take()
         except KubeError as error:
-            status = error.status if isinstance(error, ApiError) else None
-            if status == 401:
-                self._trouble.report(f"the consumer rejects the node's certificate. {self._repair}")
-            elif status not in (404, 409):
-                self._trouble.report(f"{error}; running pods are left alone")
+            if not (isinstance(error, ApiError) and error.status in (404, 409)):
+                self._trouble.report(consumer_trouble(error, self._repair))
             return None
         self._trouble.clear("the consumer answers again")
         return started + HOLD if taken else None
@@ -150,5 +157,5 @@ class Lease:
                 self._path,
                 [mine, {**mine, "op": "replace", "value": ""}],
                 JSON_PATCH,
-                timeout=REQUEST_TIMEOUT,
+                timeout=RELEASE_TIMEOUT,
             )
