@@ -1,6 +1,7 @@
 """One tunnel to one address, reconnected while it is wanted."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from vk.logs import Trouble
 
 log = logging.getLogger(__name__)
 
+LOOK_INTERVAL = 1.0  # Looking costs no request.
 STABLE = 5.0  # A session that ends sooner counts as a failure, so that retries slow down.
 
 ATTEMPTS = Counter("vk_tunnel_connects_total", "Attempts to open a tunnel.", ["node", "result"])
@@ -38,6 +40,7 @@ class Link:
         self.url = url
         self.address = url.removeprefix("https://")
         self.connected = False
+        self.opened = 0.0  # Tells its sessions apart.
         self.error: str | None = None
         self._caller = caller
         self._changed = changed
@@ -46,8 +49,8 @@ class Link:
     def tried(self) -> bool:
         return self.connected or self.error is not None
 
-    async def run(self, wanted: Callable[[], bool]) -> None:
-        """Returns once it is down and not `wanted`. A working tunnel is never cut for that."""
+    async def run(self, wanted: Callable[[], bool], *, spare: bool = False) -> None:
+        """Returns once it is down and not `wanted`. Only an idle `spare` is closed for that."""
         what = f"tunnel of {self._caller.node} to {self.address}"
         backoff, trouble = Backoff(), Trouble(log)
         while wanted():
@@ -59,12 +62,17 @@ class Link:
             else:
                 ATTEMPTS.labels(self._caller.node, "connected").inc()
                 log.info("%s is up", what)
-                trouble, opened = Trouble(log), time.monotonic()
+                trouble, self.opened = Trouble(log), time.monotonic()
                 self._set(None)
                 # Leaving closes it cleanly: a stale session would swallow the next one's dials.
                 async with session:
-                    self._set(await session.wait_closed())
-                if time.monotonic() - opened > STABLE:
+                    reason = await _end_of(session, wanted if spare else None)
+                    if reason is None:
+                        log.info("%s is no longer needed", what)
+                        self._set("closed")
+                        return
+                    self._set(reason)
+                if time.monotonic() - self.opened > STABLE:
                     backoff.reset()
             trouble.report(f"{what} is down: {self.error}")
             await backoff.wait()
@@ -83,6 +91,17 @@ class Link:
     def _set(self, error: str | None) -> None:
         self.connected, self.error = error is None, error
         self._changed()
+
+
+async def _end_of(session: tunnel.Session, wanted: Callable[[], bool] | None) -> str | None:
+    """Why the session ended, or None once it is idle and not `wanted`."""
+    if wanted is None:
+        return await session.wait_closed()
+    while True:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(session.wait_closed(), LOOK_INTERVAL)
+        if not wanted() and not session.connections:
+            return None
 
 
 def _cause(error: Exception) -> str:
