@@ -48,14 +48,15 @@ def build():
             if missing := [name for name in ("buildah", "debootstrap") if not host.which(name)]:
                 host.apt_install(*missing)
             _ensure_base()
+            tar.parent.mkdir(exist_ok=True)
             _build(tar)
+            # Under sudo the archive stays its user's. Only root can read buildah's store.
+            _run("chown", "-R", f"--reference={tools.cache()}", tar.parent, lock.name)
     return tar
 
 
 def _folder():
-    folder = tools.cache() / f"image-{hashlib.sha256(bytes(ROOT)).hexdigest()[:8]}"
-    folder.mkdir(exist_ok=True)
-    return folder
+    return tools.cache() / f"image-{hashlib.sha256(bytes(ROOT)).hexdigest()[:8]}"
 
 
 def _source_digest():

@@ -16,8 +16,8 @@ With --run-on provider, the provider's admins can read this node's key. It is as
 any real node's in the consumer:
   - It reads the Secrets and uses the ServiceAccounts of every pod that is bound to the node.
   - On k3s it leads to every pod's spec. On RKE2 it leads to cluster-admin.
-  - It can be renewed while the peering lasts, and cannot be revoked: it outlives
-    `vk unpeer` by up to its lifetime.
+  - It gets serving certificates for any address in the consumer.
+  - It cannot be revoked, so a copy of it outlives `vk unpeer`.
 Go on only if you would let those admins add a server of their own to the consumer."""
 
 

@@ -63,7 +63,6 @@ class Plan:
     provider: Side
     run_on: str
     ran_on: str | None
-    before: Mapping[str, str]  # The namespaces as they were mapped until now.
     to_consumer: Route
     to_provider: Route | None  # None when vk runs there.
     shared_values: Json
@@ -114,13 +113,14 @@ async def make(wish: Wish, admin: Api, remote: Api, say: Say) -> Plan:
     consumer, provider = Side(admin, name, consumer_id), Side(remote, name, consumer_id)
 
     say(f"Checking the name {name} and its namespaces")
-    ran_on = await _placement(consumer, await checks.name_is_free(admin, name, provider_id))
+    runtime_class = await checks.name_is_free(admin, name, provider_id)
+    old = await helm.release(admin, consumer.home, name).values() or {}
+    ran_on = await _placement(consumer, runtime_class) or old.get("runOn")
     run_on = wish.run_on or ran_on or "consumer"
     host = provider if run_on == "provider" else consumer
     await checks.rights(host.api, _RUN_RULES, host.home)
     await _check_namespaces(wish, consumer, provider, say)
     await enrol.check_store(SecretStore(host.api, host.home, host.keys_secret), name, consumer_id)
-    old = await helm.release(admin, consumer.home, name).values() or {}
     before = await standalone.offloaded(admin, name) | parse_offload(name, old.get("offload", ()))
     await checks.none_stranded(admin, name, before, wish.namespaces)
 
@@ -150,7 +150,6 @@ async def make(wish: Wish, admin: Api, remote: Api, say: Say) -> Plan:
         provider,
         run_on,
         ran_on,
-        before,
         to_consumer,
         to_provider,
         values,

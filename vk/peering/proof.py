@@ -39,11 +39,12 @@ def obstacle(node: Json | None, replicas: Collection[str], allow_partial: bool) 
             STARTING,
         )
     if error := report["provider"]["error"]:
-        return Obstacle(
-            f"from vk's pod: {error}. Give --remote-server with an address that the consumer's "
-            "pods can reach, or use --run-on provider.",
-            FAILING,
+        way_out = (
+            "Give --remote-server with an address that it can reach, or use --run-on provider."
+            if "cannot reach" in error
+            else "See `vk doctor`."
         )
+        return Obstacle(f"vk's pod reports: {error}. {way_out}", FAILING)
     ready: Json = next((c for c in node["status"]["conditions"] if c["type"] == "Ready"), {})
     taints = {taint["key"] for taint in node["spec"].get("taints") or []}
     if ready.get("status") != "True" or "node.kubernetes.io/not-ready" in taints:
@@ -70,14 +71,17 @@ async def prove(plan: Plan, say: Say) -> None:
     host, consumer = plan.host, plan.consumer.api
     say("Waiting for the node and its tunnels")
     clock = asyncio.get_running_loop().time
-    since: dict[float, float] = {}
+    began = since = clock()
+    patience = STARTING
     while True:
         pods = await host.replicas(host.home)
         current = [pod["metadata"]["name"] for pod in pods if not is_leaving(pod)]
         node = await consumer.find(NODES.named(host.name))
         if (found := obstacle(node, current, plan.wish.allow_partial)) is None:
             break
-        if clock() - since.setdefault(found.patience, clock()) > found.patience:
+        if found.patience != patience:
+            since, patience = clock(), found.patience
+        if clock() - since > patience or clock() - began > STARTING:
             raise VkError(found.text)
         await asyncio.sleep(POLL)
 

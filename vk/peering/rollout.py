@@ -94,7 +94,7 @@ async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool
         if waiting.get("reason") in _PULL_FAILURES:
             raise VkError(
                 f"the {api.role} cannot pull the image {container['image']}: {cause}. "
-                "Build and push it as the README shows, then name it with --image."
+                "Build vk's Dockerfile, push the image, and name it with --image."
             )
         if waiting.get("reason") in _START_FAILURES:
             raise VkError(f"the pod {full_name(pod)} cannot start: {cause}. Check --image.")
@@ -118,10 +118,12 @@ def _is_starting(pod: Json) -> bool:
 async def _check_way_out(api: Api, pod: Json) -> None:
     """vk waits for ever for a cluster, rightly, and can say so only in its log."""
     if cause := re.search(r"cannot reach the consumer[^;\"]*", await _log(api, pod, 1)):
-        raise VkError(
-            f"the pod {full_name(pod)} {cause[0]}. Check that the {api.role}'s pods can reach "
-            "that address, or give another with --server."
+        way_out = (
+            "Let the provider's pods through to that address, or give another with --server."
+            if api.role == "provider"
+            else "Check kube-proxy and the firewall on its node, and any --server."
         )
+        raise VkError(f"the pod {full_name(pod)} {cause[0]}. {way_out}")
 
 
 async def _log(api: Api, pod: Json, lines: int) -> str:

@@ -58,6 +58,7 @@ async def remove(wish: Wish, admin: Api, remote: Api | VkError, say: Say) -> lis
     node = await admin.find(NODES.named(wish.name))
     if node and node["spec"].get("providerID") != provider_id(wish.name):
         raise VkError(f"the node {wish.name} is not vk's. `vk status` lists those that are.")
+    await _refuse_pods(wish, admin)
     runtime_class = await admin.find(RUNTIME_CLASSES.named(wish.name))
     run_on = annotations_of(runtime_class).get(layout.RUN_ON_ANNOTATION)
     provider = await _provider(consumer, node, remote)
@@ -66,10 +67,21 @@ async def remove(wish: Wish, admin: Api, remote: Api | VkError, say: Say) -> lis
     sides = [consumer, provider] if isinstance(provider, Side) else [consumer]
     if node is None and not any([await _has_traces(side) for side in sides]):
         raise VkError(f"there is no peering {wish.name}. `vk status` lists those that there are.")
+    for side in sides:  # Somebody may have deleted the RuntimeClass.
+        if await sweep.find(side, DEPLOYMENTS):
+            run_on = side.api.role
     removal = _Removal(wish, consumer, node, provider, say)
     await removal.check(run_on)
     await removal.run(run_on)
     return removal.notes
+
+
+async def _refuse_pods(wish: Wish, consumer: Api) -> None:
+    if not wish.drain and not wish.force and (pods := await drain.at_stake(consumer, wish.name)):
+        raise VkError(
+            f"the node {wish.name} has pods: {checks.listed(map(full_name, pods))}. "
+            "Evict them with --drain, or delete them with --force."
+        )
 
 
 async def _provider(consumer: Side, node: Json | None, remote: Api | VkError) -> Side | VkError:
@@ -111,7 +123,6 @@ class _Removal:
     async def check(self, run_on: str | None) -> None:
         """Raises VkError, having changed nothing."""
         name = self._wish.name
-        await self._refuse_pods()
         if run_on:
             self._helm = await Helm.find()
         elif host := await waiting.running_daemon(self._consumer.api, name):
@@ -126,8 +137,7 @@ class _Removal:
         pods = await drain.bound(admin, wish.name)
         mapped = await standalone.offloaded(admin, wish.name)
         # vk goes first, or it would put back what is removed.
-        if run_on == "consumer":
-            await self._stop(consumer)
+        await self._stop(consumer)
         if isinstance(provider := self._provider, Side):
             async with self._on_provider():
                 await self._clear_provider(provider)
@@ -149,22 +159,12 @@ class _Removal:
             waits.append(self._await_namespaces(self._provider))
         await asyncio.gather(*waits)
 
-    async def _refuse_pods(self) -> None:
-        wish = self._wish
-        if wish.drain or wish.force:
-            return
-        if pods := await drain.at_stake(self._consumer.api, wish.name):
-            raise VkError(
-                f"the node {wish.name} has pods: {checks.listed(map(full_name, pods))}. "
-                "Evict them with --drain, or delete them with --force."
-            )
-
     async def _close_node(self) -> None:
         admin, path = self._consumer.api, NODES.named(self._wish.name)
         if self._node and not self._node["spec"].get("unschedulable"):
             await admin.patch(path, layout.cordon(True))
             try:
-                await self._refuse_pods()  # One may have come since the check.
+                await _refuse_pods(self._wish, admin)  # One may have come since the check.
             except VkError:
                 await admin.patch(path, layout.cordon(False))
                 raise

@@ -1,5 +1,6 @@
 """The chart's values, from flags and from the user's files."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -31,9 +32,10 @@ def read(paths: Iterable[Path]) -> Json:
             if path.stat().st_size > MAX_BYTES:
                 raise VkError(f"the values file {path} is over 1 MiB. Check the path.")
             document = yaml.load(read_text(path), _Loader)
+            json.dumps(document)  # As helm will get it.
         except OSError as error:
             raise VkError(f"cannot read {path}: {error.strerror}. Check --values.") from None
-        except (UnicodeError, yaml.YAMLError) as error:
+        except (ValueError, TypeError, yaml.YAMLError) as error:
             mark = getattr(error, "problem_mark", None)
             place = f" at line {mark.line + 1}" if mark else ""
             raise VkError(f"{path} is not valid YAML{place}. Correct it.") from None

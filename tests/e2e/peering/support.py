@@ -1,0 +1,169 @@
+"""A peering that helm installs from the built image, and ways to look at it."""
+
+import base64
+import json
+import socket
+import socketserver
+import threading
+from contextlib import contextmanager, suppress
+
+from tests.lab import Api, image, manifests, unique, wait_for
+from tests.lab.pki import write_json
+
+PEER_SECONDS = 400  # The first start unpacks the image, which a busy machine does slowly.
+KINDS = (
+    *("node", "runtimeclass", "lease", "csr", "namespace", "pod", "deployment", "job"),
+    *("clusterrole", "clusterrolebinding", "role", "rolebinding", "serviceaccount"),
+    *("secret", "configmap", "service", "poddisruptionbudget"),
+)
+
+
+class Installed:
+    """`with Installed(lab) as edge: edge.peer()`. What is left at the end is removed by force."""
+
+    def __init__(self, lab, *flags, run_on="consumer", **values):
+        self.lab, self.consumer, self.provider = lab, lab.consumer, lab.provider
+        self.name, self.run_on, self.flags = unique("edge"), run_on, list(flags)
+        self.image = image.load(lab)
+        self.namespace = self.consumer.create_namespace(unique("test"))
+        self.remote_namespace = f"{self.namespace}-{self.name}"
+        self.consumer_id = self.consumer.get("namespace", "kube-system")["metadata"]["uid"]
+        self.homes = {
+            "consumer": f"vk-{self.name}",
+            "provider": f"vk-{self.name}-{self.consumer_id[:8]}",
+        }
+        self.values = write_json(lab.folder / f"{self.name}.json", values)
+        self.clusters = ["--remote-context", "provider"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        if self.consumer.find("runtimeclass", self.name):
+            self.unpeer("--force", "--timeout=1", check=False)
+        self.consumer.delete("namespace", self.namespace)
+
+    @property
+    def host(self):
+        return getattr(self.lab, self.run_on)
+
+    @property
+    def home(self):
+        return self.homes[self.run_on]
+
+    def command(self, *flags, offload=None):
+        offloads = [f"--offload={each}" for each in offload or [self.namespace]]
+        given = [f"--image={self.image}", f"--run-on={self.run_on}", f"--values={self.values}"]
+        return ["vk", "peer", self.name, *self.clusters, *given, *offloads, *self.flags, *flags]
+
+    def peer(self, *flags, offload=None, **keywords):
+        command = self.command(*flags, offload=offload)
+        return self.lab.run(*command, timeout=PEER_SECONDS, **keywords)
+
+    def unpeer(self, *flags, **keywords):
+        command = ["vk", "unpeer", self.name, "--remote-context", "provider", *flags]
+        return self.lab.run(*command, timeout=PEER_SECONDS, **keywords)
+
+    def run_pod(self, name, script=None, namespace=None, **fields):
+        namespace = namespace or self.namespace
+        self.consumer.apply(
+            manifests.pod(name, script, namespace=namespace, runtimeClassName=self.name, **fields)
+        )
+        return self.consumer.wait_ready("pod", name, namespace)
+
+    def kubectl(self, *arguments, **keywords):
+        return self.consumer.kubectl("--namespace", self.namespace, *arguments, **keywords)
+
+    def check_streams(self, pod):
+        """Of a pod that has printed `hello`."""
+        assert wait_for(lambda: self.kubectl("logs", pod)) == "hello\n"
+        assert self.kubectl("exec", "--stdin", pod, "--", "cat", input="there") == "there"
+
+    def copy_uid(self, pod):
+        return self.provider.get("pod", pod, self.remote_namespace)["metadata"]["uid"]
+
+    def replicas(self):
+        labels = f"vk/peering={self.name},app.kubernetes.io/component=node"
+        return self.host.list("pod", self.home, labels=labels)
+
+    def keys(self):
+        return secret_data(self.host, f"vk-{self.name}-keys", self.home)
+
+    def traces(self):
+        """All that bears the peering's name or label, in either cluster."""
+        return [
+            f"{cluster.context} {kind} {each['metadata']['name']}"
+            for cluster in (self.consumer, self.provider)
+            for kind in KINDS
+            for each in cluster.list(kind)
+            if self.name in each["metadata"]["name"]
+            or self.name in each["metadata"].get("labels", {}).values()
+        ]
+
+
+def refusal(done):
+    """The message of a command that failed as it should: with no traceback."""
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stderr.partition("error: ")[2]
+
+
+def names(objects):
+    return {each["metadata"]["name"] for each in objects}
+
+
+def secret_data(cluster, name, namespace):
+    data = cluster.get("secret", name, namespace)["data"]
+    return {key: base64.b64decode(value) for key, value in data.items()}
+
+
+def context_of(lab, name):
+    """That context of the lab's kubeconfig, as its cluster and its user."""
+    config = json.loads(lab.kubeconfig.read_text())
+    return [
+        next(each[kind] for each in config[f"{kind}s"] if each["name"] == name)
+        for kind in ("cluster", "user")
+    ]
+
+
+def kubeconfig(cluster, user):
+    parts = {"cluster": cluster, "user": user, "context": {"cluster": "it", "user": "it"}}
+    entries = {f"{kind}s": [{"name": "it", kind: fields}] for kind, fields in parts.items()}
+    return {"apiVersion": "v1", "kind": "Config", "current-context": "it", **entries}
+
+
+def acting_as(cluster, *, token=None, pem=None):
+    """The cluster, through other credentials."""
+    encoded = pem and base64.b64encode(pem).decode()
+    user = {"client-certificate-data": encoded, "client-key-data": encoded}
+    config = kubeconfig(
+        context_of(cluster.lab, cluster.context)[0], user if pem else {"token": token}
+    )
+    return Api(cluster.lab, write_json(cluster.lab.folder / unique("kubeconfig"), config), "it")
+
+
+@contextmanager
+def on_loopback(lab, ip):
+    """A loopback address for the API at `ip`, as on the machine where k3s wrote its file."""
+
+    def copy(source, target):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((ip, 6443)) as upstream:
+                threading.Thread(target=copy, args=(self.request, upstream), daemon=True).start()
+                copy(upstream, self.request)
+
+    with lab.inside():
+        relay = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+    with relay:
+        try:
+            yield f"https://127.0.0.1:{relay.server_address[1]}"
+        finally:
+            relay.shutdown()

@@ -1,0 +1,149 @@
+"""The chart with helm and kubectl alone, as docs/peering.md describes it."""
+
+import base64
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from tests.e2e.peering import support
+from tests.e2e.peering.support import Installed, names, secret_data
+from tests.lab import CommandFailed, tools, wait_for
+from tests.lab.manifests import resource
+from tests.lab.pki import write_json
+
+pytestmark = pytest.mark.timeout(900)  # The first may have to build the image.
+# `vk peer`'s own tests run helm 4.
+MAJORS = [3, pytest.param(4, marks=pytest.mark.soak)]
+
+
+class Charted(Installed):
+    def __init__(self, lab, major, run_on="consumer"):
+        super().__init__(lab, run_on=run_on)
+        self.program = tools.helm(major)
+        self.homes = dict.fromkeys(self.homes, f"gitops-{self.name}")
+        values = {"name": self.name, "image": self.image, "offload": [self.namespace]}
+        values |= {"consumerId": self.consumer_id, "runOn": run_on, "replicas": 1}
+        write_json(self.values, values | {"lingerSeconds": 0, "networkPolicy": {"enabled": True}})
+        self.provider.create_namespace(self.remote_namespace)
+        for cluster in (self.consumer, self.provider):
+            home = resource("v1", "Namespace", self.home)
+            home["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "restricted"}
+            cluster.apply(home)
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self.provider.delete("namespace", self.remote_namespace)
+        for cluster in (self.consumer, self.provider):
+            cluster.delete("namespace", self.home)
+
+    def helm(self, side, *arguments):
+        place = (f"--kube-context={side}", f"--namespace={self.home}")
+        return self.lab.run(self.program, *arguments, *place, timeout=support.PEER_SECONDS)
+
+    def install(self, side, *flags):
+        chart = ("link", "charts/vk", f"--values={self.values}", f"--set=side={side}")
+        return self.helm(side, "upgrade", "--install", *chart, *flags)
+
+    def enrolment_rights(self):
+        bindings = self.consumer.list("clusterrolebinding", labels=f"vk/peering={self.name}")
+        return [name for name in names(bindings) if "enrol" in name]
+
+
+@pytest.fixture(scope="module", params=MAJORS)
+def edge(lab, request):
+    with Charted(lab, request.param) as edge:
+        edge.install("provider")
+        token = wait_for(lambda: secret_data(lab.provider, f"vk-{edge.name}-token", edge.home))
+        cluster = {
+            "server": lab.provider.servers[0].url,
+            "certificate-authority-data": base64.b64encode(token["ca.crt"]).decode(),
+        }
+        config = json.dumps(support.kubeconfig(cluster, {"token": token["token"].decode()}))
+        name = f"vk-{edge.name}-provider"
+        lab.consumer.apply(
+            resource("v1", "Secret", name, edge.home, stringData={"kubeconfig": config})
+        )
+        yield edge
+
+
+@contextmanager
+def name_taken(edge):
+    edge.consumer.create(resource("v1", "Node", edge.name))
+    try:
+        yield
+    finally:
+        edge.consumer.delete("node", edge.name)
+
+
+def test_an_enrolment_that_fails_drops_its_rights_even_with_helm_gone(edge):
+    """As under a tool that applies the manifests and knows nothing of hooks."""
+    only = "--show-only=templates/enrol.yaml"
+    hooks = edge.helm("consumer", "template", "link", "charts/vk", f"--values={edge.values}", only)
+    with name_taken(edge):
+        edge.consumer.apply(hooks.stdout)
+        job = f"vk-{edge.name}-enrol"
+        wait_for(lambda: edge.consumer.get("job", job, edge.home)["status"]["failed"], timeout=240)
+    log = edge.consumer.kubectl("--namespace", edge.home, "logs", f"job/{job}")
+    assert "belongs to another node" in log
+    assert edge.enrolment_rights() == []
+
+
+def test_an_enrolment_that_never_starts_drops_its_rights(edge):
+    with pytest.raises(CommandFailed, match="pre-install"):
+        edge.install("consumer", "--set=image=localhost:1/vk:1,enrol.timeoutSeconds=1")
+    assert edge.enrolment_rights() == []
+
+
+def test_helm_alone_gives_a_working_node_and_leaves_no_right_to_enrol(edge):
+    edge.install("consumer", "--wait")
+    edge.consumer.wait_ready("node", edge.name)
+    edge.run_pod("hello", "echo hello")
+    edge.check_streams("hello")
+    assert edge.enrolment_rights() == []
+    assert not [each for each in edge.traces() if "enrol" in each and " pod " not in each]
+
+
+def test_upgrade_and_rollback_keep_the_nodes_keys(edge):
+    keys, copy = edge.keys()["client.pem"], edge.copy_uid("hello")
+
+    def cpu():
+        return edge.consumer.get("node", edge.name)["status"]["allocatable"]["cpu"]
+
+    edge.install("consumer", "--set=capacity.cpu=77")
+    wait_for(lambda: cpu() == "77")
+    edge.helm("consumer", "rollback", "link")
+    wait_for(lambda: cpu() != "77" and len(edge.replicas()) == 1)
+    assert (edge.keys()["client.pem"], edge.copy_uid("hello")) == (keys, copy)
+    edge.check_streams("hello")
+
+
+def test_peer_leaves_a_release_of_somebody_elses_alone(edge):
+    done = edge.lab.run("vk", "peer", edge.name, *edge.clusters, check=False)
+    assert f"is the Helm release {edge.home}/link" in support.refusal(done)
+
+
+def test_unpeer_removes_the_releases_and_leaves_their_namespaces(edge):
+    edge.unpeer("--drain")
+    assert sorted(edge.traces()) == [
+        f"consumer namespace {edge.home}",
+        f"consumer secret vk-{edge.name}-provider",  # The user's own.
+        f"provider namespace {edge.home}",
+        f"provider namespace {edge.remote_namespace}",
+    ]
+    for side in ("consumer", "provider"):
+        assert edge.helm(side, "list", "--short").stdout.strip() == ""
+
+
+@pytest.mark.soak
+def test_helm_alone_runs_vk_in_the_provider(lab):
+    with Charted(lab, 4, "provider") as edge:
+        server = f"--set=server={lab.consumer.servers[0].url}"
+        edge.install("consumer", server)
+        name = f"vk-{edge.name}-keys"
+        data = lab.consumer.get("secret", name, edge.home)["data"]
+        lab.provider.apply(resource("v1", "Secret", name, edge.home, data=data))
+        edge.install("provider", server, "--wait")
+        lab.consumer.wait_ready("node", edge.name)
+        edge.run_pod("hello", "echo hello")
+        edge.check_streams("hello")

@@ -1,0 +1,97 @@
+"""What `vk peer` and `vk unpeer` settle without starting vk."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.e2e.peering import support
+from tests.e2e.peering.support import names, refusal
+from tests.lab import Peering, unique
+from tests.lab.pki import write_json
+
+PROVIDER = ("--remote-context", "provider")
+
+
+@pytest.fixture
+def name(lab):
+    """A peering's name, which nothing in either cluster may bear afterwards."""
+    name = unique("edge")
+    yield name
+    for cluster in (lab.consumer, lab.provider):
+        for kind in ("namespace", "clusterrole", "csr", "runtimeclass"):
+            assert cluster.list(kind, labels=f"vk/peering={name}") == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "are the same cluster"),
+        ([*PROVIDER, "--remote-server=127.0.0.1:6443"], "is loopback"),
+        ([*PROVIDER, "--run-on=provider", "--server=localhost:6443"], "is loopback"),
+        ([*PROVIDER, "--offload=vk-{}"], "where vk keeps keys"),
+        ([*PROVIDER, "--offload=absent", "--autonomy"], "has no namespace absent"),
+        ([*PROVIDER, "--image=two words"], "image"),
+    ],
+    ids=str,
+)
+def test_a_peering_that_cannot_work_is_refused_before_any_change(lab, name, flags, cause):
+    flags = [flag.format(name) for flag in flags]
+    assert cause in refusal(lab.run("vk", "peer", name, *flags, check=False))
+
+
+def test_a_real_nodes_name_is_refused(lab):
+    name = lab.consumer.node.name
+    assert "another node" in refusal(lab.run("vk", "peer", name, *PROVIDER, check=False))
+    assert "not vk's" in refusal(lab.run("vk", "unpeer", name, *PROVIDER, "--force", check=False))
+
+
+def test_missing_rights_are_named(lab, name, provider):
+    nobody = support.acting_as(provider, token=provider.token("default"))
+    done = lab.run("vk", "peer", name, "--remote-kubeconfig", nobody.kubeconfig, check=False)
+    assert "the provider's user lacks permission to get clusterroles" in refusal(done)
+
+
+def test_a_missing_helm_is_named(lab, name):
+    command = [sys.executable, "-m", "vk", "peer", name, *PROVIDER]
+    done = lab.run(*command, env={"PATH": str(Path(__file__).parent)}, check=False)
+    assert "there is no helm on PATH" in refusal(done)
+
+
+def test_peer_asks_for_an_address_when_only_loopback_answers(lab, name, tmp_path):
+    server = lab.provider.servers[0]
+    cluster, user = support.context_of(lab, "provider")
+    with support.on_loopback(lab, lab.provider.control_host.ip()) as address:
+        config = support.kubeconfig(cluster | {"server": address}, user)
+        flags = ["--remote-kubeconfig", write_json(tmp_path / "k3s.yaml", config)]
+        with lab.firewall(lab.workstation, server):
+            message = refusal(lab.run("vk", "peer", name, *flags, check=False))
+    assert f"{address} is loopback" in message
+    assert "Give --remote-server" in message
+
+
+def test_a_dry_run_prints_both_sides_without_secrets_and_changes_nothing(lab, name):
+    printed = lab.run("vk", "peer", name, *PROVIDER, "--dry-run", "--memory=3Gi").stdout
+    objects = list(filter(None, yaml.safe_load_all(printed)))
+    kinds = {}
+    for each in objects:
+        kinds.setdefault(each["kind"], []).append(each)
+    assert {f"default-{name}", f"vk-{name}"} < names(kinds["Namespace"])
+    assert names(kinds["Secret"]) == {f"vk-{name}-{s}" for s in ("keys", "provider", "token")}
+    assert not any(each.keys() & {"data", "stringData"} for each in kinds["Secret"])
+    (container,) = kinds["Deployment"][0]["spec"]["template"]["spec"]["containers"]
+    assert "--resource=memory=3Gi" in container["args"]
+
+
+def test_a_peering_of_vk_run_is_removed_once_it_has_stopped(lab, name):
+    with Peering(lab, "--autonomy", name=name) as peering:
+        peering.run_pod("hello")
+        for command in (["unpeer", "--drain"], ["peer"]):
+            message = refusal(lab.run("vk", *command, name, *PROVIDER, check=False))
+            assert f"`vk run {name}` is running on" in message
+        peering.stop()
+        lab.run("vk", "unpeer", name, *PROVIDER, "--drain", timeout=support.PEER_SECONDS)
+        assert lab.consumer.list("pod", peering.namespace) == []
+        for kind in ("node", "role", "rolebinding", "clusterrolebinding", "lease"):
+            assert lab.consumer.list(kind, labels=f"vk/peering={name}") == []
