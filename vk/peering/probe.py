@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -85,7 +86,7 @@ async def ask(consumer: Api, request: Request) -> Answer:
     try:
         await consumer.read("GET", request.path, params=request.params, timeout=TIMEOUT)
     except ApiError as error:
-        return Answer(outcome_of(error), error.message)
+        return Answer(outcome_of(error), _unwrapped(error.message))
     except KubeError as error:
         if isinstance(error, Unreachable) and error.sent:
             return Answer(Outcome.SILENT, error.cause)
@@ -103,14 +104,24 @@ def outcome_of(error: ApiError) -> Outcome:
             return Outcome.UNTRUSTED
         return Outcome.NO_ROUTE if "dial tcp" in text else Outcome.SILENT
     # A proxied answer is no Status, and one about logs is wrapped in a Status that names them.
-    relayed = not error.reason or "( pods/log " in text
+    about_logs = "( pods/log " in text
+    relayed = about_logs or not error.reason
     if error.status in (401, 403):
         return Outcome.REFUSED if relayed else Outcome.NOT_ASKED
     if error.status == 404:
         return Outcome.ANSWERED if relayed else Outcome.NOT_ASKED
     if error.status == 400:
         return Outcome.NO_ROUTE if "address not allowed" in text else Outcome.ANSWERED
-    return Outcome.NO_LOGS if relayed or "Internal error occurred" in text else Outcome.NOT_ASKED
+    # Any other bare 5xx may be from a balancer in front of the API server.
+    return Outcome.NO_LOGS if about_logs or "Internal error occurred" in text else Outcome.NOT_ASKED
+
+
+def _unwrapped(text: str) -> str:
+    """The kubelet's own words, where the API server has quoted them."""
+    quoted = re.match(r'an error on the server \((".*")\) has prevented', text)
+    with contextlib.suppress(ValueError):
+        return str(json.loads(quoted[1])) if quoted else text
+    return text
 
 
 async def reach_node(consumer: Api, name: str, *, may_create: bool) -> None:

@@ -104,14 +104,15 @@ def seconds_since(moment: str) -> float:
 
 
 async def beats(api: Api, lease: Json | None, *, strict: bool = False) -> bool:
-    """Whether the Lease is being renewed. Clocks differ, so in doubt watch it for one beat."""
+    """Whether the Lease is being renewed. Clocks differ, so in doubt watch it."""
     spec = (lease or {}).get("spec") or {}
     if not lease or not spec.get("holderIdentity") or not spec.get("renewTime"):
         return False
     age = seconds_since(spec["renewTime"])
     if 0 <= age < BEAT and not strict:
         return True
-    deadline = asyncio.get_running_loop().time() + BEAT
+    # Two beats of silence in all, so that one slow renewal is not taken for death.
+    deadline = asyncio.get_running_loop().time() + 2 * BEAT - min(max(age, 0), BEAT)
     while age < MAX_SKEW and asyncio.get_running_loop().time() < deadline:
         now = (await api.find(LEASES.of(lease)) or {}).get("spec") or {}
         if not now.get("holderIdentity") or now.get("renewTime") != spec["renewTime"]:
