@@ -5,7 +5,7 @@ import http.client
 import pytest
 
 from tests.e2e.streams.calls import metric
-from tests.lab import wait_for
+from tests.lab import holds, wait_for
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,16 @@ def test_a_log_that_breaks_off_does_not_end_as_if_complete(lab, peering, kubelet
     assert log.readline() == b"up\n"
     with lab.cut(lab.workstation, lab.provider), pytest.raises(http.client.IncompleteRead):
         log.read()
+
+
+def test_a_reader_that_stalls_until_the_provider_has_finished_loses_nothing(peering, consumer):
+    script = "yes $(head -c 999 /dev/zero | tr '\\0' x) | head -n 8000; echo end"
+    peering.run_pod("wordy", script)
+    wait_for(lambda: peering.kubectl("logs", "wordy", "--tail=1") == "end\n")
+    with consumer.start_kubectl("logs", "-n", peering.namespace, "wordy") as kubectl:
+        first = kubectl.stdout.readline()
+        holds(lambda: kubectl.poll() is None, 5)
+        assert first + kubectl.stdout.read() == (b"x" * 999 + b"\n") * 8000 + b"end\n"
 
 
 @pytest.mark.soak
