@@ -1,12 +1,15 @@
 import json
 import os
+import warnings
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from tests.lab.pki import Authority
 from vk.errors import VkError
 from vk.identity import state
-from vk.identity.certificate import Certificate
+from vk.identity.certificate import Certificate, check_bundle
 from vk.identity.store import Folder
 
 # Format 1, as released. Every later version must read it.
@@ -96,3 +99,21 @@ async def test_state_that_is_not_ours_is_never_called_damaged(folder, change, sa
 @pytest.mark.parametrize(("seconds_left", "due"), [(3600, False), (600, True)])
 def test_renewal_is_due_in_the_last_third_of_a_certificates_life(ca, seconds_left, due):
     assert Certificate(pem(ca, seconds=seconds_left)).due is due  # Each is an hour old.
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_ca_with_serial_number_zero_as_k3s_makes_them_is_read_in_silence(ca):
+    old = ca.certificate()
+    zero = x509.CertificateBuilder(
+        old.subject,
+        old.subject,
+        old.public_key(),
+        0,
+        old.not_valid_before_utc.replace(tzinfo=None),
+        old.not_valid_after_utc.replace(tzinfo=None),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        key = serialization.load_pem_private_key(ca.key.read_bytes(), None)
+        bundle = zero.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    assert check_bundle(bundle) == bundle
+    assert Certificate(pem(ca)).is_from_newest(bundle)

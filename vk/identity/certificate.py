@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import random
+import ssl
 import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -58,12 +59,24 @@ class Certificate:
         return {str(name.value) for name in names.value}
 
     def is_from(self, bundle: bytes) -> bool:
-        authorities = x509.load_pem_x509_certificates(bundle)
+        # The CAs of k3s and RKE2 have serial number 0, which cryptography warns that it will
+        # refuse. Then a rotation goes unnoticed until the next renewal, and nothing else changes.
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                authorities = x509.load_pem_x509_certificates(bundle)
+        except ValueError:
+            return True
         return any(_signed(link, ca) for ca in authorities for link in self._chain)
 
     def is_from_newest(self, bundle: bytes) -> bool:
         """False while `bundle` is rotating to a CA that did not sign this certificate."""
-        authorities = x509.load_pem_x509_certificates(bundle)
+        # The CAs of k3s and RKE2 have serial number 0, which cryptography warns that it will
+        # refuse. Then a rotation goes unnoticed until the next renewal, and nothing else changes.
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                authorities = x509.load_pem_x509_certificates(bundle)
+        except ValueError:
+            return True
         newest = max(ca.not_valid_before_utc for ca in authorities)
         return any(
             _signed(link, ca)
@@ -82,7 +95,10 @@ def _signed(certificate: x509.Certificate, ca: x509.Certificate) -> bool:
 
 def check_bundle(bundle: bytes) -> bytes:
     """Return `bundle` if it holds certificates. Raises ValueError."""
-    x509.load_pem_x509_certificates(bundle)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=bundle.decode())
+    except (ssl.SSLError, TypeError) as error:
+        raise ValueError("not a bundle of certificates") from error
     return bundle
 
 
