@@ -58,7 +58,8 @@ def test_a_lasting_fault_is_said_once_and_so_is_its_end(caplog):
     caplog.set_level(logging.INFO)
     trouble = logs.Trouble(logging.getLogger("test"))
     for _ in range(3):
-        trouble.report("down")
+        trouble.report("503")
+        trouble.report("504")
     for _ in range(3):
         trouble.clear("up")
-    assert caplog.messages == ["down", "up"]
+    assert caplog.messages == ["503", "504", "up"]

@@ -3,8 +3,11 @@
 import json
 import logging
 import time
+from collections import deque
 
 __all__ = ["Trouble", "configure"]
+
+REMEMBERED = 16  # One outage can alternate between several errors.
 
 
 class _Json(logging.Formatter):
@@ -37,13 +40,19 @@ class Trouble:
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
+        self._said: deque[str] = deque(maxlen=REMEMBERED)
         self.message: str | None = None
 
     def report(self, message: str) -> None:
-        self._log.log(logging.DEBUG if message == self.message else logging.WARNING, "%s", message)
+        if message in self._said:
+            self._log.debug("%s", message)
+        else:
+            self._log.warning("%s", message)
+            self._said.append(message)
         self.message = message
 
     def clear(self, message: str) -> None:
         if self.message is not None:
             self._log.info("%s", message)
+        self._said.clear()
         self.message = None
