@@ -21,7 +21,7 @@ HANDSHAKE_TIMEOUT = 10.0
 CLOSE_TIMEOUT = 30 * 24 * 3600.0
 MAX_STRANGERS = 1024  # On the port, not yet admitted. One more pushes out the oldest.
 ACCEPT_RETRY = 0.5
-YOUNG = 1.0  # A connection that has lasted longer is a long stream, not worth waiting for.
+YOUNG = 4.0  # A connection that has lasted longer is a long stream, not worth waiting for.
 
 
 class Server:
