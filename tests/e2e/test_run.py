@@ -35,6 +35,7 @@ def refusal(lab, tmp_path):
         (["--offload", "a=b=c"], "'b=c' is not a valid provider namespace"),
         (["--node-ip", "here"], "--node-ip 'here' is not an IP address"),
         (["--supervisor", "http://x"], "is not an https address"),
+        (["--supervisor-tls-name", ".x"], "is not a host name"),
         (["--state-dir", "/dev/null/state"], "cannot read the state folder /dev/null/state"),
     ],
 )

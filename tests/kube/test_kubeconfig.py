@@ -145,6 +145,7 @@ async def test_a_missing_plugin_is_named_with_its_install_hint(save):
         (CLEAN.replace("data: ", "data: !"), "not valid YAML"),
         (CLEAN.replace("data: ", "data: x?"), "is not base64"),
         (CLEAN.replace("context: home", "context: away"), "cannot read the certificate-authority"),
+        (CLEAN.replace(":6443", ":6443\n    tls-server-name: a..b"), "is not a host name"),
         ("current-context: a\ncontexts: {a: b}", "must be a list of entries"),
         (with_user(**{"client-key-data": "eA=="}), "both a client certificate and its key"),
         (with_user(username="me", password=TOKEN), "vk does not support"),

@@ -43,6 +43,12 @@ def url(text: str, flag: str) -> str:
     return check_url(text, flag)
 
 
+def _tls_name(text: str, flag: str) -> str:
+    from vk.kube.tls import check_name
+
+    return text and check_name(text, flag)
+
+
 def ip(text: str, flag: str) -> str:
     try:
         address = ipaddress.ip_address(text.strip().strip("[]"))
@@ -124,6 +130,7 @@ supervisors = together(
     click.option(
         "--supervisor-tls-name",
         metavar="NAME",
+        callback=each(_tls_name),
         help="The name to expect in the supervisors' certificates, instead of their addresses.",
     ),
 )

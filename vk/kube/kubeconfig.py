@@ -18,6 +18,7 @@ from vk.errors import VkError
 from vk.kube.credentials import Access, Credentials, ExecPlugin, Secret, TokenFile, read_text
 from vk.kube.dial import check_proxy, check_url, join_host
 from vk.kube.resources import Json
+from vk.kube.tls import check_name
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_BYTES = 16 << 20  # Thousands of contexts fit.
@@ -98,13 +99,13 @@ def load(role: str, kubeconfig: str | None = None, context: str | None = None) -
         )
 
     cluster, user = entry("cluster"), entry("user")
-    proxy = cluster.text("proxy-url")
+    proxy, tls_name = cluster.text("proxy-url"), cluster.text("tls-server-name")
     return Access(
         role,
         check_url(cluster.text("server") or "", f"the server of context {context!r}"),
         _credentials(user, cluster),
         ca=cluster.pem("certificate-authority"),
-        tls_name=cluster.text("tls-server-name"),
+        tls_name=tls_name and check_name(tls_name, f"tls-server-name in {cluster.file}"),
         insecure=(cluster.text("insecure-skip-tls-verify") or "").lower() == "true",
         proxy_url=check_proxy(proxy, f"proxy-url in {cluster.file}") if proxy else None,
         namespace=chosen.text("namespace") or "default",

@@ -1,10 +1,16 @@
 """TLS contexts from PEM held in memory."""
 
+import contextlib
 import os
+import re
 import ssl
 import sys
 import tempfile
 from typing import Any
+
+from vk.errors import VkError
+
+_HOST = re.compile(rb"[-\w:][-\w:.]*")
 
 
 class _ClientContext(ssl.SSLContext):
@@ -18,6 +24,14 @@ class _ClientContext(ssl.SSLContext):
         if self.name:
             options["server_hostname"] = self.name
         return super().wrap_bio(incoming, outgoing, **options)
+
+
+def check_name(text: str, what: str) -> str:
+    """Return `text` if TLS can ask for it. Raises VkError."""
+    with contextlib.suppress(UnicodeError):
+        if _HOST.fullmatch(text.encode("idna")):
+            return text
+    raise VkError(f"{what} ({text!r}) is not a host name. Give one that the certificate has.")
 
 
 def client_context(
