@@ -59,7 +59,9 @@ def grace_of(pod: Json) -> int | None:
 def needs_deleting(copy: Json, grace: int | None) -> bool:
     if not deleting(copy):
         return True
-    return grace is not None and grace < copy["metadata"].get("deletionGracePeriodSeconds", 0)
+    if grace is None or finished(copy):
+        return False
+    return bool(grace < copy["metadata"].get("deletionGracePeriodSeconds", 0))
 
 
 def patience_left(copy: Json, now: float) -> float:
