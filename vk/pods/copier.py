@@ -61,7 +61,8 @@ class Copier:
             await self._config.provide(pod, pod["spec"])
             await self.tokens.provide(pod)
             await self._services.provide(pod)
-            if not marks.gated(copy):  # It starts at once, so a stale cache must not start it.
+            # With no gate it starts at once, so a stale cache must not start it.
+            if not marks.gated(copy) and not view.is_recent(pod):
                 live = await view.live_pod(key_of(pod))
                 if not live or not marks.is_copy_of(copy, live):
                     return

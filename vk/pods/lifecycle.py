@@ -28,6 +28,7 @@ WORKERS = 16
 FIRST_RETRY = 0.5
 LONGEST_RETRY = 10.0
 POLL = 10.0  # For a copy that no watch covers, or that its watch has yet to show.
+FIRST_REPORT = 1.0  # Waiting this long for the provider's kubelet to speak saves a write.
 AUTHORIZER_LAG = 5.0  # For this long after a pod arrives, the consumer's 403 means "not yet".
 
 
@@ -162,6 +163,10 @@ class Lifecycle:
 
     async def _follow(self, pod: Json, copy: Json, memo: _Memo) -> None:
         key, remote = key_of(pod), copy["metadata"]["namespace"]
+        wait = memo.since + FIRST_REPORT - time.monotonic()
+        if wait > 0 and not (runs_once(pod) or copy["status"].get("containerStatuses")):
+            self._queue.add_after(key, wait)
+            return
         wanted = self._status(pod, copy, memo)
         if deleting(copy):
             self._queue.add_after(key, steps.patience_left(copy, time.time()))
@@ -208,7 +213,9 @@ class Lifecycle:
         await self._finish(pod, copy or memo.last, memo)
 
     async def _finish(self, pod: Json, last: Json | None, memo: _Memo) -> None:
-        if not finished(pod):
+        # A made-up last status is worth a write only if the pod stays to show it.
+        unseen = deleting(pod) and not pod["metadata"].get("finalizers")
+        if not finished(pod) and (not unseen or (last and finished(last))):
             now, record = timestamp(), marks.record_on(pod)
             if last and record and record != marks.record_of(last):
                 last = None  # A second copy says nothing about the first.

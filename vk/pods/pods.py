@@ -70,8 +70,7 @@ class Pods:
 
     async def reconcile(self) -> None:
         """Do all the writing, until cancelled. It may be called again."""
-        await self._view.synced()
-        self._view.leading = True
+        await self._view.take_over()
         try:
             async with asyncio.TaskGroup() as group:
                 for loop in self._loops:

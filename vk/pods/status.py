@@ -49,10 +49,11 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
 
     _set(status, now, "PodScheduled", "True")  # For a pod that no scheduler saw.
     _set(status, now, marks.OFFLOADED, "True", "Offloaded", str(marks.record_of(copy)))
+    taken_away = deleting(copy) and not deleting(pod)
     for kind in (*_READINESS, *_OTHER_CONDITIONS, _DISRUPTION):
         found = condition(copy, kind)
         if kind == "Ready" and found.get("status") == "True":
-            found = _closed_gate(pod) or (_NOT_READY if deleting(copy) else found)
+            found = _closed_gate(pod) or (_NOT_READY if taken_away else found)
         if found:
             _set(status, now, kind, found["status"], found.get("reason"), found.get("message"))
         elif kind in _READINESS:
@@ -125,7 +126,8 @@ def _without_newer(status: Json, known: Json) -> Json:
 def _start(pod: Json) -> Json:
     status = dict(pod.get("status") or {})
     status["conditions"] = list(status.get("conditions") or [])
-    if generation := pod["metadata"].get("generation"):
+    # A deletion raises the generation, which alone is not worth a write.
+    if (generation := pod["metadata"].get("generation")) and not deleting(pod):
         status["observedGeneration"] = generation
     return status
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, Listener, key_of
-from vk.kube.errors import ApiError
+from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import NODES, PODS, Json, Resource
 from vk.names import Peering
@@ -62,6 +62,7 @@ class View:
         self.provider = provider
         self.local = {remote: local for local, remote in peering.namespaces.items()}
         self.leading = False
+        self._handed_over_at: int | None = None
         self.bound = f"spec.nodeName={peering.name}"
         self.pods = Cache(consumer, PODS, fields=self.bound)
         self.caches = [self.pods]
@@ -77,12 +78,25 @@ class View:
         self.caches += copies.caches.values()
         return copies
 
-    async def synced(self) -> None:
+    async def take_over(self) -> None:
+        """Wait for the caches, and note how far earlier leaders can have come."""
         await self.pods.synced.wait()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SYNC_PATIENCE):
                 for cache in self.caches:
                     await cache.synced.wait()
+        self._handed_over_at = None
+        with contextlib.suppress(KubeError, ValueError):
+            # No pod has this name: only the list's version matters.
+            query = {"fieldSelector": f"{self.bound},metadata.name=-"}
+            listed = await self.consumer.get(PODS.at(), query)
+            self._handed_over_at = int(listed["metadata"]["resourceVersion"])
+        self.leading = True
+
+    def is_recent(self, pod: Json) -> bool:
+        """Whether this state of the pod shows all that earlier leaders did to it."""
+        version, since = pod["metadata"]["resourceVersion"], self._handed_over_at
+        return since is not None and version.isdecimal() and int(version) > since
 
     def enqueue(self, queue: WorkQueue[K], key: K) -> None:
         """A standby queues nothing: it looks at everything once it leads."""

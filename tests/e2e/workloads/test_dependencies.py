@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -205,3 +207,16 @@ def test_pod_cannot_name_another_pods_token(virtual):
     virtual.start("nosy", **mounted(s={"secret": {"secretName": name, "optional": True}}))
     virtual.ready("nosy")
     assert virtual.shell("nosy", "ls /s") == ""
+
+
+def test_connections_do_not_grow_with_secrets(peering, virtual, remote):
+    def sockets():
+        files = Path(f"/proc/{peering.process.pid}/fd").iterdir()
+        return sum("socket:" in os.path.realpath(file) for file in files)
+
+    names = [f"many-{number}" for number in range(60)]
+    virtual.apply(*(secret(name, key="x") for name in names))
+    before = sockets()
+    virtual.start("greedy", container={"envFrom": [{"secretRef": {"name": n}} for n in names]})
+    wait_for(lambda: remote.get("greedy"))
+    assert sockets() - before < len(names) / 2

@@ -7,7 +7,6 @@ from tests.lab import wait_for
 from tests.lab.manifests import condition, resource
 
 STUBBORN = "trap '' TERM; until test -e /done; do sleep 1; done; exit 0"
-HOLD = {"finalizers": ["example.com/hold"]}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -16,7 +15,6 @@ def _all_at_once(virtual):
         virtual.start(name, STUBBORN, terminationGracePeriodSeconds=600)
     for name in ("deleted", "evicted", "lost", "steady", "abandoned", "ended"):
         virtual.start(name, restartPolicy="Never")
-    virtual.start("finalized", metadata=HOLD)
     virtual.start("finished", "exit 0", idle=False)
     virtual.start("imageless", container={"image": "absent:lab", "imagePullPolicy": "Never"})
     virtual.start("held", **mounted(config={"configMap": {"name": "absent"}}))
@@ -57,16 +55,6 @@ def test_pod_that_never_started_can_be_deleted(virtual, remote, name):
     virtual.delete(name)
     virtual.gone(name)
     remote.gone(name)
-
-
-def test_deleted_pod_with_a_finalizer_gets_its_final_status(virtual, remote):
-    virtual.ready("finalized")
-    virtual.delete("finalized")
-    ended = virtual.phase("finalized", "Succeeded")
-    assert main_status(ended)["state"]["terminated"]["exitCode"] == 0
-    remote.gone("finalized")
-    virtual.patch("finalized", {"metadata": {"finalizers": None}})
-    virtual.gone("finalized")
 
 
 def test_copy_deleted_in_the_provider_fails_the_pod_even_on_a_clean_exit(virtual, remote):

@@ -44,6 +44,9 @@ def _all_at_once(real, virtual):
         limits = {"resources": {"requests": {"cpu": "10m"}, "limits": {"cpu": "500m"}}}
         changing = [container("other", **limits), container("main", **limits)]
         side.start("changing", containers=changing, metadata={"labels": {"old": "1"}})
+        farewell = {"lifecycle": {"preStop": run("sh", "-c", "echo -n bye > /dev/termination-log")}}
+        kept = {"finalizers": ["example.com/hold"]}
+        side.start("leaving", container=farewell, metadata=kept, terminationGracePeriodSeconds=60)
         side.control("Job", "job", "echo done", completions=2, parallelism=2)
 
 
@@ -83,6 +86,15 @@ def test_hooks_and_probes_work_and_restarts_are_counted(side):
     side.shell("probed", "touch /dead")
     wait_for(lambda: main_status(side.get("probed"))["restartCount"] == 1)
     side.event("probed", "Unhealthy", "Liveness probe failed")
+
+
+def test_deleted_pod_runs_its_hook_and_reports_how_it_ended(side):
+    side.ready("leaving")
+    side.delete("leaving")
+    end = main_status(side.phase("leaving", "Succeeded"))["state"]["terminated"]
+    assert (end["exitCode"], end["message"]) == (0, "bye")
+    side.patch("leaving", {"metadata": {"finalizers": None}})
+    side.gone("leaving")
 
 
 def test_job_completes(side):
