@@ -90,39 +90,39 @@ class Lease:
     async def _keep(self, until: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(until - time.monotonic()) as deadline:
-                wait = RENEW_INTERVAL
                 while self._rival is None:
-                    await asyncio.sleep(wait)
-                    renewed = await self._try()
-                    wait = RENEW_INTERVAL if renewed else jitter(RETRY_INTERVAL)
-                    if renewed:
-                        left = renewed - time.monotonic()
+                    # Counted from when the last renewal was sent, as `until` is.
+                    await asyncio.sleep(until - HOLD + RENEW_INTERVAL - time.monotonic())
+                    if renewed := await self._try():
+                        until, left = renewed, renewed - time.monotonic()
                         deadline.reschedule(asyncio.get_running_loop().time() + left)
+                    elif self._rival is None:
+                        await asyncio.sleep(jitter(RETRY_INTERVAL))
 
     async def _try(self) -> float | None:
         """Take or renew the Lease. Returns until when that lets us write."""
-        started = time.monotonic()
         try:
-            taken = await self._take()
+            until = await self._take()
         except KubeError as error:
-            if not (isinstance(error, ApiError) and error.status in (404, 409)):
+            if isinstance(error, ApiError) and error.status in (404, 409):
+                self._held = None
+            else:
                 self._trouble.report(consumer_trouble(error, self._repair))
             return None
         self._trouble.clear("the consumer answers again")
-        return started + HOLD if taken else None
+        return until
 
-    async def _take(self) -> bool:
-        held, self._held = self._held, None  # After any failure, read it afresh.
-        lease = held or await self._api.find(self._path, timeout=REQUEST_TIMEOUT)
+    async def _take(self) -> float | None:
+        lease = self._held or await self._api.find(self._path, timeout=REQUEST_TIMEOUT)
         if not self._is_free(lease):
-            return False
-        body = self._renewed(lease)
+            return None
+        body, until = self._renewed(lease), time.monotonic() + HOLD
         if lease:
             self._held = await self._api.replace(self._path, body, timeout=REQUEST_TIMEOUT)
         else:
             self._held = await self._api.create(LEASES.at(NAMESPACE), body, timeout=REQUEST_TIMEOUT)
         self._rival = None
-        return True
+        return until
 
     def _is_free(self, lease: Json | None) -> bool:
         if lease is not None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from vk.kube.api import Api
+from vk.kube.api import JSON_PATCH, Api
 from vk.kube.cache import Cache
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, Json, timestamp
@@ -16,6 +16,7 @@ from vk.node.objects import Facts
 log = logging.getLogger(__name__)
 
 LOOK_INTERVAL = 1.0  # Looking costs no request, and this bounds the rate of writes.
+_METADATA = ("resourceVersion", "labels", "annotations")
 
 
 class Registration:
@@ -67,4 +68,10 @@ class Registration:
             return
         new = objects.updated(node, facts, timestamp())
         if new != node:
-            await self._api.replace(NODES.of(new, "status"), new)
+            # A stale PUT would be refused as a change of taints, and not as a conflict.
+            fields = {f"/metadata/{key}": new["metadata"][key] for key in _METADATA}
+            patch = [
+                {"op": "add", "path": path, "value": value}
+                for path, value in {**fields, "/status": new["status"]}.items()
+            ]
+            await self._api.patch(NODES.of(new, "status"), patch, JSON_PATCH)
