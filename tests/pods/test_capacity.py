@@ -31,9 +31,14 @@ def parse(*arguments):
         ("1E", False, "1E"),
         ("1025", True, "1025"),
         ("0", True, "0"),
+        ("1e102", False, str(2**63 - 1)),
+        ("1e999999999", False, str(2**63 - 1)),
+        pytest.param("9" * 5000, False, str(2**63 - 1), id="5000 digits"),
+        ("1e-400", False, "0"),
+        ("-1", False, "0"),
     ],
 )
-def test_quantity_is_spelled_as_the_api_server_stores_it(text, binary, stored):
+def test_any_quantity_is_read_and_spelled_as_the_api_server_stores_it(text, binary, stored):
     assert from_milli(to_milli(text), binary=binary) == stored
 
 

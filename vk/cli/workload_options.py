@@ -13,8 +13,6 @@ from vk.errors import VkError
 if TYPE_CHECKING:
     from vk.pods import PodOptions
 
-MAX_AMOUNT = 2**63 - 1  # The scheduler counts in int64: thousandths of a CPU, and whole others.
-
 _OPTIONS = [
     click.option("--cpu", metavar="CORES", help="CPU to offer.  [default: what is free]"),
     click.option("--memory", metavar="BYTES", help="Memory to offer, such as 16Gi."),
@@ -119,7 +117,7 @@ def _resources(named: Mapping[str, str | None], items: Iterable[str]) -> dict[st
 
 
 def _check_amount(flag: str, name: str, text: str) -> None:
-    from vk.node.quantity import MILLI, parse
+    from vk.node.quantity import LARGEST, MILLI, parse
 
     counted = name == "pods" or "/" in name
     example = "8 or 500m" if name == "cpu" else "8" if counted else "512Mi or 16Gi"
@@ -129,5 +127,5 @@ def _check_amount(flag: str, name: str, text: str) -> None:
         amount = None
     # In bytes, a fraction from the suffix m is a slip for M.
     fraction = amount is not None and amount.denominator > 1 and (counted or text.endswith("m"))
-    if amount is None or fraction or amount > MAX_AMOUNT:
+    if amount is None or fraction or amount > LARGEST:
         raise VkError(f"{text!r} is not a valid amount for {flag}. Write it like {example}.")

@@ -14,7 +14,7 @@ from vk.kube.errors import KubeError
 from vk.kube.resources import Json, Resource, timestamp
 from vk.logs import Trouble
 from vk.names import Peering
-from vk.node.quantity import parse
+from vk.node.quantity import stored
 from vk.pods import Pods
 
 log = logging.getLogger(__name__)
@@ -190,7 +190,7 @@ class Usage:
                 meter = before.get(name)
                 if not meter or meter.started != starts[name]:
                     meter = Meter(starts[name])
-                cores, memory = parse(usage.get("cpu", "0")), parse(usage.get("memory", "0"))
+                cores, memory = stored(usage.get("cpu", "0")), stored(usage.get("memory", "0"))
                 meter.read(_seconds(item["timestamp"]), float(cores), int(memory))
                 result.containers[name] = meter
         return result if result.containers else None

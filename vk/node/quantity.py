@@ -6,6 +6,7 @@ import re
 from fractions import Fraction
 
 MILLI = 1000
+LARGEST = 2**63 - 1  # Where Kubernetes caps a quantity.
 
 _SUFFIXES = {
     **{s: Fraction(1000) ** power for power, s in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
@@ -25,8 +26,16 @@ def parse(text: str) -> Fraction:
     return Fraction(match[1] + (match[2] or "")) * _SUFFIXES[match[3] or ""]
 
 
+def stored(text: str) -> Fraction:
+    """A quantity from a cluster, where any tenant can store 1e102. It never raises."""
+    try:
+        return min(parse(text), Fraction(LARGEST))
+    except ValueError:
+        return Fraction(0 if "-" in text or text.startswith(("0e", "0E")) else LARGEST)
+
+
 def to_milli(text: str) -> int:
-    return math.ceil(parse(text) * MILLI)
+    return math.ceil(stored(text) * MILLI)
 
 
 def from_milli(amount: int, *, binary: bool = False) -> str:

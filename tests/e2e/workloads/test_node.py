@@ -67,6 +67,10 @@ def test_allocatable_is_what_usable_nodes_of_one_architecture_have_free(peer, po
     wait_for(lambda: allocatable() == {"cpu": "5500m", "memory": "16Gi", "pods": "19", GPU: "3"})
     remote.delete("theirs", grace=0)
     wait_for(lambda: allocatable()["cpu"] == "6")
+    absurd = {"resources": {"requests": {"memory": "1e102"}}}
+    remote.start("absurd", container=absurd, nodeName=f"{name}-a")
+    wait_for(lambda: allocatable()["memory"] == "8Gi")
+    remote.delete("absurd", grace=0)
 
 
 def test_flags_override_what_the_provider_has(peering, virtual):
