@@ -134,7 +134,7 @@ def tunnel(seen: Evidence) -> Verdict:
         if reached and not lacking:
             return Verdict(OK, "vk holds none, and requests arrive without one")
         return _unserved(seen, absence)
-    if not subject.report["certificates"].get("client") and subject.kind == "liqo":
+    if subject.kind == "liqo" and not subject.report["certificates"]["client"] and not reached:
         cause = subject.report.get("certificateError") or "the hook is waiting for a certificate"
         return Verdict(BROKEN, cause, "See `kubectl get csr -l vk/hook=liqo`.")
     states = survey.tunnels(subject)

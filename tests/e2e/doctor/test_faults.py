@@ -1,0 +1,136 @@
+"""`vk status` and `vk doctor` on a peering that works, and on faults of one server's cluster."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.e2e.doctor.support import broken_at, doctor, healthy, status
+from tests.lab import pod, wait_for
+from tests.lab.manifests import resource
+from tests.lab.pki import write_kubeconfig
+from vk.peering.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
+
+RBAC = "rbac.authorization.k8s.io"
+
+
+@pytest.fixture(scope="module")
+def lab(new_lab):
+    with new_lab(distro="k3s", servers=1, audit=True) as lab:
+        yield lab
+
+
+def grant(cluster, user, rules, namespace=None):
+    kind = "Role" if namespace else "ClusterRole"
+    binding = {"roleRef": {"apiGroup": RBAC, "kind": kind, "name": user}}
+    binding["subjects"] = [{"apiGroup": RBAC, "kind": "User", "name": user}]
+    cluster.apply(
+        resource(f"{RBAC}/v1", kind, user, namespace, rules=rules),
+        resource(f"{RBAC}/v1", f"{kind}Binding", user, namespace, **binding),
+    )
+
+
+def kubeconfig(cluster, path, user, *groups):
+    access = cluster.servers[0].url, cluster.server_ca, cluster.client_ca.issue(user, groups)
+    return write_kubeconfig(path, {cluster.name: access})
+
+
+def test_doctor_only_reads_and_says_what_it_could_not_try(lab, consumer, peering, tmp_path):
+    file = kubeconfig(consumer, tmp_path / "config", "doctor", "system:masters")
+    text = lab.run("vk", "doctor", "--kubeconfig", file).stdout
+    assert f"{peering.name} (vk): no fault found, but not tried: kubelet, provider" in text
+
+    peering.run_pod("hello", "echo hello")
+    hops = healthy(lab, peering.name, "--kubeconfig", file)
+    assert list(hops) == ["certificate", "process", "address", "tunnel", "kubelet", "provider"]
+    assert {hop["result"] for hop in hops.values()} == {"ok"}
+    events = [each for each in consumer.audit_events() if each["user"].get("username") == "doctor"]
+    assert {each["verb"] for each in events} == {"get", "list"}
+
+
+def test_status_is_the_same_as_a_table_json_and_yaml(lab, consumer, peering):
+    peering.run_pod("hello", "echo hello")
+    shown = json.loads(lab.run("vk", "status", "-o", "json").stdout)
+    assert yaml.safe_load(lab.run("vk", "status", "-o", "yaml").stdout) == shown
+    (found,) = shown["peerings"]
+    until = min(found.pop("certificates").values())
+    server = f"{consumer.servers[0].ip}:6443"
+    assert found == {
+        "name": peering.name,
+        "kind": "vk",
+        "ready": True,
+        "tunnels": [{"server": server, "connected": True, "error": None, "via": None}],
+        "providerReachable": True,
+        "pods": {"running": 1, "total": 1},
+        "problems": [],
+    }
+    rows = [line.split() for line in lab.run("vk", "status").stdout.splitlines()]
+    assert [peering.name, "vk", "Ready", "1/1", "reachable", "1/1", until] in rows
+    assert [peering.name, server, "up"] in rows
+
+
+@pytest.mark.parametrize("command", ["status", "doctor"])
+def test_unknown_name_lists_the_known_ones(lab, peering, command):
+    done = lab.run("vk", command, "nope", check=False)
+    assert done.returncode == 1 and f"It has: {peering.name}." in done.stderr
+
+
+def test_provider_that_is_down_is_the_broken_hop(lab, provider, peering):
+    peering.run_pod("hello", "echo hello")
+    provider.servers[0].kill()
+    try:
+        broken_at(lab, peering.name, "provider", saying="cannot reach the provider")
+        wait_for(lambda: status(lab, peering.name)["providerReachable"] is False)
+    finally:
+        provider.servers[0].start()
+
+
+def test_revoked_provider_rights_are_named(lab, provider, peer, tmp_path):
+    setup = rule("get create patch", "namespaces")
+    grant(provider, "tenant", [*PROVIDER_CLUSTER_RULES, setup])
+    remote = provider.create_namespace("tenant-tenant")
+    grant(provider, "tenant", PROVIDER_NAMESPACE_RULES, remote)
+    file = kubeconfig(provider, tmp_path / "config", "tenant")
+    lab.consumer.create_namespace("tenant")
+    peering = peer("--remote-kubeconfig", file, name="tenant", namespace="tenant")
+    peering.run_pod("hello", "echo hello")
+
+    provider.delete("rolebinding", "tenant", remote)
+    assert "withdrawn" in broken_at(lab, "tenant", "provider", saying='"pods/log"')["remedy"]
+    provider.delete("clusterrolebinding", "tenant")
+    assert "withdrawn" in broken_at(lab, "tenant", "provider", saying='"namespaces"')["remedy"]
+
+
+def test_address_that_clashes_with_a_pods_or_another_nodes_is_named(lab, consumer, peer):
+    consumer.apply(pod("local"))
+    ip = consumer.wait_ready("pod", "local")["status"]["podIP"]
+    peering = peer("--node-ip", ip)
+    broken_at(lab, peering.name, "address", saying="also the address of the pod default/local")
+    consumer.delete("pod", "local", grace=0)
+    assert wait_for(lambda: healthy(lab, peering.name))["kubelet"]["result"] == "ok"
+    addresses = {"addresses": [{"type": "InternalIP", "address": ip}]}
+    consumer.create(resource("v1", "Node", "leftover", status=addresses))
+    broken_at(lab, peering.name, "address", saying="also the address of the node leftover")
+    consumer.delete("node", "leftover")
+
+
+def test_dead_vk_has_no_tunnels_and_its_keys_say_why_it_cannot_return(lab, consumer, peer):
+    peering = peer()
+    peering.kill()
+    assert "vk run" in broken_at(lab, peering.name, "process")["remedy"]
+    shown = status(lab, peering.name)
+    assert [tunnel["connected"] for tunnel in shown["tunnels"]] == [False]
+    assert shown["providerReachable"] is None and "not running" in shown["problems"][0]
+
+    consumer.delete("lease", peering.name, "kube-node-lease")  # Spares each look a wait.
+    flags = peering.name, "--state-dir", peering.state_dir
+    for authority, seconds, cause in (
+        (consumer.client_ca, -60, "expired at"),
+        (lab.stranger_ca, 3600, "rejects the certificate"),
+    ):
+        pair = authority.issue(f"system:node:{peering.name}", ["system:nodes"], seconds=seconds)
+        (peering.state_dir / "client.pem").write_text(pair.cert.read_text() + pair.key.read_text())
+        hops, broken = doctor(lab, *flags)
+        assert broken == "certificate" and cause in hops[broken]["detail"]
+    lab.run(*hops[broken]["remedy"].split("`")[1].split())
+    assert doctor(lab, *flags)[1] == "process"
