@@ -273,11 +273,13 @@ class Api:
     def _session(self, server: str) -> aiohttp.ClientSession:
         proxy = dial.proxy_for(server, self.access.proxy_url)
         if proxy not in self._sessions:
-            # No limit here: each caller bounds its own requests, so a Lease never queues.
+            # No limit: each caller bounds its own requests, so a Lease never queues. No shared
+            # lookups: closing the session would cancel the tasks that wait for one.
+            options: Json = {"limit": 0, "use_dns_cache": False}
             connector = (
-                aiohttp_socks.ProxyConnector.from_url(proxy, rdns=True, limit=0)
+                aiohttp_socks.ProxyConnector.from_url(proxy, rdns=True, **options)
                 if proxy
-                else aiohttp.TCPConnector(limit=0, socket_factory=dial.new_socket)
+                else aiohttp.TCPConnector(socket_factory=dial.new_socket, **options)
             )
             self._sessions[proxy] = aiohttp.ClientSession(
                 connector=connector,

@@ -1,0 +1,45 @@
+"""What the retry loops count on."""
+
+import asyncio
+import random
+
+import pytest
+
+from vk.kube.api import Api
+from vk.kube.backoff import Backoff
+from vk.kube.credentials import Access, Secret
+from vk.kube.errors import Unreachable
+
+
+async def test_dropping_connections_during_a_lookup_fails_the_request_and_spares_its_task(
+    monkeypatch,
+):
+    loop, asked, dropped = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    look_up = loop.getaddrinfo
+
+    async def slowly(*arguments, **keywords):
+        asked.set()
+        await dropped.wait()
+        return await look_up(*arguments, **keywords)
+
+    monkeypatch.setattr(loop, "getaddrinfo", slowly)
+    server = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1")
+    url = f"https://localhost:{server.sockets[0].getsockname()[1]}"
+    async with server:
+        async with Api(Access("consumer", url, Secret())) as api:
+            request = asyncio.create_task(api.get("/version"))
+            await asked.wait()
+        dropped.set()
+        with pytest.raises(Unreachable):
+            await request
+
+
+def test_retries_back_off_to_a_ceiling_with_jitter():
+    random.seed(1)
+    backoff = Backoff(1.0, 8.0)
+    waits = [backoff.next() for _ in range(6)]
+    for wait, longest in zip(waits, [1, 2, 4, 8, 8, 8], strict=True):
+        assert longest / 2 <= wait <= longest
+    assert len(set(waits[3:])) == 3
+    backoff.reset()
+    assert backoff.next() <= 1
