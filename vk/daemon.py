@@ -88,7 +88,7 @@ async def run(
             await daemon.run()
 
     async with (
-        serving.monitoring(monitor, lambda: daemon is not None and daemon.serving.is_set()),
+        serving.monitoring(monitor, lambda: daemon is not None and daemon.ready()),
         asyncio.TaskGroup() as group,
     ):
         running = group.create_task(serve())
@@ -163,6 +163,14 @@ class _Daemon:
                 repair_hint(settings.name, self._store),
             )
             self._leasing = start(lease.run(self._lead))
+
+    def ready(self) -> bool:
+        """Fit to replace another replica. A later outage does not count: all would share it."""
+        try:
+            objects.check_ours(self._registration.node, self._health.cluster_id)
+        except VkError:
+            return False
+        return self.serving.is_set() and self._health.cluster_id is not None
 
     async def hand_over(self) -> None:
         """Give up the Lease, then go on serving until a moment when no request would be cut."""

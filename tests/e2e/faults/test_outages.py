@@ -34,6 +34,24 @@ def test_only_autonomy_keeps_pods_bound_through_more_than_five_minutes(scene):
     wait_for(lambda: "steady" not in plain.pods() | plain.copies())
 
 
+@pytest.mark.soak
+def test_the_right_that_autonomy_needs_comes_and_goes_with_the_flag(scene):
+    site = scene.start("--autonomy")
+    helper, node = f"vk:autonomy:{site.name}", f"system:node:{site.name}"
+
+    def may(user, *action):
+        return scene.consumer.try_kubectl("auth", "can-i", "--as", user, *action).returncode == 0
+
+    assert may(node, "impersonate", f"users/{helper}")
+    assert may(helper, "patch", "pods", "-n", site.namespace)
+    assert not may(helper, "patch", "pods", "-n", "default")
+    site.flags.remove("--autonomy")
+    site.restart(wait=False)
+    wait_for(lambda: not may(helper, "patch", "pods", "-n", site.namespace))
+    assert not may(node, "impersonate", f"users/{helper}")
+    site.check()
+
+
 def test_vk_restarted_without_its_consumer_deletes_nothing_and_then_catches_up(scene):
     site, consumer = scene.start(), scene.consumer
     site.run_pod("unwanted")

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
 
 import pytest
 
@@ -61,6 +62,18 @@ def start_standby(scene, site):
     standby = scene.replica_of(site).start(wait=False)
     wait_for(lambda: standby.monitor("readyz"))
     return standby
+
+
+def test_a_replica_is_not_ready_until_its_provider_has_answered(scene):
+    site = scene.start()
+    replica = scene.replica_of(site)
+    with scene.lab.cut(replica.machine, scene.provider):
+        replica.start(wait=False)
+        wait_for(lambda: "cannot reach the provider" in replica.log())
+        with pytest.raises(HTTPError, match="503"):
+            replica.monitor("readyz")
+    wait_for(lambda: replica.monitor("readyz"))
+    site.check()
 
 
 def test_replicas_hand_over_with_no_failed_logs_request_and_no_notready(scene):
