@@ -1,10 +1,12 @@
 import argparse
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
 from tests.bench import report
+from tests.lab.options import LabError
 
 SCENARIOS = sorted(
     path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
@@ -16,30 +18,47 @@ def parse_options():
         prog="python -m tests.bench", description="Measure vk beside its alternatives."
     )
     parser.add_argument("--only", action="append", choices=SCENARIOS, help="repeatable")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
-    parser.add_argument("--rounds", type=int, default=7, help="default: 7")
+    parser.add_argument(
+        "--json",
+        type=Path,
+        default=Path("bench.json"),
+        metavar="FILE",
+        help="where every sample goes; default: bench.json",
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the work in a round")
+    parser.add_argument(
+        "--pods",
+        type=int,
+        nargs=3,
+        default=[100, 500, 5000],
+        metavar=("FEW", "SOME", "MANY"),
+        help="the sizes of the bursts; default: 100 500 5000",
+    )
     options = parser.parse_args()
-    if options.rounds < 1 or not options.scale > 0:
-        parser.error("--rounds and --scale must be above zero")
-    if options.json and not options.json.parent.is_dir():
+    if not all(size > 0 for size in (options.rounds, options.scale, *options.pods)):
+        parser.error("--rounds, --scale and --pods must be above zero")
+    if not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     return options
 
 
 def main():
     options = parse_options()
-    rows = []
+    rows, load = [], os.getloadavg()[0]
+    print(f"The load is {load:.1f}. Figures mean little on a busy machine.", file=sys.stderr)
     try:
         for name in options.only or SCENARIOS:
             for row in importlib.import_module(f"tests.bench.bench_{name}").run(options):
                 print(f"measured: {row.work}", file=sys.stderr)
                 rows.append(row)
+    except LabError as error:
+        sys.exit(f"error: {error}")
     finally:  # A scenario that fails does not cost the figures before it.
         if rows:
             report.show(rows)
-            if options.json:
-                options.json.write_text(json.dumps(report.as_json(rows, options), indent=1) + "\n")
+            figures = report.as_json(rows, options, load)
+            options.json.write_text(json.dumps(figures, indent=1) + "\n")
 
 
 if __name__ == "__main__":

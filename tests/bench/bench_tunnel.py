@@ -11,11 +11,10 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tests.bench.scenario import interleave, percentile, with_cpu
-from tests.interop.peer import NoGo, build, running
+from tests.bench.scenario import MIB, go_peer, interleave, percentile, with_cpu
+from tests.interop.peer import running
 from tests.tunnel.support import write_certificate
 
-MIB = 1 << 20
 BULK = 512 * MIB
 ECHOES = 1000
 ECHO_INTERVAL = 0.002
@@ -25,10 +24,7 @@ DIRECTIONS = {"d": "client to server", "u": "server to client"}
 
 class Rig(ExitStack):
     def start(self):
-        try:
-            peer = build()
-        except NoGo as error:
-            sys.exit(f"error: the tunnel's baseline needs Go and its modules: {error}")
+        peer = go_peer()
         certificate, key = write_certificate(Path(self.enter_context(TemporaryDirectory())))
         self.server, (address, _) = self.enter_context(running(peer, "server", certificate, key))
         self.target, (self.target_address,) = self.enter_context(running(peer, "target"))

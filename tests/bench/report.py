@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-WIDTH = 150  # When the output is not a terminal.
+WIDTH = 190  # When the output is not a terminal.
 
 
 def number(value):
@@ -25,17 +25,19 @@ def spread(values):
 def target(row):
     if row.met is None:
         return ""
-    bound = f"≥ {row.at_least:g}" if row.at_least is not None else f"≤ {row.at_most:g}"
+    bounds = {"≥": row.at_least, "≤": row.at_most}
+    bound = ", ".join(f"{sign} {limit:.3g}" for sign, limit in bounds.items() if limit is not None)
     return f"{bound} {'met' if row.met else 'MISSED'}"
 
 
 def show(rows):
-    figures = Table("Work", "Unit", "vk", "Beside", "", "Ratio", "Target", box=box.SIMPLE)
+    figures = Table("Work", "Unit", "vk", "Beside", "", "Compared", "Target", box=box.SIMPLE)
     figures.caption = "Medians over the rounds, with the lowest and the highest."
     cpu = Table("Work", "With", "CPU seconds in a round", box=box.SIMPLE)
     shown = []
     for row in rows:
-        cells = spread(row.ours), row.beside, spread(row.baseline), spread(row.ratios)
+        compared = ("adds " if row.adds else "ratio ") + spread(row.compared) if row.beside else ""
+        cells = spread(row.ours), row.beside, spread(row.baseline), compared
         figures.add_row(row.work, row.unit, *cells, target(row))
         if row.cpu not in shown:  # Rows from the same rounds share theirs.
             shown.append(row.cpu)
@@ -48,16 +50,17 @@ def show(rows):
     console.print(figures, cpu)
 
 
-def as_json(rows, options):
+def as_json(rows, options, load):
     machine = {
         "system": platform.platform(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),
-        "load": os.getloadavg()[0],
+        "load_at_start": load,
     }
     return {
         "machine": machine,
         "rounds": options.rounds,
         "scale": options.scale,
-        "rows": [asdict(row) | {"ratios": row.ratios, "met": row.met} for row in rows],
+        "pods": options.pods,
+        "rows": [asdict(row) | {"compared": row.compared, "met": row.met} for row in rows],
     }

@@ -1,22 +1,27 @@
 """What a scenario is made of.
 
 A scenario is a module of this package named `bench_NAME.py`, with a function `run(options)` that
-yields a Row for each figure. `options` has `rounds` and `scale`, a factor on the size of the work.
+yields a Row for each figure. `options` are those of the command line.
 It checks the data that it moves, and raises if that differs.
 """
 
 import ctypes
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from tests.interop.peer import NoGo, build
+
+MIB = 1 << 20
 
 Sample = dict[str, float]
 
 
 @dataclass
 class Row:
-    """One figure. The target bounds its ratio to the baseline, or without one the figure itself."""
+    """One figure. The target bounds it compared to the baseline, or without one as it is."""
 
     work: str
     unit: str
@@ -25,19 +30,22 @@ class Row:
     baseline: list[float] = field(default_factory=list)
     at_least: float | None = None
     at_most: float | None = None
+    adds: bool = False
+    """Compare by the difference, and not by the ratio."""
     cpu: dict[str, dict[str, float]] = field(default_factory=dict)
     """Median CPU seconds in a round, by contender and then by process."""
 
     @property
-    def ratios(self):
+    def compared(self):
         """Round by round, since neighbours in time shared the same noise."""
-        return [a / b for a, b in zip(self.ours, self.baseline, strict=False)]
+        pairs = zip(self.ours, self.baseline, strict=False)
+        return [a - b if self.adds else a / b for a, b in pairs]
 
     @property
     def met(self):
         if self.at_least is None and self.at_most is None:
             return None
-        score = statistics.median(self.ratios or self.ours)
+        score = statistics.median(self.compared or self.ours)
         high_enough = self.at_least is None or score >= self.at_least
         return high_enough and (self.at_most is None or score <= self.at_most)
 
@@ -86,6 +94,19 @@ def cpu_seconds(pid):
     if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise ProcessLookupError(f"process {pid} has gone")
     return time.clock_gettime(clock.value)
+
+
+def timed(work: Callable[[], object]) -> Sample:
+    start = time.perf_counter()
+    work()
+    return {"ms": (time.perf_counter() - start) * 1000}
+
+
+def go_peer():
+    try:
+        return build()
+    except NoGo as error:
+        sys.exit(f"error: the benchmark needs Go and its modules: {error}")
 
 
 def percentile(values, percent):

@@ -8,6 +8,7 @@ import sys
 import uvloop
 
 import tunnel
+from vk.serving import tune_allocator
 
 
 async def dial(network, address):
@@ -23,4 +24,5 @@ async def main(url, key, ca):
 
 
 if __name__ == "__main__":
+    tune_allocator()  # As `vk run` does.
     uvloop.run(main(*sys.argv[1:]))

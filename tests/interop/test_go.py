@@ -149,7 +149,7 @@ def test_the_benchmark_measures_both_clients(tmp_path):
     options = ["--only=tunnel", "--rounds=1", "--scale=0.01", f"--json={figures}"]
     subprocess.run([sys.executable, "-m", "tests.bench", *options], cwd=ROOT, check=True)
     rows = json.loads(figures.read_text())["rows"]
-    assert rows and all(row["ratios"][0] > 0 for row in rows)
+    assert rows and all(row["compared"][0] > 0 for row in rows)
 
 
 def test_idle_sessions_outlive_the_deadline_that_drops_a_client_without_pings(idling):

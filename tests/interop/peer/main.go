@@ -3,6 +3,8 @@
 //	peer server [CERT KEY]   prints its tunnel and relay addresses, then takes jobs on stdin
 //	peer client URL KEY [CA] connects as KEY and dials whatever it is asked to
 //	peer target              prints the address of the service that jobs talk to
+//	peer supervisor ADDRESS CERT KEY CLIENT-CA
+//	                         joins an apiserver to nodes' tunnels
 //
 // Each exits when its stdin closes, so none outlives the process that started it.
 package main
@@ -33,6 +35,8 @@ func main() {
 		return
 	case "client":
 		go runClient(args[0], args[1], args[2:])
+	case "supervisor":
+		go runSupervisor(args[0], args[1], args[2], args[3])
 	case "target":
 		listener := listen()
 		fmt.Println(listener.Addr())
@@ -58,7 +62,6 @@ func runServer(keyPair []string) {
 }
 
 // relay reads "KEY ADDRESS\n" and joins the caller to that address through KEY's tunnel.
-// Like k3s, it closes both sides as soon as either direction ends.
 func relay(server *remotedialer.Server, caller net.Conn) {
 	var key, address string
 	if _, err := fmt.Fscanln(caller, &key, &address); err != nil {
@@ -70,6 +73,11 @@ func relay(server *remotedialer.Server, caller net.Conn) {
 		return
 	}
 	defer stream.Close()
+	join(caller, stream)
+}
+
+// join copies both ways. Like k3s, it returns as soon as either direction ends.
+func join(caller, stream net.Conn) {
 	done := make(chan struct{}, 2)
 	go func() { io.Copy(stream, caller); done <- struct{}{} }()
 	go func() { io.Copy(caller, stream); done <- struct{}{} }()
@@ -79,9 +87,7 @@ func relay(server *remotedialer.Server, caller net.Conn) {
 func runClient(url, key string, ca []string) {
 	dialer := &websocket.Dialer{}
 	if len(ca) == 1 {
-		roots := x509.NewCertPool()
-		roots.AppendCertsFromPEM(must(os.ReadFile(ca[0])))
-		dialer.TLSClientConfig = &tls.Config{RootCAs: roots}
+		dialer.TLSClientConfig = &tls.Config{RootCAs: readPool(ca[0])}
 	}
 	allow := func(network, address string) bool { return true }
 	connected := func(context.Context, *remotedialer.Session) error {
@@ -90,6 +96,12 @@ func runClient(url, key string, ca []string) {
 	}
 	headers := http.Header{keyHeader: {key}}
 	log.Fatal(remotedialer.ConnectToProxy(context.Background(), url, headers, allow, dialer, connected))
+}
+
+func readPool(file string) *x509.CertPool {
+	pool := x509.NewCertPool()
+	pool.AppendCertsFromPEM(must(os.ReadFile(file)))
+	return pool
 }
 
 func listen() net.Listener {

@@ -1,0 +1,174 @@
+"""Create many pods at once, rest, restart vk, and delete them: once for each size, with a new vk.
+
+The pods name their node, so the consumer's scheduler takes no part, and each has a token to carry.
+The provider's node only marks them Running. One real pod takes keystrokes meanwhile.
+"""
+
+import asyncio
+import json
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from statistics import median
+
+import uvloop
+
+from tests.bench.crowd import CROWD, Crowd, background, for_each, hollow_provider, until_zero
+from tests.bench.rig import SHELL, Measured, fast_lab, samples
+from tests.bench.scenario import Row, cpu_seconds, percentile
+from tests.interop.peer import running
+from tests.lab import wait_for
+from vk.kube.cache import Cache
+from vk.kube.resources import LEASES, SECRETS
+from vk.node.lease import NAMESPACE as LEASE_NAMESPACE
+
+REST = 20.0
+KUBELET_RENEWAL = 10  # Seconds between a kubelet's renewals of its Lease.
+LOOK_INTERVAL = 0.5  # Each look at the metrics costs vk a little CPU, which counts.
+READS = ("GET", "LIST", "WATCH", "CONNECT")
+
+
+class Burst:
+    def __init__(self, peering, size):
+        self.peering, self.size = peering, size
+        self.seconds, self.cpu = {}, {}
+        self.renewals, self.keystrokes = [], {}
+        self.peak_mib = 0
+
+    async def run(self, rest):
+        peering = self.peering
+        async with hollow_provider(peering) as (consumer, provider):
+            crowd = Crowd(consumer, peering.namespace)
+            lease = Cache(consumer, LEASES, LEASE_NAMESPACE, fields=f"metadata.name={peering.name}")
+            lease.listen(lambda *_: self.renewals.append(time.monotonic()))
+            async with background(crowd.cache.run()):
+                async with background(lease.run()):
+                    with self.typing(), self.phase("create"):
+                        await for_each(map(self.manifest, range(self.size)), crowd.create)
+                        await crowd.until_running(self.size)
+                        await asyncio.to_thread(self.wait_until_idle)
+                    self.renewals.append(time.monotonic())  # The gap that is still open counts.
+                with self.phase("rest"):
+                    await asyncio.sleep(rest)
+                await asyncio.to_thread(self.restart)
+                secrets = Cache(provider, SECRETS, peering.remote_namespace)
+                async with background(secrets.run()):
+                    await secrets.synced.wait()
+                    with self.phase("delete"):
+                        await crowd.delete()
+                        await until_zero(lambda: len(secrets) - 1, "tokens left")  # The shell's.
+        left = peering.provider.list("pod", peering.remote_namespace)
+        assert [pod["metadata"]["name"] for pod in left] == [SHELL], "copies are left"
+
+    def manifest(self, number):
+        return self.peering.pod(f"pod-{number}", metadata=CROWD, nodeName=self.peering.name)
+
+    def restart(self):
+        before = self.pod_writes()
+        self.peering.stop()
+        start = time.monotonic()
+        self.peering.start(wait=False)
+        self.wait_until_idle()
+        self.seconds["restart"] = time.monotonic() - start
+        self.cpu["restart"] = {"vk": cpu_seconds(self.peering.process.pid)}
+        self.writes = self.pod_writes() - before
+
+    def wait_until_idle(self):
+        """Until vk has looked at every pod and has nothing queued."""
+
+        def idle():
+            metrics = self.peering.metrics()
+            looks = total(metrics, "vk_reconcile_seconds_count", lambda of: of["queue"] == "pods")
+            return looks >= self.size and not total(metrics, "vk_reconcile_queue_depth")
+
+        wait_for(idle, "vk to finish its work", interval=LOOK_INTERVAL)
+
+    def pod_writes(self):
+        """As both apiservers count them, so that one which changes nothing counts too."""
+
+        def is_write(labels):
+            return labels["resource"] == "pods" and labels["verb"] not in READS
+
+        name = "apiserver_request_total"
+        pages = (
+            each.request("GET", "/metrics")
+            for each in (self.peering.consumer, self.peering.provider)
+        )
+        lines = [line for page in pages for line in page.splitlines() if line.startswith(name)]
+        count = total(samples("\n".join(lines)), name, is_write)
+        assert count >= self.size, "the apiservers did not count the pods' creation"
+        return count
+
+    @contextmanager
+    def phase(self, name):
+        pids, start = self.peering.pids, time.monotonic()
+        before = {process: cpu_seconds(pid) for process, pid in pids.items()}
+        yield
+        self.cpu[name] = {process: cpu_seconds(pids[process]) - before[process] for process in pids}
+        self.seconds[name] = time.monotonic() - start
+        self.peak_mib = max(self.peak_mib, self.peering.peak_mib())
+
+    @contextmanager
+    def typing(self):
+        typist, environment = (
+            (sys.executable, "-m", "tests.bench.typist"),
+            self.peering.lab.environment(),
+        )
+        with ExitStack() as stack:
+            typists = {
+                route: stack.enter_context(
+                    running(*typist, *kubectl, "exec", "-i", SHELL, "--", "cat", env=environment)
+                )[0]
+                for route, kubectl in self.peering.routes().items()
+            }
+            yield
+            self.keystrokes = {
+                route: json.loads(each.communicate()[0]) for route, each in typists.items()
+            }
+
+    @property
+    def ms_per_pod(self):
+        used = sum(self.cpu[phase]["vk"] for phase in ("create", "restart", "delete"))
+        return used * 1000 / self.size
+
+
+def total(metrics, name, matches=lambda labels: True):
+    return sum(each.value for each in metrics if each.name == name and matches(each.labels))
+
+
+def measure(lab, size, rest=0):
+    with Measured(lab) as peering:
+        peering.run_pod(SHELL)
+        burst = Burst(peering, size)
+        uvloop.run(burst.run(rest))
+    return burst
+
+
+def costs(burst):
+    work = f"{burst.size} pods"
+    for phase in ("create", "restart", "delete"):
+        yield Row(f"{work}, {phase}", "s", [burst.seconds[phase]], cpu={"vk": burst.cpu[phase]})
+    yield Row(f"{work}, CPU per pod for all three", "ms", [burst.ms_per_pod], at_most=10)
+
+
+def run(options):
+    with fast_lab() as lab:
+        few = measure(lab, options.pods[0])
+        yield Row(f"{few.size} pods, peak memory", "MiB", [few.peak_mib], at_most=90)
+        some = measure(lab, options.pods[1])
+        yield from costs(some)
+        many = measure(lab, options.pods[2], REST * options.scale)
+    yield from costs(many)
+    work = f"{many.size} pods"
+    per_pod = [many.ms_per_pod], f"{some.size} pods", [some.ms_per_pod]
+    yield Row(f"{work}, CPU per pod", "ms", *per_pod, at_least=1 / 1.2, at_most=1.2)
+    yield Row(f"{work}, peak memory", "MiB", [many.peak_mib], at_most=250)
+    at_rest = 100 * many.cpu["rest"]["vk"] / many.seconds["rest"]
+    yield Row(f"{work}, at rest", "% of a core", [at_rest], at_most=2)
+    yield Row(f"{work}, writes to pods in a restart", "requests", [many.writes], at_most=0)
+    gap = max(later - earlier for earlier, later in pairwise(many.renewals))
+    yield Row(f"{work} arriving, longest Lease gap", "s", [gap], at_most=KUBELET_RENEWAL)
+    for name, figure in {"median": median, "p99": lambda waits: percentile(waits, 99)}.items():
+        ours, direct = ([figure(waits)] for waits in many.keystrokes.values())
+        yield Row(f"{work} arriving, keystroke {name}", "ms", ours, "direct", direct, adds=True)

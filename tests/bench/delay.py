@@ -1,0 +1,55 @@
+"""A TCP relay that makes its target seem far away. Arguments: HOST PORT.
+
+It prints its own port. Each line on its input then sets the round trip in seconds, and is echoed.
+"""
+
+import asyncio
+import sys
+import time
+from contextlib import suppress
+
+CHUNK = 256 << 10
+QUEUED_CHUNKS = 256
+
+
+class Relay:
+    def __init__(self, target):
+        self.target = target
+        self.round_trip = 0.0
+
+    async def serve(self, reader, writer):
+        await asyncio.sleep(self.round_trip)  # TCP's handshake, which the kernel answered at once.
+        far_reader, far_writer = await asyncio.open_connection(*self.target)
+        await asyncio.gather(self.carry(reader, far_writer), self.carry(far_reader, writer))
+
+    async def carry(self, reader, writer):
+        on_the_way = asyncio.Queue(QUEUED_CHUNKS)
+
+        async def take():
+            with suppress(OSError):
+                while data := await reader.read(CHUNK):
+                    await on_the_way.put((time.monotonic() + self.round_trip / 2, data))
+            await on_the_way.put((time.monotonic() + self.round_trip / 2, b""))
+
+        async def give():
+            while True:
+                due, data = await on_the_way.get()
+                await asyncio.sleep(due - time.monotonic())
+                if not data:
+                    return writer.close()
+                writer.write(data)
+
+        await asyncio.gather(take(), give())
+
+
+async def main(host, port):
+    relay = Relay((host, int(port)))
+    server = await asyncio.start_server(relay.serve, "127.0.0.1", 0)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    while line := await asyncio.to_thread(sys.stdin.readline):
+        relay.round_trip = float(line)
+        print(relay.round_trip, flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,82 @@
+"""The lab as the benchmark uses it: RKE2's layout, with the Go library's server as supervisor."""
+
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.bench.scenario import go_peer
+from tests.interop.peer import running
+from tests.lab import wait_for
+from tests.lab.lab import Lab
+from tests.lab.manifests import condition
+from tests.lab.peering import Peering
+from vk.node.objects import TUNNELS_READY
+
+SHELL = "shell"  # The pod with a real container.
+DAEMONS = {
+    "consumer apiserver": "consumer-1-apiserver",
+    "provider apiserver": "provider-1-apiserver",
+}
+
+
+@contextmanager
+def fast_lab():
+    """A lab with no Python between kubectl and vk. Its `pids` are of the processes on that path."""
+    peer = go_peer()
+    with Lab(distro="rke2", servers=1) as lab:
+        consumer = lab.consumer
+        (server,) = consumer.servers
+        lab.sandbox.end(f"{server.name}-supervisor")
+        serving = consumer.server_ca.issue(server.name, hosts=[server.ip, "127.0.0.1"])
+        arguments = f":{server.supervisor_port}", serving.cert, serving.key, consumer.client_ca.cert
+        with (
+            lab.inside(server.name),
+            running(peer, "supervisor", *arguments) as (supervisor, _),
+            lab.inside(),
+        ):
+            lab.pids = {role: lab.sandbox.pid(name) for role, name in DAEMONS.items()}
+            lab.pids["supervisor"] = supervisor.pid
+            yield lab
+
+
+class Measured(Peering):
+    """A peering in that lab."""
+
+    def wait_until_ready(self):
+        def ready():
+            node = self.consumer.get("node", self.name)
+            taints = [taint["key"] for taint in node["spec"].get("taints", [])]
+            assert not any(key.startswith("node.kubernetes.io/") for key in taints), taints
+            return all(
+                condition(node, kind)["status"] == "True" for kind in ("Ready", TUNNELS_READY)
+            )
+
+        wait_for(ready, f"the peering {self.name} to be ready")
+
+    @property
+    def pids(self):
+        return {"vk": self.process.pid, **self.lab.pids}
+
+    def routes(self):
+        """The start of a kubectl command that reaches this peering's pods, each way."""
+        return {
+            "vk": ["kubectl", "--context=consumer", f"--namespace={self.namespace}"],
+            "direct": ["kubectl", "--context=provider", f"--namespace={self.remote_namespace}"],
+        }
+
+    def metrics(self):
+        with urllib.request.urlopen(
+            f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=30
+        ) as page:
+            return samples(page.read().decode())
+
+    def peak_mib(self):
+        """The most resident memory that the process has had."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def samples(text):
+    return [each for family in text_string_to_metric_families(text) for each in family.samples]
