@@ -69,6 +69,9 @@ class Wire(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(WRITE_BUFFER)
+        # At a socket's end, uvloop drops what it has read but, being paused, not yet decrypted.
+        # So while it holds a single such byte, it must not read on.
+        self.transport.set_read_buffer_limits(high=1, low=0)  # type: ignore[attr-defined]
 
     def data_received(self, data: bytes) -> None:
         if self._sink:

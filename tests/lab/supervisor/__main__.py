@@ -60,6 +60,7 @@ class Supervisor:
 
     async def serve(self, reader, writer):
         try:
+            wire.keep_last_bytes(writer)
             certificate = writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
             request = await wire.Request(reader).read_head()
             if not self.is_own(request):
@@ -86,6 +87,7 @@ class Supervisor:
         """Relay requests until the connection ends, or one is the supervisor's own: return that."""
         caller = self.callers.from_certificate(certificate)
         upstream_reader, upstream = await self.apiserver.connect_as(caller)
+        wire.keep_last_bytes(upstream)
         answers = asyncio.create_task(wire.copy(upstream_reader, writer))
         try:
             while not self.is_own(request):

@@ -66,6 +66,11 @@ def refuse(writer, status, message):
     answer(writer, status, body | {"message": message, "reason": reason, "code": status})
 
 
+def keep_last_bytes(writer):
+    """At a socket's end, uvloop drops what a paused TLS connection has read ahead."""
+    writer.transport.set_read_buffer_limits(high=1, low=0)
+
+
 async def copy(reader, writer):
     """Like k3s's relay, which has no half-close: the end of one direction ends the other."""
     # uvloop raises RuntimeError for a write to a closed transport.
