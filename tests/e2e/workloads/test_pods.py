@@ -81,11 +81,11 @@ def test_long_name_keeps_its_logs_and_hostname(side):
 
 def test_hooks_and_probes_work_and_restarts_are_counted(side):
     assert condition(side.phase("probed", "Running"))["status"] == "False"
+    side.event("probed", "Unhealthy", "Readiness probe failed")
     side.shell("probed", "mv /hooked /ready")
     side.ready("probed")
     side.shell("probed", "touch /dead")
     wait_for(lambda: main_status(side.get("probed"))["restartCount"] == 1)
-    side.event("probed", "Unhealthy", "Liveness probe failed")
 
 
 def test_deleted_pod_runs_its_hook_and_reports_how_it_ended(side):
