@@ -5,6 +5,8 @@ import pytest
 from tests.e2e.doctor.support import broken_at, healthy
 from tests.e2e.liqo.stand_in import VirtualNode
 
+pytestmark = pytest.mark.soak
+
 
 @pytest.fixture(scope="module")
 def lab(new_lab):

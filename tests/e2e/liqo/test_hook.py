@@ -119,6 +119,7 @@ def test_tunnel_leads_to_the_kubelet_port_and_nowhere_else(lab, consumer):
         assert node.sessions() == [1, 1, 1]
 
 
+@pytest.mark.soak
 def test_kubeconfig_may_lead_to_a_proxy_with_a_ca_of_its_own(lab, consumer, tmp_path):
     with VirtualNode(lab) as node, api_proxy(lab) as url:
         file = write_kubeconfig(tmp_path / "config", {"proxy": (url, lab.stranger_ca, "any")})
@@ -128,6 +129,7 @@ def test_kubeconfig_may_lead_to_a_proxy_with_a_ca_of_its_own(lab, consumer, tmp_
             assert kubelet["result"] == "ok" and "not tried" in kubelet["detail"]
 
 
+@pytest.mark.soak
 def test_killed_hook_is_not_shown_as_up(lab, consumer):
     with VirtualNode(lab) as node, Hook(lab) as hook:
         wait_for(lambda: not status(lab, node.name)["problems"])
