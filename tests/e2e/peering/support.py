@@ -2,10 +2,6 @@
 
 import base64
 import json
-import socket
-import socketserver
-import threading
-from contextlib import contextmanager, suppress
 
 from tests.lab import Api, image, manifests, unique, wait_for
 from tests.lab.pki import write_json
@@ -140,30 +136,3 @@ def acting_as(cluster, *, token=None, pem=None):
         context_of(cluster.lab, cluster.context)[0], user if pem else {"token": token}
     )
     return Api(cluster.lab, write_json(cluster.lab.folder / unique("kubeconfig"), config), "it")
-
-
-@contextmanager
-def on_loopback(lab, ip):
-    """A loopback address for the API at `ip`, as on the machine where k3s wrote its file."""
-
-    def copy(source, target):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                target.sendall(data)
-            target.shutdown(socket.SHUT_WR)
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection((ip, 6443)) as upstream:
-                threading.Thread(target=copy, args=(self.request, upstream), daemon=True).start()
-                copy(upstream, self.request)
-
-    with lab.inside():
-        relay = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
-        relay.daemon_threads = True
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
-    with relay:
-        try:
-            yield f"https://127.0.0.1:{relay.server_address[1]}"
-        finally:
-            relay.shutdown()

@@ -7,7 +7,7 @@ import json
 import pytest
 import yaml
 
-from tests.e2e.peering import support
+from tests.e2e.peering import fronts, support
 from tests.e2e.peering.promises import check_rolling_upgrade
 from tests.e2e.peering.support import Installed, acting_as, names, refusal, secret_data
 from tests.lab import ApiError, holds, manifests, unique, wait_for
@@ -44,8 +44,8 @@ def edge(lab, tmp_path_factory):
     servers = lab.consumer.servers[0], lab.provider.servers[0]
     with (
         Installed(lab) as edge,
-        support.on_loopback(lab, servers[0].ip) as consumer,
-        support.on_loopback(lab, servers[1].ip) as provider,
+        fronts.loopback(lab, servers[0].ip) as consumer,
+        fronts.loopback(lab, servers[1].ip) as provider,
     ):
         tidy = edge.clusters
         edge.clusters = untidy_kubeconfigs(lab, tmp_path_factory.mktemp("k"), [consumer, provider])

@@ -2,14 +2,16 @@
 
 import base64
 import json
+import re
 from contextlib import contextmanager
 
 import pytest
 
 from tests.e2e.peering import support
 from tests.e2e.peering.support import Installed, names, secret_data
-from tests.lab import CommandFailed, tools, wait_for
+from tests.lab import CommandFailed, image, pod, tools, wait_for
 from tests.lab.manifests import resource
+from tests.lab.options import ROOT
 from tests.lab.pki import write_json
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the image.
@@ -147,3 +149,24 @@ def test_helm_alone_runs_vk_in_the_provider(lab):
         lab.consumer.wait_ready("node", edge.name)
         edge.run_pod("hello", "echo hello")
         edge.check_streams("hello")
+
+
+@pytest.mark.soak
+def test_the_manuals_commands_work_as_printed(lab, tmp_path):
+    section = (ROOT / "docs/peering.md").read_text().partition("## With Helm alone")[2]
+    values, *scripts = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)
+    uid = lab.consumer.get("namespace", "kube-system")["metadata"]["uid"]
+    values = values.replace("registry.example/vk:1", image.load(lab)).replace("6f1c…", uid)
+    (tmp_path / "edge.yaml").write_text(values)
+    (tmp_path / "charts").symlink_to(ROOT / "charts")
+    script = "".join(scripts).replace("https://203.0.113.7:6443", lab.provider.servers[0].url)
+
+    lab.run("bash", "-euo", "pipefail", "-c", script, cwd=tmp_path, timeout=support.PEER_SECONDS)
+
+    lab.consumer.wait_ready("node", "edge")
+    lab.consumer.apply(pod("by-the-book", "echo hello", runtimeClassName="edge"))
+    wait_for(lambda: lab.consumer.kubectl("logs", "by-the-book") == "hello\n")
+    lab.run("vk", "unpeer", "edge", "--remote-context=provider", "--force")
+    lab.consumer.delete("namespace", "vk-edge")
+    for namespace in ("vk-edge", "default-edge"):
+        lab.provider.delete("namespace", namespace)

@@ -1,15 +1,17 @@
 """What `vk peer` and `vk unpeer` settle without starting vk."""
 
+import socket
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.e2e.peering import support
+from tests.e2e.peering import fronts, support
 from tests.e2e.peering.support import names, refusal
 from tests.lab import Peering, unique
 from tests.lab.pki import write_json
+from tests.lab.waiting import PATIENCE
 
 PROVIDER = ("--remote-context", "provider")
 
@@ -62,7 +64,7 @@ def test_a_missing_helm_is_named(lab, name):
 def test_peer_asks_for_an_address_when_only_loopback_answers(lab, name, tmp_path):
     server = lab.provider.servers[0]
     cluster, user = support.context_of(lab, "provider")
-    with support.on_loopback(lab, lab.provider.control_host.ip()) as address:
+    with fronts.loopback(lab, lab.provider.control_host.ip()) as address:
         config = support.kubeconfig(cluster | {"server": address}, user)
         flags = ["--remote-kubeconfig", write_json(tmp_path / "k3s.yaml", config)]
         with lab.firewall(lab.workstation, server):
@@ -95,3 +97,16 @@ def test_a_peering_of_vk_run_is_removed_once_it_has_stopped(lab, name):
         assert lab.consumer.list("pod", peering.namespace) == []
         for kind in ("node", "role", "rolebinding", "clusterrolebinding", "lease"):
             assert lab.consumer.list(kind, labels=f"vk/peering={name}") == []
+
+
+def test_an_enrolment_that_is_stopped_drops_its_binding(lab, name, consumer, tmp_path):
+    consumer.kubectl("create", "clusterrolebinding", name, "--clusterrole=view", "--user=job")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        config = support.kubeconfig({"server": f"https://127.0.0.1:{silent.getsockname()[1]}"}, {})
+        flags = ["--remote-kubeconfig", write_json(tmp_path / "silent", config)]
+        flags += ["--state-secret=default/keys", f"--drop-binding={name}"]
+        with lab.popen("vk", "enrol", name, *flags) as process, silent.accept()[0]:
+            process.terminate()
+            assert process.wait(PATIENCE) == 1
+    assert not consumer.find("clusterrolebinding", name)
