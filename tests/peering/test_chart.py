@@ -107,6 +107,11 @@ def test_vk_stays_off_virtual_nodes_whatever_it_tolerates():
         assert {"key": names.NODE_LABEL, "operator": "DoesNotExist"} in term["matchExpressions"]
 
 
+def test_vk_leaves_a_dead_node_before_its_offloaded_pods_are_evicted():
+    seconds = {each["key"]: each["tolerationSeconds"] for each in pod_spec()["tolerations"]}
+    assert seconds == {"node.kubernetes.io/not-ready": 30, "node.kubernetes.io/unreachable": 30}
+
+
 def test_the_flags_of_vk_peer_reach_vk_run_unchanged():
     flags = [
         *("--cpu=500m", "--memory=16Gi", "--resource=nvidia.com/gpu=2", "--autonomy"),

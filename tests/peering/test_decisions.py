@@ -3,7 +3,7 @@ import json
 import pytest
 
 from vk.errors import VkError
-from vk.peering import plan, proof, routes, values
+from vk.peering import plan, proof, rollout, routes, values
 
 
 def node(*, ready="True", error=None, tunnels=(), taints=(), replica="vk-edge-1"):
@@ -56,6 +56,20 @@ def test_an_old_cluster_is_refused(version):
 def test_addresses_that_mean_this_machine_are_not_given_to_a_pod(host):
     assert routes.is_local(f"https://{host}:6443")
     assert not routes.is_local("https://192.0.2.1:6443")
+
+
+@pytest.mark.parametrize(
+    ("log", "role"),
+    [
+        ("WARNING cannot reach the consumer at x: refused; waiting", "consumer"),
+        ("cannot reach the consumer at x\nINFO vk 1: node edge of a k3s consumer", None),
+        ('{"message": "cannot reach the provider at y"}\n{"message": "tunnel is up"}', "provider"),
+        ("WARNING the provider answered 401: Unauthorized", "provider"),
+        ("cannot reach the provider at y\nINFO the provider answers again", None),
+    ],
+)
+def test_only_a_trouble_that_has_not_passed_fails_a_rollout(log, role):
+    assert (rollout.standing_trouble(log) or [None])[0] == role
 
 
 def test_later_values_files_and_then_flags_win(tmp_path):

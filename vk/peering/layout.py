@@ -15,6 +15,7 @@ RUN_ON_ANNOTATION = "vk/run-on"
 CORDON_ANNOTATION = "vk/cordoned"
 HELM_NAME = "meta.helm.sh/release-name"
 HELM_NAMESPACE = "meta.helm.sh/release-namespace"
+NO_HOOK = {"enabled": False}  # `vk peer` enrols by itself.
 ID_PREFIX = 8  # Of the consumer's UID: enough to keep a provider's consumers apart.
 
 
@@ -65,6 +66,11 @@ class Side:
     def owns(self, obj: Json) -> bool:
         labels = labels_of(obj)
         return all(labels.get(k) == self.labels.get(k) for k in (PEERING_LABEL, CONSUMER_LABEL))
+
+    def made(self, values: Json) -> bool:
+        """Whether a release with these values is `vk peer`'s, of this side of this peering."""
+        wanted = {"side": self.api.role, "consumerId": self.consumer_id, "enrol": NO_HOOK}
+        return all(values.get(key) == value for key, value in wanted.items())
 
     async def replicas(self, namespace: str | None) -> list[Json]:
         """vk's own pods, with those that are stopping."""

@@ -1,13 +1,14 @@
 """The provider's namespaces of a peering."""
 
 import asyncio
+import contextlib
 
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
-from vk.kube.errors import ApiError
-from vk.kube.resources import NAMESPACES, PODS, Json
-from vk.names import CREATED_LABEL, PEERING_LABEL, Peering
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import CONFIG_MAPS, NAMESPACES, PODS, ROLE_BINDINGS, Json
+from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL, Peering
 
 ENFORCE = "pod-security.kubernetes.io/enforce"
 CHOSEN = "vk/pod-security"  # Marks a level that the user chose, as against one worked out.
@@ -32,7 +33,27 @@ async def check(provider: Api, peering: Peering) -> dict[str, Json | None]:
             raise VkError(
                 f"the provider's namespace {remote} is being deleted. Try again once it is gone."
             )
+        if not owner and (tenant := await _other_tenant(provider, peering, remote)):
+            raise VkError(
+                f"another peering, {tenant}, uses the provider's namespace {remote}, and each "
+                f"could read the other's Secrets. Choose another with --offload {local}=REMOTE."
+            )
     return found
+
+
+async def _other_tenant(provider: Api, peering: Peering, namespace: str) -> str | None:
+    """A namespace that vk did not make has no label, so look at what is in it."""
+    for resource in (ROLE_BINDINGS, CONFIG_MAPS):
+        try:
+            found = await provider.items(resource.at(namespace), {"labelSelector": CONSUMER_LABEL})
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            continue
+        for obj in found:
+            if not peering.owns(obj):
+                return str(obj["metadata"]["labels"].get(PEERING_LABEL, "unnamed"))
+    return None
 
 
 async def ensure(provider: Api, peering: Peering, pod_security: str | None = None) -> None:
@@ -49,8 +70,14 @@ async def ensure(provider: Api, peering: Peering, pod_security: str | None = Non
             await _enforce(provider, name, pod_security, chosen=True)
         elif ENFORCE not in metadata["labels"] or CHOSEN in (metadata.get("annotations") or {}):
             # Any label overrides the provider's default, which shows only while there is none.
-            await _enforce(provider, name, None)
-            await _enforce(provider, name, await _default_level(provider, name))
+            try:
+                await _enforce(provider, name, None)
+                await _enforce(provider, name, await _default_level(provider, name))
+            except BaseException:
+                if old := metadata["labels"].get(ENFORCE):
+                    with contextlib.suppress(KubeError):
+                        await _enforce(provider, name, old, chosen=True)
+                raise
 
 
 async def _enforce(provider: Api, name: str, level: str | None, *, chosen: bool = False) -> None:

@@ -11,7 +11,7 @@ from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import NAMESPACES, Json
 from vk.names import PEERING_LABEL, Peering, parse_offload
-from vk.peering import checks, enrol, grants, layout, namespaces, routes, standalone, waiting
+from vk.peering import checks, drain, enrol, grants, layout, namespaces, routes, standalone, waiting
 from vk.peering.grants import rule
 from vk.peering.helm import Helm, Release
 from vk.peering.layout import Side, annotations_of, labels_of
@@ -114,9 +114,12 @@ async def make(wish: Wish, admin: Api, remote: Api, say: Say) -> Plan:
 
     say(f"Checking the name {name} and its namespaces")
     runtime_class = await checks.name_is_free(admin, name, provider_id)
-    old = await helm.release(admin, consumer.home, name).values() or {}
+    old = await _installed_values(helm, consumer)
+    await _installed_values(helm, provider)
     ran_on = await _placement(consumer, runtime_class) or old.get("runOn")
     run_on = wish.run_on or ran_on or "consumer"
+    if ran_on not in (None, run_on) and not old.get("autonomy"):
+        await _refuse_move(admin, name)
     host = provider if run_on == "provider" else consumer
     await checks.rights(host.api, _RUN_RULES, host.home)
     await _check_namespaces(wish, consumer, provider, say)
@@ -141,7 +144,7 @@ async def make(wish: Wish, admin: Api, remote: Api, say: Say) -> Plan:
         "consumerId": consumer_id,
         "runOn": run_on,
         "offload": [f"{local}={remote}" for local, remote in wish.namespaces.items()],
-        "enrol": {"enabled": False},
+        "enrol": layout.NO_HOOK,
     }
     plan = Plan(
         wish,
@@ -168,6 +171,27 @@ def check_version(role: str, version: str) -> str:
             f"{OLDEST[0]}.{OLDEST[1]} or later. Upgrade it first."
         )
     return match[1]
+
+
+async def _installed_values(helm: Helm, side: Side) -> Json:
+    """Raises VkError if somebody else's release stands where this one would."""
+    values = await helm.release(side.api, side.home, side.name).values()
+    if values is not None and not side.made(values):
+        raise VkError(
+            f"the {side.api.role} has a Helm release {side.home}/{side.name} that `vk peer` did "
+            "not make. Change it with helm, or choose another name."
+        )
+    return values or {}
+
+
+async def _refuse_move(consumer: Api, name: str) -> None:
+    """The old vk stops before the new one is known to work, and a NotReady node loses its pods."""
+    if pods := await drain.at_stake(consumer, name):
+        raise VkError(
+            f"if vk did not start in its new place, {checks.listed(map(layout.full_name, pods))} "
+            "would be evicted. Before changing --run-on, delete the node's pods, or peer with "
+            "--autonomy where vk runs now."
+        )
 
 
 async def _placement(consumer: Side, runtime_class: Json | None) -> str | None:

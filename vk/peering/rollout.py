@@ -18,6 +18,9 @@ POLL = 0.3
 SCHEDULING_GRACE = 5.0  # A pod that is leaving may still hold the room.
 CUT_OFF_GRACE = 10.0  # For a pod to get through to its clusters.
 LOG_LINES = 5
+STARTUP_LINES = 50
+# What vk logs once it has got through to each cluster.
+_RECOVERIES = {"consumer": r"node \S+ of a \S+ consumer", "provider": "the provider answers again"}
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
@@ -115,15 +118,30 @@ def _is_starting(pod: Json) -> bool:
     return running and _condition(pod, "Ready").get("status") != "True"
 
 
+def standing_trouble(log: str) -> tuple[str, str] | None:
+    """The cluster that a starting vk has not got through to, and its words on why."""
+    for role, recovery in _RECOVERIES.items():
+        since = re.split(recovery, log)[-1]
+        if found := re.findall(
+            rf'(?:cannot reach the {role}|the {role} answered 40[13])[^;"\n]*', since
+        ):
+            return role, found[-1]
+    return None
+
+
 async def _check_way_out(api: Api, pod: Json) -> None:
     """vk waits for ever for a cluster, rightly, and can say so only in its log."""
-    if cause := re.search(r"cannot reach the consumer[^;\"]*", await _log(api, pod, 1)):
-        way_out = (
-            "Let the provider's pods through to that address, or give another with --server."
-            if api.role == "provider"
-            else "Check kube-proxy and the firewall on its node, and any --server."
-        )
-        raise VkError(f"the pod {full_name(pod)} {cause[0]}. {way_out}")
+    if trouble := standing_trouble(await _log(api, pod, STARTUP_LINES)):
+        role, cause = trouble
+        if not cause.startswith("cannot reach"):
+            way_out = "Check that nothing has removed vk's grants there, and run this again."
+        elif role == api.role:
+            way_out = "Check kube-proxy and the firewall on the pod's node."
+        elif role == "consumer":
+            way_out = "Let the provider's pods through to it, or give another with --server."
+        else:
+            way_out = "Give --remote-server with an address that it can, or use --run-on provider."
+        raise VkError(f"vk's pod {full_name(pod)} says: {cause.rstrip('.')}. {way_out}")
 
 
 async def _log(api: Api, pod: Json, lines: int) -> str:

@@ -200,14 +200,17 @@ class _Removal:
     async def _uninstall(self, side: Side) -> None:
         """Remove the side's releases, wherever they were put."""
         await self._stop(side)
-        places = {(side.home, side.name)}
+        places = set()
         for obj in await sweep.find(side, CLUSTER_ROLES):
             if layout.HELM_NAME in (marks := annotations_of(obj)):
                 places.add((marks[layout.HELM_NAMESPACE], marks[layout.HELM_NAME]))
-        for namespace, name in places:
-            if await revisions(side.api, namespace, name):
+        # An interrupted install may have left a release with no objects to point at it.
+        for place in places | {(side.home, side.name)}:
+            if await revisions(side.api, *place):
                 self._helm = self._helm or await Helm.find()
-                await self._helm.release(side.api, namespace, name).uninstall()
+                release = self._helm.release(side.api, *place)
+                if place in places or side.made(await release.values() or {}):
+                    await release.uninstall()
 
     async def _stop(self, side: Side) -> None:
         """Returns once no replica of vk runs on that side."""
@@ -250,10 +253,12 @@ class _Removal:
         if run_on == "provider":
             remains.append("vk itself with the node's keys, which may register the node again")
         self.notes.append(
-            f"The provider was not cleared: {cause}\nThere remain:\n"
+            f"warning: the provider was not cleared, and its pods keep running: {cause}\n"
+            "There remain:\n"
             + "".join(f"  {each}\n" for each in remains or ["any objects of the peering"])
             + f"All are labelled {Peering(name, consumer_id, {}).selector}. "
-            f"`vk unpeer {name}` removes them once the provider answers"
+            f"`vk unpeer {name}` removes them, given a --remote-kubeconfig or --remote-context "
+            "that leads there"
         )
 
     def _forget_keys(self) -> None:

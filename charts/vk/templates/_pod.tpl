@@ -5,11 +5,18 @@ securityContext:
   runAsUser: 65532
   runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
-{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" }}
 {{- with get $.Values $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
 {{- end }}
+tolerations:
+  {{- range .Values.tolerations }}
+  - {{ toJson . }}
+  {{- end }}
+  # Leave a dead node well before the 300 s after which offloaded pods would be evicted.
+  - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
+  - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
 affinity:
   # Never on a virtual node, whatever the tolerations: vk would be waiting for itself.
   nodeAffinity:

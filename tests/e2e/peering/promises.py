@@ -10,7 +10,8 @@ from tests.e2e.peering.support import names
 from tests.lab import wait_for
 from tests.lab.manifests import condition
 
-PAUSE = 0.05
+# A dial that crosses the close of a tunnel fails, so vk closes it just after a request.
+PAUSE = 0.5
 
 
 def check_rolling_upgrade(edge, pod, upgrade):
@@ -38,7 +39,7 @@ def check_rolling_upgrade(edge, pod, upgrade):
 
     assert len(old) == len(edge.replicas()) == 2
     assert not old & names(edge.replicas())
-    assert set(asking.result()) == {"hello\n"}
+    assert set(asking.result()) == {"hello\n"}, set(asking.result())
     # Every state that the Node has been in since, of which a new leader has written one.
     query = (
         f"watch=1&resourceVersion={start}&timeoutSeconds=2&fieldSelector=metadata.name={edge.name}"

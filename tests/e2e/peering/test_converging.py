@@ -69,6 +69,9 @@ def test_changed_options_move_vk_and_drop_a_namespace_with_its_pods_running(lab,
     edge.peer(offload=[edge.namespace, "default"])
     edge.run_pod("hello", "echo hello")
     copy = edge.copy_uid("hello")
+    assert "would be evicted" in refusal(edge.peer("--run-on=provider", check=False))
+    edge.flags.append("--autonomy")
+    edge.peer()
     for run_on in ("provider", "consumer"):
         left, edge.run_on = edge.run_on, run_on
         edge.peer("--yes")
@@ -134,6 +137,7 @@ def test_force_finishes_with_the_provider_dead_and_lists_what_remains(lab, edge)
         began = time.monotonic()
         output = edge.unpeer("--force").stdout
         print(f"vk unpeer --force with the provider dead: {time.monotonic() - began:.0f} s")
+    assert "its pods keep running" in output
     assert f"pod {edge.remote_namespace}/hello" in output
     assert f"Helm release {edge.name} in namespace {edge.homes['provider']}" in output
     wait_for(lambda: all(each.startswith("provider") for each in edge.traces()))

@@ -168,5 +168,5 @@ def test_the_manuals_commands_work_as_printed(lab, tmp_path):
     wait_for(lambda: lab.consumer.kubectl("logs", "by-the-book") == "hello\n")
     lab.run("vk", "unpeer", "edge", "--remote-context=provider", "--force")
     lab.consumer.delete("namespace", "vk-edge")
-    for namespace in ("vk-edge", "default-edge"):
+    for namespace in ("vk-edge-6f1c", "default-edge"):
         lab.provider.delete("namespace", namespace)

@@ -10,8 +10,10 @@ import yaml
 from tests.e2e.peering import fronts, support
 from tests.e2e.peering.support import names, refusal
 from tests.lab import Peering, unique
+from tests.lab.manifests import resource
 from tests.lab.pki import write_json
 from tests.lab.waiting import PATIENCE
+from vk.node.objects import runtime_class
 
 PROVIDER = ("--remote-context", "provider")
 
@@ -47,6 +49,31 @@ def test_a_real_nodes_name_is_refused(lab):
     name = lab.consumer.node.name
     assert "another node" in refusal(lab.run("vk", "peer", name, *PROVIDER, check=False))
     assert "not vk's" in refusal(lab.run("vk", "unpeer", name, *PROVIDER, "--force", check=False))
+
+
+def test_a_provider_namespace_that_another_consumer_uses_is_refused(lab, name, provider):
+    shared = provider.create_namespace(unique("shared"))
+    copy = resource("v1", "ConfigMap", "theirs", shared)
+    copy["metadata"]["labels"] = {"vk/peering": "cloud", "vk/consumer": "another"}
+    provider.apply(copy)
+    done = lab.run("vk", "peer", name, *PROVIDER, f"--offload=default={shared}", check=False)
+    assert "another peering, cloud, uses" in refusal(done)
+    provider.delete("namespace", shared)
+
+
+def test_a_release_for_another_consumer_under_the_same_name_is_left_alone(lab, name, namespace):
+    """The consumer is also somebody's provider, installed with helm alone."""
+    helm = ("helm", f"--namespace=vk-{name}")
+    values = f"--set=side=provider,consumerId=abc,offload={{default={namespace}}}"
+    lab.run(*helm, "install", name, "charts/vk", "--create-namespace", values)
+    assert "did not make" in refusal(lab.run("vk", "peer", name, *PROVIDER, check=False))
+
+    lab.consumer.apply(runtime_class(name))  # What is left of a peering of its own.
+    lab.run("vk", "unpeer", name, *PROVIDER)
+
+    assert lab.consumer.get("serviceaccount", f"vk-{name}", f"vk-{name}")
+    lab.run(*helm, "uninstall", name)
+    lab.consumer.delete("namespace", f"vk-{name}")
 
 
 def test_missing_rights_are_named(lab, name, provider):
