@@ -1,10 +1,13 @@
 """What the retry loops count on."""
 
 import asyncio
+import math
 import random
+import time
 
 import pytest
 
+from vk.kube import failover
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.credentials import Access, Secret
@@ -32,6 +35,31 @@ async def test_dropping_connections_during_a_lookup_fails_the_request_and_spares
         dropped.set()
         with pytest.raises(Unreachable):
             await request
+
+
+@pytest.mark.parametrize(
+    ("current", "other", "just_moved", "chosen"),
+    [
+        ((0, True), (0, True), False, "current"),
+        ((0, False), (0, True), False, "other"),
+        ((0, False), (0, True), True, "other"),
+        ((0, False), (0, False), False, "current"),
+        ((60, True), (0, True), False, "other"),
+        ((0.5, True), (0.4, True), False, "current"),
+        ((0.2, True), (0, True), True, "current"),
+    ],
+)
+async def test_a_server_is_left_only_for_a_much_better_one(
+    monkeypatch, current, other, just_moved, chosen
+):
+    async def probe(server):
+        seconds, ready = {"current": current, "other": other}[server]
+        await asyncio.sleep(seconds)
+        return server if ready else None
+
+    monkeypatch.setattr(failover, "HEAD_START", 0.01)
+    moved_at = time.monotonic() if just_moved else -math.inf
+    assert await failover.choose("current", ["other"], probe, moved_at) == chosen
 
 
 def test_retries_back_off_to_a_ceiling_with_jitter():

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any, Self
@@ -15,7 +16,7 @@ from yarl import URL
 
 from vk import __version__
 from vk.errors import VkError
-from vk.kube import dial
+from vk.kube import dial, failover
 from vk.kube.backoff import jitter
 from vk.kube.credentials import Access
 from vk.kube.errors import ApiError, KubeError, Unreachable, explain
@@ -30,7 +31,6 @@ PAGE_TIMEOUT = 70.0  # The server gives up on a list after 60 s.
 PROBE_TIMEOUT = 3.0
 CONNECT_TIMEOUT = 10.0  # With the TLS handshake, which a busy server is slow to finish.
 SLOW = 3.0  # A request that takes longer starts the search for a better server.
-HEAD_START = 1.0  # Keeps the current server when it is as good as the others.
 WATCH_RESETS = 30.0  # The least time between two, since each adds to a slow server's load.
 THROTTLED_TRIES = 4
 MAX_RETRY_AFTER = 5.0
@@ -71,6 +71,7 @@ class Api:
         self._responses: set[aiohttp.ClientResponse] = set()
         self._watches: set[aiohttp.ClientResponse] = set()
         self._next_reset = 0.0
+        self._moved_at = -math.inf
 
     async def __aenter__(self) -> Self:
         return self
@@ -303,18 +304,10 @@ class Api:
 
     async def _recover(self) -> None:
         """Move to a server that is ready. Requests to one that is not would hang, so end them."""
-        async with asyncio.TaskGroup() as group:
-            probes = [group.create_task(self._probe(self.server))]
-            await asyncio.wait(probes, timeout=HEAD_START)
-            probes += [group.create_task(self._probe(server)) for server in self._others()]
-            for probe in asyncio.as_completed(probes):
-                if ready := await probe:
-                    break
-            for task in probes:
-                task.cancel()
-        if ready and ready != self.server:
+        ready = await failover.choose(self.server, self._others(), self._probe, self._moved_at)
+        if ready != self.server:
             log.info("the %s at %s is away; using %s", self.role, self.server, ready)
-            self.server = ready
+            self.server, self._moved_at = ready, time.monotonic()
             await self._drop_connections()
 
     async def _probe(self, server: str) -> str | None:

@@ -17,9 +17,12 @@ from tests.lab.waiting import PATIENCE
 pytestmark = [pytest.mark.usefixtures("overlapping"), pytest.mark.timeout(1800)]
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(50, marks=pytest.mark.soak)])
-def test_sigkill_at_random_moments_loses_no_pod_and_repeats_no_job(scene, kills):
-    site, consumer, dice = scene.start(), scene.consumer, random.Random(kills)
+@pytest.mark.parametrize(
+    ("seed", "kills"),
+    [(0, 4), *(pytest.param(seed, 10, marks=pytest.mark.soak) for seed in range(1, 6))],
+)
+def test_sigkill_at_random_moments_loses_no_pod_and_repeats_no_job(scene, seed, kills):
+    site, consumer, dice = scene.start(), scene.consumer, random.Random(seed)
     passing, jobs = [], []
     for turn in range(kills):
         name = f"passing{turn}"

@@ -1,0 +1,33 @@
+"""Choosing among a cluster's servers."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+HEAD_START = 1.0
+# A move ends every request under way. When all servers are slow, as with a struggling etcd,
+# moving on and on would let nothing finish. So the current one gets longer after a move,
+SETTLING_SECONDS = 60.0
+SETTLING_HEAD_START = 6.0
+SLOWER = 3  # and it is only left for one that answers this many times faster.
+
+Probe = Callable[[str], Coroutine[Any, Any, str | None]]  # Gives back a server that is ready.
+
+
+async def choose(current: str, others: Iterable[str], probe: Probe, moved_at: float) -> str:
+    """`current`, unless it is not ready, or far slower, while another is ready."""
+    settling = time.monotonic() - moved_at < SETTLING_SECONDS
+    async with asyncio.TaskGroup() as group:
+        own = group.create_task(probe(current))
+        await asyncio.wait([own], timeout=SETTLING_HEAD_START if settling else HEAD_START)
+        started = time.monotonic()
+        probes = [own, *(group.create_task(probe(server)) for server in others)]
+        for finished in asyncio.as_completed(probes):
+            if ready := await finished:
+                break
+        await asyncio.wait([own], timeout=(SLOWER - 1) * (time.monotonic() - started))
+        chosen = (own.done() and own.result()) or ready or current
+        for task in probes:
+            task.cancel()
+    return chosen
