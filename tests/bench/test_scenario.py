@@ -1,6 +1,13 @@
+import json
+import subprocess
+import sys
 from functools import partial
 
+import pytest
+
 from tests.bench.scenario import Row, interleave
+from tests.lab import host
+from tests.lab.options import ROOT
 
 
 def test_contenders_warm_up_and_then_take_turns_at_going_first():
@@ -20,3 +27,20 @@ def test_a_target_bounds_the_median_ratio_or_without_a_baseline_the_figure():
     assert Row("work", "s", [2, 2, 90], "other", [4, 4, 4], at_least=1).met is False
     assert Row("work", "MiB", [80, 95, 95], at_most=90).met is False
     assert Row("work", "MiB", [80]).met is None
+
+
+def test_a_target_on_what_vk_adds_bounds_the_difference():
+    assert Row("work", "ms", [110], "other", [10], adds=True, at_most=100).met is True
+    assert Row("work", "ms", [1101], "other", [1000], adds=True, at_most=100).met is False
+
+
+@pytest.mark.soak
+def test_every_scenario_runs_and_writes_its_figures(tmp_path):
+    if reason := host.obstacle():
+        pytest.skip(reason)
+    figures = tmp_path / "figures.json"
+    options = ["--rounds=1", "--scale=0.02", "--pods", "2", "4", "8", f"--json={figures}"]
+    subprocess.run([sys.executable, "-m", "tests.bench", *options], cwd=ROOT, check=True)
+    rows = {row["work"]: row for row in json.loads(figures.read_text())["rows"]}
+    assert all(row["ours"] for row in rows.values())
+    assert rows["8 pods, writes to pods in a restart"]["ours"] == [0]
