@@ -15,8 +15,8 @@ from tests.lab import wait_for
 from tests.lab.pki import write_kubeconfig
 from tests.lab.server import API_PORT
 
-FILE = 256 * MIB
-LOG = 32 * MIB
+FILE = 128 * MIB
+LOG = 8 * MIB
 LINE = 128
 REPEATS = 4  # Of the rounds, for commands that are short.
 ROUND_TRIP = 0.05
