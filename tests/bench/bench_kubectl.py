@@ -80,6 +80,10 @@ def with_throughput(sample, size):
     return sample | {"throughput": size / MIB / (sample["ms"] / 1000), "gib": size / MIB / 1024}
 
 
+def cpu_per_gib(samples, process):
+    return [each[f"cpu:{process}"] / each["gib"] for each in samples]
+
+
 def nearby(lab, options):
     with Measured(lab) as peering:
         commands = Commands(peering, max(1, int(LOG * options.scale) // LINE))
@@ -92,11 +96,12 @@ def nearby(lab, options):
         for name, work in streams.items():
             rounds = commands.compare(options.rounds, work)
             yield rounds.row(name, "throughput", "MiB/s", at_least=0.5)
-            ours, theirs = (
-                [each[f"cpu:{process}"] / each["gib"] for each in rounds.samples["vk"]]
-                for process in ("vk", "provider apiserver")
+            ours = cpu_per_gib(rounds.samples["vk"], "vk")
+            same, direct = (
+                cpu_per_gib(each, "provider apiserver") for each in rounds.samples.values()
             )
-            yield Row(f"{name}, CPU", "s/GiB", ours, "provider apiserver", theirs, at_most=1)
+            yield Row(f"{name}, CPU", "s/GiB", ours, "provider apiserver", same, at_most=1)
+            yield Row(f"{name}, CPU", "s/GiB", ours, "provider apiserver, direct", direct)
         for name, (arguments, _) in SHORT.items():
             rounds = commands.compare(options.rounds * REPEATS, partial(commands.short, arguments))
             yield rounds.row(name, "ms", "ms", at_most=1.3)
