@@ -15,7 +15,7 @@ from tests.lab import wait_for
 from tests.lab.pki import write_kubeconfig
 from tests.lab.server import API_PORT
 
-FILE = 128 * MIB
+FILE = 64 * MIB
 LOG = 8 * MIB
 LINE = 128
 REPEATS = 4  # Of the rounds, for commands that are short.

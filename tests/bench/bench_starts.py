@@ -16,7 +16,7 @@ from tests.bench.scenario import interleave, percentile, with_cpu
 from tests.lab import pod, unique
 
 RATE = 20  # Pods a second.
-PODS = 100
+PODS = 60  # In a round.
 
 
 async def start_pods(crowd, manifest, count):
