@@ -14,7 +14,8 @@ pytestmark = pytest.mark.soak
 
 @pytest.fixture(scope="module")
 def lab(new_lab):
-    with new_lab(servers=1) as lab:
+    # As k3s the stand-in checks API clients itself, and knows only the first CA of a bundle.
+    with new_lab(distro="rke2", servers=1) as lab:
         yield lab
 
 
