@@ -3,13 +3,14 @@
 import os
 import platform
 from dataclasses import asdict
+from operator import itemgetter
 from statistics import median
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-WIDTH = 190  # When the output is not a terminal.
+WIDTH = 220  # When the output is not a terminal.
 
 
 def number(value):
@@ -41,7 +42,7 @@ def show(rows):
         figures.add_row(row.work, row.unit, *cells, target(row))
         if row.cpu not in shown:  # Rows from the same rounds share theirs.
             shown.append(row.cpu)
-            for contender, processes in row.cpu.items():
+            for contender, processes in filter(itemgetter(1), row.cpu.items()):
                 times = ", ".join(f"{name} {number(used)}" for name, used in processes.items())
                 cpu.add_row(row.work, contender, times)
     console = Console(markup=False)
