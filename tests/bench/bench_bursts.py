@@ -65,6 +65,7 @@ class Burst:
         return self.peering.pod(f"pod-{number}", metadata=CROWD, nodeName=self.peering.name)
 
     def restart(self):
+        wait_for(self.earlier_bursts_are_gone)  # Or their last deletions would count as writes.
         before = self.pod_writes()
         self.peering.stop()
         start = time.monotonic()
@@ -73,6 +74,10 @@ class Burst:
         self.seconds["restart"] = time.monotonic() - start
         self.cpu["restart"] = {"vk": cpu_seconds(self.peering.process.pid)}
         self.writes = self.pod_writes() - before
+
+    def earlier_bursts_are_gone(self):
+        namespaces = self.peering.consumer.list("ns") + self.peering.provider.list("ns")
+        return all(each["status"]["phase"] == "Active" for each in namespaces)
 
     def wait_until_idle(self):
         """Until vk has looked at every pod and has nothing queued."""
