@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import socket
+import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 LOOK_INTERVAL = 1.0  # Looking costs no request.
 STABLE = 5.0  # A session that ends sooner counts as a failure, so that retries slow down.
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 ATTEMPTS = Counter("vk_tunnel_connects_total", "Attempts to open a tunnel.", ["node", "result"])
 
@@ -44,6 +47,7 @@ class Link:
         self.error: str | None = None
         self._caller = caller
         self._changed = changed
+        self._last: socket.socket | None = None  # The latest session's connection.
 
     @property
     def tried(self) -> bool:
@@ -51,6 +55,13 @@ class Link:
 
     async def run(self, wanted: Callable[[], bool], *, spare: bool = False) -> None:
         """Returns once it is down and not `wanted`. Only an idle `spare` is closed for that."""
+        try:
+            await self._run(wanted, spare)
+        finally:
+            if self._last:
+                self._last.close()
+
+    async def _run(self, wanted: Callable[[], bool], spare: bool) -> None:
         what = f"tunnel of {self._caller.node} to {self.address}"
         backoff, trouble = Backoff(), Trouble(log)
         while wanted():
@@ -81,12 +92,19 @@ class Link:
         caller = self._caller
         context, _ = await caller.access.present(caller.tls_name)
         sock = await open_socket(self.url, caller.access.proxy_url)
-        try:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(sock)
+            kept = on_failure.enter_context(sock.dup())
             url = f"wss://{self.address}/v1-{caller.distro}/connect"
-            return await tunnel.connect(url, caller.dial, ssl=context, sock=sock)
-        except (asyncio.CancelledError, Exception):
-            sock.close()
-            raise
+            session = await tunnel.connect(url, caller.dial, ssl=context, sock=sock)
+            on_failure.pop_all()
+        # A supervisor that was cut off never heard its last session end, and would give it
+        # every dial for up to a minute. That connection was kept, to be reset now that it hears.
+        if self._last:
+            with self._last, contextlib.suppress(OSError):
+                self._last.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
+        self._last = kept
+        return session
 
     def _set(self, error: str | None) -> None:
         self.connected, self.error = error is None, error
