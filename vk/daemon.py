@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import socket
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -43,7 +42,6 @@ log = logging.getLogger(__name__)
 
 STARTUP_SECONDS = 10.0  # Ready should mean that logs work, but must not hang on a tunnel.
 QUIET_SECONDS = 8.0
-LULL = 2.0  # With no dial for this long, nobody is asking over and over.
 ADDRESS_INTERVAL = 5.0
 APPROVER_WAIT = 900.0  # For somebody else's approval. Each new request leaves a CSR behind.
 
@@ -127,8 +125,6 @@ class _Daemon:
         self._tunnels: Tunnels | None = None
         self._leasing: asyncio.Task[None] | None = None
         self._tunnelling: asyncio.Task[None] | None = None
-        self._dialled = asyncio.Event()
-        self._dialled_at = 0.0
 
     async def run(self) -> None:
         settings = self._settings
@@ -181,29 +177,10 @@ class _Daemon:
             await asyncio.sleep(self._settings.linger)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(QUIET_SECONDS):
-                    await self._between_requests()
+                    await self._server.between_requests()
         if self._tunnelling:
             self._tunnelling.cancel()  # At once, while that moment lasts.
             await asyncio.wait([self._tunnelling])
-
-    async def _between_requests(self) -> None:
-        """A supervisor cannot be told to stop dialling, and a dial that crosses our close fails.
-
-        A client that keeps asking is furthest from its next request when one has just ended.
-        """
-        await self._server.quiet()
-        if time.monotonic() - self._dialled_at < LULL:
-            self._dialled.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._dialled.wait(), LULL)
-            await asyncio.sleep(0)  # For the server to take the connection up.
-            await self._server.quiet()
-
-    async def _dial(self, network: str, target: str) -> socket.socket:
-        sock = await self._server.dial(network, target)
-        self._dialled_at = time.monotonic()
-        self._dialled.set()
-        return sock
 
     async def _reach_consumer(self) -> str:
         trouble, backoff = Trouble(log), Backoff()
@@ -278,7 +255,7 @@ class _Daemon:
                     settings.name,
                     self._distro,
                     self._consumer.access,
-                    self._dial,
+                    self._server.dial,
                     settings.supervisor_tls_name,
                 )
                 self._tunnels = Tunnels(caller, self._servers, settings.supervisors)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
+import time
 from collections.abc import Callable, Collection
 
 import tunnel
@@ -22,6 +23,7 @@ CLOSE_TIMEOUT = 30 * 24 * 3600.0
 MAX_STRANGERS = 1024  # On the port, not yet admitted. One more pushes out the oldest.
 ACCEPT_RETRY = 0.5
 YOUNG = 4.0  # A connection that has lasted longer is a long stream, not worth waiting for.
+LULL = 2.0  # With no dial for this long, nobody is asking over and over.
 
 
 class Server:
@@ -38,6 +40,8 @@ class Server:
         self._handler = handler
         self._ports = ports
         self._dialled: asyncio.Queue[socket.socket] = asyncio.Queue()
+        self._dialled_at = 0.0
+        self._taken_up = asyncio.Event()
         self._opened: dict[asyncio.Task[None], float] = {}
         self._strangers: dict[asyncio.Task[None], None] = {}
 
@@ -49,6 +53,7 @@ class Server:
             raise tunnel.DialRefused("a virtual node's tunnel reaches only its kubelet API")
         near, far = socket.socketpair()
         self._dialled.put_nowait(far)
+        self._dialled_at = time.monotonic()
         return near
 
     async def run(self) -> None:
@@ -56,9 +61,22 @@ class Server:
             group.create_task(self._accept(group))
             while True:
                 self._start(group, await self._dialled.get())
+                self._taken_up.set()
 
-    async def quiet(self) -> None:
-        """Wait for a moment with no short request under way. The caller sets the deadline."""
+    async def between_requests(self) -> None:
+        """Wait for the best moment to close the tunnels. The caller sets the deadline.
+
+        A supervisor cannot be told to stop dialling, and a dial that crosses the close fails.
+        A client that keeps asking is furthest from its next request when one has just ended.
+        """
+        await self._quiet()
+        if time.monotonic() - self._dialled_at < LULL:
+            self._taken_up.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._taken_up.wait(), LULL)
+            await self._quiet()
+
+    async def _quiet(self) -> None:
         now = asyncio.get_running_loop().time
         while young := [task for task, at in self._opened.items() if now() - at < YOUNG]:
             await asyncio.wait(young, timeout=YOUNG)
