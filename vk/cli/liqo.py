@@ -54,17 +54,9 @@ def liqo() -> None:
 
 @liqo.command(short_help="Install or upgrade the hook.")
 @options.consumer
-@click.option("--image", metavar="REF", help="vk's image. Default: as before, or vk:VERSION.")
+@options.image
 @hook_options
-@click.option(
-    "--values",
-    "-f",
-    "files",
-    metavar="FILE",
-    multiple=True,
-    type=click.Path(path_type=Path, readable=False),
-    help="More values for the chart, such as pull secrets or replicas. Repeatable.",
-)
+@options.chart_values
 @click.option("--dry-run", is_flag=True, help="Print what would be applied, and change nothing.")
 def install(
     kubeconfig: str | None,

@@ -174,3 +174,17 @@ def was_given(parameter: str) -> bool:
 def say(step: str) -> None:
     """Progress goes to standard error, which leaves standard output for the result."""
     click.echo(step, err=True)
+
+
+image = click.option(
+    "--image", metavar="REF", help="vk's image. Default: as before, or vk:VERSION."
+)
+chart_values = click.option(
+    "--values",
+    "-f",
+    "files",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(path_type=Path, readable=False),
+    help="More values for the chart, such as pull secrets or replicas. Repeatable.",
+)

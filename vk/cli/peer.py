@@ -32,7 +32,7 @@ Go on only if you would let those admins add a server of their own to the consum
     help="Where vk's pods run; `provider` suits one that the consumer cannot reach. "
     "Default: as before, or the consumer.",
 )
-@click.option("--image", metavar="REF", help="vk's image. Default: as before, or vk:VERSION.")
+@options.image
 @options.server
 @click.option(
     "--remote-server",
@@ -44,15 +44,7 @@ Go on only if you would let those admins add a server of their own to the consum
 @workload_options
 @options.approve_serving
 @options.lifetime
-@click.option(
-    "--values",
-    "-f",
-    "files",
-    metavar="FILE",
-    multiple=True,
-    type=click.Path(path_type=Path, readable=False),
-    help="More values for the chart, such as pull secrets or replicas. Repeatable.",
-)
+@options.chart_values
 @click.option("--allow-partial", is_flag=True, help="Succeed even if some servers have no tunnel.")
 @click.option("--dry-run", is_flag=True, help="Check, print what would be applied, and stop.")
 @click.option("--yes", "-y", is_flag=True, help="Agree to the trust that --run-on provider gives.")

@@ -10,7 +10,7 @@ from vk.liqo.nodes import ips_of
 from vk.names import HOOK_SELECTOR, PEERING_LABEL
 from vk.peering import absence, hops, probe
 from vk.peering import survey as surveys
-from vk.peering.layout import full_name
+from vk.peering.layout import full_name, report_on
 from vk.peering.probe import Answer, Outcome, Request
 from vk.peering.survey import Subject, Survey
 
@@ -52,7 +52,7 @@ async def _gather(
         each.outcome is Outcome.SILENT for each in [*answers.values(), *(logs or ())[1:]]
     ):
         # While we waited, vk may have noticed that the provider is the silent one.
-        report = surveys.report_on(await api.find(NODES.named(name)))
+        report = report_on(await api.find(NODES.named(name)))
         subject = dataclasses.replace(subject, report=report or subject.report)
     keys = process = None
     if own and not subject.live:

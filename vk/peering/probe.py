@@ -14,8 +14,8 @@ from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, PODS, Json
 from vk.liqo.nodes import ips_of
-from vk.names import PEERING_LABEL, REPORT_ANNOTATION
-from vk.peering.layout import annotations_of, full_name
+from vk.names import PEERING_LABEL
+from vk.peering.layout import full_name, report_on
 
 TIMEOUT = 12.0  # Outlasts the dials of vk and the hook, so that their own cause comes back.
 PATIENCE = 10.0  # A server learns of a new Node's address a moment after we do.
@@ -151,7 +151,7 @@ async def reach_node(consumer: Api, name: str, *, may_create: bool) -> None:
 async def _idle_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
     """vk refuses to run it, and says so when asked for its logs."""
     name = node["metadata"]["name"]
-    report = json.loads(annotations_of(node).get(REPORT_ANNOTATION, "{}"))
+    report = report_on(node)
     free = [each for each in PROBE_NAMESPACES if each not in report.get("namespaces", ())]
     if not free:
         raise VkError(NOTHING_TO_ASK.format(name))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -11,9 +10,8 @@ from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.dial import split_url
 from vk.kube.resources import ENDPOINT_SLICES, NODES, Json
-from vk.names import REPORT_ANNOTATION
 from vk.peering import checks, probe, waiting
-from vk.peering.layout import annotations_of, is_leaving
+from vk.peering.layout import is_leaving, report_on
 from vk.peering.plan import Plan, Say
 from vk.supervisors import discovery
 
@@ -31,7 +29,7 @@ class Obstacle:
 
 def obstacle(node: Json | None, replicas: Collection[str], allow_partial: bool) -> Obstacle | None:
     """What keeps the node from being ready. Only a report from one of `replicas` is current."""
-    report = _report(node)
+    report = report_on(node)
     if node is None or report.get("replica", "").rpartition("_")[0] not in replicas:
         return Obstacle(
             "vk's pods have not registered the node. Read their log, and stop any `vk run` "
@@ -95,7 +93,7 @@ async def prove(plan: Plan, say: Say) -> None:
         await waiting.until_none(old_replicas, HANDOVER)
 
     say("Sending a request by the path that logs take")
-    report = _report(node)
+    report = report_on(node)
     if missing := _missing(report):
         say(f"warning: logs and exec fail through {checks.listed(missing)}")
         if await _reached_through_a_tunnel(consumer, host.name, report):
@@ -114,10 +112,6 @@ async def _reached_through_a_tunnel(consumer: Api, name: str, report: Json) -> b
                     await probe.reach_node(direct, name, may_create=True)
                 return True
     return False
-
-
-def _report(node: Json | None) -> Json:
-    return dict(json.loads(annotations_of(node).get(REPORT_ANNOTATION, "{}")))
 
 
 def _missing(report: Json) -> list[str]:

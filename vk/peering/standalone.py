@@ -1,7 +1,6 @@
 """What `vk run` sets up for itself when a person starts it with two admin kubeconfigs."""
 
 import hashlib
-import json
 import logging
 import os
 from collections.abc import Mapping
@@ -28,9 +27,10 @@ from vk.kube.resources import (
     RUNTIME_CLASSES,
     Json,
 )
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, REPORT_ANNOTATION, Peering
+from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
 from vk.node.objects import runtime_class
 from vk.peering import checks, enrol, grants, namespaces
+from vk.peering.layout import report_on
 
 log = logging.getLogger(__name__)
 
@@ -146,9 +146,7 @@ async def _set_up(wish: Wish, store: Store, admin: Api, provider: Api, terms: Js
 
 async def offloaded(consumer: Api, name: str) -> dict[str, str]:
     """The namespaces that the node last ran with."""
-    node = await consumer.find(NODES.named(name)) or {}
-    report = node.get("metadata", {}).get("annotations", {}).get(REPORT_ANNOTATION)
-    return dict(json.loads(report)["namespaces"]) if report else {}
+    return dict(report_on(await consumer.find(NODES.named(name))).get("namespaces", {}))
 
 
 async def _grant(admin: Api, wish: Wish) -> None:

@@ -1,8 +1,6 @@
 """What the consumer knows of its virtual nodes, for `vk status` and `vk doctor`. It only reads."""
 
 import asyncio
-import contextlib
-import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -11,10 +9,10 @@ from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json
 from vk.liqo.nodes import is_vks
-from vk.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL, REPORT_ANNOTATION
+from vk.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL
 from vk.node import lease as leases
 from vk.peering import checks
-from vk.peering.layout import RUN_ON_ANNOTATION, annotations_of, labels_of
+from vk.peering.layout import RUN_ON_ANNOTATION, annotations_of, labels_of, report_on
 from vk.peering.probe import pods_on
 from vk.supervisors import discovery
 from vk.supervisors.tunnels import TunnelState, supervisor_url
@@ -90,13 +88,6 @@ class Survey:
 def condition(obj: Json | None, kind: str) -> Json:
     conditions = (obj or {}).get("status", {}).get("conditions") or []
     return next((each for each in conditions if each["type"] == kind), {})
-
-
-def report_on(obj: Json | None) -> Json:
-    with contextlib.suppress(KeyError, ValueError):
-        if isinstance(report := json.loads(annotations_of(obj)[REPORT_ANNOTATION]), dict):
-            return report
-    return {}
 
 
 def seconds_since(moment: str) -> float:
