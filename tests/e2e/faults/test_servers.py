@@ -83,7 +83,12 @@ def test_work_goes_on_while_the_server_in_use_is_silent(scene, fault):
         wait_for(lambda: tunnels(site).get(supervisor(server)) is not True)
         scene.record(f"the server in use is {fault}: the Node reports no tunnel", since)
         site.check(*others)
+        up = f"to {supervisor(server)} is up"
+        before = site.log().count(up)
     with scene.timed(f"a {fault} server is back: logs work through it"):
+        wait_for(lambda: site.log().count(up) > before)
+        if fault == "cut":  # At the first try: the stale session has gone.
+            assert site.logs_work(server)
         site.wait_for_logs(server)
     wait_for_one_tunnel_each(site)
     site.check()
