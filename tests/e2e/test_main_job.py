@@ -142,9 +142,9 @@ def test_the_official_client_reads_logs(peering, official, web):
     assert log.read() == b"hello\n"
 
 
-@pytest.mark.parametrize("offer", ["v4.channel.k8s.io", "v5.channel.k8s.io"])
+@pytest.mark.parametrize("offer", ["v4.channel.k8s.io", "v5.channel.k8s.io,v4.channel.k8s.io"])
 def test_the_official_client_runs_commands(peering, official, web, offer):
-    # Version 4 reaches the kubelet as a WebSocket; the API server turns 5 into SPDY.
+    # Version 4 reaches the kubelet as a WebSocket; from 1.30 the API server turns 5 into SPDY.
     official.api_client.set_default_header("sec-websocket-protocol", offer)
     shell = stream(
         official.connect_get_namespaced_pod_exec,
