@@ -136,10 +136,11 @@ def test_strangers_who_say_nothing_push_out_only_each_other(peering, kubelet, ad
 @pytest.mark.soak
 def test_a_stream_past_the_limit_is_refused_and_the_others_carry_on(peering, kubelet, admin, busy):
     wait_for(lambda: metric(peering, "vk_streams_open") == 0)
-    path = f"/containerLogs/{peering.namespace}/{busy}/main?follow=true&tailLines=0"
-    logs = [kubelet(admin).ask(path) for _ in range(MAX_STREAMS)]
-    refused = kubelet(admin).ask(path)
+    # Not followed logs: a kubelet spends one of the machine's few inotify instances on each.
+    path = f"/attach/{peering.namespace}/{busy}/main?output=1"
+    attached = [kubelet(admin).ask(path, **WEBSOCKET) for _ in range(MAX_STREAMS)]
+    refused = kubelet(admin).ask(path, **WEBSOCKET)
     assert refused.status == 429 and b"limit of 2000 streams" in refused.read()
     script = ("sh", "-c", "echo on > /proc/1/fd/1")
     peering.provider.kubectl("exec", "-n", peering.remote_namespace, busy, "--", *script)
-    assert {log.readline() for log in logs} == {b"on\n"}
+    assert {each.fp.readline()[-3:] for each in attached} == {b"on\n"}
