@@ -20,8 +20,8 @@ class Kubelet(http.client.HTTPSConnection):
     """A caller of a peering's kubelet API, who checks its certificate as an API server would."""
 
     def __init__(self, peering, pair, address):
-        super().__init__(peering.name, peering.port, timeout=PATIENCE)
         context = peering.consumer.server_ca.client_context(pair)
+        super().__init__(peering.name, peering.port, timeout=PATIENCE, context=context)
         plain = socket.create_connection(address, PATIENCE)
         self.sock = context.wrap_socket(plain, server_hostname=peering.name)
 
