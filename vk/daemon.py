@@ -20,6 +20,7 @@ from vk.kube.backoff import Backoff
 from vk.kube.credentials import Access
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import Json, timestamp
+from vk.kubelet.activity import Activity
 from vk.kubelet.auth import Guard
 from vk.kubelet.handler import Handler
 from vk.kubelet.server import Server
@@ -122,6 +123,7 @@ class _Daemon:
         self._pods = Pods(
             peering, consumer, provider, settings.pods, self._capacity.platform_selector
         )
+        self._activity = Activity()
         self._tunnels: Tunnels | None = None
         self._leasing: asyncio.Task[None] | None = None
         self._tunnelling: asyncio.Task[None] | None = None
@@ -177,7 +179,7 @@ class _Daemon:
             await asyncio.sleep(self._settings.linger)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(QUIET_SECONDS):
-                    await self._server.between_requests()
+                    await self._activity.wind_down()
         if self._tunnelling:
             self._tunnelling.cancel()  # At once, while that moment lasts.
             await asyncio.wait([self._tunnelling])
@@ -240,22 +242,24 @@ class _Daemon:
             Guard(self._consumer, settings.name),
             Streams(self._pods, upstream),
             Usage(self._peering, self._pods, self._provider),
+            self._activity,
         )
-        self._server = Server(
+        server = Server(
             self._listener,
             self._identity.server_context,
             handler,
+            self._activity,
             lambda: (self._port, self._registration.port or self._port),
         )
         async with asyncio.TaskGroup() as group:
             group.create_task(upstream.run())
-            group.create_task(self._server.run())
+            group.create_task(server.run())
             if self._distro != "kubernetes":
                 caller = Caller(
                     settings.name,
                     self._distro,
                     self._consumer.access,
-                    self._server.dial,
+                    server.dial,
                     settings.supervisor_tls_name,
                 )
                 self._tunnels = Tunnels(caller, self._servers, settings.supervisors)

@@ -13,6 +13,7 @@ from prometheus_client import Counter
 from vk.errors import VkError
 from vk.kube.errors import ApiError
 from vk.kubelet import routes
+from vk.kubelet.activity import Activity
 from vk.kubelet.auth import Guard
 from vk.kubelet.routes import Refusal, Route
 from vk.kubelet.streams import Streams
@@ -36,19 +37,27 @@ REFUSED = Counter("vk_kubelet_refusals_total", "Kubelet API requests that failed
 
 
 class Handler:
-    def __init__(self, guard: Guard, streams: Streams, usage: Usage) -> None:
+    def __init__(self, guard: Guard, streams: Streams, usage: Usage, activity: Activity) -> None:
         self._guard = guard
         self._streams = streams
         self._usage = usage
+        self._activity = activity
 
     async def serve(self, wire: Wire, admitted: Callable[[], None]) -> None:
         """Returns when the connection is done with. `admitted` hears of an allowed caller."""
         certificate = wire.transport.get_extra_info("peercert")
         limit = MAX_HEAD if certificate else MAX_STRANGER_HEAD
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=limit)
-        timeout = HEAD_TIMEOUT
+        used = streamed = False
         try:
-            while request := await read_request(wire, http, limit, timeout):
+            while request := await read_request(
+                wire, http, limit, IDLE_TIMEOUT if used else HEAD_TIMEOUT
+            ):
+                if used and self._activity.stopping:
+                    # Closed any sooner, it would be asked again through this replica's tunnel.
+                    await wire.closed.wait()
+                    return
+                self._activity.asked(wire)
                 with _as_refusals():
                     route = routes.parse(request.method, request.target)
                     header = dict(request.headers).get(b"authorization", b"")
@@ -56,21 +65,22 @@ class Handler:
                     await self._guard.authorize(user, route.right)
                     admitted()
                     if call := route.pod_call():
-                        await self._streams.serve(call, request, wire, http.trailing_data[0])
-                        return
-                    content_type, body = await self._page(route)
-                await _send(wire, http, 200, content_type, body)
+                        await self._streams.serve(call, request, wire, http)
+                        streamed = True
+                    else:
+                        await _send(wire, http, 200, *await self._page(route))
                 if http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     break
                 http.start_next_cycle()
-                timeout = IDLE_TIMEOUT
+                self._activity.answered(wire)
+                used = True
         except Refusal as refusal:
             REFUSED.labels(refusal.status).inc()
             log.debug("kubelet API: %d %s", refusal.status, refusal)
             await _send(wire, http, refusal.status, TEXT, str(refusal).encode(errors="replace"))
         wire.transport.close()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(wire.closed.wait(), HEAD_TIMEOUT)
+        with contextlib.suppress(TimeoutError):  # A log's reader may take its time over the end.
+            await asyncio.wait_for(wire.closed.wait(), None if streamed else HEAD_TIMEOUT)
 
     async def _page(self, route: Route) -> tuple[str, bytes]:
         if route.method != "GET":

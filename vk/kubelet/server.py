@@ -5,12 +5,12 @@ import contextlib
 import logging
 import socket
 import ssl
-import time
 from collections.abc import Callable, Collection
 
 import tunnel
 from vk.kube.dial import is_loopback, keep_alive
 from vk.kube.errors import explain
+from vk.kubelet.activity import Activity
 from vk.kubelet.handler import Handler
 from vk.kubelet.wire import Wire
 
@@ -22,8 +22,6 @@ HANDSHAKE_TIMEOUT = 10.0
 CLOSE_TIMEOUT = 30 * 24 * 3600.0
 MAX_STRANGERS = 1024  # On the port, not yet admitted. One more pushes out the oldest.
 ACCEPT_RETRY = 0.5
-YOUNG = 4.0  # A connection that has lasted longer is a long stream, not worth waiting for.
-LULL = 2.0  # With no dial for this long, nobody is asking over and over.
 
 
 class Server:
@@ -32,17 +30,16 @@ class Server:
         listener: socket.socket,
         context: Callable[[], ssl.SSLContext],
         handler: Handler,
+        activity: Activity,
         ports: Callable[[], Collection[int]],
     ) -> None:
         """`ports` are those that a supervisor may take for this kubelet's."""
         self._listener = listener
         self._context = context
         self._handler = handler
+        self._activity = activity
         self._ports = ports
         self._dialled: asyncio.Queue[socket.socket] = asyncio.Queue()
-        self._dialled_at = 0.0
-        self._taken_up = asyncio.Event()
-        self._opened: dict[asyncio.Task[None], float] = {}
         self._strangers: dict[asyncio.Task[None], None] = {}
 
     async def dial(self, network: str, address: str) -> socket.socket:
@@ -53,7 +50,6 @@ class Server:
             raise tunnel.DialRefused("a virtual node's tunnel reaches only its kubelet API")
         near, far = socket.socketpair()
         self._dialled.put_nowait(far)
-        self._dialled_at = time.monotonic()
         return near
 
     async def run(self) -> None:
@@ -61,25 +57,6 @@ class Server:
             group.create_task(self._accept(group))
             while True:
                 self._start(group, await self._dialled.get())
-                self._taken_up.set()
-
-    async def between_requests(self) -> None:
-        """Wait for the best moment to close the tunnels. The caller sets the deadline.
-
-        A supervisor cannot be told to stop dialling, and a dial that crosses the close fails.
-        A client that keeps asking is furthest from its next request when one has just ended.
-        """
-        await self._quiet()
-        if time.monotonic() - self._dialled_at < LULL:
-            self._taken_up.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._taken_up.wait(), LULL)
-            await self._quiet()
-
-    async def _quiet(self) -> None:
-        now = asyncio.get_running_loop().time
-        while young := [task for task, at in self._opened.items() if now() - at < YOUNG]:
-            await asyncio.wait(young, timeout=YOUNG)
 
     async def _accept(self, group: asyncio.TaskGroup) -> None:
         while True:
@@ -98,20 +75,21 @@ class Server:
             self._strangers[self._start(group, sock)] = None
 
     def _start(self, group: asyncio.TaskGroup, sock: socket.socket) -> asyncio.Task[None]:
+        wire = Wire()  # Made here, since uvloop returns its own TLS protocol in its place.
+
         def admitted() -> None:
             self._strangers.pop(task, None)
 
         def done(_: object) -> None:
             admitted()
-            del self._opened[task]
+            self._activity.closed(wire)
 
-        task = group.create_task(self._serve(sock, admitted))
+        task = group.create_task(self._serve(sock, wire, admitted))
         task.add_done_callback(done)
-        self._opened[task] = asyncio.get_running_loop().time()
+        self._activity.opened(wire)
         return task
 
-    async def _serve(self, sock: socket.socket, admitted: Callable[[], None]) -> None:
-        wire = Wire()  # Made here, since uvloop returns its own TLS protocol in its place.
+    async def _serve(self, sock: socket.socket, wire: Wire, admitted: Callable[[], None]) -> None:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: wire,

@@ -20,7 +20,7 @@ OPEN = Gauge("vk_streams_open", "Streams being served.", ["kind"])
 STARTED = Counter("vk_streams_total", "Streams that the provider accepted.", ["kind"])
 
 _TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io."
-_LOG_HEADERS = (b"content-type", b"content-length", b"transfer-encoding")
+_LOG_HEADERS = (b"content-type", b"content-length")
 
 
 def upgrade_headers(headers: Headers) -> Headers:
@@ -41,18 +41,20 @@ class Streams:
         self._upstream = upstream
         self._count = 0
 
-    async def serve(self, call: PodCall, request: h11.Request, client: Wire, unread: bytes) -> None:
+    async def serve(
+        self, call: PodCall, request: h11.Request, client: Wire, http: h11.Connection
+    ) -> None:
         """Returns when the stream is over. Raises only before anything has been sent."""
         if self._count >= MAX_STREAMS:
             raise Refusal(429, f"this node is serving its limit of {MAX_STREAMS} streams")
         self._count += 1
         try:
-            await self._serve(call, request, client, unread)
+            await self._serve(call, request, client, http)
         finally:
             self._count -= 1
 
     async def _serve(
-        self, call: PodCall, request: h11.Request, client: Wire, unread: bytes
+        self, call: PodCall, request: h11.Request, client: Wire, http: h11.Connection
     ) -> None:
         is_log = call.subresource == "log"
         headers = [(b"connection", b"close")] if is_log else upgrade_headers(list(request.headers))
@@ -69,23 +71,23 @@ class Streams:
                 raise Refusal(502, f"the provider answered {answer.status} and opened no stream")
             STARTED.labels(call.subresource).inc()
             with OPEN.labels(call.subresource).track_inprogress():
-                await (_relay_log(client, answer) if is_log else _splice(client, unread, answer))
+                await (_relay_log if is_log else _splice)(client, http, answer)
 
 
-async def _relay_log(client: Wire, answer: Answer) -> None:
-    # The provider's own framing passes through, so a log that breaks off lacks its last
-    # chunk, and the client sees that it is not complete.
-    framing = [header for header in answer.headers if header[0] in _LOG_HEADERS]
-    client.write(_head(b"200 OK", [*framing, (b"connection", b"close")]))
-    # The connection is vk's, and signed in: nothing more from the client may reach it.
-    client.pipe_to(None, b"")
-    answer.wire.pipe_to(client, answer.unread)
-    await client.closed.wait()
+async def _relay_log(client: Wire, http: h11.Connection, answer: Answer) -> None:
+    """A log that breaks off lacks its last chunk, so the client sees that it is not complete."""
+    headers = [header for header in answer.headers if header[0] in _LOG_HEADERS]
+    client.write(http.send(h11.Response(status_code=200, headers=headers, reason=b"OK")))
+    with client.fed_by(answer.wire), contextlib.suppress(ValueError):
+        async for data in answer.body():
+            client.write(http.send(h11.Data(data=data)))
+            await client.drain()
+        client.write(http.send(h11.EndOfMessage()))
 
 
-async def _splice(client: Wire, unread: bytes, answer: Answer) -> None:
+async def _splice(client: Wire, http: h11.Connection, answer: Answer) -> None:
     client.write(_head(b"101 Switching Protocols", upgrade_headers(answer.headers)))
-    client.pipe_to(answer.wire, unread)
+    client.pipe_to(answer.wire, http.trailing_data[0])
     answer.wire.pipe_to(client, answer.unread)
     await client.closed.wait()
     with contextlib.suppress(TimeoutError):

@@ -14,6 +14,7 @@ from vk.kube.backoff import Backoff
 from vk.kube.credentials import Access
 from vk.kube.dial import open_socket, split_url
 from vk.kube.errors import ApiError, KubeError, Unreachable
+from vk.kubelet.chunks import Chunks
 from vk.kubelet.wire import Wire
 
 SPARES = 2  # Opened ahead, so that a request costs one round trip and no handshake.
@@ -33,6 +34,31 @@ class Answer:
     headers: Headers
     wire: Wire
     unread: bytes
+
+    async def body(self) -> AsyncIterator[bytes]:
+        """As much at a time as has arrived. Raises ValueError if it breaks off."""
+        data, headers = self.unread, dict(self.headers)
+        if b"content-length" in headers:
+            left = int(headers[b"content-length"])
+            while len(data) < left:
+                yield data
+                left -= len(data)
+                data = await self._more()
+            yield data[:left]
+        elif b"transfer-encoding" in headers:
+            chunks = Chunks()
+            yield chunks.unpack(data)
+            while not chunks.ended:
+                yield chunks.unpack(await self._more())
+        else:  # Some proxies mark the end only by closing.
+            yield data
+            while data := await self.wire.read():
+                yield data
+
+    async def _more(self) -> bytes:
+        if data := await self.wire.read():
+            return data
+        raise ValueError("the connection ended before the body")
 
 
 class Upstream:

@@ -1,11 +1,13 @@
 """A TLS connection that first speaks HTTP and may then be spliced to another."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from typing import cast
 
 import h11
 
-READ_AHEAD = 64 << 10  # What may pile up before a splice, while nobody reads.
+READ_AHEAD = 64 << 10  # What may pile up while nobody reads.
 WRITE_BUFFER = 256 << 10  # Past this, a splice stops reading from the other end.
 
 
@@ -18,18 +20,22 @@ class Wire(asyncio.Protocol):
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
-        self._spliced = False
-        self._sink: Wire | None = None  # Where our bytes go. None, once spliced, drops them.
+        self._sink: Wire | None = None  # Where our bytes go, once spliced.
         self._source: Wire | None = None
+        self._feeder: Wire | None = None
 
     async def next_event(self, http: h11.Connection) -> h11.Event:
         """Raises h11.RemoteProtocolError. The caller sets the deadline."""
         while (event := http.next_event()) is h11.NEED_DATA:
-            while not self._received and not self.closed.is_set():
-                self._arrived.clear()
-                await self._arrived.wait()
-            http.receive_data(self._take())  # Empty at the end, as h11 wants it.
+            http.receive_data(await self.read())
         return cast(h11.Event, event)
+
+    async def read(self) -> bytes:
+        """All that has arrived. Empty at the end."""
+        while not self._received and not self.closed.is_set():
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._take()
 
     def write(self, data: bytes) -> None:
         if data and not self.transport.is_closing():
@@ -38,17 +44,25 @@ class Wire(asyncio.Protocol):
     async def drain(self) -> None:
         await self._writable.wait()
 
-    def pipe_to(self, sink: "Wire | None", unread: bytes) -> None:
+    @contextlib.contextmanager
+    def fed_by(self, other: "Wire") -> Iterator[None]:
+        """In the block, the end of this connection ends `other`, however silent that is."""
+        self._feeder = other
+        if self.closed.is_set():
+            other.transport.abort()
+        try:
+            yield
+        finally:
+            self._feeder = None
+
+    def pipe_to(self, sink: "Wire", unread: bytes) -> None:
         """From now on copy to `sink`, at its pace, starting with what was read ahead."""
-        self._spliced, self._sink = True, sink
-        pending = unread + self._take()
-        if sink:
-            sink._source = self
-            sink.write(pending)
-            if not sink._writable.is_set():
-                self._set_reading(False)
-            if self.closed.is_set():
-                self._pass_on_end()
+        self._sink, sink._source = sink, self
+        sink.write(unread + self._take())
+        if not sink._writable.is_set():
+            self._set_reading(False)
+        if self.closed.is_set():
+            self._pass_on_end()
 
     def _take(self) -> bytes:
         data = bytes(self._received)
@@ -76,11 +90,13 @@ class Wire(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._sink:
             self._sink.write(data)
-        elif not self._spliced:
-            self._received += data
-            self._arrived.set()
-            if len(self._received) > READ_AHEAD:
-                self._set_reading(False)
+            return
+        self._received += data
+        self._arrived.set()
+        if len(self._received) > READ_AHEAD:
+            self._set_reading(False)
+            if self._feeder:  # Unread, its end could go unnoticed for ever.
+                self.transport.abort()
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -97,4 +113,6 @@ class Wire(asyncio.Protocol):
         self._arrived.set()
         self.resume_writing()  # The source must go on reading to see its own end.
         self._pass_on_end()
+        if self._feeder:
+            self._feeder.transport.abort()
         self._sink = self._source = None  # Frees both at once, without the cycle collector.

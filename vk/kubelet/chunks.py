@@ -1,0 +1,30 @@
+"""Unpacks a chunked HTTP body. A log has a chunk for each line, and h11 takes long over each."""
+
+import re
+
+MAX_SIZE_LINE = 4096  # As in Go.
+_SIZE_LINE = re.compile(rb"\r\n([0-9a-fA-F]{1,16})(?:;[^\r\n]*)?\r\n")
+
+
+class Chunks:
+    def __init__(self) -> None:
+        self.ended = False
+        self._left = 0  # Of the chunk that has begun.
+        self._rest = b"\r\n"  # Which comes before every other size.
+
+    def unpack(self, data: bytes) -> bytes:
+        """The content in the body's next bytes. Raises ValueError."""
+        data, at, left, pieces = self._rest + data, 0, self._left, []
+        while at < len(data) and not self.ended:
+            if not left:
+                if not (line := _SIZE_LINE.match(data, at)):
+                    if len(data) - at > MAX_SIZE_LINE or data.find(b"\n", at + 2) >= 0:
+                        raise ValueError("a chunk does not begin with its size")
+                    break
+                at, left = line.end(), int(line[1], 16)
+                self.ended = not left
+            pieces.append(piece := data[at : at + left])
+            at += len(piece)
+            left -= len(piece)
+        self._rest, self._left = data[at:], left
+        return b"".join(pieces)
