@@ -1,10 +1,10 @@
 """The wire format: `id, connection, type, [deadline], payload`, one to a WebSocket message."""
 
+import re
 import struct
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
 
 from tunnel.errors import MalformedMessage
 
@@ -29,12 +29,9 @@ class Type(IntEnum):
 
 WITH_DEADLINE = frozenset({Type.DATA, Type.CONNECT})
 
-
-class Message(NamedTuple):
-    id: int
-    conn_id: int
-    type: int  # Not a Type: unknown ones are legal, and ignored.
-    payload: Bytes
+_VARINT = re.compile(rb"[\x80-\xff]{9}[\x00\x01]|[\x80-\xff]{0,8}[\x00-\x7f]")
+_HEADER = re.compile(b"(?:%b)((?:%b){2,3})" % (_VARINT.pattern, _VARINT.pattern))
+_BAD_HEADER = "the header is cut short, or holds a number of more than 64 bits"
 
 
 def encode(id: int, conn_id: int, type: int, payload: Bytes = b"") -> bytes:
@@ -57,23 +54,31 @@ def _encode_varint(number: int) -> bytes:
     return bytes(encoded)
 
 
-def decode(data: Bytes) -> Message:
-    """The payload is a view of `data`. Raises MalformedMessage."""
-    fields: list[int] = []
-    zigzag = shift = 0
-    view = memoryview(data)
-    for size, byte in enumerate(view, 1):
-        zigzag |= (byte & 0x7F) << shift
-        if shift == 63 and byte > 1:
-            raise MalformedMessage("the header holds a number of more than 64 bits")
-        if byte > 0x7F:
-            shift += 7
-            continue
-        fields.append((zigzag >> 1) ^ -(zigzag & 1))
-        zigzag = shift = 0
-        if len(fields) == 4 or (len(fields) == 3 and fields[2] not in WITH_DEADLINE):
-            return Message(fields[0], fields[1], fields[2], view[size:])
-    raise MalformedMessage("the header is cut short")
+def decode(data: Bytes) -> tuple[int, int, memoryview]:
+    """The connection, the type and a view of the payload. Raises MalformedMessage.
+
+    The id is skipped, since no peer has a use for it. An unknown type is legal.
+    """
+    if not (header := _HEADER.match(data)):
+        raise MalformedMessage(_BAD_HEADER)
+    conn_id, type, size = _decode_route(bytes(header[1]))
+    return conn_id, type, memoryview(data)[header.start(1) + size :]
+
+
+@lru_cache(maxsize=1024)  # It is the same in all of a stream's Data.
+def _decode_route(data: bytes) -> tuple[int, int, int]:
+    """The connection, the type, and how many bytes they and the deadline take."""
+    conn_id, type, *rest = _VARINT.findall(data)
+    if _decode_varint(type) not in WITH_DEADLINE:
+        rest = []  # It was the start of the payload.
+    elif not rest:
+        raise MalformedMessage(_BAD_HEADER)
+    return _decode_varint(conn_id), _decode_varint(type), sum(map(len, [conn_id, type, *rest]))
+
+
+def _decode_varint(encoded: bytes) -> int:
+    zigzag = sum((byte & 0x7F) << 7 * index for index, byte in enumerate(encoded))
+    return (zigzag >> 1) ^ -(zigzag & 1)
 
 
 def encode_target(network: str, address: str) -> bytes:

@@ -119,7 +119,7 @@ class Multiplexer(Session):
         return theirs
 
     def on_message(self, data: Bytes) -> None:
-        _, conn_id, type, payload = message.decode(data)
+        conn_id, type, payload = message.decode(data)
         stream = self._streams.get(conn_id)
         if stream is not None and stream.ended:
             stream = None

@@ -33,7 +33,7 @@ def check_decoder(data):
         decoded = message.decode(data)
     except MalformedMessage:
         return
-    assert message.decode(message.encode(*decoded)) == decoded
+    assert message.decode(message.encode(1, *decoded)) == decoded
 
 
 async def never_connects(network, address):

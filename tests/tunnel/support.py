@@ -119,7 +119,7 @@ class Puppet(Sockets):
         await self.websocket.send(message.encode(1, conn_id, type, payload))
 
     async def next(self):
-        _, conn_id, type, payload = message.decode(
+        conn_id, type, payload = message.decode(
             await asyncio.wait_for(self.websocket.recv(), PATIENCE)
         )
         return conn_id, type, bytes(payload)

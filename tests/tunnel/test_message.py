@@ -22,8 +22,8 @@ def test_the_recorded_frames_cover_every_type():
 
 @each_frame
 def test_gos_frames_decode_to_gos_fields(frame):
-    id, conn_id, type, payload = message.decode(bytes.fromhex(frame["hex"]))
-    assert (id, conn_id, type) == (frame["id"], frame["conn_id"], frame["type"])
+    conn_id, type, payload = message.decode(bytes.fromhex(frame["hex"]))
+    assert (conn_id, type) == (frame["conn_id"], frame["type"])
     assert payload.hex() == frame["payload_hex"]
     match type:
         case Type.CONNECT:
@@ -53,8 +53,8 @@ def test_gos_fields_encode_to_gos_frames(frame):
 @seeded
 @given(int64, int64, st.sampled_from(Type) | int64, st.binary())
 def test_every_message_survives_a_round_trip(id, conn_id, type, payload):
-    fields = id, conn_id, type, payload
-    assert message.decode(message.encode(*fields)) == fields
+    fields = conn_id, type, payload
+    assert message.decode(message.encode(id, *fields)) == fields
 
 
 @seeded
@@ -73,9 +73,10 @@ def test_connection_lists_travel_in_ascending_order(ids):
 
 
 @pytest.mark.parametrize("number", ["ff" * 9 + "02", "80" * 10 + "00"])
-def test_a_number_past_64_bits_is_malformed(number):
+@pytest.mark.parametrize("header", ["{}040c", "02{}0c", "0204{}", "020402{}"])
+def test_a_number_past_64_bits_is_malformed(header, number):
     with pytest.raises(MalformedMessage, match="more than 64 bits"):
-        message.decode(bytes.fromhex(number + "040c"))
+        message.decode(bytes.fromhex(header.format(number)))
 
 
 @pytest.mark.parametrize(("network", "address"), [("tcp", "a" * 263), ("tcp/x", "a")])
