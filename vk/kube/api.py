@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import aiohttp
 import aiohttp_socks
+import orjson
 from prometheus_client import Counter
 from yarl import URL
 
@@ -187,7 +188,7 @@ class Api:
 
     def _decode(self, data: bytes) -> Json:
         with contextlib.suppress(ValueError):
-            if isinstance(decoded := json.loads(data), dict):
+            if isinstance(decoded := orjson.loads(data), dict):
                 return decoded
         raise KubeError(
             f"the {self.role} at {self.server} does not answer like a Kubernetes API server. "

@@ -61,6 +61,9 @@ def server_context(pem: bytes, client_ca: bytes) -> ssl.SSLContext:
     # A resumed session would skip the check of the client's certificate.
     context.num_tickets = 0
     context.options |= ssl.OP_NO_TICKET
+    context.options &= (
+        ~ssl.OP_CIPHER_SERVER_PREFERENCE
+    )  # A Go client picks what its CPU is good at.
     _trust(context, client_ca)
     _present(context, pem)
     return context
