@@ -1,9 +1,10 @@
 import pytest
 
 from tests.pods.support import LATER, NOW, copy_of, pod
+from vk.kube.status import condition
 from vk.pods import marks, status
 from vk.pods.autonomy import lasting
-from vk.pods.marks import Held, condition
+from vk.pods.marks import Held
 from vk.pods.steps import PATIENCE, Step, next_step, seconds
 
 RUNNING = {"running": {"startedAt": NOW}}

@@ -56,8 +56,7 @@ def enrol(
     from vk.peering import enrol as enrolment
     from vk.peering.layout import Side
 
-    if state_dir and state_secret:
-        raise VkError("--state-dir and --state-secret exclude each other. Give one.")
+    options.check_state(state_dir, state_secret)
     in_provider = bool(remote_kubeconfig or remote_context)
     if in_provider and not state_secret:
         raise VkError("the provider can hold keys only in a Secret. Name it with --state-secret.")

@@ -188,3 +188,8 @@ chart_values = click.option(
     type=click.Path(path_type=Path, readable=False),
     help="More values for the chart, such as pull secrets or replicas. Repeatable.",
 )
+
+
+def check_state(folder: Path | None, secret: tuple[str, str] | None) -> None:
+    if folder and secret:
+        raise VkError("--state-dir and --state-secret exclude each other. Give one.")

@@ -103,8 +103,7 @@ def run(
 
     logs.configure(log_format, log_level)
     serving.tune_allocator()
-    if state_dir and state_secret:
-        raise VkError("--state-dir and --state-secret exclude each other. Give one.")
+    options.check_state(state_dir, state_secret)
     given = names.parse_offload(name, offload)
     consumer: Access | VkError
     try:

@@ -59,31 +59,27 @@ class Certificate:
         return {str(name.value) for name in names.value}
 
     def is_from(self, bundle: bytes) -> bool:
-        # The CAs of k3s and RKE2 have serial number 0, which cryptography warns that it will
-        # refuse. Then a rotation goes unnoticed until the next renewal, and nothing else changes.
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                authorities = x509.load_pem_x509_certificates(bundle)
-        except ValueError:
-            return True
-        return any(_signed(link, ca) for ca in authorities for link in self._chain)
+        return self._is_from_any(_authorities(bundle))
 
     def is_from_newest(self, bundle: bytes) -> bool:
         """False while `bundle` is rotating to a CA that did not sign this certificate."""
-        # The CAs of k3s and RKE2 have serial number 0, which cryptography warns that it will
-        # refuse. Then a rotation goes unnoticed until the next renewal, and nothing else changes.
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                authorities = x509.load_pem_x509_certificates(bundle)
-        except ValueError:
-            return True
-        newest = max(ca.not_valid_before_utc for ca in authorities)
-        return any(
-            _signed(link, ca)
-            for ca in authorities
-            if ca.not_valid_before_utc == newest
-            for link in self._chain
+        authorities = _authorities(bundle)
+        newest = max((ca.not_valid_before_utc for ca in authorities), default=None)
+        return self._is_from_any([ca for ca in authorities if ca.not_valid_before_utc == newest])
+
+    def _is_from_any(self, authorities: list[x509.Certificate]) -> bool:
+        """A bundle that could not be read is no reason to doubt it."""
+        return not authorities or any(
+            _signed(link, ca) for ca in authorities for link in self._chain
         )
+
+
+def _authorities(bundle: bytes) -> list[x509.Certificate]:
+    # The CAs of k3s and RKE2 have serial number 0, which cryptography warns that it will
+    # refuse. Then a rotation goes unnoticed until the next renewal, and nothing else changes.
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        return x509.load_pem_x509_certificates(bundle)
+    return []
 
 
 def _signed(certificate: x509.Certificate, ca: x509.Certificate) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.resources import NODES, PODS, Json
+from vk.kube.status import condition
 from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
 from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
 from vk.node.quantity import MILLI, from_milli, to_milli
@@ -90,9 +91,7 @@ class Capacity:
     def _trim_node(self, node: Json) -> Json:
         status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
         info = status.get("nodeInfo") or {}
-        ready = any(
-            c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions") or []
-        )
+        ready = condition(node, "Ready").get("status") == "True"
         return {
             "metadata": _identity(node),
             "usable": ready

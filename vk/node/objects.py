@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from vk import __version__
 from vk.errors import VkError
 from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
+from vk.kube.status import condition
 from vk.names import (
     NODE_LABEL,
     PEERING_LABEL,
@@ -86,8 +87,7 @@ def readiness(node: Json | None, outage: tuple[str, str] | None, known: bool) ->
         return [Condition("Ready", False, *outage)]
     if known:
         return [Condition("Ready", True, "ProviderReady", "the provider answers")]
-    conditions = (node or {}).get("status", {}).get("conditions") or []
-    if any(c["type"] == "Ready" and c["status"] != "Unknown" for c in conditions):
+    if condition(node, "Ready").get("status", "Unknown") != "Unknown":
         return []  # A restart is no news.
     return [Condition("Ready", False, "Starting", "waiting for the provider's nodes and pods")]
 

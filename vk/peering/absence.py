@@ -10,12 +10,12 @@ from vk.kube.api import Api
 from vk.kube.dial import join_host
 from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, SECRETS, SERVICES, Json, timestamp
+from vk.kube.status import condition, deleting
 from vk.names import CONSUMER_LABEL, PEERING_LABEL
 from vk.peering import standalone
 from vk.peering.hops import BROKEN, OK, Verdict
-from vk.peering.layout import full_name, is_leaving
+from vk.peering.layout import full_name
 from vk.peering.probe import TIMEOUT
-from vk.peering.survey import condition
 from vk.supervisors import discovery
 
 LOG_LINES = 5
@@ -62,7 +62,7 @@ async def of_pods(api: Api, selector: str, virtual_node: str) -> Verdict | None:
         for pod in await api.items(PODS.at(), {"labelSelector": selector})
         if pod["status"].get("phase") != "Succeeded"
         and pod["spec"].get("nodeName") != virtual_node
-        and not is_leaving(pod)
+        and not deleting(pod)
     ]
     if not pods:
         return None

@@ -8,6 +8,7 @@ from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, Unreachable
 from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, SELF_ACCESS_REVIEWS, Json
+from vk.kube.status import finished
 from vk.names import PEERING_LABEL
 from vk.node.objects import check_ours
 
@@ -91,7 +92,7 @@ async def none_stranded(
         if after.get(namespace) == remote:
             continue
         pods = await consumer.items(PODS.at(namespace), {"fieldSelector": f"spec.nodeName={name}"})
-        running = [p for p in pods if p["status"].get("phase") not in ("Succeeded", "Failed")]
+        running = [p for p in pods if not finished(p)]
         if running:
             raise VkError(
                 f"the namespace {namespace} has offloaded pods: "

@@ -4,9 +4,10 @@ from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json
+from vk.kube.status import deleting, finished
 from vk.peering import waiting
 from vk.peering.checks import listed
-from vk.peering.layout import full_name, has_ended, is_leaving
+from vk.peering.layout import full_name
 from vk.pods.marks import record_on
 
 
@@ -19,7 +20,7 @@ async def at_stake(consumer: Api, name: str) -> list[Json]:
     return [
         pod
         for pod in await bound(consumer, name)
-        if not has_ended(pod) and not is_leaving(pod) and (record_on(pod) or not _is_daemon(pod))
+        if not finished(pod) and not deleting(pod) and (record_on(pod) or not _is_daemon(pod))
     ]
 
 

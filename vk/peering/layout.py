@@ -99,14 +99,6 @@ def report_on(obj: Json | None) -> Json:
     return {}
 
 
-def is_leaving(obj: Json) -> bool:
-    return "deletionTimestamp" in obj["metadata"]
-
-
-def has_ended(pod: Json) -> bool:
-    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
-
-
 def full_name(obj: Json) -> str:
     metadata = obj["metadata"]
     return "/".join(filter(None, (metadata.get("namespace"), metadata["name"])))

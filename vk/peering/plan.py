@@ -10,6 +10,7 @@ from vk.identity.store import SecretStore
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import NAMESPACES, Json
+from vk.kube.status import deleting
 from vk.names import PEERING_LABEL, Peering, parse_offload
 from vk.peering import checks, drain, enrol, grants, layout, namespaces, routes, standalone, waiting
 from vk.peering.grants import rule
@@ -244,7 +245,7 @@ async def _check_namespaces(wish: Wish, consumer: Side, provider: Side, say: Say
 async def _await_departures(side: Side, names: list[str]) -> None:
     async def leaving() -> list[str]:
         found = [await side.api.find(NAMESPACES.named(name)) for name in names]
-        return [each["metadata"]["name"] for each in found if each and layout.is_leaving(each)]
+        return [each["metadata"]["name"] for each in found if each and deleting(each)]
 
     if stuck := await waiting.until_none(leaving, NAMESPACE_WAIT):
         raise VkError(

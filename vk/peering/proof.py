@@ -10,8 +10,9 @@ from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.dial import split_url
 from vk.kube.resources import ENDPOINT_SLICES, NODES, Json
+from vk.kube.status import condition, deleting
 from vk.peering import checks, probe, waiting
-from vk.peering.layout import is_leaving, report_on
+from vk.peering.layout import report_on
 from vk.peering.plan import Plan, Say
 from vk.supervisors import discovery
 
@@ -43,7 +44,7 @@ def obstacle(node: Json | None, replicas: Collection[str], allow_partial: bool) 
             else "See `vk doctor`."
         )
         return Obstacle(f"vk's pod reports: {error}. {way_out}", FAILING)
-    ready: Json = next((c for c in node["status"]["conditions"] if c["type"] == "Ready"), {})
+    ready = condition(node, "Ready")
     taints = {taint["key"] for taint in node["spec"].get("taints") or []}
     if ready.get("status") != "True" or "node.kubernetes.io/not-ready" in taints:
         cause = ready.get("message", "it has no status")
@@ -73,7 +74,7 @@ async def prove(plan: Plan, say: Say) -> None:
     patience = STARTING
     while True:
         pods = await host.replicas(host.home)
-        current = [pod["metadata"]["name"] for pod in pods if not is_leaving(pod)]
+        current = [pod["metadata"]["name"] for pod in pods if not deleting(pod)]
         node = await consumer.find(NODES.named(host.name))
         if (found := obstacle(node, current, plan.wish.allow_partial)) is None:
             break
@@ -84,7 +85,7 @@ async def prove(plan: Plan, say: Say) -> None:
         await asyncio.sleep(POLL)
 
     async def old_replicas() -> list[Json]:
-        here = [pod for pod in await host.replicas(host.home) if is_leaving(pod)]
+        here = [pod for pod in await host.replicas(host.home) if deleting(pod)]
         return here + await plan.other.replicas(plan.other.home)
 
     # While they linger they take the requests, and answer by the old options.

@@ -8,6 +8,7 @@ from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, Json, Resource
+from vk.kube.status import condition
 from vk.peering.layout import full_name
 
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
@@ -33,7 +34,7 @@ async def wait(api: Api, namespace: str, name: str, timeout: float = TIMEOUT) ->
     cut_off: dict[str, float] = {}  # Since when each pod has been running but not ready.
     while not is_done(deployment := await api.get(DEPLOYMENTS.at(namespace, name))):
         replica_set, pods = await _newest(api, deployment)
-        if refusal := _condition(replica_set, "ReplicaFailure"):
+        if refusal := condition(replica_set, "ReplicaFailure"):
             message = refusal.get("message", "")
             if "service account" not in message:  # It is on its way.
                 raise VkError(f"the {api.role} refuses vk's pod: {message}")
@@ -44,7 +45,7 @@ async def wait(api: Api, namespace: str, name: str, timeout: float = TIMEOUT) ->
                 cut_off[uid] = clock()
                 await _check_way_out(api, pod)
         if clock() - began > timeout:
-            late = next((p for p in pods if _condition(p, "Ready").get("status") != "True"), None)
+            late = next((p for p in pods if condition(p, "Ready").get("status") != "True"), None)
             raise VkError(
                 f"the pod {full_name(late)} is {late['status'].get('phase')} and not ready after "
                 f"{timeout:g} s. {await _last_words(api, late)}"
@@ -86,7 +87,7 @@ async def _newest(api: Api, deployment: Json) -> tuple[Json, list[Json]]:
 
 
 async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool) -> None:
-    scheduled = _condition(pod, "PodScheduled")
+    scheduled = condition(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable" and not patient:
         raise VkError(
             f"no node of the {api.role} takes {full_name(pod)}: {scheduled.get('message')}"
@@ -115,7 +116,7 @@ async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool
 
 def _is_starting(pod: Json) -> bool:
     running = pod["status"].get("phase") == "Running"
-    return running and _condition(pod, "Ready").get("status") != "True"
+    return running and condition(pod, "Ready").get("status") != "True"
 
 
 def standing_trouble(log: str) -> tuple[str, str] | None:
@@ -161,8 +162,3 @@ async def _last_words(api: Api, pod: Json) -> str:
 def _selector(owner: Json) -> dict[str, str]:
     labels = owner["spec"]["selector"]["matchLabels"]
     return {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
-
-
-def _condition(obj: Json, kind: str) -> Json:
-    conditions = obj.get("status", {}).get("conditions") or []
-    return next((each for each in conditions if each["type"] == kind), {})

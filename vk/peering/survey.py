@@ -8,6 +8,7 @@ from vk.errors import VkError
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json
+from vk.kube.status import condition
 from vk.liqo.nodes import is_vks
 from vk.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL
 from vk.node import lease as leases
@@ -83,11 +84,6 @@ class Survey:
 
     def supervisor(self, subject: Subject, url: str) -> str:
         return supervisor_url(url, subject.distro).removeprefix("https://")
-
-
-def condition(obj: Json | None, kind: str) -> Json:
-    conditions = (obj or {}).get("status", {}).get("conditions") or []
-    return next((each for each in conditions if each["type"] == kind), {})
 
 
 def seconds_since(moment: str) -> float:

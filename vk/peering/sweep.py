@@ -15,10 +15,11 @@ from vk.kube.resources import (
     Json,
     Resource,
 )
+from vk.kube.status import deleting, finished
 from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
 from vk.peering import layout
 from vk.peering.checks import listed
-from vk.peering.layout import Side, full_name, has_ended, is_leaving, labels_of
+from vk.peering.layout import Side, full_name, labels_of
 from vk.peering.rollout import DEPLOYMENTS
 
 JOBS = Resource("batch/v1", "Job", "jobs")
@@ -63,7 +64,7 @@ async def namespaces(side: Side, spare: Collection[str] = ()) -> list[str]:
     notes = []
     for namespace in await find(side, NAMESPACES):
         name = namespace["metadata"]["name"]
-        if name in spare or is_leaving(namespace) or CREATED_LABEL not in labels_of(namespace):
+        if name in spare or deleting(namespace) or CREATED_LABEL not in labels_of(namespace):
             continue
         if others := await _foreign(side, name):
             # From now on it is a namespace that was there before.
@@ -82,7 +83,7 @@ async def unmapped(provider: Side, keep: Collection[str]) -> list[str]:
     running = [
         pod
         for pod in await find(provider, PODS)
-        if pod["metadata"]["namespace"] not in keep and not has_ended(pod) and not is_leaving(pod)
+        if pod["metadata"]["namespace"] not in keep and not finished(pod) and not deleting(pod)
     ]
     spare = {*keep, *(pod["metadata"]["namespace"] for pod in running)}
     await delete(provider, (PODS, *NAMESPACED), spare)
@@ -105,6 +106,6 @@ async def _foreign(side: Side, namespace: str) -> list[str]:
                 owner["kind"] == "Pod" for owner in metadata.get("ownerReferences") or []
             )
             automatic = resource is CONFIG_MAPS and metadata["name"] == ROOT
-            if not (side.owns(obj) or is_leaving(obj) or of_a_pod or automatic):
+            if not (side.owns(obj) or deleting(obj) or of_a_pod or automatic):
                 found.append(f"{resource.kind} {metadata['name']}")
     return found

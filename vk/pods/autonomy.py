@@ -4,6 +4,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json
+from vk.kube.status import deleting, finished
 from vk.names import autonomy_user
 from vk.node.placement import tolerates
 from vk.pods import marks
@@ -48,7 +49,7 @@ class Autonomy:
 
     def _needed(self, pod: Json) -> list[Json] | None:
         # Only a pod with a copy has anything to lose, and others are better off elsewhere.
-        if not marks.record_on(pod) or marks.finished(pod) or marks.deleting(pod):
+        if not marks.record_on(pod) or finished(pod) or deleting(pod):
             return None
         if pod["metadata"]["namespace"] not in self._view.peering.namespaces:
             return None

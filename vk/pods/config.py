@@ -12,6 +12,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import CONFIG_MAPS, PODS, SECRETS, Json
+from vk.kube.status import finished
 from vk.pods import marks
 from vk.pods.carry import Carrier
 from vk.pods.marks import Held
@@ -178,16 +179,11 @@ class Config:
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
         key = key_of(new or old or {})
-        if (
-            old
-            and new
-            and old["spec"] == new["spec"]
-            and marks.finished(old) == marks.finished(new)
-        ):
+        if old and new and old["spec"] == new["spec"] and finished(old) == finished(new):
             return
         before, was_unfinished = self._wanted_by.pop(key, ({}, False))
         if new:
-            wants, unfinished = self._wanted_by[key] = self._wants(new), not marks.finished(new)
+            wants, unfinished = self._wanted_by[key] = self._wants(new), not finished(new)
             for item, name in wants.items():
                 source = self._sources.setdefault(item, _Source(name))
                 source.pods += 1

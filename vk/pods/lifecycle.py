@@ -14,10 +14,11 @@ from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json, timestamp
+from vk.kube.status import condition, deleting, finished
 from vk.pods import changes, marks, status, steps
 from vk.pods.copier import Copier, earlier_copy, refusal
 from vk.pods.events import REPEAT_AFTER, Events
-from vk.pods.marks import Held, deleting, finished
+from vk.pods.marks import Held
 from vk.pods.steps import Step
 from vk.pods.translate import runs_once
 from vk.pods.view import View
@@ -312,7 +313,7 @@ class Lifecycle:
 
 def _only_readiness_returns(pod: Json, wanted: Json) -> bool:
     def holds(obj: Json, kind: str) -> bool:
-        return marks.condition(obj, kind).get("status") == "True"
+        return condition(obj, kind).get("status") == "True"
 
     return (
         holds(pod, "ContainersReady")

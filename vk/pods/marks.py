@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from vk.kube.cache import Key
 from vk.kube.resources import Json
+from vk.kube.status import condition
 
 PREFIX = "vk/"
 
@@ -63,12 +64,6 @@ class Held(Exception):
         self.final = final
 
 
-def condition(pod: Json, kind: str) -> Json:
-    """The condition of that type, or an empty one."""
-    conditions = (pod.get("status") or {}).get("conditions") or []
-    return next((c for c in conditions if c["type"] == kind), {})
-
-
 def record_on(pod: Json) -> Record | None:
     found = condition(pod, OFFLOADED)
     match = _RECORD.fullmatch(found.get("message", ""))
@@ -118,14 +113,6 @@ def copy_name(remote_namespace: str, name: str) -> str:
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
-
-
-def finished(pod: Json) -> bool:
-    return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
-
-
-def deleting(obj: Json) -> bool:
-    return "deletionTimestamp" in obj["metadata"]
 
 
 def gated(copy: Json) -> bool:

@@ -8,6 +8,7 @@ from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import SECRETS, Json
+from vk.kube.status import condition
 from vk.names import Peering
 from vk.pods import marks
 from vk.pods.autonomy import Autonomy
@@ -91,7 +92,7 @@ class Pods:
             return key_of(copy)
         if marks.record_on(pod):
             raise NotStarted(f"the pod {namespace}/{name} is gone from the provider, logs too.")
-        why = marks.condition(pod, marks.OFFLOADED).get("message", "Try again in a moment.")
+        why = condition(pod, marks.OFFLOADED).get("message", "Try again in a moment.")
         raise NotStarted(f"the pod {namespace}/{name} has not started in the provider. {why}")
 
     def bound(self) -> Iterator[Json]:

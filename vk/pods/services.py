@@ -8,6 +8,7 @@ from vk.kube.cache import Cache, Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, SERVICES, Json
+from vk.kube.status import finished
 from vk.names import Peering
 from vk.pods import marks
 from vk.pods.carry import Carrier
@@ -180,7 +181,7 @@ class Services:
 
     def _labels(self, pod: Json | None) -> dict[str, str]:
         """Those by which the pod counts for a Service."""
-        if not pod or marks.finished(pod):
+        if not pod or finished(pod):
             return {}
         try:
             check(pod, self._view.peering)

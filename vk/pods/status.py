@@ -4,8 +4,9 @@ Each function starts from the pod's present status, so an unchanged copy gives a
 """
 
 from vk.kube.resources import Json
+from vk.kube.status import condition, deleting, finished
 from vk.pods import marks
-from vk.pods.marks import Held, condition, deleting, finished
+from vk.pods.marks import Held
 
 DELETED = "ProviderPodDeleted"
 EVICTED = "Evicted"

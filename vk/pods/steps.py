@@ -7,8 +7,8 @@ from datetime import datetime
 from enum import Enum, auto
 
 from vk.kube.resources import Json
+from vk.kube.status import deleting, finished
 from vk.pods import marks
-from vk.pods.marks import deleting, finished
 
 # How long past its grace period a copy may linger on a dead node before it is given up.
 PATIENCE = 20.0

@@ -8,6 +8,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import SERVICE_ACCOUNTS, Json
+from vk.kube.status import finished
 from vk.pods import marks
 from vk.pods.carry import Carrier
 from vk.pods.marks import Held
@@ -91,7 +92,7 @@ class Tokens:
         origin = marks.origin(secret) if secret else self._origins.get(key)
         pod = self._view.pods.get(origin) if origin else None
         if pod and self._key(pod) == key:
-            if not marks.finished(pod):
+            if not finished(pod):
                 await self.provide(pod)
                 wait = _renew_at(self._secrets.known(key)) - time.time()
                 self._queue.add_after(key, min(max(wait, 1.0), LONGEST_TIMER))

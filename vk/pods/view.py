@@ -10,6 +10,7 @@ from vk.kube.cache import Cache, Key, Listener, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import NODES, PODS, Json, Resource
+from vk.kube.status import condition
 from vk.names import Peering
 from vk.pods import marks
 from vk.pods.references import references
@@ -153,7 +154,7 @@ class View:
         if not (name := live_copy["spec"].get("nodeName")):
             return False
         nodes = await self.provider.items(NODES.at(), {"fieldSelector": f"metadata.name={name}"})
-        return any(marks.condition(node, "Ready").get("status") == "True" for node in nodes)
+        return any(condition(node, "Ready").get("status") == "True" for node in nodes)
 
 
 async def _read(api: Api, key: Key, *fields: str) -> Json | None:

@@ -1,0 +1,17 @@
+"""What every part asks of an object."""
+
+from vk.kube.resources import Json
+
+
+def deleting(obj: Json) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def finished(pod: Json) -> bool:
+    return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+
+
+def condition(obj: Json | None, kind: str) -> Json:
+    """The condition of that type, or an empty one."""
+    conditions = ((obj or {}).get("status") or {}).get("conditions") or []
+    return next((each for each in conditions if each["type"] == kind), {})
