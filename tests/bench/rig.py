@@ -1,6 +1,5 @@
 """The lab as the benchmark uses it: RKE2's layout, with the Go library's server as supervisor."""
 
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -67,10 +66,7 @@ class Measured(Peering):
         }
 
     def metrics(self):
-        with urllib.request.urlopen(
-            f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=30
-        ) as page:
-            return samples(page.read().decode())
+        return samples(self.monitor("metrics"))
 
     def peak_mib(self):
         """The most resident memory that the process has had."""

@@ -2,11 +2,13 @@
 
 import signal
 import subprocess
+import urllib.request
 from contextlib import suppress
 
 from tests.lab import manifests
 from tests.lab.cluster import Cluster
 from tests.lab.manifests import condition, unique
+from tests.lab.network import host_port
 from tests.lab.options import LabError
 from tests.lab.waiting import PATIENCE, wait_for
 from vk import names
@@ -26,6 +28,7 @@ class Peering:
         self.state_dir = lab.folder / "state" / unique(self.name)
         self.log_file = lab.folder / "logs" / f"vk-{self.state_dir.name}.log"
         self.port, self.metrics_port = lab.free_port(), lab.free_port()
+        self.ip = "127.0.0.1"
         self.process = None
 
     def __enter__(self):
@@ -99,6 +102,18 @@ class Peering:
 
     def log(self):
         return self.log_file.read_text(errors="replace")
+
+    def monitor(self, path):
+        """A page of the metrics port."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        url = f"http://{host_port(self.ip, self.metrics_port)}/{path}"
+        with self.lab.inside(), direct.open(url, timeout=30) as answer:
+            return answer.read().decode()
+
+    def metric(self, prefix):
+        """The sum of the samples that start so."""
+        lines = self.monitor("metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(prefix))
 
     def pod(self, name, script=None, **keywords):
         """The manifest of a pod that asks for this peering's node; see `manifests.pod`."""

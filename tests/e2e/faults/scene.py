@@ -3,13 +3,12 @@
 import itertools
 import json
 import time
-import urllib.request
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import condition, resource
-from tests.lab.network import Host, host_port
+from tests.lab.network import Host
 from tests.lab.pki import write_json
 
 FIRST_BLOCK = 3  # The workstation and the clusters have the ones before.
@@ -124,16 +123,6 @@ class Site(Peering):
     def report(self):
         node = self.consumer.get("node", self.name)
         return json.loads(node["metadata"]["annotations"]["vk/report"])
-
-    def monitor(self, path):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        url = f"http://{host_port(self.ip, self.metrics_port)}/{path}"
-        with self.lab.inside(), direct.open(url, timeout=30) as answer:
-            return answer.read().decode()
-
-    def metric(self, prefix):
-        lines = self.monitor("metrics").splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(prefix))
 
     def logs_work(self, server):
         path = server.path("pod", "steady", self.namespace)

@@ -1,9 +1,7 @@
 """Calling a peering's own ports."""
 
 import http.client
-import re
 import socket
-import urllib.request
 
 from tests.lab.waiting import PATIENCE
 
@@ -29,9 +27,3 @@ class Kubelet(http.client.HTTPSConnection):
         headers |= {"Authorization": f"Bearer {token}"} if token else {}
         self.request(method, path, headers=headers)
         return self.getresponse()
-
-
-def metric(peering, name):
-    """The sum over its labels."""
-    with urllib.request.urlopen(f"http://127.0.0.1:{peering.metrics_port}/metrics") as page:
-        return sum(map(float, re.findall(rf"^{name}\b\S* (\S+)", page.read().decode(), re.M)))

@@ -4,7 +4,6 @@ import http.client
 
 import pytest
 
-from tests.e2e.streams.calls import metric
 from tests.lab import holds, wait_for
 
 
@@ -15,8 +14,8 @@ def test_a_silent_stream_is_released_when_its_client_dies(peering, consumer, com
     peering.run_pod("quiet", "echo up")
     with consumer.start_kubectl("-n", peering.namespace, *command) as kubectl:
         assert kubectl.stdout.readline() == b"up\n"
-        assert metric(peering, "vk_streams_open") == 1
-    assert wait_for(lambda: metric(peering, "vk_streams_open") == 0)
+        assert peering.metric("vk_streams_open") == 1
+    assert wait_for(lambda: peering.metric("vk_streams_open") == 0)
 
 
 def test_streams_end_with_their_pod(peering, consumer):

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.e2e.streams.calls import WEBSOCKET, metric
+from tests.e2e.streams.calls import WEBSOCKET
 from tests.lab import wait_for
 from tests.lab.waiting import PATIENCE
 from vk.kubelet.server import MAX_STRANGERS
@@ -51,7 +51,7 @@ def ask(peering, consumer, admin, busy):
 
 
 def memory(peering):
-    return metric(peering, "process_resident_memory_bytes") / MIB
+    return peering.metric("process_resident_memory_bytes") / MIB
 
 
 @sizes(50, 500)
@@ -59,7 +59,7 @@ def test_many_followers_each_get_every_line(peering, ask, size):
     with ExitStack() as stack:
         connections = [stack.enter_context(closing(ask("log?follow=true"))) for _ in range(size)]
         logs = [connection.getresponse() for connection in connections]
-        assert metric(peering, "vk_streams_open") == size
+        assert peering.metric("vk_streams_open") == size
         line = f"to all {size}\n".encode()
         peering.kubectl("exec", "busy", "--", "sh", "-c", f"echo to all {size} > /proc/1/fd/1")
         assert sum(line in iter(log.readline, b"") for log in logs) == size
@@ -80,16 +80,16 @@ def test_abandoned_streams_leave_nothing_behind(peering, ask, size):
                 connection.close()
 
     def held():
-        return metric(peering, "vk_tasks"), metric(peering, "process_open_fds")
+        return peering.metric("vk_tasks"), peering.metric("process_open_fds")
 
-    wait_for(lambda: metric(peering, "vk_streams_open") == 0)
+    wait_for(lambda: peering.metric("vk_streams_open") == 0)
     tasks, files = held()
     abandon(40)  # The first streams grow the heap, which is no leak.
     before = memory(peering)
     abandon(size)
     # A request to either cluster may be under way, on a connection of its own.
     assert wait_for(lambda: (now := held())[0] <= tasks + 2 and now[1] <= files + 4)
-    assert metric(peering, "vk_streams_open") == 0
+    assert peering.metric("vk_streams_open") == 0
     assert memory(peering) < before + 10
 
 
@@ -135,7 +135,7 @@ def test_strangers_who_say_nothing_push_out_only_each_other(peering, kubelet, ad
 
 @pytest.mark.soak
 def test_a_stream_past_the_limit_is_refused_and_the_others_carry_on(peering, kubelet, admin, busy):
-    wait_for(lambda: metric(peering, "vk_streams_open") == 0)
+    wait_for(lambda: peering.metric("vk_streams_open") == 0)
     # Not followed logs: a kubelet spends one of the machine's few inotify instances on each.
     path = f"/attach/{peering.namespace}/{busy}/main?output=1"
     attached = [kubelet(admin).ask(path, **WEBSOCKET) for _ in range(MAX_STREAMS)]
