@@ -150,10 +150,15 @@ class Cache:
             return
         old, new = self.get(key) if self._listeners else None, self._slim(obj)
         self._objects[key] = version, marshal.dumps(new)
-        for listener in self._listeners:
-            listener(old, new)
+        self._announce(key, old, new)
 
     def _remove(self, key: Key, last: Json | None) -> None:
         if self._objects.pop(key, None):
-            for listener in self._listeners:
-                listener(last, None)
+            self._announce(key, last, None)
+
+    def _announce(self, key: Key, old: Json | None, new: Json | None) -> None:
+        for listener in self._listeners:
+            try:
+                listener(old, new)
+            except Exception:  # A restart would meet the same object, and never get past it.
+                log.exception("cannot handle a change to %s of %s", key[1], self._what)
