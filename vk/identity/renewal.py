@@ -14,11 +14,11 @@ from vk.errors import VkError
 from vk.identity import authorities, csr, state
 from vk.identity.certificate import Certificate, check_bundle
 from vk.identity.store import Store
-from vk.kube import tls
+from vk.kube import cluster, tls
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
 from vk.kube.credentials import Secret
-from vk.kube.errors import Unreachable
+from vk.kube.errors import ApiError, Unreachable
 from vk.kube.resources import timestamp
 from vk.logs import Trouble
 
@@ -63,16 +63,21 @@ class Renewal:
                 self._use(stored)
                 self._unsaved = False
 
-    async def renew(self, api: Api, bundle: bytes | None = None) -> None:
-        """Ask for a new one if it is time. `bundle` is what must go on trusting it."""
+    async def renew(self, api: Api, bundle: bytes | None = None, *, own: bool = False) -> None:
+        """Ask for a new one if it is time.
+
+        `bundle` is what must go on trusting it. `own` says that `api` signs in with it.
+        """
         if bundle != self._bundle:
             self._bundle, self._rotate_at = bundle, 0.0
             self._rotation.reset()
         if self.current is None or self.current.due or self._moved or self._rotating(self.current):
             request = self._request
             fresh = await csr.obtain(api, request)
-            self._moved = request is not self._request
             self._rotate_at = time.monotonic() + self._rotation.next()
+            if own:
+                await _try_out(api, fresh)
+            self._moved = request is not self._request
             log.info(
                 "got a %s certificate for %s, valid until %s",
                 self._request.kind,
@@ -99,6 +104,20 @@ class Renewal:
     def _use(self, certificate: Certificate) -> None:
         self.current = certificate
         EXPIRY.labels(self._request.node, self._request.kind).set(certificate.expires.timestamp())
+
+
+async def _try_out(api: Api, client: Certificate) -> None:
+    """A node that took up a rejected certificate could not ask for another. Raises VkError."""
+    access = dataclasses.replace(api.access, server=api.server, credentials=Secret(pem=client.pem))
+    try:
+        async with Api(access) as trial:
+            await cluster.version(trial)
+    except ApiError as error:
+        if error.status == 401:
+            raise VkError(
+                "the consumer rejects a certificate that it has just signed, so the old one stays "
+                "in use. Add the controller manager's signing CA to the API server's client CAs."
+            ) from None
 
 
 class Identity:
@@ -154,7 +173,7 @@ class Identity:
             if (ca := await authorities.server_ca(self._api)) != access.ca:
                 log.info("the consumer's CA bundle has changed")
                 access.ca = ca
-            await self.client.renew(self._api, await authorities.client_ca(self._api))
+            await self.client.renew(self._api, await authorities.client_ca(self._api), own=True)
             if ca != self._stored_ca:
                 await self._store.write({state.CA: ca})
                 self._stored_ca = ca

@@ -6,6 +6,8 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 
+from cryptography import x509
+
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import condition, resource
 from tests.lab.network import Host
@@ -190,6 +192,17 @@ def kubeconfig_with(lab, **changes):
     for entry in config["clusters"]:
         entry["cluster"] |= changes.get(entry["name"], {})
     return {"KUBECONFIG": str(write_json(lab.folder / unique("kubeconfig"), config))}
+
+
+def stored(site, kind):
+    return x509.load_pem_x509_certificate((site.state_dir / f"{kind}.pem").read_bytes())
+
+
+def plant_client_certificate(site, seconds):
+    pair = site.consumer.client_ca.issue(
+        f"system:node:{site.name}", ["system:nodes"], seconds=seconds
+    )
+    (site.state_dir / "client.pem").write_bytes(pair.cert.read_bytes() + pair.key.read_bytes())
 
 
 def echoes(stream):

@@ -8,17 +8,13 @@ from datetime import UTC, datetime
 import pytest
 from cryptography import x509
 
-from tests.e2e.faults.scene import Site, echoes, open_stream
+from tests.e2e.faults.scene import Site, echoes, open_stream, plant_client_certificate, stored
 from tests.lab import holds, wait_for
 from tests.lab.waiting import PATIENCE
 
 pytestmark = [pytest.mark.usefixtures("overlapping"), pytest.mark.timeout(1500)]
 
 KINDS = ("client", "serving")
-
-
-def stored(site, kind):
-    return x509.load_pem_x509_certificate((site.state_dir / f"{kind}.pem").read_bytes())
 
 
 def hosts(site):
@@ -28,13 +24,6 @@ def hosts(site):
 
 def addresses(site):
     return [each["address"] for each in site.consumer.get("node", site.name)["status"]["addresses"]]
-
-
-def plant_client_certificate(site, seconds):
-    pair = site.consumer.client_ca.issue(
-        f"system:node:{site.name}", ["system:nodes"], seconds=seconds
-    )
-    (site.state_dir / "client.pem").write_bytes(pair.cert.read_bytes() + pair.key.read_bytes())
 
 
 def repair_as_told(site):

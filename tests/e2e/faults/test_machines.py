@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import pytest
-from cryptography import x509
 
-from tests.e2e.faults.scene import echoes, open_stream
+from tests.e2e.faults.scene import echoes, open_stream, plant_client_certificate, stored
 from tests.lab import Lab, wait_for
 from tests.lab.pki import Authority, write_kubeconfig
 
@@ -44,6 +43,15 @@ def test_the_only_server_of_a_cluster_can_be_killed(scene, role):
     site.check()
 
 
+def test_logs_from_a_frozen_provider_fail_with_the_reason(scene):
+    site, (server,) = scene.start(), scene.provider.servers
+    logs = "kubectl", "--context=consumer", "-n", site.namespace, "logs", "steady"
+    with server.frozen(), scene.timed("the provider frozen: logs fail"):
+        failed = scene.lab.run(*logs, check=False)
+    assert failed.returncode and "cannot reach the provider" in failed.stderr
+    site.check()
+
+
 def respawn(cluster, part, signers=None):
     """Restart the controllers or the scheduler. `signers` maps old CAs to those that take over."""
     name = f"{cluster.name}-{part}"
@@ -59,6 +67,22 @@ def respawn(cluster, part, signers=None):
     cluster.sandbox.spawn(name, f"{cluster.name}-etcd", *command)
 
 
+def test_a_new_certificate_that_the_consumer_rejects_does_not_replace_one_that_works(scene):
+    consumer, site = scene.consumer, scene.start()
+    stranger = Authority.at(consumer.folder / "pki/stranger").create()
+    site.stop()
+    plant_client_certificate(site, 600)
+    old = stored(site, "client")
+    respawn(consumer, "controllers", {consumer.client_ca: stranger})
+    site.start()
+    wait_for(lambda: "rejects a certificate that it has just signed" in site.log())
+    assert stored(site, "client") == old
+    site.check()
+    respawn(consumer, "controllers", {stranger: consumer.client_ca})
+    wait_for(lambda: stored(site, "client") != old)
+    site.check()
+
+
 def test_rotated_cas_are_picked_up(scene):
     """The last test here, since the consumer's own node is not told."""
     lab, consumer, site = scene.lab, scene.consumer, scene.start()
@@ -67,8 +91,7 @@ def test_rotated_cas_are_picked_up(scene):
     new = {kind: Authority.at(consumer.folder / f"pki/next-{kind}").create() for kind in old}
 
     def signed_by_new(kind):
-        pem = (site.state_dir / f"{kind}.pem").read_bytes()
-        return x509.load_pem_x509_certificate(pem).issuer == new[kind].certificate().subject
+        return stored(site, kind).issuer == new[kind].certificate().subject
 
     # First both are trusted.
     for kind, authority in old.items():
