@@ -129,8 +129,8 @@ def updated(node: Json, facts: Facts, now: str) -> Json:
             # The consumer copies these older labels over the newer ones when they differ.
             metadata["labels"][f"beta.kubernetes.io/{label}"] = facts.capacity[field]
     conditions = {c["type"]: c for c in status.get("conditions") or []}
-    for condition in (*_PRESSURES, *facts.conditions):
-        conditions[condition.type] = _merged(conditions.get(condition.type, {}), condition, now)
+    for each in (*_PRESSURES, *facts.conditions):
+        conditions[each.type] = _merged(conditions.get(each.type, {}), each, now)
     status["conditions"] = list(conditions.values())
     return node
 

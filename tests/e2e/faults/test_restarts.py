@@ -79,13 +79,17 @@ def test_a_replica_is_not_ready_until_its_provider_has_answered(scene):
     site.check()
 
 
-def test_replicas_hand_over_with_no_failed_logs_request_and_no_notready(scene):
+@pytest.mark.parametrize(
+    ("clients", "pause"),
+    [(1, 0.05), *(pytest.param(*each, marks=pytest.mark.soak) for each in [(1, 0.5), (3, 0)])],
+)
+def test_replicas_hand_over_with_no_failed_logs_request_and_no_notready(scene, clients, pause):
     old = scene.start("--linger", "2")
     ready, done = old.condition(), threading.Event()
 
     def ask_for_logs():
         answers = []
-        while not done.wait(0.5):
+        while not done.wait(pause):
             answers.append(old.logs_work(scene.consumer))
         return answers
 
@@ -94,17 +98,17 @@ def test_replicas_hand_over_with_no_failed_logs_request_and_no_notready(scene):
     assert (old.metric("vk_leader"), new.metric("vk_leader")) == (1, 0)
     assert not new.metric("vk_reconcile_seconds_count"), "a standby must write nothing"
     with ThreadPoolExecutor() as pool:
-        asking = pool.submit(ask_for_logs)
+        asking = [pool.submit(ask_for_logs) for _ in range(clients)]
         try:
-            wait_for(lambda: asking.done() or old.metric("vk_streams_total"))
+            wait_for(lambda: asking[0].done() or old.metric("vk_streams_total") > 3)
             with scene.timed("SIGTERM to the Lease's holder: the other replica writes"):
                 old.process.terminate()
                 wait_for(lambda: new.metric("vk_leader"))
             assert old.process.wait(PATIENCE) == 0
-            wait_for(lambda: asking.done() or new.metric("vk_streams_total") > 3)
+            wait_for(lambda: asking[0].done() or new.metric("vk_streams_total") > 3)
         finally:
             done.set()
-    assert set(asking.result()) == {True}
+    assert {answer for each in asking for answer in each.result()} == {True}
     assert new.condition() == ready
     new.check()
 

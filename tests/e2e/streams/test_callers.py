@@ -91,12 +91,18 @@ def test_reading_a_node_gives_logs_but_a_stream_needs_create_even_on_get(kubelet
         wait_for(lambda path=path: kubelet().ask(path, token=creator, **WEBSOCKET).status == 101)
 
 
-def test_each_request_on_a_connection_is_checked_anew(kubelet, token):
-    allowed = token("get", "nodes/healthz")
-    wait_for(lambda: kubelet().ask("/healthz", token=allowed).status == 200)
+@pytest.mark.parametrize(
+    ("path", "right", "body"),
+    [("/healthz", "nodes/healthz", b"ok"), ("/containerLogs/{}", "nodes/proxy", b"private\n")],
+)
+def test_each_request_on_a_connection_is_checked_anew(kubelet, token, target, path, right, body):
+    allowed, path = token("get", right), path.format(target)
+    wait_for(lambda: kubelet().ask(path, token=allowed).status == 200)
     connection = kubelet()
-    assert connection.ask("/healthz", token=allowed).read() == b"ok"
-    assert connection.ask("/healthz").status == 401
+    kept = connection.sock
+    assert [connection.ask(path, token=allowed).read() for _ in range(2)] == [body] * 2
+    assert connection.sock is kept
+    assert connection.ask(path).status == 401
 
 
 def through_tunnel(server, admin, destination):
@@ -175,7 +181,8 @@ def test_a_request_behind_a_logs_request_never_reaches_the_provider(
             f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode()
         )
         answer = sock.makefile("rb").read()
-    assert answer.count(b"HTTP/1.1") == 1 and b"private" in answer
+    log, refusal = answer.split(b"HTTP/1.1 ")[1:]
+    assert b"private" in log and refusal.endswith(b"a virtual node does not serve this path")
 
 
 @pytest.mark.parametrize(

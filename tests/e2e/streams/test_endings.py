@@ -18,6 +18,16 @@ def test_a_silent_stream_is_released_when_its_client_dies(peering, consumer, com
     assert wait_for(lambda: peering.metric("vk_streams_open") == 0)
 
 
+def test_a_follower_that_floods_its_connection_is_cut_off(peering, kubelet, admin):
+    peering.run_pod("quiet", "echo up")
+    connection = kubelet(admin)
+    log = connection.ask(f"/containerLogs/{peering.namespace}/quiet/main?follow=true")
+    assert log.readline() == b"up\n"
+    with pytest.raises(OSError):
+        connection.sock.sendall(bytes(64 << 20))
+    assert wait_for(lambda: peering.metric("vk_streams_open") == 0)
+
+
 def test_streams_end_with_their_pod(peering, consumer):
     peering.run_pod("brief", "echo up")
     start = ("-n", peering.namespace)
