@@ -28,11 +28,11 @@ image: $(VENV)/.lab
 	@$(BIN)/python -m tests.lab.image
 
 soak: $(VENV)/.test
-	$(AS_ROOT) -m pytest -m soak -rP --ignore=tests/e2e/faults
+	$(PYTEST) -m soak -rP --ignore=tests/e2e/faults
 	KUBE=1.29 $(PYTEST) tests/e2e
 	KUBE=1.31 $(PYTEST) tests/e2e
 	KUBE=1.34 PROVIDER_KUBE=1.31 $(PYTEST) tests/e2e
-	$(AS_ROOT) -m pytest -m 'soak or not soak' tests/e2e/faults
+	$(PYTEST) -m 'soak or not soak' tests/e2e/faults
 
 bench: $(VENV)/.test
 	$(AS_ROOT) -m tests.bench $(BENCH)
