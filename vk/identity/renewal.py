@@ -49,6 +49,9 @@ class Renewal:
         self._moved = False
         self._rotation = Backoff(*ROTATION_RETRY)
         self._rotate_at = 0.0
+        self._fresh: Certificate | None = None  # Signed, but not yet seen to work.
+        self._rejections = Backoff(*ROTATION_RETRY)
+        self._ask_again_at = 0.0
 
     def move(self, hosts: Sequence[str]) -> None:
         """Have the next `renew` ask for a certificate for these names."""
@@ -69,15 +72,19 @@ class Renewal:
         `bundle` is what must go on trusting it. `own` says that `api` signs in with it.
         """
         if bundle != self._bundle:
-            self._bundle, self._rotate_at = bundle, 0.0
+            self._bundle, self._fresh, self._rotate_at = bundle, None, 0.0
             self._rotation.reset()
-        if self.current is None or self.current.due or self._moved or self._rotating(self.current):
+        current = self.current
+        due = current is None or current.due or self._moved or self._rotating(current)
+        if due and (self._fresh is None or time.monotonic() >= self._ask_again_at):
             request = self._request
-            fresh = await csr.obtain(api, request)
+            self._fresh = await csr.obtain(api, request)
+            self._moved = request is not self._request
             self._rotate_at = time.monotonic() + self._rotation.next()
+            self._ask_again_at = time.monotonic() + self._rejections.next()
+        if fresh := self._fresh:
             if own:
                 await _try_out(api, fresh)
-            self._moved = request is not self._request
             log.info(
                 "got a %s certificate for %s, valid until %s",
                 self._request.kind,
@@ -102,7 +109,8 @@ class Renewal:
         return not current.is_from_newest(self._bundle)
 
     def _use(self, certificate: Certificate) -> None:
-        self.current = certificate
+        self.current, self._fresh = certificate, None
+        self._rejections.reset()
         EXPIRY.labels(self._request.node, self._request.kind).set(certificate.expires.timestamp())
 
 
