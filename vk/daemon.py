@@ -261,6 +261,7 @@ class _Daemon:
                     self._consumer.access,
                     server.dial,
                     settings.supervisor_tls_name,
+                    self._activity.shed,
                 )
                 self._tunnels = Tunnels(caller, self._servers, settings.supervisors)
                 self._tunnelling = group.create_task(self._tunnels.run())

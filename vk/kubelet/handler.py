@@ -18,7 +18,7 @@ from vk.kubelet.auth import Guard
 from vk.kubelet.routes import Refusal, Route
 from vk.kubelet.streams import Streams
 from vk.kubelet.usage import Usage
-from vk.kubelet.wire import Wire
+from vk.kubelet.wire import Wire, is_set_within
 from vk.pods import NoSuchPod, NotStarted
 
 log = logging.getLogger(__name__)
@@ -55,9 +55,11 @@ class Handler:
             ):
                 if used and self._activity.stopping:
                     # Closed any sooner, it would be asked again through this replica's tunnel.
+                    self._activity.forget(wire)
                     await wire.closed.wait()
                     return
                 self._activity.asked(wire)
+                before = wire.written
                 with _as_refusals():
                     route = routes.parse(request.method, request.target)
                     header = dict(request.headers).get(b"authorization", b"")
@@ -72,15 +74,15 @@ class Handler:
                 if http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     break
                 http.start_next_cycle()
-                self._activity.answered(wire)
+                self._activity.answered(wire, wire.written - before)
                 used = True
         except Refusal as refusal:
             REFUSED.labels(refusal.status).inc()
             log.debug("kubelet API: %d %s", refusal.status, refusal)
             await _send(wire, http, refusal.status, TEXT, str(refusal).encode(errors="replace"))
         wire.transport.close()
-        with contextlib.suppress(TimeoutError):  # A log's reader may take its time over the end.
-            await asyncio.wait_for(wire.closed.wait(), None if streamed else HEAD_TIMEOUT)
+        # A log's reader may take its time over the end.
+        await is_set_within(wire.closed, None if streamed else HEAD_TIMEOUT)
 
     async def _page(self, route: Route) -> tuple[str, bytes]:
         if route.method != "GET":
@@ -129,9 +131,7 @@ async def _send(wire: Wire, http: h11.Connection, status: int, kind: str, body: 
     wire.write(http.send(h11.Response(status_code=status, headers=headers, reason=reason)))
     with contextlib.suppress(h11.LocalProtocolError):  # The answer to a HEAD has no body.
         wire.write(http.send(h11.Data(data=body)) + http.send(h11.EndOfMessage()))
-    try:
-        await asyncio.wait_for(wire.drain(), SEND_TIMEOUT)
-    except TimeoutError:
+    if not await wire.drain(SEND_TIMEOUT):
         wire.transport.abort()
 
 

@@ -82,7 +82,7 @@ class Server:
 
         def done(_: object) -> None:
             admitted()
-            self._activity.closed(wire)
+            self._activity.forget(wire)
 
         task = group.create_task(self._serve(sock, wire, admitted))
         task.add_done_callback(done)

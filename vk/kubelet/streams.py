@@ -1,6 +1,5 @@
 """Logs, exec, attach and port-forward: ask the provider the same, then copy bytes."""
 
-import asyncio
 import contextlib
 from urllib.parse import urlencode
 
@@ -10,7 +9,7 @@ from prometheus_client import Counter, Gauge
 from vk.kube.resources import PODS
 from vk.kubelet.routes import QUERY_ENCODING, PodCall, Refusal
 from vk.kubelet.upstream import Answer, Headers, Upstream
-from vk.kubelet.wire import Wire
+from vk.kubelet.wire import Wire, is_set_within
 from vk.pods import Pods
 
 MAX_STREAMS = 2000
@@ -20,7 +19,6 @@ OPEN = Gauge("vk_streams_open", "Streams being served.", ["kind"])
 STARTED = Counter("vk_streams_total", "Streams that the provider accepted.", ["kind"])
 
 _TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io."
-_LOG_HEADERS = (b"content-type", b"content-length")
 
 
 def upgrade_headers(headers: Headers) -> Headers:
@@ -76,7 +74,7 @@ class Streams:
 
 async def _relay_log(client: Wire, http: h11.Connection, answer: Answer) -> None:
     """A log that breaks off lacks its last chunk, so the client sees that it is not complete."""
-    headers = [header for header in answer.headers if header[0] in _LOG_HEADERS]
+    headers = [header for header in answer.headers if header[0] == b"content-type"]
     client.write(http.send(h11.Response(status_code=200, headers=headers, reason=b"OK")))
     with client.fed_by(answer.wire), contextlib.suppress(ValueError):
         async for data in answer.body():
@@ -90,8 +88,7 @@ async def _splice(client: Wire, http: h11.Connection, answer: Answer) -> None:
     client.pipe_to(answer.wire, http.trailing_data[0])
     answer.wire.pipe_to(client, answer.unread)
     await client.closed.wait()
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(answer.wire.closed.wait(), LAST_INPUT_SECONDS)
+    await is_set_within(answer.wire.closed, LAST_INPUT_SECONDS)
 
 
 def _head(status: bytes, headers: Headers) -> bytes:

@@ -15,7 +15,7 @@ from vk.kube.credentials import Access
 from vk.kube.dial import open_socket, split_url
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kubelet.chunks import Chunks
-from vk.kubelet.wire import Wire
+from vk.kubelet.wire import Wire, is_set_within
 
 SPARES = 2  # Opened ahead, so that a request costs one round trip and no handshake.
 SPARE_SECONDS = 20.0  # An API server hangs up on a silent connection after 32 s.
@@ -38,22 +38,24 @@ class Answer:
     async def body(self) -> AsyncIterator[bytes]:
         """As much at a time as has arrived. Raises ValueError if it breaks off."""
         data, headers = self.unread, dict(self.headers)
-        if b"content-length" in headers:
+        if b"transfer-encoding" in headers:
+            chunks = Chunks()
+            yield chunks.unpack(data)
+            while not chunks.ended:
+                yield chunks.unpack(await self._more())
+        elif b"content-length" in headers:
             left = int(headers[b"content-length"])
             while len(data) < left:
                 yield data
                 left -= len(data)
                 data = await self._more()
             yield data[:left]
-        elif b"transfer-encoding" in headers:
-            chunks = Chunks()
-            yield chunks.unpack(data)
-            while not chunks.ended:
-                yield chunks.unpack(await self._more())
         else:  # Some proxies mark the end only by closing.
             yield data
             while data := await self.wire.read():
                 yield data
+            if self.wire.broken:
+                raise ValueError("the connection broke")
 
     async def _more(self) -> bytes:
         if data := await self.wire.read():
@@ -156,8 +158,7 @@ class Upstream:
             taken = asyncio.Event()
             self._spares[wire] = context, taken
             try:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(taken.wait(), SPARE_SECONDS)
+                await is_set_within(taken, SPARE_SECONDS)
             finally:
                 del self._spares[wire]
                 if not taken.is_set():

@@ -11,11 +11,20 @@ READ_AHEAD = 64 << 10  # What may pile up while nobody reads.
 WRITE_BUFFER = 256 << 10  # Past this, a splice stops reading from the other end.
 
 
+async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
 class Wire(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
+        self.broken = False  # It ended in an error.
+        self.written = 0
         self._received = bytearray()
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
@@ -39,10 +48,11 @@ class Wire(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         if data and not self.transport.is_closing():
+            self.written += len(data)
             self.transport.write(data)
 
-    async def drain(self) -> None:
-        await self._writable.wait()
+    async def drain(self, seconds: float | None = None) -> bool:
+        return self._writable.is_set() or await is_set_within(self._writable, seconds)
 
     @contextlib.contextmanager
     def fed_by(self, other: "Wire") -> Iterator[None]:
@@ -50,6 +60,7 @@ class Wire(asyncio.Protocol):
         self._feeder = other
         if self.closed.is_set():
             other.transport.abort()
+        self._check_read_ahead()
         try:
             yield
         finally:
@@ -93,6 +104,9 @@ class Wire(asyncio.Protocol):
             return
         self._received += data
         self._arrived.set()
+        self._check_read_ahead()
+
+    def _check_read_ahead(self) -> None:
         if len(self._received) > READ_AHEAD:
             self._set_reading(False)
             if self._feeder:  # Unread, its end could go unnoticed for ever.
@@ -109,6 +123,7 @@ class Wire(asyncio.Protocol):
             self._source._set_reading(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.broken = exc is not None
         self.closed.set()
         self._arrived.set()
         self.resume_writing()  # The source must go on reading to see its own end.

@@ -36,6 +36,7 @@ class Caller:
     access: Access  # Holding the node's certificate.
     dial: tunnel.Dialer
     tls_name: str | None = None
+    shed: Callable[[], None] | None = None  # Closes connections that wait for a next request.
 
 
 class Link:
@@ -77,7 +78,7 @@ class Link:
                 self._set(None)
                 # Leaving closes it cleanly: a stale session would swallow the next one's dials.
                 async with session:
-                    reason = await _end_of(session, wanted if spare else None)
+                    reason = await self._end_of(session, wanted if spare else None)
                     if reason is None:
                         log.info("%s is no longer needed", what)
                         self._set("closed")
@@ -106,20 +107,25 @@ class Link:
         self._last = kept
         return session
 
+    async def _end_of(
+        self, session: tunnel.Session, wanted: Callable[[], bool] | None
+    ) -> str | None:
+        """Why the session ended, or None once it is idle and not `wanted`."""
+        if wanted is None:
+            return await session.wait_closed()
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_INTERVAL):
+                    return await session.wait_closed()
+            if not wanted():
+                if not session.connections:
+                    return None
+                if self._caller.shed:
+                    self._caller.shed()
+
     def _set(self, error: str | None) -> None:
         self.connected, self.error = error is None, error
         self._changed()
-
-
-async def _end_of(session: tunnel.Session, wanted: Callable[[], bool] | None) -> str | None:
-    """Why the session ended, or None once it is idle and not `wanted`."""
-    if wanted is None:
-        return await session.wait_closed()
-    while True:
-        with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(session.wait_closed(), LOOK_INTERVAL)
-        if not wanted() and not session.connections:
-            return None
 
 
 def _cause(error: Exception) -> str:

@@ -56,6 +56,8 @@ def test_servers_out_of_reach_are_named_and_one_is_served_through_the_shared_add
         said = site.condition("TunnelsReady")["message"]
         assert [server for server in consumer.servers if supervisor(server) in said] == hidden
         site.check(holder)
+    # The spare tunnel must go even while a client keeps a connection through it.
+    wait_for(lambda: site.logs_work(holder) and "no longer needed" in site.log())
     wait_for_one_tunnel_each(site)
     site.check()
 

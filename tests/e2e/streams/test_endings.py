@@ -1,6 +1,7 @@
 """When one end of a stream goes away, the other is released."""
 
 import http.client
+import ssl
 
 import pytest
 
@@ -18,12 +19,13 @@ def test_a_silent_stream_is_released_when_its_client_dies(peering, consumer, com
     assert wait_for(lambda: peering.metric("vk_streams_open") == 0)
 
 
-def test_a_follower_that_floods_its_connection_is_cut_off(peering, kubelet, admin):
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_follower_that_floods_its_connection_is_cut_off(peering, kubelet, admin, at_once):
     peering.run_pod("quiet", "echo up")
     connection = kubelet(admin)
-    log = connection.ask(f"/containerLogs/{peering.namespace}/quiet/main?follow=true")
-    assert log.readline() == b"up\n"
-    with pytest.raises(OSError):
+    connection.request("GET", f"/containerLogs/{peering.namespace}/quiet/main?follow=true")
+    assert at_once or connection.getresponse().readline() == b"up\n"
+    with pytest.raises((ConnectionError, ssl.SSLError)):
         connection.sock.sendall(bytes(64 << 20))
     assert wait_for(lambda: peering.metric("vk_streams_open") == 0)
 

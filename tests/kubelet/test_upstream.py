@@ -1,0 +1,34 @@
+from unittest.mock import Mock
+
+import pytest
+
+from vk.kubelet.upstream import Answer
+from vk.kubelet.wire import Wire
+
+CHUNKED, SIZED = (b"transfer-encoding", b"chunked"), (b"content-length", b"6")
+CHUNKS = b"6\r\nhello\n\r\n0\r\n\r\n"
+
+
+async def read(headers, data, error=None):
+    wire = Wire()
+    wire.connection_made(Mock())
+    wire.data_received(data[2:])
+    wire.connection_lost(error)
+    return b"".join([piece async for piece in Answer(200, headers, wire, data[:2]).body()])
+
+
+@pytest.mark.parametrize(
+    ("headers", "data"),
+    [([CHUNKED], CHUNKS), ([SIZED, CHUNKED], CHUNKS), ([SIZED], b"hello\nmore"), ([], b"hello\n")],
+)
+async def test_a_log_reads_the_same_in_every_framing(headers, data):
+    assert await read(headers, data) == b"hello\n"
+
+
+@pytest.mark.parametrize(
+    ("headers", "data", "error"),
+    [([CHUNKED], CHUNKS[:-5], None), ([SIZED], b"hello", None), ([], b"hel", ConnectionError())],
+)
+async def test_a_log_that_breaks_off_is_noticed_in_every_framing(headers, data, error):
+    with pytest.raises(ValueError, match="the connection"):
+        await read(headers, data, error)
