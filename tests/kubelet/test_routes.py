@@ -93,3 +93,9 @@ def test_no_credential_crosses_to_the_provider():
         *offered[3:6],
         (b"sec-websocket-protocol", b"v4"),
     ]
+
+
+@pytest.mark.parametrize("offers", [b"v4,", b", v4", b",,v4, ,"])
+def test_an_empty_protocol_offer_is_dropped(offers):
+    name = b"sec-websocket-protocol"
+    assert dict(upgrade_headers([(name, offers)]))[name] == b"v4"

@@ -26,7 +26,7 @@ def upgrade_headers(headers: Headers) -> Headers:
     kept = []
     for name, value in headers:
         if name == b"sec-websocket-protocol":
-            offers = (offer.strip() for offer in value.split(b","))
+            offers = filter(None, map(bytes.strip, value.split(b",")))
             value = b", ".join(offer for offer in offers if not offer.startswith(_TOKEN_PROTOCOL))
         if name in (b"upgrade", b"x-stream-protocol-version") or name.startswith(b"sec-websocket-"):
             kept.append((name, value))
