@@ -99,6 +99,7 @@ def test_tests_run_on_any_two_clusters_and_skip_what_needs_the_lab(lab, tmp_path
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(2400)  # It may have to be built first.
 def test_metrics_server_measures_pods_in_both_clusters(new_lab):
     with new_lab() as lab:
         for cluster in (lab.consumer, lab.provider):

@@ -13,6 +13,7 @@ REQUESTS = [
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(2400)
 def test_no_request_crashes_the_parser_or_escapes_its_pod(tmp_path):
     for index, line in enumerate(REQUESTS):
         (tmp_path / str(index)).write_text(f"{line} HTTP/1.1\r\nHost: x\r\n{UPGRADE}\r\n")

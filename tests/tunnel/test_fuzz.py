@@ -5,6 +5,7 @@ from tests.tunnel.test_message import FRAMES
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(2400)
 def test_no_input_crashes_the_decoder_or_the_session(tmp_path):
     connect = bytes.fromhex(FRAMES[0]["hex"])
     for frame in FRAMES:

@@ -157,14 +157,14 @@ def test_deleted_provider_namespace_fails_its_pods_and_holds_new_ones(peering, v
 
 @pytest.mark.soak
 def test_dead_provider_node_does_not_keep_a_pod_terminating(peer):
-    virtual, remote = sides_of(peer())
+    virtual, remote = sides_of(peering := peer())
     virtual.start("stuck", STUBBORN)
     virtual.ready("stuck")
     remote.api.node.stop()
     try:
         virtual.delete("stuck")
         virtual.gone("stuck")
-        virtual.start("stuck")
+        virtual.start("stuck", nodeName=peering.name)  # The scheduler sees no room by now.
         virtual.event("stuck", "EarlierPodStopping")
     finally:
         remote.api.node.start()
