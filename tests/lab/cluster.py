@@ -3,9 +3,10 @@
 import json
 import secrets
 import shutil
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
-from tests.lab import metrics_server, tools
+from tests.lab import metrics_server, netns, tools
 from tests.lab.api import Api
 from tests.lab.network import OBSERVER, PODS, Host, block_range, host_port
 from tests.lab.node import Node
@@ -147,6 +148,16 @@ class Cluster(Api):
             log_level="error",
         )
         self.sandbox.spawn(self._etcd.name, self._etcd.name, tools.etcd(), *settings)
+        self.sandbox.wait_for(self._age_etcd, f"{self._etcd.name} to answer", self._etcd.name)
+
+    def _age_etcd(self):
+        """With a write before any apiserver starts, a watch from version 1 has always expired."""
+        with (
+            netns.inside(self.sandbox.netns(self._etcd.name)),
+            closing(HTTPConnection(self.etcd_url.removeprefix("http://"), timeout=10)) as etcd,
+        ):
+            etcd.request("POST", "/v3/kv/put", json.dumps({"key": "bGFi"}))  # "lab" in Base64.
+            return etcd.getresponse().status == 200
 
     def _start_controllers(self):
         signers = {
