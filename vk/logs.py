@@ -33,6 +33,14 @@ def configure(style: str = "text", level: str = "info") -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     for package in ("vk", "tunnel"):
         logging.getLogger(package).setLevel(level.upper())
+    logging.getLogger("asyncio").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """uvloop calls it fatal when TLS has bytes left for a connection that was just given up."""
+    error = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
+    late = isinstance(error, RuntimeError) and "the handler is closed" in str(error)
+    return not (late and record.getMessage().startswith("Fatal error on SSL protocol"))
 
 
 class Trouble:
