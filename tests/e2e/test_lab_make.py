@@ -23,7 +23,15 @@ INHERITED = ("MAKEFLAGS", "MAKELEVEL", "RUN", "DISTRO", "SERVERS")
 
 def make(*arguments, **keywords):
     """make, in the Python environment that the tests have."""
-    command = ["make", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.lab", *arguments]
+    # A shell's background jobs inherit an ignored SIGINT.
+    command = [
+        "env",
+        "--default-signal=INT",
+        "make",
+        f"VENV={sys.prefix}",
+        f"--old-file={sys.prefix}/.lab",
+        *arguments,
+    ]
     environment = {name: value for name, value in os.environ.items() if name not in INHERITED}
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return Process(

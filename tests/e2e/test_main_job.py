@@ -156,8 +156,8 @@ def test_the_official_client_runs_commands(peering, official, web, offer):
         _preload_content=False,
     )
     shell.write_stdin("this\n")
-    assert shell.readline_stdout(PATIENCE) == "got this"
-    shell.run_forever(PATIENCE)
+    shell.run_forever(PATIENCE)  # Its readline misses a line that arrives with the close.
+    assert shell.read_stdout() == "got this\n"
     assert shell.returncode == 3
 
 
