@@ -61,9 +61,8 @@ def server_context(pem: bytes, client_ca: bytes) -> ssl.SSLContext:
     # A resumed session would skip the check of the client's certificate.
     context.num_tickets = 0
     context.options |= ssl.OP_NO_TICKET
-    context.options &= (
-        ~ssl.OP_CIPHER_SERVER_PREFERENCE
-    )  # A Go client picks what its CPU is good at.
+    # A Go client picks the cipher that its CPU is good at.
+    context.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE
     _trust(context, client_ca)
     _present(context, pem)
     return context

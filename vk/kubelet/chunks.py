@@ -10,7 +10,7 @@ class Chunks:
     def __init__(self) -> None:
         self.ended = False
         self._left = 0  # Of the chunk that has begun.
-        self._rest = b"\r\n"  # Which comes before every other size.
+        self._rest = b"\r\n"  # So the first size reads like the later ones, which follow one.
 
     def unpack(self, data: bytes) -> bytes:
         """The content in the body's next bytes. Raises ValueError."""
