@@ -62,6 +62,7 @@ class Settings:
     approve_serving: bool
     certificate_lifetime: int
     linger: float
+    node_labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 async def run(
@@ -121,7 +122,12 @@ class _Daemon:
         self._health = ProviderHealth(provider)
         self._capacity = Capacity(provider, peering, settings.resources, settings.pods.placement)
         self._pods = Pods(
-            peering, consumer, provider, settings.pods, self._capacity.platform_selector
+            peering,
+            consumer,
+            provider,
+            settings.pods,
+            self._capacity.platform_selector,
+            lambda: self._registration.node,
         )
         self._activity = Activity()
         self._tunnels: Tunnels | None = None

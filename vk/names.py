@@ -22,6 +22,10 @@ NODE_LABEL = "vk/virtual-node"
 PROVIDER_ANNOTATION = "vk/provider"
 # On the Node: JSON for `vk status`.
 REPORT_ANNOTATION = "vk/report"
+# On the Node, from `vk unpeer`: vk then takes its finalizer off every copy.
+UNPEERING_ANNOTATION = "vk/unpeering"
+# On the copy of a pod that runs once, until the consumer has its result.
+FINALIZER = "vk/unrecorded-result"
 
 # The hook for Liqo's nodes: its Helm release and namespace, and the mark on all that it creates.
 HOOK = "liqo-hook"  # Not vk-liqo, which a peering named liqo would use.

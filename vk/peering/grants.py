@@ -20,6 +20,9 @@ def rule(verbs: str, resources: str, group: str = "", names: Iterable[str] = ())
 # In each mapped namespace of the provider.
 PROVIDER_NAMESPACE_RULES = [
     rule("get list watch create update patch delete", "pods configmaps secrets services"),
+    rule("get list watch create update patch delete", "endpointslices", "discovery.k8s.io"),
+    rule("get list watch create update patch delete", "poddisruptionbudgets", "policy"),
+    rule("get", "namespaces"),  # In a Role, this covers that Role's namespace alone.
     rule("patch", "pods/ephemeralcontainers pods/resize"),
     rule("get", "pods/log"),
     # A WebSocket is a GET, and newer servers ask for create as well.
@@ -39,7 +42,11 @@ def consumer_grants(
 ) -> list[Json]:
     """Roles and bindings. The colon keeps one peering's names from spelling another's."""
     role, node = f"vk:{name}", node_user(name)
-    across = [rule("create", "certificatesigningrequests/selfnodeclient", _CERTIFICATES)]
+    across = [
+        rule("create", "certificatesigningrequests/selfnodeclient", _CERTIFICATES),
+        rule("list watch", "endpointslices", "discovery.k8s.io"),
+        rule("list watch", "poddisruptionbudgets", "policy"),
+    ]
     if approve_serving:
         across += [
             rule("update", "certificatesigningrequests/approval", _CERTIFICATES),

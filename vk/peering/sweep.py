@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from vk.identity.authorities import ROOT
 from vk.kube.resources import (
+    BUDGETS,
     CONFIG_MAPS,
     NAMESPACES,
     PODS,
@@ -23,7 +24,6 @@ from vk.peering.layout import Side, full_name, labels_of
 from vk.peering.rollout import DEPLOYMENTS
 
 JOBS = Resource("batch/v1", "Job", "jobs")
-BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 # Argo CD and `helm template` leave no release, so this covers the chart's kinds too.
 NAMESPACED = (

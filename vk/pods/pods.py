@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vk.errors import VkError
 from vk.kube.api import Api
@@ -34,10 +34,15 @@ class NotStarted(NoSuchPod):
     """The pod is this node's, but its copy is yet to be made, or is gone."""
 
 
+class RunsNothing(NotStarted):
+    """The pod is a placeholder. The message is its whole log."""
+
+
 class Pods:
     """Runs the pods that are bound to the node in the provider.
 
-    `platform` gives the node selector that keeps a copy on the node's architecture.
+    `platform` gives the node selector that keeps a copy on the node's architecture, and `node`
+    the Node as last seen.
     """
 
     def __init__(
@@ -47,8 +52,9 @@ class Pods:
         provider: Api,
         options: PodOptions,
         platform: Platform = dict,
+        node: Callable[[], Json | None] = lambda: None,
     ) -> None:
-        self._view = view = View(peering, consumer, provider)
+        self._view = view = View(peering, consumer, provider, node)
         routed = options.routed_pod_network
         events, secrets = Events(view), Carrier(view, SECRETS, content)
         needs = Config(view, secrets), Tokens(view, secrets), Services(view, events, routed=routed)
@@ -62,6 +68,11 @@ class Pods:
     def count(self) -> int:
         """How many pods have a copy."""
         return len(self._view.copies)
+
+    @property
+    def finalizers(self) -> int:
+        """How many copies have vk's finalizer."""
+        return len(self._view.finalized)
 
     async def watch(self) -> None:
         """Follow both clusters, for ever. It writes nothing, so every replica runs it."""
@@ -79,7 +90,7 @@ class Pods:
         finally:
             self._view.leading = False
 
-    async def locate(self, namespace: str, name: str) -> Key:
+    async def locate(self, namespace: str, name: str, container: str = "") -> Key:
         """The copy of one of this node's pods. Raises NoSuchPod or KubeError."""
         view, key = self._view, (namespace, name)
         pod = view.pods.get(key)

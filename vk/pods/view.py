@@ -11,7 +11,7 @@ from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import NODES, PODS, Json, Resource
 from vk.kube.status import condition
-from vk.names import Peering
+from vk.names import FINALIZER, Peering
 from vk.pods import marks
 from vk.pods.references import references
 
@@ -57,7 +57,11 @@ class Copies:
 
 
 class View:
-    def __init__(self, peering: Peering, consumer: Api, provider: Api) -> None:
+    def __init__(
+        self, peering: Peering, consumer: Api, provider: Api, node: Callable[[], Json | None]
+    ) -> None:
+        self.node = node
+        self.finalized: set[Key] = set()
         self.peering = peering
         self.consumer = consumer
         self.provider = provider
@@ -117,7 +121,11 @@ class View:
             )
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
-        remote, name = key_of(new or old or {})
+        remote, name = key = key_of(new or old or {})
+        if new and FINALIZER in (new["metadata"].get("finalizers") or []):
+            self.finalized.add(key)
+        else:
+            self.finalized.discard(key)
         if new and marks.origin(new)[0] not in ("", self.local[remote]):
             self._strangers[remote].add(name)
         else:

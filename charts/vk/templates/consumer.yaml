@@ -3,6 +3,12 @@
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests/selfnodeclient]
   verbs: [create]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list, watch]
 {{- if .Values.approveServing }}
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests/approval]
