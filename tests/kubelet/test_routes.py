@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from vk.kubelet import routes
 from vk.kubelet.routes import PodCall, Refusal, Right
-from vk.kubelet.streams import upgrade_headers
+from vk.kubelet.streams import one_line_log, upgrade_headers
 
 
 def parse(request):
@@ -99,3 +99,18 @@ def test_no_credential_crosses_to_the_provider():
 def test_an_empty_protocol_offer_is_dropped(offers):
     name = b"sec-websocket-protocol"
     assert dict(upgrade_headers([(name, offers)]))[name] == b"v4"
+
+
+@pytest.mark.parametrize(
+    ("options", "log"),
+    [
+        ("follow=true", b"runs nothing\n"),
+        ("tailLines=1", b"runs nothing\n"),
+        ("tailLines=0", b""),
+        ("limitBytes=4", b"runs"),
+        ("limitBytes=many", b"runs nothing\n"),
+    ],
+)
+def test_a_placeholders_log_obeys_the_options(options, log):
+    call = parse(f"GET /containerLogs/a/b/c?{options}").pod_call()
+    assert one_line_log("runs nothing", call.query) == log

@@ -1,16 +1,17 @@
 """Logs, exec, attach and port-forward: ask the provider the same, then copy bytes."""
 
 import contextlib
+import re
 from urllib.parse import urlencode
 
 import h11
 from prometheus_client import Counter, Gauge
 
 from vk.kube.resources import PODS
-from vk.kubelet.routes import QUERY_ENCODING, PodCall, Refusal
+from vk.kubelet.routes import QUERY_ENCODING, PodCall, Query, Refusal
 from vk.kubelet.upstream import Answer, Headers, Upstream
 from vk.kubelet.wire import Wire, is_set_within
-from vk.pods import Pods
+from vk.pods import Pods, RunsNothing
 
 MAX_STREAMS = 2000
 LAST_INPUT_SECONDS = 30.0  # For the provider to read what a client sent before it left.
@@ -31,6 +32,14 @@ def upgrade_headers(headers: Headers) -> Headers:
         if name in (b"upgrade", b"x-stream-protocol-version") or name.startswith(b"sec-websocket-"):
             kept.append((name, value))
     return [(b"connection", b"Upgrade"), *kept]
+
+
+def one_line_log(line: str, query: Query) -> bytes:
+    """What a log request with these options gets of a log that has only this line."""
+    options = dict(query)
+    log = b"" if options.get("tailLines") == "0" else f"{line}\n".encode()
+    limit = options.get("limitBytes", "")
+    return log[: int(limit)] if re.fullmatch("[0-9]{1,19}", limit) else log
 
 
 class Streams:
@@ -58,7 +67,14 @@ class Streams:
         headers = [(b"connection", b"close")] if is_log else upgrade_headers(list(request.headers))
         if not is_log and b"upgrade" not in dict(headers):
             raise Refusal(400, "this needs an upgrade to SPDY or WebSocket")
-        namespace, name = await self._pods.locate(call.namespace, call.pod)
+        container = dict(call.query).get("container", "")
+        try:
+            namespace, name = await self._pods.locate(call.namespace, call.pod, container)
+        except RunsNothing as placeholder:
+            if not is_log:
+                raise
+            _send_log(client, http, one_line_log(str(placeholder), call.query))
+            return
         query = urlencode(call.query, encoding=QUERY_ENCODING)
         target = f"{PODS.at(namespace, name, call.subresource)}?{query}"
         method = request.method.decode()
@@ -70,6 +86,13 @@ class Streams:
             STARTED.labels(call.subresource).inc()
             with OPEN.labels(call.subresource).track_inprogress():
                 await (_relay_log if is_log else _splice)(client, http, answer)
+
+
+def _send_log(client: Wire, http: h11.Connection, log: bytes) -> None:
+    head = h11.Response(status_code=200, headers=[("Content-Type", "text/plain")], reason=b"OK")
+    client.write(http.send(head))
+    client.write(http.send(h11.Data(data=log)))
+    client.write(http.send(h11.EndOfMessage()))
 
 
 async def _relay_log(client: Wire, http: h11.Connection, answer: Answer) -> None:
