@@ -142,7 +142,19 @@ class Peering:
             self._remove_node()
             self._remove_marked(self.consumer)
         with suppress(AssertionError, OSError):
+            self._remove_finalizers()
             self._remove_marked(self.provider)
+
+    def _remove_finalizers(self):
+        """With vk gone, they would keep the provider's namespaces for ever."""
+        patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}}
+        for copy in self.provider.list("pod", labels=f"{names.PEERING_LABEL}={self.name}"):
+            meta = copy["metadata"]
+            if names.FINALIZER in meta.get("finalizers", []):
+                with suppress(AssertionError):  # It has gone meanwhile.
+                    self.provider.patch(
+                        "pod", meta["name"], patch, meta["namespace"], type="strategic"
+                    )
 
     def _remove_node(self):
         self.consumer.delete("node", self.name)
