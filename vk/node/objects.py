@@ -16,6 +16,7 @@ from vk.names import (
     REPORT_ANNOTATION,
     provider_id,
 )
+from vk.node import labels
 
 TUNNELS_READY = "TunnelsReady"
 
@@ -42,27 +43,26 @@ class Facts:
 
 
 def runtime_class(name: str) -> Json:
-    toleration = {"key": NODE_LABEL, "operator": "Equal", "value": name, "effect": "NoSchedule"}
+    tolerations = [
+        {"key": NODE_LABEL, "operator": "Equal", "value": name, "effect": "NoSchedule"},
+        # A cloud's route controller and Cilium's operator keep these on a node that is not on
+        # their network. Offloaded pods use the provider's.
+        {"key": "node.kubernetes.io/network-unavailable", "operator": "Exists"},
+        {"key": "node.cilium.io/agent-not-ready", "operator": "Exists"},
+    ]
     return RUNTIME_CLASSES.new(
         {"name": name, "labels": {PEERING_LABEL: name}},
         handler="vk",
-        scheduling={"nodeSelector": {NODE_LABEL: name}, "tolerations": [toleration]},
+        scheduling={"nodeSelector": {NODE_LABEL: name}, "tolerations": tolerations},
     )
 
 
 def new_node(name: str) -> Json:
     """A node may set its taints only at creation."""
-    labels = {
-        PEERING_LABEL: name,
-        NODE_LABEL: name,
-        "kubernetes.io/hostname": name,
-        "type": "virtual-kubelet",  # Which the DaemonSets of several clouds know to avoid.
-        "node.kubernetes.io/exclude-from-external-load-balancers": "true",
-    }
     taint = {"key": NODE_LABEL, "value": name, "effect": "NoSchedule"}
     # Some cloud controllers delete a NotReady node, unless its ID is one they cannot parse.
     spec = {"providerID": provider_id(name), "taints": [taint]}
-    return NODES.new({"name": name, "labels": labels}, spec=spec)
+    return NODES.new({"name": name, "labels": labels.own(name)}, spec=spec)
 
 
 def check_ours(node: Json | None, provider: str | None = None) -> None:

@@ -63,6 +63,8 @@ scheduling:
     vk/virtual-node: {{ quote $name }}
   tolerations:
     - {key: vk/virtual-node, operator: Equal, value: {{ quote $name }}, effect: NoSchedule}
+    - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+    - {key: node.cilium.io/agent-not-ready, operator: Exists}
 {{- $node := dict "root" . "name" (printf "vk:%s" $name) "user" (printf "system:node:%s" $name) }}
 {{- include "vk.grant" (merge (dict "rules" "vk.rules.node") $node) }}
 {{- include "vk.grant" (merge (dict "rules" "vk.rules.authorities" "namespace" "kube-system") $node) }}

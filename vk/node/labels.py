@@ -1,0 +1,69 @@
+"""The Node's labels: vk's own, and those that --node-label adds. Pure functions."""
+
+import re
+from collections.abc import Iterable
+
+from vk.errors import VkError
+from vk.names import NODE_LABEL, PEERING_LABEL
+from vk.node.placement import ARCH_LABEL, OS_LABEL, parse_selector
+
+HOSTNAME_LABEL = "kubernetes.io/hostname"
+ZONE_LABEL = "topology.kubernetes.io/zone"
+
+_PLATFORM = (OS_LABEL, ARCH_LABEL, f"beta.{OS_LABEL}", f"beta.{ARCH_LABEL}")
+# NodeRestriction reserves these domains, apart from the subdomains and labels that follow.
+_RESERVED_DOMAINS = ("kubernetes.io", "k8s.io")
+_KUBELET_DOMAINS = ("kubelet.kubernetes.io", "node.kubernetes.io")
+_KUBELET_LABELS = (
+    ZONE_LABEL,
+    "topology.kubernetes.io/region",
+    "failure-domain.beta.kubernetes.io/zone",
+    "failure-domain.beta.kubernetes.io/region",
+    "beta.kubernetes.io/instance-type",
+)
+_DNS_PART = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
+
+
+def own(name: str) -> dict[str, str]:
+    """What every vk node is labelled with."""
+    return {
+        PEERING_LABEL: name,
+        NODE_LABEL: name,
+        HOSTNAME_LABEL: name,
+        "type": "virtual-kubelet",  # Which the DaemonSets of several clouds know to avoid.
+        "node.kubernetes.io/exclude-from-external-load-balancers": "true",
+        "cattle.rancher.io/node-status": "ignore",  # Or Rancher would try to upgrade the node.
+    }
+
+
+def parse(items: Iterable[str], source: str) -> dict[str, str]:
+    """From lists of `KEY=VALUE`. Raises VkError, which names `source`."""
+    labels = parse_selector(items, source)
+    for key in labels:
+        if refusal := _refusal(key):
+            raise VkError(f"{source} cannot set the label {key}: {refusal}")
+    return labels
+
+
+def _refusal(key: str) -> str | None:
+    domain = key.rpartition("/")[0]
+    if domain and not all(map(_DNS_PART.fullmatch, domain.split("."))):
+        return f"{domain} is not a DNS name. Write it like example.com/gpu=a100."
+    if key in _PLATFORM:
+        return (
+            "vk takes it from the provider's nodes. "
+            f"Choose among those with --remote-node-selector {key.removeprefix('beta.')}=VALUE."
+        )
+    if domain == "vk" or key in own(""):
+        return "it is one of vk's own. Choose another key."
+    allowed = key in _KUBELET_LABELS or _within(domain, _KUBELET_DOMAINS)
+    if _within(domain, _RESERVED_DOMAINS) and not allowed:
+        return (
+            "Kubernetes does not let a node give itself that label. "
+            "Choose another key, or set it as an admin with `kubectl label node`."
+        )
+    return None
+
+
+def _within(domain: str, parents: Iterable[str]) -> bool:
+    return any(f".{domain}".endswith(f".{parent}") for parent in parents)
