@@ -28,7 +28,7 @@ from vk.kubelet.streams import Streams
 from vk.kubelet.upstream import Upstream
 from vk.kubelet.usage import Usage
 from vk.logs import Trouble
-from vk.names import PEERING_LABEL, Peering
+from vk.names import PEERING_LABEL, UNPEERING_ANNOTATION, Peering
 from vk.node import address, objects
 from vk.node.capacity import Capacity
 from vk.node.lease import REQUEST_TIMEOUT, Lease, consumer_trouble, replica_name
@@ -312,6 +312,8 @@ class _Daemon:
                 )
             },
         }
+        if UNPEERING_ANNOTATION in self._registration.annotations:
+            report["finalizers"] = self._pods.finalizers > 0
         capacity = self._capacity.status() if known else None
         return objects.Facts(
             self._ip, self._port, health.cluster_id, health.version, capacity, conditions, report

@@ -30,6 +30,10 @@ class Registration:
         return self.cache.get(("", self._name))
 
     @property
+    def annotations(self) -> dict[str, str]:
+        return (self.node or {}).get("metadata", {}).get("annotations") or {}
+
+    @property
     def port(self) -> int | None:
         """The kubelet port that the consumer knows, which may be another replica's."""
         endpoints = (self.node or {}).get("status", {}).get("daemonEndpoints", {})
@@ -52,8 +56,7 @@ class Registration:
     async def confirmed(self, provider_id: Callable[[], str | None]) -> None:
         """Wait until the Node names the provider that answers. With any other, pods look lost."""
         while True:
-            annotations = (self.node or {}).get("metadata", {}).get("annotations") or {}
-            if provider_id() and annotations.get(PROVIDER_ANNOTATION) == provider_id():
+            if provider_id() and self.annotations.get(PROVIDER_ANNOTATION) == provider_id():
                 return
             await asyncio.sleep(LOOK_INTERVAL / 10)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.dial import split_url
-from vk.kube.resources import ENDPOINT_SLICES, NODES, Json
+from vk.kube.resources import ENDPOINT_SLICES, NODES, RUNTIME_CLASSES, Json
 from vk.kube.status import condition, deleting
-from vk.peering import checks, probe, waiting
+from vk.peering import checks, probe, scheduling, waiting
 from vk.peering.layout import report_on
 from vk.peering.plan import Plan, Say
 from vk.supervisors import discovery
@@ -65,8 +65,11 @@ def obstacle(node: Json | None, replicas: Collection[str], allow_partial: bool) 
     return None
 
 
-async def prove(plan: Plan, say: Say) -> None:
-    """Raises VkError with the cause."""
+async def prove(plan: Plan, say: Say) -> list[str]:
+    """Returns what would keep pods off the node, each with its remedy.
+
+    Raises VkError with the cause if the node is not Ready, or no request reaches it.
+    """
     host, consumer = plan.host, plan.consumer.api
     say("Waiting for the node and its tunnels")
     clock = asyncio.get_running_loop().time
@@ -97,9 +100,12 @@ async def prove(plan: Plan, say: Say) -> None:
     report = report_on(node)
     if missing := _missing(report):
         say(f"warning: logs and exec fail through {checks.listed(missing)}")
-        if await _reached_through_a_tunnel(consumer, host.name, report):
-            return
-    await probe.reach_node(consumer, host.name, may_create=True)
+    if not missing or not await _reached_through_a_tunnel(consumer, host.name, report):
+        await probe.reach_node(consumer, host.name, may_create=True)
+
+    node = await consumer.get(NODES.named(host.name))
+    runtime_class = await consumer.find(RUNTIME_CLASSES.named(host.name))
+    return [str(each) for each in scheduling.obstacles(node, runtime_class)]
 
 
 async def _reached_through_a_tunnel(consumer: Api, name: str, report: Json) -> bool:
