@@ -11,35 +11,37 @@ from typing import Any, Self
 
 import aiohttp
 import aiohttp_socks
-import orjson
 from prometheus_client import Counter
 from yarl import URL
 
 from vk import __version__
 from vk.errors import VkError
 from vk.kube import dial, failover
-from vk.kube.backoff import jitter
+from vk.kube.backoff import at_least
+from vk.kube.bodies import Reader, TooLarge
 from vk.kube.credentials import Access
-from vk.kube.errors import ApiError, KubeError, Unreachable, explain
+from vk.kube.decode import decode, is_from_kubernetes
+from vk.kube.errors import ApiError, KubeError, Unreachable, Unreadable, explain
+from vk.kube.paging import Pager
 from vk.kube.resources import Json
 
 log = logging.getLogger(__name__)
 
 USER_AGENT = f"vk/{__version__}"
 TIMEOUT = 30.0  # Admission webhooks alone may take this long.
-PAGE_SIZE = 250  # Decoding one page must not stall the streams for long.
-PAGE_TIMEOUT = 70.0  # The server gives up on a list after 60 s.
 PROBE_TIMEOUT = 3.0
 CONNECT_TIMEOUT = 10.0  # With the TLS handshake, which a busy server is slow to finish.
 SLOW = 3.0  # A request that takes longer starts the search for a better server.
 WATCH_RESETS = 30.0  # The least time between two, since each adds to a slow server's load.
 THROTTLED_TRIES = 4
-MAX_RETRY_AFTER = 5.0
+WATCH_OPENING = 15.0  # A watch may be silent for minutes, but its headers come at once.
+OPENED = "OPENED"  # The type of a watch's first event, which is vk's own and has no object.
 
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 APPLY = "application/apply-patch+yaml"
+_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 ERRORS = Counter(
     "vk_api_errors_total",
@@ -60,7 +62,10 @@ Params = Mapping[str, str]
 
 
 class Api:
-    """Every method raises KubeError: ApiError for an answer, Unreachable for none."""
+    """Every method raises KubeError: ApiError for an answer, Unreachable for none.
+
+    Objects come without their `managedFields`.
+    """
 
     def __init__(self, access: Access) -> None:
         self.access = access
@@ -71,6 +76,9 @@ class Api:
         self._recovery: asyncio.Task[None] | None = None
         self._responses: set[aiohttp.ClientResponse] = set()
         self._watches: set[aiohttp.ClientResponse] = set()
+        self._last_heard = (0.0, 0.0)  # When the last watch to speak was opened, and when it spoke.
+        self._reader = Reader()
+        self._pager = Pager(self.role, self.read, self._decode)
         self._next_reset = 0.0
         self._moved_at = -math.inf
 
@@ -95,6 +103,10 @@ class Api:
                 return None
             raise
 
+    async def metadata(self, path: str) -> Json | None:
+        """As `find`, but the object has only its `metadata`, and the rest is not fetched."""
+        return await self.find(path, headers={"Accept": _METADATA})
+
     async def create(self, path: str, body: Json, **options: Any) -> Json:
         return await self.request("POST", path, body, **options)
 
@@ -114,29 +126,27 @@ class Api:
         if grace is not None:
             body["gracePeriodSeconds"] = grace
         try:
-            await self.request("DELETE", path, body)
+            with contextlib.suppress(Unreadable):  # It is deleted all the same.
+                await self.request("DELETE", path, body)
         except ApiError as error:
             if _absent(error) or (uid and error.status == 409 and "UID" in error.message):
                 return False
             raise
         return True
 
-    async def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
-        """One consistent list, a page at a time."""
-        query = {**(params or {}), "limit": str(PAGE_SIZE)}
-        while True:
-            page = await self.get(path, query, timeout=PAGE_TIMEOUT)
-            yield page
-            if not (token := page["metadata"].get("continue")):
-                return
-            query["continue"] = token
+    def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
+        """One consistent list, a page at a time.
+
+        If some objects cannot be read, IncompleteList names them after the last page.
+        """
+        return self._pager.pages(path, params or {})
 
     async def items(self, path: str, params: Params | None = None) -> list[Json]:
         return [item async for page in self.pages(path, params) for item in page["items"] or []]
 
     async def request(self, method: str, path: str, body: object = None, **options: Any) -> Json:
         """A request whose answer is a JSON object. Takes the options of `read`."""
-        return self._decode(await self.read(method, path, body, **options))
+        return self._decode(path, await self.read(method, path, body, **options))
 
     async def read(
         self,
@@ -148,56 +158,70 @@ class Api:
         content_type: str = "application/json",
         headers: Mapping[str, str] | None = None,
         timeout: float = TIMEOUT,
+        max_bytes: int | None = None,
     ) -> bytes:
-        """The answer's bytes. Only a request that was certainly not carried out is repeated."""
+        """The answer's bytes. Only a request that was certainly not carried out is repeated.
+
+        Raises TooLarge for an answer of more than `max_bytes`.
+        """
         data = None if body is None else json.dumps(body, separators=(",", ":")).encode()
         sent = {**({"Content-Type": content_type} if data else {}), **(headers or {})}
+        request = (method, path, params, data, sent, timeout)
+        deadline = time.monotonic() + timeout
         for _ in range(THROTTLED_TRIES - 1):
             server = self.server
             try:
-                return await self._read(method, path, params, data, sent, timeout)
+                return await self._read(max_bytes, *request)
             except _Throttled as error:
                 if await self._moved_from(server):
                     continue
-                if error.retry_after >= timeout:
+                if time.monotonic() + error.retry_after >= deadline:
                     raise
-                await asyncio.sleep(error.retry_after + jitter(error.retry_after))
+                await asyncio.sleep(at_least(error.retry_after))
             except Unreachable as error:
                 if error.sent or not await self._moved_from(server):
                     raise
-        return await self._read(method, path, params, data, sent, timeout)
+        return await self._read(max_bytes, *request)
 
     async def watch(self, path: str, params: Params, timeout: float) -> AsyncGenerator[Json, None]:
-        """Events, until the watch must be resumed. Close it with `contextlib.aclosing`."""
+        """OPENED, then events until the watch ends. Close it with `contextlib.aclosing`."""
         query = {**params, "watch": "true"}
-        async with self._open("GET", path, query, None, {}, timeout) as response:
+        async with self._open("GET", path, query, None, {}, timeout, WATCH_OPENING) as response:
             self._watches.add(response)
-            partial: list[bytes] = []
+            opened = time.monotonic()
             try:
-                async for chunk in response.content.iter_any():
-                    *lines, rest = chunk.split(b"\n")
-                    for line in lines:
-                        yield self._decode(b"".join([*partial, line]))
-                        partial.clear()
-                    partial.append(rest)
+                yield {"type": OPENED, "object": {}}
+                async with contextlib.aclosing(self._reader.lines(response.content)) as lines:
+                    async for line in lines:
+                        self._last_heard = opened, time.monotonic()
+                        yield self._decode(path, line)
+                        del line  # Or each idle watch would hold its last object.
+            except TooLarge:
+                raise Unreadable(f"a change to the {self.role}'s {path} is too large.") from None
             except aiohttp.ClientError:
                 if response in self._watches:
                     raise
             finally:
                 self._watches.discard(response)
 
-    def _decode(self, data: bytes) -> Json:
-        with contextlib.suppress(ValueError):
-            if isinstance(decoded := orjson.loads(data), dict):
-                return decoded
+    def _decode(self, path: str, data: bytes) -> Json:
+        try:
+            return decode(data)
+        except ValueError:
+            if is_from_kubernetes(data):
+                raise Unreadable(
+                    f"the {self.role}'s answer for {path} is not valid JSON."
+                ) from None
         raise KubeError(
             f"the {self.role} at {self.server} does not answer like a Kubernetes API server. "
             "Check its address."
         )
 
-    async def _read(self, *request: Any) -> bytes:
+    async def _read(self, max_bytes: int | None, *request: Any) -> bytes:
         async with self._open(*request) as response:
-            return await response.read()
+            if max_bytes is None:
+                return await response.read()
+            return await self._reader.whole(response.content, max_bytes)
 
     @contextlib.asynccontextmanager
     async def _open(
@@ -208,12 +232,14 @@ class Api:
         data: bytes | None,
         headers: Mapping[str, str],
         timeout: float,
+        opening: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        server = self.server
+        server, began = self.server, time.monotonic()
         slow = asyncio.get_running_loop().call_later(SLOW, self._suspect, server)
         try:
             request = await self._send(server, method, path, params, data, headers, timeout)
-            async with request as response:
+            async with asyncio.timeout(opening) as headers_due, request as response:
+                headers_due.reschedule(None)
                 slow.cancel()
                 self._responses.add(response)
                 try:
@@ -226,10 +252,8 @@ class Api:
             ERRORS.labels(self.role, "unreachable").inc()
             self._suspect(server)
             sent = not isinstance(error, _NOT_SENT)
-            if isinstance(error, TimeoutError) and time.monotonic() > self._next_reset:
-                # Behind a proxy or a balancer, TCP keepalive does not notice a dead watch.
-                self._next_reset = time.monotonic() + WATCH_RESETS
-                self._end_watches()
+            if isinstance(error, TimeoutError) or not sent:
+                self._doubt_watches(began)
             if isinstance(error, _PROXY):
                 error = OSError(f"the proxy failed: {explain(error)}")
             raise Unreachable(self.role, server, error, sent=sent) from None
@@ -268,9 +292,8 @@ class Api:
         if status in (429, 502, 503, 504):
             self._suspect(server)
         wait = response.headers.get("Retry-After", "")
-        if status == 429 and wait.isdecimal() and int(wait) <= MAX_RETRY_AFTER:
-            return _Throttled(self.role, body, int(wait))
-        return ApiError(self.role, status, body)
+        kind = _Throttled if status == 429 and wait else ApiError
+        return kind(self.role, status, body, wait)
 
     def _session(self, server: str) -> aiohttp.ClientSession:
         proxy = dial.proxy_for(server, self.access.proxy_url)
@@ -319,6 +342,16 @@ class Api:
                     return server
         return None
 
+    def _doubt_watches(self, since: float) -> None:
+        """Behind a proxy or a balancer, TCP keepalive does not notice a dead watch.
+
+        So a request that got no answer ends them all, unless one has outlived its start.
+        """
+        opened, spoke = self._last_heard
+        if not opened < since < spoke and time.monotonic() > self._next_reset:
+            self._next_reset = time.monotonic() + WATCH_RESETS
+            self._end_watches()
+
     def _end_watches(self) -> None:
         while self._watches:
             self._watches.pop().close()
@@ -333,9 +366,7 @@ class Api:
 
 
 class _Throttled(ApiError):
-    def __init__(self, role: str, body: bytes, retry_after: int) -> None:
-        super().__init__(role, 429, body)
-        self.retry_after = retry_after
+    """A 429 that says when to ask again. The request was not carried out."""
 
 
 def _absent(error: ApiError) -> bool:

@@ -4,11 +4,17 @@ import asyncio
 import random
 
 MAX_DOUBLINGS = 32  # Past any ceiling, and short of overflow.
+MAX_SPREAD = 3.0
 
 
 def jitter(seconds: float) -> float:
     """Between half of `seconds` and all of it, so that retries do not arrive together."""
     return seconds * random.uniform(0.5, 1.0)
+
+
+def at_least(seconds: float) -> float:
+    """`seconds` and a little more, for a wait that the server asked of many requests."""
+    return seconds + jitter(min(seconds, MAX_SPREAD))
 
 
 class Backoff:

@@ -1,4 +1,11 @@
-"""A local copy of some objects, kept current by list and watch."""
+"""A local copy of some objects, kept current by list and watch.
+
+After a restore of etcd, a watch from a version of the old history gives no error. It is silent
+until the new history reaches that number, and then skips all that came before. No request tells the
+two histories apart. But a restore stops the API servers, and so ends every watch. A watch is
+therefore resumed only if the last one ran its full time and the next one opens at once. After any
+other break the cache lists again, and its listeners hear only of objects that differ.
+"""
 
 import asyncio
 import contextlib
@@ -8,24 +15,48 @@ import marshal
 import time
 from collections.abc import Callable, Iterator
 
-from vk.kube.api import Api
-from vk.kube.backoff import Backoff, jitter
-from vk.kube.errors import ApiError, KubeError, Unreachable
+from prometheus_client import Gauge
+
+from vk.kube.api import OPENED, Api
+from vk.kube.backoff import Backoff, at_least, jitter
+from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreachable
 from vk.kube.resources import Json, Resource
 from vk.logs import Trouble
 
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 120  # Bounds how long a frozen server can hold a watch that nothing else notices.
+MIN_WATCH_SECONDS = 20
 WATCH_GRACE = 10.0
 SHORT_WATCH = 1.0  # One that ends sooner is a failure, or the loop would spin.
+MAX_GAP = 5.0  # Between two watches. No cluster is restored and started again this quickly.
+STALE_AFTER = 20.0  # Longer than an API server takes to restart.
+FORBIDDEN_RETRY = 10.0  # The longest wait for a right that is missing,
+OPTIONAL_RETRY = 120.0  # and for one that may never be granted.
+
+STALE = Gauge("vk_stale_caches", "Caches that are not following their cluster.", ["cluster"])
 
 Key = tuple[str, str]  # Namespace ("" for none) and name.
 Listener = Callable[[Json | None, Json | None], None]
 
+_running: set["Cache"] = set()
+
 
 def key_of(obj: Json) -> Key:
     return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
+
+
+def next_watch(seconds: float, lasted: float, *, cut: bool) -> float:
+    """How long the next watch may be. A balancer that cuts long ones must not cause many lists."""
+    if cut and lasted > MIN_WATCH_SECONDS:
+        return max(MIN_WATCH_SECONDS, min(seconds, lasted * 0.8))
+    return min(seconds + 1, WATCH_SECONDS)
+
+
+def stale(role: str | None = None) -> list[str]:
+    """Each running cache that is stale, in words such as "the provider's pods in x"."""
+    caches = [cache for cache in list(_running) if role in (None, cache.role)]
+    return sorted({str(cache) for cache in caches if cache.stale})
 
 
 class Cache:
@@ -33,6 +64,8 @@ class Cache:
 
     Objects are stored packed, at a fifth of the memory, so each read returns a private copy.
     `trim` picks what to keep of each; it must keep the name, namespace and resourceVersion.
+    An object that cannot be read keeps its last readable state, if it had one.
+    An `optional` cache is one that vk may have no right to: being forbidden is no fault.
     """
 
     def __init__(
@@ -44,8 +77,15 @@ class Cache:
         labels: str = "",
         fields: str = "",
         trim: Callable[[Json], Json] | None = None,
+        optional: bool = False,
     ) -> None:
         self.synced = asyncio.Event()  # Set once the first list is complete.
+        # Goes up as each list begins to replace the contents. Versions from before and after
+        # cannot be compared, as the cluster may have been restored in between.
+        self.lists = 0
+        self.forbidden = False  # Whether the last answer was a 403.
+        self.unreadable: set[Key] = set()  # These exist, whatever `get` says of them.
+        self.role = api.role
         self._api = api
         self._path = resource.at(namespace)
         self._what = f"the {api.role}'s {resource.plural}" + (f" in {namespace}" * bool(namespace))
@@ -54,8 +94,23 @@ class Cache:
         self._trim = trim
         self._objects: dict[Key, tuple[str, bytes]] = {}
         self._listeners: list[Listener] = []
-        self._version: str | None = None
+        self._optional = optional
+        self._version = ""
+        self._must_list = True
+        self._restored = False  # A list of a history that went back is under way.
+        self._watching = False
+        self._current_at = 0.0  # When it last knew that it had missed nothing.
+        self._watch_seconds: float = WATCH_SECONDS
         self._trouble = Trouble(log)
+
+    def __str__(self) -> str:
+        return self._what
+
+    @property
+    def stale(self) -> bool:
+        if self._watching or (self._optional and self.forbidden):
+            return False
+        return self._restored or time.monotonic() - self._current_at > STALE_AFTER
 
     def __len__(self) -> int:
         return len(self._objects)
@@ -82,79 +137,154 @@ class Cache:
         self._listeners.append(listener)
 
     async def run(self) -> None:
+        role = self.role
+        STALE.labels(role).set_function(lambda: len(stale(role)))
+        self._must_list, self._current_at = True, time.monotonic()
+        _running.add(self)
+        try:
+            await self._follow()
+        finally:
+            _running.discard(self)
+
+    async def _follow(self) -> None:
         backoff = Backoff()
+        refusals = Backoff(longest=OPTIONAL_RETRY if self._optional else FORBIDDEN_RETRY)
         while True:
-            started = time.monotonic()
+            wait = 0.0
             try:
-                if self._version is None:
+                if self._must_list:
                     await self._list()
-                await self._watch()
+                if await self._watch() > SHORT_WATCH:
+                    backoff.reset()
+                    refusals.reset()
+                    if not self._must_list:
+                        continue
             except Unreachable as error:
                 log.debug("cannot follow %s: %s", self._what, error)  # The heartbeat says it.
             except ApiError as error:
-                if error.status == 410 or "resource version" in error.message.lower():
-                    self._version = None  # Too old or, after a restore of etcd, too new.
-                else:
-                    self._trouble.report(f"cannot follow {self._what}: {error}")
+                self._refused(error)
+                wait = refusals.next() if error.status == 403 else at_least(error.retry_after)
             except KubeError as error:
                 self._trouble.report(f"cannot follow {self._what}: {error}")
-            else:
-                if time.monotonic() - started > SHORT_WATCH:
-                    backoff.reset()
-                    continue
-            await backoff.wait()
+            await asyncio.sleep(max(wait, backoff.next()))
+
+    def _refused(self, error: ApiError) -> None:
+        if error.status == 410 or "resource version" in error.message.lower():
+            self._must_list = True  # Too old or too new.
+        elif error.status != 403 or not self._optional:
+            self._trouble.report(f"cannot follow {self._what}: {error}")
+        elif not self.forbidden:
+            log.info("doing without a watch of %s: %s", self._what, error)
+        self.forbidden |= error.status == 403
 
     async def _list(self) -> None:
-        unseen = set(self._objects)
-        async for page in self._api.pages(self._path, self._params):
-            version = page["metadata"]["resourceVersion"]
-            for obj in page["items"] or []:
-                unseen.discard(key_of(obj))
-                self._store(obj)
+        unseen, version = {*self._objects, *self.unreadable}, None
+        try:
+            async for page in self._api.pages(self._path, self._params):
+                if version is None:
+                    version = page["metadata"]["resourceVersion"]
+                    self._begin_list(version)
+                unseen.difference_update(map(self._store, page["items"] or []))
+                del page  # Or each list that waits for its turn would hold a page.
+        except IncompleteList as error:
+            unseen.difference_update(error.keys)
+            for key in error.keys:
+                self._cannot_read(key, "it does not arrive as valid JSON")
         for key in unseen:
-            self._remove(key, self.get(key))
-        self._version = version
+            self._remove(key, None)
+        self._must_list = self._restored = False
+        self._current_at = time.monotonic()
         self.synced.set()
 
-    async def _watch(self) -> None:
-        seconds = round(jitter(WATCH_SECONDS))
+    def _begin_list(self, version: str) -> None:
+        if (version + self._version).isdecimal() and int(version or 0) < int(self._version or 0):
+            log.info("%s went back to an older version, as after a restore", self._what)
+            self._restored = True
+        if self.forbidden and self._optional:
+            self._current_at = time.monotonic()
+        self.forbidden = False
+        self.lists += 1
+        self._version = version
+
+    async def _watch(self) -> float:
+        """Follow one watch to its end, and say how long it lasted."""
+        seconds = round(jitter(self._watch_seconds))
         params = {
             **self._params,
-            "resourceVersion": self._version or "",
+            "resourceVersion": self._version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
+        asked = opened = time.monotonic()
         events = self._api.watch(self._path, params, seconds + WATCH_GRACE)
-        async with contextlib.aclosing(events):
-            async for event in events:
-                kind, obj = event["type"], event["object"]
-                if kind == "ERROR":
-                    raise ApiError(self._api.role, obj.get("code", 500), json.dumps(obj).encode())
-                self._version = obj["metadata"]["resourceVersion"]
+        try:
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    if event["type"] != OPENED:
+                        self._apply(event["type"], event["object"])
+                        del event  # Or each idle watch would hold its last object.
+                        continue
+                    opened, self._must_list, self.forbidden = time.monotonic(), True, False
+                    if opened - self._current_at > MAX_GAP:
+                        return 0.0
+                    self._watching = True
+            if time.monotonic() - asked > seconds - SHORT_WATCH:
+                self._must_list = False
                 self._trouble.clear(f"following {self._what} again")
-                if kind == "DELETED":
-                    self._remove(key_of(obj), self._slim(obj))
-                elif kind != "BOOKMARK":
-                    self._store(obj)
+        finally:
+            lasted = time.monotonic() - opened
+            if self._watching:
+                self._watching = False
+                self._current_at = opened + min(lasted, seconds)
+                self._watch_seconds = next_watch(self._watch_seconds, lasted, cut=self._must_list)
+        return lasted
+
+    def _apply(self, kind: str, obj: Json) -> None:
+        if kind == "ERROR":
+            raise ApiError(self.role, obj.get("code", 500), json.dumps(obj).encode())
+        self._version = obj["metadata"]["resourceVersion"]
+        self._trouble.clear(f"following {self._what} again")
+        if kind == "DELETED":
+            key, last = key_of(obj), None
+            with contextlib.suppress(Exception):  # Then its last readable state has to do.
+                last = self._slim(obj)
+            self._remove(key, last)
+        elif kind != "BOOKMARK":
+            self._store(obj)
 
     def _slim(self, obj: Json) -> Json:
-        obj["metadata"].pop("managedFields", None)
         # Listed items lack these two, and an object must read the same however it came.
         obj.pop("apiVersion", None)
         obj.pop("kind", None)
         return self._trim(obj) if self._trim else obj
 
-    def _store(self, obj: Json) -> None:
+    def _store(self, obj: Json) -> Key:
         key, version = key_of(obj), obj["metadata"]["resourceVersion"]
-        if key in self._objects and self._objects[key][0] == version:
-            return
-        old, new = self.get(key) if self._listeners else None, self._slim(obj)
-        self._objects[key] = version, marshal.dumps(new)
-        self._announce(key, old, new)
+        try:
+            new = self._slim(obj)
+            packed = marshal.dumps(new)
+        except Exception as error:  # Only its type is logged: its text could quote a Secret.
+            self._cannot_read(key, type(error).__name__)
+            return key
+        self.unreadable.discard(key)
+        same_version = key in self._objects and self._objects[key][0] == version
+        old = self.get(key) if self._listeners or same_version else None
+        # After a restore, one version can stand for two different states.
+        if not same_version or old != new:
+            self._objects[key] = version, packed
+            self._announce(key, old, new)
+        return key
+
+    def _cannot_read(self, key: Key, cause: str) -> None:
+        if key not in self.unreadable:
+            self.unreadable.add(key)
+            name = "/".join(filter(None, key))
+            log.warning("cannot read %s among %s (%s); going on with the rest", name, self, cause)
 
     def _remove(self, key: Key, last: Json | None) -> None:
-        if self._objects.pop(key, None):
-            self._announce(key, last, None)
+        self.unreadable.discard(key)
+        if stored := self._objects.pop(key, None):
+            self._announce(key, last or marshal.loads(stored[1]), None)
 
     def _announce(self, key: Key, old: Json | None, new: Json | None) -> None:
         for listener in self._listeners:

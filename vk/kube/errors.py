@@ -1,13 +1,18 @@
 """How a request to a cluster fails."""
 
+import contextlib
 import json
 import os
 import socket
 import ssl
+import time
+from email.utils import parsedate_to_datetime
 
 from vk.errors import VkError
 
 MAX_TEXT = 1000  # Of a body that is no Status, such as a proxy's error page.
+MAX_RETRY_AFTER = 600.0  # One wrong header must not silence vk for good.
+MAX_NAMED = 5
 _UNTRUSTED = "its certificate is not trusted"
 
 
@@ -26,19 +31,47 @@ class Unreachable(KubeError):
 
 
 class ApiError(KubeError):
-    """The server answered with an error."""
+    """The server answered with an error. `retry_after` is the wait that it asked for, or 0."""
 
-    def __init__(self, role: str, status: int, body: bytes) -> None:
+    def __init__(self, role: str, status: int, body: bytes, retry_after: str = "") -> None:
         self.role = role
         self.status = status
         self.reason = ""
         self.message = body.decode(errors="replace").strip()[:MAX_TEXT]
-        try:
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
             parsed = json.loads(body)
             self.message, self.reason = str(parsed["message"]), str(parsed.get("reason", ""))
-        except (ValueError, KeyError, TypeError):
-            pass
+            # An error in the middle of a watch has no headers.
+            retry_after = retry_after or str(parsed["details"]["retryAfterSeconds"])
+        self.retry_after: float = min(_seconds(retry_after), MAX_RETRY_AFTER)
         super().__init__(f"the {role} answered {status}: {self.message}")
+
+
+class Unreadable(KubeError):
+    """The server answered, with something that cannot be decoded. It is not absent."""
+
+
+class IncompleteList(Unreadable):
+    """The list also has the objects in `keys`, by namespace and name, which cannot be read."""
+
+    def __init__(self, role: str, path: str, keys: list[tuple[str, str]]) -> None:
+        self.keys = keys
+        names = ", ".join("/".join(filter(None, key)) for key in keys[:MAX_NAMED])
+        more = f" and {len(keys) - MAX_NAMED} more" * (len(keys) > MAX_NAMED)
+        super().__init__(
+            f"cannot read {names}{more} among the {role}'s {path.rpartition('/')[2]}. "
+            "Repair or delete what is named."
+        )
+
+
+def _seconds(retry_after: str) -> float:
+    """A Retry-After header holds seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 def explain(error: BaseException) -> str:

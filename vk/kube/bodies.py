@@ -1,0 +1,58 @@
+"""Reading lists and watches in bounded memory, whatever the objects' sizes."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+import aiohttp
+
+__all__ = ["MAX_OBJECT", "Reader", "TooLarge"]
+
+SMALL = 128 << 10  # Most pages and events are smaller, and never wait for a turn.
+LARGE_AT_ONCE = 8
+MAX_OBJECT = 32 << 20  # The server takes 3 MiB, and JSON can spend six bytes on one.
+
+
+class TooLarge(Exception):
+    """The page or event passed its limit, and the rest was not read."""
+
+
+class Reader:
+    """Lets only a few large bodies be gathered at once. The others wait in their sockets."""
+
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(LARGE_AT_ONCE)
+
+    async def whole(self, stream: aiohttp.StreamReader, limit: int) -> bytes:
+        """The body. Raises TooLarge."""
+        return b"".join(await self._gather(stream, [], limit, until_newline=False))
+
+    async def lines(self, stream: aiohttp.StreamReader) -> AsyncGenerator[bytes, None]:
+        """Each complete line. Raises TooLarge."""
+        chunks: list[bytes] = []
+        while True:
+            chunks = await self._gather(stream, chunks, MAX_OBJECT, until_newline=True)
+            lines = b"".join(chunks).split(b"\n")
+            chunks = [lines.pop()]
+            if not lines:
+                return
+            lines.reverse()
+            while lines:
+                yield lines.pop()  # No name holds on to it while the watch is idle.
+
+    async def _gather(
+        self, stream: aiohttp.StreamReader, chunks: list[bytes], limit: int, *, until_newline: bool
+    ) -> list[bytes]:
+        size, has_turn = sum(map(len, chunks)), False
+        async with contextlib.AsyncExitStack() as stack:
+            while chunk := await stream.readany():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > limit:
+                    raise TooLarge
+                if until_newline and b"\n" in chunk:
+                    break
+                if size > SMALL and not has_turn:
+                    await stack.enter_async_context(self._turns)
+                    has_turn = True
+        return chunks

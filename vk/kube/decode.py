@@ -1,0 +1,98 @@
+"""From the bytes of an answer to objects, without the part that anybody can make unreadable.
+
+`managedFields` holds raw JSON that its writer chooses, nested up to 10,000 deep. orjson stops at
+1,024 levels, and `json.dumps` and `copy.deepcopy` sooner. vk never needs it, and an update that
+leaves it out keeps it as it is. So every object is read without it.
+"""
+
+import re
+from collections.abc import Iterator
+
+import orjson
+
+from vk.kube.resources import Json
+
+__all__ = ["decode", "is_from_kubernetes", "outline_of_list"]
+
+_OPENING = re.compile(rb'\s*\{\s*"(?:kind|apiVersion|type)"')
+# This cannot match inside a string, where every quote has a backslash before it.
+_MANAGED_FIELDS = re.compile(rb'[{,]\s*"managedFields"\s*:\s*(?=\[)')
+_NEXT_BRACKET = re.compile(rb'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+")*+(?:([\[{])|[]}])', re.DOTALL)
+_PROTOBUF_PREFIX = b"k8s\0"
+
+
+def is_from_kubernetes(data: bytes) -> bool:
+    """Whether it at least begins like an object, a list or a watch event."""
+    return _OPENING.match(data) is not None
+
+
+def decode(data: bytes) -> Json:
+    """An object, a list or a watch event. Raises ValueError."""
+    try:
+        answer = orjson.loads(data)
+    except ValueError:
+        answer = orjson.loads(b"".join(_without_managed_fields(data)))
+    if not isinstance(answer, dict):
+        raise ValueError("it is not a JSON object")
+    items = answer.get("items")
+    for obj in items if isinstance(items, list) else (answer, answer.get("object")):
+        if isinstance(obj, dict) and isinstance(metadata := obj.get("metadata"), dict):
+            metadata.pop("managedFields", None)
+    return answer
+
+
+def _without_managed_fields(data: bytes) -> Iterator[bytes]:
+    position = 0
+    while found := _MANAGED_FIELDS.search(data, position):
+        yield data[position : found.end()]
+        yield b"null"
+        position = _end_of_array(data, found.end())
+    yield data[position:]
+
+
+def _end_of_array(data: bytes, position: int) -> int:
+    depth = 0
+    while bracket := _NEXT_BRACKET.match(data, position):
+        depth += 1 if bracket.lastindex else -1
+        position = bracket.end()
+        if depth == 0:
+            return position
+    raise ValueError("it is cut short")
+
+
+def outline_of_list(data: bytes) -> tuple[Json, list[tuple[str, str]]]:
+    """A protobuf list's metadata, and each item's namespace and name. Raises ValueError.
+
+    The field numbers are those of runtime.Unknown, ListMeta and ObjectMeta in k8s.io/apimachinery.
+    """
+    if not data.startswith(_PROTOBUF_PREFIX):
+        raise ValueError("it is not protobuf")
+    listing = _field(data.removeprefix(_PROTOBUF_PREFIX), 2)
+    about = _field(listing, 1)
+    items = [_field(item, 1) for number, item in _fields(listing) if number == 2]
+    metadata = {"resourceVersion": _field(about, 2).decode(), "continue": _field(about, 3).decode()}
+    return metadata, [(_field(item, 3).decode(), _field(item, 1).decode()) for item in items]
+
+
+def _field(message: bytes, wanted: int) -> bytes:
+    return next((value for number, value in _fields(message) if number == wanted), b"")
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """The strings and messages in a message. Besides those, metadata holds only integers."""
+    position = 0
+    while position < len(message):
+        tag, position = _varint(message, position)
+        value, position = _varint(message, position)
+        if tag & 7 == 2:
+            yield tag >> 3, message[position : position + value]
+            position += value
+
+
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(message[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError("it is cut short")

@@ -1,0 +1,97 @@
+"""Lists, in pages of bounded size that step around an object that cannot be read."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+
+from vk.kube.bodies import MAX_OBJECT, TooLarge
+from vk.kube.decode import outline_of_list
+from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreadable
+from vk.kube.resources import Json
+
+__all__ = ["Pager"]
+
+FIRST_PAGE_SIZE = 64  # Their size is unknown as yet, and the server holds a whole page in memory.
+PAGE_SIZE = 250  # Decoding one page must not stall the streams for long.
+PAGE_BYTES = 4 << 20  # A larger page is dropped, and asked for again with fewer objects.
+PAGE_TIMEOUT = 70.0  # The server gives up on a list after 60 s.
+SHRINK = 4
+PAGES_AT_ONCE = 16
+PATIENCE = 2.0  # A page that takes longer no longer counts, so that it holds up no other list.
+
+_NAMES = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+def next_size(size: int, length: int) -> int:
+    """How many objects to ask for after `size` of them took `length` bytes."""
+    fitting = size * (PAGE_BYTES * 3 // 4) // max(length, 1)
+    return max(1, min(fitting, size * SHRINK, PAGE_SIZE))
+
+
+class Pager:
+    """One cluster's lists. `read` is `Api.read`, and `decode` takes a path and its answer."""
+
+    def __init__(
+        self, role: str, read: Callable[..., Awaitable[bytes]], decode: Callable[[str, bytes], Json]
+    ) -> None:
+        self._role = role
+        self._read = read
+        self._decode = decode
+        self._turns = asyncio.Semaphore(PAGES_AT_ONCE)
+
+    async def pages(self, path: str, params: Mapping[str, str]) -> AsyncGenerator[Json, None]:
+        """Every object that can be read. After the last page, raises IncompleteList for others."""
+        query, size = dict(params), FIRST_PAGE_SIZE
+        unreadable: list[tuple[str, str]] = []
+        while True:
+            query["limit"] = str(size)
+            if found := await self._page(path, query, PAGE_BYTES if size > 1 else MAX_OBJECT):
+                page, size = found[0], next_size(size, found[1])
+            elif size > 1:
+                size = max(1, size // SHRINK)
+                continue
+            else:
+                page = await self._step_over(path, query, unreadable)
+            token = page["metadata"].get("continue")
+            yield page
+            del page, found  # Or each list that waits for its turn would hold a page.
+            if not token:
+                break
+            query["continue"] = token
+        if unreadable:
+            raise IncompleteList(self._role, path, unreadable)
+
+    async def _page(self, path: str, query: Json, limit: int) -> tuple[Json, int] | None:
+        """A page and its length, or None if one with fewer objects may do better."""
+        try:
+            async with self._turn():
+                data = await self._read(
+                    "GET", path, params=query, timeout=PAGE_TIMEOUT, max_bytes=limit
+                )
+            return self._decode(path, data), len(data)
+        except (TooLarge, Unreadable):
+            return None
+        except ApiError as error:
+            if error.status == 500 and "json" in error.message.lower():
+                return None  # The server could not encode one of the objects.
+            raise
+
+    async def _step_over(self, path: str, query: Json, unreadable: list[tuple[str, str]]) -> Json:
+        """An empty page in place of one object. In protobuf, the server can always name it."""
+        data = await self._read(
+            "GET", path, params=query, headers={"Accept": _NAMES}, timeout=PAGE_TIMEOUT
+        )
+        try:
+            metadata, keys = outline_of_list(data)
+        except ValueError as error:
+            raise KubeError(f"cannot read the {self._role}'s list {path}: {error}.") from None
+        unreadable += keys
+        return {"metadata": metadata, "items": []}
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        await self._turns.acquire()
+        with contextlib.ExitStack() as turn:  # Closing it a second time does nothing.
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(PATIENCE, turn.close).cancel)
+            yield
