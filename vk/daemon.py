@@ -14,7 +14,7 @@ from vk.identity import csr, state
 from vk.identity.renewal import Identity
 from vk.identity.state import Repairable, repair_hint
 from vk.identity.store import Store
-from vk.kube import cluster
+from vk.kube import cache, cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.credentials import Access
@@ -30,10 +30,11 @@ from vk.kubelet.usage import Usage
 from vk.logs import Trouble
 from vk.names import PEERING_LABEL, UNPEERING_ANNOTATION, Peering
 from vk.node import address, objects
-from vk.node.capacity import Capacity
+from vk.node.capacity import Capacity, exhausted
 from vk.node.lease import REQUEST_TIMEOUT, Lease, consumer_trouble, replica_name
 from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
+from vk.node.version import Version
 from vk.pods import PodOptions, Pods
 from vk.supervisors.discovery import Servers, recall, remember
 from vk.supervisors.link import Caller
@@ -42,7 +43,11 @@ from vk.supervisors.tunnels import Tunnels
 log = logging.getLogger(__name__)
 
 STARTUP_SECONDS = 10.0  # Ready should mean that logs work, but must not hang on a tunnel.
+# The lists of servers and of the provider's room normally come at once, and then the Node is
+# right from its first write. Pods need neither, so this is all that they are waited for.
+LIST_SECONDS = 4.0
 QUIET_SECONDS = 8.0
+STALE_REPORTED = 10  # Every namespace can have stale caches, and an annotation is small.
 ADDRESS_INTERVAL = 5.0
 APPROVER_WAIT = 900.0  # For somebody else's approval. Each new request leaves a CSR behind.
 
@@ -99,6 +104,12 @@ async def run(
         running.cancel()
 
 
+async def _wait_until(event: asyncio.Event, deadline: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline):
+            await event.wait()
+
+
 class _Daemon:
     def __init__(
         self,
@@ -120,7 +131,15 @@ class _Daemon:
         self._replica = replica_name(self._port)
         self._registration = Registration(consumer, peering.name)
         self._health = ProviderHealth(provider)
-        self._capacity = Capacity(provider, peering, settings.resources, settings.pods.placement)
+        self._consumer_version = Version(consumer)
+        self._provider_version = Version(provider)
+        self._capacity = Capacity(
+            provider,
+            peering,
+            settings.resources,
+            settings.pods.placement,
+            lambda: self._registration.node,
+        )
         self._pods = Pods(
             peering,
             consumer,
@@ -137,7 +156,7 @@ class _Daemon:
     async def run(self) -> None:
         settings = self._settings
         self._servers = Servers(self._consumer, await recall(self._store))
-        version = await self._reach_consumer()
+        version = self._consumer_version.current = await self._reach_consumer()
         self._distro = settings.distro or cluster.distro_of(version)
         log.info("vk %s: node %s of a %s consumer", __version__, settings.name, self._distro)
         async with asyncio.TaskGroup() as group:
@@ -149,16 +168,17 @@ class _Daemon:
             objects.check_ours(self._registration.node)
             for part in (self._health.run(), self._capacity.run(), self._pods.watch()):
                 start(part)
-            await self._servers.synced.wait()
+            start(self._consumer_version.run())
+            start(self._provider_version.run())
+            lists_due = asyncio.get_running_loop().time() + LIST_SECONDS
+            await _wait_until(self._servers.synced, lists_due)
             self._ip = self._choose_address()
             self._identity = self._new_identity()
             start(self._identity.run())
             start(self._follow_address())
             start(self._serve())
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(STARTUP_SECONDS):
-                    await self.serving.wait()
-                    await self._capacity.synced.wait()
+            await _wait_until(self.serving, asyncio.get_running_loop().time() + STARTUP_SECONDS)
+            await _wait_until(self._capacity.synced, lists_due)
             lease = Lease(
                 self._consumer,
                 settings.name,
@@ -210,9 +230,13 @@ class _Daemon:
 
     def _choose_address(self) -> str | None:
         settings = self._settings
-        return address.choose(
-            self._distro, settings.node_ip, settings.service_ip, self._servers.urls
-        )
+        servers = self._servers.urls or [self._consumer.server]
+        try:
+            return address.choose(self._distro, settings.node_ip, settings.service_ip, servers)
+        except VkError:
+            if self._servers.urls:
+                raise
+            return None  # Until the servers are listed.
 
     async def _follow_address(self) -> None:
         """A machine's own address can change under a running vk."""
@@ -284,7 +308,7 @@ class _Daemon:
         health = self._health
         tunnels = self._tunnels.states() if self._tunnels else []
         missing = {each.server: each.error for each in tunnels if not each.connected}
-        known = bool(health.cluster_id) and self._capacity.synced.is_set()
+        known = bool(health.cluster_id)
         conditions = objects.readiness(self._registration.node, health.outage, known)
         if self._identity.can_serve.is_set():
             conditions.append(objects.tunnel_condition(missing, len(tunnels)))
@@ -303,6 +327,7 @@ class _Daemon:
             "provider": {
                 "reachable": bool(health.cluster_id) and health.error is None,
                 "error": str(health.error) if health.error else None,
+                "version": self._provider_version.current or None,
             },
             "certificates": {
                 kind: timestamp(renewal.current.expires) if renewal.current else None
@@ -312,9 +337,25 @@ class _Daemon:
                 )
             },
         }
+        # While the provider is away its caches lag too, and the report already says why.
+        if stale := cache.stale("consumer" if health.error else None):
+            report["stale"] = stale[:STALE_REPORTED]
         if UNPEERING_ANNOTATION in self._registration.annotations:
             report["finalizers"] = self._pods.finalizers > 0
         capacity = self._capacity.status() if known else None
+        if capacity:
+            report["capacity"] = {
+                "counted": self._capacity.synced.is_set(),
+                "exhausted": exhausted(capacity["allocatable"]),
+            }
         return objects.Facts(
-            self._ip, self._port, health.cluster_id, health.version, capacity, conditions, report
+            self._ip,
+            self._port,
+            health.cluster_id,
+            self._provider_version.current,
+            capacity,
+            conditions,
+            report,
+            self._consumer_version.current,
+            self._settings.node_labels,
         )

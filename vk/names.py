@@ -22,6 +22,8 @@ NODE_LABEL = "vk/virtual-node"
 PROVIDER_ANNOTATION = "vk/provider"
 # On the Node: JSON for `vk status`.
 REPORT_ANNOTATION = "vk/report"
+# On the Node: the keys that --node-label set, so that vk removes those and never an admin's.
+NODE_LABELS_ANNOTATION = "vk/node-labels"
 # On the Node, from `vk unpeer`: vk then takes its finalizer off every copy.
 UNPEERING_ANNOTATION = "vk/unpeering"
 # On the copy of a pod that runs once, until the consumer has its result.

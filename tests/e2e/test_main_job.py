@@ -61,6 +61,8 @@ def test_the_node_is_ready_and_takes_only_pods_that_ask_for_it(peering, consumer
         {"key": "vk/virtual-node", "value": peering.name, "effect": "NoSchedule"}
     ]
     assert condition(node, "TunnelsReady")["status"] == "True"
+    version = consumer.request("GET", "/version")["gitVersion"]
+    assert node["status"]["nodeInfo"]["kubeletVersion"] == version
     assert consumer.get("lease", peering.name, "kube-node-lease")["spec"]["renewTime"]
 
 

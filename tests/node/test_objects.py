@@ -13,7 +13,8 @@ CAPACITY = {
     "architecture": "arm64",
     "operatingSystem": "linux",
 }
-FACTS = Facts(None, 10250, "p-1", "v1.33.1+k3s1", CAPACITY, objects.readiness(None, None, True), {})
+READY = objects.readiness(None, None, True)
+FACTS = Facts(None, 10250, "p-1", "v1.31.1", CAPACITY, READY, {}, "v1.33.1+k3s1")
 NODE = objects.updated(objects.new_node("edge"), FACTS, "t1")
 
 
@@ -21,9 +22,35 @@ def test_the_same_facts_leave_nothing_to_write():
     assert objects.updated(NODE, FACTS, "t2") == NODE
 
 
-def test_the_node_has_the_providers_architecture_and_does_not_pass_for_a_k3s_agent():
+def test_the_node_has_the_providers_architecture_and_the_consumers_version():
     assert NODE["metadata"]["labels"]["kubernetes.io/arch"] == "arm64"
-    assert NODE["status"]["nodeInfo"]["kubeletVersion"] == "v1.33.1+vk"
+    assert NODE["status"]["nodeInfo"]["kubeletVersion"] == "v1.33.1+k3s1"
+    assert NODE["status"]["nodeInfo"]["osImage"] == "vk virtual node (provider v1.31.1)"
+
+
+def test_only_labels_that_vk_was_given_are_removed_when_no_longer_given():
+    labelled = objects.updated(NODE, replace(FACTS, labels={"gpu": "a100", "zone": "a"}), "t2")
+    labelled["metadata"]["labels"]["admin"] = "mine"
+    after = objects.updated(labelled, replace(FACTS, labels={"zone": "b"}), "t3")
+    assert after["metadata"]["labels"] == NODE["metadata"]["labels"] | {
+        "admin": "mine",
+        "zone": "b",
+    }
+    del after["metadata"]["labels"]["admin"]
+    assert objects.updated(after, FACTS, "t4") == NODE
+
+
+def test_a_label_that_a_node_may_not_touch_stays_whatever_the_annotation_says():
+    node, role = objects.updated(NODE, FACTS, "t2"), "node-role.kubernetes.io/worker"
+    node["metadata"]["labels"][role] = ""
+    node["metadata"]["annotations"]["vk/node-labels"] = role
+    assert role in objects.updated(node, FACTS, "t3")["metadata"]["labels"]
+
+
+def test_partial_figures_leave_the_other_resources_as_they_were():
+    partial = CAPACITY | {"capacity": {"pods": "5"}, "allocatable": {"pods": "5"}, "partial": True}
+    node = objects.updated(NODE, replace(FACTS, capacity=partial), "t2")
+    assert node["status"]["allocatable"] == {"cpu": "3", "pods": "5"}
 
 
 def test_a_restart_that_knows_nothing_yet_changes_nothing():

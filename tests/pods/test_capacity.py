@@ -6,7 +6,7 @@ import pytest
 from vk.cli.workload_options import workload_options
 from vk.errors import VkError
 from vk.kubelet.usage import Meter
-from vk.node.capacity import choose_platform, pod_requests
+from vk.node.capacity import choose_platform, pod_requests, with_allocatable
 from vk.node.quantity import from_milli, to_milli
 
 
@@ -68,6 +68,14 @@ def test_architecture_does_not_change_while_its_nodes_are_only_unwell():
     assert choose_platform(nodes, None) == ("linux", "amd64")
     assert choose_platform(nodes, ("linux", "arm64")) == ("linux", "arm64")
     assert choose_platform(nodes[1:], ("linux", "arm64")) == ("linux", "amd64")
+
+
+def test_capacity_is_raised_to_an_allocatable_that_exceeds_it():
+    status = {"capacity": {"cpu": "4", "pods": "10"}, "allocatable": {"cpu": "1", "pods": "10"}}
+    assert with_allocatable(status, {"cpu": "1500m", "pods": "12", "memory": "1Gi"}) == {
+        "capacity": {"cpu": "4", "pods": "12"},
+        "allocatable": {"cpu": "1500m", "pods": "12"},
+    }
 
 
 def test_cpu_total_grows_at_the_providers_rate_and_counts_a_sample_once():

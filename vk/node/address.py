@@ -1,5 +1,6 @@
 """The address that the Node gives for its kubelet API."""
 
+import ipaddress
 import socket
 from collections.abc import Iterable
 
@@ -27,11 +28,12 @@ def choose(
 
 
 def _facing(host: str, port: int) -> str | None:
-    """Our address on the route to `host`, an IP. Connecting a UDP socket sends nothing."""
+    """Our address on the route to `host`. Connecting a UDP socket sends nothing."""
     try:
+        ipaddress.ip_address(host)  # Looking up a name would block the event loop.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.socket(family, socket.SOCK_DGRAM) as sock:
             sock.connect((host, port))
             return str(sock.getsockname()[0])
-    except OSError:
+    except (OSError, ValueError):
         return None

@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
+import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, key_of
@@ -14,12 +15,24 @@ from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
 from vk.node.quantity import MILLI, from_milli, to_milli
 
 _HOLDS_ROOM = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
-_ALWAYS_REPORTED = ("cpu", "memory", "pods")
-_DEFAULT_PLATFORM = ("linux", "amd64")  # Until the provider has a node.
+# A pod cannot be scheduled without some of each.
+ESSENTIAL = ("cpu", "memory", "pods")
+# What a new node offers until the provider's nodes are listed, so that pods need not wait.
+PROVISIONAL = {"cpu": "32", "memory": "128Gi", "ephemeral-storage": "500Gi", "pods": "110"}
+# After a start, the Node's last figures are better than ones that count only some pods.
+KEEP_SECONDS = 30.0
+_DEFAULT_OS, _DEFAULT_ARCH = "linux", "amd64"  # For a provider node that names none.
+# Kubernetes' own taints say that a node is unwell for now, not that it is for others.
+_UNWELL = "node.kubernetes.io/"
+
+Platform = tuple[str, str]  # The OS and the architecture, which is "" while unknown.
 
 
 class Capacity:
-    """The provider's usable nodes, less what other pods than this peering's ask of them."""
+    """The provider's usable nodes, less what other pods than this peering's ask of them.
+
+    It has an answer before its lists have come, and if they never do. `node` gives the Node.
+    """
 
     def __init__(
         self,
@@ -27,16 +40,19 @@ class Capacity:
         peering: Peering,
         overrides: Mapping[str, str],
         placement: Placement | None = None,
+        node: Callable[[], Json | None] = lambda: None,
     ) -> None:
         self.synced = asyncio.Event()
-        self._overrides = overrides
+        self._overrides = _amounts(overrides)
         self._placement = placement or Placement()
+        self._node = node
+        self._keep_until = time.monotonic() + KEEP_SECONDS
         self._nodes: dict[str, Json] = {}
         self._taken: dict[str, Counter[str]] = {}
-        self._status: Json | None = None
-        self._platform: tuple[str, str] | None = None
-        self._mixed = False
+        self._sums: dict[Platform, tuple[Counter[str], Counter[str]]] = {}
+        self._last_platform: Platform = (_DEFAULT_OS, "")  # Outlasts the Node's deletion.
         self._caches = [Cache(provider, NODES, trim=self._trim_node)]
+        self._listed = self._caches[0].synced
         self._caches[0].listen(self._node_changed)
         # A selector has no "or", and two watches cost less than decoding our own pods again.
         for others in (
@@ -56,51 +72,77 @@ class Capacity:
             self.synced.set()
 
     def status(self) -> Json:
-        """The Node's capacity, allocatable, architecture and operatingSystem."""
-        if self._status is None:
-            self._status = self._add_up()
-        return self._status
+        """The Node's capacity, allocatable, architecture and operatingSystem.
+
+        With `partial`, the resources that it leaves out stay as the Node has them.
+        """
+        platform = self._platform()
+        listed = self._listed.is_set()
+        counting = not self.synced.is_set() and time.monotonic() < self._keep_until
+        has_figures = bool((self._node() or {}).get("status", {}).get("allocatable"))
+        partial = has_figures and (counting or not listed)
+        if partial:
+            capacity = free = Counter[str]()
+        elif listed:
+            capacity, free = self._add_up(platform)
+        else:
+            capacity = free = _amounts(PROVISIONAL)
+        return {
+            "capacity": _quantities({**capacity, **self._overrides}),
+            "allocatable": _quantities({**free, **self._overrides}),
+            "partial": partial,
+            "operatingSystem": platform[0],
+            "architecture": platform[1],
+        }
 
     def platform_selector(self) -> dict[str, str]:
-        """What keeps a pod on the platform that the Node reports, if the provider has others."""
-        self.status()
-        if not self._mixed or not self._platform:
+        """What keeps a pod on the platform that the Node reports, if it could land on another."""
+        platform = self._platform()
+        uniform = {node["platform"] for node in self._nodes.values()} == {platform}
+        capacity, _ = self._add_up(platform)
+        # An autoscaler may answer a waiting pod with a node of any kind.
+        may_grow = any(amount > capacity[name] for name, amount in self._overrides.items())
+        if self._listed.is_set() and uniform and not may_grow:
             return {}
-        return dict(zip((OS_LABEL, ARCH_LABEL), self._platform, strict=True))
+        return {k: v for k, v in zip((OS_LABEL, ARCH_LABEL), platform, strict=True) if v}
 
-    def _add_up(self) -> Json:
-        nodes = self._nodes.values()
-        self._mixed = len({node["platform"] for node in nodes}) > 1
-        self._platform = choose_platform(nodes, self._platform)
-        system, architecture = self._platform or _DEFAULT_PLATFORM
-        capacity = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
-        free = capacity.copy()
-        for name, node in self._nodes.items():
-            if node["usable"] and node["platform"] == self._platform:
-                taken = self._taken.get(name) or Counter()
-                capacity.update(node["capacity"])
-                free.update({k: max(0, v - taken[k]) for k, v in node["allocatable"].items()})
-        overrides = _amounts(self._overrides)
-        return {
-            "capacity": _quantities({**capacity, **overrides}),
-            "allocatable": _quantities({**free, **overrides}),
-            "architecture": architecture,
-            "operatingSystem": system,
-        }
+    def _platform(self) -> Platform:
+        """The peering's selector comes first, then the Node's labels while such nodes exist."""
+        labels = (self._node() or {}).get("metadata", {}).get("labels") or {}
+        known = {**labels, **self._placement.node_selector}
+        system, architecture = self._last_platform
+        current = known.get(OS_LABEL, system), known.get(ARCH_LABEL, architecture)
+        nodes = self._nodes.values() if self._listed.is_set() else ()
+        self._last_platform = choose_platform(nodes, current) or current
+        return self._last_platform
+
+    def _add_up(self, platform: Platform) -> tuple[Counter[str], Counter[str]]:
+        """What the usable nodes of that platform have in all, and have free."""
+        if platform not in self._sums:
+            capacity = Counter(dict.fromkeys(ESSENTIAL, 0))
+            free = capacity.copy()
+            for name, node in self._nodes.items():
+                if node["usable"] and node["platform"] == platform:
+                    taken = self._taken.get(name) or Counter()
+                    capacity.update(node["capacity"])
+                    free.update({k: max(0, v - taken[k]) for k, v in node["allocatable"].items()})
+            self._sums[platform] = capacity, free
+        return self._sums[platform]
 
     def _trim_node(self, node: Json) -> Json:
         status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
         info = status.get("nodeInfo") or {}
         ready = condition(node, "Ready").get("status") == "True"
+        lasting = [t for t in node["spec"].get("taints") or [] if not t["key"].startswith(_UNWELL)]
         return {
             "metadata": _identity(node),
             "usable": ready
             and not node["spec"].get("unschedulable")
             and self._placement.admits(node),
-            "selected": self._placement.node_selector.items() <= labels.items(),
+            "selected": self._placement.admits({**node, "spec": {"taints": lasting}}),
             "platform": (
-                labels.get(OS_LABEL) or info.get("operatingSystem") or _DEFAULT_PLATFORM[0],
-                labels.get(ARCH_LABEL) or info.get("architecture") or _DEFAULT_PLATFORM[1],
+                labels.get(OS_LABEL) or info.get("operatingSystem") or _DEFAULT_OS,
+                labels.get(ARCH_LABEL) or info.get("architecture") or _DEFAULT_ARCH,
             ),
             "capacity": dict(_amounts(status.get("capacity"))),
             "allocatable": dict(_amounts(status.get("allocatable"))),
@@ -111,7 +153,7 @@ class Capacity:
             del self._nodes[old["metadata"]["name"]]
         if new:
             self._nodes[new["metadata"]["name"]] = new
-        self._status = None
+        self._sums.clear()
 
     def _pod_changed(self, counted: dict[Key, Json], old: Json | None, new: Json | None) -> None:
         key = key_of(new or old or {})
@@ -124,14 +166,12 @@ class Capacity:
             counted[key] = {"node": new["node"], "requests": new["requests"]}
             self._taken.setdefault(new["node"], Counter()).update(new["requests"])
         if counted.get(key) != before:
-            self._status = None
+            self._sums.clear()
 
 
-def choose_platform(
-    nodes: Iterable[Json], current: tuple[str, str] | None
-) -> tuple[str, str] | None:
+def choose_platform(nodes: Iterable[Json], current: Platform | None) -> Platform | None:
     """The platform with the most usable CPU. It is kept while any such node exists."""
-    weights: dict[tuple[str, str], int] = {}
+    weights: dict[Platform, int] = {}
     for node in nodes:
         if node["selected"]:
             cpu = node["allocatable"].get("cpu", 0) if node["usable"] else 0
@@ -139,6 +179,22 @@ def choose_platform(
     if not weights or current in weights:
         return current
     return max(sorted(weights), key=lambda platform: (platform[0] == "linux", weights[platform]))
+
+
+def exhausted(allocatable: Mapping[str, str]) -> list[str]:
+    """The essential resources of which it says that there is none."""
+    return [name for name in ESSENTIAL if name in allocatable and not to_milli(allocatable[name])]
+
+
+def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
+    """`status` with these amounts of its resources, and a capacity that is never less."""
+    offered = _amounts({name: allocatable[name] for name in status["allocatable"]})
+    capacity = _amounts(status["capacity"])
+    raised = {name: max(amount, capacity[name]) for name, amount in offered.items()}
+    return status | {
+        "capacity": _quantities({**capacity, **raised}),
+        "allocatable": _quantities(offered),
+    }
 
 
 def pod_requests(spec: Json) -> Counter[str]:

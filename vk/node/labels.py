@@ -1,7 +1,7 @@
 """The Node's labels: vk's own, and those that --node-label adds. Pure functions."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from vk.errors import VkError
 from vk.names import NODE_LABEL, PEERING_LABEL
@@ -43,6 +43,15 @@ def parse(items: Iterable[str], source: str) -> dict[str, str]:
         if refusal := _refusal(key):
             raise VkError(f"{source} cannot set the label {key}: {refusal}")
     return labels
+
+
+def replaced(
+    present: Mapping[str, str], earlier: Iterable[str], given: Mapping[str, str]
+) -> dict[str, str]:
+    """`present`, with the labels `given` now in place of the keys that were given `earlier`."""
+    # One key that a node may not touch would have the whole write refused.
+    dropped = {key for key in earlier if not _refusal(key)}
+    return {key: value for key, value in present.items() if key not in dropped} | dict(given)
 
 
 def _refusal(key: str) -> str | None:

@@ -104,9 +104,10 @@ class Lease:
         try:
             until = await self._take()
         except KubeError as error:
-            if isinstance(error, ApiError) and error.status in (404, 409):
-                self._held = None
-            else:
+            status = error.status if isinstance(error, ApiError) else None
+            if status:
+                self._held = None  # It may have been deleted, or restored to another version.
+            if status not in (404, 409):
                 self._trouble.report(consumer_trouble(error, self._repair))
             return None
         self._trouble.clear("the consumer answers again")

@@ -1,6 +1,7 @@
 """What the Node and its RuntimeClass look like. Pure functions."""
 
 import copy
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +12,17 @@ from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
 from vk.kube.status import condition
 from vk.names import (
     NODE_LABEL,
+    NODE_LABELS_ANNOTATION,
     PEERING_LABEL,
     PROVIDER_ANNOTATION,
     REPORT_ANNOTATION,
     provider_id,
 )
 from vk.node import labels
+from vk.node.placement import ARCH_LABEL, OS_LABEL
 
 TUNNELS_READY = "TunnelsReady"
+_OS_IMAGE = "vk virtual node"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Facts:
     capacity: Json | None
     conditions: Sequence[Condition]
     report: Json
+    consumer_version: str = ""
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From --node-label.
 
 
 def runtime_class(name: str) -> Json:
@@ -89,7 +95,7 @@ def readiness(node: Json | None, outage: tuple[str, str] | None, known: bool) ->
         return [Condition("Ready", True, "ProviderReady", "the provider answers")]
     if condition(node, "Ready").get("status", "Unknown") != "Unknown":
         return []  # A restart is no news.
-    return [Condition("Ready", False, "Starting", "waiting for the provider's nodes and pods")]
+    return [Condition("Ready", False, "Starting", "waiting for the provider to answer")]
 
 
 def tunnel_condition(missing: Mapping[str, str | None], total: int) -> Condition:
@@ -107,8 +113,12 @@ def updated(node: Json, facts: Facts, now: str) -> Json:
     node = copy.deepcopy(node)
     metadata, status = node["metadata"], node.setdefault("status", {})
     name = metadata["name"]
-    metadata["labels"] = {**(metadata.get("labels") or {}), **new_node(name)["metadata"]["labels"]}
     annotations = metadata.setdefault("annotations", {})
+    earlier = annotations.pop(NODE_LABELS_ANNOTATION, "").split(",")
+    metadata["labels"] = labels.replaced(metadata.get("labels") or {}, earlier, facts.labels)
+    metadata["labels"] |= labels.own(name)
+    if facts.labels:
+        annotations[NODE_LABELS_ANNOTATION] = ",".join(sorted(facts.labels))
     annotations[REPORT_ANNOTATION] = json.dumps(facts.report, separators=(",", ":"))
     if facts.provider_id:
         annotations[PROVIDER_ANNOTATION] = facts.provider_id
@@ -117,22 +127,31 @@ def updated(node: Json, facts: Facts, now: str) -> Json:
     status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": facts.port}}
     info = status.setdefault("nodeInfo", {})
     info["containerRuntimeVersion"] = f"vk://{__version__}"
-    info["osImage"] = "vk virtual node"
+    if facts.consumer_version:
+        # Upgrade controllers try to upgrade a node that is behind its own cluster.
+        info["kubeletVersion"] = facts.consumer_version
     if facts.provider_version:
-        # Without the provider's +k3s, which would make this look like a real agent.
-        info["kubeletVersion"] = facts.provider_version.partition("+")[0] + "+vk"
+        info["osImage"] = f"{_OS_IMAGE} (provider {facts.provider_version})"
+    info["osImage"] = info.get("osImage") or _OS_IMAGE
     if facts.capacity:
-        for field in ("capacity", "allocatable"):
-            status[field] = facts.capacity[field]
-        for field, label in (("architecture", "arch"), ("operatingSystem", "os")):
-            info[field] = metadata["labels"][f"kubernetes.io/{label}"] = facts.capacity[field]
-            # The consumer copies these older labels over the newer ones when they differ.
-            metadata["labels"][f"beta.kubernetes.io/{label}"] = facts.capacity[field]
+        _set_capacity(node, facts.capacity)
     conditions = {c["type"]: c for c in status.get("conditions") or []}
     for each in (*_PRESSURES, *facts.conditions):
         conditions[each.type] = _merged(conditions.get(each.type, {}), each, now)
     status["conditions"] = list(conditions.values())
     return node
+
+
+def _set_capacity(node: Json, capacity: Json) -> None:
+    status, node_labels = node["status"], node["metadata"]["labels"]
+    for field in ("capacity", "allocatable"):
+        kept = status.get(field) or {} if capacity.get("partial") else {}
+        status[field] = kept | capacity[field]
+    for field, label in (("architecture", ARCH_LABEL), ("operatingSystem", OS_LABEL)):
+        if capacity[field]:
+            status["nodeInfo"][field] = node_labels[label] = capacity[field]
+            # The consumer copies these older labels over the newer ones when they differ.
+            node_labels[f"beta.{label}"] = capacity[field]
 
 
 _PRESSURES = [

@@ -25,7 +25,6 @@ REACHABLE = Gauge("vk_provider_reachable", "1 while the provider answers vk's re
 class ProviderHealth:
     def __init__(self, api: Api) -> None:
         self.cluster_id: str | None = None
-        self.version = ""
         self.error: KubeError | None = None
         self._api = api
         self._failing_since = 0.0
@@ -44,8 +43,6 @@ class ProviderHealth:
             if self.error is None:
                 self._failing_since = time.monotonic()  # Should this probe fail.
             try:
-                if self.error or not self.version:
-                    self.version = await cluster.version(self._api, PROBE_TIMEOUT)
                 self.cluster_id = await cluster.cluster_id(self._api, PROBE_TIMEOUT)
                 self.error = None
                 trouble.clear("the provider answers again")

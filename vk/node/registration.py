@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from vk.kube.api import JSON_PATCH, Api
@@ -16,17 +17,25 @@ from vk.node.objects import Facts
 log = logging.getLogger(__name__)
 
 LOOK_INTERVAL = 1.0  # Looking costs no request, and this bounds the rate of writes.
+READ_INTERVAL = 10.0  # A watch can go silent, as after a restore of etcd. A GET cannot.
+READ_TIMEOUT = 8.0
 _METADATA = ("resourceVersion", "labels", "annotations")
 
 
 class Registration:
     def __init__(self, api: Api, name: str) -> None:
         self.cache = Cache(api, NODES, fields=f"metadata.name={name}")
+        self.cache.listen(self._changed)
         self._api = api
         self._name = name
+        self._changes = 0
+        self._direct: tuple[int, Json | None] | None = None  # A GET's answer, and `_changes` then.
 
     @property
     def node(self) -> Json | None:
+        """From the cache, unless a GET was sent since the cache last changed. Do not edit it."""
+        if self._direct and self._direct[0] == self._changes:
+            return self._direct[1]
         return self.cache.get(("", self._name))
 
     @property
@@ -43,15 +52,23 @@ class Registration:
         """Write whenever the facts or the Node change. Raises VkError if it is not ours."""
         trouble = Trouble(log)
         await self.cache.synced.wait()
-        while True:
-            try:
-                await self._write(facts())
-                trouble.clear("the Node is up to date again")
-            except KubeError as error:
-                stale = isinstance(error, ApiError) and error.status in (404, 409)
-                if not stale and not isinstance(error, Unreachable):
-                    trouble.report(f"cannot write the Node: {error}")
-            await asyncio.sleep(LOOK_INTERVAL)
+        read_at = time.monotonic() + READ_INTERVAL
+        try:
+            while True:
+                try:
+                    if time.monotonic() >= read_at:
+                        read_at = time.monotonic() + READ_INTERVAL
+                        await self._read()
+                    await self._write(facts())
+                    trouble.clear("the Node is up to date again")
+                except KubeError as error:
+                    if isinstance(error, ApiError) and error.status in (404, 409):
+                        read_at = 0.0  # What we had is out of date.
+                    elif not isinstance(error, Unreachable):
+                        trouble.report(f"cannot write the Node: {error}")
+                await asyncio.sleep(LOOK_INTERVAL)
+        finally:
+            self._direct = None
 
     async def confirmed(self, provider_id: Callable[[], str | None]) -> None:
         """Wait until the Node names the provider that answers. With any other, pods look lost."""
@@ -59,6 +76,13 @@ class Registration:
             if provider_id() and self.annotations.get(PROVIDER_ANNOTATION) == provider_id():
                 return
             await asyncio.sleep(LOOK_INTERVAL / 10)
+
+    def _changed(self, _old: Json | None, _new: Json | None) -> None:
+        self._changes += 1
+
+    async def _read(self) -> None:
+        changes = self._changes
+        self._direct = changes, await self._api.find(NODES.named(self._name), timeout=READ_TIMEOUT)
 
     async def _write(self, facts: Facts) -> None:
         node = self.node

@@ -1,0 +1,23 @@
+"""A cluster's version, which an upgrade changes under a running vk."""
+
+import asyncio
+import contextlib
+
+from vk.kube import cluster
+from vk.kube.api import Api
+from vk.kube.errors import KubeError
+
+INTERVAL = 15.0
+TIMEOUT = 10.0
+
+
+class Version:
+    def __init__(self, api: Api) -> None:
+        self.current = ""  # Until the cluster has said.
+        self._api = api
+
+    async def run(self) -> None:
+        while True:
+            with contextlib.suppress(KubeError):  # The Lease and ProviderHealth report outages.
+                self.current = await cluster.version(self._api, TIMEOUT)
+            await asyncio.sleep(INTERVAL)
