@@ -10,10 +10,10 @@ from vk.cli import options
 from vk.cli import output as outputs
 from vk.errors import VkError
 
-COLOURS = {"ok": "green", "broken": "red", "untried": "yellow"}
+COLOURS = {"ok": "green", "broken": "red", "untried": "yellow", "warning": "yellow"}
 
 
-@click.command(short_help="Find what breaks logs and exec.")
+@click.command(short_help="Find what breaks logs, exec or scheduling.")
 @click.argument("name", required=False)
 @options.consumer
 @click.option(
@@ -32,8 +32,9 @@ def doctor(
 ) -> None:
     """Follow the path of a logs request to each peering and Liqo node, or only to NAME.
 
-    It names the first broken hop and its remedy, and then exits with 1. It changes nothing,
-    and says so when it could not try a hop.
+    It names the first broken hop and whatever keeps pods from running, each with its remedy,
+    and then exits with 1. It also warns of harm to other controllers. It changes nothing, and
+    says so when it could not try a hop.
 
     \b
     Examples:
@@ -58,7 +59,7 @@ def doctor(
         outputs.document(found, output)
     else:
         click.echo("\n\n".join(map(_text, found["peerings"])) or outputs.NONE)
-    if any(peering["brokenHop"] for peering in found["peerings"]):
+    if any(peering["brokenHop"] or peering["problems"] for peering in found["peerings"]):
         sys.exit(1)
 
 
@@ -66,14 +67,21 @@ def _text(peering: dict[str, Any]) -> str:
     hops = peering["hops"]
     if peering["brokenHop"]:
         summary = f"broken at the {peering['brokenHop']} hop"
+    elif problems := dict.fromkeys(each["name"] for each in peering["problems"]):
+        summary = f"pods may not run: {', '.join(problems)}"
     elif untried := [hop["name"] for hop in hops if hop["result"] == "untried"]:
         summary = f"no fault found, but not tried: {', '.join(untried)}"
     else:
         summary = "logs work"
     lines = [click.style(f"{peering['name']} ({peering['kind']}): {summary}", bold=True)]
-    for hop in hops:
-        result = click.style(f"{hop['result']:8}", fg=COLOURS[hop["result"]])
-        lines.append(f"  {result}{hop['name']:13}{outputs.plain(hop['detail'])}")
-        if hop["remedy"]:
-            lines.append(f"  {'':8}{'remedy':13}{outputs.plain(hop['remedy'])}")
+    rows = [
+        *hops,
+        *({**each, "result": "broken"} for each in peering["problems"]),
+        *({**each, "result": "warning"} for each in peering["warnings"]),
+    ]
+    for row in rows:
+        result = click.style(f"{row['result']:8}", fg=COLOURS[row["result"]])
+        lines.append(f"  {result}{row['name']:13}{outputs.plain(row['detail'])}")
+        if row["remedy"]:
+            lines.append(f"  {'':8}{'remedy':13}{outputs.plain(row['remedy'])}")
     return "\n".join(lines)

@@ -14,7 +14,7 @@ from vk.cli import output as outputs
 @outputs.option
 def status(name: str | None, kubeconfig: str | None, context: str | None, output: str) -> None:
     """Show each peering and Liqo node, or only NAME: readiness, the tunnel to each server, the
-    provider, pods and certificates.
+    provider, pods, held pods by reason, certificates, and what would keep pods off.
 
     It needs only the consumer. To test the path of logs and exec, run `vk doctor`.
 
@@ -50,6 +50,9 @@ def _show(peerings: list[dict[str, Any]]) -> None:
     if tunnels:
         click.echo()
         outputs.table([("NAME", "SERVER", "TUNNEL"), *tunnels])
+    if held := [(p["name"], why, str(n)) for p in peerings for why, n in p["held"].items()]:
+        click.echo()
+        outputs.table([("NAME", "HELD FOR", "PODS"), *held])
     if problems := [f"{p['name']}: {problem}" for p in peerings for problem in p["problems"]]:
         click.echo("\n".join(["", *map(outputs.plain, problems), "`vk doctor` gives the remedy."]))
 

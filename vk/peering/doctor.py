@@ -1,15 +1,18 @@
 """Follows the path of a logs request. Every request that it makes is a GET."""
 
 import asyncio
+import contextlib
 import dataclasses
 from pathlib import Path
 
 from vk.kube.api import Api
-from vk.kube.resources import NODES, PODS, Json
+from vk.kube.errors import KubeError
+from vk.kube.resources import NODES, PODS, SERVICES, Json, Resource
 from vk.liqo.nodes import ips_of
 from vk.names import HOOK_SELECTOR, PEERING_LABEL
-from vk.peering import absence, hops, probe
+from vk.peering import absence, hops, neighbours, probe, status
 from vk.peering import survey as surveys
+from vk.peering.findings import Finding
 from vk.peering.layout import full_name, report_on
 from vk.peering.probe import Answer, Outcome, Request
 from vk.peering.survey import Subject, Survey
@@ -25,7 +28,33 @@ async def examine(api: Api, name: str | None = None, state_dir: Path | None = No
 async def _examine(api: Api, survey: Survey, subject: Subject, state_dir: Path | None) -> Json:
     verdicts = list(hops.judge(await _gather(api, survey, subject, state_dir)))
     broken = verdicts[-1]["name"] if verdicts[-1]["result"] == hops.BROKEN else None
-    return {"name": subject.name, "kind": subject.kind, "brokenHop": broken, "hops": verdicts}
+    warnings = [*status.warnings(subject), *await _harm_to_neighbours(api, survey, subject)]
+    return {
+        "name": subject.name,
+        "kind": subject.kind,
+        "brokenHop": broken,
+        "hops": verdicts,
+        "problems": [vars(each) for each in status.pod_problems(subject)],
+        "warnings": [vars(each) for each in warnings],
+    }
+
+
+async def _harm_to_neighbours(api: Api, survey: Survey, subject: Subject) -> list[Finding]:
+    if subject.kind != "vk" or subject.node is None:
+        return []
+    plans = await _list_if_possible(api, neighbours.PLANS)
+    found = neighbours.upgrade_plans(subject.node, plans, subject.run_on)
+    if zones := neighbours.zones_without_hints(subject.node, survey.nodes):
+        services = await _list_if_possible(api, SERVICES)
+        found += neighbours.topology(subject.name, zones, services, subject.run_on)
+    return found
+
+
+async def _list_if_possible(api: Api, resource: Resource) -> list[Json]:
+    """Empty if the cluster has no such kind, or these credentials may not list it."""
+    with contextlib.suppress(KubeError):
+        return await api.items(resource.at())
+    return []
 
 
 async def _gather(
@@ -35,12 +64,16 @@ async def _gather(
     answers: dict[str, Answer] = {}
     logs = None
     if subject.node and (subject.live or not own):
-        for_logs = probe.logs_request(subject.pods)
-        answers, logs = await asyncio.gather(
-            _ask_each(api, survey.servers, probe.health_request(subject.node) or for_logs),
-            _ask_for_logs(api, for_logs),
+        for_logs = probe.logs_request(subject.workloads)
+        for_kubelet = (
+            probe.own_request(subject.node, subject.pods)
+            if own
+            else probe.health_request(subject.node) or for_logs
         )
-    # Its last renewal may be recent, and still its last.
+        answers, logs = await asyncio.gather(
+            _ask_each(api, survey.servers, for_kubelet), _ask_for_logs(api, for_logs)
+        )
+    # A process that has just died still has a fresh Lease, so watch for the next renewal.
     failed = any(
         each.outcome in (Outcome.NO_SESSION, Outcome.NO_ROUTE) for each in answers.values()
     )
@@ -81,8 +114,8 @@ async def _ask_each(api: Api, servers: list[str], request: Request | None) -> di
     return dict(zip(urls, await asyncio.gather(*(ask(url, request) for url in urls)), strict=True))
 
 
-async def _ask_for_logs(api: Api, request: Request | None) -> tuple[str, Answer] | None:
-    return (request.pod or "", await probe.ask(api, request)) if request else None
+async def _ask_for_logs(api: Api, request: Request | None) -> tuple[Request, Answer] | None:
+    return (request, await probe.ask(api, request)) if request else None
 
 
 async def _squatters(api: Api, subject: Subject) -> list[str]:

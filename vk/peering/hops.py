@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from vk.kube.resources import Json
 from vk.liqo.nodes import ips_of, port_of
-from vk.peering.probe import REACHED, REMEDIES, Answer, Outcome
+from vk.peering import probe
+from vk.peering.probe import REACHED, REMEDIES, Answer, Outcome, Request
 from vk.peering.status import shortfall
 from vk.peering.survey import Subject, Survey, seconds_since
 
@@ -38,7 +39,7 @@ class Evidence:
     process: Verdict | None  # On its pod, if it is away and has one in the consumer.
     squatters: list[str]  # Pods, not vk's own, that have the node's address.
     answers: dict[str, Answer]  # By API server; none if there is nothing to ask the node.
-    logs: tuple[str, Answer] | None  # A pod on the node, and how asking for its logs went.
+    logs: tuple[Request, Answer] | None  # For the logs of a pod that is no placeholder.
 
     def through(self, *outcomes: Outcome) -> dict[str, Answer]:
         return {url: each for url, each in self.answers.items() if each.outcome in outcomes}
@@ -64,8 +65,10 @@ def certificate(seen: Evidence) -> Verdict:
         return Verdict(
             BROKEN,
             f"the node's certificate expired at {client}",
-            f"Run `vk enrol {subject.name}` with vk's --state-dir or --state-secret, or "
-            f"`vk peer {subject.name}` again. No pod is restarted.",
+            f"Repeat your `vk peer {subject.name}` or `helm upgrade`. No pod is restarted."
+            if subject.run_on
+            else f"Run `vk enrol {subject.name}` with vk's --state-dir or --state-secret. "
+            "No pod is restarted.",
         )
     if not subject.live:
         return Verdict(
@@ -115,12 +118,14 @@ def address(seen: Evidence) -> Verdict:
         and (routed or port_of(other) == port)
     ]
     if rivals := rivals + [f"the pod {pod}" for pod in seen.squatters]:
+        command = "`vk peer` (in the chart: nodeIp)" if subject.run_on else "`vk run`"
+        flag = f"the --node-ip of {command}"
         return Verdict(
             BROKEN,
             f"{ips[0]} is also the address of {' and '.join(rivals)}, "
             "so requests for one go to the other",
             "Delete the other if it is a leftover. Otherwise give each its own address"
-            + (": change --node-ip, or leave it out." if subject.kind == "vk" else "."),
+            + (f": change or leave out {flag}." if subject.kind == "vk" else "."),
         )
     return Verdict(OK, f"{ips[0]}, port {port}, is this node's alone")
 
@@ -201,7 +206,7 @@ def kubelet(seen: Evidence) -> Verdict:
             continue
         if answer.outcome is Outcome.SILENT and _provider_error(subject):
             return Verdict(UNTRIED, "the request may be waiting for the provider")
-        remedy = REMEDIES[answer.outcome]
+        remedy = probe.remedy(answer.outcome, subject.name, subject.run_on)
         if answer.outcome is Outcome.SILENT and subject.live and subject.kind == "liqo":
             remedy = (
                 "The hook must reach the Node's address, which is a pod's. Check that the virtual "
@@ -220,8 +225,11 @@ def kubelet(seen: Evidence) -> Verdict:
 
 def provider(seen: Evidence) -> Verdict:
     subject, error = seen.subject, _provider_error(seen.subject)
-    pod, answer = seen.logs or ("", Answer(Outcome.NOT_ASKED))
-    if not error and answer.outcome not in (Outcome.ANSWERED, Outcome.NOT_ASKED):
+    request, answer = seen.logs or (Request(""), Answer(Outcome.NOT_ASKED))
+    pod, harmless = request.pod, [Outcome.ANSWERED, Outcome.NOT_ASKED]
+    if subject.kind == "liqo" and not request.running:
+        harmless.append(Outcome.NO_LOGS)  # Liqo answers 500 for any pod that it does not run.
+    if not error and answer.outcome not in harmless:
         error = f"the logs of {pod} cannot be had: {answer.text}"
     if error and subject.kind == "liqo":
         return Verdict(BROKEN, error, "The rest of the path is Liqo's: see `liqoctl info`.")
@@ -229,8 +237,12 @@ def provider(seen: Evidence) -> Verdict:
         return Verdict(
             BROKEN,
             error,
-            f"The provider has withdrawn vk's credentials or rights. Run `vk peer {subject.name}` "
-            "again as its admin, or give `vk run` a kubeconfig that has them.",
+            "The provider has withdrawn vk's credentials or rights. "
+            + (
+                f"Repeat your `vk peer {subject.name}` or `helm upgrade` as its admin."
+                if subject.run_on
+                else "Give `vk run` a --remote-kubeconfig that has them."
+            ),
         )
     if error:
         remedy = "Check that the provider and its nodes are up, and that vk can reach it."

@@ -13,9 +13,12 @@ from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, PODS, Json
+from vk.kube.status import deleting
 from vk.liqo.nodes import ips_of
 from vk.names import PEERING_LABEL
+from vk.peering.findings import add_flags
 from vk.peering.layout import full_name, report_on
+from vk.pods.placeholders import is_placeholder
 
 TIMEOUT = 12.0  # Outlasts the dials of vk and the hook, so that their own cause comes back.
 PATIENCE = 10.0  # A server learns of a new Node's address a moment after we do.
@@ -40,8 +43,7 @@ REMEDIES = {
     Outcome.NOT_ASKED: "Use credentials that may get nodes/proxy and pods/log.",
     Outcome.NO_SESSION: "That server has no tunnel from the node; `vk status` says why.",
     Outcome.NO_ROUTE: "The API server dials this node itself, as on plain Kubernetes or with "
-    "egress-selector-mode disabled. Give vk --node-ip with an address that every server can "
-    "reach, and let them through to the node's port.",
+    "egress-selector-mode disabled.",
     Outcome.UNTRUSTED: "Check that the node's address is its own, and that its certificate is "
     "from the kubernetes.io/kubelet-serving signer.",
     Outcome.REFUSED: "Bind the API server's kubelet client to the ClusterRole "
@@ -56,6 +58,7 @@ class Request:
     path: str
     params: dict[str, str] = field(default_factory=dict)
     pod: str | None = None  # NAMESPACE/NAME, if it asks for logs.
+    running: bool = False  # Whether that container runs, and so must have logs.
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,42 @@ def health_request(node: Json) -> Request | None:
 
 
 def logs_request(pods: Sequence[Json]) -> Request | None:
-    """For one byte at most, of a running pod if there is one."""
+    """For one byte at most, of a running container if there is one."""
     if not pods:
         return None
-    pod = max(pods, key=lambda pod: pod["status"].get("phase") == "Running")
-    params = {"container": pod["spec"]["containers"][0]["name"], "limitBytes": "1"}
-    return Request(PODS.of(pod, "log"), params, full_name(pod))
+    pod = max(pods, key=lambda pod: (bool(_running(pod)), pod["status"].get("phase") == "Running"))
+    running = _running(pod)
+    params = {"container": running or pod["spec"]["containers"][0]["name"], "limitBytes": "1"}
+    return Request(PODS.of(pod, "log"), params, full_name(pod), bool(running))
+
+
+def own_request(node: Json, pods: Sequence[Json]) -> Request | None:
+    """To a vk node, and if possible one that vk answers without the provider."""
+    placeholders = [pod for pod in pods if is_placeholder(pod) and not deleting(pod)]
+    return health_request(node) or logs_request(placeholders or pods)
+
+
+def _running(pod: Json) -> str | None:
+    """The name of a container that runs."""
+    if pod["status"].get("phase") != "Running" or deleting(pod):
+        return None
+    statuses = pod["status"].get("containerStatuses") or []
+    return next((each["name"] for each in statuses if "running" in each.get("state", {})), None)
+
+
+def remedy(outcome: Outcome, name: str, run_on: str | None) -> str:
+    """For a vk node. `run_on` is the cluster that the chart runs it in, if any."""
+    if outcome is not Outcome.NO_ROUTE:
+        return REMEDIES[outcome]
+    way_in = {
+        None: "Find an address of vk's machine that every server can reach, on vk's --port.",
+        "consumer": "Let the servers reach the node's address on port 10250: check their route to "
+        "pods and Services, and any NetworkPolicy. Or find another address that leads there.",
+        "provider": "vk runs in the provider, so use `--run-on consumer`, or expose port 10250 of "
+        "its pods at an address that every server can reach.",
+    }
+    give = add_flags(name, run_on, "--node-ip ADDRESS", "nodeIp")
+    return f"{REMEDIES[outcome]} {way_in.get(run_on, way_in[None])} {give}."
 
 
 async def pods_on(consumer: Api, node: str) -> list[Json]:
@@ -124,25 +157,31 @@ def _unwrapped(text: str) -> str:
     return text
 
 
-async def reach_node(consumer: Api, name: str, *, may_create: bool) -> None:
-    """Returns once the node's kubelet API has answered the API server. Raises VkError.
+async def reach_node(
+    consumer: Api, name: str, *, may_create: bool, run_on: str | None = None
+) -> None:
+    """Returns once a vk node's kubelet API has answered the API server. Raises VkError.
 
-    A node with no IP can be asked only about a pod. If it has none, `may_create` allows one
-    for a moment, in a namespace that is not offloaded.
+    A node with no IP can be asked only about a pod. If it has none, as when vk has yet to make
+    its mirror pod, `may_create` allows one for a moment, in a namespace that is not offloaded.
     """
     node = await consumer.get(NODES.named(name))
+    deadline, backoff = asyncio.get_running_loop().time() + PATIENCE, Backoff()
     async with contextlib.AsyncExitStack() as stack:
-        request = health_request(node) or logs_request(await pods_on(consumer, name))
-        if request is None and may_create:
-            request = logs_request([await stack.enter_async_context(_idle_pod(consumer, node))])
-        if request is None:
-            raise VkError(NOTHING_TO_ASK.format(name))
-        deadline, backoff = asyncio.get_running_loop().time() + PATIENCE, Backoff()
-        while (answer := await ask(consumer, request)).outcome not in REACHED:
+        while True:
+            # Chosen afresh, since the pod of the last try may be gone.
+            request = health_request(node) or own_request(node, await pods_on(consumer, name))
+            if request is None and may_create:
+                idle = await stack.enter_async_context(_idle_pod(consumer, node))
+                request = logs_request([idle])
+            if request is None:
+                raise VkError(NOTHING_TO_ASK.format(name))
+            if (answer := await ask(consumer, request)).outcome in REACHED:
+                return
             if asyncio.get_running_loop().time() > deadline:
                 raise VkError(
                     f"a request from the API server did not reach the node {name}: "
-                    f"{answer.text}. {REMEDIES[answer.outcome]}"
+                    f"{answer.text}. {remedy(answer.outcome, name, run_on)}"
                 )
             await backoff.wait()
 

@@ -101,7 +101,7 @@ async def prove(plan: Plan, say: Say) -> list[str]:
     if missing := _missing(report):
         say(f"warning: logs and exec fail through {checks.listed(missing)}")
     if not missing or not await _reached_through_a_tunnel(consumer, host.name, report):
-        await probe.reach_node(consumer, host.name, may_create=True)
+        await probe.reach_node(consumer, host.name, may_create=True, run_on=host.api.role)
 
     node = await consumer.get(NODES.named(host.name))
     runtime_class = await consumer.find(RUNTIME_CLASSES.named(host.name))

@@ -4,11 +4,12 @@ import json
 import shlex
 
 from vk.kube.resources import Json
+from vk.kube.status import condition
 from vk.node import objects
+from vk.node.capacity import ESSENTIAL, exhausted
 from vk.node.placement import tolerates
-from vk.node.quantity import stored
 from vk.peering.findings import Finding, add_flags
-from vk.peering.layout import CORDON_ANNOTATION, RUN_ON_ANNOTATION, annotations_of
+from vk.peering.layout import CORDON_ANNOTATION, RUN_ON_ANNOTATION, annotations_of, report_on
 
 # These only follow the Ready condition and the cordon, which are named in their place.
 _DERIVED_TAINTS = (
@@ -42,7 +43,8 @@ def _no_runtime_class(name: str) -> Finding:
     return Finding(
         "RuntimeClass",
         f"the RuntimeClass {name} is missing, so pods that name it are refused",
-        f"Repeat the `vk peer {name}`, `helm upgrade` or `vk enrol {name}` that made it.",
+        f"Repeat your `vk peer {name}` or `helm upgrade`, or restart `vk run {name}` with an "
+        "admin's kubeconfig.",
     )
 
 
@@ -79,8 +81,12 @@ def _taint(name: str, taint: Json) -> Finding:
 
 
 def _lacking(node: Json) -> list[str]:
-    offered = node.get("status", {}).get("allocatable") or {}
-    return [each for each in _EXAMPLE_ROOM if not stored(offered.get(each, "0"))]
+    if condition(node, "Ready").get("status") != "True":
+        return []  # Its figures say nothing about the provider's room.
+    offered = dict.fromkeys(ESSENTIAL, "0") | (node["status"].get("allocatable") or {})
+    # Allocatable includes the placeholders' requests, so it can be above zero with no room left.
+    none = {*exhausted(offered), *report_on(node).get("capacity", {}).get("exhausted", ())}
+    return [each for each in ESSENTIAL if each in none]
 
 
 def _no_room(node: Json, lacking: list[str], run_on: str | None) -> Finding:

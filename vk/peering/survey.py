@@ -15,6 +15,7 @@ from vk.node import lease as leases
 from vk.peering import checks
 from vk.peering.layout import RUN_ON_ANNOTATION, annotations_of, labels_of, report_on
 from vk.peering.probe import pods_on
+from vk.pods.placeholders import is_placeholder
 from vk.supervisors import discovery
 from vk.supervisors.tunnels import TunnelState, supervisor_url
 
@@ -43,7 +44,17 @@ class Subject:
     live: bool  # Whether that process renews it. If not, the report is only its last word.
     report: Json
     refusal: str | None = None  # Why the hook leaves it alone.
-    run_on: str | None = None  # The cluster that the chart runs vk in.
+    runtime_class: Json | None = None
+
+    @property
+    def run_on(self) -> str | None:
+        """The cluster that the chart runs vk in. None for `vk run`."""
+        return annotations_of(self.runtime_class).get(RUN_ON_ANNOTATION)
+
+    @property
+    def workloads(self) -> list[Json]:
+        """Its pods, without vk's placeholders."""
+        return [pod for pod in self.pods if self.kind != "vk" or not is_placeholder(pod)]
 
     def condition(self, kind: str = "Ready") -> Json:
         return condition(self.node, kind)
@@ -120,9 +131,10 @@ async def take(api: Api, name: str | None = None) -> Survey:
     servers = await api.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
     nodes = {node["metadata"]["name"]: node for node in await api.items(NODES.at())}
     # A peering has its RuntimeClass even if vk has never run.
-    classes = await api.items(RUNTIME_CLASSES.at(), {"labelSelector": PEERING_LABEL})
-    run_on = {c["metadata"]["name"]: annotations_of(c).get(RUN_ON_ANNOTATION) for c in classes}
-    ours = run_on.keys() - nodes.keys()
+    classes = {each["metadata"]["name"]: each for each in await api.items(RUNTIME_CLASSES.at())}
+    ours = {
+        each for each in classes.keys() - nodes.keys() if PEERING_LABEL in labels_of(classes[each])
+    }
     ours |= {each for each, node in nodes.items() if is_vks(node)}
     found = [] if name in ours else await hooks(api)
     key, _, value = LIQO_SELECTOR.partition("=")
@@ -136,7 +148,7 @@ async def take(api: Api, name: str | None = None) -> Survey:
         raise VkError(f"the consumer has no peering or Liqo node {name!r}. {others}")
     subjects = await asyncio.gather(
         *(
-            _own(api, each, nodes.get(each), distro, run_on.get(each))
+            _own(api, each, nodes.get(each), distro, classes.get(each))
             if each in ours
             else _hooked(api, each, nodes[each], distro, found)
             for each in ([name] if name else known)
@@ -145,14 +157,16 @@ async def take(api: Api, name: str | None = None) -> Survey:
     return Survey(discovery.servers_in(servers or {}), list(nodes.values()), found, subjects)
 
 
-async def _own(api: Api, name: str, node: Json | None, distro: str, run_on: str | None) -> Subject:
+async def _own(
+    api: Api, name: str, node: Json | None, distro: str, runtime_class: Json | None
+) -> Subject:
     lease = await api.find(LEASES.at(leases.NAMESPACE, name))
     given_up = condition(node, "Ready").get("status") == "Unknown"  # By the consumer itself.
     live = node is not None and not given_up and await beats(api, lease)
     report = report_on(node)
     pods = await pods_on(api, name)
     distro = report.get("distro", distro)
-    return Subject(name, "vk", node, pods, distro, lease, live, report, run_on=run_on)
+    return Subject(name, "vk", node, pods, distro, lease, live, report, runtime_class=runtime_class)
 
 
 async def _hooked(api: Api, name: str, node: Json, distro: str, found: list[Hook]) -> Subject:

@@ -10,12 +10,17 @@ def status(lab, name, *flags):
     return found
 
 
-def doctor(lab, name, *flags):
-    """The hops by name, and the broken one's name."""
+def diagnosis(lab, name, *flags):
     done = lab.run("vk", "doctor", name, "-o", "json", *flags, check=False)
     assert done.stdout, done.stderr
     (found,) = json.loads(done.stdout)["peerings"]
-    assert done.returncode == (1 if found["brokenHop"] else 0)
+    assert done.returncode == (1 if found["brokenHop"] or found["problems"] else 0)
+    return found
+
+
+def doctor(lab, name, *flags):
+    """The hops by name, and the broken one's name."""
+    found = diagnosis(lab, name, *flags)
     return {hop["name"]: hop for hop in found["hops"]}, found["brokenHop"]
 
 

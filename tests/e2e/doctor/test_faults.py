@@ -5,10 +5,11 @@ import json
 import pytest
 import yaml
 
-from tests.e2e.doctor.support import broken_at, doctor, healthy, status
-from tests.lab import pod, wait_for
+from tests.e2e.doctor.support import broken_at, diagnosis, doctor, healthy, status
+from tests.lab import pod, server, wait_for
 from tests.lab.manifests import resource
 from tests.lab.pki import write_kubeconfig
+from vk.identity.state import SERVERS
 from vk.peering.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
 
 RBAC = "rbac.authorization.k8s.io"
@@ -54,19 +55,21 @@ def test_status_is_the_same_as_a_table_json_and_yaml(lab, consumer, peering):
     assert yaml.safe_load(lab.run("vk", "status", "-o", "yaml").stdout) == shown
     (found,) = shown["peerings"]
     until = min(found.pop("certificates").values())
-    server = f"{consumer.servers[0].ip}:6443"
+    address = f"{consumer.servers[0].ip}:6443"
     assert found == {
         "name": peering.name,
         "kind": "vk",
         "ready": True,
-        "tunnels": [{"server": server, "connected": True, "error": None, "via": None}],
+        "tunnels": [{"server": address, "connected": True, "error": None, "via": None}],
         "providerReachable": True,
+        "providerVersion": lab.provider.request("GET", "/version")["gitVersion"],
         "pods": {"running": 1, "total": 1},
+        "held": {},
         "problems": [],
     }
     rows = [line.split() for line in lab.run("vk", "status").stdout.splitlines()]
     assert [peering.name, "vk", "Ready", "1/1", "reachable", "1/1", until] in rows
-    assert [peering.name, server, "up"] in rows
+    assert [peering.name, address, "up"] in rows
 
 
 @pytest.mark.parametrize("command", ["status", "doctor"])
@@ -99,6 +102,67 @@ def test_revoked_provider_rights_are_named(lab, provider, peer, tmp_path):
     assert "withdrawn" in broken_at(lab, "tenant", "provider", saying='"pods/log"')["remedy"]
     provider.delete("clusterrolebinding", "tenant")
     assert "withdrawn" in broken_at(lab, "tenant", "provider", saying='"namespaces"')["remedy"]
+
+
+def test_pods_start_while_the_providers_room_cannot_be_listed_and_the_doctor_says_so(
+    lab, consumer, provider, peer, tmp_path
+):
+    others = [*PROVIDER_NAMESPACE_RULES, rule("get create patch", "namespaces")]
+    grant(provider, "blind", [*PROVIDER_CLUSTER_RULES, *others])
+    file = kubeconfig(provider, tmp_path / "config", "blind")
+    peering = peer("--remote-kubeconfig", file)
+    name, first = peering.name, consumer.get("node", peering.name)
+    architecture = provider.get("node", provider.node.name)["status"]["nodeInfo"]["architecture"]
+
+    def selector_of(pod):
+        peering.run_pod(pod)
+        return provider.get("pod", pod, peering.remote_namespace)["spec"]["nodeSelector"]
+
+    # The daemon alone, as the chart runs it: an admin's `vk run` may check its rights first.
+    peering.stop()
+    grant(provider, "blind", others)
+    peering.env = {"KUBECONFIG": str(tmp_path / "none")}
+    peering.start()
+    assert selector_of("known")["kubernetes.io/arch"] == architecture
+    assert consumer.get("node", name)["status"]["capacity"] == first["status"]["capacity"]
+
+    consumer.delete("node", name)
+    peering.wait_until_ready()
+    assert selector_of("again")["kubernetes.io/arch"] == architecture
+    (problem,) = wait_for(lambda: status(lab, name)["problems"])
+    assert "cache of the provider's nodes is stale" in problem
+    found = diagnosis(lab, name)
+    assert [each["name"] for each in found["problems"] + found["warnings"]] == ["cache", "capacity"]
+
+    grant(provider, "blind", [*PROVIDER_CLUSTER_RULES, *others])
+    wait_for(lambda: status(lab, name)["problems"] == [])
+    cpu = first["status"]["capacity"]["cpu"]
+    wait_for(lambda: consumer.get("node", name)["status"]["capacity"]["cpu"] == cpu)
+
+
+def test_node_is_ready_and_runs_pods_without_the_list_of_servers(lab, consumer, peer, tmp_path):
+    peering = peer()
+    peering.stop()
+    (peering.state_dir / SERVERS).unlink(missing_ok=True)
+    consumer.delete("clusterrolebinding", f"vk:{peering.name}")
+    consumer.delete("rolebinding", f"vk:{peering.name}", "default")
+    consumer.delete("node", peering.name)
+    peering.env = {"KUBECONFIG": str(tmp_path / "none")}  # Or it would restore its grants.
+    peering.flags += ["--remote-kubeconfig", lab.kubeconfig]
+    peering.start()
+    peering.run_pod("hello", "echo hello")
+    assert wait_for(lambda: peering.kubectl("logs", "hello")) == "hello\n"
+    assert "cannot follow the consumer's endpointslices in default" in peering.log()
+
+
+def test_kubelet_version_follows_an_upgrade_of_the_consumer(consumer, peering, monkeypatch):
+    monkeypatch.setitem(server.VERSION_SUFFIXES, "k3s", "+k3s2")
+    consumer.servers[0].restart()
+
+    def version():
+        return consumer.get("node", peering.name)["status"]["nodeInfo"]["kubeletVersion"]
+
+    assert wait_for(lambda: version().endswith("+k3s2"))
 
 
 def test_address_that_clashes_with_a_pods_or_another_nodes_is_named(lab, consumer, peer):
