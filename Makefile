@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 3
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 AS_ROOT := $(BIN)/python -m tests.lab root
 PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile
@@ -10,7 +11,7 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile
 override RUN := $(value RUN)
 export RUN
 
-.PHONY: test lint demo lab soak bench image
+.PHONY: test lint demo lab soak lowest bench image
 
 test: lint
 	$(PYTEST) $(TESTS)
@@ -32,14 +33,23 @@ soak: $(VENV)/.test
 	KUBE=1.29 $(PYTEST) tests/e2e
 	KUBE=1.31 $(PYTEST) tests/e2e
 	KUBE=1.34 PROVIDER_KUBE=1.31 $(PYTEST) tests/e2e
+	DATASTORE=kine $(PYTEST) -m 'soak or not soak' tests/e2e/test_cache.py tests/e2e/faults/test_restores.py
+	$(MAKE) lowest
 	$(PYTEST) -m 'soak or not soak' tests/e2e/faults
+
+lowest: $(VENV)/lowest.txt
+	$(MAKE) VENV=$(VENV)/lowest CONSTRAINTS=$< $(VENV)/lowest/.test
+	$(subst $(BIN),$(VENV)/lowest/bin,$(PYTEST)) $(TESTS)
+
+$(VENV)/lowest.txt: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -I tests/lab/lowest.py >$@
 
 bench: $(VENV)/.test
 	$(AS_ROOT) -m tests.bench $(BENCH)
 
-$(VENV)/.lab $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.lab $(VENV)/.test: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	@echo "Installing Python packages into $(VENV)"
-	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$*]'
 	@touch $@ $(VENV)/.lab
 
 $(BIN)/pip:

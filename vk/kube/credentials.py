@@ -9,12 +9,13 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Protocol
 
-from vk.kube import tls
+from vk.kube import plugin, tls
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json
 
 TOKEN_FILE_TTL = 10.0  # A kubelet rotates a projected token minutes before it expires.
 PLUGIN_MARGIN = timedelta(seconds=10)  # A request must not outlive its credentials.
+PLUGIN_RETRY = 2.0  # Until then, requests share a failure and do not run the plugin again.
 _HEADER_SAFE = re.compile(r"[\x21-\x7e]+")
 
 
@@ -69,45 +70,57 @@ class TokenFile:
 
 
 class ExecPlugin:
-    """Credentials from a kubeconfig's `exec` command, kept until they expire."""
+    """Credentials from a kubeconfig's `exec` command, kept until they expire.
+
+    All who need them wait for one run, which goes on even if they stop waiting.
+    """
 
     def __init__(self, config: Json, cluster: Json) -> None:
         self._config = config
         self._cluster = cluster
         self._secret: Secret | None = None
         self._expires: datetime | None = None
-        self._lock = asyncio.Lock()
+        self._run: asyncio.Task[Secret | str] | None = None  # Gives a secret, or why there is none.
+        self._retry_at = 0.0
 
     async def get(self) -> Secret:
-        async with self._lock:
-            expired = self._expires and datetime.now(UTC) > self._expires - PLUGIN_MARGIN
-            if self._secret is None or expired:
-                self._secret, self._expires = await asyncio.to_thread(self._run)
+        expired = self._expires and datetime.now(UTC) + PLUGIN_MARGIN > self._expires
+        if self._secret and not expired:
             return self._secret
+        if self._run is None or (self._run.done() and time.monotonic() >= self._retry_at):
+            # Only the first run may ask: later, nobody watches the terminal of `vk run`.
+            self._run = asyncio.create_task(self._refresh(may_ask=self._run is None))
+        outcome = await asyncio.shield(self._run)
+        if isinstance(outcome, str):
+            raise KubeError(outcome)
+        return outcome
 
     def rejected(self) -> None:
         self._secret = None
 
-    def _run(self) -> tuple[Secret, datetime | None]:
-        # Imported late: the package costs half a second and 30 MiB.
-        from kubernetes.config import ConfigException
-        from kubernetes.config.exec_provider import ExecProvider
-        from kubernetes.config.kube_config import ConfigNode
-
+    async def _refresh(self, *, may_ask: bool) -> Secret | str:
         try:
-            plugin = ExecProvider(
-                ConfigNode("exec", self._config), None, ConfigNode("cluster", self._cluster)
-            )
-            status = plugin.run()
-            pem = "\n".join(status.get(k) or "" for k in ("clientCertificateData", "clientKeyData"))
-            expires = status.get("expirationTimestamp")
-            secret = Secret(status.get("token"), pem.strip().encode() or None)
-            return secret, datetime.fromisoformat(expires).astimezone(UTC) if expires else None
-        except (ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
+            status = await plugin.run(self._config, self._cluster, may_ask=may_ask)
+            self._secret, self._expires = _from_status(status)
+        except plugin.PluginFailed as error:
+            self._retry_at = time.monotonic() + PLUGIN_RETRY
             hint = self._config.get("installHint") or "Check that kubectl works with this context."
-            raise KubeError(
-                f"the credential plugin {self._config.get('command')!r} failed: {error}. {hint}"
-            ) from None
+            return f"the credential plugin {self._config.get('command')!r} failed: {error}. {hint}"
+        return self._secret
+
+
+def _from_status(status: Json) -> tuple[Secret, datetime | None]:
+    names = ("token", "clientCertificateData", "clientKeyData")
+    token, certificate, key = (str(status.get(name) or "") for name in names)
+    if not token and not (certificate and key):
+        raise plugin.PluginFailed("it gave neither a token nor a certificate with its key")
+    pem = f"{certificate}\n{key}".strip().encode(errors="replace")
+    try:
+        expires = status.get("expirationTimestamp")
+        moment = datetime.fromisoformat(expires).astimezone(UTC) if expires else None
+    except (ValueError, TypeError, OverflowError):
+        raise plugin.PluginFailed("its expirationTimestamp is not a time") from None
+    return Secret(token or None, pem or None), moment
 
 
 @dataclass
