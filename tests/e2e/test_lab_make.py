@@ -18,7 +18,7 @@ from tests.lab.options import ROOT
 from tests.lab.sandbox import Sandbox, sweep
 from tests.lab.workstation import Process
 
-INHERITED = ("MAKEFLAGS", "MAKELEVEL", "RUN", "DISTRO", "SERVERS")
+INHERITED = ("MAKEFLAGS", "MAKELEVEL", "RUN", "DISTRO", "SERVERS", "DATASTORE")
 
 
 def make(*arguments, **keywords):

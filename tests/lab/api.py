@@ -132,11 +132,14 @@ class Api:
         return [f"{event.get('reason')}: {event.get('message')}" for event in found]
 
     def request(self, method, path, body=None, content_type="json"):
-        """The decoded answer. Raises ApiError, or ConnectionError if there was none."""
+        """The decoded answer. Raises ApiError, or ConnectionError if there was none.
+
+        A `body` of bytes is sent as it is, and the answer is then left as text.
+        """
         settings, pool = self._connection
         headers = {each["key"]: each["value"] for each in settings.auth_settings().values()}
         headers["Content-Type"] = f"application/{content_type}"
-        data = None if body is None else json.dumps(body)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         try:
             with self.lab.inside(self._host):
                 answer = pool.request(method, settings.host + path, body=data, headers=headers)
@@ -145,7 +148,8 @@ class Api:
         text = answer.data.decode(errors="replace")
         if answer.status >= 400:
             raise ApiError(f"{method} {path}", answer.status, text)
-        return json.loads(text) if "json" in answer.headers.get("Content-Type", "") else text
+        is_json = "json" in answer.headers.get("Content-Type", "") and not isinstance(body, bytes)
+        return json.loads(text) if is_json else text
 
     def path(self, kind, name=None, namespace=None, api_version=None):
         prefix, plural, namespaced = self._resolve(kind.lower(), api_version)

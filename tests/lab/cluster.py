@@ -1,13 +1,13 @@
-"""One of the lab's clusters: etcd, servers, controllers and a node."""
+"""One of the lab's clusters: a datastore, servers, controllers and a node."""
 
 import json
 import secrets
 import shutil
-from contextlib import closing, suppress
-from http.client import HTTPConnection
+from contextlib import suppress
 
-from tests.lab import metrics_server, netns, tools
+from tests.lab import datastore, metrics_server, tools
 from tests.lab.api import Api
+from tests.lab.manifests import resource, unique
 from tests.lab.network import OBSERVER, PODS, Host, block_range, host_port
 from tests.lab.node import Node
 from tests.lab.pki import Authority, Pair, new_key, write_kubeconfig
@@ -39,7 +39,8 @@ class Cluster(Api):
         self.vip = self.vip_host.ip(self.family)
         self.control_host = Host("control", BACKSTAGE + block, 1)
         self._etcd = Host(f"{name}-etcd", BACKSTAGE + block, 2)
-        self.etcd_url = f"http://{self._etcd.ip()}:2379"
+        self.datastore = datastore.KINDS[options.datastore](self.sandbox, self._etcd)
+        self.etcd_url = self.datastore.url
         self.node = Node(self)
         self.daemons = [self._etcd.name, f"{name}-controllers", f"{name}-scheduler", self.node.name]
         self._servers = {}
@@ -87,6 +88,35 @@ class Cluster(Api):
     def start_metrics_server(self):
         metrics_server.start(self)
 
+    def revision(self):
+        """The datastore's count of writes, from which resourceVersions come."""
+        return int(self.request("GET", "/api/v1/namespaces?limit=1")["metadata"]["resourceVersion"])
+
+    def advance_revision(self, target):
+        """Write until the revision is `target` or more, as a busy cluster would in time."""
+        while True:
+            filler = resource("v1", "ConfigMap", "lab-filler", data={"value": unique("write")})
+            written = self.apply(filler, namespace="kube-public")
+            if int(written["metadata"]["resourceVersion"]) >= target:
+                return
+
+    def snapshot(self):
+        """A file with the datastore's contents, for `restore`."""
+        file = self.folder / f"{unique('snapshot')}.db"
+        self.datastore.save(file)
+        return file
+
+    def restore(self, snapshot):
+        """Go back to a snapshot, revision and all. Every part restarts, the node's pods too."""
+        for server in self.servers:
+            server.kill()
+        self.sandbox.end(f"{self.name}-controllers", f"{self.name}-scheduler")
+        self.datastore.restore(snapshot)
+        for server in self.servers:
+            server.start()
+        self._start_controllers()
+        self.node.restart()
+
     def audit_events(self):
         """What the apiservers have recorded, in a lab with `audit=True`."""
         logs = [log.read_text() for log in self.folder.glob("*/audit.log")]
@@ -119,7 +149,8 @@ class Cluster(Api):
         self.write_kubeconfig(self.folder / "kubeconfig", "lab:tests")
 
     def boot(self, servers, images):
-        self._start_etcd()
+        self.network.add(self._etcd)
+        self.datastore.start()
         self.node.create()
         first = self.add_server(wait=False)
         for image in images:
@@ -137,27 +168,8 @@ class Cluster(Api):
             marks = {"annotations": {f"{self.distro}.io/node-args": '["server"]'}}
             self.patch("node", self.node.name, {"metadata": marks})
 
-    def _start_etcd(self):
-        self.network.add(self._etcd)
-        settings = flags(
-            data_dir=self.sandbox.folder / "data" / self._etcd.name,
-            listen_client_urls=self.etcd_url,
-            advertise_client_urls=self.etcd_url,
-            listen_peer_urls="http://127.0.0.1:2380",
-            logger="zap",
-            log_level="error",
-        )
-        self.sandbox.spawn(self._etcd.name, self._etcd.name, tools.etcd(), *settings)
-        self.sandbox.wait_for(self._age_etcd, f"{self._etcd.name} to answer", self._etcd.name)
-
     def _age_etcd(self):
-        """With a write before any apiserver starts, a watch from version 1 has always expired."""
-        with (
-            netns.inside(self.sandbox.netns(self._etcd.name)),
-            closing(HTTPConnection(self.etcd_url.removeprefix("http://"), timeout=10)) as etcd,
-        ):
-            etcd.request("POST", "/v3/kv/put", json.dumps({"key": "bGFi"}))  # "lab" in Base64.
-            return etcd.getresponse().status == 200
+        return self.datastore.answers()
 
     def _start_controllers(self):
         signers = {

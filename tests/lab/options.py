@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 DISTROS = ("k3s", "rke2", "kubernetes")
+DATASTORES = ("etcd", "kine")
 KUBE_VERSIONS = ("1.29", "1.30", "1.31", "1.32", "1.33", "1.34")
 MAX_SERVERS = 9  # An apiserver takes about 300 MB.
 
@@ -27,9 +28,11 @@ class Options:
     certificate_seconds: int | None = None
     provider_pod_security: str | None = None
     audit: bool = False
+    datastore: str = "etcd"
 
     def __post_init__(self):
         _one_of("DISTRO", self.distro, DISTROS)
+        _one_of("DATASTORE", self.datastore, DATASTORES)
         _one_of("KUBE", self.kube, KUBE_VERSIONS)
         _one_of("PROVIDER_KUBE", self.provider_kube or self.kube, KUBE_VERSIONS)
         if self.servers not in range(1, MAX_SERVERS + 1):
@@ -38,7 +41,7 @@ class Options:
     @classmethod
     def choose(cls, **given):
         """The defaults, then make's variables, then what the caller gave."""
-        names = ("distro", "servers", "kube", "provider_kube")
+        names = ("distro", "servers", "kube", "provider_kube", "datastore")
         chosen = {name: value for name in names if (value := os.environ.get(name.upper()))}
         if chosen.get("servers", "").isdecimal():
             chosen["servers"] = int(chosen["servers"])

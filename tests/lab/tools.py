@@ -116,10 +116,22 @@ def metrics_server():
     return cached("metrics-server", METRICS_SERVER, build) / "metrics-server"
 
 
+def kine():
+    source = Path(__file__).with_name("kine")
+
+    def build(folder):
+        say("building kine, which takes several minutes the first time")
+        command = [go(), "build", "-buildvcs=false", "-o", folder / "kine", "."]
+        if subprocess.run(command, cwd=source, env=go_environment()).returncode:
+            raise LabError("could not build kine; Go's message is above.")
+
+    return cached("kine", [file.read_text() for file in sorted(source.iterdir())], build) / "kine"
+
+
 def fetch(options):
     """Everything that a lab with these options starts with. Needs no root."""
     for version in {options.kube, options.provider_kube or options.kube}:
         kubernetes(version)
-    etcd()
+    kine() if options.datastore == "kine" else etcd()
     coredns()
     helm()

@@ -100,6 +100,9 @@ class Cache:
         self._restored = False  # A list of a history that went back is under way.
         self._watching = False
         self._current_at = 0.0  # When it last knew that it had missed nothing.
+        self._latency = (
+            0.0  # Of the last list's first page. A slow server opens watches slowly too.
+        )
         self._watch_seconds: float = WATCH_SECONDS
         self._trouble = Trouble(log)
 
@@ -179,10 +182,12 @@ class Cache:
 
     async def _list(self) -> None:
         unseen, version = {*self._objects, *self.unreadable}, None
+        asked = time.monotonic()
         try:
             async for page in self._api.pages(self._path, self._params):
                 if version is None:
                     version = page["metadata"]["resourceVersion"]
+                    self._latency = time.monotonic() - asked
                     self._begin_list(version)
                 unseen.difference_update(map(self._store, page["items"] or []))
                 del page  # Or each list that waits for its turn would hold a page.
@@ -225,7 +230,7 @@ class Cache:
                         del event  # Or each idle watch would hold its last object.
                         continue
                     opened, self._must_list, self.forbidden = time.monotonic(), True, False
-                    if opened - self._current_at > MAX_GAP:
+                    if opened - self._current_at > MAX_GAP + min(self._latency, MAX_GAP):
                         return 0.0
                     self._watching = True
             if time.monotonic() - asked > seconds - SHORT_WATCH:

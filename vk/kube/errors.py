@@ -37,6 +37,8 @@ class ApiError(KubeError):
         self.role = role
         self.status = status
         self.reason = ""
+        # If encoding a list fails half-way, the Status follows the objects, which may be Secrets.
+        body = body[max(body.rfind(b'{"kind":"Status"'), 0) :]
         self.message = body.decode(errors="replace").strip()[:MAX_TEXT]
         with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
             parsed = json.loads(body)

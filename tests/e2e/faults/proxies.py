@@ -135,7 +135,7 @@ class Meddler(Listener):
                 if self.meddle and not tunnel:
                     await self.meddle(call)
                 if call.refusal:
-                    return _refuse(writer, call.refusal)
+                    return _refuse(writer, call.refusal, call.retry_after)
                 far.write(call.encode())
                 if call.lose_answer:
                     answers.cancel()
@@ -158,9 +158,9 @@ class Meddler(Listener):
         return self._cluster.server_ca.client_context(pair)
 
 
-def _refuse(writer, status):
+def _refuse(writer, status, seconds):
     if status == 429:  # As API Priority and Fairness words it.
-        head = "HTTP/1.1 429 Too Many Requests\r\nRetry-After: 1\r\nConnection: close"
+        head = f"HTTP/1.1 429 Too Many Requests\r\nRetry-After: {seconds}\r\nConnection: close"
         writer.write(f"{head}\r\n\r\nToo many requests.".encode())
     else:
         wire.refuse(writer, status, "the test's proxy refused this")
@@ -177,7 +177,7 @@ class Call:
         self.method, self.path = request.method, request.path
         self.query = dict(parse_qsl(request.target.partition("?")[2]))
         self.is_watch, self.is_upgrade = "watch" in self.query, "upgrade" in request.headers
-        self.refusal, self.lose_answer = None, False
+        self.refusal, self.retry_after, self.lose_answer = None, 1, False
         self._request = request
 
     def encode(self):
