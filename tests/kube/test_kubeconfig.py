@@ -169,3 +169,62 @@ def test_a_file_past_the_limit_is_refused_unread(save):
     os.truncate(path, kubeconfig.MAX_BYTES + 1)
     with pytest.raises(VkError, match="over 16 MiB"):
         kubeconfig.load("consumer", path)
+
+
+@pytest.fixture
+def server(save, tmp_path, monkeypatch):
+    """Lays out a machine. Each file's context has the file's name as its namespace."""
+    monkeypatch.setattr(kubeconfig, "K3S_FILE", str(tmp_path / "k3s"))
+    monkeypatch.setattr(kubeconfig, "RKE2_FILE", str(tmp_path / "rke2"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+
+    def lay_out(kubectl, *files, one_cluster=False):
+        for name in files:
+            ca = base64.b64encode(b"the CA" if one_cluster else name.encode()).decode()
+            text = CLEAN.replace(base64.b64encode(b"the CA").decode(), ca).replace("team", name)
+            save(text.replace("away", f"in-{name}"), ".kube/config" if name == "home" else name)
+        for program in {"k3s", "kubectl"} if kubectl == "plain" else {"k3s"}:
+            os.chmod(save("", f"bin/{program}"), 0o755)
+        if kubectl == "k3s":
+            (tmp_path / "bin/kubectl").symlink_to("k3s")
+
+    return lay_out
+
+
+@pytest.mark.parametrize(
+    ("kubectl", "files", "taken", "in_doubt"),
+    [
+        ("k3s", ["k3s", "home"], "k3s", False),
+        (None, ["k3s", "home"], "k3s", False),
+        ("k3s", ["home"], "home", False),
+        ("plain", ["k3s"], "k3s", False),
+        ("plain", ["k3s", "home"], "home", True),
+        ("plain", ["rke2"], "rke2", False),
+        ("plain", ["rke2", "home"], "home", False),
+    ],
+)
+def test_on_a_server_the_default_is_that_of_its_kubectl(server, kubectl, files, taken, in_doubt):
+    server(kubectl, *files)
+    assert kubeconfig.load("consumer").namespace == taken
+    assert bool(kubeconfig.doubt(None, None)) == in_doubt
+
+
+def test_two_files_for_one_cluster_leave_no_doubt(server):
+    server("plain", "k3s", "home", one_cluster=True)
+    assert kubeconfig.doubt(None, None) is None
+
+
+def test_on_a_server_what_the_user_names_still_wins(server, save, monkeypatch):
+    server("k3s", "k3s", "home")
+    save("the other CA", ".kube/pki/ca.crt")
+    assert kubeconfig.load("consumer", None, "in-home").context == "in-home"
+    assert kubeconfig.load("provider").namespace == "home"
+    monkeypatch.setenv("KUBECONFIG", save(CLEAN))
+    assert kubeconfig.load("consumer").namespace == "team"
+
+
+def test_a_servers_file_that_only_root_may_read_is_named(server, monkeypatch):
+    server("k3s", "k3s")
+    monkeypatch.setattr(os, "access", lambda path, mode: "bin/" in str(path))
+    with pytest.raises(kubeconfig.NoKubeconfig, match=r"/k3s\. Run vk as root, or name one"):
+        kubeconfig.load("consumer")

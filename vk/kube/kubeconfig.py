@@ -6,8 +6,10 @@ token file once, and carries on without credentials when a plugin fails.
 
 import base64
 import binascii
+import contextlib
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,10 @@ from vk.kube.resources import Json
 from vk.kube.tls import check_name
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+HOME_FILE = "~/.kube/config"
+K3S_FILE = "/etc/rancher/k3s/k3s.yaml"
+ROOTLESS_K3S_FILE = "~/.kube/k3s.yaml"
+RKE2_FILE = "/etc/rancher/rke2/rke2.yaml"
 MAX_BYTES = 16 << 20  # Thousands of contexts fit.
 
 
@@ -59,12 +65,12 @@ class _Entry:
 
 
 def load(role: str, kubeconfig: str | None = None, context: str | None = None) -> Access:
-    """The way to a cluster: from the named files, $KUBECONFIG, ~/.kube/config or the pod.
+    """The way to a cluster: from the named files, $KUBECONFIG, `default_files` or the pod.
 
     Raises VkError; NoKubeconfig when there is nothing to read.
     """
     flag = "--remote-" if role == "provider" else "--"
-    looked = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    looked = kubeconfig or os.environ.get("KUBECONFIG") or _default_file(role, context)
     if not (files := _files(looked)):
         if not kubeconfig and not context and (access := in_cluster(role)):
             return access
@@ -112,6 +118,81 @@ def load(role: str, kubeconfig: str | None = None, context: str | None = None) -
         context=context,
         headers=_impersonation(user),
     )
+
+
+def on_server() -> bool:
+    """Whether this is a k3s or RKE2 server, and $KUBECONFIG leaves the choice of a file open."""
+    return not os.environ.get("KUBECONFIG") and bool(_k3s_file() or os.path.exists(RKE2_FILE))
+
+
+def default_files(role: str) -> list[str]:
+    """The readable files that may serve when none is named, in order of preference.
+
+    k3s's kubectl takes its server's file ahead of ~/.kube/config. Any other kubectl knows only
+    the latter, so there a server's file is the last resort. So it is for the provider: a server's
+    own cluster is hardly that.
+    """
+    k3s = _k3s_file()
+    first = k3s if role == "consumer" and _kubectl_is_k3s() else None
+    files = dict.fromkeys(filter(None, (first, HOME_FILE, k3s, RKE2_FILE)))
+    return [file for file in files if os.access(os.path.expanduser(file), os.R_OK)]
+
+
+def doubt(kubeconfig: str | None, context: str | None) -> str | None:
+    """Why the consumer that `load` gives may not be the one of the user's kubectl."""
+    k3s, files = _k3s_file(), default_files("consumer")
+    if kubeconfig or context or not on_server() or not k3s or HOME_FILE not in files:
+        return None
+    way_out = "Name the consumer's with --kubeconfig."
+    if k3s not in files:
+        if not _kubectl_is_k3s():
+            return None
+        return f"kubectl here takes {k3s} ahead of {HOME_FILE}, but vk may not read it. {way_out}"
+    # A script or a shell's alias may stand for `k3s kubectl`, and vk cannot see through either.
+    if not _kubectl_is_k3s() and _authority(k3s) != _authority(HOME_FILE):
+        return (
+            f"{k3s} and {HOME_FILE} lead to different clusters, and `k3s kubectl` takes the first "
+            f"where other kubectls take the second. {way_out}"
+        )
+    return None
+
+
+def _authority(file: str) -> bytes | None:
+    with contextlib.suppress(VkError):
+        return (load("consumer", file).ca or b"").strip()
+    return None
+
+
+def _default_file(role: str, context: str | None) -> str:
+    if not on_server():
+        return HOME_FILE
+    files = default_files(role)
+    for file in files if context else ():
+        if context in _merge([(path, _parse(path)) for path in _files(file)], "context"):
+            return file
+    if not files:
+        raise NoKubeconfig(
+            f"no kubeconfig for the {role} that this user may read, such as "
+            f"{_k3s_file() or RKE2_FILE}. Run vk as root, or name one with "
+            f"{'--remote-' if role == 'provider' else '--'}kubeconfig."
+        )
+    return files[0]
+
+
+def _k3s_file() -> str | None:
+    if os.path.exists(K3S_FILE):
+        return K3S_FILE
+    # Without k3s itself, a file of this name is only somebody's copy.
+    rootless = os.path.exists(os.path.expanduser(ROOTLESS_K3S_FILE)) and shutil.which("k3s")
+    return ROOTLESS_K3S_FILE if rootless else None
+
+
+def _kubectl_is_k3s() -> bool:
+    """k3s's installer links kubectl to k3s, unless the machine has a kubectl already."""
+    kubectl, k3s = shutil.which("kubectl"), shutil.which("k3s")
+    if kubectl is None:
+        return k3s is not None
+    return Path(kubectl).resolve().name == "k3s" or bool(k3s and os.path.samefile(kubectl, k3s))
 
 
 def in_cluster(role: str) -> Access | None:
