@@ -36,6 +36,15 @@ def chart(name: str) -> Path:
     raise VkError(f"this installation of vk lacks the chart {name}. Install vk again.")
 
 
+def as_yaml(document: Json) -> bytes:
+    """JSON that helm reads as YAML, which rejects JSON's way of escaping an emoji.
+
+    PyYAML's output will not do: it leaves text such as `y` and `1e3` bare, and helm converts it.
+    """
+    text = json.dumps(document, ensure_ascii=False)
+    return re.sub(r"[^ -~]", lambda found: f"\\U{ord(found[0]):08x}", text).encode()
+
+
 async def revisions(api: Api, namespace: str, name: str, status: str = "") -> list[Json]:
     """The Secrets in which helm keeps a release. `status` may list several, with commas."""
     selector = f"owner=helm,name={name}" + (f",status in ({status})" if status else "")
@@ -151,7 +160,7 @@ class Helm:
         ignored = ("HELM_KUBE", "HELM_DRIVER", "HELM_NAMESPACE")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
         config = await _kubeconfig(access) if access else {}
-        with _private_file(json.dumps(config).encode()) as (path, descriptors):
+        with _private_file(as_yaml(config)) as (path, descriptors):
             try:
                 process = await asyncio.create_subprocess_exec(
                     self.path,
@@ -166,7 +175,7 @@ class Helm:
                 raise VkError(f"cannot run {self.path}: {error.strerror}. Reinstall it.") from None
             try:
                 async with asyncio.timeout(TIMEOUT):
-                    output, errors = await process.communicate(json.dumps(values or {}).encode())
+                    output, errors = await process.communicate(as_yaml(values or {}))
             except TimeoutError:
                 raise VkError(
                     f"helm {arguments[0]} did not finish in {TIMEOUT:g} s. Run this again."

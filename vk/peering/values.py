@@ -1,8 +1,10 @@
 """The chart's values, from flags and from the user's files."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import yaml
 
@@ -10,6 +12,8 @@ from vk.errors import VkError
 from vk.kube.credentials import read_text
 from vk.kube.resources import Json
 from vk.pods import PodOptions
+
+T = TypeVar("T")
 
 MAX_BYTES = 1 << 20  # helm keeps them in a Secret.
 # Values that `vk peer` acts on itself, and so takes from nowhere else.
@@ -31,7 +35,7 @@ def read(paths: Iterable[Path]) -> Json:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise VkError(f"the values file {path} is over 1 MiB. Check the path.")
-            document = yaml.load(read_text(path), _Loader)
+            document = _parse(read_text(path))
             json.dumps(document)  # As helm will get it.
         except OSError as error:
             raise VkError(f"cannot read {path}: {error.strerror}. Check --values.") from None
@@ -47,11 +51,22 @@ def read(paths: Iterable[Path]) -> Json:
     return values
 
 
+def _parse(text: str) -> object:
+    with contextlib.suppress(ValueError):
+        text = json.dumps(json.loads(text))  # JSON may be indented with tabs, and YAML may not.
+    return yaml.load(text, _Loader)
+
+
 class _Loader(yaml.SafeLoader):
-    """Leaves a date as text, as helm does."""
+    """Leaves a date as text, as helm does, and reads an emoji that JSON escaped as two halves."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+def _text(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> str:
+    return loader.construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _text)
+_Loader.add_constructor("tag:yaml.org,2002:str", _text)
 
 
 def merged(base: Json, over: Json) -> Json:
@@ -63,6 +78,28 @@ def given(values: Json) -> Json:
     """Without what is unset or empty, so that a flag which was not given overrides nothing."""
     pruned = {k: given(v) if isinstance(v, dict) else v for k, v in values.items()}
     return {key: value for key, value in pruned.items() if value not in (None, [], {})}
+
+
+def at(values: Json, path: str, kind: type[T]) -> T:
+    """The value at a path such as `remote.nodeSelector`, or an empty one. Raises VkError."""
+    parent, _, key = path.rpartition(".")
+    found = (at(values, parent, dict) if parent else values).get(key)
+    if not isinstance(found, kind | None):
+        form = "`key: value` pairs" if kind is dict else "text"
+        raise VkError(f"{path} in --values must be {form}. Correct it.")
+    return found or kind()
+
+
+def label_items(values: Json, path: str) -> list[str]:
+    """The labels at `path`, as the chart passes them to `vk run`. Raises VkError."""
+    labels = {key: value for key, value in at(values, path, dict).items() if value is not None}
+    for key, value in labels.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise VkError(f"the label {key} of {path} in --values is not text. Put it in quotes.")
+        # The flag would take a comma for the start of another label.
+        if "," in key + value:
+            raise VkError(f"the label {key!r} of {path} in --values has a comma. Take it out.")
+    return [f"{key}={value}" for key, value in labels.items()]
 
 
 def of_workloads(pods: PodOptions, resources: Mapping[str, str]) -> Json:
