@@ -21,9 +21,7 @@ spec:
       automountServiceAccountToken: true
       enableServiceLinks: false
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
+        runAsNonRoot: true  # The image names the user. OpenShift refuses a fixed one here.
         seccompProfile: {type: RuntimeDefault}
       {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
       {{- with get $v $field }}
