@@ -27,6 +27,8 @@ approveServing: true
 certificateLifetime: 2592000  # Seconds.
 
 # As the flags of `vk run`.
+nodeIp: ""
+nodeLabels: {}  # {topology.kubernetes.io/zone: home}
 distro: ""
 supervisors: []
 supervisorTlsName: ""

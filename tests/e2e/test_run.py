@@ -36,6 +36,11 @@ def refusal(lab, tmp_path):
         (["--node-ip", "here"], "--node-ip 'here' is not an IP address"),
         (["--supervisor", "http://x"], "is not an https address"),
         (["--supervisor-tls-name", ".x"], "is not a host name"),
+        (["--node-label", "node-role.kubernetes.io/edge="], "does not let a node give itself"),
+        (["--remote-runtime-class", "absent"], "the provider has no RuntimeClass absent"),
+        (["--remote-node-selector", "pool=none"], "no node of the provider has the labels pool="),
+        (["--offload", "vk-refused"], "where vk keeps keys"),
+        (["--offload", "absent", "--autonomy"], "has no namespace absent"),
         (["--state-dir", "/dev/null/state"], "cannot read the state folder /dev/null/state"),
     ],
 )
@@ -49,6 +54,11 @@ def test_a_name_that_is_invalid_or_taken_is_refused(refusal, consumer):
     name = unique("gvisor")
     consumer.apply(resource("node.k8s.io/v1", "RuntimeClass", name, handler="runsc"))
     assert "that vk did not make" in refusal(name=name)
+
+
+def test_the_namespace_of_the_state_secret_cannot_be_offloaded(lab):
+    flags = ("--remote-context=provider", "--port=0", "--state-secret=default/keys")
+    assert "where vk keeps keys" in lab.run("vk", "run", "refused", *flags, check=False).stderr
 
 
 def test_a_port_in_use_is_named(refusal):

@@ -132,6 +132,7 @@ def test_the_flags_of_vk_peer_reach_vk_run_unchanged():
 def test_the_other_values_become_flags_that_vk_run_takes():
     given = {"distro": "rke2", "supervisors": ["192.0.2.1:9345"], "supervisorTlsName": "cp"}
     given |= {"approveServing": False, "certificateLifetime": 2**31 - 1, "logFormat": "json"}
+    given |= {"nodeIp": "fd00::9", "nodeLabels": {"example.com/gpu": "007", "empty": ""}}
     given |= {"capacity": {"memory": 17179869184, "cpu": 1.5}}
     wanted = {
         "distro": "rke2",
@@ -140,6 +141,8 @@ def test_the_other_values_become_flags_that_vk_run_takes():
         "approve_serving": False,
         "certificate_lifetime": 2**31 - 1,
         "log_format": "json",
+        "node_ip": "fd00::9",
+        "node_labels": ("empty=", "example.com/gpu=007"),
         "resource": ("cpu=1.5", "memory=17179869184"),
         "offload": ("ci=builds", "default=default-edge"),
         "state_secret": ("home", "vk-edge-keys"),
@@ -180,6 +183,26 @@ def test_values_that_cannot_work_are_refused(given, cause):
     done = template(**given)
     assert done.returncode
     assert cause in done.stderr
+
+
+def test_no_pod_fixes_its_user_which_openshift_would_refuse():
+    for each in render("Deployment", "Job"):
+        security = each["spec"]["template"]["spec"]["securityContext"]
+        assert security["runAsNonRoot"] and not security.keys() & {"runAsUser", "runAsGroup"}
+    assert "\nUSER 65532:65532\n" in (ROOT / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("major", [3, 4])
+@pytest.mark.parametrize("escaped", [False, True])
+async def test_any_text_in_a_values_file_reaches_the_pods(tmp_path, major, escaped):
+    texts = ["\N{ROCKET} é 日本", "y", "1e3", "0o17", 'a: "b"\n\tc\\U0001F680']
+    notes = {f"note-{number}": text for number, text in enumerate(texts)}
+    file = tmp_path / "values.json"
+    file.write_text(json.dumps({"podAnnotations": notes}, ensure_ascii=escaped, indent="\t"))
+    program = helm.Helm(str(tools.helm(major)), f"v{major}")
+    printed = await program.template("vk", "home", "edge", BASE | values.read([file]))
+    (deployment,) = (o for o in yaml.safe_load_all(printed) if o and o["kind"] == "Deployment")
+    assert deployment["spec"]["template"]["metadata"]["annotations"] == notes
 
 
 def test_the_alerts_use_metrics_that_vk_has():

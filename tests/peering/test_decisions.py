@@ -3,7 +3,7 @@ import json
 import pytest
 
 from vk.errors import VkError
-from vk.peering import plan, proof, rollout, routes, values
+from vk.peering import checks, proof, rollout, routes, values
 
 
 def node(*, ready="True", error=None, tunnels=(), taints=(), replica="vk-edge-1"):
@@ -43,13 +43,13 @@ def test_a_ready_node_with_the_tunnels_that_were_asked_for_is_done(tunnels, part
 
 @pytest.mark.parametrize("version", ["v1.29.4", "v1.29.4+k3s1", "v1.29.4-eks-036c24b"])
 def test_a_distributions_suffix_is_no_part_of_the_version(version):
-    assert plan.check_version("provider", version) == "1.29.4"
+    assert checks.check_version("provider", version) == "1.29.4"
 
 
 @pytest.mark.parametrize("version", ["v1.28.15+rke2r1", "v1.9.0", ""])
 def test_an_old_cluster_is_refused(version):
     with pytest.raises(VkError, match=r"needs 1\.29 or later"):
-        plan.check_version("provider", version)
+        checks.check_version("provider", version)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "[::1]", "localhost", "0.0.0.0"])

@@ -51,7 +51,7 @@ def enrol(
     from vk.kube import cluster
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
-    from vk.kube.resources import CLUSTER_ROLE_BINDINGS, timestamp
+    from vk.kube.resources import CLUSTER_ROLE_BINDINGS, RUNTIME_CLASSES, timestamp
     from vk.peering import checks, standalone
     from vk.peering import enrol as enrolment
     from vk.peering.layout import Side
@@ -72,6 +72,9 @@ def enrol(
                 signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
             await checks.reach(admin)
             await checks.rights(admin, enrolment.RULES)
+            doubt = kubeconfigs.doubt(kubeconfig, context)
+            if doubt and not await admin.find(RUNTIME_CLASSES.named(name)):
+                raise VkError(doubt)
             if in_provider:
                 provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
                 keeper = await stack.enter_async_context(Api(provider))

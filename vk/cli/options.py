@@ -99,6 +99,21 @@ offload = together(
         "provider's own default if that is stricter.",
     ),
 )
+node = together(
+    click.option(
+        "--node-ip",
+        metavar="IP",
+        callback=each(ip),
+        help="The Node's address, which must lead to vk. Default: vk finds one, if it needs any.",
+    ),
+    click.option(
+        "--node-label",
+        "node_labels",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="A label for the Node, such as its zone. Repeatable.",
+    ),
+)
 state = together(
     click.option(
         "--state-dir",
@@ -169,6 +184,15 @@ monitoring = together(
 def was_given(parameter: str) -> bool:
     source = click.get_current_context().get_parameter_source(parameter)
     return source is not click.core.ParameterSource.DEFAULT
+
+
+def refuse_unnamed_provider(*choices: str | None) -> None:
+    """On a k3s server the two defaults may differ, and pods must not go to a cluster by chance."""
+    if not any(choices):
+        raise VkError(
+            "the consumer and the provider are the same cluster, as neither is named. "
+            "Choose the provider with --remote-kubeconfig or --remote-context."
+        )
 
 
 def say(step: str) -> None:

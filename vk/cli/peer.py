@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from vk import names
-from vk.cli import options
-from vk.cli.workload_options import Workloads, workload_options
+from vk.cli import options, output
+from vk.cli.workload_options import Workloads, check_values, workload_options
 from vk.errors import VkError
 
 TRUST = """\
@@ -40,6 +40,7 @@ Go on only if you would let those admins add a server of their own to the consum
     callback=options.each(options.url),
     help="Where vk reaches the provider's API, if not at the kubeconfig's address.",
 )
+@options.node
 @options.supervisors
 @workload_options
 @options.approve_serving
@@ -60,6 +61,8 @@ def peer(
     image: str | None,
     server: str | None,
     remote_server: str | None,
+    node_ip: str | None,
+    node_labels: tuple[str, ...],
     distro: str | None,
     supervisors: tuple[str, ...],
     supervisor_tls_name: str | None,
@@ -87,13 +90,17 @@ def peer(
 
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
+    from vk.node import labels
     from vk.peering import peer as peering
     from vk.peering import plan as planning
     from vk.peering import values
+    from vk.peering.checks import listed
 
     names.parse_offload(name, offload)
     flags = values.of_workloads(workloads.pods, workloads.resources) | {
         "image": image,
+        "nodeIp": node_ip,
+        "nodeLabels": labels.parse(node_labels, "--node-label"),
         "distro": distro,
         "supervisors": list(supervisors),
         "supervisorTlsName": supervisor_tls_name,
@@ -103,11 +110,22 @@ def peer(
         ),
     }
     chosen = values.merged(values.read(files), values.given(flags))
+    placement = check_values(chosen)
     consumer = kubeconfigs.load("consumer", kubeconfig, context)
     provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
+    options.refuse_unnamed_provider(kubeconfig, context, remote_kubeconfig, remote_context)
     mapped = names.parse_offload(name, offload or [consumer.namespace])
     wish = planning.Wish(
-        name, mapped, run_on, server, remote_server, pod_security, allow_partial, chosen
+        name,
+        mapped,
+        run_on,
+        server,
+        remote_server,
+        pod_security,
+        allow_partial,
+        chosen,
+        placement,
+        kubeconfigs.doubt(kubeconfig, context),
     )
 
     async def work() -> None:
@@ -118,13 +136,19 @@ def peer(
                 return
             if plan.run_on == "provider" and plan.ran_on != "provider":
                 _confirm(yes)
-            await peering.apply(plan, options.say)
-        click.echo(
-            f"The node {name} is Ready, and logs reach it. "
-            f"Pods in {', '.join(mapped)} opt in with `runtimeClassName: {name}`."
-        )
+            obstacles = await peering.apply(plan, options.say)
+        click.echo(summary(name, listed(mapped), obstacles))
 
     asyncio.run(work())
+
+
+def summary(name: str, namespaces: str, obstacles: list[str]) -> str:
+    opt_in = f"in {namespaces} opt in with `runtimeClassName: {name}`."
+    if not obstacles:
+        return f"The node {name} is Ready, and logs reach it. Pods {opt_in}"
+    lines = [f"The peering {name} is installed, but pods cannot be scheduled to its node yet:"]
+    lines += [f"  - {output.plain(each)}" for each in obstacles]
+    return "\n".join([*lines, f"After that, pods {opt_in}"])
 
 
 def _confirm(yes: bool) -> None:

@@ -18,12 +18,7 @@ from vk.errors import VkError
 @options.server
 @options.offload
 @options.state
-@click.option(
-    "--node-ip",
-    metavar="IP",
-    callback=options.each(options.ip),
-    help="The Node's address. Default: none on k3s and RKE2, else this machine's.",
-)
+@options.node
 @click.option(
     "--service-ip",
     metavar="IP",
@@ -40,8 +35,8 @@ from vk.errors import VkError
     "--port",
     metavar="N",
     type=click.IntRange(0, 65535),
-    default=names.KUBELET_PORT,
-    help=f"The kubelet API's port; 0 for any free one. Default: {names.KUBELET_PORT}.",
+    help=f"The kubelet API's port; 0 for any free one. Default: {names.KUBELET_PORT}, or another "
+    "if that is a real kubelet's or in use.",
 )
 @options.supervisors
 @workload_options
@@ -67,9 +62,10 @@ def run(
     state_dir: Path | None,
     state_secret: tuple[str, str] | None,
     node_ip: str | None,
+    node_labels: tuple[str, ...],
     service_ip: str | None,
     bind: str | None,
-    port: int,
+    port: int | None,
     distro: str | None,
     supervisors: tuple[str, ...],
     supervisor_tls_name: str | None,
@@ -99,52 +95,60 @@ def run(
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.kube.credentials import Access
-    from vk.peering import standalone
+    from vk.node import labels
+    from vk.peering import finalizers, machine, preflight, standalone
+    from vk.peering.granting import Scope
 
     logs.configure(log_format, log_level)
     serving.tune_allocator()
     options.check_state(state_dir, state_secret)
     given = names.parse_offload(name, offload)
-    consumer: Access | VkError
-    try:
-        consumer = kubeconfigs.load("consumer", kubeconfig, context)
-    except kubeconfigs.NoKubeconfig as error:
-        consumer = error  # A node that is enrolled can do without.
-    provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
+    chosen_labels = labels.parse(node_labels, "--node-label")
 
-    def needed() -> Access:
+    def needed(consumer: Access | VkError) -> Access:
         if isinstance(consumer, VkError):
             raise consumer
         return consumer
 
-    async def mapping(store: Store) -> dict[str, str]:
+    async def mapping(store: Store, consumer: Access | VkError) -> dict[str, str]:
         if given or isinstance(consumer, Access):
-            return given or names.parse_offload(name, [needed().namespace])
+            return given or names.parse_offload(name, [needed(consumer).namespace])
         record = await states.load_record(store, name)
         return (record and record.terms.get("namespaces")) or names.parse_offload(name, ["default"])
 
     async def work() -> None:
+        consumer = await machine.find_consumer(name, state_dir, kubeconfig, context)
+        provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
+        if kubeconfigs.on_server():
+            options.refuse_unnamed_provider(kubeconfig, context, remote_kubeconfig, remote_context)
         async with contextlib.AsyncExitStack() as stack:
-            listener = stack.enter_context(serving.listen(bind, port, "--port"))
+            listener = stack.enter_context(
+                machine.listen(name, bind) if port is None else serving.listen(bind, port, "--port")
+            )
             monitor = serving.listen(bind, metrics_port, "--metrics-port") if metrics_port else None
             store: Store
             if state_secret:
                 # In a pod of the provider, both are that pod's own account.
-                in_provider = provider.context is None and needed().context is None
-                keeper = provider if in_provider else needed()
+                in_provider = provider.context is None and needed(consumer).context is None
+                keeper = provider if in_provider else needed(consumer)
                 store = SecretStore(await stack.enter_async_context(Api(keeper)), *state_secret)
-                namespaces = await mapping(store)
+                namespaces = await mapping(store, consumer)
+                if in_provider:
+                    preflight.refuse_keys(namespaces, in_provider=state_secret[:1])
+                else:
+                    preflight.refuse_keys(namespaces, in_consumer=state_secret[:1])
             else:
-                store = Folder(state_dir or standalone.default_folder(name, needed()))
-                namespaces = await mapping(store)
+                store = Folder(state_dir or standalone.default_folder(name, needed(consumer)))
+                namespaces = await mapping(store, consumer)
                 wish = standalone.Wish(
                     name,
-                    namespaces,
-                    workloads.pods.autonomy,
-                    approve_serving,
+                    Scope(namespaces, workloads.pods.autonomy, approve_serving),
                     pod_security,
                     server,
                     certificate_lifetime,
+                    workloads.pods.placement,
+                    bool(workloads.resources),
+                    kubeconfigs.doubt(kubeconfig, context),
                 )
                 await standalone.prepare(wish, store, consumer, provider)
             settings = daemon.Settings(
@@ -161,7 +165,12 @@ def run(
                 approve_serving=approve_serving,
                 certificate_lifetime=certificate_lifetime,
                 linger=linger,
+                node_labels=chosen_labels,
             )
             await daemon.run(settings, store, provider, listener, monitor)
+            if isinstance(store, SecretStore):
+                await finalizers.strip_if_uninstalled(
+                    name, store.last_seen, server, provider, namespaces.values()
+                )
 
     uvloop.run(work())

@@ -19,6 +19,17 @@ TIMEOUT = 300
     "--force", is_flag=True, help="Delete the node's pods, and go on if the provider is gone."
 )
 @click.option(
+    "--provider-only",
+    is_flag=True,
+    help="With --force: the consumer is gone for good, so delete its pods and rights in the "
+    "provider without it.",
+)
+@click.option(
+    "--consumer-id",
+    metavar="UID",
+    help="With --provider-only: whose peering, if several consumers use this name.",
+)
+@click.option(
     "--timeout",
     metavar="SECONDS",
     type=click.IntRange(1, 86400),
@@ -33,6 +44,8 @@ def unpeer(
     remote_context: str | None,
     drain: bool,
     force: bool,
+    provider_only: bool,
+    consumer_id: str | None,
     timeout: int,
 ) -> None:
     """Remove the node NAME, and all that its peering made in either cluster.
@@ -44,6 +57,7 @@ def unpeer(
     Examples:
       vk unpeer edge --remote-kubeconfig provider.yaml
       vk unpeer edge --remote-context cloud --drain
+      vk unpeer edge --remote-context cloud --force --provider-only
     """
     import asyncio
 
@@ -53,9 +67,28 @@ def unpeer(
 
     if drain and force:
         raise VkError("--drain and --force exclude each other. Give one.")
-    consumer = kubeconfigs.load("consumer", kubeconfig, context)
+    if provider_only and not force:
+        raise VkError(
+            "--provider-only deletes running pods, and cannot list them first. Add --force."
+        )
+    if provider_only and (kubeconfig or context):
+        raise VkError(
+            "--provider-only uses no consumer. "
+            "Choose the provider with --remote-kubeconfig or --remote-context."
+        )
+    if consumer_id and not provider_only:
+        raise VkError("--consumer-id has a use only with --provider-only. Leave it out.")
+    wish = removal.Wish(name, drain, force, timeout)
 
-    async def work() -> list[str]:
+    async def from_provider() -> list[str]:
+        async with Api(kubeconfigs.load("provider", remote_kubeconfig, remote_context)) as remote:
+            return await removal.remove_from_provider(wish, remote, consumer_id, options.say)
+
+    async def from_both() -> list[str]:
+        try:
+            consumer = kubeconfigs.load("consumer", kubeconfig, context)
+        except VkError as error:
+            raise VkError(f"{error} {removal.CONSUMER_GONE}") from None
         async with contextlib.AsyncExitStack() as stack:
             admin = await stack.enter_async_context(Api(consumer))
             remote: Api | VkError
@@ -64,9 +97,8 @@ def unpeer(
                 remote = await stack.enter_async_context(Api(provider))
             except VkError as error:
                 remote = error  # Its kubeconfig may have gone with it.
-            wish = removal.Wish(name, drain, force, timeout)
             return await removal.remove(wish, admin, remote, options.say)
 
-    for note in asyncio.run(work()):
+    for note in asyncio.run(from_provider() if provider_only else from_both()):
         click.echo(f"{note}.")
-    click.echo(f"The peering {name} is removed.")
+    click.echo(f"The peering {name} is removed{' from the provider' if provider_only else ''}.")

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from vk.cli import options
 from vk.errors import VkError
 
 if TYPE_CHECKING:
+    from vk.kube.resources import Json
+    from vk.node.placement import Placement
     from vk.pods import PodOptions
 
+_NAMED = ("cpu", "memory", "pods")  # The resources that have flags of their own.
 _OPTIONS = [
     click.option("--cpu", metavar="CORES", help="CPU to offer.  [default: what is free]"),
     click.option("--memory", metavar="BYTES", help="Memory to offer, such as 16Gi."),
@@ -72,8 +76,8 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
         from vk.node import placement
         from vk.pods import PodOptions
 
-        named = {name: flags.pop(name) for name in ("cpu", "memory", "pods")}
-        options = PodOptions(
+        named = {name: flags.pop(name) for name in _NAMED}
+        pods = PodOptions(
             autonomy=flags.pop("autonomy"),
             routed_pod_network=flags.pop("routed_pod_network"),
             pod_api_server=flags.pop("pod_api_server"),
@@ -87,7 +91,7 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
                 ),
             ),
         )
-        workloads = Workloads(options, _resources(named, flags.pop("resource")))
+        workloads = Workloads(pods, _resources(named, flags.pop("resource")))
         return command(*args, workloads=workloads, **flags)
 
     for option in reversed(_OPTIONS):
@@ -95,7 +99,31 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return with_workloads
 
 
-def _resources(named: Mapping[str, str | None], items: Iterable[str]) -> dict[str, str]:
+def check_values(chosen: "Json") -> "Placement":
+    """Hold chart values to the rules of the flags that they become. Raises VkError."""
+    from vk.node import labels, placement
+    from vk.peering import values
+    from vk.pods.options import host_and_port
+
+    labels.parse(values.label_items(chosen, "nodeLabels"), "nodeLabels in --values")
+    if address := values.at(chosen, "nodeIp", str):
+        options.ip(address, "nodeIp")
+    if address := values.at(chosen, "podApiServer", str):
+        host_and_port(address)
+    capacity = values.at(chosen, "capacity", dict)
+    amounts = [f"{name}={amount}" for name, amount in capacity.items() if amount is not None]
+    _resources(dict.fromkeys(_NAMED), amounts, "capacity")
+    selector = values.label_items(chosen, "remote.nodeSelector")
+    runtime_class = values.at(chosen, "remote.runtimeClass", str)
+    return placement.Placement(
+        placement.parse_selector(selector, "remote.nodeSelector of --values"),
+        runtime_class=placement.parse_runtime_class(runtime_class, "remote.runtimeClass"),
+    )
+
+
+def _resources(
+    named: Mapping[str, str | None], items: Iterable[str], source: str = "--resource"
+) -> dict[str, str]:
     from vk.node.placement import QUALIFIED_NAME
 
     given = [(f"--{name}", name, value) for name, value in named.items() if value is not None]
@@ -104,10 +132,10 @@ def _resources(named: Mapping[str, str | None], items: Iterable[str]) -> dict[st
         known = name in (*named, "ephemeral-storage") or name.startswith("hugepages-")
         if not equals or not re.fullmatch(QUALIFIED_NAME, name) or not (known or "/" in name):
             raise VkError(
-                f"--resource {item!r} does not name a resource and an amount. "
+                f"{source} {item!r} does not name a resource and an amount. "
                 "Write it like nvidia.com/gpu=2 or ephemeral-storage=50Gi."
             )
-        given.append((f"--resource {name}", name, value))
+        given.append((f"{source} {name}", name, value))
     resources: dict[str, str] = {}
     for flag, name, value in given:
         _check_amount(flag, name, value)

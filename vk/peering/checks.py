@@ -1,17 +1,16 @@
-"""What must hold before a peering changes anything. Each check raises VkError."""
+"""Whether a cluster can be used with these credentials. Each check raises VkError."""
 
-import asyncio
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 
 from vk.errors import VkError
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, Unreachable
-from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, SELF_ACCESS_REVIEWS, Json
-from vk.kube.status import finished
-from vk.names import PEERING_LABEL
-from vk.node.objects import check_ours
+from vk.kube.resources import Json
+from vk.peering import reviews
 
+OLDEST = (1, 29)
 REACH_TIMEOUT = 10.0
 MAX_LISTED = 8
 
@@ -44,58 +43,31 @@ async def reach(api: Api) -> str:
         ) from None
 
 
+def check_version(role: str, version: str) -> str:
+    """The version in plain numbers, unless it is too old."""
+    match = re.match(r"v?((\d+)\.(\d+)\.\d+)", version)
+    if not match or (int(match[2]), int(match[3])) < OLDEST:
+        raise VkError(
+            f"the {role} runs Kubernetes {version or 'of an unknown version'}, and vk needs "
+            f"{OLDEST[0]}.{OLDEST[1]} or later. Upgrade it first."
+        )
+    return match[1]
+
+
 async def rights(api: Api, rules: Iterable[Json], namespace: str | None = None) -> None:
     """The caller may do all that `rules` allow."""
-
-    async def lacks(verb: str, group: str, resource: str, name: str) -> str | None:
-        main, _, sub = resource.partition("/")
-        asked = {"verb": verb, "group": group, "resource": main, "subresource": sub}
-        spec = {"resourceAttributes": {**asked, "name": name, "namespace": namespace or ""}}
-        review = await api.create(SELF_ACCESS_REVIEWS.at(), SELF_ACCESS_REVIEWS.new({}, spec=spec))
-        return None if review["status"].get("allowed") else f"{verb} {resource} {name}".strip()
-
-    missing: list[str] = []
-    for rule in rules:
-        answers = await asyncio.gather(
-            *(
-                lacks(verb, rule["apiGroups"][0], resource, name)
-                for resource in rule["resources"]
-                for verb in rule["verbs"]
-                for name in rule.get("resourceNames") or [""]
-            )
-        )
-        missing += filter(None, answers)
-    if missing:
-        where = f" in the namespace {namespace}" if namespace else ""
-        raise VkError(
-            f"the {api.role}'s user lacks permission to {listed(missing)}{where}. "
-            f"Grant that, or choose an admin's credentials with {_flags(api)}."
-        )
+    if missing := await reviews.lacking(api, reviews.rights_in(rules), namespace):
+        raise _lacks(api, namespace, missing)
 
 
-async def name_is_free(consumer: Api, name: str, provider_id: str | None = None) -> Json | None:
-    """The name is unused, or this peering's. Returns its RuntimeClass, if there is one."""
-    check_ours(await consumer.find(NODES.named(name)), provider_id)
-    found = await consumer.find(RUNTIME_CLASSES.named(name))
-    if found and (found["metadata"].get("labels") or {}).get(PEERING_LABEL) != name:
-        raise VkError(
-            f"the consumer has a RuntimeClass {name} that vk did not make. Choose another name."
-        )
-    return found
+async def rights_in_each(api: Api, rules: Iterable[Json], namespaces: Iterable[str]) -> None:
+    if found := await reviews.first_lacking(api, reviews.rights_in(rules), namespaces):
+        raise _lacks(api, *found)
 
 
-async def none_stranded(
-    consumer: Api, name: str, before: Mapping[str, str], after: Mapping[str, str]
-) -> None:
-    """No namespace that has offloaded pods is taken away or mapped elsewhere."""
-    for namespace, remote in before.items():
-        if after.get(namespace) == remote:
-            continue
-        pods = await consumer.items(PODS.at(namespace), {"fieldSelector": f"spec.nodeName={name}"})
-        running = [p for p in pods if not finished(p)]
-        if running:
-            raise VkError(
-                f"the namespace {namespace} has offloaded pods: "
-                f"{listed(pod['metadata']['name'] for pod in running)}. "
-                f"Delete them first, or keep --offload {namespace}={remote}."
-            )
+def _lacks(api: Api, namespace: str | None, missing: list[reviews.Right]) -> VkError:
+    where = f" in the namespace {namespace}" if namespace else ""
+    return VkError(
+        f"the {api.role}'s user lacks permission to {listed(map(str, missing))}{where}. "
+        f"Grant that, or choose an admin's credentials with {_flags(api)}."
+    )

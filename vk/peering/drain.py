@@ -9,6 +9,7 @@ from vk.peering import waiting
 from vk.peering.checks import listed
 from vk.peering.layout import full_name
 from vk.pods.marks import record_on
+from vk.pods.placeholders import is_placeholder
 
 
 async def bound(consumer: Api, name: str) -> list[Json]:
@@ -20,7 +21,8 @@ async def at_stake(consumer: Api, name: str) -> list[Json]:
     return [
         pod
         for pod in await bound(consumer, name)
-        if not finished(pod) and not deleting(pod) and (record_on(pod) or not _is_daemon(pod))
+        if not (finished(pod) or deleting(pod) or is_placeholder(pod))
+        and (record_on(pod) or not _is_daemon(pod))
     ]
 
 

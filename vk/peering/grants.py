@@ -30,18 +30,37 @@ PROVIDER_NAMESPACE_RULES = [
     rule("list watch", "events"),
     rule("get list", "pods", "metrics.k8s.io"),
 ]
+# The daemon runs pods without its rights on these resources.
+COST_OF_LACKING = {
+    "endpointslices": "a Service's hand-made endpoints do not follow them",
+    "poddisruptionbudgets": "no disruption budget protects them from the provider's drain",
+    "namespaces": "the provider's drain needs --force for them",
+}
+PROVIDER_OPTIONAL_RULES = [
+    each for each in PROVIDER_NAMESPACE_RULES if each["resources"][0] in COST_OF_LACKING
+]
+PROVIDER_NEEDED_RULES = [
+    each for each in PROVIDER_NAMESPACE_RULES if each not in PROVIDER_OPTIONAL_RULES
+]
 # Across the provider: its capacity, and which cluster it is.
 PROVIDER_CLUSTER_RULES = [
     rule("list watch", "nodes pods"),
     rule("get", "namespaces", names=["kube-system"]),
 ]
+# For the user whom the node impersonates, in each offloaded namespace of the consumer.
+AUTONOMY_RULES = [rule("patch", "pods")]
+
+
+def role_name(name: str) -> str:
+    """The colon keeps one peering's names from spelling another's."""
+    return f"vk:{name}"
 
 
 def consumer_grants(
     name: str, namespaces: Iterable[str], *, autonomy: bool, approve_serving: bool
 ) -> list[Json]:
-    """Roles and bindings. The colon keeps one peering's names from spelling another's."""
-    role, node = f"vk:{name}", node_user(name)
+    """Roles and bindings."""
+    role, node = role_name(name), node_user(name)
     across = [
         rule("create", "certificatesigningrequests/selfnodeclient", _CERTIFICATES),
         rule("list watch", "endpointslices", "discovery.k8s.io"),
@@ -62,8 +81,7 @@ def consumer_grants(
         *_grant(name, role, discovery.NAMESPACE, node, [servers]),
     ]
     for namespace in namespaces if autonomy else ():
-        tolerate = [rule("patch", "pods")]
-        grants += _grant(name, f"{role}:autonomy", namespace, autonomy_user(name), tolerate)
+        grants += _grant(name, f"{role}:autonomy", namespace, autonomy_user(name), AUTONOMY_RULES)
     return grants
 
 

@@ -14,7 +14,7 @@ from vk.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELEC
 from vk.peering import checks, doctor, rollout, survey, waiting
 from vk.peering.grants import rule
 from vk.peering.helm import Helm
-from vk.peering.namespaces import ENFORCE
+from vk.peering.pod_security import ENFORCE
 from vk.supervisors import discovery
 
 CHART = "vk-liqo"

@@ -1,44 +1,42 @@
 """The provider's namespaces of a peering."""
 
-import asyncio
-import contextlib
+from collections.abc import Iterable
 
 from vk.errors import VkError
 from vk.kube.api import Api
-from vk.kube.backoff import Backoff
-from vk.kube.errors import ApiError, KubeError
-from vk.kube.resources import CONFIG_MAPS, NAMESPACES, PODS, ROLE_BINDINGS, Json
+from vk.kube.errors import ApiError
+from vk.kube.resources import CONFIG_MAPS, NAMESPACES, ROLE_BINDINGS, Json
+from vk.kube.status import deleting
 from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL, Peering
+from vk.peering import batch, finalizers, pod_security, waiting
+from vk.peering.layout import Side, annotations_of, labels_of
+from vk.peering.pod_security import CHOSEN, ENFORCE
 
-ENFORCE = "pod-security.kubernetes.io/enforce"
-CHOSEN = "vk/pod-security"  # Marks a level that the user chose, as against one worked out.
-ACCOUNT_WAIT = 30.0  # For the provider to give a new namespace its default ServiceAccount.
+DEPARTURE_WAIT = 90.0  # For a namespace that is being deleted, as after `vk unpeer`.
 
 
 async def check(provider: Api, peering: Peering) -> dict[str, Json | None]:
-    """Each mapped namespace as it is now. Raises VkError if one cannot be used."""
-    found = {}
-    for local, remote in peering.namespaces.items():
-        found[remote] = namespace = await provider.find(NAMESPACES.named(remote))
-        if namespace is None:
-            continue
-        owner = (namespace["metadata"].get("labels") or {}).get(PEERING_LABEL)
-        if owner and not peering.owns(namespace):
+    """Each mapped namespace as it is now. Raises VkError if one is somebody else's."""
+
+    async def one(local: str) -> tuple[str, Json | None]:
+        remote = peering.namespaces[local]
+        namespace = await provider.find(NAMESPACES.named(remote))
+        if namespace is None or deleting(namespace) or peering.owns(namespace):
+            return remote, namespace
+        if owner := labels_of(namespace).get(PEERING_LABEL):
             whose = "another consumer" if owner == peering.name else f"the peering {owner}"
             raise VkError(
                 f"the provider's namespace {remote} belongs to {whose}. "
                 f"Choose another with --offload {local}=REMOTE."
             )
-        if namespace["metadata"].get("deletionTimestamp"):
-            raise VkError(
-                f"the provider's namespace {remote} is being deleted. Try again once it is gone."
-            )
-        if not owner and (tenant := await _other_tenant(provider, peering, remote)):
+        if tenant := await _other_tenant(provider, peering, remote):
             raise VkError(
                 f"another peering, {tenant}, uses the provider's namespace {remote}, and each "
                 f"could read the other's Secrets. Choose another with --offload {local}=REMOTE."
             )
-    return found
+        return remote, namespace
+
+    return dict(await batch.each(one, peering.namespaces))
 
 
 async def _other_tenant(provider: Api, peering: Peering, namespace: str) -> str | None:
@@ -56,55 +54,47 @@ async def _other_tenant(provider: Api, peering: Peering, namespace: str) -> str 
     return None
 
 
-async def ensure(provider: Api, peering: Peering, pod_security: str | None = None) -> None:
-    """Create what is missing. A namespace that was there before is left exactly as it is."""
-    for name, namespace in (await check(provider, peering)).items():
+async def await_departures(side: Side, names: Iterable[str]) -> None:
+    """Until none of these namespaces is being deleted. Raises VkError."""
+    left = list(names)
+
+    async def leaving() -> list[str]:
+        found = await batch.each(lambda name: side.api.find(NAMESPACES.named(name)), left)
+        left[:] = [each["metadata"]["name"] for each in found if each and deleting(each)]
+        if side.is_provider:
+            await finalizers.strip_in(side, left)  # Or the namespace would wait for vk in turn.
+        return left
+
+    if stuck := await waiting.until_none(leaving, DEPARTURE_WAIT):
+        raise VkError(
+            f"the {side.api.role}'s namespace {stuck[0]} is still being deleted. "
+            f"`kubectl describe namespace {stuck[0]}` says what holds it."
+        )
+
+
+async def ensure(provider: Api, peering: Peering, chosen: str | None = None) -> None:
+    """Create what is missing. A namespace that was there before is left exactly as it is.
+
+    Each of vk's own has a Pod Security level from its creation on: `chosen`, or else the default.
+    """
+    found = await check(provider, peering)
+    ours = [name for name, each in found.items() if each is None or peering.owns(each)]
+    due = [name for name in ours if chosen or pod_security.needs_default(found[name])]
+    if not due:
+        return
+    level = chosen or await pod_security.default_level(provider, peering.name, peering.consumer_id)
+
+    async def label(name: str) -> None:
+        namespace = found[name]
         if namespace is None:
-            labels = {**peering.labels, CREATED_LABEL: "true"}
-            body = NAMESPACES.new({"name": name, "labels": labels})
-            namespace = await provider.create(NAMESPACES.at(), body)
-        if not peering.owns(namespace):
-            continue
-        metadata = namespace["metadata"]
-        if pod_security:
-            await _enforce(provider, name, pod_security, chosen=True)
-        elif ENFORCE not in metadata["labels"] or CHOSEN in (metadata.get("annotations") or {}):
-            # Any label overrides the provider's default, which shows only while there is none.
-            try:
-                await _enforce(provider, name, None)
-                await _enforce(provider, name, await _default_level(provider, name))
-            except BaseException:
-                if old := metadata["labels"].get(ENFORCE):
-                    with contextlib.suppress(KubeError):
-                        await _enforce(provider, name, old, chosen=True)
-                raise
+            labels = {**peering.labels, CREATED_LABEL: "true", ENFORCE: level}
+            marks = {"labels": labels, "annotations": {CHOSEN: chosen} if chosen else {}}
+            await provider.create(NAMESPACES.at(), NAMESPACES.new({"name": name, **marks}))
+        elif (labels_of(namespace).get(ENFORCE), annotations_of(namespace).get(CHOSEN)) != (
+            level,
+            chosen,
+        ):
+            patch = {"labels": {ENFORCE: level}, "annotations": {CHOSEN: chosen}}
+            await provider.patch(NAMESPACES.named(name), {"metadata": patch})
 
-
-async def _enforce(provider: Api, name: str, level: str | None, *, chosen: bool = False) -> None:
-    metadata = {"labels": {ENFORCE: level}, "annotations": {CHOSEN: level if chosen else None}}
-    await provider.patch(NAMESPACES.named(name), {"metadata": metadata})
-
-
-async def _default_level(provider: Api, namespace: str) -> str:
-    """The API does not publish its default, so dry-run a pod that only `restricted` refuses."""
-    container = {"name": "probe", "image": "probe", "securityContext": {"runAsUser": 0}}
-    pod = PODS.new({"generateName": "vk-probe-"}, spec={"containers": [container]})
-    deadline = asyncio.get_running_loop().time() + ACCOUNT_WAIT
-    backoff = Backoff(0.05)
-    while True:
-        try:
-            await provider.create(PODS.at(namespace), pod, params={"dryRun": "All"})
-        except ApiError as error:
-            if 'PodSecurity "restricted' in error.message:
-                return "restricted"
-            waiting = "service account" in error.message
-            if waiting and asyncio.get_running_loop().time() < deadline:
-                await backoff.wait()
-                continue
-            # A quota or a webhook speaks only after Pod Security has let the pod through.
-            if waiting or error.status not in (400, 403, 422):
-                raise VkError(
-                    f"cannot learn the provider's Pod Security level: {error.message}. "
-                    "Give one with --pod-security."
-                ) from None
-        return "baseline"
+    await batch.each(label, due)

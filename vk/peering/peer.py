@@ -21,10 +21,23 @@ from vk.kube.resources import (
     Json,
 )
 from vk.names import CERTIFICATE_LIFETIME, CREATED_LABEL
-from vk.peering import enrol, layout, namespaces, proof, rollout, sweep, values, waiting
+from vk.peering import (
+    batch,
+    enrol,
+    finalizers,
+    layout,
+    namespaces,
+    proof,
+    rollout,
+    sweep,
+    values,
+    waiting,
+)
+from vk.peering.checks import listed
 from vk.peering.helm import one_context
 from vk.peering.layout import Side, annotations_of
 from vk.peering.plan import Plan, Say
+from vk.peering.pod_security import ENFORCE
 from vk.peering.routes import Route
 
 TOKEN_WAIT = 60.0
@@ -32,10 +45,18 @@ TOKEN_WAIT = 60.0
 ACCESS_ANNOTATION = "vk/access"
 
 
-async def apply(plan: Plan, say: Say) -> None:
-    """Returns once the node is Ready and a request has reached it. Raises VkError."""
-    host, other = plan.host, plan.other
-    say(f"Preparing namespaces: {', '.join(map(' -> '.join, plan.wish.namespaces.items()))}")
+async def apply(plan: Plan, say: Say) -> list[str]:
+    """Returns once the node is Ready and a request has reached it. Raises VkError.
+
+    The result is what would still keep pods off the node, each with its remedy.
+    """
+    host, other, consumer = plan.host, plan.other, plan.consumer
+    say(f"Preparing namespaces: {listed(map(' -> '.join, plan.wish.namespaces.items()))}")
+    await namespaces.await_departures(consumer, [consumer.home])
+    await namespaces.await_departures(
+        plan.provider, [plan.provider.home, *plan.wish.namespaces.values()]
+    )
+    await finalizers.withdraw_request(consumer.api, await consumer.api.find(NODES.named(host.name)))
     await namespaces.ensure(plan.provider.api, plan.peering, plan.wish.pod_security)
     for side in (other, host):
         if await side.api.find(NAMESPACES.named(side.home)) is None:
@@ -68,8 +89,9 @@ async def apply(plan: Plan, say: Say) -> None:
     await rollout.wait(host.api, host.home, host.deployment)
     await _uncordon(plan.consumer)
 
-    await proof.prove(plan, say)
+    obstacles = await proof.prove(plan, say)
     await _prune(plan, say)
+    return obstacles
 
 
 async def render(plan: Plan) -> str:
@@ -80,7 +102,8 @@ async def render(plan: Plan) -> str:
         for name in plan.wish.namespaces.values() if side.is_provider else ():
             labels = plan.peering.labels | {CREATED_LABEL: "true"}
             made.append(NAMESPACES.new({"name": name, "labels": labels}))
-        made = [each for each in made if await side.api.find(NAMESPACES.of(each)) is None]
+        found = await batch.each(side.api.find, map(NAMESPACES.of, made))
+        made = [each for each, present in zip(made, found, strict=True) if present is None]
         if side is plan.host:
             names = [side.keys_secret, *([side.kubeconfig_secret] if plan.to_provider else [])]
             made += [_secret(side, name) for name in names]
@@ -90,7 +113,7 @@ async def render(plan: Plan) -> str:
 
 
 def _home(side: Side) -> Json:
-    labels = side.labels | {CREATED_LABEL: "true", namespaces.ENFORCE: "restricted"}
+    labels = side.labels | {CREATED_LABEL: "true", ENFORCE: "restricted"}
     return NAMESPACES.new({"name": side.home, "labels": labels})
 
 

@@ -1,26 +1,23 @@
 """All that `vk peer` checks and decides before it changes anything."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from vk import __version__
 from vk.errors import VkError
 from vk.identity.store import SecretStore
-from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import NAMESPACES, Json
 from vk.kube.status import deleting
 from vk.names import PEERING_LABEL, Peering, parse_offload
-from vk.peering import checks, drain, enrol, grants, layout, namespaces, routes, standalone, waiting
+from vk.node.placement import Placement
+from vk.peering import checks, drain, enrol, grants, layout, preflight, routes, waiting
 from vk.peering.grants import rule
 from vk.peering.helm import Helm, Release
 from vk.peering.layout import Side, annotations_of, labels_of
 from vk.peering.routes import Route
 
-OLDEST = (1, 29)
 DEFAULT_IMAGE = f"vk:{__version__}"
-NAMESPACE_WAIT = 90.0  # For one that `vk unpeer` has deleted to go.
 
 _RBAC = "rbac.authorization.k8s.io"
 _WRITE = "get create patch delete"
@@ -35,7 +32,9 @@ _RUN_RULES = [
     rule("list", "replicasets", "apps"),
     rule(_WRITE, "poddisruptionbudgets", "policy"),
 ]
+_PROVIDER_RULES = [*_INSTALL_RULES, *grants.PROVIDER_CLUSTER_RULES]
 _CONSUMER_RULES = [
+    *_INSTALL_RULES,
     *enrol.RULES,
     rule("get", "nodes nodes/proxy pods/log"),
     rule(_WRITE, "runtimeclasses", "node.k8s.io"),
@@ -54,6 +53,8 @@ class Wish:
     pod_security: str | None
     allow_partial: bool
     values: Json
+    placement: Placement  # As in `values`.
+    doubt: str | None = None  # Why the consumer may not be the cluster that the user means.
 
 
 @dataclass(frozen=True)
@@ -100,33 +101,31 @@ async def make(wish: Wish, admin: Api, remote: Api, say: Say) -> Plan:
     name = wish.name
     say("Checking helm and both clusters")
     helm = await Helm.find()
-    versions = {
-        api.role: check_version(api.role, await checks.reach(api)) for api in (admin, remote)
-    }
-    await checks.rights(admin, [*_INSTALL_RULES, *_CONSUMER_RULES])
-    await checks.rights(remote, [*_INSTALL_RULES, *grants.PROVIDER_CLUSTER_RULES])
-    consumer_id, provider_id = await cluster.cluster_id(admin), await cluster.cluster_id(remote)
-    if consumer_id == provider_id:
-        raise VkError(
-            f"the consumer and the provider are the same cluster, at {admin.server}. "
-            "Choose the provider with --remote-kubeconfig or --remote-context."
-        )
-    consumer, provider = Side(admin, name, consumer_id), Side(remote, name, consumer_id)
+    clusters = await preflight.identify(name, admin, remote, _CONSUMER_RULES, _PROVIDER_RULES)
+    consumer, provider, runtime_class = clusters.consumer, clusters.provider, clusters.runtime_class
+    consumer_id = consumer.consumer_id
+    if wish.doubt and not runtime_class:
+        raise VkError(wish.doubt)
 
     say(f"Checking the name {name} and its namespaces")
-    runtime_class = await checks.name_is_free(admin, name, provider_id)
     old = await _installed_values(helm, consumer)
     await _installed_values(helm, provider)
-    ran_on = await _placement(consumer, runtime_class) or old.get("runOn")
+    ran_on = await _runs_on(consumer, runtime_class) or old.get("runOn")
     run_on = wish.run_on or ran_on or "consumer"
     if ran_on not in (None, run_on) and not old.get("autonomy"):
         await _refuse_move(admin, name)
     host = provider if run_on == "provider" else consumer
     await checks.rights(host.api, _RUN_RULES, host.home)
-    await _check_namespaces(wish, consumer, provider, say)
     await enrol.check_store(SecretStore(host.api, host.home, host.keys_secret), name, consumer_id)
-    before = await standalone.offloaded(admin, name) | parse_offload(name, old.get("offload", ()))
-    await checks.none_stranded(admin, name, before, wish.namespaces)
+    before = {**clusters.offloaded, **parse_offload(name, old.get("offload", ()))}
+    autonomy, scales = (bool(wish.values.get(key)) for key in ("autonomy", "capacity"))
+    warnings = await preflight.check_consumer(consumer, wish.namespaces, before, autonomy=autonomy)
+    await preflight.check_provider(provider, wish.namespaces)
+    warnings += await preflight.check_placement(remote, wish.placement, scales=scales)
+    for side in (consumer, provider):
+        await _check_home(side)
+    for warning in warnings:
+        say(f"warning: {warning}")
 
     values = {"image": old.get("image", DEFAULT_IMAGE)} | wish.values
     to_provider = None
@@ -157,21 +156,10 @@ async def make(wish: Wish, admin: Api, remote: Api, say: Say) -> Plan:
         to_consumer,
         to_provider,
         values,
-        versions,
+        clusters.versions,
     )
     await plan.manifests(host)  # Holds the values against the chart's schema.
     return plan
-
-
-def check_version(role: str, version: str) -> str:
-    """The version in plain numbers. Raises VkError if it is too old."""
-    match = re.match(r"v?((\d+)\.(\d+)\.\d+)", version)
-    if not match or (int(match[2]), int(match[3])) < OLDEST:
-        raise VkError(
-            f"the {role} runs Kubernetes {version or 'of an unknown version'}, and vk needs "
-            f"{OLDEST[0]}.{OLDEST[1]} or later. Upgrade it first."
-        )
-    return match[1]
 
 
 async def _installed_values(helm: Helm, side: Side) -> Json:
@@ -195,7 +183,7 @@ async def _refuse_move(consumer: Api, name: str) -> None:
         )
 
 
-async def _placement(consumer: Side, runtime_class: Json | None) -> str | None:
+async def _runs_on(consumer: Side, runtime_class: Json | None) -> str | None:
     """Where the chart runs vk now. Raises VkError if the peering is somebody else's to change."""
     name, marks = consumer.name, annotations_of(runtime_class)
     release = marks.get(layout.RELEASE_ANNOTATION)
@@ -212,52 +200,23 @@ async def _placement(consumer: Side, runtime_class: Json | None) -> str | None:
     return marks.get(layout.RUN_ON_ANNOTATION)
 
 
-async def _check_namespaces(wish: Wish, consumer: Side, provider: Side, say: Say) -> None:
-    for local, remote in wish.namespaces.items():
-        found = await consumer.api.find(NAMESPACES.named(local))
-        holds_keys = (
-            PEERING_LABEL in labels_of(found)
-            and layout.APP_LABELS.items() <= labels_of(found).items()
-        )
-        if holds_keys or local == consumer.home or remote == provider.home:
-            raise VkError(
-                f"--offload {local}={remote} names a namespace where vk keeps keys, "
-                "which an offloaded pod could then mount. Choose another."
-            )
-        if found is None and wish.values.get("autonomy"):
-            raise VkError(
-                f"the consumer has no namespace {local}, where --autonomy needs a grant. "
-                "Create it first."
-            )
-        if found is None:
-            say(f"warning: the consumer has no namespace {local} yet")
-    for side, mapped in ((consumer, []), (provider, list(wish.namespaces.values()))):
-        await _await_departures(side, [side.home, *mapped])
-        home = await side.api.find(NAMESPACES.named(side.home))
-        if home and PEERING_LABEL in labels_of(home) and not side.owns(home):
-            raise VkError(
-                f"the {side.api.role}'s namespace {side.home} belongs to another peering. "
-                "Choose another name."
-            )
-    await namespaces.check(provider.api, Peering(wish.name, consumer.consumer_id, wish.namespaces))
-
-
-async def _await_departures(side: Side, names: list[str]) -> None:
-    async def leaving() -> list[str]:
-        found = [await side.api.find(NAMESPACES.named(name)) for name in names]
-        return [each["metadata"]["name"] for each in found if each and deleting(each)]
-
-    if stuck := await waiting.until_none(leaving, NAMESPACE_WAIT):
+async def _check_home(side: Side) -> None:
+    home = await side.api.find(NAMESPACES.named(side.home))
+    if home and not deleting(home) and PEERING_LABEL in labels_of(home) and not side.owns(home):
         raise VkError(
-            f"the {side.api.role}'s namespace {stuck[0]} is still being deleted. "
-            f"`kubectl describe namespace {stuck[0]}` says what holds it."
+            f"the {side.api.role}'s namespace {side.home} belongs to another peering. "
+            "Choose another name."
         )
 
 
 async def _pod_api_server(admin: Api, say: Say) -> str:
-    """vk's own way in, the `kubernetes` Service, would lead an offloaded pod to the provider."""
+    """A name or a balancer's address for the consumer, which vk's pods could not find out.
+
+    One server's own address dies with that server, so the daemon is left to choose a live one.
+    """
     try:
-        return (await routes.from_outside(admin, None, "--pod-api-server")).server
+        server = (await routes.from_outside(admin, None, "--pod-api-server")).server
     except VkError as error:
         say(f"warning: offloaded pods cannot use the consumer's API: {error}")
         return ""
+    return "" if routes.is_among(server, await routes.advertised(admin)) else server

@@ -50,8 +50,7 @@ async def from_outside(api: Api, given: str | None, flag: str) -> Route:
         if api.role == "provider" and access.ca != ca:
             # A token passes a balancer that ends TLS, where a node's certificate would not.
             tried.append(Route(first, access.ca, access.tls_name, proxy))
-    found = await api.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
-    servers = [url for url in discovery.servers_in(found or {}) if not is_local(url)]
+    servers = [url for url in await advertised(api) if not is_local(url)]
     if not given:
         tried += [Route(url, ca, None, proxy) for url in servers[:MAX_TRIED]]
     for route in tried:
@@ -65,6 +64,16 @@ async def from_outside(api: Api, given: str | None, flag: str) -> Route:
         f"the {api.role}'s address {access.server} {problem}{others}. "
         f"Give {flag} with an address that a pod in the other cluster can reach."
     )
+
+
+async def advertised(api: Api) -> list[str]:
+    """The URL of each of the cluster's API servers."""
+    found = await api.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
+    return discovery.servers_in(found or {})
+
+
+def is_among(url: str, servers: list[str]) -> bool:
+    return dial.split_url(url) in map(dial.split_url, servers)
 
 
 def is_local(url: str) -> bool:

@@ -1,11 +1,15 @@
 """Removing what bears a peering's labels, and nothing else."""
 
+import functools
 from collections.abc import Collection, Iterable
 
 from vk.identity.authorities import ROOT
 from vk.kube.resources import (
     BUDGETS,
+    CLUSTER_ROLE_BINDINGS,
+    CLUSTER_ROLES,
     CONFIG_MAPS,
+    ENDPOINT_SLICES,
     NAMESPACES,
     PODS,
     ROLE_BINDINGS,
@@ -18,7 +22,7 @@ from vk.kube.resources import (
 )
 from vk.kube.status import deleting, finished
 from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
-from vk.peering import layout
+from vk.peering import batch, finalizers, layout
 from vk.peering.checks import listed
 from vk.peering.layout import Side, full_name, labels_of
 from vk.peering.rollout import DEPLOYMENTS
@@ -30,12 +34,19 @@ NAMESPACED = (
     BUDGETS,
     POLICIES,
     SERVICES,
+    ENDPOINT_SLICES,
     CONFIG_MAPS,
     SECRETS,
     ROLE_BINDINGS,
     ROLES,
     SERVICE_ACCOUNTS,
     JOBS,
+)
+CLUSTER_WIDE = (CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES)
+# The slices that Kubernetes makes for a Service inherit its labels, and go with it.
+_NOT_GENERATED = (
+    "endpointslice.kubernetes.io/managed-by notin "
+    "(endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io)"
 )
 # Somebody else's object of one of these kinds keeps a namespace.
 VALUED = (
@@ -48,43 +59,49 @@ VALUED = (
 
 
 async def find(side: Side, resource: Resource) -> list[Json]:
-    return await side.api.items(resource.at(), {"labelSelector": side.selector})
+    selector = f"{side.selector},{_NOT_GENERATED}" if resource is ENDPOINT_SLICES else side.selector
+    return await side.api.items(resource.at(), {"labelSelector": selector})
 
 
 async def delete(side: Side, resources: Iterable[Resource], spare: Collection[str] = ()) -> None:
     """The peering's objects of these kinds, but for those in the namespaces to `spare`."""
     for resource in resources:
-        for obj in await find(side, resource):
-            if obj["metadata"].get("namespace") not in spare:
-                await side.api.delete(resource.of(obj), uid=obj["metadata"]["uid"])
+        found = await find(side, resource)
+        doomed = [obj for obj in found if obj["metadata"].get("namespace") not in spare]
+        if resource is PODS:
+            await finalizers.strip(side.api, doomed)
+        await batch.each(functools.partial(_delete, side, resource), doomed)
+
+
+async def _delete(side: Side, resource: Resource, obj: Json) -> None:
+    await side.api.delete(resource.of(obj), uid=obj["metadata"]["uid"])
 
 
 async def namespaces(side: Side, spare: Collection[str] = ()) -> list[str]:
     """Delete the namespaces that the peering made. Returns a note on each that has to stay."""
-    notes = []
-    for namespace in await find(side, NAMESPACES):
+
+    async def remove(namespace: Json) -> str | None:
         name = namespace["metadata"]["name"]
         if name in spare or deleting(namespace) or CREATED_LABEL not in labels_of(namespace):
-            continue
+            return None
         if others := await _foreign(side, name):
             # From now on it is a namespace that was there before.
             marks = dict.fromkeys(
                 (*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL)
             )
             await side.api.patch(NAMESPACES.of(namespace), {"metadata": {"labels": marks}})
-            notes.append(f"The {side.api.role}'s namespace {name} stays: it holds {listed(others)}")
-        else:
-            await side.api.delete(NAMESPACES.of(namespace), uid=namespace["metadata"]["uid"])
-    return notes
+            return f"The {side.api.role}'s namespace {name} stays: it holds {listed(others)}"
+        await _delete(side, NAMESPACES, namespace)
+        return None
+
+    return list(filter(None, await batch.each(remove, await find(side, NAMESPACES))))
 
 
 async def unmapped(provider: Side, keep: Collection[str]) -> list[str]:
     """Clear the provider's namespaces other than `keep`, unless a pod runs there. Returns notes."""
-    running = [
-        pod
-        for pod in await find(provider, PODS)
-        if pod["metadata"]["namespace"] not in keep and not finished(pod) and not deleting(pod)
-    ]
+    left = [pod for pod in await find(provider, PODS) if pod["metadata"]["namespace"] not in keep]
+    await finalizers.strip(provider.api, left)  # No vk watches these, even those that stay.
+    running = [pod for pod in left if not finished(pod) and not deleting(pod)]
     spare = {*keep, *(pod["metadata"]["namespace"] for pod in running)}
     await delete(provider, (PODS, *NAMESPACED), spare)
     notes = await namespaces(provider, spare)

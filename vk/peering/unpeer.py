@@ -9,33 +9,38 @@ from vk.errors import VkError
 from vk.identity import state
 from vk.kube import cluster
 from vk.kube.api import Api
-from vk.kube.errors import KubeError
-from vk.kube.resources import (
-    CLUSTER_ROLE_BINDINGS,
-    CLUSTER_ROLES,
-    CSRS,
-    LEASES,
-    NAMESPACES,
-    NODES,
-    PODS,
-    RUNTIME_CLASSES,
-    Json,
+from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Json
+from vk.names import (
+    CONSUMER_LABEL,
+    FINALIZER,
+    PEERING_LABEL,
+    PROVIDER_ANNOTATION,
+    Peering,
+    provider_id,
 )
-from vk.names import CREATED_LABEL, PROVIDER_ANNOTATION, Peering, provider_id
-from vk.peering import checks, drain, layout, standalone, sweep, waiting
-from vk.peering.helm import Helm, revisions
+from vk.peering import (
+    batch,
+    checks,
+    drain,
+    finalizers,
+    layout,
+    preflight,
+    standalone,
+    sweep,
+    waiting,
+)
 from vk.peering.layout import Side, annotations_of, full_name, labels_of
 from vk.peering.plan import Say
 from vk.peering.rollout import DEPLOYMENTS
+from vk.peering.teardown import Teardown
 from vk.pods.marks import record_on
 
 # With --force, every wait is this short, and the provider's whole part has FORCE_BUDGET.
 FORCE_WAIT = 10.0
 FORCE_BUDGET = 25.0
-NAMESPACE_WAIT = 60.0
-_CLUSTER_WIDE = (CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES)
-_TRACES = (*_CLUSTER_WIDE, NAMESPACES, PODS, *sweep.NAMESPACED)
+_TRACES = (*sweep.CLUSTER_WIDE, NAMESPACES, PODS, *sweep.NAMESPACED)
 _STATE_FILES = (state.RECORD, state.CLIENT, state.SERVING, state.CA, state.SERVERS)
+CONSUMER_GONE = "For a consumer that is gone for good, give --force --provider-only."
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,10 @@ class Wish:
 async def remove(wish: Wish, admin: Api, remote: Api | VkError, say: Say) -> list[str]:
     """Returns a note on each thing that stays. `remote` may be why there is no provider."""
     say("Checking both clusters")
-    await checks.reach(admin)
+    try:
+        await checks.reach(admin)
+    except VkError as error:
+        raise VkError(f"{error} {CONSUMER_GONE}") from None
     consumer = Side(admin, wish.name, await cluster.cluster_id(admin))
     node = await admin.find(NODES.named(wish.name))
     if node and node["spec"].get("providerID") != provider_id(wish.name):
@@ -74,6 +82,45 @@ async def remove(wish: Wish, admin: Api, remote: Api | VkError, say: Say) -> lis
     await removal.check(run_on)
     await removal.run(run_on)
     return removal.notes
+
+
+async def remove_from_provider(
+    wish: Wish, remote: Api, consumer_id: str | None, say: Say
+) -> list[str]:
+    """As `remove`, for a consumer that is gone. `consumer_id` chooses among several."""
+    say("Checking the provider")
+    await checks.reach(remote)
+    query = {"labelSelector": f"{PEERING_LABEL}={wish.name},{CONSUMER_LABEL}"}
+    lists = await batch.each(lambda resource: remote.items(resource.at(), query), _TRACES)
+    marked = [each for found in lists for each in found]
+    provider = Side(remote, wish.name, choose_consumer(wish.name, marked, consumer_id))
+    teardown = Teardown(wish.patience, force=True)
+    if any(layout.HELM_NAME in annotations_of(each) for each in marked if provider.owns(each)):
+        await teardown.helm()
+    say(f"Removing the pods, rights and namespaces of the consumer {provider.consumer_id}")
+    await teardown.clear_provider(provider)
+    await teardown.await_namespaces(provider)
+    return teardown.notes
+
+
+def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:
+    """Whose peering to remove, going by the provider's objects that bear its name."""
+    places: dict[str, set[str]] = {}
+    for each in marked:
+        namespace = each["metadata"].get("namespace") or full_name(each)
+        places.setdefault(labels_of(each)[CONSUMER_LABEL], set()).add(namespace)
+    if not places:
+        raise VkError(
+            f"the provider holds nothing of a peering {name}. "
+            "Check --remote-kubeconfig and --remote-context."
+        )
+    if given in places or (given is None and len(places) == 1):
+        return given or next(iter(places))
+    problem = (
+        f"no peering {name} with the consumer {given}" if given else f"several peerings {name}"
+    )
+    known = "; ".join(f"{uid} ({checks.listed(sorted(places[uid]))})" for uid in sorted(places))
+    raise VkError(f"the provider has {problem}. Choose with --consumer-id: {known}.")
 
 
 async def _refuse_pods(wish: Wish, consumer: Api) -> None:
@@ -112,19 +159,19 @@ class _Removal:
     def __init__(
         self, wish: Wish, consumer: Side, node: Json | None, provider: Side | VkError, say: Say
     ) -> None:
-        self.notes: list[str] = []
+        self._teardown = Teardown(wish.patience, force=wish.force)
+        self.notes = self._teardown.notes
         self._wish = wish
         self._consumer = consumer
         self._node = node
         self._provider = provider
         self._say = say
-        self._helm: Helm | None = None
 
     async def check(self, run_on: str | None) -> None:
         """Raises VkError, having changed nothing."""
         name = self._wish.name
         if run_on:
-            self._helm = await Helm.find()
+            await self._teardown.helm()
         elif host := await waiting.running_daemon(self._consumer.api, name):
             problem = f"`vk run {name}` is running on {host}, and would bring the node back"
             if not self._wish.force:
@@ -135,29 +182,48 @@ class _Removal:
         wish, consumer, admin = self._wish, self._consumer, self._consumer.api
         await self._close_node()
         pods = await drain.bound(admin, wish.name)
-        mapped = await standalone.offloaded(admin, wish.name)
+        mapped = preflight.offloaded(self._node)
+        released = await self._release_copies()
         # vk goes first, or it would put back what is removed.
-        await self._stop(consumer)
+        await self._teardown.stop(consumer)
         if isinstance(provider := self._provider, Side):
+            self._say("Removing pods, rights and namespaces from the provider")
             async with self._on_provider():
-                await self._clear_provider(provider)
+                await self._teardown.clear_provider(provider)
         if isinstance(self._provider, VkError):
             self._note_remains(self._provider, run_on, pods, mapped)
+            if not released:
+                self.notes.append(
+                    f"warning: vk has not confirmed that it took the finalizer {FINALIZER} off "
+                    "the provider's pods. Until that command does, deleting them there may hang"
+                )
 
         self._say("Removing the node and its rights from the consumer")
-        await self._uninstall(consumer)
+        await self._teardown.uninstall(consumer)
         # Only now: a controller may start a pod's replacement as soon as it is gone.
-        for pod in await drain.bound(admin, wish.name):
-            await admin.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0)
-        await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *_CLUSTER_WIDE, CSRS))
+        await self._delete_bound_pods()
+        await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS))
         self.notes += await sweep.namespaces(consumer)
         await admin.delete(NODES.named(wish.name))
         await sweep.delete(consumer, (LEASES, RUNTIME_CLASSES))
+        await self._delete_bound_pods()  # DaemonSets put theirs back while the Node was there.
         self._forget_keys()
-        waits = [self._await_namespaces(consumer)]
-        if isinstance(self._provider, Side):
-            waits.append(self._await_namespaces(self._provider))
-        await asyncio.gather(*waits)
+        sides = [side for side in (consumer, self._provider) if isinstance(side, Side)]
+        await asyncio.gather(*map(self._teardown.await_namespaces, sides))
+
+    async def _release_copies(self) -> bool:
+        """With the provider out of our reach, vk may still reach it. Returns whether it did."""
+        if isinstance(self._provider, Side) or not self._node:
+            return False
+        self._say("Asking vk to take its finalizer off the provider's pods")
+        return await finalizers.ask_daemon(self._consumer.api, self._wish.name, self._wish.patience)
+
+    async def _delete_bound_pods(self) -> None:
+        admin = self._consumer.api
+        await batch.each(
+            lambda pod: admin.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0),
+            await drain.bound(admin, self._wish.name),
+        )
 
     async def _close_node(self) -> None:
         admin, path = self._consumer.api, NODES.named(self._wish.name)
@@ -182,60 +248,6 @@ class _Removal:
             if not self._wish.force:
                 raise
             self._provider = VkError(str(error) or "the provider took too long.")
-
-    async def _clear_provider(self, provider: Side) -> None:
-        self._say("Removing pods, rights and namespaces from the provider")
-        await self._uninstall(provider)
-        await sweep.delete(provider, [PODS])
-        if left := await waiting.until_none(
-            lambda: sweep.find(provider, PODS), self._wish.patience
-        ):
-            problem = f"the provider is still stopping {checks.listed(map(full_name, left))}"
-            if not self._wish.force:
-                raise VkError(f"{problem}. Run this again later, or use --force.")
-            self.notes.append(f"warning: {problem}")
-        await sweep.delete(provider, (*sweep.NAMESPACED, *_CLUSTER_WIDE))
-        self.notes += await sweep.namespaces(provider)
-
-    async def _uninstall(self, side: Side) -> None:
-        """Remove the side's releases, wherever they were put."""
-        await self._stop(side)
-        places = set()
-        for obj in await sweep.find(side, CLUSTER_ROLES):
-            if layout.HELM_NAME in (marks := annotations_of(obj)):
-                places.add((marks[layout.HELM_NAMESPACE], marks[layout.HELM_NAME]))
-        # An interrupted install may have left a release with no objects to point at it.
-        for place in places | {(side.home, side.name)}:
-            if await revisions(side.api, *place):
-                self._helm = self._helm or await Helm.find()
-                release = self._helm.release(side.api, *place)
-                if place in places or side.made(await release.values() or {}):
-                    await release.uninstall()
-
-    async def _stop(self, side: Side) -> None:
-        """Returns once no replica of vk runs on that side."""
-        await sweep.delete(side, [DEPLOYMENTS])
-
-        async def replicas() -> list[Json]:
-            pods = await side.replicas(None)
-            for pod in pods:  # There is nobody to hand over to, so no reason to linger.
-                await side.api.delete(PODS.of(pod), grace=1)
-            return pods
-
-        if await waiting.until_none(replicas, self._wish.patience) and not self._wish.force:
-            raise VkError(
-                f"vk's pods in the {side.api.role} have not stopped. "
-                "Check the nodes that they are on, or use --force."
-            )
-
-    async def _await_namespaces(self, side: Side) -> None:
-        async def leaving() -> list[str]:
-            found = await sweep.find(side, NAMESPACES)
-            return [full_name(each) for each in found if CREATED_LABEL in labels_of(each)]
-
-        with contextlib.suppress(KubeError):  # They go by themselves.
-            if left := await waiting.until_none(leaving, min(self._wish.patience, NAMESPACE_WAIT)):
-                self.notes.append(f"The {side.api.role} is still deleting {checks.listed(left)}")
 
     def _note_remains(
         self, cause: VkError, run_on: str | None, pods: list[Json], mapped: dict[str, str]

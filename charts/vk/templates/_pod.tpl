@@ -1,9 +1,7 @@
 {{/* What the Deployment's pods and the enrolment's share. */}}
 {{- define "vk.pod" -}}
 securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
+  runAsNonRoot: true  # The image names the user. OpenShift refuses a fixed one here.
   seccompProfile: {type: RuntimeDefault}
 {{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" }}
 {{- with get $.Values $field }}
@@ -74,7 +72,7 @@ env:
 {{- range $local, $remote := include "vk.namespaces" . | fromJson -}}
 {{- $args = append $args (printf "--offload=%s=%s" $local $remote) -}}
 {{- end -}}
-{{- range $flag, $value := dict "server" $v.server "distro" $v.distro "supervisor-tls-name" $v.supervisorTlsName "pod-api-server" $v.podApiServer "remote-runtime-class" $v.remote.runtimeClass "log-format" $v.logFormat "log-level" $v.logLevel "linger" (int $v.lingerSeconds) "certificate-lifetime" (int $v.certificateLifetime) -}}
+{{- range $flag, $value := dict "server" $v.server "node-ip" $v.nodeIp "distro" $v.distro "supervisor-tls-name" $v.supervisorTlsName "pod-api-server" $v.podApiServer "remote-runtime-class" $v.remote.runtimeClass "log-format" $v.logFormat "log-level" $v.logLevel "linger" (int $v.lingerSeconds) "certificate-lifetime" (int $v.certificateLifetime) -}}
 {{- if $value }}{{ $args = append $args (printf "--%s=%v" $flag $value) }}{{ end -}}
 {{- end -}}
 {{- range $flag, $on := dict "autonomy" $v.autonomy "routed-pod-network" $v.routedPodNetwork "no-approve-serving" (not $v.approveServing) -}}
@@ -86,6 +84,9 @@ env:
 {{- range $name, $amount := $v.capacity -}}
 {{- /* Through JSON, which writes a large number in full. */ -}}
 {{- $args = append $args (printf "--resource=%s=%s" $name (toJson $amount | trimAll "\"")) -}}
+{{- end -}}
+{{- range $key, $value := $v.nodeLabels -}}
+{{- $args = append $args (printf "--node-label=%s=%s" $key $value) -}}
 {{- end -}}
 {{- range $key, $value := $v.remote.nodeSelector -}}
 {{- $args = append $args (printf "--remote-node-selector=%s=%s" $key $value) -}}

@@ -10,7 +10,7 @@ PEER_SECONDS = 400  # The first start unpacks the image, which a busy machine do
 KINDS = (
     *("node", "runtimeclass", "lease", "csr", "namespace", "pod", "deployment", "job"),
     *("clusterrole", "clusterrolebinding", "role", "rolebinding", "serviceaccount"),
-    *("secret", "configmap", "service", "poddisruptionbudget"),
+    *("secret", "configmap", "service", "poddisruptionbudget", "endpointslice"),
 )
 
 
@@ -102,6 +102,26 @@ def refusal(done):
     assert done.returncode == 1, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done.stderr.partition("error: ")[2]
+
+
+def make_as_released(consumer, name):
+    """Take from a peering what the first release did not give it."""
+    tolerations = consumer.get("runtimeclass", name)["scheduling"]["tolerations"]
+    consumer.patch("runtimeclass", name, {"scheduling": {"tolerations": tolerations[:1]}})
+    rules = consumer.get("clusterrole", f"vk:{name}")["rules"]
+    kept = [each for each in rules if each["apiGroups"][0] not in ("discovery.k8s.io", "policy")]
+    consumer.patch("clusterrole", f"vk:{name}", {"rules": kept})
+
+
+def granted(consumer, name):
+    return (
+        consumer.get("runtimeclass", name)["scheduling"],
+        consumer.get("clusterrole", f"vk:{name}")["rules"],
+    )
+
+
+def finalizers(cluster, pod, namespace):
+    return cluster.get("pod", pod, namespace)["metadata"].get("finalizers", [])
 
 
 def names(objects):

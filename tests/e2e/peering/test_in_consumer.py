@@ -15,6 +15,7 @@ from tests.lab.manifests import resource
 from vk.identity import certificate, csr
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the image.
+NOTE = {"note": "on call \N{ROCKET}"}
 
 
 def untidy_kubeconfigs(lab, folder, addresses):
@@ -43,7 +44,7 @@ def untidy_kubeconfigs(lab, folder, addresses):
 def edge(lab, tmp_path_factory):
     servers = lab.consumer.servers[0], lab.provider.servers[0]
     with (
-        Installed(lab) as edge,
+        Installed(lab, "--node-label=example.com/gpu=a100", podAnnotations=NOTE) as edge,
         fronts.loopback(lab, servers[0].ip) as consumer,
         fronts.loopback(lab, servers[1].ip) as provider,
     ):
@@ -82,6 +83,11 @@ def assert_forbidden(call, *arguments):
 
 def test_logs_and_exec_work_once_peer_returns(edge):
     edge.check_streams("hello")
+
+
+def test_labels_reach_the_node_and_any_text_reaches_vks_pods(edge):
+    assert edge.consumer.get("node", edge.name)["metadata"]["labels"]["example.com/gpu"] == "a100"
+    assert NOTE.items() <= edge.replicas()[0]["metadata"]["annotations"].items()
 
 
 def test_pods_get_addresses_that_they_can_reach_in_place_of_loopback(edge):
@@ -203,10 +209,20 @@ def test_vks_pods_cannot_touch_a_provider_namespace_that_is_not_theirs(edge, gue
     )
 
 
-def test_peering_again_with_the_same_options_restarts_nothing(edge):
-    before = names(edge.replicas()), edge.keys()["client.pem"]
-    edge.peer()
-    assert (names(edge.replicas()), edge.keys()["client.pem"]) == before
+def test_peering_again_restores_the_grants_names_a_cordon_and_restarts_nothing(edge):
+    consumer = edge.consumer
+    before = names(edge.replicas()), edge.keys()["client.pem"], support.granted(consumer, edge.name)
+    support.make_as_released(consumer, edge.name)
+    marks = {"annotations": {"vk/unpeering": "true"}}
+    consumer.patch("node", edge.name, {"metadata": marks, "spec": {"unschedulable": True}})
+    try:
+        said = edge.peer().stdout
+    finally:
+        consumer.patch("node", edge.name, {"spec": {"unschedulable": False}})
+    assert f"kubectl uncordon {edge.name}" in said and "is Ready" not in said
+    assert "vk/unpeering" not in consumer.get("node", edge.name)["metadata"]["annotations"]
+    after = names(edge.replicas()), edge.keys()["client.pem"], support.granted(consumer, edge.name)
+    assert after == before
 
 
 def test_a_namespace_with_offloaded_pods_cannot_be_taken_away(edge):

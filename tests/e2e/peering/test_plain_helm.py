@@ -13,6 +13,7 @@ from tests.lab import CommandFailed, image, pod, tools, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
 from tests.lab.pki import write_json
+from vk.names import FINALIZER
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the image.
 # `vk peer`'s own tests run helm 4.
@@ -112,7 +113,10 @@ def test_upgrade_and_rollback_keep_the_nodes_keys(edge):
     def cpu():
         return edge.consumer.get("node", edge.name)["status"]["allocatable"]["cpu"]
 
+    granted = support.granted(edge.consumer, edge.name)
+    support.make_as_released(edge.consumer, edge.name)
     edge.install("consumer", "--set=capacity.cpu=77")
+    assert support.granted(edge.consumer, edge.name) == granted
     wait_for(lambda: cpu() == "77")
     edge.helm("consumer", "rollback", "link")
     wait_for(lambda: cpu() != "77" and len(edge.replicas()) == 1)
@@ -135,6 +139,26 @@ def test_unpeer_removes_the_releases_and_leaves_their_namespaces(edge):
     ]
     for side in ("consumer", "provider"):
         assert edge.helm(side, "list", "--short").stdout.strip() == ""
+
+
+@pytest.mark.soak
+def test_uninstalling_the_consumers_release_frees_the_copies_and_a_restart_does_not(lab):
+    with Installed(lab, replicas=1, lingerSeconds=2) as edge:
+        edge.peer()
+        edge.run_pod("once", restartPolicy="Never")
+        where = (lab.provider, "once", edge.remote_namespace)
+        assert support.finalizers(*where) == [FINALIZER]
+        (old,) = names(edge.replicas())
+        lab.consumer.delete("pod", old, edge.home)
+        lab.consumer.wait_gone("pod", old, edge.home)
+        assert support.finalizers(*where) == [FINALIZER]
+        lab.consumer.wait_ready("pod", *names(edge.replicas()), edge.home)
+
+        lab.run("helm", "uninstall", edge.name, "--namespace", edge.home)
+
+        wait_for(lambda: support.finalizers(*where) == [])
+        assert lab.provider.get("pod", *where[1:])["status"]["phase"] == "Running"
+        edge.unpeer("--force")
 
 
 @pytest.mark.soak

@@ -1,5 +1,6 @@
 """What `vk peer` and `vk unpeer` settle without starting vk."""
 
+import re
 import socket
 import sys
 from pathlib import Path
@@ -36,12 +37,28 @@ def name(lab):
         ([*PROVIDER, "--run-on=provider", "--server=localhost:6443"], "is loopback"),
         ([*PROVIDER, "--offload=vk-{}"], "where vk keeps keys"),
         ([*PROVIDER, "--offload=absent", "--autonomy"], "has no namespace absent"),
+        ([*PROVIDER, "--remote-runtime-class=absent"], "has no RuntimeClass absent"),
+        ([*PROVIDER, "--remote-node-selector=pool=none"], "--cpu, --memory and --pods"),
         ([*PROVIDER, "--image=two words"], "image"),
     ],
     ids=str,
 )
 def test_a_peering_that_cannot_work_is_refused_before_any_change(lab, name, flags, cause):
     flags = [flag.format(name) for flag in flags]
+    assert cause in refusal(lab.run("vk", "peer", name, *flags, check=False))
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"remote": {"runtimeClass": "absent"}}, "has no RuntimeClass absent"),
+        ({"remote": {"nodeSelector": {"pool": "none"}}}, "has the labels pool=none"),
+        ({"nodeLabels": {"kubernetes.io/role": "edge"}}, "cannot set the label"),
+    ],
+    ids=str,
+)
+def test_values_are_checked_like_the_flags_that_they_stand_for(lab, name, tmp_path, values, cause):
+    flags = [*PROVIDER, "--values", write_json(tmp_path / "values.json", values)]
     assert cause in refusal(lab.run("vk", "peer", name, *flags, check=False))
 
 
@@ -67,6 +84,8 @@ def test_a_release_for_another_consumer_under_the_same_name_is_left_alone(lab, n
     values = f"--set=side=provider,consumerId=abc,offload={{default={namespace}}}"
     lab.run(*helm, "install", name, "charts/vk", "--create-namespace", values)
     assert "did not make" in refusal(lab.run("vk", "peer", name, *PROVIDER, check=False))
+    done = lab.run("vk", "peer", f"other-{name}", *PROVIDER, f"--offload=vk-{name}", check=False)
+    assert "where vk keeps keys" in refusal(done)
 
     lab.consumer.apply(runtime_class(name))  # What is left of a peering of its own.
     lab.run("vk", "unpeer", name, *PROVIDER)
@@ -101,8 +120,10 @@ def test_peer_asks_for_an_address_when_only_loopback_answers(lab, name, tmp_path
 
 
 def test_a_dry_run_prints_both_sides_without_secrets_and_changes_nothing(lab, name):
-    printed = lab.run("vk", "peer", name, *PROVIDER, "--dry-run", "--memory=3Gi").stdout
-    objects = list(filter(None, yaml.safe_load_all(printed)))
+    flags = ["--dry-run", "--memory=3Gi", "--remote-node-selector=pool=later", "--node-ip=10.0.0.9"]
+    done = lab.run("vk", "peer", name, *PROVIDER, *flags, "--node-label=example.com/gpu=a100")
+    assert "warning: no node of the provider has the labels pool=later" in done.stderr
+    objects = list(filter(None, yaml.safe_load_all(done.stdout)))
     kinds = {}
     for each in objects:
         kinds.setdefault(each["kind"], []).append(each)
@@ -110,7 +131,17 @@ def test_a_dry_run_prints_both_sides_without_secrets_and_changes_nothing(lab, na
     assert names(kinds["Secret"]) == {f"vk-{name}-{s}" for s in ("keys", "provider", "token")}
     assert not any(each.keys() & {"data", "stringData"} for each in kinds["Secret"])
     (container,) = kinds["Deployment"][0]["spec"]["template"]["spec"]["containers"]
-    assert "--resource=memory=3Gi" in container["args"]
+    wanted = {"--resource=memory=3Gi", "--node-ip=10.0.0.9", "--node-label=example.com/gpu=a100"}
+    assert wanted < set(container["args"])
+
+
+def test_pods_are_given_a_balancers_address_for_good_but_never_one_servers(lab, name):
+    def pinned(context):
+        printed = lab.run("vk", "peer", name, *PROVIDER, "--dry-run", "--context", context).stdout
+        return re.findall(r"--pod-api-server=(\S+)", printed)
+
+    assert pinned("consumer") == []
+    assert pinned("consumer-vip") == [support.context_of(lab, "consumer-vip")[0]["server"]]
 
 
 def test_a_peering_of_vk_run_is_removed_once_it_has_stopped(lab, name):

@@ -1,0 +1,135 @@
+"""`vk run` over a peering that exists: upgrades, repairs and changed options."""
+
+import json
+import time
+
+import pytest
+
+from tests.e2e.peering import support
+from tests.e2e.peering.support import granted, make_as_released, refusal
+from tests.lab import Peering, unique, wait_for
+from tests.lab.manifests import resource
+from vk.kube import kubeconfig
+from vk.kube.api import Api
+from vk.peering import checks, grants, preflight
+from vk.peering.pod_security import ENFORCE
+
+RBAC = "rbac.authorization.k8s.io"
+
+
+def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consumer, provider):
+    peering = peer("--autonomy", "--node-label=example.com/gpu=a100")
+    name, role = peering.name, f"vk:{peering.name}:autonomy"
+    assert consumer.get("node", name)["metadata"]["labels"]["example.com/gpu"] == "a100"
+    wanted = granted(consumer, name)
+    peering.stop()
+    make_as_released(consumer, name)
+    consumer.patch("node", name, {"metadata": {"annotations": {"vk/unpeering": "true"}}})
+
+    peering.flags += ["--kubeconfig=/missing", "--remote-node-selector=pool=none"]
+    peering.start()
+    for lack in ("list poddisruptionbudgets", "not tolerate node.kubernetes.io/network-", "pool="):
+        assert lack in peering.log()
+    assert "vk/unpeering" not in consumer.get("node", name)["metadata"]["annotations"]
+    del peering.flags[-2:]
+    peering.restart()
+    assert granted(consumer, name) == wanted
+
+    peering.stop()
+    binding = consumer.get("rolebinding", role, peering.namespace)
+    consumer.delete("rolebinding", role, peering.namespace)
+    other = {"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "view"}}
+    consumer.create(binding | other | {"metadata": {"name": role}}, peering.namespace)
+    consumer.delete("role", role, peering.namespace)
+    provider.patch("namespace", peering.remote_namespace, {"metadata": {"labels": {ENFORCE: None}}})
+    peering.start()
+    assert consumer.get("role", role, peering.namespace)["rules"] == grants.AUTONOMY_RULES
+    assert consumer.get("rolebinding", role, peering.namespace)["roleRef"] == binding["roleRef"]
+    assert ENFORCE in provider.get("namespace", peering.remote_namespace)["metadata"]["labels"]
+
+
+def test_other_flags_are_refused_beside_a_running_vk_and_announced_after_it(
+    lab, peer, consumer, tmp_path
+):
+    peering = peer("--autonomy")
+    before = granted(consumer, peering.name)
+    peering.flags.clear()
+    second = [*peering.command, "--port=0", "--metrics-port=0", f"--state-dir={tmp_path}"]
+    assert "with --autonomy. Give the same options" in refusal(lab.run(*second, check=False))
+    assert granted(consumer, peering.name) == before
+
+    peering.restart()
+    assert f"removing what {peering.name} had for --autonomy" in peering.log()
+    assert consumer.list("role", peering.namespace) == []
+
+
+def test_a_provider_namespace_is_never_without_a_pod_security_level(peer, provider):
+    start = provider.request("GET", "/api/v1/namespaces")["metadata"]["resourceVersion"]
+    peering = peer("--pod-security=privileged")
+    peering.flags.clear()
+    peering.restart()
+    query = (
+        f"watch=1&resourceVersion={start}&timeoutSeconds=1&labelSelector=vk/peering={peering.name}"
+    )
+    history = wait_for(lambda: provider.kubectl("get", "--raw", f"/api/v1/namespaces?{query}"))
+    states = [json.loads(line)["object"]["metadata"] for line in history.splitlines()]
+    assert [each["labels"].get(ENFORCE) for each in states] == ["privileged", "baseline"]
+    probes = provider.list("namespace", labels="vk/probe")
+    assert all("deletionTimestamp" in each["metadata"] for each in probes)
+
+
+@pytest.mark.soak
+def test_a_providers_stricter_default_is_kept(new_lab):
+    with new_lab(provider_pod_security="restricted") as lab, Peering(lab) as peering:
+        labels = lab.provider.get("namespace", peering.remote_namespace)["metadata"]["labels"]
+        assert labels[ENFORCE] == "restricted"
+
+
+def guest(provider, namespaces):
+    """A kubeconfig with the rights that the first release asked for, in these namespaces."""
+    user = provider.create_namespace(unique("guest"))
+    subjects = [{"kind": "ServiceAccount", "name": "default", "namespace": user}]
+    across = [*grants.PROVIDER_CLUSTER_RULES, grants.rule("get", "namespaces")]
+    places = {"across": (across, [None]), "within": (grants.PROVIDER_NEEDED_RULES, namespaces)}
+    for suffix, (rules, where) in places.items():
+        name = f"{user}-{suffix}"
+        provider.apply(resource(f"{RBAC}/v1", "ClusterRole", name, rules=rules))
+        role = {"apiGroup": RBAC, "kind": "ClusterRole", "name": name}
+        for namespace in where:
+            kind = "RoleBinding" if namespace else "ClusterRoleBinding"
+            binding = resource(f"{RBAC}/v1", kind, name, roleRef=role, subjects=subjects)
+            provider.create(binding, namespace)
+    return support.acting_as(provider, token=provider.token("default", user)).kubeconfig
+
+
+def test_a_provider_user_with_only_the_first_releases_rights_is_warned(lab, provider, namespace):
+    peering = Peering(lab, namespace=namespace)
+    theirs = provider.create_namespace(peering.remote_namespace)
+    peering.flags += [f"--remote-kubeconfig={guest(provider, [theirs])}", "--remote-context=it"]
+    message = refusal(lab.run(*peering.command, "--offload=default=default", check=False))
+    assert "lacks permission to get pods, " in message and "in the namespace default" in message
+    with peering:
+        assert "lacks rights on endpointslices, poddisruptionbudgets in the" in peering.log()
+        peering.run_pod("runs")
+    provider.delete("namespace", theirs)
+
+
+@pytest.mark.soak
+async def test_the_preflight_of_500_namespaces_takes_a_few_requests_for_each(new_lab):
+    with new_lab(audit=True) as lab:
+        mapped = {f"many-{number}": f"theirs-{number}" for number in range(500)}
+        for name in mapped.values():
+            lab.provider.create(resource("v1", "Namespace", name))
+        limited = kubeconfig.load("provider", str(guest(lab.provider, mapped.values())))
+        began = time.monotonic()
+        async with (
+            Api(kubeconfig.load("consumer", str(lab.kubeconfig))) as admin,
+            Api(limited) as remote,
+        ):
+            clusters = await preflight.identify("edge", admin, remote, [], [])
+            await checks.rights_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
+            await preflight.check_consumer(clusters.consumer, mapped, {}, autonomy=False)
+            await preflight.check_provider(clusters.provider, mapped)
+        print(f"the preflight of 500 namespaces: {time.monotonic() - began:.1f} s")
+        ours = [e for e in lab.provider.audit_events() if e.get("userAgent", "").startswith("vk/")]
+        assert 500 < len({event["auditID"] for event in ours}) < 5 * 500
