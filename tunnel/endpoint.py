@@ -1,6 +1,5 @@
 """A stream's local socket, and the bytes that wait for its reader."""
 
-import asyncio
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from itertools import islice
 
 from tunnel import sockets
 from tunnel.message import Bytes
+from tunnel.watcher import Watcher
 
 MAX_PIECES = 64  # For one sendmsg.
 SMALL_PIECE = 4096  # Smaller ones are merged, or their overhead would dwarf the counted bytes.
@@ -18,11 +18,11 @@ class Endpoint:
     """Uses the socket directly: a transport would copy more, and hide the reader's progress."""
 
     def __init__(self, on_readable: Callable[[], None], on_writable: Callable[[], None]) -> None:
-        self._loop = asyncio.get_running_loop()
         self._on_readable = on_readable
         self._on_writable = on_writable
         self._pieces: deque[Bytes] = deque()
-        self._reading = self._writing = self._broken = False
+        self._watcher: Watcher | None = None
+        self._broken = False
         self.socket: socket.socket | None = None
         """None until the dial has succeeded, and after closing."""
         self.backlog = 0
@@ -31,7 +31,9 @@ class Endpoint:
     def attach(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         sockets.send_promptly(sock)
+        sockets.keep_queue_short(sock)
         self.socket = sock
+        self._watcher = Watcher(sock, self._on_readable, self._on_writable)
 
     def append(self, data: Bytes) -> None:
         if self._broken or not data:
@@ -46,7 +48,7 @@ class Endpoint:
 
     def flush(self) -> None:
         """Write what the socket will take, and ask to be called back if some is left."""
-        if self.socket is None:
+        if self.socket is None or self._watcher is None:
             return
         pieces = self._pieces
         try:
@@ -64,23 +66,14 @@ class Endpoint:
         except OSError:
             # The reader has gone, but what it wrote before that must still be read and sent.
             self._drop_backlog()
-        self._watch_writes(bool(pieces))
+        self._watcher.watch_writes(bool(pieces))
 
     def watch_reads(self, wanted: bool) -> None:
-        if self.socket is not None and wanted != self._reading:
-            self._reading = wanted
-            if wanted:
-                self._loop.add_reader(self.socket.fileno(), self._on_readable)
-            else:
-                self._loop.remove_reader(self.socket.fileno())
+        if self._watcher is not None:
+            self._watcher.watch_reads(wanted)
 
-    def _watch_writes(self, wanted: bool) -> None:
-        if self.socket is not None and wanted != self._writing:
-            self._writing = wanted
-            if wanted:
-                self._loop.add_writer(self.socket.fileno(), self._on_writable)
-            else:
-                self._loop.remove_writer(self.socket.fileno())
+    def in_kernel(self) -> int:
+        return 0 if self.socket is None else sockets.queued(self.socket)
 
     def undelivered(self) -> int:
         in_kernel = 0 if self.socket is None or self._broken else sockets.undelivered(self.socket)
@@ -92,13 +85,12 @@ class Endpoint:
                 self.socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        if self.socket is not None:
-            self.watch_reads(False)
-            self._watch_writes(False)
+        if self.socket is not None and self._watcher is not None:
+            self._watcher.stop()
             if self.backlog:
                 sockets.reset_on_close(self.socket)
             self.socket.close()
-            self.socket = None
+            self.socket = self._watcher = None
         self._drop_backlog()
 
     def _drop_backlog(self) -> None:

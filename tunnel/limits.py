@@ -1,6 +1,9 @@
 """The bounds on what a peer can make a session hold or wait for."""
 
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import dataclass
+
+from tunnel.budget import Budget
 
 MIB = 1 << 20
 
@@ -21,6 +24,9 @@ class Limits:
     The peer is paused at a sixteenth of this. The rest is room for what is then still on its way.
     """
 
+    budget: Budget | None = None
+    """Bounds what all streams hold together, in every session that is given this same object."""
+
     handshake_timeout: float = 10.0
     """For TCP, TLS and the WebSocket upgrade together."""
 
@@ -29,6 +35,9 @@ class Limits:
 
     drain_timeout: float = 60.0
     """How long a closed stream's last bytes wait for a reader that takes none of them."""
+
+    unheard_timeout: float = math.inf
+    """A shorter `drain_timeout` for a reader that writes meanwhile, which TCP would reset."""
 
     close_timeout: float = 2.0
     """How long `Session.close` waits for the peer and for local readers."""
@@ -43,6 +52,6 @@ class Limits:
     """Between a client's lists of open streams, by which the server drops stale ones."""
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            if not value > 0:
+        for name, value in vars(self).items():
+            if name != "budget" and not value > 0:
                 raise ValueError(f"the tunnel limit {name} must be above zero, not {value}")

@@ -1,6 +1,7 @@
 """What the kernel knows about a socket's progress. Where it will not say, the answer is zero."""
 
 import fcntl
+import select
 import socket
 import struct
 import sys
@@ -31,8 +32,26 @@ def reset_on_close(sock: socket.socket) -> None:
 
 def undelivered(sock: socket.socket) -> int:
     """How much of what was written has yet to reach the other end."""
+    return _queue_size(sock, termios.TIOCOUTQ)
+
+
+def queued(sock: socket.socket) -> int:
+    """What the kernel holds for a socket, which counts towards a container's memory limit."""
+    # In a socket pair, one end's unread bytes are the other's undelivered ones.
+    unread = 0 if sock.family == socket.AF_UNIX else _queue_size(sock, termios.FIONREAD)
+    return unread + undelivered(sock)
+
+
+def has_hung_up(sock: socket.socket) -> bool:
+    """Whether the other end has closed or reset, even with bytes still to be read."""
+    poll = select.poll()
+    poll.register(sock, getattr(select, "POLLRDHUP", 0))  # Only Linux has it.
+    return bool(poll.poll(0))
+
+
+def _queue_size(sock: socket.socket, request: int) -> int:
     with suppress(OSError, ValueError):
-        return int.from_bytes(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return int.from_bytes(fcntl.ioctl(sock.fileno(), request, bytes(4)), sys.byteorder)
     return 0
 
 

@@ -25,6 +25,19 @@ log = logging.getLogger(__name__)
 
 TICK = 0.1  # Seconds between looks at a stream that is pausing its peer, or draining.
 STALL = 1.0  # A reader that takes nothing for this long may be waiting for its output to be taken.
+SMALLEST_WINDOW = 64 << 10
+
+
+def window(limits: Limits) -> int:
+    """The backlog past which the peer is paused. It shrinks as the budget's first quarter fills.
+
+    The rest of the budget is for what is still on its way when a Pause is sent.
+    """
+    full = limits.stream_buffer // 16
+    if limits.budget is None:
+        return full
+    room = limits.budget.size // 4 - limits.budget.used
+    return min(full, max(room // 16, SMALLEST_WINDOW))
 
 
 class Stream:
@@ -35,15 +48,13 @@ class Stream:
         self._channel = channel
         self._limits = limits
         self._on_closed = on_closed
-        self._pause_above = limits.stream_buffer // 16
-        self._resume_below = limits.stream_buffer // 64
         self._release_below = limits.stream_buffer // 4
-        self._max_held = limits.stream_buffer // 2
 
         self._local = Endpoint(self._pump, self.deliver)
         self._local_end: str | None = None  # Why the socket has no more output.
         self._held: deque[bytearray] = deque()
         self._held_size = 0
+        self._in_kernel = 0  # As last measured.
         self._releasing = False
 
         self._pausing = False  # We have asked the peer to stop.
@@ -55,10 +66,13 @@ class Stream:
         self._timer: asyncio.TimerHandle | None = None
         self._progress = (0, 0)
         self._stalled_for = 0.0
+        self._patience = limits.drain_timeout  # With the local reader, once the stream has ended.
         self.dialing: asyncio.Task[None] | None = None
         self.ended = False
         """Nothing more passes through the tunnel, though the local reader may have more to come."""
         self._closed = False
+        if limits.budget is not None:
+            limits.budget.add(self)
 
     def attach(self, sock: socket.socket) -> None:
         if self._closed:
@@ -96,7 +110,7 @@ class Stream:
         if self.ended:
             return
         self.ended = True
-        self._held.clear()
+        self._drop_held()
         if self._local.socket is None and not self._local.backlog:
             self.close()
             return
@@ -121,26 +135,44 @@ class Stream:
         if self.dialing is not None:
             self.dialing.cancel()
         self._channel.forget(self._pump)
-        self._held.clear()
+        self._drop_held()
         self._local.close()
+        if self._limits.budget is not None:
+            self._limits.budget.remove(self)
         self._on_closed(self)
+
+    def measure(self) -> int:
+        self._in_kernel = self._local.in_kernel()
+        return self._size()
+
+    def evict(self) -> None:
+        self.fail("all streams together hold too much that nobody reads")
+
+    def _size(self) -> int:
+        return self._local.backlog + self._held_size + self._in_kernel
+
+    def _drop_held(self) -> None:
+        self._held.clear()
+        self._held_size = 0
 
     def deliver(self) -> None:
         """Move the peer's data to the local socket, and pause or resume the peer to suit."""
         self._local.flush()
-        backlog = self._local.backlog
+        if self._limits.budget is not None:
+            self._limits.budget.update(self, self._size())
+        backlog, pause_above = self._local.backlog, window(self._limits)
         fresh_data, self._fresh_data = self._fresh_data, False
         if self.ended:
             if not backlog:
                 self._local.write_eof()
                 if self._local_end is not None:
                     self.close()
-        elif backlog > self._pause_above:
+        elif backlog > pause_above:
             if fresh_data:  # Said again as long as data comes, for the peer may have forgotten.
                 self._pausing = True
                 self._start_ticking()
                 self._send_pause()
-        elif self._pausing and backlog <= self._resume_below:
+        elif self._pausing and backlog <= pause_above // 4:
             self._pausing = False
             self._send_resume()
             self._pump()
@@ -193,7 +225,7 @@ class Stream:
         return scratch[:size]
 
     def _hold_output(self) -> None:
-        if self._held_size >= self._max_held or self._local_end is not None:
+        if self._held_size >= 8 * window(self._limits) or self._local_end is not None:
             self._local.watch_reads(False)
         elif data := self._read():
             self._held_size += len(data)
@@ -208,7 +240,7 @@ class Stream:
             self._held_size -= len(data)
             if self._sent_blind is not None:
                 self._sent_blind += len(data)
-            lift_pause = (self._sent_blind or 0) > self._pause_above
+            lift_pause = (self._sent_blind or 0) > self._limits.stream_buffer // 16
             if lift_pause:
                 self._send_resume()
             self._channel.send(self.conn_id, Type.DATA, data)
@@ -222,7 +254,8 @@ class Stream:
 
     def _discard_output(self) -> None:
         """Unread output would block a program like `cat`, and make closing reset the socket."""
-        self._read()
+        if self._read():
+            self._patience = min(self._patience, self._limits.unheard_timeout)
         if self._local_end is not None and not self._local.backlog:
             self.close()
 
@@ -244,7 +277,7 @@ class Stream:
             self._consider_release()
         elif not undelivered:
             self.close()
-        elif self._stalled_for >= self._limits.drain_timeout:
+        elif self._stalled_for >= self._patience:
             log.warning("closing tunnel stream %d, whose last bytes nobody reads", self.conn_id)
             self.close()
 

@@ -13,8 +13,9 @@ async def read(headers, data, error=None):
     wire = Wire()
     wire.connection_made(Mock())
     wire.data_received(data[2:])
+    wire.put_back(data[:2])
     wire.connection_lost(error)
-    return b"".join([piece async for piece in Answer(200, headers, wire, data[:2]).body()])
+    return b"".join([piece async for piece in Answer(200, headers, wire).body()])
 
 
 @pytest.mark.parametrize(

@@ -1,53 +1,117 @@
+"""Wires on vk's TLS transport, with a blocking TLS socket at each other end."""
+
 import asyncio
 import random
 import socket
 import ssl
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-import uvloop
+import pytest
 
-from tests.tunnel.support import write_certificate
+from tests.tunnel.support import PATIENCE, until, write_certificate
+from tunnel import sockets
+from vk.kubelet.transport import BATCH, RECORD, start_tls
 from vk.kubelet.wire import Wire
 
-PATIENCE = 60
-TURNS = 20  # Of the event loop: more than it takes to see a socket's data and then its end.
+OUTPUT = random.Random(1).randbytes(90_000)  # More than a batch, and less than a socket holds.
 
 
-def test_a_peer_that_hangs_up_while_the_reader_is_slow_loses_nothing(tmp_path):
+@pytest.fixture
+def connect(tmp_path):
+    """`await connect()` gives a wire and the socket at its other end."""
     certificate, key = write_certificate(tmp_path)
     serving = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     serving.load_cert_chain(certificate, key)
     calling = ssl.create_default_context(cafile=certificate)
-    output = random.Random(1).randbytes(50_000)
 
-    async def connect(wire):
-        """Returns the blocking socket at the wire's other end."""
-        near, far = socket.socketpair()
-        far.settimeout(PATIENCE)
-        opening = asyncio.get_running_loop().create_connection(
-            lambda: wire, sock=near, ssl=calling, server_hostname="127.0.0.1"
-        )
+    async def connect(name="127.0.0.1"):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 200_000)
+            far = stack.enter_context(socket.create_connection(listener.getsockname(), PATIENCE))
+            near, wire = listener.accept()[0], Wire()
         accepting = asyncio.to_thread(serving.wrap_socket, far, server_side=True)
-        return (await asyncio.gather(opening, accepting))[1]
+        opened, peer = await asyncio.gather(
+            start_tls(near, calling, wire, name), accepting, return_exceptions=True
+        )
+        if opened:
+            raise opened
+        return wire, stack.enter_context(peer)
 
-    def read_all(sock):
-        return b"".join(iter(sock.recv, b""))
+    with ExitStack() as stack:
+        yield connect
 
-    async def splice():
-        source, sink = Wire(), Wire()
-        with await connect(source) as provider, await connect(sink) as client:
-            source.pipe_to(sink, b"")
-            sink.pause_writing()
-            provider.sendall(output)
-            provider.setblocking(False)
-            with suppress(ssl.SSLWantReadError):
-                provider.unwrap()  # As Go does: say goodbye, and wait for no answer.
-            provider.close()
-            for _ in range(TURNS):
-                await asyncio.sleep(0)
-            sink.resume_writing()
-            received = await asyncio.to_thread(read_all, client)
-        await asyncio.wait_for(sink.closed.wait(), PATIENCE)
-        return received
 
-    assert uvloop.run(splice()) == output
+async def read_all(sock):
+    with sock:
+        return await asyncio.to_thread(lambda: b"".join(iter(sock.recv, b"")))
+
+
+async def flood(sock):
+    sock.setblocking(False)
+    refusals = 0
+    while refusals < 20:
+        try:
+            sock.send(bytes(RECORD))
+            refusals = 0
+        except ssl.SSLWantWriteError:
+            refusals += 1
+        await asyncio.sleep(0.01 if refusals else 0)
+
+
+async def ended(*wires):
+    await until(lambda: all(wire.closed.is_set() for wire in wires))
+
+
+def say_goodbye(sock):
+    sock.setblocking(False)
+    with suppress(ssl.SSLWantReadError):
+        sock.unwrap()  # As Go does, it waits for no answer.
+
+
+@pytest.mark.parametrize("ending", [say_goodbye, sockets.reset_on_close])
+@pytest.mark.parametrize("late_input", [b"", b"ping"])
+async def test_a_peer_that_leaves_while_the_reader_is_slow_loses_nothing(
+    connect, ending, late_input
+):
+    (source, provider), (sink, client) = await connect(), await connect()
+    source.pipe_to(sink)
+    sink.pause_writing()
+    provider.sendall(OUTPUT)
+    await until(lambda: not sockets.undelivered(provider))
+    ending(provider)
+    provider.close()
+    for _ in range(2):
+        source.write(late_input)
+        await asyncio.sleep(0)
+    sink.resume_writing()
+    assert await read_all(client) == OUTPUT
+    await ended(source, sink)
+
+
+async def test_a_stalled_splice_holds_one_batch_and_notices_a_reset(connect):
+    (source, client), (sink, _) = await connect(), await connect()
+    source.pipe_to(sink)
+    await flood(client)
+    assert 0 < len(sink.transport._unsent) <= BATCH + RECORD
+    assert source.held() > 0 and not source.transport.has_hung_up()
+    sockets.reset_on_close(client)
+    client.close()
+    await until(source.transport.has_hung_up)
+    source.transport.abort()
+    sink.transport.abort()
+    await ended(source, sink)
+
+
+async def test_closing_delivers_everything_to_a_peer_that_is_still_sending(connect):
+    wire, peer = await connect()
+    wire.write(OUTPUT * 100)
+    wire.transport.close()
+    await asyncio.to_thread(peer.sendall, OUTPUT * 100)
+    assert not wire.closed.is_set()
+    assert await read_all(peer) == OUTPUT * 100
+    await ended(wire)
+
+
+async def test_a_certificate_for_another_name_is_refused(connect):
+    with pytest.raises(ssl.SSLCertVerificationError):
+        await connect("provider.example")

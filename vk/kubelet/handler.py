@@ -45,7 +45,7 @@ class Handler:
 
     async def serve(self, wire: Wire, admitted: Callable[[], None]) -> None:
         """Returns when the connection is done with. `admitted` hears of an allowed caller."""
-        certificate = wire.transport.get_extra_info("peercert")
+        certificate = wire.transport.peer_certificate
         limit = MAX_HEAD if certificate else MAX_STRANGER_HEAD
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=limit)
         used = streamed = False

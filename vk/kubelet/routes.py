@@ -58,6 +58,10 @@ class PodCall:
     subresource: str
     query: Query
 
+    @property
+    def takes_input(self) -> bool:
+        return self.subresource == "portforward" or ("stdin", "true") in self.query
+
 
 @dataclass(frozen=True)
 class Route:

@@ -12,14 +12,11 @@ from vk.kube.dial import is_loopback, keep_alive
 from vk.kube.errors import explain
 from vk.kubelet.activity import Activity
 from vk.kubelet.handler import Handler
+from vk.kubelet.transport import start_tls
 from vk.kubelet.wire import Wire
 
 log = logging.getLogger(__name__)
 
-HANDSHAKE_TIMEOUT = 10.0
-# Closing waits for the client to read all, and a stream has no time limit. TCP keepalive
-# and the tunnel's pings end the wait for a client that is gone.
-CLOSE_TIMEOUT = 30 * 24 * 3600.0
 MAX_STRANGERS = 1024  # On the port, not yet admitted. One more pushes out the oldest.
 ACCEPT_RETRY = 0.5
 
@@ -75,7 +72,7 @@ class Server:
             self._strangers[self._start(group, sock)] = None
 
     def _start(self, group: asyncio.TaskGroup, sock: socket.socket) -> asyncio.Task[None]:
-        wire = Wire()  # Made here, since uvloop returns its own TLS protocol in its place.
+        wire = Wire()
 
         def admitted() -> None:
             self._strangers.pop(task, None)
@@ -91,13 +88,7 @@ class Server:
 
     async def _serve(self, sock: socket.socket, wire: Wire, admitted: Callable[[], None]) -> None:
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: wire,
-                sock,
-                ssl=self._context(),
-                ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
-                ssl_shutdown_timeout=CLOSE_TIMEOUT,
-            )
+            await start_tls(sock, self._context(), wire)
         except OSError as error:
             log.debug("kubelet API: a handshake failed: %s", explain(error))
             return

@@ -2,18 +2,22 @@
 
 import contextlib
 import re
+import time
 from urllib.parse import urlencode
 
 import h11
 from prometheus_client import Counter, Gauge
 
 from vk.kube.resources import PODS
+from vk.kubelet.admission import Admission, Ticket
 from vk.kubelet.routes import QUERY_ENCODING, PodCall, Query, Refusal
 from vk.kubelet.upstream import Answer, Headers, Upstream
 from vk.kubelet.wire import Wire, is_set_within
 from vk.pods import Pods, RunsNothing
+from vk.stream_memory import BUDGET
 
 MAX_STREAMS = 2000
+HANG_UP_INTERVAL = 3.0  # Between looks at a client whose input is backed up, and so not read.
 LAST_INPUT_SECONDS = 30.0  # For the provider to read what a client sent before it left.
 
 OPEN = Gauge("vk_streams_open", "Streams being served.", ["kind"])
@@ -46,23 +50,19 @@ class Streams:
     def __init__(self, pods: Pods, upstream: Upstream) -> None:
         self._pods = pods
         self._upstream = upstream
-        self._count = 0
+        self._admission = Admission(MAX_STREAMS, BUDGET)
 
     async def serve(
         self, call: PodCall, request: h11.Request, client: Wire, http: h11.Connection
     ) -> None:
         """Returns when the stream is over. Raises only before anything has been sent."""
-        if self._count >= MAX_STREAMS:
-            raise Refusal(429, f"this node is serving its limit of {MAX_STREAMS} streams")
-        self._count += 1
-        try:
-            await self._serve(call, request, client, http)
-        finally:
-            self._count -= 1
+        with self._admission.admit(call, request, client) as ticket:
+            await self._serve(call, request, ticket, http)
 
     async def _serve(
-        self, call: PodCall, request: h11.Request, client: Wire, http: h11.Connection
+        self, call: PodCall, request: h11.Request, ticket: Ticket, http: h11.Connection
     ) -> None:
+        client = ticket.client
         is_log = call.subresource == "log"
         headers = [(b"connection", b"close")] if is_log else upgrade_headers(list(request.headers))
         if not is_log and b"upgrade" not in dict(headers):
@@ -83,6 +83,7 @@ class Streams:
         async with self._upstream.request(method, target, headers, repeatable=repeatable) as answer:
             if answer.status != (200 if is_log else 101):
                 raise Refusal(502, f"the provider answered {answer.status} and opened no stream")
+            ticket.provider = answer.wire
             STARTED.labels(call.subresource).inc()
             with OPEN.labels(call.subresource).track_inprogress():
                 await (_relay_log if is_log else _splice)(client, http, answer)
@@ -102,16 +103,31 @@ async def _relay_log(client: Wire, http: h11.Connection, answer: Answer) -> None
     with client.fed_by(answer.wire), contextlib.suppress(ValueError):
         async for data in answer.body():
             client.write(http.send(h11.Data(data=data)))
+            del data  # A follower may now wait for hours, and should not hold it meanwhile.
             await client.drain()
         client.write(http.send(h11.EndOfMessage()))
 
 
 async def _splice(client: Wire, http: h11.Connection, answer: Answer) -> None:
     client.write(_head(b"101 Switching Protocols", upgrade_headers(answer.headers)))
-    client.pipe_to(answer.wire, http.trailing_data[0])
-    answer.wire.pipe_to(client, answer.unread)
-    await client.closed.wait()
-    await is_set_within(answer.wire.closed, LAST_INPUT_SECONDS)
+    client.put_back(http.trailing_data[0])
+    client.pipe_to(answer.wire)
+    answer.wire.pipe_to(client)
+    while not client.transport.has_hung_up():
+        await is_set_within(client.closed, HANG_UP_INTERVAL)
+    await _deliver_last_input(answer.wire)
+
+
+async def _deliver_last_input(provider: Wire) -> None:
+    """The client has gone. As on a real node, output that nobody can read cuts a stall short."""
+    deadline, output = time.monotonic() + LAST_INPUT_SECONDS, provider.piped
+    while time.monotonic() < deadline:
+        progress = provider.written, provider.transport.undelivered()
+        if await is_set_within(provider.closed, HANG_UP_INTERVAL):
+            return
+        stalled = progress == (provider.written, provider.transport.undelivered())
+        if stalled and provider.piped > output:
+            return
 
 
 def _head(status: bytes, headers: Headers) -> bytes:

@@ -15,11 +15,11 @@ from vk.kube.credentials import Access
 from vk.kube.dial import open_socket, split_url
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kubelet.chunks import Chunks
+from vk.kubelet.transport import start_tls
 from vk.kubelet.wire import Wire, is_set_within
 
 SPARES = 2  # Opened ahead, so that a request costs one round trip and no handshake.
 SPARE_SECONDS = 20.0  # An API server hangs up on a silent connection after 32 s.
-HANDSHAKE_TIMEOUT = 10.0
 ANSWER_TIMEOUT = 45.0  # Longer than the provider's own 30 s to reach a kubelet.
 MAX_ERROR_BODY = 64 << 10
 
@@ -28,30 +28,26 @@ Headers = list[tuple[bytes, bytes]]
 
 @dataclass(frozen=True)
 class Answer:
-    """A head that said yes. Everything after it is still on the wire, or in `unread`."""
+    """The status and headers with which the provider accepted. The rest is still on the wire."""
 
     status: int
     headers: Headers
     wire: Wire
-    unread: bytes
 
     async def body(self) -> AsyncIterator[bytes]:
         """As much at a time as has arrived. Raises ValueError if it breaks off."""
-        data, headers = self.unread, dict(self.headers)
+        headers = dict(self.headers)
         if b"transfer-encoding" in headers:
             chunks = Chunks()
-            yield chunks.unpack(data)
             while not chunks.ended:
                 yield chunks.unpack(await self._more())
         elif b"content-length" in headers:
             left = int(headers[b"content-length"])
-            while len(data) < left:
-                yield data
-                left -= len(data)
+            while left > 0:
                 data = await self._more()
-            yield data[:left]
+                yield data[:left]
+                left -= len(data)
         else:  # Some proxies mark the end only by closing.
-            yield data
             while data := await self.wire.read():
                 yield data
             if self.wire.broken:
@@ -114,7 +110,8 @@ class Upstream:
             reply = await wire.next_event(http)
             assert isinstance(reply, h11.Response | h11.InformationalResponse)
             if reply.status_code in (101, 200):
-                return Answer(reply.status_code, list(reply.headers), wire, http.trailing_data[0])
+                wire.put_back(http.trailing_data[0])
+                return Answer(reply.status_code, list(reply.headers), wire)
             if isinstance(reply, h11.Response):
                 break
         body = b""
@@ -129,13 +126,9 @@ class Upstream:
 
     async def _connect(self, context: ssl.SSLContext) -> Wire:
         sock = await open_socket(self._access.server, self._access.proxy_url)
-        _, wire = await asyncio.get_running_loop().create_connection(
-            Wire,
-            sock=sock,
-            ssl=context,
-            server_hostname=split_url(self._access.server)[0],
-            ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
-        )
+        wire = Wire()
+        name = self._access.tls_name or split_url(self._access.server)[0]
+        await start_tls(sock, context, wire, server_hostname=name)
         return wire
 
     def _take_spare(self, context: ssl.SSLContext) -> Wire | None:

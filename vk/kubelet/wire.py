@@ -7,8 +7,9 @@ from typing import cast
 
 import h11
 
+from vk.kubelet.transport import TlsTransport
+
 READ_AHEAD = 64 << 10  # What may pile up while nobody reads.
-WRITE_BUFFER = 256 << 10  # Past this, a splice stops reading from the other end.
 
 
 async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
@@ -19,12 +20,13 @@ async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
 
 
 class Wire(asyncio.Protocol):
-    transport: asyncio.Transport
+    transport: TlsTransport
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
         self.broken = False  # It ended in an error.
         self.written = 0
+        self.piped = 0  # Bytes read since the splice began.
         self._received = bytearray()
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
@@ -46,6 +48,14 @@ class Wire(asyncio.Protocol):
             await self._arrived.wait()
         return self._take()
 
+    def put_back(self, data: bytes) -> None:
+        """Make bytes that were read too early the next ones to be read."""
+        self._received[:0] = data
+
+    def held(self) -> int:
+        """The bytes that wait in either direction, those in the kernel included."""
+        return len(self._received) + self.transport.held()
+
     def write(self, data: bytes) -> None:
         if data and not self.transport.is_closing():
             self.written += len(data)
@@ -66,10 +76,10 @@ class Wire(asyncio.Protocol):
         finally:
             self._feeder = None
 
-    def pipe_to(self, sink: "Wire", unread: bytes) -> None:
+    def pipe_to(self, sink: "Wire") -> None:
         """From now on copy to `sink`, at its pace, starting with what was read ahead."""
         self._sink, sink._source = sink, self
-        sink.write(unread + self._take())
+        sink.write(self._take())
         if not sink._writable.is_set():
             self._set_reading(False)
         if self.closed.is_set():
@@ -92,14 +102,11 @@ class Wire(asyncio.Protocol):
             self._sink.transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.transport.set_write_buffer_limits(WRITE_BUFFER)
-        # At a socket's end, uvloop drops what it has read but, being paused, not yet decrypted.
-        # So while it holds a single such byte, it must not read on.
-        self.transport.set_read_buffer_limits(high=1, low=0)  # type: ignore[attr-defined]
+        self.transport = cast(TlsTransport, transport)
 
     def data_received(self, data: bytes) -> None:
         if self._sink:
+            self.piped += len(data)
             self._sink.write(data)
             return
         self._received += data

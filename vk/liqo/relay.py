@@ -23,6 +23,7 @@ from vk.kube.resources import Json, timestamp
 from vk.liqo.nodes import Kubelet
 from vk.logs import Trouble
 from vk.names import HOOK_LABELS
+from vk.stream_memory import BUDGET
 from vk.supervisors.discovery import Servers
 from vk.supervisors.link import Caller
 from vk.supervisors.tunnels import Tunnels
@@ -31,6 +32,11 @@ log = logging.getLogger(__name__)
 
 FIRST_RETRY = 2.0
 LONGEST_RETRY = 300.0  # Each refused request leaves a CSR behind for an hour.
+REFUSE_ABOVE = 0.75  # Of the budget. The rest is for the streams that are open already.
+TOO_FULL = (
+    "the hook is refusing new streams, as its memory for streams is full of bytes that nobody "
+    "reads. End the stalled kubectl cp, exec, logs or port-forward commands"
+)
 
 DIALS = Counter("vk_liqo_dials_total", "Dials that supervisors asked the hook for.", ["result"])
 
@@ -65,6 +71,7 @@ class Relay:
         self._tunnels = Tunnels(caller, shared.servers, shared.supervisors)
         self._renewing = Trouble(log)
         self._dialling = Trouble(log)
+        self._refusing = Trouble(log)
 
     @property
     def settled(self) -> bool:
@@ -82,7 +89,7 @@ class Relay:
             "tunnels": [dataclasses.asdict(each) for each in self._tunnels.states()],
             "certificates": {"client": timestamp(current.expires) if current else None},
             "certificateError": self._renewing.message,
-            "kubeletError": self._dialling.message,
+            "kubeletError": TOO_FULL if _is_full() else self._dialling.message,
         }
 
     async def run(self) -> None:
@@ -123,6 +130,11 @@ class Relay:
         if network != "tcp" or port != str(kubelet.port) or not dial.is_loopback(host.strip("[]")):
             DIALS.labels("refused").inc()
             raise tunnel.DialRefused("the hook's tunnel reaches only the node's kubelet API")
+        if _is_full():
+            DIALS.labels("full").inc()
+            self._refusing.report(TOO_FULL)
+            raise tunnel.DialRefused(TOO_FULL)
+        self._refusing.clear(f"the hook takes new streams for {self._name} again")
         try:
             async with asyncio.timeout(dial.CONNECT_TIMEOUT):
                 sock = await dial.connect(kubelet.ip, kubelet.port)
@@ -137,3 +149,7 @@ class Relay:
         DIALS.labels("relayed").inc()
         self._dialling.clear(f"the kubelet of {self._name} answers again")
         return sock
+
+
+def _is_full() -> bool:
+    return BUDGET.used > BUDGET.size * REFUSE_ABOVE

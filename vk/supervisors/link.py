@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import socket
-import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,17 +11,20 @@ from dataclasses import dataclass
 from prometheus_client import Counter
 
 import tunnel
+from tunnel.sockets import reset_on_close
 from vk.kube.backoff import Backoff
 from vk.kube.credentials import Access
 from vk.kube.dial import open_socket
 from vk.kube.errors import ApiError, KubeError, explain
 from vk.logs import Trouble
+from vk.stream_memory import BUDGET
 
 log = logging.getLogger(__name__)
 
 LOOK_INTERVAL = 1.0  # Looking costs no request.
 STABLE = 5.0  # A session that ends sooner counts as a failure, so that retries slow down.
-RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+# A real node lets a killed kubectl's stalled stream go soon after the container next writes.
+LIMITS = tunnel.Limits(budget=BUDGET, unheard_timeout=3.0)
 
 ATTEMPTS = Counter("vk_tunnel_connects_total", "Attempts to open a tunnel.", ["node", "result"])
 
@@ -97,13 +99,13 @@ class Link:
             on_failure.enter_context(sock)
             kept = on_failure.enter_context(sock.dup())
             url = f"wss://{self.address}/v1-{caller.distro}/connect"
-            session = await tunnel.connect(url, caller.dial, ssl=context, sock=sock)
+            session = await tunnel.connect(url, caller.dial, ssl=context, sock=sock, limits=LIMITS)
             on_failure.pop_all()
         # A supervisor that was cut off never heard its last session end, and would give it
         # every dial for up to a minute. That connection was kept, to be reset now that it hears.
         if self._last:
-            with self._last, contextlib.suppress(OSError):
-                self._last.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
+            with self._last:
+                reset_on_close(self._last)
         self._last = kept
         return session
 

@@ -1,10 +1,14 @@
-"""Calling a peering's own ports."""
+"""Calling a peering's own ports, and flooding a stream."""
 
 import http.client
 import socket
+import ssl
+import time
+from contextlib import suppress
 
 from tests.lab.waiting import PATIENCE
 
+STALL_SECONDS = 3
 WEBSOCKET = {
     "Connection": "Upgrade",
     "Upgrade": "websocket",
@@ -27,3 +31,18 @@ class Kubelet(http.client.HTTPSConnection):
         headers |= {"Authorization": f"Bearer {token}"} if token else {}
         self.request(method, path, headers=headers)
         return self.getresponse()
+
+
+def flood(socks, piece, limit):
+    """Send `piece` over and over on each socket, until it has stalled or taken `limit` bytes."""
+    sent, progress_at = dict.fromkeys(socks, 0), time.monotonic()
+    for sock in socks:
+        sock.setblocking(False)
+    while time.monotonic() - progress_at < STALL_SECONDS and min(sent.values()) < limit:
+        for sock, size in sent.items():
+            with suppress(ssl.SSLError, BlockingIOError, ConnectionError):
+                if size < limit:
+                    sent[sock] += sock.send(piece[size % len(piece) :])
+                    progress_at = time.monotonic()
+        time.sleep(0.002)
+    return list(sent.values())

@@ -1,0 +1,75 @@
+"""Whether there is room for one more stream, and what each open one costs."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import h11
+
+import tunnel
+from vk.kubelet.routes import PodCall, Refusal
+from vk.kubelet.wire import Wire
+
+REFUSE_ABOVE = 0.5  # Of the budget. The rest is for the streams that are open already.
+ORDINARY_HEAD = 4096
+HEAD_COPIES = 8  # A long command line stays in memory in each of its parsed and encoded forms.
+
+
+@dataclass(eq=False)
+class Ticket:
+    """An admitted stream's entry in the budget."""
+
+    call: PodCall
+    head_cost: int
+    client: Wire
+    provider: Wire | None = None
+
+    def measure(self) -> int:
+        return self.head_cost + self.client.held() + (self.provider.held() if self.provider else 0)
+
+    def evict(self) -> None:
+        self.client.transport.abort()
+        if self.provider:
+            self.provider.transport.abort()
+
+
+def is_alike(one: PodCall, other: PodCall) -> bool:
+    """Stalled streams keep out only their like, so logs and other tenants' streams still open."""
+    return one.namespace == other.namespace and one.takes_input == other.takes_input
+
+
+class Admission:
+    def __init__(self, limit: int, budget: tunnel.Budget) -> None:
+        self._limit = limit
+        self._budget = budget
+        self._tickets: set[Ticket] = set()
+
+    @contextlib.contextmanager
+    def admit(self, call: PodCall, request: h11.Request, client: Wire) -> Iterator[Ticket]:
+        """The stream counts until the block ends. Raises Refusal."""
+        head = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
+        ticket = Ticket(call, HEAD_COPIES * max(head - ORDINARY_HEAD, 0), client)
+        self._check_room(call)
+        self._tickets.add(ticket)
+        self._budget.add(ticket)
+        try:
+            self._budget.update(ticket, ticket.head_cost)
+            yield ticket
+        finally:
+            self._budget.remove(ticket)
+            self._tickets.remove(ticket)
+
+    def _check_room(self, call: PodCall) -> None:
+        if len(self._tickets) >= self._limit:
+            raise Refusal(429, f"this node is serving its limit of {self._limit} streams")
+        budget = self._budget
+        if budget.used <= budget.size * REFUSE_ABOVE:
+            return
+        stalled = sum(budget.is_stalled(t) and is_alike(t.call, call) for t in self._tickets)
+        if stalled:
+            raise Refusal(
+                429,
+                f"this node is short of memory for streams, and {stalled} like this one in the "
+                f"namespace {call.namespace} are stalled on data that nobody reads. "
+                "End those, or try again later",
+            )

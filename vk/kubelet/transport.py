@@ -1,0 +1,193 @@
+"""TLS straight on a socket, so that a stream's memory is small and known.
+
+The event loop's own TLS transport keeps buffers that grow to about 1 MiB and never shrink, which
+2,000 streams cannot afford. It also drops unread bytes when a write fails.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+
+from tunnel import sockets
+from tunnel.watcher import Watcher
+
+HANDSHAKE_TIMEOUT = 10.0
+RECORD = 16 << 10  # The most in a TLS record. A smaller read would leave bytes inside OpenSSL.
+BATCH = 64 << 10  # Read before other sockets get a turn, and so about the most left to write.
+WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
+
+
+async def start_tls(
+    sock: socket.socket,
+    context: ssl.SSLContext,
+    protocol: asyncio.Protocol,
+    server_hostname: str | None = None,
+) -> None:
+    """Shake hands, as the client if there is a name to verify, and connect `protocol`.
+
+    Takes the socket over. Raises OSError.
+    """
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(sock).setblocking(False)
+        secured = context.wrap_socket(
+            sock,
+            server_side=server_hostname is None,
+            server_hostname=server_hostname,
+            do_handshake_on_connect=False,
+        )
+        on_failure.enter_context(secured)
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+            await _shake_hands(secured)
+        protocol.connection_made(TlsTransport(secured, protocol))
+        on_failure.pop_all()
+
+
+async def _shake_hands(sock: ssl.SSLSocket) -> None:
+    ready = asyncio.Event()
+    watcher = Watcher(sock, ready.set, ready.set)
+    try:
+        while True:
+            try:
+                return sock.do_handshake()
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as want:
+                watcher.watch_reads(isinstance(want, ssl.SSLWantReadError))
+                watcher.watch_writes(isinstance(want, ssl.SSLWantWriteError))
+            ready.clear()
+            await ready.wait()
+    finally:
+        watcher.stop()
+
+
+class TlsTransport(asyncio.Transport):
+    """Pauses its protocol's writing as soon as the socket leaves anything unsent."""
+
+    def __init__(self, sock: ssl.SSLSocket, protocol: asyncio.Protocol) -> None:
+        super().__init__()
+        self.peer_certificate = sock.getpeercert()
+        self._socket = sock
+        self._protocol = protocol
+        self._unsent = bytearray()
+        self._closing = self._said_goodbye = self._closed = False
+        self._write_error: OSError | None = None
+        sockets.keep_queue_short(sock)
+        self._watcher = Watcher(sock, self._on_readable, self._on_writable)
+        self._watcher.watch_reads(True)
+
+    def held(self) -> int:
+        """The bytes that wait here and in the kernel."""
+        return len(self._unsent) + sockets.queued(self._socket)
+
+    def undelivered(self) -> int:
+        """The written bytes that have yet to reach the peer."""
+        return len(self._unsent) + sockets.undelivered(self._socket)
+
+    def has_hung_up(self) -> bool:
+        """Whether the connection is over, even if reading is paused before its end."""
+        return self._closed or sockets.has_hung_up(self._socket)
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def pause_reading(self) -> None:
+        if not self._closing:
+            self._watcher.watch_reads(False)
+
+    def resume_reading(self) -> None:
+        if not self._closing:
+            self._watcher.watch_reads(True)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        if self._closing or self._write_error:
+            return
+        if self._unsent:
+            self._unsent += data
+        elif (sent := self._send(data)) < len(data):
+            self._unsent += memoryview(data)[sent:]
+            self._watcher.watch_writes(True)
+            self._protocol.pause_writing()
+
+    def close(self) -> None:
+        """Send what is left and a goodbye, then drop all input until the peer closes too.
+
+        There is no deadline, as a reader may take its time over the end of a log. TCP keepalive
+        and the tunnel's pings end the wait for a peer that is gone.
+        """
+        if not self._closing:
+            self._closing = True
+            self._watcher.watch_reads(True)
+            if not self._unsent:
+                self._say_goodbye()
+
+    def abort(self) -> None:
+        if self._unsent:  # A plain close would wait behind bytes that the peer is not reading.
+            sockets.reset_on_close(self._socket)
+        self._finish(None)
+
+    def _send(self, data: bytes | bytearray | memoryview) -> int:
+        """How many of the bytes are done with."""
+        sent = 0
+        with memoryview(data) as view:
+            try:
+                while sent < len(view):
+                    sent += self._socket.send(view[sent:])
+            except WOULD_BLOCK:
+                pass
+            except OSError as error:
+                # The peer has gone, but what it wrote before that must still be read.
+                self._write_error = error.with_traceback(None)  # That would pin `data`.
+                return len(view)
+        return sent
+
+    def _on_writable(self) -> None:
+        del self._unsent[: self._send(self._unsent)]
+        if self._unsent:
+            return
+        self._watcher.watch_writes(False)
+        if self._closing:
+            self._say_goodbye()
+        self._protocol.resume_writing()
+
+    def _say_goodbye(self) -> None:
+        self._said_goodbye = True
+        try:
+            self._socket.unwrap()
+        except ssl.SSLWantWriteError:
+            self._watcher.watch_writes(True)
+        except OSError:
+            pass  # The peer has yet to answer, or has gone. Reading on finds out which.
+        else:
+            self._finish(None)
+
+    def _on_readable(self) -> None:
+        pieces, size, ended, error = [], 0, False, self._write_error
+        try:
+            while size < BATCH and not ended:
+                pieces.append(piece := self._receive())
+                size += len(piece)
+                ended = not piece
+        except WOULD_BLOCK:
+            pass
+        except OSError as failure:
+            ended, error = True, failure
+        if size and not self._closing:
+            self._protocol.data_received(b"".join(pieces))
+        if ended:
+            if not error and not self._closing:
+                self._say_goodbye()
+            self._finish(error)
+
+    def _receive(self) -> bytes:
+        if self._said_goodbye:  # OpenSSL takes any further data for a fault.
+            return os.read(self._socket.fileno(), BATCH)
+        return self._socket.recv(RECORD)
+
+    def _finish(self, error: OSError | None) -> None:
+        if self._closed:
+            return
+        self._closing = self._closed = True
+        self._unsent = bytearray()
+        self._watcher.stop()
+        self._socket.close()
+        asyncio.get_running_loop().call_soon(self._protocol.connection_lost, error)

@@ -1,0 +1,15 @@
+"""The one budget for all that this process's streams hold, in tunnels and in the kubelet API."""
+
+from prometheus_client import Gauge
+
+import tunnel
+
+# Fits the hook's limit of 512Mi, and a node's 1Gi beside 300 MiB of caches and 2,000 idle streams.
+BUDGET = tunnel.Budget(320 << 20)
+
+Gauge("vk_streams_buffered_bytes", "Bytes that wait for streams' readers.").set_function(
+    lambda: BUDGET.used
+)
+Gauge("vk_streams_evicted", "Streams ended so far to keep those within their bound.").set_function(
+    lambda: BUDGET.evictions
+)
