@@ -21,6 +21,8 @@ def parse(request):
         ("GET /%65xec/a/b/c", "create", ("proxy",)),
         ("GET /attach/a/b/c", "create", ("proxy",)),
         ("GET /portForward/a/b", "create", ("proxy",)),
+        ("GET /metrics", "get", ("metrics",)),
+        ("GET /metrics/cadvisor", "get", ("metrics",)),
         ("GET /metrics/resource", "get", ("metrics",)),
         ("GET /stats/summary", "get", ("stats",)),
         ("GET /pods/", "get", ("pods", "proxy")),

@@ -12,11 +12,12 @@ from prometheus_client import Counter
 
 from vk.errors import VkError
 from vk.kube.errors import ApiError
-from vk.kubelet import routes
+from vk.kubelet import metrics, routes
 from vk.kubelet.activity import Activity
 from vk.kubelet.auth import Guard
 from vk.kubelet.routes import Refusal, Route
 from vk.kubelet.streams import Streams
+from vk.kubelet.summary import summary
 from vk.kubelet.usage import Usage
 from vk.kubelet.wire import Wire, is_set_within
 from vk.pods import NoSuchPod, NotStarted
@@ -87,15 +88,27 @@ class Handler:
     async def _page(self, route: Route) -> tuple[str, bytes]:
         if route.method != "GET":
             raise Refusal(405, "a virtual node serves this path only to GET, if at all")
+        usage = self._usage
         match route.segments:
             case ("healthz",):
                 return TEXT, b"ok"
-            case ("metrics", "resource"):
-                return "text/plain; version=0.0.4", await self._usage.resource_metrics()
+            case ("metrics",):
+                running = metrics.Running()
+                async for pod in usage.bound():
+                    running.add(pod)
+                return metrics.CONTENT_TYPE, metrics.kubelet(usage.node_name, running)
+            case ("metrics", "resource" | "cadvisor" as name):
+                write = metrics.resource if name == "resource" else metrics.cadvisor
+                # On a thread, as the text for thousands of pods would hold up every stream.
+                return metrics.CONTENT_TYPE, await asyncio.to_thread(write, await usage.read())
+            case ("metrics", "probes"):
+                return metrics.CONTENT_TYPE, metrics.probes()
             case ("stats", "summary"):
-                return JSON, json.dumps(await self._usage.summary()).encode()
+                return JSON, json.dumps(summary(await usage.read())).encode()
             case ("pods",):
-                return JSON, json.dumps(await self._usage.pod_list()).encode()
+                items = [pod async for pod in usage.bound()]
+                pods = {"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items}
+                return JSON, json.dumps(pods).encode()
         raise Refusal(404, "a virtual node does not serve this path")
 
 

@@ -6,12 +6,13 @@ The provider's kubelets know more, but the right to ask them is also the right t
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
-from vk.kube.resources import Json, Resource, timestamp
+from vk.kube.resources import Json, Resource
 from vk.logs import Trouble
 from vk.names import Peering
 from vk.node.quantity import stored
@@ -22,11 +23,12 @@ log = logging.getLogger(__name__)
 POD_METRICS = Resource("metrics.k8s.io/v1beta1", "PodMetrics", "pods")
 FRESH = 2.0  # Callers within this time share one reading.
 TIMEOUT = 8.0  # metrics-server waits for 10 s.
+PARALLEL = 8  # Requests to the provider at a time.
 BATCH = 100  # Pods to handle before streams get a turn.
 NANO = 10**9
 
 
-@dataclass
+@dataclass(frozen=True)
 class Meter:
     """The provider gives CPU as a rate, and a kubelet as a total, so the rate is integrated."""
 
@@ -36,28 +38,20 @@ class Meter:
     memory: int = 0
     seconds: float = 1 / NANO  # metrics-server drops a pod with a zero.
 
-    def read(self, at: float, cores: float, memory: int) -> None:
-        if at > self.at:
-            self.seconds += cores * max(0.0, at - (self.at or self.started))
-            self.at, self.cores, self.memory = at, cores, memory
-
-    def stats(self) -> Json:
-        moment = _text(self.at)
-        return {
-            "startTime": _text(self.started),
-            "cpu": {
-                "time": moment,
-                "usageNanoCores": round(self.cores * NANO),
-                "usageCoreNanoSeconds": round(self.seconds * NANO),
-            },
-            "memory": {"time": moment, "workingSetBytes": self.memory},
-        }
+    def advanced(self, at: float, cores: float, memory: int) -> "Meter":
+        if at <= self.at:
+            return self
+        seconds = self.seconds + cores * max(0.0, at - (self.at or self.started))
+        return replace(self, at=at, cores=cores, memory=memory, seconds=seconds)
 
 
-@dataclass
-class _Pod:
-    reference: dict[str, str]
+@dataclass(frozen=True)
+class PodUsage:
+    namespace: str
+    name: str
+    uid: str
     containers: dict[str, Meter] = field(default_factory=dict)
+    images: dict[str, str] = field(default_factory=dict)  # By container.
 
     def total(self) -> Meter:
         meters = self.containers.values()
@@ -70,139 +64,113 @@ class _Pod:
         )
 
 
-class Usage:
-    """A provider with no metrics gives answers with no pods in them, never an error."""
+@dataclass(frozen=True)
+class Reading:
+    node_name: str
+    node: Meter
+    pods: list[PodUsage]
+    known: bool  # False if the provider gave no usage. There are no pods then.
 
+
+class Usage:
     def __init__(self, peering: Peering, pods: Pods, provider: Api) -> None:
+        self.node_name = peering.name
         self._peering = peering
         self._pods = pods
         self._provider = provider
         self._node = Meter(time.time())
-        self._metered: dict[str, _Pod] = {}  # By UID.
+        self._metered: dict[str, PodUsage] = {}  # By UID.
         self._known = False
         self._lock = asyncio.Lock()
+        self._turns = asyncio.Semaphore(PARALLEL)
         self._fresh_until = 0.0
         self._trouble = Trouble(log)
 
-    async def resource_metrics(self) -> bytes:
-        """/metrics/resource, in Prometheus's text format."""
-        await self._refresh()
+    async def read(self) -> Reading:
+        """A provider with no metrics gives a reading that is not `known`, never an error."""
+        async with self._lock:
+            if time.monotonic() >= self._fresh_until:
+                await self._refresh()
+                self._fresh_until = time.monotonic() + FRESH
         pods = list(self._metered.values()) if self._known else []
-        scopes: dict[str, list[tuple[str, Meter]]] = {
-            "node": [("", self._node)] if self._known else [],
-            "pod": [(f"{{{_labels(pod)}}}", pod.total()) for pod in pods],
-            "container": [
-                (f'{{container="{name}",{_labels(pod)}}}', meter)
-                for pod in pods
-                for name, meter in pod.containers.items()
-            ],
-        }
-        lines = [
-            "# TYPE resource_scrape_error gauge",
-            f"resource_scrape_error {int(not self._known)}",
-        ]
-        for scope, meters in scopes.items():
-            cpu, memory = f"{scope}_cpu_usage_seconds_total", f"{scope}_memory_working_set_bytes"
-            lines.append(f"# TYPE {cpu} counter")
-            lines += (f"{cpu}{labels} {m.seconds:.9f} {m.at * 1000:.0f}" for labels, m in meters)
-            lines.append(f"# TYPE {memory} gauge")
-            lines += (
-                f"{memory}{labels} {max(m.memory, 1)} {m.at * 1000:.0f}" for labels, m in meters
-            )
-        start = "container_start_time_seconds"
-        lines.append(f"# TYPE {start} gauge")
-        lines += (f"{start}{labels} {m.started:.0f}" for labels, m in scopes["container"])
-        return "\n".join([*lines, ""]).encode()
+        return Reading(self.node_name, self._node, pods, self._known)
 
-    async def summary(self) -> Json:
-        """/stats/summary."""
-        await self._refresh()
-        node = {"nodeName": self._peering.name, "startTime": _text(self._node.started)}
-        if not self._known:
-            return {"node": node, "pods": []}
-        pods = [
-            {
-                "podRef": pod.reference,
-                "containers": [{"name": n, **meter.stats()} for n, meter in pod.containers.items()],
-                **pod.total().stats(),
-            }
-            for pod in self._metered.values()
-        ]
-        return {"node": node | self._node.stats(), "pods": pods}
-
-    async def pod_list(self) -> Json:
-        """/pods."""
-        items = []
-        for pod in self._pods.bound():
-            items.append(pod)
-            if len(items) % BATCH == 0:
+    async def bound(self) -> AsyncIterator[Json]:
+        """The node's pods."""
+        for count, pod in enumerate(self._pods.bound(), 1):
+            yield pod
+            if count % BATCH == 0:
                 await asyncio.sleep(0)
-        return {"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items}
 
     async def _refresh(self) -> None:
-        async with self._lock:
-            if time.monotonic() < self._fresh_until:
-                return
-            answers = await asyncio.gather(*map(self._ask, self._peering.namespaces.values()))
-            self._known = any(answer is not None for answer in answers)
-            self._fresh_until = time.monotonic() + FRESH
-            if not self._known:
-                return
-            if None not in answers:
-                self._trouble.clear("the provider reports usage again")
-            metered: dict[str, _Pod] = {}
-            for count, item in enumerate(item for answer in answers for item in answer or []):
-                if pod := self._meter(item):
-                    metered[pod.reference["uid"]] = pod
-                if count % BATCH == 0:
-                    await asyncio.sleep(0)
-            self._metered = metered
-            meters = [meter for pod in metered.values() for meter in pod.containers.values()]
-            cores, memory = sum(m.cores for m in meters), sum(m.memory for m in meters)
-            self._node.read(time.time(), cores, memory)
+        deadline = time.monotonic() + TIMEOUT
+        remotes = await self._namespaces_in_use()
+        answers = await asyncio.gather(*(self._ask(remote, deadline) for remote in remotes))
+        # A node with no pods is known to use nothing.
+        self._known = not answers or any(answer is not None for answer in answers)
+        if not self._known:
+            return
+        if answers and None not in answers:
+            self._trouble.clear("the provider reports usage again")
+        metered: dict[str, PodUsage] = {}
+        for count, item in enumerate(item for answer in answers for item in answer or []):
+            if pod := self._meter(item):
+                metered[pod.uid] = pod
+            if count % BATCH == 0:
+                await asyncio.sleep(0)
+        self._metered = metered
+        meters = [meter for pod in metered.values() for meter in pod.containers.values()]
+        cores, memory = sum(m.cores for m in meters), sum(m.memory for m in meters)
+        self._node = self._node.advanced(time.time(), cores, memory)
 
-    async def _ask(self, remote: str) -> list[Json] | None:
+    async def _namespaces_in_use(self) -> set[str]:
+        local = {pod["metadata"]["namespace"] async for pod in self.bound()}
+        return {remote for name, remote in self._peering.namespaces.items() if name in local}
+
+    async def _ask(self, remote: str, deadline: float) -> list[Json] | None:
         query = {"labelSelector": self._peering.selector}
-        try:
-            answer = await self._provider.get(POD_METRICS.at(remote), query, timeout=TIMEOUT)
-        except KubeError as error:
-            self._trouble.report(
-                f"no usage for `kubectl top`, as {error}. Is metrics-server there?"
-            )
-            return None
+        async with self._turns:
+            if (left := deadline - time.monotonic()) <= 0:
+                return None
+            try:
+                answer = await self._provider.get(POD_METRICS.at(remote), query, timeout=left)
+            except KubeError as error:
+                self._trouble.report(
+                    f"no usage for `kubectl top`, as {error}. Is metrics-server there?"
+                )
+                return None
         return answer.get("items") or []
 
-    def _meter(self, item: Json) -> _Pod | None:
+    def _meter(self, item: Json) -> PodUsage | None:
         pod = self._pods.original((item["metadata"]["namespace"], item["metadata"]["name"]))
         if not pod:
             return None
-        result = _Pod({key: pod["metadata"][key] for key in ("name", "namespace", "uid")})
-        before = self._metered.get(result.reference["uid"], result).containers
-        starts = {
-            container["name"]: _seconds(running["startedAt"])
-            for kind in ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
-            for container in pod["status"].get(kind) or []
-            if (running := container["state"].get("running")) and running.get("startedAt")
+        metadata = pod["metadata"]
+        result = PodUsage(metadata["namespace"], metadata["name"], metadata["uid"])
+        before = self._metered.get(result.uid, result).containers
+        running = {
+            status["name"]: status
+            for status in container_statuses(pod)
+            if (status["state"].get("running") or {}).get("startedAt")
         }
         for container in item.get("containers") or []:
             name, usage = container["name"], container["usage"]
-            if name in starts:
+            if status := running.get(name):
+                started = _seconds(status["state"]["running"]["startedAt"])
                 meter = before.get(name)
-                if not meter or meter.started != starts[name]:
-                    meter = Meter(starts[name])
+                if not meter or meter.started != started:
+                    meter = Meter(started)
                 cores, memory = stored(usage.get("cpu", "0")), stored(usage.get("memory", "0"))
-                meter.read(_seconds(item["timestamp"]), float(cores), int(memory))
-                result.containers[name] = meter
+                at = _seconds(item["timestamp"])
+                result.containers[name] = meter.advanced(at, float(cores), int(memory))
+                result.images[name] = status.get("image", "")
         return result if result.containers else None
 
 
-def _labels(pod: _Pod) -> str:
-    return f'namespace="{pod.reference["namespace"]}",pod="{pod.reference["name"]}"'
+def container_statuses(pod: Json) -> list[Json]:
+    kinds = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+    return [status for kind in kinds for status in pod["status"].get(kind) or []]
 
 
 def _seconds(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
-
-
-def _text(seconds: float) -> str:
-    return timestamp(datetime.fromtimestamp(seconds, UTC))

@@ -8,6 +8,7 @@ import threading
 from contextlib import closing, suppress
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.streams.calls import WEBSOCKET
 from tests.lab import pod, unique, wait_for
@@ -103,6 +104,27 @@ def test_each_request_on_a_connection_is_checked_anew(kubelet, token, target, pa
     assert [connection.ask(path, token=allowed).read() for _ in range(2)] == [body] * 2
     assert connection.sock is kept
     assert connection.ask(path).status == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "family"),
+    [
+        ("/metrics", "kubelet_running_pods"),
+        ("/metrics/cadvisor", "container_cpu_usage_seconds"),
+        ("/metrics/probes", "prober_probe"),
+        ("/metrics/resource", "node_cpu_usage_seconds"),
+    ],
+)
+def test_prometheus_scrapes_with_the_right_to_metrics_and_no_other(
+    kubelet, token, target, path, family
+):
+    scraper = token("get", "nodes/metrics")
+    assert kubelet().ask(path).status == 401
+    assert kubelet().ask(path, token=token("get", "nodes/stats")).status == 403
+    wait_for(lambda: kubelet().ask(path, token=scraper).status == 200)
+    page = kubelet().ask(path, token=scraper)
+    assert page.headers["Content-Type"].startswith("text/plain; version=0.0.4")
+    assert family in {each.name for each in text_string_to_metric_families(page.read().decode())}
 
 
 def through_tunnel(server, admin, destination):

@@ -1,0 +1,36 @@
+"""A reading of usage as a kubelet's /stats/summary."""
+
+from datetime import UTC, datetime
+
+from vk.kube.resources import Json, timestamp
+from vk.kubelet.usage import NANO, Meter, Reading
+
+
+def summary(reading: Reading) -> Json:
+    node = {"nodeName": reading.node_name, "startTime": _text(reading.node.started)}
+    pods = [
+        {
+            "podRef": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid},
+            "containers": [{"name": n, **_stats(meter)} for n, meter in pod.containers.items()],
+            **_stats(pod.total()),
+        }
+        for pod in reading.pods
+    ]
+    return {"node": node | _stats(reading.node) if reading.known else node, "pods": pods}
+
+
+def _stats(meter: Meter) -> Json:
+    moment = _text(meter.at)
+    return {
+        "startTime": _text(meter.started),
+        "cpu": {
+            "time": moment,
+            "usageNanoCores": round(meter.cores * NANO),
+            "usageCoreNanoSeconds": round(meter.seconds * NANO),
+        },
+        "memory": {"time": moment, "workingSetBytes": meter.memory},
+    }
+
+
+def _text(seconds: float) -> str:
+    return timestamp(datetime.fromtimestamp(seconds, UTC))
