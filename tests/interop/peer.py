@@ -7,29 +7,33 @@ from pathlib import Path
 from tests.lab import tools
 
 SOURCE = Path(__file__).with_name("peer")
+# The library's versions, and the module file for each. k3s and RKE2 shipped v0.4.1.
+VERSIONS = {"v0.6.2": "go.mod", "v0.4.1": "v0.4.1.mod"}
 
 
 class NoGo(Exception):
     pass
 
 
-def build():
+def build(version="v0.6.2"):
     """The program's path in the lab's cache. Raises NoGo if Go or its modules cannot be had."""
 
     def compile_into(folder):
-        tools.say("building the Go remotedialer peer")
+        tools.say(f"building the Go peer on remotedialer {version}")
+        modfile = f"-modfile={VERSIONS[version]}"
         options = {"cwd": SOURCE, "env": tools.go_environment(), "text": True}
         try:
             go = tools.go()
         except tools.LabError as error:
             raise NoGo(str(error)) from None
-        fetch = subprocess.run([go, "mod", "download"], capture_output=True, **options)
+        fetch = subprocess.run([go, "mod", "download", modfile], capture_output=True, **options)
         if fetch.returncode:
             raise NoGo(fetch.stderr.strip())
-        subprocess.run([go, "build", "-buildvcs=false", "-o", folder, "."], check=True, **options)
+        command = [go, "build", modfile, "-buildvcs=false", "-o", folder, "."]
+        subprocess.run(command, check=True, **options)
 
     recipe = [tools.GO_TOOLCHAIN, *(path.read_bytes() for path in sorted(SOURCE.iterdir()))]
-    return tools.cached("remotedialer-peer", recipe, compile_into) / "peer"
+    return tools.cached(f"remotedialer-{version}", recipe, compile_into) / "peer"
 
 
 @contextmanager

@@ -8,16 +8,19 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import uvloop
 
+import tunnel
 from tests.interop.pairings import go_client, go_server, small_socket
-from tests.interop.peer import NoGo, build
+from tests.interop.peer import VERSIONS, NoGo, build
 from tests.lab.options import ROOT
 from tests.tunnel import promises
 from tests.tunnel.support import DEFAULTS, assert_works, receive, send, until
+from tunnel.limits import MIB
 
 IDLE = 64  # Seconds: past Go's read deadline, and past the first sync from either client.
 
@@ -26,9 +29,9 @@ each_direction = pytest.mark.parametrize("step", [1, -1], ids=["to_client", "to_
 
 
 @pytest.fixture(scope="module")
-def peer():
+def peers():
     try:
-        return build()
+        return {version: build(version) for version in VERSIONS}
     except NoGo as error:
         problem = f"the tunnel was NOT checked against the Go library: {error}"
     if os.environ.get("CI") == "true":
@@ -37,12 +40,17 @@ def peer():
     pytest.skip(problem)
 
 
+@pytest.fixture(params=VERSIONS)
+def peer(request, peers):
+    return peers[request.param]
+
+
 @pytest.fixture(scope="module", autouse=True)
-def idling(peer):
-    """The idle test's outcome. It idles on a thread while the other tests run."""
+def idling(peers):
+    """The idle test's outcome for each peer. They idle on threads while the other tests run."""
     abandon = threading.Event()
     with ThreadPoolExecutor() as pool:
-        yield pool.submit(uvloop.run, idle(peer, abandon))
+        yield {peer: pool.submit(uvloop.run, idle(peer, abandon)) for peer in peers.values()}
         abandon.set()
 
 
@@ -95,6 +103,18 @@ async def test_a_stalled_reader_stops_its_sender_and_no_other_stream(peer, pairi
         await promises.stalled_reader(ends, *(await ends.open())[::step])
 
 
+async def test_many_stalled_uploads_wait_within_a_budget_and_lose_nothing(peer):
+    budget = tunnel.Budget(96 * MIB)
+    async with go_server(peer, replace(DEFAULTS, budget=budget)) as ends:
+        streams = [await ends.open() for _ in range(60)]  # At 2 MiB each, they would not fit.
+        sent = await promises.together(*(promises.fill(near) for near, _ in streams))
+        await promises.bulk_both_ways(ends, 8, 0, 0)
+        await promises.cat(*await ends.open(), 8, 0, 0)
+        assert budget.evictions == 0
+        for (_, far), size in zip(streams, sent, strict=True):
+            assert await receive(far, size) == bytes(size)
+
+
 @each_pairing
 async def test_a_stream_paused_in_both_directions_recovers(peer, pairing):
     async with pairing(peer) as ends:
@@ -144,6 +164,26 @@ async def test_streams_that_gos_server_abandons_are_released(peer):
         await until(lambda: ends.client.connections == 0)
 
 
+async def test_a_killed_clients_stalled_upload_is_released_once_the_program_writes(peer):
+    limits = replace(DEFAULTS, drain_timeout=3600, unheard_timeout=0.3)
+    async with go_server(peer, limits) as ends:
+        near, far = await ends.open()
+        await promises.fill(near)
+        near.close()
+
+        def talk_until_released():
+            with suppress(ConnectionError):
+                far.send(b"working")
+            return ends.client.connections == 0
+
+        await until(talk_until_released)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_each_peer_is_built_on_the_version_that_it_is_named_for(peers, version):
+    assert f"github.com/rancher/remotedialer\t{version}\t".encode() in peers[version].read_bytes()
+
+
 def test_the_benchmark_measures_both_clients(tmp_path):
     figures = tmp_path / "figures.json"
     options = ["--only=tunnel", "--rounds=1", "--scale=0.01", f"--json={figures}"]
@@ -152,5 +192,5 @@ def test_the_benchmark_measures_both_clients(tmp_path):
     assert rows and all(row["compared"][0] > 0 for row in rows)
 
 
-def test_idle_sessions_outlive_the_deadline_that_drops_a_client_without_pings(idling):
-    assert b"failed to find Session" in idling.result()
+def test_idle_sessions_outlive_the_deadline_that_drops_a_client_without_pings(idling, peer):
+    assert b"failed to find Session" in idling[peer].result()
