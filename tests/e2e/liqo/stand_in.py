@@ -1,4 +1,4 @@
-"""A node as Liqo makes it, whose kubelet endpoint leads to the provider's real kubelet."""
+"""A node that behaves as Liqo 1.2.0's does. Its pods' streams come from a real kubelet."""
 
 import asyncio
 import base64
@@ -6,9 +6,10 @@ import ipaddress
 import itertools
 import ssl
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 
+import h11
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
@@ -18,10 +19,12 @@ from tests.lab.network import Host
 from tests.lab.pki import Pair, new_key
 from tests.lab.server import API_PORT
 from tests.lab.supervisor import wire
+from tunnel import sockets
 
 LIQO = {"liqo.io/type": "virtual-node", "liqo.io/remote-cluster-id": "peer"}
 BLOCK = 3
 KUBELET_PORT = 10250
+NO_MACHINE = ("bootID", "machineID", "systemUUID", "containerRuntimeVersion", "osImage")
 _numbers = itertools.count(2)
 
 
@@ -60,10 +63,55 @@ class Front:
         server.close()
 
     async def _relay(self, reader, writer):
-        with suppress(OSError, asyncio.CancelledError):
-            there = await asyncio.open_connection(*self._target, ssl=self._upstream)
-            await wire.splice((reader, writer), there)
+        with suppress(OSError, EOFError, h11.RemoteProtocolError, asyncio.CancelledError):
+            await self._answer(reader, writer)
         writer.transport.abort()
+
+    async def _answer(self, reader, writer):
+        await wire.splice((reader, writer), await self._connect())
+
+    async def _connect(self):
+        return await asyncio.open_connection(*self._target, ssl=self._upstream)
+
+
+class LiqoKubelet(Front):
+    """Gives Liqo's answers where they differ from a kubelet's. One request a connection."""
+
+    async def _answer(self, reader, writer):
+        request = await wire.Request(reader).read_head()
+        if request.path == "/healthz":
+            wire.answer(writer, 404, "404 page not found\n")
+            await delivered(writer)
+            return
+        answers, there = await self._connect()
+        with closing(there):
+            if "upgrade" not in request.headers:
+                request.raw = request.raw.replace(b"\r\n", b"\r\nConnection: close\r\n", 1)
+            there.write(request.raw)
+            head = await answers.readuntil(b"\r\n\r\n")
+            if request.path.startswith("/containerLogs/") and head.split()[1] != b"200":
+                cause = (await answers.read()).decode()
+                wire.answer(writer, 500, f"error getting container logs?): {cause}")
+                await delivered(writer)
+                return
+            writer.write(head)
+            sending = asyncio.create_task(wire.copy(reader, there))
+            while data := await answers.read(wire.CHUNK):
+                writer.write(data)
+                await writer.drain()
+            sending.cancel()
+            await delivered(writer)
+            if "upgrade" in request.headers:  # The hook may not have read the last bytes yet.
+                sockets.reset_on_close(writer.get_extra_info("socket"))
+
+
+async def delivered(writer):
+    """Wait until all that was written is in the other end's kernel."""
+    sock, quiet = writer.get_extra_info("socket"), 0
+    while quiet < 3 and not writer.is_closing():  # asyncio needs turns to refill the socket.
+        waiting = writer.transport.get_write_buffer_size() or sockets.undelivered(sock)
+        quiet = 0 if waiting else quiet + 1
+        await asyncio.sleep(0.001 if waiting else 0)
 
 
 @contextmanager
@@ -95,7 +143,7 @@ class VirtualNode:
             "addresses": [{"type": "InternalIP", "address": self.endpoint.ip}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self.port}},
             "conditions": [{"type": "Ready", "status": "True"}],
-            "nodeInfo": {"kubeletVersion": "v1.34.3+k3s1"},
+            "nodeInfo": {"kubeletVersion": "v1.34.3+k3s1", **dict.fromkeys(NO_MACHINE, "")},
         }
         taint = {"key": "virtual-node.liqo.io/not-allowed", "effect": "NoExecute"}
         node = resource("v1", "Node", self.name, spec={"taints": [taint]}, status=status)
@@ -111,8 +159,14 @@ class VirtualNode:
             self.provider.delete("pod", name)
 
     def move(self):
-        """As when Liqo's pod restarts: the old address stops answering."""
+        with self.restarting():
+            pass
+
+    @contextmanager
+    def restarting(self):
+        """Liqo's pod restarts. In the block the Node is still Ready, with an IP that is dead."""
         self.endpoint.stop()
+        yield
         self.endpoint = self._listen()
         addresses = [{"type": "InternalIP", "address": self.endpoint.ip}]
         patch = {"status": {"addresses": addresses}}
@@ -120,12 +174,26 @@ class VirtualNode:
 
     def run_pod(self):
         """A pod in `default` that logs its own name, bound here and run by the provider."""
+        name = self._bind({"phase": "Running"})
+        self.provider.apply(pod(name, f"echo {name}"))
+        self.provider.wait_ready("pod", name)
+        return name
+
+    def waiting_pod(self):
+        """A pod whose copy never starts, as its image does not exist."""
+        name = self._bind({"phase": "Pending"})
+        self.provider.apply(pod(name, container={"image": "absent:lab"}))
+        return name
+
+    def refused_pod(self):
+        """A pod from a namespace that is not offloaded."""
+        return self._bind({"phase": "Pending", "reason": "OffloadingBackOff"})
+
+    def _bind(self, status):
         name = unique("pod")
         self._pods.append(name)
-        self.provider.apply(pod(name, f"echo {name}"))
         self.consumer.apply(pod(name, nodeName=self.name, tolerations=[{"operator": "Exists"}]))
-        self.provider.wait_ready("pod", name)
-        self.consumer.patch("pod", name, {"status": {"phase": "Running"}}, subresource="status")
+        self.consumer.patch("pod", name, {"status": status}, subresource="status")
         return name
 
     def sessions(self):
@@ -142,16 +210,19 @@ class VirtualNode:
 
     def _listen(self):
         kubelet = self.provider.node.ip, KUBELET_PORT
-        return Front(self.lab, self.port, self._certify, self.provider, kubelet, self._heartbeat)
+        return LiqoKubelet(
+            self.lab, self.port, self._certify, self.provider, kubelet, self._heartbeat
+        )
 
     def _certify(self, ip):
         """As Liqo does: for its IP alone, from the kubelet-serving signer."""
         name, kind = unique("serving"), "CertificateSigningRequest"
         pair = Pair.at(self.lab.folder / "liqo" / name)
         hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(ip))])
+        user = f"system:node:{self.name}"[:64]  # cryptography takes no longer name.
         request = (
             x509.CertificateSigningRequestBuilder()
-            .subject_name(x509.Name.from_rfc4514_string(f"CN=system:node:{name},O=system:nodes"))
+            .subject_name(x509.Name.from_rfc4514_string(f"CN={user},O=system:nodes"))
             .add_extension(hosts, critical=False)
             .sign(new_key(pair.key), hashes.SHA256())
         )

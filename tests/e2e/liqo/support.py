@@ -38,6 +38,10 @@ class Hook:
         with self.lab.inside(), urlopen(f"http://127.0.0.1:{self.port}/{name}", timeout=30) as page:
             return page.read().decode()
 
+    def metric(self, name):
+        lines = self.page("metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
     def log(self):
         return self.log_file.read_text()
 

@@ -1,13 +1,14 @@
 """`vk liqo run`, with three servers and nodes made as Liqo makes them."""
 
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from tests.e2e.doctor.support import broken_at, healthy, status
 from tests.e2e.liqo.stand_in import VirtualNode, api_proxy
 from tests.e2e.liqo.support import Hook, assert_502, assert_streams_work
+from tests.e2e.streams.calls import flood
 from tests.lab import unique, wait_for
 from tests.lab.pki import write_kubeconfig
 
@@ -20,6 +21,16 @@ def lab(new_lab):
 
 def written_by(node):
     return {entry["manager"] for entry in node["metadata"]["managedFields"]}
+
+
+def dial(consumer, target):
+    """A connection that has asked the first supervisor for `target`, as an API server does."""
+    server = consumer.servers[0]
+    raw = socket.create_connection((server.ip, server.supervisor_port), 30)
+    context = consumer.server_ca.client_context(consumer.admin)
+    supervisor = context.wrap_socket(raw, server_hostname=server.ip)
+    supervisor.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n".encode())
+    return supervisor
 
 
 def test_hook_mends_the_502_through_every_server_and_follows_a_new_address(lab, consumer):
@@ -36,7 +47,9 @@ def test_hook_mends_the_502_through_every_server_and_follows_a_new_address(lab, 
             for server in consumer.servers:
                 for pod in pods:
                     assert_streams_work(server, pod)
-            first.move()
+            with first.restarting():
+                assert consumer.try_kubectl("logs", pods[0]).returncode == 1
+                assert_streams_work(consumer, pods[1])
             for server in consumer.servers:
                 assert_streams_work(server, pods[0])
 
@@ -63,6 +76,22 @@ def test_later_node_is_served_and_leaves_nothing_when_it_goes(lab, consumer):
         wait_for(lambda: node.sessions() == [0, 0, 0])
         wait_for(lambda: node.name not in hook.page("metrics"))
         assert "Warning" not in hook.log()
+
+
+def test_large_output_arrives_whole_although_liqo_ends_it_with_a_reset(lab, consumer):
+    size = 4 << 20
+    with VirtualNode(lab) as node, Hook(lab):
+        command = ("exec", node.run_pod(), "--", "head", "-c", str(size), "/dev/zero")
+        for _ in range(14):
+            assert len(consumer.kubectl(*command, text=False)) == size
+
+
+def test_liqos_own_errors_reach_the_user(lab, consumer):
+    with VirtualNode(lab) as node, Hook(lab):
+        for pod in (node.waiting_pod(), node.refused_pod()):
+            assert "error getting container logs?): " in consumer.try_kubectl("logs", pod).stderr
+        health = consumer.try_kubectl("get", "--raw", f"/api/v1/nodes/{node.name}/proxy/healthz")
+        assert "NotFound" in health.stderr
 
 
 def test_one_broken_node_leaves_the_other_working(lab, consumer):
@@ -98,17 +127,12 @@ def test_selector_serves_other_virtual_kubelets_but_no_agent_and_none_of_vks(lab
 
 
 def test_tunnel_leads_to_the_kubelet_port_and_nowhere_else(lab, consumer):
-    server = consumer.servers[0]
-    context = consumer.server_ca.client_context(consumer.admin)
     with (
         VirtualNode(lab) as node,
         Hook(lab) as hook,
         socket.create_server(("127.0.0.1", 0)) as local,
-        socket.create_connection((server.ip, server.supervisor_port), 30) as raw,
-        context.wrap_socket(raw, server_hostname=server.ip) as supervisor,
+        dial(consumer, f"{node.name}:{local.getsockname()[1]}") as supervisor,
     ):
-        target = f"{node.name}:{local.getsockname()[1]}"
-        supervisor.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n".encode())
         with suppress(ConnectionError):
             while supervisor.recv(4096):
                 pass
@@ -127,6 +151,33 @@ def test_kubeconfig_may_lead_to_a_proxy_with_a_ca_of_its_own(lab, consumer, tmp_
             assert node.sessions() == [1, 1, 1]
             kubelet = healthy(lab, node.name, "--kubeconfig", file)["kubelet"]
             assert kubelet["result"] == "ok" and "not tried" in kubelet["detail"]
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1200)
+def test_stalled_uploads_wait_until_the_hook_refuses_more_within_its_memory(lab, consumer):
+    with VirtualNode(lab) as node, Hook(lab) as hook, ExitStack() as stack:
+        deaf = socket.create_server((lab.workstation_ip, node.port), backlog=4096)
+        stack.enter_context(deaf)
+        addresses = [{"type": "InternalIP", "address": lab.workstation_ip}]
+        consumer.patch(
+            "node", node.name, {"status": {"addresses": addresses}}, subresource="status"
+        )
+        wait_for(lambda: "has moved" in hook.log())
+        count, target = 0, f"{node.name}:{node.port}"
+        while not hook.metric('vk_liqo_dials_total{result="full"}'):
+            socks = [stack.enter_context(dial(consumer, target)) for _ in range(50)]
+            count += len(socks)
+            assert all(sock.recv(4096).startswith(b"HTTP/1.1 200") for sock in socks)
+            flood(socks, bytes(32 << 10), 4 << 20)
+            memory = hook.metric("process_resident_memory_bytes") / (1 << 20)
+            print(f"{count} streams, {memory:.0f} MiB")
+            assert memory < 450
+        assert hook.metric("vk_streams_evicted") == 0
+        assert "nobody reads" in wait_for(lambda: status(lab, node.name)["problems"])[0]
+        deaf.close()
+        wait_for(lambda: hook.metric("vk_streams_buffered_bytes") == 0)
+        wait_for(lambda: not status(lab, node.name)["problems"])
 
 
 @pytest.mark.soak
