@@ -94,6 +94,13 @@ def test_liqos_own_errors_reach_the_user(lab, consumer):
         assert "NotFound" in health.stderr
 
 
+def test_doctor_calls_a_node_healthy_although_none_of_its_pods_runs(lab):
+    with VirtualNode(lab) as node, Hook(lab):
+        for add_pod in (node.refused_pod, node.waiting_pod):
+            add_pod()
+            assert healthy(lab, node.name)["kubelet"]["result"] == "ok"
+
+
 def test_one_broken_node_leaves_the_other_working(lab, consumer):
     with VirtualNode(lab) as broken, VirtualNode(lab) as working, Hook(lab):
         pod = working.run_pod()
