@@ -1,7 +1,7 @@
 import asyncio
 
 from vk.kube.errors import KubeError
-from vk.kube.queue import WorkQueue
+from vk.kube.queue import OVERFLOW, WorkQueue
 
 
 async def work_until(queue, handle, done):
@@ -24,7 +24,7 @@ async def test_a_key_added_during_its_work_is_handled_once_more_and_never_twice_
         if len(seen) == 4:
             done.set()
 
-    queue.add("a")
+    queue.add(("ns", "a"))
     await work_until(queue, handle, done)
     assert seen == ["start", "end", "start", "end"]
 
@@ -51,8 +51,48 @@ async def test_interrupted_work_is_taken_up_by_the_next_run():
         started.set()
         await asyncio.Event().wait()
 
-    queue.add("a")
+    queue.add(("ns", "a"))
     for _ in range(2):
         started.clear()
         await work_until(queue, hang, started)
-    assert seen == ["a", "a"]
+    assert seen == [("ns", "a")] * 2
+
+
+async def test_namespaces_whose_work_hangs_leave_another_its_share():
+    queue, full, done, hung = WorkQueue("test"), asyncio.Event(), asyncio.Event(), []
+
+    async def handle(key):
+        if key[0] == "well":
+            done.set()
+            return
+        hung.append(key)
+        if len(hung) == 4:
+            full.set()
+        await asyncio.Event().wait()
+
+    async def add_later():
+        await full.wait()
+        queue.add(("well", "a"))
+
+    for namespace in ("one", "two"):
+        for number in range(100):
+            queue.add((namespace, str(number)))
+    await asyncio.gather(add_later(), work_until(queue, handle, done))
+    assert sorted(hung) == [("one", "0"), ("one", "1"), ("two", "0"), ("two", "1")]
+
+
+async def test_workers_are_bounded_however_many_namespaces_wait():
+    queue, full, hung = WorkQueue("test"), asyncio.Event(), []
+
+    async def handle(key):
+        hung.append(key)
+        if len(hung) == 4 * OVERFLOW:
+            for _ in range(100):  # Turns of the loop in which more could start.
+                await asyncio.sleep(0)
+            full.set()
+        await asyncio.Event().wait()
+
+    for number in range(500):
+        queue.add((str(number), "a"))
+    await work_until(queue, handle, full)
+    assert len(hung) == 4 * OVERFLOW

@@ -1,48 +1,56 @@
-"""A queue of keys that need work."""
+"""A queue of keys that need work, shared fairly between namespaces."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from prometheus_client import Counter, Gauge, Histogram
+import prometheus_client as prometheus
 
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError, Unreachable
 
 log = logging.getLogger(__name__)
 
-K = TypeVar("K", bound=Hashable)
+K = TypeVar("K", bound=tuple[str, ...])  # The first item is the namespace.
 
 FIRST_RETRY = 0.1
 LONGEST_RETRY = 15.0
+OVERFLOW = 8  # However many namespaces wait, at most this many times `workers` are at work.
 
-DEPTH = Gauge("vk_reconcile_queue_depth", "Keys waiting to be reconciled.", ["queue"])
-FAILURES = Counter("vk_reconcile_errors_total", "Reconciles that failed.", ["queue"])
-SECONDS = Histogram("vk_reconcile_seconds", "Time taken by one reconcile.", ["queue"])
+DEPTH = prometheus.Gauge("vk_reconcile_queue_depth", "Keys waiting to be reconciled.", ["queue"])
+FAILURES = prometheus.Counter("vk_reconcile_errors_total", "Reconciles that failed.", ["queue"])
+SECONDS = prometheus.Histogram("vk_reconcile_seconds", "Time taken by one reconcile.", ["queue"])
 
 
 class WorkQueue(Generic[K]):
     """A key waits once however often it is added, and only one worker has it at a time.
 
     A key whose handler raises is retried with backoff, for ever.
+
+    One namespace may use all the workers. When another needs some, it gets its share at once,
+    as extra workers, since the first may be stuck in requests that hang.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._ready: asyncio.Queue[K] = asyncio.Queue()
+        self._ready: dict[str, deque[K]] = {}  # By namespace, in the order of their turns.
         self._wanted: set[K] = set()
         self._busy: set[K] = set()
+        self._workers: Counter[str] = Counter()  # By namespace.
+        self._changed = asyncio.Event()
         self._timers: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         self._failing: dict[K, tuple[Backoff, str]] = {}
-        DEPTH.labels(name).set_function(self._ready.qsize)
+        self._seconds = SECONDS.labels(name)
+        DEPTH.labels(name).set_function(lambda: sum(map(len, self._ready.values())))
 
     def add(self, key: K) -> None:
         if key not in self._wanted:
             self._wanted.add(key)
             if key not in self._busy:
-                self._ready.put_nowait(key)
+                self._push(key)
 
     def add_after(self, key: K, seconds: float) -> None:
         """Of several delays for one key, the soonest holds."""
@@ -55,35 +63,63 @@ class WorkQueue(Generic[K]):
 
     async def run(self, handle: Callable[[K], Awaitable[None]], workers: int) -> None:
         """Work until cancelled. It may be run again, and then takes up what was interrupted."""
-        async with asyncio.TaskGroup() as group:
-            for _ in range(workers):
-                group.create_task(self._work(handle))
+        try:
+            async with asyncio.TaskGroup() as group:
+                while True:
+                    self._changed.clear()
+                    if key := self._take(workers):
+                        group.create_task(self._work(handle, key))
+                        await asyncio.sleep(0)  # A long run of keys must not hold up streams.
+                    else:
+                        await self._changed.wait()
+        finally:
+            for key in list(self._busy):
+                self._wanted.add(key)
+                self._done(key)
+
+    def _push(self, key: K) -> None:
+        self._ready.setdefault(key[0], deque()).append(key)
+        self._changed.set()
+
+    def _take(self, workers: int) -> K | None:
+        """A key of the namespace that has the fewest workers, if it may have one more."""
+        if not self._ready or len(self._busy) >= OVERFLOW * workers:
+            return None
+        namespace = min(self._ready, key=self._workers.__getitem__)
+        share = max(1, workers // len(self._ready.keys() | self._workers.keys()))
+        if len(self._busy) >= workers and self._workers[namespace] >= share:
+            return None
+        keys = self._ready.pop(namespace)
+        key = keys.popleft()
+        if keys:
+            self._ready[namespace] = keys
+        self._wanted.discard(key)
+        self._busy.add(key)
+        self._workers[namespace] += 1
+        return key
+
+    def _done(self, key: K) -> None:
+        self._busy.remove(key)
+        self._workers[key[0]] -= 1
+        if not self._workers[key[0]]:
+            del self._workers[key[0]]
+        if key in self._wanted:
+            self._push(key)
+        self._changed.set()
 
     def _due(self, key: K) -> None:
         del self._timers[key]
         self.add(key)
 
-    async def _work(self, handle: Callable[[K], Awaitable[None]]) -> None:
-        seconds = SECONDS.labels(self._name)
-        while True:
-            key = await self._ready.get()
-            self._wanted.discard(key)
-            self._busy.add(key)
-            started = time.monotonic()
-            try:
-                await handle(key)
-                self._failing.pop(key, None)
-            except asyncio.CancelledError:
-                self._wanted.add(key)
-                raise
-            except Exception as error:  # One bad object must not stop the rest.
-                self._retry(key, error)
-            finally:
-                self._busy.discard(key)
-                if key in self._wanted:
-                    self._ready.put_nowait(key)
-            seconds.observe(time.monotonic() - started)
-            await asyncio.sleep(0)  # A run of keys that need no request must not hold up streams.
+    async def _work(self, handle: Callable[[K], Awaitable[None]], key: K) -> None:
+        started = time.monotonic()
+        try:
+            await handle(key)
+            self._failing.pop(key, None)
+        except Exception as error:  # One bad object must not stop the rest.
+            self._retry(key, error)
+        self._done(key)
+        self._seconds.observe(time.monotonic() - started)
 
     def _retry(self, key: K, error: Exception) -> None:
         FAILURES.labels(self._name).inc()
@@ -95,8 +131,9 @@ class WorkQueue(Generic[K]):
             logging.DEBUG if quiet else logging.WARNING,
             "%s: %s will be retried: %s",
             self._name,
-            "/".join(map(str, key)) if isinstance(key, tuple) else key,
+            "/".join(key),
             error,
             exc_info=not isinstance(error, KubeError),
         )
-        self.add_after(key, backoff.next())
+        asked = error.retry_after if isinstance(error, ApiError) else 0.0
+        self.add_after(key, max(backoff.next(), asked))
