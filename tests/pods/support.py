@@ -1,4 +1,5 @@
 from vk.names import Peering
+from vk.pods.marks import gated
 from vk.pods.translate import Setting, translate
 
 PEERING = Peering("edge", "consumer-1", {"default": "default-edge"})
@@ -20,8 +21,16 @@ def pod(metadata=None, status=None, container=None, **spec):
     }
 
 
+def mounting(*volumes, **spec):
+    """A pod whose container mounts each of the volumes."""
+    mounts = [{"name": each["name"], "mountPath": f"/{each['name']}"} for each in volumes]
+    return pod(container={"volumeMounts": mounts}, volumes=list(volumes), **spec)
+
+
 def copy_of(original, metadata=None, status=None):
     """As the provider stores it."""
     copy = translate(original, SETTING)
     copy["metadata"] |= {"uid": "c1"} | (metadata or {})
+    if not gated(copy):
+        copy["spec"]["nodeName"] = "provider-node"
     return copy | {"status": status or {"phase": "Pending"}}

@@ -2,10 +2,11 @@ import pytest
 
 from tests.pods.support import LATER, NOW, copy_of, pod
 from vk.kube.status import condition
+from vk.names import FINALIZER
 from vk.pods import marks, status
 from vk.pods.autonomy import lasting
 from vk.pods.marks import Held
-from vk.pods.steps import PATIENCE, Step, next_step, seconds
+from vk.pods.steps import PATIENCE, Step, next_step, seconds, was_interrupted
 
 RUNNING = {"running": {"startedAt": NOW}}
 DELETING = {"deletionTimestamp": NOW, "deletionGracePeriodSeconds": 30}
@@ -81,8 +82,11 @@ def copy(phase="Running", **metadata):
     return copy_of(pod(), metadata, report(phase))
 
 
-def gated(uid):
-    return copy_of(pod(restartPolicy="Never"), {"uid": uid})
+def gated(uid, **metadata):
+    return copy_of(pod(restartPolicy="Never"), {"uid": uid} | metadata)
+
+
+KEPT = {"finalizers": [FINALIZER]}
 
 
 STEPS = {
@@ -95,6 +99,19 @@ STEPS = {
     "finished pod that still runs": (recorded("Failed"), copy(), Step.DISCARD),
     "gated copy before the record": (pod(), gated("c1"), Step.FOLLOW),
     "gated copy after the record": (recorded("Pending"), gated("c1"), Step.FOLLOW),
+    "copy that a restore gated again": (recorded(), gated("c1"), Step.DISCARD),
+    "result not yet recorded": (recorded(), copy("Succeeded", **KEPT, **DELETING), Step.FOLLOW),
+    "result recorded": (recorded("Succeeded"), copy("Succeeded", **KEPT), Step.REMOVE_FINALIZER),
+    "copy deleted before its record": (
+        pod(),
+        gated("c1", **KEPT, **DELETING),
+        Step.REMOVE_FINALIZER,
+    ),
+    "unscheduled copy that is deleted": (
+        recorded("Pending"),
+        gated("c1", **KEPT, **DELETING),
+        Step.FAIL,
+    ),
     "second gated copy": (recorded(), gated("c2"), Step.DISCARD),
     "copy in its grace period": (recorded(), copy(**DELETING), Step.FOLLOW),
     "deleted pod": (recorded(metadata=DELETING), copy(), Step.STOP),
@@ -123,6 +140,29 @@ def test_copy_that_outstays_its_grace_period_is_given_up():
     late = seconds(NOW) + PATIENCE
     assert next_step(recorded(), copy(**DELETING), late) is Step.FAIL
     assert next_step(recorded(metadata=DELETING), copy(**DELETING), late) is Step.RELEASE
+
+
+@pytest.mark.parametrize(
+    ("ended", "grace", "interrupted"), [(NOW, 0, False), (NOW, 30, True), ("2031", 0, True)]
+)
+def test_copy_that_finished_before_its_deletion_keeps_its_result(ended, grace, interrupted):
+    done = report("Succeeded", {"terminated": {"exitCode": 0, "finishedAt": ended}})
+    deleted = {"deletionTimestamp": LATER, "deletionGracePeriodSeconds": grace}
+    assert was_interrupted(recorded(), copy_of(pod(), deleted, done)) is interrupted
+
+
+def test_held_pod_shows_its_reason_on_each_container_until_it_has_a_copy():
+    before = status.held(pod(), Held("MissingConfig", "not found"), NOW)
+    waiting = {"reason": "MissingConfig", "message": "not found"}
+    assert before["containerStatuses"][0]["state"] == {"waiting": waiting}
+    after = mirrored(pod(status=before), {"phase": "Pending"})
+    assert after["containerStatuses"][0]["state"] == {"waiting": {"reason": "ContainerCreating"}}
+
+
+def test_host_ip_follows_the_nodes_address():
+    on_host = status.on_host({"phase": "Running"}, "192.0.2.7")
+    assert (on_host["hostIP"], on_host["hostIPs"]) == ("192.0.2.7", [{"ip": "192.0.2.7"}])
+    assert status.on_host(on_host, None) == {"phase": "Running"}
 
 
 def test_autonomy_lifts_time_limits_on_outages_only():

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.pods.support import PEERING, SETTING, copy_of, pod
+from tests.pods.support import SETTING, copy_of, mounting, pod
 from vk.node.placement import Placement
-from vk.pods import changes, marks, services
+from vk.pods import changes, environment, marks
 from vk.pods.api_address import is_local
 from vk.pods.config import content
+from vk.pods.downward import quoted
 from vk.pods.marks import Held
-from vk.pods.references import CONFIG_MAP, references, remote_name
-from vk.pods.services import LabelIndex
-from vk.pods.translate import check, translate
+from vk.pods.references import CONFIG_MAP, alias, needed, references, remote_name, stops_pod
+from vk.pods.translate import translate
 
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
@@ -91,27 +91,85 @@ def test_every_reference_is_found_and_vks_own_names_cannot_be_reached():
     assert remote_name(CONFIG_MAP, "vk.kube-root-ca.crt") != "vk.kube-root-ca.crt"
 
 
+def test_volume_that_no_container_mounts_names_nothing_of_the_providers():
+    volumes = [{"name": "a", "secret": {"secretName": "theirs"}}, {"name": "b", "rbd": {}}]
+    made = translate(pod(volumes=volumes), SETTING)["spec"]["volumes"]
+    assert made == [{"name": "a", "secret": {"secretName": alias("theirs")}}]
+    assert needed(pod(volumes=volumes)["spec"]) == []
+
+
+@pytest.mark.parametrize("name", ["..", "default/regcred", "Upper", " a", "a\n", "a" * 254])
+def test_name_that_no_object_can_have_becomes_one_that_none_has(name):
+    made = translate(pod(imagePullSecrets=[{"name": name}]), SETTING)
+    assert made["spec"]["imagePullSecrets"] == [{"name": alias(name)}]
+
+
+def test_missing_variable_stops_the_pod_only_if_no_container_could_start():
+    needy = {"name": "needy", "envFrom": [{"secretRef": {"name": "s"}}]}
+    other = {"name": "other"}
+
+    def stops(**spec):
+        return stops_pod(spec, needed(spec))
+
+    assert stops(containers=[needy])
+    assert stops(initContainers=[needy], containers=[other])
+    assert not stops(initContainers=[other], containers=[needy])
+    assert not stops(containers=[needy, other])
+    mounted = mounting({"name": "v", "secret": {"secretName": "s"}}, initContainers=[other])
+    assert stops(**mounted["spec"])
+
+
 @pytest.mark.parametrize(
-    "source",
+    ("context", "container", "mode"),
     [
-        {"persistentVolumeClaim": {}},
-        {"ephemeral": {}},
-        {"csi": {}},
-        {"rbd": {"secretRef": {"name": "theirs"}}},
-        {"notInventedYet": {}},
-        {"projected": {"sources": [{"podCertificate": {}}]}},
+        ({}, {}, None),
+        ({"runAsUser": 1000}, {}, 0o644),
+        ({}, {"runAsUser": 1000}, 0o644),
+        ({"runAsUser": 0}, {}, 0o600),
+        ({"runAsUser": 1000, "fsGroup": 2000}, {}, 0o600),
     ],
 )
-def test_volume_that_could_name_something_of_the_providers_is_refused(source):
-    with pytest.raises(Held, match='volume "data"'):
-        check(pod(volumes=[{"name": "data", **source}]), PEERING)
+def test_token_can_be_read_by_whoever_a_kubelet_gives_it_to(context, container, mode):
+    projected = {"defaultMode": 0o400, "sources": [{"serviceAccountToken": {"path": "t"}}]}
+    original = mounting({"name": "t", "projected": projected}, securityContext=context)
+    original["spec"]["containers"][0]["securityContext"] = container
+    (source,) = translate(original, SETTING)["spec"]["volumes"][0]["projected"]["sources"]
+    assert source["secret"]["items"][0].get("mode") == mode
 
 
-def test_daemon_set_is_offloaded_only_if_it_asks_for_the_node():
-    owned = {"ownerReferences": [{"kind": "DaemonSet"}]}
-    with pytest.raises(Held, match="DaemonSet"):
-        check(pod(owned), PEERING)
-    check(pod(owned, nodeSelector={"vk/virtual-node": "edge"}), PEERING)
+def test_values_are_quoted_as_go_does():
+    text = 'a"\\\n\a\v\x1b\x7f\u00a0\u2028é😀\U000e0001'
+    assert quoted(text) == r'"a\"\\\n\a\v\x1b\x7f\u00a0\u2028é😀\U000e0001"'
+
+
+@pytest.mark.parametrize(("big", "in_file"), [("x" * 200_000, True), ("\n" * 200_000, False)])
+def test_copy_of_a_pod_with_large_annotations_is_not_too_large(big, in_file):
+    item = {"path": "a", "fieldRef": {"fieldPath": "metadata.annotations"}}
+    notes = {"annotations": {"big": big, "small": "1"}}
+    original = mounting({"name": "d", "downwardAPI": {"items": [item]}}, metadata=notes)
+    made = translate(original, SETTING)["metadata"]["annotations"]
+    assert sum(len(key) + len(value) for key, value in made.items()) < 256 << 10
+    assert made["small"] == "1"
+    assert made["vk/annotations"] == f'big="{big}"\n' * in_file + 'small="1"'
+
+
+def test_full_name_that_the_providers_namespace_makes_too_long_is_not_the_hostname():
+    def asks(hostname):
+        original = pod(hostname=hostname, subdomain="ring", setHostnameAsFQDN=True)
+        return "setHostnameAsFQDN" in translate(original, SETTING)["spec"]
+
+    assert asks("h" * 28)
+    assert not asks("h" * 29)
+
+
+def test_api_variable_from_env_from_wins():
+    original = pod(container={"envFrom": [{"prefix": "KUBERNETES_", "secretRef": {"name": "s"}}]})
+    spec = translate(original, SETTING)["spec"]
+    keys = {("secret", "s"): environment.api_keys(["SERVICE_HOST", "OTHER"])}
+    environment.yield_to_env_from(original["spec"], spec, keys)
+    names = [variable["name"] for variable in spec["containers"][0]["env"]]
+    assert "KUBERNETES_SERVICE_HOST" not in names
+    assert "KUBERNETES_SERVICE_PORT" in names
 
 
 def test_pods_own_api_variable_wins_and_can_expand_vks():
@@ -149,31 +207,6 @@ def test_refused_resize_stays_due_while_other_changes_go_ahead():
     stored["metadata"]["annotations"] |= patch["metadata"]["annotations"]
     assert changes.resize_patch(changed, stored)
     assert changes.update_patch(changed, stored, resized=False) is None
-
-
-def test_copied_service_selects_only_this_peerings_pods_and_stays_inside():
-    spec = {
-        "type": "LoadBalancer",
-        "selector": {"app": "web", "vk/peering": "other"},
-        "ports": [{"port": 80, "nodePort": 30080}],
-        "externalIPs": ["192.0.2.9"],
-        "clusterIP": "10.43.0.9",
-    }
-    selector = {"app": "web", **PEERING.labels}
-    wanted = {"type": "ClusterIP", "selector": selector, "ports": [{"port": 80}]}
-    assert services.copy_of({"spec": spec}, PEERING) == {"spec": wanted}
-
-
-def test_label_index_matches_whole_selectors_within_a_namespace():
-    index = LabelIndex()
-    index.set(("a", "one"), {"app": "web", "tier": "1"})
-    index.set(("a", "two"), {"app": "web"})
-    index.set(("b", "three"), {"app": "web"})
-    assert list(index.selected_by("a", {"app": "web", "tier": "1"})) == [("a", "one")]
-    assert list(index.selected_by("a", {})) == []
-    assert index.selecting("a", {"app": "web", "x": "y"}) == [("a", "two")]
-    index.set(("a", "two"), {})
-    assert index.selecting("a", {"app": "web"}) == []
 
 
 def test_secret_of_a_type_that_controllers_act_on_is_copied_as_opaque():

@@ -1,67 +1,86 @@
 """Where offloaded pods reach the consumer's API server."""
 
+import asyncio
+import dataclasses
 import ipaddress
 import logging
 import time
-from urllib.parse import urlsplit
 
-from vk.kube.api import Api
-from vk.kube.errors import ApiError
-from vk.kube.resources import SERVICES, Resource
+from vk.kube.api import PROBE_TIMEOUT, Api
+from vk.kube.dial import join_host, split_url
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import SERVICES
 from vk.logs import Trouble
-from vk.pods.options import HTTPS_PORT, host_and_port
+from vk.pods.options import host_and_port
 
 log = logging.getLogger(__name__)
 
-REFRESH = 30.0  # Servers come and go.
+FRESH = 2.0  # Pods that start within this time share one check of a server.
 
-_ENDPOINTS = Resource("v1", "Endpoints", "endpoints")  # Any node may read these, unlike slices.
-_SERVICE = ("default", "kubernetes")
+Address = tuple[str, int]
 
 
 class ApiAddress:
-    """The flag, or else vk's own address for the consumer if it can mean the same to a pod."""
+    """The flag, or else vk's own address for the consumer if it can mean the same to a pod.
+
+    A pod keeps its address for life, so one that is dead gives way to a server that answers.
+    """
 
     def __init__(self, consumer: Api, flag: str | None) -> None:
         self._consumer = consumer
         self._flag = host_and_port(flag) if flag else None
-        self._found: tuple[float, tuple[str, int]] | None = None
+        self._flag_is_a_server = False
+        self._own_is_usable: bool | None = None
+        self._found: tuple[float, list[Address], Address] | None = None
+        self._lock = asyncio.Lock()
         self._trouble = Trouble(log)
 
-    async def get(self) -> tuple[str, int]:
-        if self._flag:
-            return self._flag
-        if not self._found or self._found[0] < time.monotonic():
-            self._found = time.monotonic() + REFRESH, await self._choose()
-        return self._found[1]
-
-    async def _choose(self) -> tuple[str, int]:
-        access = self._consumer.access
-        url = urlsplit(access.server)
-        own = url.hostname or "", url.port or HTTPS_PORT
-        try:
-            service = await self._consumer.find(SERVICES.at(*_SERVICE)) or {}
-            internal = own[0] in service.get("spec", {}).get("clusterIPs", [])
-            # Pods have no way to check the certificate against another name.
-            renamed = access.tls_name not in (None, own[0])
-            if not (internal or renamed or is_local(own[0])):
-                return own
-            endpoints = await self._consumer.find(_ENDPOINTS.at(*_SERVICE)) or {}
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            endpoints = {}
-        advertised = [
-            (address["ip"], subset["ports"][0]["port"])
-            for subset in endpoints.get("subsets") or []
-            for address in subset.get("addresses") or []
-        ]
-        if not advertised:
+    async def get(self) -> Address:
+        consumer = self._consumer
+        servers = list(map(split_url, consumer.alternates))
+        self._flag_is_a_server |= self._flag in servers
+        if self._flag and not self._flag_is_a_server:
+            return self._flag  # It may well answer only from the provider.
+        own, in_use = split_url(consumer.access.server), split_url(consumer.server)
+        first = self._flag or (own if await self._is_usable(own) else None)
+        candidates = list(dict.fromkeys(filter(None, [first, *servers])))
+        if not candidates:
             self._trouble.report(
-                f"offloaded pods may not reach the consumer's API at {access.server}. "
+                f"offloaded pods may not reach the consumer's API at {consumer.access.server}. "
                 "Give an address that they can with --pod-api-server."
             )
-        return advertised[0] if advertised else own
+            return own
+        if len(candidates) == 1 or candidates[0] == in_use:
+            return candidates[0]
+        async with self._lock:
+            if not self._found or self._found[0] < time.monotonic() or self._found[1] != candidates:
+                alive = await asyncio.gather(*map(self._answers, candidates))
+                chosen = candidates[alive.index(True)] if any(alive) else candidates[0]
+                self._found = time.monotonic() + FRESH, candidates, chosen
+            return self._found[2]
+
+    async def _is_usable(self, own: Address) -> bool:
+        if self._own_is_usable is None:
+            try:
+                service = await self._consumer.find(SERVICES.at("default", "kubernetes")) or {}
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                service = {}
+            internal = own[0] in service.get("spec", {}).get("clusterIPs", [])
+            # Pods have no way to check the certificate against another name.
+            renamed = self._consumer.access.tls_name not in (None, own[0])
+            self._own_is_usable = not (internal or renamed or is_local(own[0]))
+        return self._own_is_usable
+
+    async def _answers(self, address: Address) -> bool:
+        access = dataclasses.replace(self._consumer.access, server=f"https://{join_host(*address)}")
+        try:
+            async with Api(access) as api:
+                await api.read("GET", "/readyz", timeout=PROBE_TIMEOUT)
+        except KubeError:
+            return False
+        return True
 
 
 def is_local(host: str) -> bool:

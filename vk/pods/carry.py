@@ -1,42 +1,51 @@
-"""Writing the provider's copies of what pods use, without ever taking over a stranger's."""
+"""Writing the provider's copies of what pods use, without ever taking over its own objects."""
 
 import asyncio
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
-from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
-from vk.kube.errors import ApiError
 from vk.kube.resources import Json, Resource
+from vk.names import CONSUMER_LABEL
 from vk.pods import marks
-from vk.pods.marks import Held
+from vk.pods.creation import Creator, clash
 from vk.pods.view import View
 
 # A cache that has not shown a write after this long is believed again.
 ECHO_SECONDS = 10.0
 
 
-def clash(resource: Resource, key: Key) -> Held:
-    return Held(
-        "NameClash",
-        f"The provider has a {resource.kind} {'/'.join(key)} that is not this peering's copy, "
-        "and vk leaves it alone. Rename one of the two.",
-    )
-
-
 class Carrier:
-    """The copies of one kind. Of the `content` that vk sets in each, only a digest is cached."""
+    """The copies of one kind. Of the `content` that vk sets in each, only a digest is cached.
 
-    def __init__(self, view: View, resource: Resource, content: Callable[[Json], Json]) -> None:
-        self._content = content
-        self.copies = view.follow(resource, self._trim)
-        self.copies.listen(self._changed)
+    A copy that cannot be changed is deleted and made again, so this is not for kinds that hold
+    data of their own. `labels` go on every copy; `Watches.add` describes the other keywords.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        resource: Resource,
+        content: Callable[[Json], Json],
+        *,
+        labels: Mapping[str, str] | None = None,
+        optional: bool = False,
+        lasting: bool = False,
+    ) -> None:
         self._view = view
         self._resource = resource
+        self._content = content
+        self._labels = view.peering.labels | dict(labels or {})
+        self._creator = Creator(view.provider, resource)
         self._written: dict[Key, tuple[float, Json]] = {}
         self._locks: weakref.WeakValueDictionary[Hashable, asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
+        selector = ",".join(map("=".join, self._labels.items()))
+        self.copies = view.watches.add(
+            resource, self._trim, labels=selector, optional=optional, lasting=lasting
+        )
+        self.copies.listen(self._changed)
 
     def lock(self, key: Key) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
@@ -48,27 +57,30 @@ class Carrier:
         self._written.pop(key, None)
         return self.copies.get(key)
 
+    def digest(self, key: Key) -> str | None:
+        """`marks.digest` of the copy's content, or None if there is no copy."""
+        return (self.known(key) or {}).get("digest")
+
     async def put(self, key: Key, body: Json, annotations: dict[str, str]) -> None:
-        """Make the copy hold `body`. Raises Held if the name is taken."""
+        """Make the copy hold `body`. Raises Held if the name is taken or the marks do not stay."""
         self._view.check_vacated(key[0])
         provider, resource = self._view.provider, self._resource
-        meta = {
-            "namespace": key[0],
-            "name": key[1],
-            "labels": self._view.peering.labels,
-            "annotations": annotations,
-        }
-        wanted, stored = resource.new(meta, **body), None
+        labels = body.get("metadata", {}).get("labels", {}) | self._labels
+        meta = {"namespace": key[0], "name": key[1], "labels": labels, "annotations": annotations}
+        wanted, stored = resource.new({}) | body | {"metadata": meta}, None
         if not self.known(key):
-            stored = await create_if_absent(provider, resource, wanted)
+            stored = await self._creator.create(wanted)
         if not stored and (found := await self.find(key)):
             if _replaceable(found, wanted):
-                merged = (found["metadata"].get("annotations") or {}) | annotations
-                wanted["metadata"] = found["metadata"] | {"annotations": merged}
-                stored = await provider.replace(resource.at(*key), wanted)
+                theirs = found["metadata"]
+                merged = {k: (theirs.get(k) or {}) | meta[k] for k in ("labels", "annotations")}
+                changed = wanted | {"metadata": theirs | merged}
+                stored = await provider.replace(resource.at(*key), changed)
+                stored = await self._creator.keep_marked(stored, wanted)
             else:
                 await provider.delete(resource.at(*key), uid=found["metadata"]["uid"])
-        stored = stored or await provider.create(resource.at(key[0]), wanted)
+        if not (stored := stored or await self._creator.create(wanted)):
+            raise clash(resource, key)
         cached = self.copies.get(key)
         if not cached or _version(cached) != _version(stored):
             stored["metadata"].pop("managedFields", None)
@@ -77,7 +89,7 @@ class Carrier:
     async def find(self, key: Key) -> Json | None:
         """The copy as it is now. Raises Held if the name is taken."""
         found = await self._view.provider.find(self._resource.at(*key))
-        if found and not self._view.peering.owns(found):
+        if found and not self._view.peering.owns(found) and not self._lost_its_labels(found):
             raise clash(self._resource, key)
         return found
 
@@ -86,25 +98,18 @@ class Carrier:
             await self._view.provider.delete(self._resource.at(*key), uid=copy["metadata"]["uid"])
             self._written.pop(key, None)
 
-    def holds(self, key: Key, body: Json) -> bool:
-        copy = self.known(key)
-        return copy is not None and copy["digest"] == marks.digest(body)
+    def _lost_its_labels(self, found: Json) -> bool:
+        meta = found["metadata"]
+        unclaimed = CONSUMER_LABEL not in (meta.get("labels") or {})
+        return unclaimed and marks.origin(found)[0] == self._view.local[meta["namespace"]]
 
     def _trim(self, obj: Json) -> Json:
-        return {"metadata": obj["metadata"], "digest": marks.digest(self._content(obj))}
+        # A copy that has lost its annotations counts as outdated, so that they are put back.
+        digest = marks.digest(self._content(obj)) if all(marks.origin(obj)) else ""
+        return {"metadata": obj["metadata"], "digest": digest}
 
     def _changed(self, old: Json | None, new: Json | None) -> None:
         self._written.pop(key_of(new or old or {}), None)
-
-
-async def create_if_absent(api: Api, resource: Resource, obj: Json) -> Json | None:
-    """None if the name is taken."""
-    try:
-        return await api.create(resource.at(obj["metadata"]["namespace"]), obj)
-    except ApiError as error:
-        if error.reason == "AlreadyExists":
-            return None
-        raise
 
 
 def _version(obj: Json) -> str:
@@ -112,9 +117,10 @@ def _version(obj: Json) -> str:
 
 
 def _replaceable(found: Json, wanted: Json) -> bool:
-    """A Secret's type cannot change, nor whether a Service is headless."""
+    """A Secret's type cannot change, nor a slice's, nor whether a Service is headless."""
 
-    def fixed(obj: Json) -> tuple[object, bool]:
-        return obj.get("type"), obj.get("spec", {}).get("clusterIP") == "None"
+    def fixed(obj: Json) -> tuple[object, ...]:
+        headless = obj.get("spec", {}).get("clusterIP") == "None"
+        return obj.get("type"), obj.get("addressType"), headless
 
     return fixed(found) == fixed(wanted) and not found.get("immutable")

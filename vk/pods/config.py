@@ -1,11 +1,12 @@
 """Copies of the ConfigMaps and Secrets that offloaded pods use.
 
-A node may read them by name only, so they are polled.
+A node may read them by name only, so they are polled. A copy has its original's name or, where
+the provider has an object of that name, an alias.
 """
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vk.kube.backoff import jitter
 from vk.kube.cache import Key, key_of
@@ -13,11 +14,22 @@ from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import CONFIG_MAPS, PODS, SECRETS, Json
 from vk.kube.status import finished
-from vk.pods import marks
+from vk.pods import environment, marks
 from vk.pods.carry import Carrier
+from vk.pods.eligibility import may_be_copied
 from vk.pods.marks import Held
-from vk.pods.references import CONFIG_MAP, ROOT_CA, SECRET, TOKEN_PREFIX, references, remote_name
-from vk.pods.translate import check
+from vk.pods.references import (
+    CONFIG_MAP,
+    ROOT_CA,
+    SECRET,
+    TOKEN_PREFIX,
+    alias,
+    is_object_name,
+    needed,
+    references,
+    remote_name,
+    stops_pod,
+)
 from vk.pods.view import View
 
 WORKERS = 4
@@ -31,16 +43,27 @@ _RESOURCES = {CONFIG_MAP: CONFIG_MAPS, SECRET: SECRETS}
 _PULL_TYPES = ("kubernetes.io/dockerconfigjson", "kubernetes.io/dockercfg")
 _KEPT_TYPES = (*_PULL_TYPES, *(f"kubernetes.io/{t}" for t in ("tls", "basic-auth", "ssh-auth")))
 
-Item = tuple[str, str, str]  # Kind, and the namespace and name in the provider.
+Item = tuple[str, str, str]  # The namespace and name in the provider, and the kind.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Source:
-    name: str  # On the consumer.
+    """An object that pods name on the consumer."""
+
+    remote: str
+    name: str
+    kind: str
     pods: int = 0
     unfinished: int = 0
-    read_at: float = field(default=float("-inf"))
-    exists: bool = False
+    aliased: bool = False  # The provider has an object of its name.
+    read_at: float = float("-inf")
+    version: tuple[str, str] | None = None  # Its UID and resourceVersion; None if it is missing.
+    digest: str | None = None
+    api_keys: frozenset[str] = frozenset()  # Those that could set a KUBERNETES_* variable.
+
+    def __post_init__(self) -> None:
+        self.plain: Item = self.remote, remote_name(self.kind, self.name), self.kind
+        self.alias: Item = self.remote, alias(self.name), self.kind
 
 
 def content(obj: Json) -> Json:
@@ -56,8 +79,8 @@ class Config:
         self._view = view
         self._carriers = {CONFIG_MAP: Carrier(view, CONFIG_MAPS, content), SECRET: secrets}
         self._queue: WorkQueue[Item] = WorkQueue("config")
-        self._sources: dict[Item, _Source] = {}
-        self._wanted_by: dict[Key, tuple[dict[Item, str], bool]] = {}
+        self._sources: dict[Item, _Source] = {}  # Under both names that a copy may have.
+        self._wanted_by: dict[Key, tuple[list[_Source], bool]] = {}
         self._mounted: Counter[Item] = Counter()  # By copies, which can outlive their pods.
         self._mounted_by: dict[Key, list[Item]] = {}
         self._unused_since: dict[Item, float] = {}
@@ -68,50 +91,106 @@ class Config:
 
     async def run(self) -> None:
         self._unused_since.clear()
-        for item in self._sources:
-            self._queue.add(item)
+        for source in self._sources.values():
+            self._queue.add(source.plain)
         for kind, carrier in self._carriers.items():
             for remote, name in carrier.copies.everything():
                 if not name.startswith(TOKEN_PREFIX):
-                    self._queue.add((kind, remote, name))
+                    self._queue.add((remote, name, kind))
         await self._queue.run(self._reconcile, WORKERS)
 
-    async def provide(self, pod: Json, spec: Json) -> None:
-        """Copy what `spec` names, as it is now. Raises Held."""
-        remote, asked = (
-            self._view.peering.namespaces[pod["metadata"]["namespace"]],
-            time.monotonic(),
-        )
-        for reference in references(spec):
-            item = reference.kind, remote, remote_name(reference.kind, reference.name)
-            source = self._sources.get(item) or _Source(reference.name)
-            # Every pod names the CA, which hardly ever changes.
-            fresh = asked - (SHORTEST_POLL if source.name == ROOT_CA and source.exists else 0)
-            await self._copy(item, source, fresh)
-            if source.exists:
-                continue
-            if not reference.optional:
-                raise Held(
-                    "MissingConfig",
-                    f'{reference.kind} "{reference.name}" not found. The pod waits for it.',
-                )
-            # Or the pod would get a stranger's object of that name.
-            await self._carriers[reference.kind].find(item[1:])
+    async def provide(self, pod: Json, copy: Json) -> None:
+        """Copy what the pod names, as it is now, and make `copy` name that. Raises Held."""
+        remote, asked = copy["metadata"]["namespace"], time.monotonic()
+        sources: dict[Item, _Source] = {}
+        missing = []
+        for reference in needed(pod["spec"]):
+            source = self._source(remote, reference.name, reference.kind)
+            if (source := sources.setdefault(source.plain, source)).read_at < asked:
+                # Every pod names the CA, which hardly ever changes.
+                patience = SHORTEST_POLL if source.name == ROOT_CA and source.version else 0
+                await self._sync(source, asked - patience)
+            if not source.version and not reference.optional:
+                missing.append(reference)
+                if stops_pod(pod["spec"], missing):
+                    raise Held(
+                        "MissingConfig",
+                        f'{reference.kind} "{reference.name}" not found. The pod waits for it.',
+                    )
+        for source in sources.values():
+            if not source.version:
+                await self._avoid_providers_own(source)
+        api_keys = {}
+        for reference in references(copy["spec"]):
+            if used := sources.get((remote, reference.name, reference.kind)):
+                reference.holder[reference.field] = self._chosen(used)[1]
+                api_keys[reference.kind, reference.name] = used.api_keys
+        environment.yield_to_env_from(pod["spec"], copy["spec"], api_keys)
 
-    async def _copy(self, item: Item, source: _Source, fresh: float) -> None:
-        """Bring the copy up to date, unless that was done since `fresh`."""
-        kind, key = item[0], item[1:]
-        carrier, local = self._carriers[kind], self._view.local[key[0]]
-        async with carrier.lock(key):
-            if source.read_at >= fresh and source.exists == bool(carrier.known(key)):
+    def _source(self, remote: str, name: str, kind: str) -> _Source:
+        known = self._sources.get((remote, remote_name(kind, name), kind))
+        return known or _Source(remote, name, kind)
+
+    def _exists_or_is_mounted(self, item: Item) -> bool:
+        return bool(self._mounted[item] or self._carriers[item[2]].known(item[:2]))
+
+    def _chosen(self, source: _Source) -> Item:
+        """The copy that new pods get."""
+        aliased = source.aliased or self._exists_or_is_mounted(source.alias)
+        return source.alias if aliased else source.plain
+
+    def _copies_of(self, source: _Source) -> list[Item]:
+        """Older pods may use the other name."""
+        used = filter(self._exists_or_is_mounted, (source.plain, source.alias))
+        return list(dict.fromkeys([*used, self._chosen(source)]))
+
+    async def _avoid_providers_own(self, source: _Source) -> None:
+        """For a missing object, a pod must not get the provider's own of that name."""
+        while True:
+            item = self._chosen(source)
+            try:
+                await self._carriers[source.kind].find(item[:2])
+            except Held:
+                if item == source.alias:
+                    raise
+                source.aliased = True
+            else:
                 return
+
+    async def _sync(self, source: _Source, fresh: float) -> None:
+        """Bring the copies up to date. What was read since `fresh` is not asked for again."""
+        if not is_object_name(source.name):
+            return
+        consumer, carrier = self._view.consumer, self._carriers[source.kind]
+        path = _RESOURCES[source.kind].at(self._view.local[source.remote], source.name)
+        async with carrier.lock(source.plain[:2]):
             started = time.monotonic()
-            obj = await self._view.consumer.find(_RESOURCES[kind].at(local, source.name))
-            if obj is None:
-                await carrier.remove(key)
-            elif not carrier.holds(key, body := content(obj)):
-                await carrier.put(key, body, marks.origin_marks(obj))
-            source.read_at, source.exists = started, obj is not None
+            if all(carrier.digest(each[:2]) == source.digest for each in self._copies_of(source)):
+                if source.read_at >= fresh:
+                    return
+                # A body may have 1 MB, and its version says whether it has changed.
+                if source.version and source.version == _version(await consumer.metadata(path)):
+                    source.read_at = started
+                    return
+            obj = await consumer.find(path)
+            digest = marks.digest(content(obj)) if obj else None
+            for item in self._copies_of(source):
+                if obj is None:
+                    await carrier.remove(item[:2])
+                elif carrier.digest(item[:2]) != digest:
+                    await self._put(source, item, obj)
+            source.read_at, source.version, source.digest = started, _version(obj), digest
+            source.api_keys = environment.api_keys((obj or {}).get("data") or {})
+
+    async def _put(self, source: _Source, item: Item, obj: Json) -> None:
+        carrier = self._carriers[source.kind]
+        try:
+            await carrier.put(item[:2], content(obj), marks.origin_marks(obj))
+        except Held as why:
+            if why.reason != "NameClash" or item == source.alias:
+                raise
+            await self._put(source, source.alias, obj)
+            source.aliased = True
 
     async def _reconcile(self, item: Item) -> None:
         source = self._sources.get(item)
@@ -121,10 +200,12 @@ class Config:
         self._unused_since.pop(item, None)
         if not source.unfinished:
             return
-        interval = min(max(len(self._sources) / POLLS_PER_SECOND, SHORTEST_POLL), LONGEST_POLL)
-        self._queue.add_after(item, jitter(interval))
+        objects = len(self._sources) / 2
+        interval = min(max(objects / POLLS_PER_SECOND, SHORTEST_POLL), LONGEST_POLL)
+        self._queue.add_after(source.plain, jitter(interval))
         try:
-            await self._copy(item, source, time.monotonic() - SHORTEST_POLL / 2)
+            await self._view.watches.ready(source.remote)
+            await self._sync(source, time.monotonic() - SHORTEST_POLL / 2)
         except Held:
             pass  # The pod that is held says so.
         except ApiError as error:
@@ -133,7 +214,7 @@ class Config:
                 raise
 
     async def _collect(self, item: Item) -> None:
-        kind, key = item[0], item[1:]
+        key, kind = item[:2], item[2]
         carrier = self._carriers[kind]
         copy = carrier.known(key)
         if not copy or self._mounted[item]:
@@ -156,45 +237,42 @@ class Config:
         if not namespace or not name:
             return True  # vk did not write it.
         try:
-            await consumer.find(_RESOURCES[kind].at(namespace, name))
+            await consumer.metadata(_RESOURCES[kind].at(namespace, name))
         except ApiError as error:
             if error.status == 403:
                 return False
             raise
         async for page in consumer.pages(PODS.at(namespace), {"fieldSelector": self._view.bound}):
             for pod in page["items"] or []:
-                if (kind, name) in ((r.kind, r.name) for r in references(pod["spec"])):
+                if (kind, name) in ((r.kind, r.name) for r in needed(pod["spec"])):
                     return True
         return False
 
-    def _wants(self, pod: Json) -> dict[Item, str]:
-        try:
-            check(pod, self._view.peering)
-        except Held:
-            return {}  # Its Secrets have no business in the provider.
+    def _wants(self, pod: Json) -> list[_Source]:
+        if not may_be_copied(pod, self._view.peering):
+            return []  # Its Secrets have no business in the provider.
         remote = self._view.peering.namespaces[pod["metadata"]["namespace"]]
-        return {
-            (r.kind, remote, remote_name(r.kind, r.name)): r.name for r in references(pod["spec"])
-        }
+        names = {(reference.name, reference.kind) for reference in needed(pod["spec"])}
+        return [self._source(remote, *each) for each in sorted(names)]
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
         key = key_of(new or old or {})
-        if old and new and old["spec"] == new["spec"] and finished(old) == finished(new):
+        same = old and new and not marks.replaced(old, new) and old["spec"] == new["spec"]
+        if same and finished(old or {}) == finished(new or {}):
             return
-        before, was_unfinished = self._wanted_by.pop(key, ({}, False))
+        before, was_unfinished = self._wanted_by.pop(key, ([], False))
         if new:
             wants, unfinished = self._wanted_by[key] = self._wants(new), not finished(new)
-            for item, name in wants.items():
-                source = self._sources.setdefault(item, _Source(name))
+            for source in wants:
+                self._sources[source.plain] = self._sources[source.alias] = source
                 source.pods += 1
                 source.unfinished += unfinished
                 if unfinished and source.unfinished == 1:
-                    self._view.enqueue(self._queue, item)
-        for item in before:
-            source = self._sources[item]
+                    self._view.enqueue(self._queue, source.plain)
+        for source in before:
             source.pods -= 1
             source.unfinished -= was_unfinished
-            if not source.pods:
+            for item in {source.plain, source.alias} if not source.pods else ():
                 del self._sources[item]
                 self._view.enqueue(self._queue, item)
 
@@ -203,7 +281,7 @@ class Config:
         before = self._mounted_by.pop(key, [])
         if new:
             uses = [use for use in new["uses"] if not use[1].startswith(TOKEN_PREFIX)]
-            self._mounted_by[key] = [(kind, key[0], name) for kind, name in uses]
+            self._mounted_by[key] = [(key[0], name, kind) for kind, name in uses]
             self._mounted.update(self._mounted_by[key])
         for item in before:
             self._mounted[item] -= 1
@@ -214,4 +292,8 @@ class Config:
     def _changed(self, kind: str, old: Json | None, new: Json | None) -> None:
         remote, name = key_of(new or old or {})
         if not name.startswith(TOKEN_PREFIX):
-            self._view.enqueue(self._queue, (kind, remote, name))
+            self._view.enqueue(self._queue, (remote, name, kind))
+
+
+def _version(obj: Json | None) -> tuple[str, str] | None:
+    return (obj["metadata"]["uid"], obj["metadata"]["resourceVersion"]) if obj else None

@@ -1,31 +1,55 @@
 """Creates copies, with all that they need, and passes later changes on to them."""
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from vk.kube.api import STRATEGIC
 from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
-from vk.kube.resources import PODS, Json
-from vk.pods import changes, marks, translate
+from vk.kube.resources import NAMESPACES, PODS, Json
+from vk.kube.status import deleting
+from vk.names import FINALIZER
+from vk.pods import changes, eligibility, marks, translate
 from vk.pods.api_address import ApiAddress
-from vk.pods.carry import clash, create_if_absent
 from vk.pods.config import Config
+from vk.pods.creation import Creator, clash, is_refusal
 from vk.pods.events import Events
 from vk.pods.marks import Held
 from vk.pods.options import PodOptions
-from vk.pods.services import Services
 from vk.pods.steps import Step, next_step
-from vk.pods.tokens import Tokens
-from vk.pods.view import View
+from vk.pods.view import View, was_made_for
+
+# The garbage collector deletes a pod that names a Namespace by an old UID. Deleting a Namespace
+# takes longer than this.
+NAMESPACE_FRESH = 2.0
 
 Platform = Callable[[], Mapping[str, str]]
 
 
+class Dependency(Protocol):
+    """A kind of object that follows pods to the provider."""
+
+    async def provide(self, pod: Json, copy: Json) -> None:
+        """Make what the pod needs exist, before `copy` is created. It may change `copy`.
+
+        It is safe to repeat. Raises Held if the pod cannot start without something.
+        """
+
+    async def run(self) -> None:
+        """Keep the objects up to date and remove unused ones, while this replica leads."""
+
+
+@dataclass
+class Update:
+    complete: bool = True  # Otherwise it should be tried again.
+    refused: dict[str, str] = field(default_factory=dict)  # Why, by ephemeral container.
+
+
 def refusal(error: ApiError, remote: str) -> Held | None:
     """The provider's "no" as a reason for the user. None for a failure that will pass."""
-    if error.role != "provider" or error.status in (408, 409, 429) or error.status > 500:
-        return None
-    if error.status == 500 and "webhook" not in error.message:
+    if error.role != "provider" or not is_refusal(error):
         return None
     message = f"The provider refused the pod: {error.message}"
     if error.status == 404 or "being terminated" in error.message or " cannot " in error.message:
@@ -40,27 +64,32 @@ class Copier:
         options: PodOptions,
         platform: Platform,
         events: Events,
-        needs: tuple[Config, Tokens, Services],
+        config: Config,
+        dependencies: Sequence[Dependency],
     ) -> None:
         self._view = view
         self._placement = options.placement
         self._platform = platform
         self._events = events
-        self._config, self.tokens, self._services = needs
+        self._config = config
+        self._dependencies = dependencies
         self._address = ApiAddress(view.consumer, options.pod_api_server)
+        self._creator = Creator(view.provider, PODS)
+        self._namespace_owners: dict[str, tuple[float, list[Json]]] = {}
 
     async def create(self, pod: Json) -> None:
         """Safe to repeat, as a run-once copy is born gated. Raises Held."""
         view = self._view
-        translate.check(pod, view.peering)
+        eligibility.check(pod, view.peering)
         address = await self._address.get()
         setting = translate.Setting(view.peering, address, self._placement, self._platform())
         copy = translate.translate(pod, setting)
-        view.check_vacated(copy["metadata"]["namespace"])
+        remote = copy["metadata"]["namespace"]
+        view.check_vacated(remote)
         try:
-            await self._config.provide(pod, pod["spec"])
-            await self.tokens.provide(pod)
-            await self._services.provide(pod)
+            await view.watches.ready(remote)
+            for dependency in self._dependencies:
+                await dependency.provide(pod, copy)
             # With no gate it starts at once, so a stale cache must not start it.
             if not marks.gated(copy) and not view.is_recent(pod):
                 live = await view.live_pod(key_of(pod))
@@ -68,73 +97,126 @@ class Copier:
                     return
                 if next_step(live, None, 0) is not Step.CREATE:
                     return
-            if await create_if_absent(view.provider, PODS, copy):
-                return
-            await self._explain_taken(pod, copy)
+            copy["metadata"] |= await self._protection(pod, remote)
+            if not await self._creator.create(copy):
+                await self._explain_taken(pod, copy)
         except ApiError as error:
-            raise refusal(error, copy["metadata"]["namespace"]) or error from None
+            raise refusal(error, remote) or error from None
 
     async def _explain_taken(self, pod: Json, copy: Json) -> None:
         found = await self._view.provider.find(PODS.of(copy))
-        if found and not (self._view.peering.owns(found) and marks.origin(found) == key_of(pod)):
+        if found and was_made_for(found, pod):
+            await self._creator.keep_marked(found, copy)  # By a request whose answer was lost.
+        elif found and not (self._view.peering.owns(found) and marks.origin(found) == key_of(pod)):
             raise clash(PODS, key_of(copy))
-        if not marks.is_copy_of(found, pod):
+        else:
             raise earlier_copy()
+
+    async def _protection(self, pod: Json, remote: str) -> Json:
+        """The metadata that keeps a copy's result, and lets `kubectl drain` evict it."""
+        meta: Json = {}
+        if translate.runs_once(pod) and not self._view.unpeering:
+            meta["finalizers"] = [FINALIZER]
+        if eligibility.controller_of(pod) and (owners := await self._namespace_owner(remote)):
+            meta["ownerReferences"] = owners
+        return meta
+
+    async def _namespace_owner(self, remote: str) -> list[Json]:
+        """A drain refuses pods with no controller. As one, the Namespace deletes nothing new."""
+        until, owners = self._namespace_owners.get(remote, (0.0, []))
+        if (asked := time.monotonic()) > until:
+            try:
+                uid = (await self._view.provider.get(NAMESPACES.named(remote)))["metadata"]["uid"]
+                owner = {"apiVersion": "v1", "kind": "Namespace", "name": remote, "uid": uid}
+                owners = [owner | {"controller": True}]
+            except ApiError as error:
+                if error.status not in (403, 404):
+                    raise
+                owners = []
+            self._namespace_owners[remote] = asked + NAMESPACE_FRESH, owners
+        return owners
+
+    async def protect(self, pod: Json, copy: Json) -> None:
+        """Give a copy the finalizer and the owner that it lacks, as one from an older vk does."""
+        meta = copy["metadata"]
+        owned = eligibility.controller_of(copy) or not eligibility.controller_of(pod)
+        if deleting(copy) or (owned and marks.has_finalizer(copy) >= translate.runs_once(pod)):
+            return
+        wanted = await self._protection(pod, meta["namespace"])
+        if owned:
+            wanted.pop("ownerReferences", None)
+        if wanted:
+            await self._send(copy, "", {"metadata": {"uid": meta["uid"], **wanted}})
+
+    async def mark(self, pod: Json, copy: Json) -> bool:
+        """Put back vk's labels and annotations. False if the provider does not let them stay."""
+        wanted = {"labels": self._view.peering.labels, "annotations": marks.origin_marks(pod)}
+        stored = await self._creator.mark(copy, {"metadata": wanted})
+        return not marks.lacking(stored, {"metadata": wanted})
 
     async def ungate(self, copy: Json) -> None:
         lifted = {"schedulingGates": [{"name": marks.GATE, "$patch": "delete"}]}
         patch = changes.spec_patch(copy, lifted)
         await self._view.provider.patch(PODS.of(copy), patch, STRATEGIC)
 
-    async def update(self, cached: Json) -> bool:
-        """Pass on the pod's changes. False if some were refused, and should be tried again."""
+    async def update(self, cached: Json) -> Update:
+        """Pass on the pod's changes."""
         # A stale pod would put an old image back, and restart the container.
         pod = await self._view.live_pod(key_of(cached))
         copy = await self._view.live_copy(pod) if pod else None
+        update = Update()
         if not pod or not copy:
-            return True
-        resized = debugged = updated = True
-        if patch := changes.resize_patch(pod, copy):
-            resized = await self._send(pod, copy, "resize", patch)
-        if translate.lacking_ephemeral(pod, copy):
-            debugged = await self._add_ephemeral(pod, copy)
-        if patch := changes.update_patch(pod, copy, resized=resized):
-            updated = await self._send(pod, copy, "", patch)
-        return resized and debugged and updated
+            return update
+        resized = await self._change(pod, copy, "resize", changes.resize_patch(pod, copy))
+        await self._add_ephemeral(pod, copy, update)
+        updated = await self._change(
+            pod, copy, "", changes.update_patch(pod, copy, resized=resized)
+        )
+        update.complete &= resized and updated
+        return update
 
-    async def _add_ephemeral(self, pod: Json, copy: Json) -> bool:
-        added = translate.ephemeral_containers(pod, copy, await self._address.get())
-        complete = True
+    async def _add_ephemeral(self, pod: Json, copy: Json, update: Update) -> None:
         # One at a time: none can be taken back, so a refused one must not block the next.
-        for own, container in zip(translate.lacking_ephemeral(pod, copy), added, strict=True):
+        for own in translate.lacking_ephemeral(pod, copy):
+            added = translate.ephemeral_container(own, pod, await self._address.get())
             try:
-                await self._config.provide(pod, {"ephemeralContainers": [own]})
+                await self._config.provide(
+                    pod | {"spec": {"ephemeralContainers": [own]}}, copy | {"spec": added}
+                )
             except Held as why:
                 self._events.warn(pod, why.reason, str(why))
-                complete = False
+                update.complete = False
                 continue
-            grown = [*copy["spec"].get("ephemeralContainers", []), container]
+            grown = copy["spec"].get("ephemeralContainers", []) + added["ephemeralContainers"]
             after = copy | {"spec": copy["spec"] | {"ephemeralContainers": grown}}
-            patch = changes.spec_patch(after, {"ephemeralContainers": [container]})
-            if await self._send(pod, copy, "ephemeralcontainers", patch):
+            error = await self._send(copy, "ephemeralcontainers", changes.spec_patch(after, added))
+            if error is None:
                 copy = after
             else:
-                complete = False
-        return complete
+                message = f"The provider refused the container {own['name']}: {error.message}"
+                self._events.warn(pod, "ProviderRefused", message)
+                update.refused[own["name"]] = message
 
-    async def _send(self, pod: Json, copy: Json, sub: str, patch: Json) -> bool:
+    async def _change(self, pod: Json, copy: Json, sub: str, patch: Json | None) -> bool:
+        """False if the provider refused it."""
+        if not patch or (error := await self._send(copy, sub, patch)) is None:
+            return True
+        if error.status == 404 and sub == "resize":  # Before 1.32 there is no subresource.
+            return await self._change(pod, copy, "", patch)
+        if error.status != 404:
+            message = f"The provider refused a change to the pod: {error.message}"
+            self._events.warn(pod, "ProviderRefused", message)
+        return False
+
+    async def _send(self, copy: Json, sub: str, patch: Json) -> ApiError | None:
+        """Returns the provider's refusal, and raises any other failure."""
         try:
             await self._view.provider.patch(PODS.of(copy, sub), patch, STRATEGIC)
         except ApiError as error:
-            if error.status == 404 and sub == "resize":  # Before 1.32 there is no subresource.
-                return await self._send(pod, copy, "", patch)
-            if not refusal(error, ""):
+            if not is_refusal(error):
                 raise
-            if error.status != 404:
-                message = f"The provider refused a change to the pod: {error.message}"
-                self._events.warn(pod, "ProviderRefused", message)
-            return False
-        return True
+            return error
+        return None
 
 
 def earlier_copy() -> Held:

@@ -7,15 +7,15 @@ import time
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import EVENTS, Json, timestamp
+from vk.kube.resources import EVENTS, PODS, Json, Resource, timestamp
 from vk.pods import marks
-from vk.pods.carry import create_if_absent
+from vk.pods.creation import create_if_absent
 from vk.pods.view import View
 
 log = logging.getLogger(__name__)
 
 WORKERS = 2  # Few, so that a burst of events does not slow the pods themselves.
-MAX_WAITING = 1000
+MAX_WAITING = 1000  # In one namespace.
 MAX_MESSAGE = 1024
 MAX_NAME = 200
 REPEAT_AFTER = 1800.0  # Events expire after an hour, and a lasting cause must stay visible.
@@ -28,11 +28,14 @@ _ABOUT = ("name", "uid", "fieldPath")
 class Events:
     def __init__(self, view: View) -> None:
         self._view = view
-        self._theirs = view.follow(EVENTS, _trim, fields="involvedObject.kind=Pod")
+        self._theirs = view.watches.add(
+            EVENTS, _trim, fields="involvedObject.kind=Pod", lasting=True
+        )
         self._theirs.listen(self._changed)
         self._queue: WorkQueue[Key] = WorkQueue("events")
         self._early: set[Key] = set()
-        self._own: asyncio.Queue[Json] = asyncio.Queue(MAX_WAITING)
+        self._warnings: WorkQueue[Key] = WorkQueue("warnings")
+        self._waiting: dict[str, dict[str, Json]] = {}  # vk's own, by namespace and name.
         self._said: dict[str, float] = {}
 
     async def run(self) -> None:
@@ -42,37 +45,57 @@ class Events:
                 self._queue.add(key)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._queue.run(self._forward, WORKERS))
-            while True:
-                event = await self._own.get()
-                try:
-                    await self._write(event)
-                except KubeError as error:
-                    self._said.pop(event["metadata"]["name"], None)
-                    log.debug("cannot record an event: %s", error)
+            group.create_task(self._warnings.run(self._write_warning, 1))
 
-    def warn(self, obj: Json, reason: str, message: str, kind: str = "Pod") -> None:
+    def warn(self, obj: Json, reason: str, message: str, resource: Resource = PODS) -> None:
         """Say it once, however often this is called. It never fails and never waits."""
         now = timestamp()
         fields = {"type": "Warning", "reason": reason, "message": message, "count": 1}
         fields |= {"firstTimestamp": now, "lastTimestamp": now}
-        event = self._about(obj, kind, [reason, message], fields)
-        name = event["metadata"]["name"]
-        if self._said.get(name, 0) > time.monotonic() or self._own.full():
+        event = self._about(obj, resource, [reason, message], fields)
+        namespace, name = key_of(event)
+        if self._said.get(name, 0) > time.monotonic():
+            return
+        if len(waiting := self._waiting.setdefault(namespace, {})) >= MAX_WAITING:
             return
         if len(self._said) >= MAX_REMEMBERED:
             del self._said[next(iter(self._said))]
         self._said[name] = time.monotonic() + REPEAT_AFTER
-        self._own.put_nowait(event)
-        log.info("%s %s: %s", kind.lower(), "/".join(key_of(obj)), message)
+        waiting[name] = event
+        self._warnings.add((namespace, name))
+        log.info("%s %s: %s", resource.kind.lower(), "/".join(key_of(obj)), message)
 
-    def _about(self, obj: Json, kind: str, identity: object, fields: Json) -> Json:
+    def saw_container_stopped(self, copy: Json) -> bool:
+        """Whether the provider's kubelet says that it stopped one of the copy's main containers."""
+        remote, name = key_of(copy)
+        keys = (key for key in self._theirs.keys_in(remote) if key[1].startswith(name[:MAX_NAME]))
+        return any(
+            event["about"].get("uid") == copy["metadata"]["uid"]
+            and event["about"].get("fieldPath", "").startswith("spec.containers")
+            and event["message"].startswith("Stopping container")
+            for event in filter(None, map(self._theirs.get, keys))
+        )
+
+    async def _write_warning(self, key: Key) -> None:
+        waiting = self._waiting.get(key[0], {})
+        event = waiting.pop(key[1], None)
+        if not waiting:
+            self._waiting.pop(key[0], None)
+        try:
+            if event:
+                await self._write(event)
+        except KubeError as error:
+            self._said.pop(key[1], None)
+            log.debug("cannot record an event: %s", error)
+
+    def _about(self, obj: Json, resource: Resource, identity: object, fields: Json) -> Json:
         meta = obj["metadata"]
         # The same cause gets the same name, so a restart repeats nothing.
         name = f"{meta['name'][:MAX_NAME].rstrip('.-')}.{marks.digest([meta['uid'], identity])}"
         subject = {key: meta[key] for key in ("namespace", "name", "uid")}
         return EVENTS.new(
             {"namespace": meta["namespace"], "name": name},
-            involvedObject={"apiVersion": "v1", "kind": kind, **subject},
+            involvedObject={"apiVersion": resource.api_version, "kind": resource.kind, **subject},
             source={"component": "vk", "host": self._view.peering.name},
             **fields | {"message": fields["message"][:MAX_MESSAGE]},
         )
@@ -101,7 +124,7 @@ class Events:
         pod = self._view.pods.get(marks.origin(copy))
         if pod and marks.is_copy_of(copy, pod):
             fields = {k: v for k, v in theirs.items() if k not in ("metadata", "about")}
-            event = self._about(pod, "Pod", key, fields)
+            event = self._about(pod, PODS, key, fields)
             if path := theirs["about"].get("fieldPath"):
                 event["involvedObject"]["fieldPath"] = path
             await self._write(event)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.kube.status import condition
+from vk.names import FINALIZER
 
 PREFIX = "vk/"
 
@@ -99,6 +100,21 @@ def replaced(old: Json, new: Json | None) -> bool:
 
 def users_own(pairs: Mapping[str, str] | None) -> dict[str, str]:
     return {key: value for key, value in (pairs or {}).items() if not key.startswith(PREFIX)}
+
+
+def lacking(stored: Json, wanted: Json) -> dict[str, dict[str, str]]:
+    """Those of vk's labels and annotations on `wanted` that `stored` does not have."""
+    found = {}
+    for kind in ("labels", "annotations"):
+        present = stored["metadata"].get(kind) or {}
+        ours = ((k, v) for k, v in wanted["metadata"][kind].items() if k.startswith(PREFIX))
+        if absent := {key: value for key, value in ours if present.get(key) != value}:
+            found[kind] = absent
+    return found
+
+
+def has_finalizer(copy: Json) -> bool:
+    return FINALIZER in (copy["metadata"].get("finalizers") or [])
 
 
 def copy_name(remote_namespace: str, name: str) -> str:

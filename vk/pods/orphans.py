@@ -1,4 +1,7 @@
-"""Deletes copies whose pods are gone: deleted by force, or while vk was away."""
+"""Deletes copies whose pods are gone: deleted by force, or while vk was away.
+
+When the peering itself is about to go, it takes vk's finalizer off every copy.
+"""
 
 import logging
 
@@ -6,6 +9,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json
 from vk.pods import marks, steps
+from vk.pods.creation import remove_finalizer
 from vk.pods.view import View
 
 log = logging.getLogger(__name__)
@@ -18,7 +22,7 @@ class Orphans:
     def __init__(self, view: View) -> None:
         self._view = view
         self._queue: WorkQueue[Key] = WorkQueue("orphans")
-        self._graces: dict[Key, tuple[str, int | None]] = {}  # With the UID that each was for.
+        self._deleted: dict[Key, Json] = {}  # Pods that were seen to go, by their copies' keys.
         view.pods.listen(self._pod_changed)
         view.copies.listen(self._copy_changed)
 
@@ -27,39 +31,62 @@ class Orphans:
             self._queue.add(key)
         await self._queue.run(self._reconcile, WORKERS)
 
+    def node_changed(self) -> None:
+        for key in self._view.finalized if self._view.unpeering else ():
+            self._queue.add(key)
+
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
         if not old or not marks.replaced(old, new):
             return
         if self._view.leading and (place := self._view.place(old)):
-            self._graces[place] = old["metadata"]["uid"], steps.grace_of(old)
+            self._deleted[place] = old
             self._queue.add(place)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
-        if new and (not old or marks.replaced(old, new)):
+        # A restore of the provider can bring back a copy as it was before its deletion.
+        if new and (not old or marks.replaced(old, new) or _revived(old, new)):
             self._view.enqueue(self._queue, key_of(new))
 
     async def _reconcile(self, key: Key) -> None:
-        view, asked = self._view, self._graces.get(key)
-        if view.copies.knows(key[0]):
-            copy = view.copies.get(key)
+        view, pod = self._view, self._deleted.get(key)
+        if pod and pod["metadata"]["uid"] in view.unmarked:
+            if copy := await view.live_copy(pod):
+                await self._delete(copy, key_of(pod), steps.grace_of(pod))
+            view.unmarked.discard(pod["metadata"]["uid"])
         else:
-            copy = await view.live_at(key)
-        # Labels alone do not make a copy: people clone pods, with `kubectl debug` for one.
-        if copy and view.peering.owns(copy) and _is_in_its_place(copy):
-            own = asked and asked[0] == marks.annotation(copy, marks.UID)
-            await self._collect(copy, asked[1] if asked and own else None)
-        if self._graces.get(key) == asked:
-            self._graces.pop(key, None)
+            copy = view.copies.get(key) if view.copies.knows(key[0]) else await view.live_at(key)
+            # Labels alone do not make a copy: people clone pods, with `kubectl debug` for one.
+            if copy and view.peering.owns(copy) and _is_in_its_place(copy):
+                own = pod and marks.is_copy_of(copy, pod)
+                await self._collect(copy, steps.grace_of(pod) if pod and own else None)
+        if self._deleted.get(key) is pod:
+            self._deleted.pop(key, None)
 
     async def _collect(self, copy: Json, grace: int | None) -> None:
         view, origin = self._view, marks.origin(copy)
-        if not steps.needs_deleting(copy, grace) or marks.is_copy_of(copy, view.pods.get(origin)):
+        if not steps.needs_deleting(copy, grace) and not marks.has_finalizer(copy):
+            return
+        if marks.is_copy_of(copy, view.pods.get(origin)):
+            if marks.has_finalizer(copy) and view.unpeering:
+                await remove_finalizer(view.provider, copy)
             return
         if marks.is_copy_of(copy, await view.live_pod(origin)):
             self._queue.add_after(key_of(copy), RECHECK)  # The cache is behind.
-            return
-        log.info("deleting the copy of %s/%s, which is gone", *origin)
-        await view.provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"], grace=grace)
+        else:
+            await self._delete(copy, origin, grace)
+
+    async def _delete(self, copy: Json, origin: Key, grace: int | None) -> None:
+        provider = self._view.provider
+        if steps.needs_deleting(copy, grace):
+            log.info("deleting the copy of %s/%s, which is gone", *origin)
+            await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"], grace=grace)
+        if marks.has_finalizer(copy):
+            await remove_finalizer(provider, copy)
+
+
+def _revived(old: Json, new: Json) -> bool:
+    undeleted = "deletionTimestamp" in old["metadata"].keys() - new["metadata"].keys()
+    return undeleted or marks.has_finalizer(new) > marks.has_finalizer(old)
 
 
 def _is_in_its_place(copy: Json) -> bool:

@@ -1,10 +1,14 @@
-"""Pods that are bound to the node and run nothing. Nothing here touches a cluster."""
+"""Pods that are bound to the node and run nothing. Nothing here touches a cluster.
+
+A DaemonSet's rollout waits for its pod on every node, so such a pod is reported Ready.
+"""
 
 from vk.kube.resources import Json
 from vk.names import NODE_LABEL
 from vk.pods import marks
 
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+DAEMON_SET_REASON = "DaemonSetNotOffloaded"
 
 
 def is_placeholder(pod: Json) -> bool:
@@ -13,8 +17,25 @@ def is_placeholder(pod: Json) -> bool:
         return False
     owners = {owner["kind"] for owner in pod["metadata"].get("ownerReferences") or []}
     asked = NODE_LABEL in (pod["spec"].get("nodeSelector") or {})
-    return is_mirror(pod) or ("DaemonSet" in owners and not asked)
+    # The reason outlasts the owner, which `kubectl delete --cascade=orphan` removes.
+    reported = (pod.get("status") or {}).get("reason") == DAEMON_SET_REASON
+    return is_mirror(pod) or reported or ("DaemonSet" in owners and not asked)
 
 
 def is_mirror(pod: Json) -> bool:
     return MIRROR_ANNOTATION in (pod["metadata"].get("annotations") or {})
+
+
+def explanation(pod: Json) -> tuple[str, str]:
+    """The reason and the message of a placeholder's status."""
+    node = pod["spec"]["nodeName"]
+    if is_mirror(pod):
+        return "RunsNothing", (
+            f"This pod runs nothing. Its anti-affinity keeps pods that tolerate every taint off "
+            f"the virtual node {node}."
+        )
+    return DAEMON_SET_REASON, (
+        f"This pod runs nothing: {node} is a virtual node, with no machine for a DaemonSet to "
+        "look after. It is reported Ready so that the DaemonSet's rollouts finish. To run it in "
+        f"the provider, give it the node selector {NODE_LABEL}: {node}."
+    )

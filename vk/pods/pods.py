@@ -1,8 +1,7 @@
 """Puts the parts together."""
 
 import asyncio
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from vk.errors import VkError
 from vk.kube.api import Api
@@ -10,20 +9,28 @@ from vk.kube.cache import Key, key_of
 from vk.kube.resources import SECRETS, Json
 from vk.kube.status import condition
 from vk.names import Peering
-from vk.pods import marks
+from vk.pods import marks, placeholders
 from vk.pods.autonomy import Autonomy
+from vk.pods.budgets import Budgets
+from vk.pods.bystanders import Bystanders
 from vk.pods.carry import Carrier
 from vk.pods.config import Config, content
-from vk.pods.copier import Copier, Platform
+from vk.pods.copier import Copier, Dependency, Platform
 from vk.pods.events import Events
 from vk.pods.lifecycle import Lifecycle
 from vk.pods.options import PodOptions
 from vk.pods.orphans import Orphans
+from vk.pods.references import is_object_name
+from vk.pods.room import Room
 from vk.pods.services import Services
+from vk.pods.slices import Slices
+from vk.pods.status import refused_containers
 from vk.pods.tokens import Tokens
 from vk.pods.view import View
 
-_OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
+NODE_INTERVAL = 1.0  # Looking at the cached Node costs no request.
+
+_EPHEMERAL = "ephemeralContainers"
 
 
 class NoSuchPod(VkError):
@@ -57,28 +64,45 @@ class Pods:
         self._view = view = View(peering, consumer, provider, node)
         routed = options.routed_pod_network
         events, secrets = Events(view), Carrier(view, SECRETS, content)
-        needs = Config(view, secrets), Tokens(view, secrets), Services(view, events, routed=routed)
-        copier = Copier(view, options, platform, events, needs)
-        lifecycle = Lifecycle(view, copier, events, routed=routed)
-        self._loops = [lifecycle.run, Orphans(view).run, events.run, *(need.run for need in needs)]
+        config, tokens = Config(view, secrets), Tokens(view, secrets)
+        services = Services(view, events, routed=routed)
+        slices, budgets = Slices(view, events, services, routed=routed), Budgets(view, events)
+        dependencies: list[Dependency] = [config, tokens, services, slices, budgets]
+        copier = Copier(view, options, platform, events, config, dependencies)
+        bystanders, orphans = Bystanders(view), Orphans(view)
+        lifecycle = Lifecycle(view, copier, tokens, bystanders, events, routed=routed)
+        self._room = Room(view.pods)
+        self._node_listeners = [each.node_changed for each in (lifecycle, orphans, bystanders)]
+        self._loops = [lifecycle.run, orphans.run, bystanders.run, events.run, view.watches.sweep]
+        self._loops += [self._follow_node, *(dependency.run for dependency in dependencies)]
         if options.autonomy:
             self._loops.append(Autonomy(view, events).run)
 
     @property
     def count(self) -> int:
         """How many pods have a copy."""
-        return len(self._view.copies)
+        return len(self._view.copies.everything())
 
     @property
     def finalizers(self) -> int:
         """How many copies have vk's finalizer."""
         return len(self._view.finalized)
 
+    @property
+    def namespaces_in_use(self) -> set[str]:
+        """The provider's namespaces that have a copy, or are about to."""
+        return set(self._view.watches.users)
+
+    def allocatable(self, offered: Mapping[str, str]) -> dict[str, str]:
+        """What the Node must report for `offered` to be free for pods that run."""
+        return self._room.allocatable(offered)
+
     async def watch(self) -> None:
         """Follow both clusters, for ever. It writes nothing, so every replica runs it."""
         async with asyncio.TaskGroup() as group:
             for cache in self._view.caches:
                 group.create_task(cache.run())
+            group.create_task(self._view.watches.run())
 
     async def reconcile(self) -> None:
         """Do all the writing, until cancelled. It may be called again."""
@@ -90,15 +114,34 @@ class Pods:
         finally:
             self._view.leading = False
 
+    async def _follow_node(self) -> None:
+        view = self._view
+
+        def facts() -> object:
+            return (view.node() or {}).get("metadata", {}).get("uid"), view.host_ip, view.unpeering
+
+        known = facts()
+        while True:
+            await asyncio.sleep(NODE_INTERVAL)
+            if known != (known := facts()):
+                for listener in self._node_listeners:
+                    listener()
+
     async def locate(self, namespace: str, name: str, container: str = "") -> Key:
         """The copy of one of this node's pods. Raises NoSuchPod or KubeError."""
         view, key = self._view, (namespace, name)
         pod = view.pods.get(key)
-        if pod and (copy := view.cached_copy(pod)):
+        # Only the consumer itself knows at once of a container that the provider refused.
+        debugged = pod and any(c["name"] == container for c in pod["spec"].get(_EPHEMERAL) or [])
+        if pod and not debugged and (copy := view.cached_copy(pod)):
             return key_of(copy)
-        pod = await view.live_pod(key) if all(map(_OBJECT_NAME.fullmatch, key)) else None
+        pod = await view.live_pod(key) if all(map(is_object_name, key)) else None
         if not pod:
             raise NoSuchPod(f"the node {view.peering.name} has no pod {'/'.join(key)!r}.")
+        if placeholders.is_placeholder(pod):
+            raise RunsNothing(placeholders.explanation(pod)[1])
+        if refusal := refused_containers(pod).get(container):
+            raise NotStarted(refusal)
         if copy := await view.live_copy(pod):
             return key_of(copy)
         if marks.record_on(pod):

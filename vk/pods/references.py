@@ -1,6 +1,7 @@
-"""Every way in which a pod names a ConfigMap or a Secret."""
+"""Every way in which a pod names a ConfigMap or a Secret, and what their copies are called."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from vk.kube.resources import Json
@@ -14,14 +15,18 @@ TOKEN_PREFIX = f"{RESERVED}token."
 
 CONTAINER_LISTS = ("initContainers", "containers", "ephemeralContainers")
 
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_OBJECT_NAME = re.compile(rf"(?=.{{1,253}}\Z){_LABEL}(?:\.{_LABEL})*")
+
 
 class Reference(NamedTuple):
-    """`holder[field]` is the name."""
+    """`holder[field]` is the name. One with no volume and no container is a pull secret."""
 
     kind: str
     holder: Json
     field: str = "name"
-    pull: bool = False
+    volume: str | None = None
+    container: str | None = None
 
     @property
     def name(self) -> str:
@@ -30,7 +35,7 @@ class Reference(NamedTuple):
     @property
     def optional(self) -> bool:
         # A kubelet tries the pull without a pull secret that is missing.
-        return self.pull or bool(self.holder.get("optional"))
+        return not (self.volume or self.container) or bool(self.holder.get("optional"))
 
 
 def containers(spec: Json) -> Iterator[Json]:
@@ -43,33 +48,67 @@ def projections(spec: Json) -> Iterator[Json]:
         yield from (volume.get("projected") or {}).get("sources") or []
 
 
-def references(spec: Json) -> list[Reference]:
-    """Volumes of other kinds can name Secrets too, but a pod with one is never copied."""
-    found = [Reference(SECRET, item, pull=True) for item in spec.get("imagePullSecrets") or []]
+def mounted_volumes(spec: Json) -> set[str]:
+    """A kubelet sets up these, and ignores the pod's other volumes."""
+    return {
+        use["name"]
+        for container in containers(spec)
+        for kind in ("volumeMounts", "volumeDevices")
+        for use in container.get(kind) or []
+    }
 
-    def look(parent: Json, config_map: str, secret: str, secret_field: str = "name") -> None:
+
+def references(spec: Json) -> list[Reference]:
+    """Volumes of other kinds can name Secrets too, but they are never copied."""
+    found = [Reference(SECRET, item) for item in spec.get("imagePullSecrets") or []]
+
+    def look(parent: Json, config_map: str, secret: str, field: str = "name", **user: str) -> None:
         if config_map in parent:
-            found.append(Reference(CONFIG_MAP, parent[config_map]))
+            found.append(Reference(CONFIG_MAP, parent[config_map], **user))
         if secret in parent:
-            found.append(Reference(SECRET, parent[secret], secret_field))
+            found.append(Reference(SECRET, parent[secret], field, **user))
 
     for volume in spec.get("volumes") or []:
-        look(volume, "configMap", "secret", "secretName")
-    for source in projections(spec):
-        look(source, "configMap", "secret")
+        look(volume, "configMap", "secret", "secretName", volume=volume["name"])
+        for source in projections({"volumes": [volume]}):
+            look(source, "configMap", "secret", volume=volume["name"])
     for container in containers(spec):
         for source in container.get("envFrom") or []:
-            look(source, "configMapRef", "secretRef")
+            look(source, "configMapRef", "secretRef", container=container["name"])
         for variable in container.get("env") or []:
-            look(variable.get("valueFrom") or {}, "configMapKeyRef", "secretKeyRef")
+            source = variable.get("valueFrom") or {}
+            look(source, "configMapKeyRef", "secretKeyRef", container=container["name"])
     return [reference for reference in found if reference.name]
+
+
+def needed(spec: Json) -> list[Reference]:
+    """The references that a kubelet would read."""
+    mounted = mounted_volumes(spec)
+    return [each for each in references(spec) if each.volume is None or each.volume in mounted]
+
+
+def stops_pod(spec: Json, missing: Collection[Reference]) -> bool:
+    """Whether a kubelet could start no container at all without these objects."""
+    blocked = {reference.container for reference in missing}
+    first = (spec.get("initContainers") or [])[:1] or containers(spec)
+    return any(each.volume for each in missing) or all(each["name"] in blocked for each in first)
+
+
+def is_object_name(name: str) -> bool:
+    """The API server lets a pod name things that cannot exist, such as `..`."""
+    return bool(_OBJECT_NAME.fullmatch(name))
 
 
 def remote_name(kind: str, name: str) -> str:
     """The copy's name. No name of a user's can reach one of vk's own objects."""
     if (kind, name) == (CONFIG_MAP, ROOT_CA):
         return RESERVED + name
-    return f"{RESERVED}named.{marks.digest(name)}" if name.startswith(RESERVED) else name
+    return alias(name) if name.startswith(RESERVED) or not is_object_name(name) else name
+
+
+def alias(name: str) -> str:
+    """The copy's name where it cannot have its original's."""
+    return f"{RESERVED}named.{marks.digest(name)}"
 
 
 def token_secret(pod_uid: str) -> str:

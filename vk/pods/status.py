@@ -3,6 +3,8 @@
 Each function starts from the pod's present status, so an unchanged copy gives an equal result.
 """
 
+from collections.abc import Mapping
+
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
 from vk.pods import marks
@@ -10,6 +12,8 @@ from vk.pods.marks import Held
 
 DELETED = "ProviderPodDeleted"
 EVICTED = "Evicted"
+DISRUPTIONS = (DELETED, EVICTED)
+REFUSED = "ProviderRefused"
 
 _LISTS = {
     "initContainers": "initContainerStatuses",
@@ -27,7 +31,7 @@ _CONTAINER_FIELDS = {
     *("name", "state", "lastState", "ready", "started", "restartCount"),
     *("image", "imageID", "containerID"),
 }
-_NEWER_FIELDS = {"observedGeneration", "resize", "resources", "allocatedResources"}
+_NEWER_FIELDS = {"observedGeneration", "resize", "resources", "allocatedResources", "hostIPs"}
 
 
 def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
@@ -42,11 +46,12 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
         status.setdefault("startTime", theirs["startTime"])
     if theirs.get("phase") in ("Running", "Succeeded", "Failed"):
         status["phase"] = theirs["phase"]
-    _fill_containers(status, pod, theirs)
-    scheduling = condition(copy, "PodScheduled")
+    scheduling, waiting = condition(copy, "PodScheduled"), None
     if scheduling.get("reason") == "Unschedulable" and not finished(copy):
         status["reason"] = "Unschedulable"
         status["message"] = f"In the provider: {scheduling.get('message', '')}"
+        waiting = {"reason": status["reason"], "message": status["message"]}
+    _fill_containers(status, pod, theirs, waiting)
 
     _set(status, now, "PodScheduled", "True")  # For a pod that no scheduler saw.
     _set(status, now, marks.OFFLOADED, "True", "Offloaded", str(marks.record_of(copy)))
@@ -65,13 +70,51 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
 
 
 def held(pod: Json, why: Held, now: str) -> Json:
-    status = _start(pod) | {"reason": why.reason, "message": str(why)}
+    cause = {"reason": why.reason, "message": str(why)}
+    status = _start(pod) | cause
     status.setdefault("startTime", now)
-    _fill_containers(status, pod, {})
+    _fill_containers(status, pod, {}, cause)  # kubectl shows a container's reason over the pod's.
     for kind in _READINESS:
         _set(status, now, kind, _before_start(pod, kind))
     _set(status, now, marks.OFFLOADED, "False", why.reason, str(why))
     return status
+
+
+def placeholder(pod: Json, reason: str, message: str, now: str) -> Json:
+    """Ready, with no container: kubectl then shows 0/1 and the reason."""
+    status = {key: value for key, value in _start(pod).items() if key not in _LISTS.values()}
+    status |= {"phase": "Running", "reason": reason, "message": message}
+    status.setdefault("startTime", now)
+    for kind in ("PodScheduled", *_READINESS):
+        _set(status, now, kind, "True")
+    _set(status, now, marks.OFFLOADED, "False", reason, message)
+    return status
+
+
+def on_host(status: Json, address: str | None) -> Json:
+    """`status`, for a pod on a node with that address."""
+    status = {key: value for key, value in status.items() if key not in ("hostIP", "hostIPs")}
+    return status | {"hostIP": address, "hostIPs": [{"ip": address}]} if address else status
+
+
+def with_refused(status: Json, refused: Mapping[str, str], now: str) -> Json:
+    """`status`, with those ephemeral containers ended, so that `kubectl debug` stops waiting."""
+
+    def shown(container: Json) -> Json:
+        if container["name"] not in refused or "waiting" not in container["state"]:
+            return container
+        end = {"exitCode": 128, "reason": REFUSED, "message": refused[container["name"]]}
+        return container | {"state": {"terminated": end | {"startedAt": None, "finishedAt": now}}}
+
+    key = _LISTS["ephemeralContainers"]
+    return status | {key: list(map(shown, status[key]))} if key in status else status
+
+
+def refused_containers(pod: Json) -> dict[str, str]:
+    """The ephemeral containers that the provider refused, with its reason."""
+    containers = (pod.get("status") or {}).get(_LISTS["ephemeralContainers"]) or []
+    ends = {each["name"]: each["state"].get("terminated", {}) for each in containers}
+    return {name: end["message"] for name, end in ends.items() if end.get("reason") == REFUSED}
 
 
 def disrupted(status: Json, now: str) -> Json:
@@ -137,16 +180,21 @@ def _by_name(status: Json, key: str) -> dict[str, Json]:
     return {container["name"]: container for container in status.get(key) or []}
 
 
-def _fill_containers(status: Json, pod: Json, theirs: Json) -> None:
-    """One entry for each of the pod's containers, and none for those the provider added."""
+def _fill_containers(status: Json, pod: Json, theirs: Json, waiting: Json | None = None) -> None:
+    """One entry for each of the pod's containers, and none for those the provider added.
+
+    `waiting` is the state of those that have yet to be created.
+    """
     spec = pod["spec"]
-    reason = "PodInitializing" if spec.get("initContainers") else "ContainerCreating"
+    usual = "PodInitializing" if spec.get("initContainers") else "ContainerCreating"
+    waiting = waiting or {"reason": usual}
     for kind, key in _LISTS.items():
         reported, before = _by_name(theirs, key), _by_name(pod.get("status") or {}, key)
         entries = []
         for container in spec.get(kind) or []:
             old = before.get(container["name"])
-            new = reported.get(container["name"]) or old or _waiting(container, reason)
+            began = old if old and ("containerID" in old or "waiting" not in old["state"]) else None
+            new = reported.get(container["name"]) or began or _waiting(container, waiting)
             if old and "terminated" not in new["state"] and _is_over(old, container, kind, spec):
                 new = old  # The consumer refuses to see such a container start again.
             entries.append({k: v for k, v in new.items() if k != "allocatedResourcesStatus"})
@@ -163,10 +211,10 @@ def _is_over(state: Json, container: Json, kind: str, spec: Json) -> bool:
     return bool(policy == "OnFailure" and end["exitCode"] == 0)
 
 
-def _waiting(container: Json, reason: str) -> Json:
+def _waiting(container: Json, state: Json) -> Json:
     return {
         "name": container["name"],
-        "state": {"waiting": {"reason": reason}},
+        "state": {"waiting": state},
         "lastState": {},
         "ready": False,
         "started": False,

@@ -7,8 +7,9 @@ from datetime import datetime
 from enum import Enum, auto
 
 from vk.kube.resources import Json
-from vk.kube.status import deleting, finished
-from vk.pods import marks
+from vk.kube.status import condition, deleting, finished
+from vk.pods import marks, status
+from vk.pods.translate import runs_once
 
 # How long past its grace period a copy may linger on a dead node before it is given up.
 PATIENCE = 20.0
@@ -22,6 +23,7 @@ class Step(Enum):
     DISCARD = auto()  # Delete a copy that must not run.
     RELEASE = auto()  # Let the pod's deletion finish.
     FAIL = auto()
+    REMOVE_FINALIZER = auto()  # The copy has no result that the consumer still needs.
 
 
 def next_step(pod: Json, copy: Json | None, now: float) -> Step:
@@ -32,17 +34,57 @@ def next_step(pod: Json, copy: Json | None, now: float) -> Step:
             return Step.NOTHING
         # Running it again could repeat a Job's side effects.
         return Step.FAIL if may_have_run(pod) else Step.CREATE
-    given_up = deleting(copy) and patience_left(copy, now) <= 0
+    never_started = deleting(copy) and marks.gated(copy) and not may_have_run(pod)
+    # A pod that waits to be released comes first, so that no refusal here keeps it Terminating.
+    recorded = finished(pod) and not pod["metadata"].get("deletionGracePeriodSeconds")
+    if marks.has_finalizer(copy) and (never_started or recorded):
+        return Step.REMOVE_FINALIZER
+    # No kubelet will report on a copy that has no node.
+    given_up = deleting(copy) and (
+        patience_left(copy, now) <= 0 or not copy["spec"].get("nodeName")
+    )
     if deleting(pod):
         if needs_deleting(copy, grace_of(pod)):
             return Step.STOP
         return Step.RELEASE if finished(copy) or given_up else Step.FOLLOW
     if finished(pod):
         return Step.NOTHING if finished(copy) or deleting(copy) else Step.DISCARD
-    record = marks.record_on(pod)
-    if marks.gated(copy) and may_have_run(pod) and record != marks.record_of(copy):
-        return Step.FAIL if deleting(copy) else Step.DISCARD  # A second copy, from a late request.
+    if never_started:
+        return Step.NOTHING  # Once it has gone, the pod gets another.
+    if marks.gated(copy) and may_have_run(pod) and not _awaits_start(pod, copy):
+        # A second copy from a late request, or the first as it was before a restore.
+        return Step.FAIL if deleting(copy) else Step.DISCARD
     return Step.FAIL if given_up else Step.FOLLOW
+
+
+def _awaits_start(pod: Json, copy: Json) -> bool:
+    ours = pod["status"]
+    containers = [*ours.get("initContainerStatuses", []), *ours.get("containerStatuses", [])]
+    started = ours["phase"] != "Pending" or any("containerID" in each for each in containers)
+    return not started and marks.record_on(pod) == marks.record_of(copy)
+
+
+def was_interrupted(pod: Json, copy: Json) -> bool:
+    """Whether the deletion of the copy ended its work, as far as the two objects show."""
+    meta = copy["metadata"]
+    if (
+        not finished(copy)
+        or not runs_once(pod)
+        or pod["status"].get("reason") in status.DISRUPTIONS
+    ):
+        return True
+    if meta.get("deletionGracePeriodSeconds"):  # A pod that has finished is given none.
+        return True
+    ends = (c["state"].get("terminated", {}) for c in copy["status"].get("containerStatuses") or [])
+    return any((end.get("finishedAt") or "") > meta["deletionTimestamp"] for end in ends)
+
+
+def only_readiness_returns(pod: Json, wanted: Json) -> bool:
+    def holds(obj: Json, kind: str) -> bool:
+        return condition(obj, kind).get("status") == "True"
+
+    was_cleared = holds(pod, "ContainersReady") and not holds(pod, "Ready")
+    return was_cleared and holds({"status": wanted}, "Ready")
 
 
 def may_have_run(pod: Json) -> bool:

@@ -56,7 +56,10 @@ class Tokens:
                 self._queue.add(key)
         await self._queue.run(self._reconcile, WORKERS)
 
-    async def provide(self, pod: Json) -> None:
+    async def provide(self, pod: Json, copy: Json) -> None:
+        await self._issue(pod)
+
+    async def _issue(self, pod: Json) -> None:
         """See that the pod's tokens are there and fresh. Raises Held."""
         key, wanted = self._key(pod), wanted_tokens(pod)
         if not key or not wanted:
@@ -92,8 +95,9 @@ class Tokens:
         origin = marks.origin(secret) if secret else self._origins.get(key)
         pod = self._view.pods.get(origin) if origin else None
         if pod and self._key(pod) == key:
+            self._ended.discard(key)  # A restore of the consumer can bring a pod back.
             if not finished(pod):
-                await self.provide(pod)
+                await self._issue(pod)
                 wait = _renew_at(self._secrets.known(key)) - time.time()
                 self._queue.add_after(key, min(max(wait, 1.0), LONGEST_TIMER))
         elif secret and origin and all(origin):

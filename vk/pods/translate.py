@@ -6,19 +6,24 @@ from dataclasses import dataclass, field
 
 from vk.errors import VkError
 from vk.kube.resources import PODS, Json
-from vk.names import NODE_LABEL, Peering
+from vk.names import Peering
 from vk.node import placement
 from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
-from vk.pods import marks
+from vk.pods import downward, marks
+from vk.pods.eligibility import unsupported_kinds
+from vk.pods.environment import with_api_variables
 from vk.pods.marks import Held
 from vk.pods.references import (
+    alias,
     containers,
+    mounted_volumes,
     projections,
     references,
     remote_name,
     token_key,
     token_secret,
 )
+from vk.pods.status import refused_containers
 
 # These mean something on the consumer only.
 _CONSUMER_FIELDS = (
@@ -34,33 +39,14 @@ _CONSUMER_FIELDS = (
     "runtimeClassName",
     "schedulerName",
     "schedulingGates",
+    "schedulingGroup",
     "serviceAccount",
     "serviceAccountName",
     "tolerations",
     "topologySpreadConstraints",
     "workloadRef",
 )
-# Any other kind would name storage or credentials of the provider's. Its Pod Security level
-# decides about hostPath.
-_VOLUME_KINDS = {
-    "configMap",
-    "downwardAPI",
-    "emptyDir",
-    "hostPath",
-    "image",
-    "nfs",
-    "projected",
-    "secret",
-}
-_PROJECTION_KINDS = {"configMap", "downwardAPI", "secret", "serviceAccountToken"}
-_DOWNWARD = {
-    "metadata.name": marks.NAME,
-    "metadata.namespace": marks.NAMESPACE,
-    "metadata.uid": marks.UID,
-    "metadata.labels": marks.LABELS_FILE,
-    "metadata.annotations": marks.ANNOTATIONS_FILE,
-}
-_NOT_COPIED = ("kubectl.kubernetes.io/last-applied-configuration",)
+MAX_HOSTNAME = 64  # The kernel's.
 
 
 @dataclass(frozen=True)
@@ -73,58 +59,23 @@ class Setting:
     platform: Mapping[str, str] = field(default_factory=dict)
 
 
-def check(pod: Json, peering: Peering) -> None:
-    """Raise Held if the pod can never be copied as it is."""
-    meta, spec = pod["metadata"], pod["spec"]
-    owners = {owner["kind"] for owner in meta.get("ownerReferences") or []}
-    if "DaemonSet" in owners and NODE_LABEL not in (spec.get("nodeSelector") or {}):
-        raise Held(
-            "DaemonSetNotOffloaded",
-            f"{peering.name} is a virtual node with no machine for a DaemonSet to look after. "
-            f"To keep this pod away, give the DaemonSet a node affinity of {NODE_LABEL} "
-            "DoesNotExist.",
-            final=True,
-        )
-    if meta["namespace"] not in peering.namespaces:
-        raise Held(
-            "NamespaceNotOffloaded",
-            f"The namespace {meta['namespace']} is not offloaded to {peering.name}. "
-            f"Add --offload {meta['namespace']} to the peering.",
-            final=True,
-        )
-    for volume in spec.get("volumes") or []:
-        kinds = volume.keys() - _VOLUME_KINDS - {"name"}
-        for source in projections({"volumes": [volume]}):
-            kinds |= source.keys() - _PROJECTION_KINDS
-        if kinds:
-            raise Held(
-                "VolumeNotOffloaded",
-                f'The volume "{volume["name"]}" ({min(kinds)}) cannot follow the pod to the '
-                "provider. Use an emptyDir, or run the pod on a real node.",
-                final=True,
-            )
-    if spec.get("resourceClaims"):
-        raise Held(
-            "ClaimNotOffloaded",
-            "Resource claims cannot follow the pod to the provider. "
-            "Ask for an extended resource, such as nvidia.com/gpu, instead.",
-            final=True,
-        )
-
-
 def runs_once(pod: Json) -> bool:
     return bool(pod["spec"].get("restartPolicy", "Always") != "Always")
 
 
 def translate(pod: Json, setting: Setting) -> Json:
-    """The copy of a pod that passed `check`. Raises Held."""
+    """The copy of a pod that passed `eligibility.check`. Raises Held."""
     spec = _clone({k: v for k, v in pod["spec"].items() if k not in _CONSUMER_FIELDS})
     spec |= _place(pod, setting)
     spec["automountServiceAccountToken"] = False
     if runs_once(pod):
         spec["schedulingGates"] = [{"name": marks.GATE}]
+    if "volumes" in spec:  # Those of other kinds passed the check by not being mounted.
+        spec["volumes"] = [volume for volume in spec["volumes"] if not unsupported_kinds(volume)]
     _rewrite(spec, pod, setting.api_server)
     remote = setting.peering.namespaces[pod["metadata"]["namespace"]]
+    if "subdomain" in spec and not _fqdn_fits(spec, pod["metadata"]["name"], remote):
+        spec.pop("setHostnameAsFQDN", None)
     meta = {
         "namespace": remote,
         "name": marks.copy_name(remote, pod["metadata"]["name"]),
@@ -136,16 +87,19 @@ def translate(pod: Json, setting: Setting) -> Json:
     return PODS.new(meta, spec=spec)
 
 
-def ephemeral_containers(pod: Json, copy: Json, api_server: tuple[str, int]) -> list[Json]:
-    """Those that the copy lacks, translated."""
-    spec = _clone({"ephemeralContainers": lacking_ephemeral(pod, copy)})
+def ephemeral_container(container: Json, pod: Json, api_server: tuple[str, int]) -> Json:
+    """The part of a spec that adds this one of the pod's containers to its copy."""
+    spec = _clone({"ephemeralContainers": [container]})
     _rewrite(spec, pod, api_server)
-    return list(spec["ephemeralContainers"])
+    return spec
 
 
 def lacking_ephemeral(pod: Json, copy: Json) -> list[Json]:
+    """The ephemeral containers that are yet to be offered to the provider."""
+    if not (wanted := pod["spec"].get("ephemeralContainers")):
+        return []
     present = {c["name"] for c in copy["spec"].get("ephemeralContainers") or []}
-    return [c for c in pod["spec"].get("ephemeralContainers") or [] if c["name"] not in present]
+    return [c for c in wanted if c["name"] not in present | refused_containers(pod).keys()]
 
 
 def labels(pod: Json) -> dict[str, str]:
@@ -153,14 +107,7 @@ def labels(pod: Json) -> dict[str, str]:
 
 
 def annotations(pod: Json) -> dict[str, str]:
-    own = marks.users_own(pod["metadata"].get("annotations"))
-    copied = {key: value for key, value in own.items() if key not in _NOT_COPIED}
-    wanted = {item["fieldRef"]["fieldPath"] for item in _downward_files(pod["spec"])}
-    for path, pairs in (("metadata.labels", labels(pod)), ("metadata.annotations", own)):
-        if path in wanted:
-            lines = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in sorted(pairs.items()))
-            copied[_DOWNWARD[path]] = "\n".join(lines)
-    return copied
+    return downward.annotations(pod, labels(pod))
 
 
 def applied(pod: Json) -> Json:
@@ -212,56 +159,41 @@ def _place(pod: Json, setting: Setting) -> Json:
 
 def _rewrite(spec: Json, pod: Json, api_server: tuple[str, int]) -> None:
     """Make all that `spec` refers to speak of the consumer."""
+    mounted = mounted_volumes(spec)
     for reference in references(spec):
-        reference.holder[reference.field] = remote_name(reference.kind, reference.name)
+        # Nothing is copied for a volume that no container mounts. The alias keeps a container
+        # that is added later from getting the provider's own object of that name.
+        unused = reference.volume is not None and reference.volume not in mounted
+        name = alias(reference.name) if unused else remote_name(reference.kind, reference.name)
+        reference.holder[reference.field] = name
     for source in projections(spec):
         if token := source.pop("serviceAccountToken", None):
-            source["secret"] = {
-                "name": token_secret(pod["metadata"]["uid"]),
-                "items": [{"key": token_key(token), "path": token["path"]}],
-            }
-    for item in _downward_files(spec):
-        _redirect(item["fieldRef"])
-    fixed = {
-        "spec.nodeName": pod["spec"].get("nodeName", ""),
-        "spec.serviceAccountName": pod["spec"].get("serviceAccountName", ""),
-    }
+            item = {"key": token_key(token), "path": token["path"], **_token_mode(pod["spec"])}
+            source["secret"] = {"name": token_secret(pod["metadata"]["uid"]), "items": [item]}
+    downward.redirect(spec, pod)
     for container in containers(spec):
-        own = container.get("env") or []
-        for variable in own:
-            if selector := (variable.get("valueFrom") or {}).get("fieldRef"):
-                _redirect(selector)
-                if selector["fieldPath"] in fixed:
-                    del variable["valueFrom"]
-                    variable["value"] = fixed[selector["fieldPath"]]
-        taken = {variable["name"] for variable in own}
-        # First, so that the container's own variables can expand them.
-        container["env"] = [v for v in _api_variables(*api_server) if v["name"] not in taken] + own
+        container["env"] = with_api_variables(container.get("env") or [], *api_server)
 
 
-def _downward_files(spec: Json) -> list[Json]:
-    holders = [*(spec.get("volumes") or []), *projections(spec)]
-    items = [i for holder in holders for i in (holder.get("downwardAPI") or {}).get("items") or []]
-    return [item for item in items if "fieldRef" in item]
+def _token_mode(spec: Json) -> Json:
+    """A kubelet gives a token the mode 0600 and the pod's fsGroup or user, if it has either.
 
-
-def _redirect(selector: Json) -> None:
-    if key := _DOWNWARD.get(selector["fieldPath"]):
-        selector["fieldPath"] = f"metadata.annotations['{key}']"
-
-
-def _api_variables(host: str, port: int) -> list[Json]:
-    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-    values = {
-        "SERVICE_HOST": host,
-        "SERVICE_PORT": port,
-        "SERVICE_PORT_HTTPS": port,
-        "PORT": url,
-        "PORT_443_TCP": url,
-        "PORT_443_TCP_ADDR": host,
-        "PORT_443_TCP_PORT": port,
+    A Secret's file takes the group too, but stays root's, so another user needs a wider mode.
+    """
+    context = spec.get("securityContext") or {}
+    users = {
+        (container.get("securityContext") or {}).get("runAsUser", context.get("runAsUser"))
+        for container in (*(spec.get("initContainers") or []), *spec["containers"])
     }
-    return [{"name": f"KUBERNETES_{name}", "value": str(value)} for name, value in values.items()]
+    if "fsGroup" in context or users == {0}:
+        return {"mode": 0o600}
+    return {"mode": 0o644} if len(users) == 1 and None not in users else {}
+
+
+def _fqdn_fits(spec: Json, name: str, remote: str) -> bool:
+    """Whether the provider's longer namespace leaves a full name that can be a hostname."""
+    fqdn = f"{spec.get('hostname') or name}.{spec['subdomain']}.{remote}.svc.cluster.local"
+    return len(fqdn) <= MAX_HOSTNAME
 
 
 def _clone(value: Json) -> Json:

@@ -2,94 +2,92 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TypeVar
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, Listener, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import NODES, PODS, Json, Resource
+from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import condition
-from vk.names import FINALIZER, Peering
+from vk.names import UNPEERING_ANNOTATION, Peering
 from vk.pods import marks
-from vk.pods.references import references
+from vk.pods.placeholders import is_placeholder
+from vk.pods.references import SECRET, references, token_secret
+from vk.pods.watches import Watches
 
-# After this, a provider namespace that cannot be listed no longer holds up the others.
+# After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_PATIENCE = 15.0
 
-K = TypeVar("K", bound=Hashable)
+K = TypeVar("K", bound=tuple[str, ...])
 
 
-class Copies:
-    """This peering's objects of one kind. It has rights by namespace, so each has a cache."""
+class PodCopies:
+    """This peering's pods in the mapped namespaces, from one watch across the provider."""
 
-    def __init__(
-        self,
-        provider: Api,
-        peering: Peering,
-        resource: Resource,
-        trim: Callable[[Json], Json],
-        *,
-        fields: str = "",
-    ) -> None:
-        labels = "" if fields else peering.selector
-        self.caches = {
-            remote: Cache(provider, resource, remote, labels=labels, fields=fields, trim=trim)
-            for remote in peering.namespaces.values()
-        }
-
-    def __len__(self) -> int:
-        return sum(map(len, self.caches.values()))
+    def __init__(self, provider: Api, peering: Peering) -> None:
+        self._mapped = set(peering.namespaces.values())
+        self.cache = Cache(provider, PODS, labels=peering.selector, trim=_trim_copy)
 
     def knows(self, remote: str) -> bool:
-        return remote in self.caches and self.caches[remote].synced.is_set()
+        return remote in self._mapped and self.cache.synced.is_set()
 
     def get(self, key: Key) -> Json | None:
-        return self.caches[key[0]].get(key) if key[0] in self.caches else None
+        return self.cache.get(key) if key[0] in self._mapped else None
 
     def everything(self) -> list[Key]:
-        return [key for cache in self.caches.values() for key in list(cache.keys())]
+        return [key for key in list(self.cache.keys()) if key[0] in self._mapped]
 
     def listen(self, listener: Listener) -> None:
-        for cache in self.caches.values():
-            cache.listen(listener)
+        def if_mapped(old: Json | None, new: Json | None) -> None:
+            if key_of(new or old or {})[0] in self._mapped:
+                listener(old, new)
+
+        self.cache.listen(if_mapped)
 
 
 class View:
     def __init__(
         self, peering: Peering, consumer: Api, provider: Api, node: Callable[[], Json | None]
     ) -> None:
-        self.node = node
-        self.finalized: set[Key] = set()
         self.peering = peering
         self.consumer = consumer
         self.provider = provider
+        self.node = node
         self.local = {remote: local for local, remote in peering.namespaces.items()}
         self.leading = False
-        self._handed_over_at: int | None = None
         self.bound = f"spec.nodeName={peering.name}"
         self.pods = Cache(consumer, PODS, fields=self.bound)
-        self.caches = [self.pods]
-        self.copies = self.follow(PODS, _trim_copy)
+        self.copies = PodCopies(provider, peering)
+        self.caches = [self.pods, self.copies.cache]
+        self.watches = Watches(provider, self.local)
+        self.finalized: set[Key] = set()  # The copies that have vk's finalizer.
+        self.unmarked: set[str] = set()  # UIDs of pods whose copies have lost vk's marks.
+        self._handed_over_at: int | None = None
+        self._counted: set[Key] = set()
+        self._foreign: dict[str, set[str]] = {remote: set() for remote in self.local}
+        self.pods.listen(self._pod_changed)
         self.copies.listen(self._copy_changed)
-        self._strangers: dict[str, set[str]] = {remote: set() for remote in self.local}
 
-    def follow(
-        self, resource: Resource, trim: Callable[[Json], Json], *, fields: str = ""
-    ) -> Copies:
-        """Cache this peering's objects in the provider or, given `fields`, all that match."""
-        copies = Copies(self.provider, self.peering, resource, trim, fields=fields)
-        self.caches += copies.caches.values()
-        return copies
+    @property
+    def unpeering(self) -> bool:
+        node = self.node()
+        return bool(node and marks.annotation(node, UNPEERING_ANNOTATION))
+
+    @property
+    def host_ip(self) -> str | None:
+        addresses = (self.node() or {}).get("status", {}).get("addresses") or []
+        return next((each["address"] for each in addresses if each["type"] == "InternalIP"), None)
 
     async def take_over(self) -> None:
         """Wait for the caches, and note how far earlier leaders can have come."""
         await self.pods.synced.wait()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SYNC_PATIENCE):
-                for cache in self.caches:
-                    await cache.synced.wait()
+                await self.copies.cache.synced.wait()
+                for remote in list(self.watches.users):
+                    await self.watches.ready(remote)
         self._handed_over_at = None
         with contextlib.suppress(KubeError, ValueError):
             # No pod has this name: only the list's version matters.
@@ -113,23 +111,33 @@ class View:
 
         They would get the new namespace's Secrets in place of their own.
         """
-        if name := next(iter(self._strangers.get(remote, ())), None):
+        if name := next(iter(self._foreign.get(remote, ())), None):
             raise marks.Held(
                 "NameClash",
                 f"The provider's namespace {remote} still has pods of another namespace that was "
                 f"offloaded to it, such as {name}. Delete them, or offload to another.",
             )
 
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        key = key_of(new or old or {})
+        if remote := self.peering.namespaces.get(key[0]):
+            counts = new is not None and not is_placeholder(new)
+            if change := counts - (key in self._counted):
+                self._counted ^= {key}
+                self.watches.count(remote, change)
+
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
         remote, name = key = key_of(new or old or {})
-        if new and FINALIZER in (new["metadata"].get("finalizers") or []):
+        if change := bool(new) - bool(old):
+            self.watches.count(remote, change)
+        if new and marks.has_finalizer(new):
             self.finalized.add(key)
         else:
             self.finalized.discard(key)
         if new and marks.origin(new)[0] not in ("", self.local[remote]):
-            self._strangers[remote].add(name)
+            self._foreign[remote].add(name)
         else:
-            self._strangers[remote].discard(name)
+            self._foreign[remote].discard(name)
 
     def place(self, pod: Json) -> Key | None:
         """Where the pod's copy is or would go. The record outlasts a change of --offload."""
@@ -145,9 +153,10 @@ class View:
         return copy if marks.is_copy_of(copy, pod) else None
 
     async def live_copy(self, pod: Json) -> Json | None:
+        """The pod's copy, even if it has lost vk's labels or annotations."""
         place = self.place(pod)
-        copy = await self.live_at(place) if place else None
-        return copy if copy and self.peering.owns(copy) and marks.is_copy_of(copy, pod) else None
+        found = await self.live_at(place) if place else None
+        return found if found and was_made_for(found, pod) else None
 
     async def live_at(self, place: Key) -> Json | None:
         """Whichever pod the provider has there."""
@@ -165,6 +174,14 @@ class View:
         return any(condition(node, "Ready").get("status") == "True" for node in nodes)
 
 
+def was_made_for(found: Json, pod: Json) -> bool:
+    """Whether the provider's pod at the place of `pod`'s copy is that copy. One sign is enough."""
+    if marks.is_copy_of(found, pod) or marks.record_on(pod) == marks.record_of(found):
+        return True
+    token = SECRET, token_secret(pod["metadata"]["uid"])
+    return any((each.kind, each.name) == token for each in references(found["spec"]))
+
+
 async def _read(api: Api, key: Key, *fields: str) -> Json | None:
     """A refused GET proves nothing, and a list may still be allowed.
 
@@ -177,14 +194,15 @@ async def _read(api: Api, key: Key, *fields: str) -> Json | None:
         if error.status != 403:
             raise
     query = {"fieldSelector": ",".join([*fields, f"metadata.name={key[1]}"])}
-    listed = await api.get(PODS.at(key[0]), query)
-    return next((pod for pod in listed["items"] or [] if key_of(pod) == key), None)
+    listed = await api.items(PODS.at(key[0]), query)
+    return next((pod for pod in listed if key_of(pod) == key), None)
 
 
 def _trim_copy(copy: Json) -> Json:
     spec = copy["spec"]
     copy["uses"] = sorted({(reference.kind, reference.name) for reference in references(spec)})
     copy["spec"] = {
+        "nodeName": spec.get("nodeName"),
         "schedulingGates": spec.get("schedulingGates"),
         "ephemeralContainers": [{"name": c["name"]} for c in spec.get("ephemeralContainers") or []],
     }

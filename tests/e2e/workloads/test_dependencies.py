@@ -61,13 +61,29 @@ def start_curious(side):
     side.start("curious", serviceAccountName="robot", metadata=labels, **keywords)
 
 
+def start_narrow(side):
+    side.apply(config_map("api", KUBERNETES_SERVICE_HOST="api.example"))
+    token = {"defaultMode": 0o400, "sources": [{"serviceAccountToken": {"path": "token"}}]}
+    notes = {"items": [{"path": "notes", **field("metadata.annotations")}]}
+    keywords = mounted(t={"projected": token}, d={"downwardAPI": notes})
+    keywords["container"]["envFrom"] = [{"configMapRef": {"name": "api"}}]
+    metadata = {"annotations": {"odd": "\a\x1b\u00a0é", "big": "x" * 200_000}}
+    side.start("narrow", securityContext={"runAsUser": 1000}, metadata=metadata, **keywords)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _all_at_once(real, virtual):
     for side in (real, virtual):
         start_configured(side)
         start_curious(side)
         side.apply(service("db", "db", clusterIP="None"), service("front", "db", type="NodePort"))
-        side.apply(service("idle", "nothing"))
+        side.apply(service("idle", "nothing"), service("appliance", None, selector=None))
+        alias = {
+            "type": "ExternalName",
+            "externalName": f"db-0.db.{side.namespace}.svc.cluster.local",
+        }
+        side.apply(resource("v1", "Service", "nickname", spec=alias))
+        start_narrow(side)
         side.control("StatefulSet", "db", SERVE, serviceName="db", replicas=2)
 
 
@@ -155,7 +171,54 @@ def test_copied_service_opens_nothing_to_the_outside(virtual, remote):
     spec = remote.get("front", "service")["spec"]
     assert spec["type"] == "ClusterIP"
     assert "nodePort" not in spec["ports"][0]
-    assert not remote.find("idle", "service")
+
+
+def test_service_with_no_pods_yet_has_its_name_and_its_variables(side):
+    side.ready("db-0")
+    assert side.shell("db-0", "echo $IDLE_SERVICE_PORT") == "80\n"
+    said = wait_for(lambda: side.shell("db-0", "nc -w 1 idle 80 2>&1 < /dev/null; echo end"))
+    assert "bad address" not in said
+
+
+def test_external_name_and_hand_made_endpoints_lead_where_they_say(side, virtual, remote):
+    side.ready("db-0"), side.ready("curious")
+    assert wait_for(lambda: side.shell("curious", "wget -qO- nickname:8080")) == "db-0\n"
+    there = remote if side is virtual else side
+    address = there.get("db-0")["status"]["podIP"]
+    endpoints = {"ports": [{"name": "", "port": 8080}], "endpoints": [{"addresses": [address]}]}
+    made = resource("discovery.k8s.io/v1", "EndpointSlice", "by-hand", addressType="IPv4")
+    made["metadata"]["labels"] = {"kubernetes.io/service-name": "appliance"}
+    side.apply(made | endpoints)
+    assert wait_for(lambda: side.shell("curious", "timeout 5 wget -qO- appliance")) == "db-0\n"
+    side.delete("by-hand", "endpointslice")
+    there.gone("by-hand", "endpointslice")
+
+
+def test_slice_adds_no_endpoints_to_a_service_of_the_providers(virtual, remote):
+    remote.apply(service("theirs", "theirs"))
+    for name in ("theirs", "idle"):
+        made = resource("discovery.k8s.io/v1", "EndpointSlice", f"for-{name}", addressType="IPv4")
+        made["metadata"]["labels"] = {"kubernetes.io/service-name": name}
+        virtual.apply(service(name, "nothing"), made | {"endpoints": []})
+    virtual.event("theirs", "ServiceNotOffloaded")
+    wait_for(lambda: remote.get("for-idle", "endpointslice"))
+    assert not remote.find("for-theirs", "endpointslice")
+
+
+def test_token_with_a_narrow_mode_can_be_read_by_the_pods_user(side):
+    side.ready("narrow")
+    assert side.shell("narrow", "head -c 3 /t/token") == "eyJ"
+
+
+def test_annotations_are_quoted_alike_and_may_be_large(side):
+    side.ready("narrow")
+    assert side.shell("narrow", "grep ^odd /d/notes") == 'odd="\\a\\x1b\\u00a0é"\n'
+    assert side.shell("narrow", "grep ^big /d/notes | wc -c") == "200007\n"
+
+
+def test_api_variable_can_be_set_through_env_from(side):
+    side.ready("narrow")
+    assert side.shell("narrow", "echo $KUBERNETES_SERVICE_HOST") == "api.example\n"
 
 
 def test_service_that_cannot_reach_its_pods_gets_a_warning(virtual):

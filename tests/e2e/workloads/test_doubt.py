@@ -29,7 +29,7 @@ class Faulty(Api):
 
     def __init__(self, cluster):
         super().__init__(kubeconfig.load(cluster.context, str(cluster.kubeconfig), cluster.context))
-        self.writes = []
+        self.reads, self.writes = [], []
 
     async def watch(self, path, *arguments):
         async with contextlib.aclosing(super().watch(path, *arguments)) as events:
@@ -40,7 +40,9 @@ class Faulty(Api):
 
     async def request(self, method, path, body=None, **options):
         answer = await super().request(method, path, body, **options)
-        if method != "GET":
+        if method == "GET":
+            self.reads.append(path)
+        else:
             self.writes.append((method, path))
             if self.lossy and self.writes.count((method, path)) == 1:
                 raise Unreachable(self.role, self.server, TimeoutError())
@@ -129,6 +131,7 @@ def test_new_leader_with_stale_caches_neither_fails_nor_deletes_a_pod(world):
 
 @pytest.mark.parametrize("policy", ["Never", "Always"])
 def test_leader_that_missed_a_pods_whole_life_does_not_run_it_again(world, policy):
+    local, remote = world.local.namespace, world.remote.namespace
     world.start("once", restartPolicy=policy)
     stale = world.replica(lead=False)
     wait_for(lambda: list(stale.pods.bound()))
@@ -139,7 +142,10 @@ def test_leader_that_missed_a_pods_whole_life_does_not_run_it_again(world, polic
     world.local.phase("once", "Failed")
     first.stop()
     stale.leading.set()
-    wait_for(lambda: stale.provider.writes or policy == "Always")
+    if policy == "Never":
+        wait_for(lambda: ("POST", f"/api/v1/namespaces/{remote}/pods") in stale.provider.writes)
+    else:  # With no gate to hold a copy, it asks the consumer before it makes one.
+        wait_for(lambda: f"/api/v1/namespaces/{local}/pods/once" in stale.consumer.reads)
     holds(lambda: "nodeName" not in (world.remote.find("once") or {}).get("spec", {}), SETTLE)
     stale.consumer.stalled = False
     world.remote.gone("once")

@@ -82,6 +82,10 @@ def test_routed_pod_network_reports_the_pod_ip(virtual, remote):
     assert virtual.get("busy")["status"]["podIP"] == remote.get("busy")["status"]["podIP"]
 
 
+def test_host_ip_is_the_nodes_address(lab, virtual):
+    assert virtual.get("busy")["status"]["hostIP"] == lab.workstation_ip
+
+
 def test_flag_sets_the_api_address(virtual):
     seen = virtual.shell("busy", "echo $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT")
     assert seen == "api.example 8443\n"

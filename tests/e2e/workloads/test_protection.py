@@ -1,0 +1,107 @@
+"""What the provider does to its nodes and pods neither repeats work nor breaks a budget."""
+
+import pytest
+
+from tests.e2e.workloads.support import uid
+from tests.lab import holds, wait_for
+from tests.lab.api import ApiError
+from tests.lab.manifests import condition, resource
+from vk.names import FINALIZER, UNPEERING_ANNOTATION
+
+UNTIL_TOLD = "until test -e /done; do sleep 0.2; done"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _all_at_once(virtual):
+    virtual.control("Job", "job", UNTIL_TOLD)
+    virtual.start("stopped", restartPolicy="Never")
+    virtual.start("bare", restartPolicy="Never")
+    virtual.control("Deployment", "quorum", replicas=3)
+    budget = {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "quorum"}}}
+    virtual.apply(resource("policy/v1", "PodDisruptionBudget", "quorum", spec=budget))
+
+
+def ready_pods(side, app):
+    pods = [p for p in side.pods(app) if "deletionTimestamp" not in p["metadata"]]
+    return [p["metadata"]["name"] for p in pods if condition(p).get("status") == "True"]
+
+
+def evicts(side, name, query=""):
+    path = f"{side.api.path('pod', name, side.namespace)}/eviction{query}"
+    try:
+        return bool(side.api.request("POST", path, resource("policy/v1", "Eviction", name)))
+    except ApiError as error:
+        assert error.status == 429
+        return False
+
+
+def test_results_survive_a_clean_up_while_vk_is_away(peering, virtual, remote):
+    """As when the provider's autoscaler removes an idle node, or a cleaner its Completed pods."""
+    (name,) = wait_for(lambda: ready_pods(virtual, "job"))
+    virtual.ready("stopped")
+    peering.stop()
+    remote.shell(name, "(sleep 1; touch /done) > /dev/null 2>&1 &")
+    remote.phase(name, "Succeeded")
+    remote.delete(name)
+    remote.delete("stopped")  # It exits with 0 on SIGTERM, which is not finished work.
+    wait_for(lambda: remote.get("stopped")["metadata"]["deletionGracePeriodSeconds"] == 0)
+    peering.start()
+    wait_for(lambda: virtual.get("job", "job")["status"]["succeeded"] == 1)
+    assert [p["status"]["phase"] for p in virtual.pods("job")] == ["Succeeded"]
+    assert virtual.phase("stopped", "Failed")["status"]["reason"] == "ProviderPodDeleted"
+    remote.gone(name), remote.gone("stopped")
+
+
+def test_finalizer_goes_once_the_result_is_recorded_and_the_logs_stay(virtual, remote):
+    virtual.start("short", "echo done", idle=False)
+    virtual.phase("short", "Succeeded")
+    wait_for(lambda: "finalizers" not in remote.get("short")["metadata"])
+    assert virtual.logs("short") == "done\n"
+
+
+def test_copies_of_an_older_vk_are_protected_where_they_run(peering, virtual, remote):
+    virtual.ready("bare")
+    name = wait_for(lambda: ready_pods(virtual, "quorum"))[0]
+    peering.stop()
+    bare = {"metadata": {"finalizers": None, "ownerReferences": None}}
+    before = [uid(remote.patch(each, bare)) for each in ("bare", name)]
+    peering.start()
+    wait_for(lambda: remote.get("bare")["metadata"]["finalizers"] == [FINALIZER])
+    wait_for(lambda: remote.get(name)["metadata"]["ownerReferences"])
+    assert [uid(remote.get(each)) for each in ("bare", name)] == before
+    assert "ownerReferences" not in remote.get("bare")["metadata"]
+
+
+def test_unpeering_takes_the_finalizers_off_and_stops_no_pod(peering, virtual, remote):
+    virtual.start("kept", restartPolicy="Never")
+    virtual.ready("kept")
+    assert remote.get("kept")["metadata"]["finalizers"] == [FINALIZER]
+    virtual.patch(peering.name, {"metadata": {"annotations": {UNPEERING_ANNOTATION: "1"}}}, "node")
+    try:
+        wait_for(lambda: "finalizers" not in remote.get("kept")["metadata"])
+        assert "deletionTimestamp" not in remote.get("kept")["metadata"]
+    finally:
+        cleared = {"metadata": {"annotations": {UNPEERING_ANNOTATION: None}}}
+        virtual.patch(peering.name, cleared, "node")
+        peering.restart()
+
+
+def test_providers_drain_needs_no_force_and_keeps_to_the_consumers_budget(peering, virtual, remote):
+    wait_for(lambda: len(ready_pods(virtual, "quorum")) == 3)
+    first, second, _ = ready_pods(virtual, "quorum")
+    wait_for(lambda: remote.get("quorum", "pdb")["status"]["disruptionsAllowed"] == 1)
+    node = remote.get(first)["spec"]["nodeName"]
+    remote.kubectl("drain", node, "--pod-selector=app=quorum", "--dry-run=server")
+
+    virtual.kubectl("cordon", peering.name)  # So that no replacement gives the budget back.
+    try:
+        assert evicts(remote, first)
+        holds(lambda: not evicts(remote, second, "?dryRun=All"), 7)
+    finally:
+        virtual.kubectl("uncordon", peering.name)
+    wait_for(lambda: evicts(remote, second, "?dryRun=All"))
+
+    virtual.patch("quorum", {"spec": {"maxUnavailable": 0}}, "pdb")
+    wait_for(lambda: not evicts(remote, second, "?dryRun=All"))
+    virtual.delete("quorum", "pdb")
+    remote.gone("quorum", "pdb")

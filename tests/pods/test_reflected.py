@@ -1,0 +1,89 @@
+"""What the copies of Services, EndpointSlices and budgets hold."""
+
+import pytest
+
+from tests.pods.support import PEERING
+from vk.pods import services, slices
+from vk.pods.budgets import min_available, selects
+from vk.pods.label_index import LabelIndex
+
+
+def test_copied_service_selects_only_this_peerings_pods_and_stays_inside():
+    spec = {
+        "type": "LoadBalancer",
+        "selector": {"app": "web", "vk/peering": "other"},
+        "ports": [{"port": 80, "nodePort": 30080}],
+        "externalIPs": ["192.0.2.9"],
+        "clusterIP": "10.43.0.9",
+    }
+    selector = {"app": "web", **PEERING.labels}
+    wanted = {"type": "ClusterIP", "selector": selector, "ports": [{"port": 80}]}
+    assert services.copy_of({"spec": spec}, PEERING) == {"spec": wanted}
+
+
+def test_label_index_matches_whole_selectors_within_a_namespace():
+    index = LabelIndex()
+    index.set(("a", "one"), {"app": "web", "tier": "1"})
+    index.set(("a", "two"), {"app": "web"})
+    index.set(("b", "three"), {"app": "web"})
+    assert list(index.selected_by("a", {"app": "web", "tier": "1"})) == [("a", "one")]
+    assert list(index.selected_by("a", {})) == []
+    assert index.selecting("a", {"app": "web", "x": "y"}) == [("a", "two")]
+    index.set(("a", "two"), {})
+    assert index.selecting("a", {"app": "web"}) == []
+
+
+def test_service_with_no_selector_gets_none():
+    assert "selector" not in services.copy_of({"spec": {"type": "ClusterIP"}}, PEERING)["spec"]
+
+
+@pytest.mark.parametrize(
+    ("host", "copied"),
+    [
+        ("db.example.com", "db.example.com"),
+        ("db.default.svc.cluster.local", "db.default-edge.svc.cluster.local"),
+        ("db-0.db.default.svc.cluster.local.", "db-0.db.default-edge.svc.cluster.local."),
+        ("db.other.svc.cluster.local", "db.other.svc.cluster.local"),
+    ],
+)
+def test_external_name_of_an_offloaded_service_leads_to_its_copy(host, copied):
+    spec = services.copy_of({"spec": {"type": "ExternalName", "externalName": host}}, PEERING)
+    assert (spec["spec"]["type"], spec["spec"]["externalName"]) == ("ExternalName", copied)
+
+
+def test_slice_loses_the_consumers_pods_and_nodes():
+    outside = {"addresses": ["192.0.2.1"], "conditions": {}}
+    inside = {"addresses": ["10.42.0.5"], "targetRef": {"kind": "Pod"}}
+    original = {"metadata": {}, "addressType": "IPv4"}
+    original["endpoints"] = [outside | {"nodeName": "a", "zone": "b"}, inside]
+    assert slices.content(original, with_pods=False)["endpoints"] == [outside]
+    assert len(slices.content(original)["endpoints"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("healthy", "desired", "allowed", "observed", "wanted"),
+    [
+        (5, 4, 1, 1, 2),
+        (5, 5, 0, 1, 3),
+        (9, 2, 7, 1, 0),
+        (3, 5, 0, 1, 5),  # The next two Ready pods are needed too.
+        (5, 4, 0, 1, 3),  # An eviction on the consumer is under way.
+        (5, 4, 1, 0, 3),  # The status is of an older spec.
+    ],
+)
+def test_provider_may_evict_what_the_consumer_allows(healthy, desired, allowed, observed, wanted):
+    status = {"currentHealthy": healthy, "desiredHealthy": desired, "disruptionsAllowed": allowed}
+    budget = {"metadata": {"generation": 1}, "status": status | {"observedGeneration": observed}}
+    assert min_available(budget, ready=3) == wanted
+
+
+def test_label_selector_follows_the_apis_rules():
+    def matches(key, operator, *values):
+        expression = {"key": key, "operator": operator, "values": list(values)}
+        return selects({"matchExpressions": [expression]}, {"a": "1"})
+
+    assert selects({}, {}) and not selects(None, {})
+    assert not selects({"matchLabels": {"a": "2"}}, {"a": "1"})
+    assert matches("a", "In", "1") and not matches("a", "In", "2")
+    assert matches("b", "NotIn", "1") and not matches("a", "NotIn", "1")
+    assert matches("a", "Exists") and not matches("a", "DoesNotExist")

@@ -1,0 +1,102 @@
+"""Copies of PodDisruptionBudgets, so that a drain of the provider keeps to the consumer's.
+
+The provider sees only some of a workload's pods, and not its controller. So a copy has a whole
+number as minAvailable: the copies that are Ready, less the disruptions that the consumer allows.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vk.kube.cache import Key, key_of
+from vk.kube.resources import BUDGETS, Json
+from vk.kube.status import condition, deleting, finished
+from vk.pods.carry import Carrier
+from vk.pods.events import Events
+from vk.pods.reflector import Reflector
+from vk.pods.view import View
+
+# An eviction shows in the provider before the consumer's budget counts it, and in between the
+# sum allows one too many. So a lower figure must stand this long before it is written.
+SETTLE = 5.0
+
+_COPIED = ("selector", "minAvailable", "unhealthyPodEvictionPolicy")
+
+
+class _Figure(NamedTuple):
+    written: int
+    proposed: int
+    since: float
+
+
+def content(budget: Json) -> Json:
+    return {"spec": {key: budget["spec"][key] for key in _COPIED if key in budget["spec"]}}
+
+
+def min_available(budget: Json, ready: int) -> int:
+    """For a provider with that many of the budget's pods Ready."""
+    status = budget.get("status") or {}
+    # Below zero while the workload has too few, so that the next Ready pod is not up for eviction.
+    spare = status.get("currentHealthy", 0) - status.get("desiredHealthy", 0)
+    current = status.get("observedGeneration") == budget["metadata"].get("generation")
+    allowed = status.get("disruptionsAllowed", 0) if current else 0
+    return max(0, ready - int(min(allowed, spare)))
+
+
+def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
+    """By the rules of a LabelSelector, where an empty one matches all and none matches nothing."""
+    if selector is None or not (selector.get("matchLabels") or {}).items() <= labels.items():
+        return False
+    for each in selector.get("matchExpressions") or []:
+        by_value = each["operator"] in ("In", "NotIn")
+        found = labels.get(each["key"]) in each["values"] if by_value else each["key"] in labels
+        if found != (each["operator"] in ("In", "Exists")):
+            return False
+    return True
+
+
+class Budgets(Reflector):
+    def __init__(self, view: View, events: Events) -> None:
+        super().__init__(view, events, BUDGETS, Carrier(view, BUDGETS, content, optional=True))
+        # By consumer namespace and name: each unfinished copy's labels, and whether it is Ready.
+        self._pods: dict[str, dict[str, tuple[Mapping[str, str], bool]]] = {}
+        self._figures: dict[Key, _Figure] = {}
+        view.copies.listen(self._pod_copy_changed)
+
+    def copy_of(self, original: Json) -> Json | None:
+        key, spec = key_of(original), content(original)["spec"]
+        pods = self._pods.get(key[0], {}).values()
+        readiness = [ready for labels, ready in pods if selects(spec.get("selector"), labels)]
+        if not readiness and self.view.copies.knows(self.place(key)[0]):
+            self._figures.pop(key, None)
+            return None
+        labels = spec["selector"].get("matchLabels", {}) | self.view.peering.labels
+        spec["selector"] |= {"matchLabels": labels}
+        spec["minAvailable"] = self._settled(key, min_available(original, sum(readiness)))
+        return {"spec": spec}
+
+    def changed(self, key: Key, original: Json | None) -> None:
+        if not original:
+            self._figures.pop(key, None)
+
+    def _settled(self, key: Key, proposed: int) -> int:
+        now, last = time.monotonic(), self._figures.get(key)
+        since = last.since if last and last.proposed == proposed else now
+        written = proposed
+        if last and proposed < last.written and now < since + SETTLE:
+            written = last.written
+            self.queue.add_after(key, since + SETTLE - now)
+        self._figures[key] = _Figure(written, proposed, since)
+        return written
+
+    def _pod_copy_changed(self, old: Json | None, new: Json | None) -> None:
+        remote, name = key_of(new or old or {})
+        local = self.view.local[remote]
+        pods = self._pods.setdefault(local, {})
+        before = pods.pop(name, None)
+        if new and not finished(new):
+            ready = condition(new, "Ready").get("status") == "True" and not deleting(new)
+            pods[name] = new["metadata"].get("labels") or {}, ready
+        if pods.get(name) != before:
+            for budget in self.names[local]:
+                self.view.enqueue(self.queue, (local, budget))

@@ -1,0 +1,206 @@
+"""Keeps pods off the node that tolerate every taint, and never asked for it.
+
+No taint stops them, but another pod's anti-affinity does, so the node has one mirror pod for
+that. A preferred term steers away the pods of namespaces that are not offloaded. It cannot be a
+required one: a pod there that does ask for the node must arrive, to be told why it cannot run.
+When a bystander arrives all the same, its workload gets a required term and the pod is deleted,
+for its controller to replace.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from typing import NamedTuple
+
+from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import PODS, Json
+from vk.kube.status import deleting, finished
+from vk.logs import Trouble
+from vk.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.pods import marks
+from vk.pods.creation import create_if_absent, is_refusal
+from vk.pods.eligibility import controller_of
+from vk.pods.placeholders import MIRROR_ANNOTATION, is_mirror
+from vk.pods.steps import seconds
+from vk.pods.view import View
+
+log = logging.getLogger(__name__)
+
+NAMESPACE = "kube-system"
+WORKLOADS_ANNOTATION = "vk/kept-off"
+MAX_WORKLOADS = 100
+MIN_AGE = 3600.0  # Of a term that makes room for another. Any sooner, two could take turns.
+SCHEDULER_LAG = 10.0  # For a scheduler to learn of a new mirror pod.
+RETRY = 60.0
+
+_KEY = (NAMESPACE, "mirror-pod")
+_NOT_OF_A_DAEMON_SET = {"key": "pod-template-generation", "operator": "DoesNotExist"}
+
+
+class Workload(NamedTuple):
+    """The pods of one revision of one controller. A later revision may ask for the node."""
+
+    id: str
+    namespace: str
+    labels: dict[str, str]
+    since: float
+
+
+def with_workload(workloads: list[Workload], pod: Json, now: float) -> list[Workload] | None:
+    """`workloads`, covering the pod and its replacements too. None if that cannot be done."""
+    meta = pod["metadata"]
+    labels = meta.get("labels") or {}
+    owner = (controller_of(pod) or meta)["uid"]
+    identity = marks.digest([meta["namespace"], owner, labels.get("controller-revision-hash")])
+    if known := next((each for each in workloads if each.id == identity), None):
+        # Some labels differ from pod to pod, such as a StatefulSet's index.
+        shared = known._replace(labels=dict(known.labels.items() & labels.items()))
+        return [shared if each is known else each for each in workloads] if shared.labels else None
+    full = len(workloads) >= MAX_WORKLOADS
+    if not labels or (full and now - workloads[0].since < MIN_AGE):
+        return None
+    return [*workloads[full:], Workload(identity, meta["namespace"], labels, now)]
+
+
+def mirror_pod(peering: Peering, node_uid: str, workloads: list[Workload]) -> Json:
+    """A pod's affinity cannot change, so each new set of terms has a new name."""
+    name = peering.name
+    offloaded = sorted(peering.namespaces)
+    others = {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": offloaded}
+    steer = {"labelSelector": {}, "namespaceSelector": {"matchExpressions": [others]}}
+    terms = {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {"weight": 100, "podAffinityTerm": steer | {"topologyKey": NODE_LABEL}}
+        ],
+        "requiredDuringSchedulingIgnoredDuringExecution": [
+            {
+                "topologyKey": NODE_LABEL,
+                "namespaces": [each.namespace],
+                "labelSelector": {
+                    "matchLabels": each.labels,
+                    "matchExpressions": [_NOT_OF_A_DAEMON_SET],
+                },
+            }
+            for each in workloads
+        ],
+    }
+    digest = marks.digest([node_uid, offloaded, workloads])[:10]
+    owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid, "controller": True}
+    meta = {
+        "namespace": NAMESPACE,
+        "name": f"vk-{name}-{digest}",
+        "labels": {PEERING_LABEL: name},
+        "annotations": {MIRROR_ANNOTATION: digest, WORKLOADS_ANNOTATION: json.dumps(workloads)},
+        "ownerReferences": [owner],
+    }
+    restricted = {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    spec = {
+        "nodeName": name,
+        "priorityClassName": "system-node-critical",  # Or a bystander could preempt it.
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {"podAntiAffinity": terms},
+        "containers": [
+            {"name": "none", "image": "vk.invalid/none:1", "securityContext": restricted}
+        ],
+    }
+    return PODS.new(meta, spec=spec)
+
+
+class Bystanders:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._queue: WorkQueue[Key] = WorkQueue("bystanders")
+        self._mirrors: set[Key] = set()
+        self._current: Json | None = None  # The cache may have yet to show it.
+        self._lock = asyncio.Lock()
+        self._trouble = Trouble(log)
+        view.pods.listen(self._pod_changed)
+
+    async def run(self) -> None:
+        self._current = None
+        self._queue.add(_KEY)
+        await self._queue.run(self._reconcile, 1)
+
+    def node_changed(self) -> None:
+        self._view.enqueue(self._queue, _KEY)
+
+    async def keep_off(self, pod: Json) -> bool:
+        """Whether a replacement of the pod is now sure to be scheduled elsewhere."""
+        async with self._lock:
+            before = self._newest()
+            workloads = with_workload(_workloads(before), pod, time.time())
+            if workloads is None or not (mirror := await self._put(workloads)):
+                return False
+        # A pod that came in spite of its term has a scheduler that ignores anti-affinity.
+        created = (seconds(each["metadata"]["creationTimestamp"]) for each in (pod, mirror))
+        return next(created) < next(created) + SCHEDULER_LAG
+
+    async def _reconcile(self, key: Key) -> None:
+        async with self._lock:
+            if not await self._put(_workloads(self._newest())):
+                self._queue.add_after(key, RETRY)
+
+    def _newest(self) -> Json | None:
+        return self._current or max(
+            self._cached(), key=lambda pod: pod["metadata"]["creationTimestamp"], default=None
+        )
+
+    def _cached(self) -> list[Json]:
+        pods = filter(None, map(self._view.pods.get, self._mirrors))
+        return [pod for pod in pods if not deleting(pod) and not finished(pod)]
+
+    async def _put(self, workloads: list[Workload]) -> Json | None:
+        """Make the one mirror pod hold these terms. None if the consumer will not have it."""
+        view = self._view
+        if not (node := view.node()):
+            return None
+        wanted = mirror_pod(view.peering, node["metadata"]["uid"], workloads)
+        stored = self._newest()
+        if not stored or key_of(stored) != key_of(wanted):
+            try:
+                stored = await create_if_absent(view.consumer, PODS, wanted)
+            except ApiError as error:
+                if not is_refusal(error):
+                    raise
+                self._trouble.report(
+                    f"pods that tolerate every taint may get stuck on the node, as {error}. "
+                    f"Let the node create its mirror pod in {NAMESPACE}."
+                )
+                return None
+            stored = stored or await view.live_pod(key_of(wanted))
+        if not stored or deleting(stored):
+            return None
+        self._current = stored
+        self._trouble.clear("the node has its mirror pod")
+        for key in self._mirrors - {key_of(stored)}:
+            if old := view.pods.get(key):
+                await view.consumer.delete(PODS.at(*key), uid=old["metadata"]["uid"], grace=0)
+        terms = (stored["spec"].get("affinity") or {}).get("podAntiAffinity") or {}
+        kept = terms.get("requiredDuringSchedulingIgnoredDuringExecution") or []
+        return stored if len(kept) >= len(workloads) else None  # A webhook may have removed some.
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        pod = new or old or {}
+        if key_of(pod)[0] != NAMESPACE or not is_mirror(pod):
+            return
+        (self._mirrors.add if new else self._mirrors.discard)(key_of(pod))
+        ended = not new or deleting(new) or finished(new)
+        if ended and self._current and key_of(self._current) == key_of(pod):
+            self._current = None
+        self._view.enqueue(self._queue, _KEY)
+
+
+def _workloads(mirror: Json | None) -> list[Workload]:
+    with contextlib.suppress(ValueError, TypeError):
+        stored = json.loads(marks.annotation(mirror, WORKLOADS_ANNOTATION)) if mirror else []
+        return [Workload(*each) for each in stored]
+    return []

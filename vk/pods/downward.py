@@ -1,0 +1,106 @@
+"""The downward API, which must speak of the consumer's pod. Nothing here touches a cluster.
+
+The provider's kubelet can tell a container only about the copy, so what it should say is kept
+in the copy's annotations.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from vk.kube.resources import Json
+from vk.pods import marks
+from vk.pods.references import containers, projections
+
+# Of the API's 256 KiB for all annotations, the rest is for vk's own and the provider's.
+MAX_ANNOTATION_BYTES = 248 << 10
+
+_REDIRECTED = {
+    "metadata.name": marks.NAME,
+    "metadata.namespace": marks.NAMESPACE,
+    "metadata.uid": marks.UID,
+    "metadata.labels": marks.LABELS_FILE,
+    "metadata.annotations": marks.ANNOTATIONS_FILE,
+}
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_ESCAPES = dict(zip('\a\b\f\n\r\t\v\\"', 'abfnrtv\\"', strict=True))
+
+
+def redirect(spec: Json, pod: Json) -> None:
+    """Make the field selectors in `spec`, a copy's, give the values of `pod`."""
+    fixed = {
+        "spec.nodeName": pod["spec"].get("nodeName", ""),
+        "spec.serviceAccountName": pod["spec"].get("serviceAccountName", ""),
+    }
+    for variable in _variables(spec):
+        if (path := variable["valueFrom"]["fieldRef"]["fieldPath"]) in fixed:
+            del variable["valueFrom"]
+            variable["value"] = fixed[path]
+    for selector in _selectors(spec):
+        if key := _REDIRECTED.get(selector["fieldPath"]):
+            selector["fieldPath"] = f"metadata.annotations['{key}']"
+
+
+def annotations(pod: Json, labels: Mapping[str, str]) -> dict[str, str]:
+    """The pod's own annotations for its copy, and the files that it asks for.
+
+    If that is more than a pod may have, the largest of those that no container reads are left
+    out. The file loses lines only if it is too large by itself.
+    """
+    own = marks.users_own(pod["metadata"].get("annotations"))
+    paths = {selector["fieldPath"] for selector in _selectors(pod["spec"])}
+    read = {key for key in own if f"metadata.annotations['{key}']" in paths}
+    copied = {key: value for key, value in own.items() if key != _LAST_APPLIED or key in read}
+    if "metadata.labels" in paths:
+        copied[marks.LABELS_FILE] = "\n".join(_lines(labels).values())
+    lines = _lines(own) if "metadata.annotations" in paths else {}
+
+    # Each key is stored a second time, in quotes, in the record of what was applied.
+    sizes = {key: 2 * len(key) + 4 + len(value.encode()) for key, value in copied.items()}
+    line_sizes = {key: len(line.encode()) + 1 for key, line in lines.items()}
+    excess = sum(sizes.values()) + sum(line_sizes.values()) - MAX_ANNOTATION_BYTES
+    unread = {key: size for key, size in sizes.items() if key in own and key not in read}
+    excess -= _drop_largest(lines, line_sizes, excess - sum(unread.values()))
+    _drop_largest(copied, unread, excess)
+    if "metadata.annotations" in paths:
+        copied[marks.ANNOTATIONS_FILE] = "\n".join(lines.values())
+    return copied
+
+
+def _drop_largest(holder: dict[str, str], sizes: Mapping[str, int], excess: int) -> int:
+    """Delete keys that `sizes` has until `excess` bytes are saved. Returns the bytes saved."""
+    saved = 0
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if saved < excess:
+            del holder[key]
+            saved += sizes[key]
+    return saved
+
+
+def quoted(text: str) -> str:
+    """As Go's %q, with which a kubelet writes values."""
+    return '"' + "".join(map(_escaped, text)) + '"'
+
+
+def _escaped(character: str) -> str:
+    if character in _ESCAPES:
+        return "\\" + _ESCAPES[character]
+    if character.isprintable():
+        return character
+    if (code := ord(character)) < 0x80:
+        return f"\\x{code:02x}"
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def _lines(pairs: Mapping[str, str]) -> dict[str, str]:
+    return {key: f"{key}={quoted(value)}" for key, value in sorted(pairs.items())}
+
+
+def _variables(spec: Json) -> list[Json]:
+    variables = (variable for each in containers(spec) for variable in each.get("env") or [])
+    return [each for each in variables if "fieldRef" in (each.get("valueFrom") or {})]
+
+
+def _selectors(spec: Json) -> Iterator[Json]:
+    for holder in (*(spec.get("volumes") or []), *projections(spec)):
+        items = (holder.get("downwardAPI") or {}).get("items") or []
+        yield from (item["fieldRef"] for item in items if "fieldRef" in item)
+    yield from (variable["valueFrom"]["fieldRef"] for variable in _variables(spec))

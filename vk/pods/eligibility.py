@@ -1,0 +1,124 @@
+"""Which of the node's pods may be copied to the provider. Nothing here touches a cluster."""
+
+from vk.kube.resources import Json
+from vk.kube.status import condition
+from vk.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.pods import marks
+from vk.pods.marks import Held
+from vk.pods.placeholders import is_placeholder
+from vk.pods.references import containers, mounted_volumes, needed, projections, token_key
+
+# Each costs requests before the pod can start, and again at every poll.
+MAX_REFERENCES = 500
+
+# Any other kind would name storage or credentials of the provider's. Its Pod Security level
+# decides about hostPath.
+_VOLUME_KINDS = {
+    "configMap",
+    "downwardAPI",
+    "emptyDir",
+    "hostPath",
+    "image",
+    "nfs",
+    "projected",
+    "secret",
+}
+_PROJECTION_KINDS = {"configMap", "downwardAPI", "secret", "serviceAccountToken"}
+
+
+def may_be_copied(pod: Json, peering: Peering) -> bool:
+    if is_placeholder(pod) or (is_bystander(pod, peering) and controller_of(pod)):
+        return False
+    try:
+        check(pod, peering)
+    except Held:
+        return False
+    return True
+
+
+def check(pod: Json, peering: Peering) -> None:
+    """Raise Held if the pod can never be copied as it is."""
+    meta, spec = pod["metadata"], pod["spec"]
+    if meta["namespace"] not in peering.namespaces:
+        raise Held(
+            "NamespaceNotOffloaded",
+            f"The namespace {meta['namespace']} is not offloaded to {peering.name}. "
+            f"Add --offload {meta['namespace']} to the peering.",
+            final=True,
+        )
+    if marks.record_on(pod):
+        return  # It has its copy.
+    mounted = mounted_volumes(spec)
+    for volume in spec.get("volumes") or []:
+        if volume["name"] in mounted and (kinds := unsupported_kinds(volume)):
+            raise Held(
+                "VolumeNotOffloaded",
+                f'The volume "{volume["name"]}" ({min(kinds)}) cannot follow the pod to the '
+                "provider. Use an emptyDir, or run the pod on a real node.",
+                final=True,
+            )
+    if spec.get("resourceClaims"):
+        raise Held(
+            "ClaimNotOffloaded",
+            "Resource claims cannot follow the pod to the provider. "
+            "Ask for an extended resource, such as nvidia.com/gpu, instead.",
+            final=True,
+        )
+    tokens = (source.get("serviceAccountToken") for source in projections(spec))
+    named = {(each.kind, each.name) for each in needed(spec)}
+    if (count := len(named) + len(set(map(token_key, filter(None, tokens))))) > MAX_REFERENCES:
+        raise Held(
+            "TooManyReferences",
+            f"The pod names {count} ConfigMaps, Secrets and tokens, and a pod on a virtual node "
+            f"may name {MAX_REFERENCES}. Merge some, or run the pod on a real node.",
+            final=True,
+        )
+
+
+def unsupported_kinds(volume: Json) -> set[str]:
+    kinds = volume.keys() - _VOLUME_KINDS - {"name"}
+    for source in projections({"volumes": [volume]}):
+        kinds |= source.keys() - _PROJECTION_KINDS
+    return kinds
+
+
+def controller_of(pod: Json) -> Json | None:
+    owners = pod["metadata"].get("ownerReferences") or []
+    return next((owner for owner in owners if owner.get("controller")), None)
+
+
+def is_bystander(pod: Json, peering: Peering) -> bool:
+    """Whether the scheduler put the pod here only because it tolerates every taint."""
+    spec = pod["spec"]
+    keys = {toleration.get("key", "") for toleration in spec.get("tolerations") or []}
+    if "" not in keys or NODE_LABEL in keys or marks.record_on(pod):
+        return False
+    if not condition(pod, "PodScheduled"):
+        return False  # Its author set nodeName.
+    if pod["metadata"]["namespace"] in peering.namespaces and _wants_extended_resource(spec):
+        return False  # Such as a GPU, which may be what the peering is for.
+    return not _selects_node(spec, peering.name)
+
+
+def _wants_extended_resource(spec: Json) -> bool:
+    limits = ((each.get("resources") or {}).get("limits") or {} for each in containers(spec))
+    return any("/" in name for each in limits for name in each)
+
+
+def _selects_node(spec: Json, name: str) -> bool:
+    """Whether a selector or an affinity singles out this node, or virtual nodes."""
+    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
+    preferred = affinity.get("preferredDuringSchedulingIgnoredDuringExecution") or []
+    terms = [*(required.get("nodeSelectorTerms") or []), *(p["preference"] for p in preferred)]
+    wishes = [(key, [value]) for key, value in (spec.get("nodeSelector") or {}).items()]
+    wishes += [
+        (each["key"], each.get("values"))
+        for term in terms
+        for each in (*(term.get("matchExpressions") or []), *(term.get("matchFields") or []))
+        if each["operator"] in ("In", "Exists")
+    ]
+    own = {"kubernetes.io/hostname": [name], "metadata.name": [name], "type": ["virtual-kubelet"]}
+    return any(
+        key in (NODE_LABEL, PEERING_LABEL) or (key, values) in own.items() for key, values in wishes
+    )

@@ -1,0 +1,59 @@
+"""The KUBERNETES_* variables, which must name the consumer's API and not the provider's.
+
+A kubelet gives them the lowest precedence. vk can only add them to `env`, which has the highest,
+so it leaves out those that the container sets in any other way.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from vk.kube.dial import join_host
+from vk.kube.resources import Json
+from vk.pods.references import CONFIG_MAP, SECRET, containers
+
+_VALUES = {
+    "KUBERNETES_SERVICE_HOST": "{host}",
+    "KUBERNETES_SERVICE_PORT": "{port}",
+    "KUBERNETES_SERVICE_PORT_HTTPS": "{port}",
+    "KUBERNETES_PORT": "tcp://{address}",
+    "KUBERNETES_PORT_443_TCP": "tcp://{address}",
+    "KUBERNETES_PORT_443_TCP_ADDR": "{host}",
+    "KUBERNETES_PORT_443_TCP_PORT": "{port}",
+}
+_SOURCES = {"configMapRef": CONFIG_MAP, "secretRef": SECRET}
+
+
+def with_api_variables(own: list[Json], host: str, port: int) -> list[Json]:
+    """vk's come first, so that the container's own can expand them, and then replace them."""
+    taken = {variable["name"] for variable in own}
+    texts = " ".join(variable.get("value", "") for variable in own)
+    address = join_host(host, port)
+    ours = [
+        {"name": name, "value": value.format(host=host, port=port, address=address)}
+        for name, value in _VALUES.items()
+        if name not in taken or f"$({name})" in texts
+    ]
+    return ours + own
+
+
+def api_keys(keys: Iterable[str]) -> frozenset[str]:
+    """Those of a ConfigMap's or Secret's keys that, with some prefix, name one of the variables."""
+    return frozenset(key for key in keys if any(name.endswith(key) for name in _VALUES))
+
+
+def yield_to_env_from(
+    spec: Json, copied: Json, keys: Mapping[tuple[str, str], frozenset[str]]
+) -> None:
+    """Take out of `copied` those of vk's variables that `envFrom` sets.
+
+    `keys` has the `api_keys` of each source, by its kind and its name in the provider.
+    """
+    own = {container["name"]: len(container.get("env") or []) for container in containers(spec)}
+    for container in containers(copied):
+        given = {
+            source.get("prefix", "") + key
+            for source in container.get("envFrom") or []
+            for field, kind in _SOURCES.items()
+            for key in keys.get((kind, source.get(field, {}).get("name", "")), ())
+        }
+        added = len(container["env"]) - own[container["name"]]
+        container["env"][:added] = [v for v in container["env"][:added] if v["name"] not in given]

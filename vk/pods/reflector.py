@@ -1,0 +1,152 @@
+"""Keeps copies of a kind that belongs to a namespace, and that vk can watch on the consumer."""
+
+from abc import ABC, abstractmethod
+
+from vk.kube.cache import Cache, Key, key_of
+from vk.kube.errors import ApiError
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import Json, Resource
+from vk.pods import marks
+from vk.pods.carry import Carrier
+from vk.pods.events import Events
+from vk.pods.marks import Held
+from vk.pods.view import View
+
+WORKERS = 2
+RETRY = 10.0
+
+
+class Reflector(ABC):
+    """A subclass says what each object's copy holds, and when it has none.
+
+    Copies are first made when the namespace has a pod on the node. From then on they follow
+    their originals, pods or no pods. Keys are the consumer's.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        events: Events,
+        resource: Resource,
+        carrier: Carrier,
+        *,
+        labels: str = "",
+    ) -> None:
+        self.view = view
+        self.events = events
+        self.carrier = carrier
+        self.queue: WorkQueue[Key] = WorkQueue(resource.plural)
+        self.names: dict[str, set[str]] = {local: set() for local in view.peering.namespaces}
+        self._resource = resource
+        self._labels = labels
+        self._unsynced: dict[str, set[str]] = {local: set() for local in self.names}
+        self._originals = Cache(
+            view.consumer,
+            resource,
+            labels=labels,
+            trim=self._trim,
+            optional=carrier.copies.optional,
+        )
+        self._originals.listen(self._original_changed)
+        view.caches.append(self._originals)
+        view.watches.listen(self._namespace_watched)
+        carrier.copies.listen(self._copy_changed)
+
+    @abstractmethod
+    def copy_of(self, original: Json) -> Json | None:
+        """The copy's content, or None if there should be no copy."""
+
+    def original(self, key: Key) -> Json | None:
+        return self._originals.get(key)
+
+    def place(self, key: Key) -> Key:
+        return self.view.peering.namespaces[key[0]], key[1]
+
+    async def run(self) -> None:
+        for remote in self.view.watches.watched():
+            self._namespace_watched(remote)
+        await self.queue.run(self._reconcile, WORKERS)
+
+    async def provide(self, pod: Json, copy: Json) -> None:
+        """Bring the namespace's copies up to date ahead of the pod. It runs without them too."""
+        namespace = pod["metadata"]["namespace"]
+        for name in sorted(self._unsynced[namespace]):
+            if name in self._unsynced[namespace]:
+                await self._reconcile((namespace, name))
+
+    async def _reconcile(self, key: Key) -> None:
+        place, watches = self.place(key), self.view.watches
+        if place[0] not in watches.users and not self._may_have_copy(place):
+            if key[1] not in self.names[key[0]]:
+                self._unsynced[key[0]].discard(key[1])
+            return
+        await watches.ready(place[0])
+        async with self.carrier.lock(place):
+            original = self.original(key)
+            try:
+                await self._sync(key, original)
+            except (Held, ApiError) as error:
+                if isinstance(error, ApiError) and error.status in (409, 429):
+                    raise
+                self.queue.add_after(key, RETRY)
+                self._warn_refused(original, error)
+            if self.original(key) == original:
+                self._unsynced[key[0]].discard(key[1])
+
+    def _may_have_copy(self, place: Key) -> bool:
+        return place[0] in self.carrier.copies.left_in or bool(self.carrier.known(place))
+
+    async def _sync(self, key: Key, original: Json | None) -> None:
+        place = self.place(key)
+        if original and (body := self.copy_of(original)):
+            if self.carrier.digest(place) != marks.digest(body):
+                await self.carrier.put(place, body, marks.origin_marks(original))
+        elif self.carrier.known(place):
+            if original or not await self._exists(key):
+                await self.carrier.remove(place)
+            else:
+                self.queue.add_after(key, RETRY)  # The cache is behind.
+
+    async def _exists(self, key: Key) -> bool:
+        query = {"fieldSelector": f"metadata.name={key[1]}", "labelSelector": self._labels}
+        return bool(await self.view.consumer.items(self._resource.at(key[0]), query))
+
+    def _warn_refused(self, original: Json | None, error: Exception) -> None:
+        if original:
+            kind = self._resource.kind
+            message = f"This {kind} does not follow its namespace's pods to the provider: {error}"
+            self.events.warn(original, f"{kind}NotOffloaded", message, self._resource)
+
+    def _trim(self, obj: Json) -> Json:
+        meta = obj["metadata"]
+        if meta["namespace"] not in self.names:
+            return {
+                "metadata": {key: meta[key] for key in ("namespace", "name", "resourceVersion")}
+            }
+        meta.pop("annotations", None)
+        return obj
+
+    def _original_changed(self, old: Json | None, new: Json | None) -> None:
+        namespace, name = key = key_of(new or old or {})
+        if namespace in self.names:
+            (self.names[namespace].add if new else self.names[namespace].discard)(name)
+            self._unsynced[namespace].add(name)
+            self.changed(key, new)
+            self.view.enqueue(self.queue, key)
+
+    def changed(self, key: Key, original: Json | None) -> None:  # noqa: B027
+        """Called when an original in an offloaded namespace has changed or gone."""
+
+    def _namespace_watched(self, remote: str) -> None:
+        local = self.view.local[remote]
+        copied = (name for _, name in self.carrier.copies.keys_in(remote))
+        for name in self.names[local].union(copied):
+            self._unsynced[local].add(name)
+            self.view.enqueue(self.queue, (local, name))
+
+    def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+        remote, name = key_of(new or old or {})
+        local = self.view.local[remote]
+        if not new and name in self.names[local]:
+            self._unsynced[local].add(name)
+        self.view.enqueue(self.queue, (local, name))

@@ -1,0 +1,32 @@
+"""How run-once pods ended, for a consumer that forgets it in a restore from a backup."""
+
+import marshal
+
+from vk.kube.cache import Cache
+from vk.kube.resources import Json
+from vk.kube.status import finished
+from vk.pods import marks
+from vk.pods.translate import runs_once
+
+MAX_RESULTS = 5000  # At about 1.5 KB each.
+
+
+class Results:
+    """The latest, in memory only. A pod that is still there as finished needs no entry."""
+
+    def __init__(self, pods: Cache) -> None:
+        self._statuses: dict[str, bytes] = {}  # By UID.
+        pods.listen(self._pod_changed)
+
+    def of(self, pod: Json) -> Json | None:
+        """The final status that this pod once had."""
+        packed = self._statuses.get(pod["metadata"]["uid"])
+        return marshal.loads(packed) if packed else None
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        if not old or not finished(old) or not runs_once(old) or not marks.record_on(old):
+            return
+        if not new or marks.replaced(old, new) or not finished(new):
+            self._statuses[old["metadata"]["uid"]] = marshal.dumps(old["status"])
+            if len(self._statuses) > MAX_RESULTS:
+                del self._statuses[next(iter(self._statuses))]
