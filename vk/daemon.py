@@ -30,7 +30,7 @@ from vk.kubelet.usage import Usage
 from vk.logs import Trouble
 from vk.names import PEERING_LABEL, UNPEERING_ANNOTATION, Peering
 from vk.node import address, objects
-from vk.node.capacity import Capacity, exhausted
+from vk.node.capacity import Capacity, exhausted, with_allocatable
 from vk.node.lease import REQUEST_TIMEOUT, Lease, consumer_trouble, replica_name
 from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
@@ -348,6 +348,8 @@ class _Daemon:
                 "counted": self._capacity.synced.is_set(),
                 "exhausted": exhausted(capacity["allocatable"]),
             }
+            # Placeholders take no room in the provider, but the consumer's scheduler counts them.
+            capacity = with_allocatable(capacity, self._pods.allocatable(capacity["allocatable"]))
         return objects.Facts(
             self._ip,
             self._port,

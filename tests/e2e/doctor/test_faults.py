@@ -38,8 +38,9 @@ def kubeconfig(cluster, path, user, *groups):
 
 def test_doctor_only_reads_and_says_what_it_could_not_try(lab, consumer, peering, tmp_path):
     file = kubeconfig(consumer, tmp_path / "config", "doctor", "system:masters")
-    text = lab.run("vk", "doctor", "--kubeconfig", file).stdout
-    assert f"{peering.name} (vk): no fault found, but not tried: kubelet, provider" in text
+    # The mirror pod's logs show that the kubelet API is reached, and nothing of the provider.
+    summary = f"{peering.name} (vk): no fault found, but not tried: provider\n"
+    wait_for(lambda: summary in lab.run("vk", "doctor", "--kubeconfig", file).stdout)
 
     peering.run_pod("hello", "echo hello")
     hops = healthy(lab, peering.name, "--kubeconfig", file)

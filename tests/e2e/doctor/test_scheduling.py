@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from tests.e2e.doctor.support import diagnosis, status
-from tests.lab import unique, wait_for
+from tests.lab import pod, unique, wait_for
 from tests.lab.manifests import condition, resource
 from vk.kube import kubeconfig
 from vk.kube.api import Api
@@ -69,15 +69,48 @@ def test_held_pods_are_counted_by_reason(lab, consumer, peering):
     assert [peering.name, "MissingConfig", "2"] in rows
 
 
+def test_room_that_a_placeholder_asks_for_is_given_back(consumer, peer):
+    peering = peer("--cpu=1")
+    template = pod(
+        "agent",
+        container={"resources": {"requests": {"cpu": "300m"}}},
+        nodeSelector={"kubernetes.io/hostname": peering.name},
+        tolerations=[{"operator": "Exists"}],
+    )
+    labels = {"app": "agent"}
+    spec = {
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": template["spec"]},
+    }
+    consumer.apply(resource("apps/v1", "DaemonSet", "agent", peering.namespace, spec=spec))
+
+    def cpu(field):
+        return consumer.get("node", peering.name)["status"][field]["cpu"]
+
+    wait_for(lambda: cpu("allocatable") == "1300m")
+    assert cpu("capacity") == "1300m"
+
+
+@pytest.fixture
+def pool(provider):
+    """A label that only a tainted node of the provider has, as its control plane might."""
+    name = unique("pool")
+    node = resource("v1", "Node", name, spec={"taints": [{"key": name, "effect": "NoSchedule"}]})
+    node["metadata"]["labels"] = {name: "yes"}
+    provider.create(node)
+    yield name
+    provider.delete("node", name)
+
+
 def test_provider_with_no_usable_node_sees_a_pending_pod_once_room_is_offered(
-    lab, consumer, provider, peer
+    lab, consumer, provider, peer, pool
 ):
-    pool = unique("pool")
     peering = peer(f"--remote-node-selector={pool}=yes")
     (problem,) = wait_for(lambda: diagnosis(lab, peering.name)["problems"])
     assert problem["detail"].startswith("the node offers no cpu, no memory, no pods")
     assert ARCH not in consumer.get("node", peering.name)["metadata"]["labels"]
 
+    provider.delete("node", pool)
     peering.flags += shlex.split(quoted(problem, "--cpu"))
     peering.restart()
     consumer.apply(peering.pod("work", container={"resources": {"requests": {"cpu": "10m"}}}))
