@@ -104,7 +104,7 @@ class Usage:
 
     async def _refresh(self) -> None:
         deadline = time.monotonic() + TIMEOUT
-        remotes = await self._namespaces_in_use()
+        remotes = self._pods.namespaces_in_use
         answers = await asyncio.gather(*(self._ask(remote, deadline) for remote in remotes))
         # A node with no pods is known to use nothing.
         self._known = not answers or any(answer is not None for answer in answers)
@@ -122,10 +122,6 @@ class Usage:
         meters = [meter for pod in metered.values() for meter in pod.containers.values()]
         cores, memory = sum(m.cores for m in meters), sum(m.memory for m in meters)
         self._node = self._node.advanced(time.time(), cores, memory)
-
-    async def _namespaces_in_use(self) -> set[str]:
-        local = {pod["metadata"]["namespace"] async for pod in self.bound()}
-        return {remote for name, remote in self._peering.namespaces.items() if name in local}
 
     async def _ask(self, remote: str, deadline: float) -> list[Json] | None:
         query = {"labelSelector": self._peering.selector}

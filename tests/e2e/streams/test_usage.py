@@ -1,13 +1,18 @@
 """What the node reports of its pods' use, and what it asks the provider for that."""
 
+from contextlib import closing
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.e2e.streams.calls import Kubelet
 from tests.lab import Peering, unique, wait_for
 
 
 def scrape(consumer, peering, path):
-    text = consumer.kubectl("get", "--raw", f"/api/v1/nodes/{peering.name}/proxy/{path}")
+    admin = consumer.client_ca.issue("someone", ["system:masters"])
+    with closing(Kubelet(peering, admin, ("127.0.0.1", peering.port))) as kubelet:
+        text = kubelet.ask(f"/{path}").read().decode()
     return {s.name: s for family in text_string_to_metric_families(text) for s in family.samples}
 
 
