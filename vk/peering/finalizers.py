@@ -70,7 +70,7 @@ def _unpeering(value: str | None) -> Json:
 async def strip_if_uninstalled(
     name: str, keys: Store, server: str | None, provider: Access, namespaces: Iterable[str]
 ) -> None:
-    """The last work of a replica. Only `helm uninstall` stops it and takes the RuntimeClass too."""
+    """For a replica that has been stopped. If the RuntimeClass has gone too, so has the release."""
     try:
         if (stored := await state.load(keys, name)) is None:
             return

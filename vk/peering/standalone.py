@@ -14,7 +14,7 @@ from vk.identity import state
 from vk.identity.state import State
 from vk.identity.store import Store
 from vk.kube import cluster
-from vk.kube.api import Api
+from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.credentials import Access
 from vk.kube.errors import KubeError
 from vk.kube.resources import NODES, Json
@@ -38,8 +38,7 @@ from vk.peering.layout import labels_of
 
 log = logging.getLogger(__name__)
 
-# A restart looks for gaps only in a cluster that answers this quickly, and for this long.
-ANSWER_TIMEOUT = 3.0
+# A restart looks for gaps for this long, and not at all in a provider that is slow to answer.
 INSPECTION_TIMEOUT = 15.0
 
 _ADMIN_RULES = [
@@ -122,7 +121,7 @@ async def _inspect(wish: Wish, stored: State, remote: Api) -> list[Gap]:
 
     async def consumer() -> None:
         async with _briefly(), Api(stored.access()) as api:
-            node = await api.find(NODES.named(name), timeout=ANSWER_TIMEOUT)
+            node = await api.find(NODES.named(name), timeout=checks.REACH_TIMEOUT)
             await finalizers.withdraw_request(api, node)
             if preflight.offloaded(node) not in ({}, scope.namespaces):
                 found.append(
@@ -133,7 +132,7 @@ async def _inspect(wish: Wish, stored: State, remote: Api) -> list[Gap]:
 
     async def provider() -> None:
         async with _briefly():
-            await cluster.version(remote, ANSWER_TIMEOUT)
+            await cluster.version(remote, PROBE_TIMEOUT)
             _warn(await _provider_warnings(wish, remote, enrolled=True))
             peering = Peering(name, stored.record.consumer_id, scope.namespaces)
             found.extend(await gaps.in_provider(remote, peering))
