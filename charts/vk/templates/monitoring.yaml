@@ -57,6 +57,12 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: vk keeps failing to bring objects of {{ $name }} up to date. Read its log.
+        - alert: VkCacheStale
+          expr: max by (cluster) (vk_stale_caches{ {{- $ours -}} }) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: vk is not following a cluster of {{ $name }}. Run vk doctor.
         - alert: VkRightsRefused
           expr: sum by (cluster) (rate(vk_api_errors_total{ {{- $ours -}} ,code=~"401|403"}[5m])) > 0
           for: 15m
