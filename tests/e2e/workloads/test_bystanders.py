@@ -70,8 +70,9 @@ def test_mirror_pod_comes_back_and_says_what_it_is(peering):
     assert system.kubectl("logs", after["metadata"]["name"]).startswith("This pod runs nothing.")
 
 
-def test_daemon_set_that_asks_for_the_node_runs_there(virtual, remote):
-    virtual.control("DaemonSet", "wanted")
+def test_daemon_set_that_asks_for_the_node_runs_there(peering, virtual, remote):
+    asks = EVERYTHING | {"nodeSelector": {"vk/virtual-node": peering.name}}
+    virtual.control("DaemonSet", "wanted", template=asks)
     name = wait_for(lambda: virtual.pods("wanted"))[0]["metadata"]["name"]
     virtual.ready(name)
     assert remote.get(name)["status"]["phase"] == "Running"

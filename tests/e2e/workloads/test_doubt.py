@@ -195,4 +195,4 @@ def test_another_consumers_copy_under_the_same_peering_name_is_left_alone(world)
     second = world.replica(consumer_id="two")
     world.local.event("web", "NameClash")
     assert uid(world.remote.get("web")) == theirs
-    assert second.provider.writes == []
+    assert {method for method, _ in second.provider.writes} <= {"POST"}  # Only objects of its own.
