@@ -81,7 +81,7 @@ def test_capacity_is_raised_to_an_allocatable_that_exceeds_it():
 def test_cpu_total_grows_at_the_providers_rate_and_counts_a_sample_once():
     meter = Meter(started=100)
     for at, cores in ((110, 0.5), (110, 0.5), (130, 2.0)):
-        meter.read(at, cores, 1)
+        meter = meter.advanced(at, cores, 1)
     assert meter.seconds == pytest.approx(45)
 
 
