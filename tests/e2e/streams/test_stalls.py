@@ -10,7 +10,7 @@ import pytest
 from websockets.frames import Frame, Opcode
 
 from tests.e2e.streams.calls import WEBSOCKET, Kubelet, flood
-from tests.lab import Peering, wait_for
+from tests.lab import Peering, holds, wait_for
 from tests.lab.waiting import PATIENCE
 from tunnel.sockets import reset_on_close
 from vk.kubelet.admission import REFUSE_ABOVE
@@ -46,6 +46,14 @@ def attach(peering, admin, way, extra=""):
 
 def memory(peering):
     return peering.metric("process_resident_memory_bytes") / MIB
+
+
+def settled(peering, at_least):
+    """The MiB that streams hold, once what was on its way to vk has arrived."""
+    held = peering.metric("vk_streams_buffered_bytes") / MIB
+    assert held >= at_least
+    holds(lambda: peering.metric("vk_streams_buffered_bytes") / MIB <= held + 1, 5)
+    return held
 
 
 def test_stalled_uploads_wait_are_counted_and_go_when_their_client_does(peering, admin, deaf):
@@ -107,8 +115,8 @@ def test_memory_holds_when_every_upload_stalls_at_once(new_lab, way, count):
         # Frozen, the provider takes little, and so the streams stall after less traffic.
         with lab.provider.servers[0].frozen():
             flood(socks, STDIN, (2400 * MIB) // count)
+            buffered = wait_for(lambda: settled(peering, at_least=count * 0.1), timeout=300)
             stalled = memory(peering)
-            buffered = peering.metric("vk_streams_buffered_bytes") / MIB
             evicted = peering.metric("vk_streams_evicted")
         print(f"{count} streams, MiB: {before=:.0f} {idle=:.0f} {stalled=:.0f} {buffered=:.0f}")
         print(f"{evicted=:.0f}")
