@@ -341,7 +341,7 @@ class _Daemon:
         if stale := cache.stale("consumer" if health.error else None):
             report["stale"] = stale[:STALE_REPORTED]
         if UNPEERING_ANNOTATION in self._registration.annotations:
-            report["finalizers"] = self._pods.finalizers > 0
+            report["finalizers"] = self._pods.finalizers_remain
         capacity = self._capacity.status() if known else None
         if capacity:
             report["capacity"] = {

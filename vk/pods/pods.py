@@ -84,9 +84,9 @@ class Pods:
         return len(self._view.copies.everything())
 
     @property
-    def finalizers(self) -> int:
-        """How many copies have vk's finalizer."""
-        return len(self._view.finalized)
+    def finalizers_remain(self) -> bool:
+        """Whether any copy may still have vk's finalizer."""
+        return bool(self._view.finalized) or not self._view.copies.cache.synced.is_set()
 
     @property
     def namespaces_in_use(self) -> set[str]:

@@ -94,7 +94,7 @@ def test_flag_sets_the_api_address(virtual):
 def test_autonomy_tolerates_an_outage_of_any_length(virtual):
     def outages():
         tolerations = virtual.get("busy")["spec"]["tolerations"]
-        return [t.get("tolerationSeconds") for t in tolerations if t["effect"] == "NoExecute"]
+        return [t.get("tolerationSeconds") for t in tolerations if t.get("effect") == "NoExecute"]
 
     wait_for(lambda: outages() == [None, None])
 
