@@ -6,13 +6,13 @@ import pytest
 
 from vk.cli.peer import summary
 from vk.cli.workload_options import check_values
+from vk.copies import marks
 from vk.errors import VkError
 from vk.node import objects
 from vk.node.placement import Placement
 from vk.peering import batch, gaps, granting, machine, preflight, reviews, routes, unpeer
 from vk.peering.granting import Scope
 from vk.peering.grants import rule
-from vk.pods import marks
 
 
 def pod(phase="Running", copy_in=None, **metadata):

@@ -3,12 +3,12 @@
 import pytest
 
 from tests.pods.support import NOW, PEERING, mounting, pod
+from vk.copies.eligibility import MAX_REFERENCES, check, is_bystander, may_be_copied
+from vk.copies.marks import Held
+from vk.copies.placeholders import explanation, is_placeholder
 from vk.kube.status import condition
 from vk.pods import status
 from vk.pods.bystanders import MAX_WORKLOADS, MIN_AGE, with_workload
-from vk.pods.eligibility import MAX_REFERENCES, check, is_bystander, may_be_copied
-from vk.pods.marks import Held
-from vk.pods.placeholders import explanation, is_placeholder
 
 SCHEDULED = {"phase": "Pending", "conditions": [{"type": "PodScheduled", "status": "True"}]}
 EVERYTHING = [{"operator": "Exists"}]

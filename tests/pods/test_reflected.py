@@ -3,9 +3,9 @@
 import pytest
 
 from tests.pods.support import PEERING
-from vk.pods import services, slices
-from vk.pods.budgets import min_available, selects
-from vk.pods.label_index import LabelIndex
+from vk.reflect import services, slices
+from vk.reflect.budgets import min_available, selects
+from vk.reflect.label_index import LabelIndex
 
 
 def test_copied_service_selects_only_this_peerings_pods_and_stays_inside():

@@ -1,11 +1,12 @@
 import pytest
 
 from tests.pods.support import LATER, NOW, copy_of, pod
+from vk.copies import marks
+from vk.copies.marks import Held
 from vk.kube.status import condition
 from vk.names import FINALIZER
-from vk.pods import marks, status
+from vk.pods import status
 from vk.pods.autonomy import lasting
-from vk.pods.marks import Held
 from vk.pods.steps import PATIENCE, Step, next_step, seconds, was_interrupted
 
 RUNNING = {"running": {"startedAt": NOW}}

@@ -7,14 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.pods.support import SETTING, copy_of, mounting, pod
+from vk.copies import marks
+from vk.copies.marks import Held
+from vk.copies.references import CONFIG_MAP, alias, needed, references, remote_name, stops_pod
 from vk.node.placement import Placement
-from vk.pods import changes, environment, marks
+from vk.pods import changes
 from vk.pods.api_address import is_local
-from vk.pods.config import content
 from vk.pods.downward import quoted
-from vk.pods.marks import Held
-from vk.pods.references import CONFIG_MAP, alias, needed, references, remote_name, stops_pod
 from vk.pods.translate import translate
+from vk.reflect import environment
+from vk.reflect.config import content
 
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 

@@ -49,6 +49,11 @@ def timestamp(moment: datetime | None = None, *, micro: bool = False) -> str:
     return (moment or datetime.now(UTC)).astimezone(UTC).strftime(layout)
 
 
+def seconds(moment: str) -> float:
+    """A time from the API, in seconds since 1970."""
+    return datetime.fromisoformat(moment).timestamp()
+
+
 _RBAC = "rbac.authorization.k8s.io/v1"
 _AUTHORIZATION = "authorization.k8s.io/v1"
 

@@ -1,5 +1,7 @@
 """Closing a node to new pods, and evicting the ones that it has."""
 
+from vk.copies.marks import record_on
+from vk.copies.placeholders import is_placeholder
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
@@ -8,8 +10,6 @@ from vk.kube.status import deleting, finished
 from vk.peering import waiting
 from vk.peering.checks import listed
 from vk.peering.layout import full_name
-from vk.pods.marks import record_on
-from vk.pods.placeholders import is_placeholder
 
 
 async def bound(consumer: Api, name: str) -> list[Json]:

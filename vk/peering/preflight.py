@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from vk.copies.marks import record_on
+from vk.copies.placeholders import is_placeholder
 from vk.errors import VkError
 from vk.kube import cluster
 from vk.kube.api import Api
@@ -15,8 +17,6 @@ from vk.node.placement import Placement
 from vk.peering import batch, checks, drain, layout, namespaces
 from vk.peering.checks import listed
 from vk.peering.layout import Side, labels_of, report_on
-from vk.pods.marks import record_on
-from vk.pods.placeholders import is_placeholder
 
 # What the charts put on the ServiceAccounts that they keep beside their keys.
 _KEY_HOLDERS = (f"app.kubernetes.io/name=vk,{PEERING_LABEL}", HOOK_SELECTOR)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from vk.copies.placeholders import is_placeholder
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
@@ -18,7 +19,6 @@ from vk.liqo.nodes import ips_of
 from vk.names import PEERING_LABEL
 from vk.peering.findings import add_flags
 from vk.peering.layout import full_name, report_on
-from vk.pods.placeholders import is_placeholder
 
 TIMEOUT = 12.0  # Outlasts the dials of vk and the hook, so that their own cause comes back.
 PATIENCE = 10.0  # A server learns of a new Node's address a moment after we do.

@@ -3,12 +3,12 @@
 import dataclasses
 from collections import Counter
 
+from vk.copies.marks import OFFLOADED
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
 from vk.peering import scheduling
 from vk.peering.findings import Finding, add_flags
 from vk.peering.survey import Subject, Survey
-from vk.pods.marks import OFFLOADED
 
 NAMED_CACHES = 3
 

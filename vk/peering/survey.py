@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from vk.copies.placeholders import is_placeholder
 from vk.errors import VkError
 from vk.kube import cluster
 from vk.kube.api import Api
@@ -15,7 +16,6 @@ from vk.node import lease as leases
 from vk.peering import checks
 from vk.peering.layout import RUN_ON_ANNOTATION, annotations_of, labels_of, report_on
 from vk.peering.probe import pods_on
-from vk.pods.placeholders import is_placeholder
 from vk.supervisors import discovery
 from vk.supervisors.tunnels import TunnelState, supervisor_url
 

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from vk.copies.marks import record_on
 from vk.errors import VkError
 from vk.identity import state
 from vk.kube import cluster
@@ -33,7 +34,6 @@ from vk.peering.layout import Side, annotations_of, full_name, labels_of
 from vk.peering.plan import Say
 from vk.peering.rollout import DEPLOYMENTS
 from vk.peering.teardown import Teardown
-from vk.pods.marks import record_on
 
 # With --force, every wait is this short, and the provider's whole part has FORCE_BUDGET.
 FORCE_WAIT = 10.0

@@ -1,5 +1,8 @@
 """Keeps pods bound to the node while it is unreachable or not ready, for any length of time."""
 
+from vk.copies import marks
+from vk.copies.events import Events
+from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
@@ -7,9 +10,6 @@ from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting, finished
 from vk.names import autonomy_user
 from vk.node.placement import tolerates
-from vk.pods import marks
-from vk.pods.events import Events
-from vk.pods.view import View
 
 WORKERS = 4
 

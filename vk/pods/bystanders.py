@@ -14,19 +14,18 @@ import logging
 import time
 from typing import NamedTuple
 
+from vk.copies import marks
+from vk.copies.creation import create_if_absent, is_refusal
+from vk.copies.eligibility import controller_of
+from vk.copies.placeholders import MIRROR_ANNOTATION, is_mirror
+from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import PODS, Json
+from vk.kube.resources import PODS, Json, seconds
 from vk.kube.status import deleting, finished
 from vk.logs import Trouble
 from vk.names import NODE_LABEL, PEERING_LABEL, Peering
-from vk.pods import marks
-from vk.pods.creation import create_if_absent, is_refusal
-from vk.pods.eligibility import controller_of
-from vk.pods.placeholders import MIRROR_ANNOTATION, is_mirror
-from vk.pods.steps import seconds
-from vk.pods.view import View
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,10 @@
 import contextlib
 import json
 
+from vk.copies import marks
+from vk.copies.references import CONTAINER_LISTS
 from vk.kube.resources import Json
-from vk.pods import marks, translate
-from vk.pods.references import CONTAINER_LISTS
+from vk.pods import translate
 
 _LISTS = ("initContainers", "containers")
 

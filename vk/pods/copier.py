@@ -3,42 +3,29 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from vk.copies import eligibility, marks
+from vk.copies.creation import Creator, clash, is_refusal
+from vk.copies.events import Events
+from vk.copies.marks import Held
+from vk.copies.view import View, was_made_for
 from vk.kube.api import STRATEGIC
 from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, PODS, Json
 from vk.kube.status import deleting
 from vk.names import FINALIZER
-from vk.pods import changes, eligibility, marks, translate
+from vk.pods import changes, translate
 from vk.pods.api_address import ApiAddress
-from vk.pods.config import Config
-from vk.pods.creation import Creator, clash, is_refusal
-from vk.pods.events import Events
-from vk.pods.marks import Held
 from vk.pods.options import PodOptions
 from vk.pods.steps import Step, next_step
-from vk.pods.view import View, was_made_for
+from vk.reflect import Kind
 
 # The garbage collector deletes a pod that names a Namespace by an old UID. Deleting a Namespace
 # takes longer than this.
 NAMESPACE_FRESH = 2.0
 
 Platform = Callable[[], Mapping[str, str]]
-
-
-class Dependency(Protocol):
-    """A kind of object that follows pods to the provider."""
-
-    async def provide(self, pod: Json, copy: Json) -> None:
-        """Make what the pod needs exist, before `copy` is created. It may change `copy`.
-
-        It is safe to repeat. Raises Held if the pod cannot start without something.
-        """
-
-    async def run(self) -> None:
-        """Keep the objects up to date and remove unused ones, while this replica leads."""
 
 
 @dataclass
@@ -64,15 +51,13 @@ class Copier:
         options: PodOptions,
         platform: Platform,
         events: Events,
-        config: Config,
-        dependencies: Sequence[Dependency],
+        kinds: Sequence[Kind],
     ) -> None:
         self._view = view
         self._placement = options.placement
         self._platform = platform
         self._events = events
-        self._config = config
-        self._dependencies = dependencies
+        self._kinds = kinds
         self._address = ApiAddress(view.consumer, options.pod_api_server)
         self._creator = Creator(view.provider, PODS)
         self._namespace_owners: dict[str, tuple[float, list[Json]]] = {}
@@ -88,8 +73,7 @@ class Copier:
         view.check_vacated(remote)
         try:
             await view.watches.ready(remote)
-            for dependency in self._dependencies:
-                await dependency.provide(pod, copy)
+            await self._provide(pod, copy)
             # With no gate it starts at once, so a stale cache must not start it.
             if not marks.gated(copy) and not view.is_recent(pod):
                 live = await view.live_pod(key_of(pod))
@@ -102,6 +86,16 @@ class Copier:
                 await self._explain_taken(pod, copy)
         except ApiError as error:
             raise refusal(error, remote) or error from None
+
+    async def _provide(self, pod: Json, copy: Json) -> None:
+        for kind in self._kinds:
+            await kind.provide(pod, copy)
+
+    async def resume(self, pod: Json, copy: Json) -> None:
+        """Take up a running pod whose copy another replica, or an earlier process, made."""
+        await self._protect(pod, copy)
+        for kind in self._kinds:
+            await kind.resume(pod)
 
     async def _explain_taken(self, pod: Json, copy: Json) -> None:
         found = await self._view.provider.find(PODS.of(copy))
@@ -136,7 +130,7 @@ class Copier:
             self._namespace_owners[remote] = asked + NAMESPACE_FRESH, owners
         return owners
 
-    async def protect(self, pod: Json, copy: Json) -> None:
+    async def _protect(self, pod: Json, copy: Json) -> None:
         """Give a copy the finalizer and the owner that it lacks, as one from an older vk does."""
         meta = copy["metadata"]
         owned = eligibility.controller_of(copy) or not eligibility.controller_of(pod)
@@ -180,7 +174,7 @@ class Copier:
         for own in translate.lacking_ephemeral(pod, copy):
             added = translate.ephemeral_container(own, pod, await self._address.get())
             try:
-                await self._config.provide(
+                await self._provide(
                     pod | {"spec": {"ephemeralContainers": [own]}}, copy | {"spec": added}
                 )
             except Held as why:

@@ -6,9 +6,9 @@ in the copy's annotations.
 
 from collections.abc import Iterator, Mapping
 
+from vk.copies import marks
+from vk.copies.references import containers, projections
 from vk.kube.resources import Json
-from vk.pods import marks
-from vk.pods.references import containers, projections
 
 # Of the API's 256 KiB for all annotations, the rest is for vk's own and the provider's.
 MAX_ANNOTATION_BYTES = 248 << 10

@@ -8,24 +8,24 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from vk.copies import eligibility, marks, placeholders
+from vk.copies.creation import remove_finalizer
+from vk.copies.events import REPEAT_AFTER, Events
+from vk.copies.marks import Held
+from vk.copies.view import View
 from vk.kube.backoff import Backoff, jitter
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json, timestamp
 from vk.kube.status import deleting, finished
-from vk.pods import changes, eligibility, marks, placeholders, status, steps
+from vk.pods import changes, status, steps
 from vk.pods.bystanders import Bystanders
 from vk.pods.copier import Copier, earlier_copy, refusal
-from vk.pods.creation import remove_finalizer
-from vk.pods.events import REPEAT_AFTER, Events
-from vk.pods.marks import Held
 from vk.pods.results import Results
 from vk.pods.status_writer import StatusWriter
 from vk.pods.steps import Step
-from vk.pods.tokens import Tokens
 from vk.pods.translate import runs_once
-from vk.pods.view import View
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,6 @@ class Lifecycle:
         self,
         view: View,
         copier: Copier,
-        tokens: Tokens,
         bystanders: Bystanders,
         events: Events,
         *,
@@ -67,7 +66,6 @@ class Lifecycle:
     ) -> None:
         self._view = view
         self._copier = copier
-        self._tokens = tokens
         self._bystanders = bystanders
         self._events = events
         self._routed = routed
@@ -271,9 +269,8 @@ class Lifecycle:
                 self._queue.add(key)
             if not update.complete:
                 self._queue.add_after(key, progress.next_retry())
-        if not progress.provided:  # Another replica made the copy, or an older vk.
-            await self._copier.protect(pod, copy)
-            await self._tokens.provide(pod, copy)
+        if not progress.provided:
+            await self._copier.resume(pod, copy)
             progress.provided = True
 
     async def _end(self, pod: Json, copy: Json | None, progress: _Progress) -> None:

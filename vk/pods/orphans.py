@@ -5,12 +5,13 @@ When the peering itself is about to go, it takes vk's finalizer off every copy.
 
 import logging
 
+from vk.copies import marks
+from vk.copies.creation import remove_finalizer
+from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json
-from vk.pods import marks, steps
-from vk.pods.creation import remove_finalizer
-from vk.pods.view import View
+from vk.pods import steps
 
 log = logging.getLogger(__name__)
 

@@ -3,30 +3,25 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 
+from vk.copies import marks, placeholders
+from vk.copies.events import Events
+from vk.copies.references import is_object_name
+from vk.copies.view import View
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
-from vk.kube.resources import SECRETS, Json
+from vk.kube.resources import Json
 from vk.kube.status import condition
 from vk.names import Peering
-from vk.pods import marks, placeholders
 from vk.pods.autonomy import Autonomy
-from vk.pods.budgets import Budgets
 from vk.pods.bystanders import Bystanders
-from vk.pods.carry import Carrier
-from vk.pods.config import Config, content
-from vk.pods.copier import Copier, Dependency, Platform
-from vk.pods.events import Events
+from vk.pods.copier import Copier, Platform
 from vk.pods.lifecycle import Lifecycle
 from vk.pods.options import PodOptions
 from vk.pods.orphans import Orphans
-from vk.pods.references import is_object_name
 from vk.pods.room import Room
-from vk.pods.services import Services
-from vk.pods.slices import Slices
 from vk.pods.status import refused_containers
-from vk.pods.tokens import Tokens
-from vk.pods.view import View
+from vk.reflect import KINDS, Context
 
 NODE_INTERVAL = 1.0  # Looking at the cached Node costs no request.
 
@@ -63,18 +58,16 @@ class Pods:
     ) -> None:
         self._view = view = View(peering, consumer, provider, node)
         routed = options.routed_pod_network
-        events, secrets = Events(view), Carrier(view, SECRETS, content)
-        config, tokens = Config(view, secrets), Tokens(view, secrets)
-        services = Services(view, events, routed=routed)
-        slices, budgets = Slices(view, events, services, routed=routed), Budgets(view, events)
-        dependencies: list[Dependency] = [config, tokens, services, slices, budgets]
-        copier = Copier(view, options, platform, events, config, dependencies)
+        events = Events(view)
+        context = Context(view, events, routed)
+        kinds = [kind(context) for kind in KINDS]
+        copier = Copier(view, options, platform, events, kinds)
         bystanders, orphans = Bystanders(view), Orphans(view)
-        lifecycle = Lifecycle(view, copier, tokens, bystanders, events, routed=routed)
+        lifecycle = Lifecycle(view, copier, bystanders, events, routed=routed)
         self._room = Room(view.pods)
         self._node_listeners = [each.node_changed for each in (lifecycle, orphans, bystanders)]
         self._loops = [lifecycle.run, orphans.run, bystanders.run, events.run, view.watches.sweep]
-        self._loops += [self._follow_node, *(dependency.run for dependency in dependencies)]
+        self._loops += [self._follow_node, *(kind.run for kind in kinds)]
         if options.autonomy:
             self._loops.append(Autonomy(view, events).run)
 

@@ -2,10 +2,10 @@
 
 import marshal
 
+from vk.copies import marks
 from vk.kube.cache import Cache
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.pods import marks
 from vk.pods.translate import runs_once
 
 MAX_RESULTS = 5000  # At about 1.5 KB each.

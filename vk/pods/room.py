@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
+from vk.copies.eligibility import controller_of
+from vk.copies.placeholders import is_mirror, is_placeholder
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.resources import Json
 from vk.kube.status import finished
 from vk.node.capacity import pod_requests
 from vk.node.quantity import MILLI, from_milli, to_milli
-from vk.pods.eligibility import controller_of
-from vk.pods.placeholders import is_mirror, is_placeholder
 
 # A DaemonSet's room stays this long after its pod, so that the next one fits on a full node.
 REPLACEMENT_WAIT = 300.0

@@ -5,10 +5,10 @@ Each function starts from the pod's present status, so an unchanged copy gives a
 
 from collections.abc import Mapping
 
+from vk.copies import marks
+from vk.copies.marks import Held
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.pods import marks
-from vk.pods.marks import Held
 
 DELETED = "ProviderPodDeleted"
 EVICTED = "Evicted"

@@ -6,14 +6,15 @@ refused instead of carried out.
 
 import logging
 
+from vk.copies import marks
+from vk.copies.events import Events
+from vk.copies.view import View
 from vk.kube.api import JSON_PATCH
 from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json
 from vk.kube.status import finished
-from vk.pods import marks, status
-from vk.pods.events import Events
-from vk.pods.view import View
+from vk.pods import status
 
 log = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 A step is chosen from caches. Whoever takes one that cannot be undone confirms it first.
 """
 
-from datetime import datetime
 from enum import Enum, auto
 
-from vk.kube.resources import Json
+from vk.copies import marks
+from vk.kube.resources import Json, seconds
 from vk.kube.status import condition, deleting, finished
-from vk.pods import marks, status
+from vk.pods import status
 from vk.pods.translate import runs_once
 
 # How long past its grace period a copy may linger on a dead node before it is given up.
@@ -114,7 +114,3 @@ def deadline_left(pod: Json, now: float) -> float | None:
     """Of activeDeadlineSeconds, which runs while a pod is held too."""
     limit, start = pod["spec"].get("activeDeadlineSeconds"), pod["status"].get("startTime")
     return seconds(start) + limit - now if limit and start else None
-
-
-def seconds(timestamp: str) -> float:
-    return datetime.fromisoformat(timestamp).timestamp()

@@ -4,16 +4,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from vk.errors import VkError
-from vk.kube.resources import PODS, Json
-from vk.names import Peering
-from vk.node import placement
-from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
-from vk.pods import downward, marks
-from vk.pods.eligibility import unsupported_kinds
-from vk.pods.environment import with_api_variables
-from vk.pods.marks import Held
-from vk.pods.references import (
+from vk.copies import marks
+from vk.copies.eligibility import unsupported_kinds
+from vk.copies.marks import Held
+from vk.copies.references import (
     alias,
     containers,
     mounted_volumes,
@@ -23,7 +17,14 @@ from vk.pods.references import (
     token_key,
     token_secret,
 )
+from vk.errors import VkError
+from vk.kube.resources import PODS, Json
+from vk.names import Peering
+from vk.node import placement
+from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
+from vk.pods import downward
 from vk.pods.status import refused_containers
+from vk.reflect.environment import with_api_variables
 
 # These mean something on the consumer only.
 _CONSUMER_FIELDS = (

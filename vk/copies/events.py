@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 
+from vk.copies import marks
+from vk.copies.creation import create_if_absent
+from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import EVENTS, PODS, Json, Resource, timestamp
-from vk.pods import marks
-from vk.pods.creation import create_if_absent
-from vk.pods.view import View
 
 log = logging.getLogger(__name__)
 

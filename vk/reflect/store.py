@@ -5,18 +5,18 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 
+from vk.copies import marks
+from vk.copies.creation import Creator, clash
+from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json, Resource
 from vk.names import CONSUMER_LABEL
-from vk.pods import marks
-from vk.pods.creation import Creator, clash
-from vk.pods.view import View
 
 # A cache that has not shown a write after this long is believed again.
 ECHO_SECONDS = 10.0
 
 
-class Carrier:
+class CopyStore:
     """The copies of one kind. Of the `content` that vk sets in each, only a digest is cached.
 
     A copy that cannot be changed is deleted and made again, so this is not for kinds that hold

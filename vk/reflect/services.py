@@ -2,17 +2,16 @@
 
 import itertools
 
+from vk.copies import marks
+from vk.copies.eligibility import may_be_copied
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import SERVICES, Json
 from vk.kube.status import finished
 from vk.names import Peering
-from vk.pods import marks
-from vk.pods.carry import Carrier
-from vk.pods.eligibility import may_be_copied
-from vk.pods.events import Events
-from vk.pods.label_index import LabelIndex
-from vk.pods.reflector import Reflector
-from vk.pods.view import View
+from vk.reflect.kind import Context
+from vk.reflect.label_index import LabelIndex
+from vk.reflect.reflector import Reflector
+from vk.reflect.store import CopyStore
 
 MAX_WARNED_PODS = 20
 
@@ -54,12 +53,15 @@ def _in_provider(host: str, peering: Peering) -> str:
 
 
 class Services(Reflector):
-    def __init__(self, view: View, events: Events, *, routed: bool) -> None:
-        super().__init__(view, events, SERVICES, Carrier(view, SERVICES, content, lasting=True))
-        self._routed = routed
+    resources = (SERVICES,)
+
+    def __init__(self, context: Context) -> None:
+        store = context.stores[SERVICES] = CopyStore(context.view, SERVICES, content, lasting=True)
+        super().__init__(context, store)
+        self._routed = context.routed
         self._pods, self._selectors = LabelIndex(), LabelIndex()
-        if not routed:
-            view.pods.listen(self._pod_changed)
+        if not self._routed:
+            self.view.pods.listen(self._pod_changed)
 
     def copy_of(self, original: Json) -> Json | None:
         return None if key_of(original) == _API_SERVICE else copy_of(original, self.view.peering)

@@ -8,17 +8,10 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from vk.kube.backoff import jitter
-from vk.kube.cache import Key, key_of
-from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
-from vk.kube.resources import CONFIG_MAPS, PODS, SECRETS, Json
-from vk.kube.status import finished
-from vk.pods import environment, marks
-from vk.pods.carry import Carrier
-from vk.pods.eligibility import may_be_copied
-from vk.pods.marks import Held
-from vk.pods.references import (
+from vk.copies import marks
+from vk.copies.eligibility import may_be_copied
+from vk.copies.marks import Held
+from vk.copies.references import (
     CONFIG_MAP,
     ROOT_CA,
     SECRET,
@@ -30,7 +23,15 @@ from vk.pods.references import (
     remote_name,
     stops_pod,
 )
-from vk.pods.view import View
+from vk.kube.backoff import jitter
+from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import CONFIG_MAPS, PODS, SECRETS, Json
+from vk.kube.status import finished
+from vk.reflect import environment
+from vk.reflect.kind import Context, Kind
+from vk.reflect.store import CopyStore
 
 WORKERS = 4
 SHORTEST_POLL = 10.0
@@ -74,10 +75,15 @@ def content(obj: Json) -> Json:
     return body
 
 
-class Config:
-    def __init__(self, view: View, secrets: Carrier) -> None:
-        self._view = view
-        self._carriers = {CONFIG_MAP: Carrier(view, CONFIG_MAPS, content), SECRET: secrets}
+class Config(Kind):
+    resources = (CONFIG_MAPS, SECRETS)
+    disposable = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        view = self.view
+        secrets = context.stores[SECRETS] = CopyStore(view, SECRETS, content)
+        self._stores = {CONFIG_MAP: CopyStore(view, CONFIG_MAPS, content), SECRET: secrets}
         self._queue: WorkQueue[Item] = WorkQueue("config")
         self._sources: dict[Item, _Source] = {}  # Under both names that a copy may have.
         self._wanted_by: dict[Key, tuple[list[_Source], bool]] = {}
@@ -86,15 +92,15 @@ class Config:
         self._unused_since: dict[Item, float] = {}
         view.pods.listen(self._pod_changed)
         view.copies.listen(self._copy_changed)
-        self._carriers[CONFIG_MAP].copies.listen(lambda *both: self._changed(CONFIG_MAP, *both))
+        self._stores[CONFIG_MAP].copies.listen(lambda *both: self._changed(CONFIG_MAP, *both))
         secrets.copies.listen(lambda *both: self._changed(SECRET, *both))
 
     async def run(self) -> None:
         self._unused_since.clear()
         for source in self._sources.values():
             self._queue.add(source.plain)
-        for kind, carrier in self._carriers.items():
-            for remote, name in carrier.copies.everything():
+        for kind, store in self._stores.items():
+            for remote, name in store.copies.everything():
                 if not name.startswith(TOKEN_PREFIX):
                     self._queue.add((remote, name, kind))
         await self._queue.run(self._reconcile, WORKERS)
@@ -132,7 +138,7 @@ class Config:
         return known or _Source(remote, name, kind)
 
     def _exists_or_is_mounted(self, item: Item) -> bool:
-        return bool(self._mounted[item] or self._carriers[item[2]].known(item[:2]))
+        return bool(self._mounted[item] or self._stores[item[2]].known(item[:2]))
 
     def _chosen(self, source: _Source) -> Item:
         """The copy that new pods get."""
@@ -149,7 +155,7 @@ class Config:
         while True:
             item = self._chosen(source)
             try:
-                await self._carriers[source.kind].find(item[:2])
+                await self._stores[source.kind].find(item[:2])
             except Held:
                 if item == source.alias:
                     raise
@@ -161,11 +167,11 @@ class Config:
         """Bring the copies up to date. What was read since `fresh` is not asked for again."""
         if not is_object_name(source.name):
             return
-        consumer, carrier = self._view.consumer, self._carriers[source.kind]
-        path = _RESOURCES[source.kind].at(self._view.local[source.remote], source.name)
-        async with carrier.lock(source.plain[:2]):
+        consumer, store = self.view.consumer, self._stores[source.kind]
+        path = _RESOURCES[source.kind].at(self.view.local[source.remote], source.name)
+        async with store.lock(source.plain[:2]):
             started = time.monotonic()
-            if all(carrier.digest(each[:2]) == source.digest for each in self._copies_of(source)):
+            if all(store.digest(each[:2]) == source.digest for each in self._copies_of(source)):
                 if source.read_at >= fresh:
                     return
                 # A body may have 1 MB, and its version says whether it has changed.
@@ -176,16 +182,16 @@ class Config:
             digest = marks.digest(content(obj)) if obj else None
             for item in self._copies_of(source):
                 if obj is None:
-                    await carrier.remove(item[:2])
-                elif carrier.digest(item[:2]) != digest:
+                    await store.remove(item[:2])
+                elif store.digest(item[:2]) != digest:
                     await self._put(source, item, obj)
             source.read_at, source.version, source.digest = started, _version(obj), digest
             source.api_keys = environment.api_keys((obj or {}).get("data") or {})
 
     async def _put(self, source: _Source, item: Item, obj: Json) -> None:
-        carrier = self._carriers[source.kind]
+        store = self._stores[source.kind]
         try:
-            await carrier.put(item[:2], content(obj), marks.origin_marks(obj))
+            await store.put(item[:2], content(obj), marks.origin_marks(obj))
         except Held as why:
             if why.reason != "NameClash" or item == source.alias:
                 raise
@@ -204,7 +210,7 @@ class Config:
         interval = min(max(objects / POLLS_PER_SECOND, SHORTEST_POLL), LONGEST_POLL)
         self._queue.add_after(source.plain, jitter(interval))
         try:
-            await self._view.watches.ready(source.remote)
+            await self.view.watches.ready(source.remote)
             await self._sync(source, time.monotonic() - SHORTEST_POLL / 2)
         except Held:
             pass  # The pod that is held says so.
@@ -215,25 +221,25 @@ class Config:
 
     async def _collect(self, item: Item) -> None:
         key, kind = item[:2], item[2]
-        carrier = self._carriers[kind]
-        copy = carrier.known(key)
+        store = self._stores[kind]
+        copy = store.known(key)
         if not copy or self._mounted[item]:
             self._unused_since.pop(item, None)
             return
         since = self._unused_since.setdefault(item, time.monotonic())
-        if time.monotonic() - since < LINGER or not self._view.copies.knows(key[0]):
+        if time.monotonic() - since < LINGER or not self.view.copies.knows(key[0]):
             self._queue.add_after(item, LINGER)
         elif await self._still_used(kind, marks.origin(copy)):
             self._queue.add_after(item, LONGEST_POLL)
         else:
-            async with carrier.lock(key):
+            async with store.lock(key):
                 if item not in self._sources:
-                    await carrier.remove(key)
+                    await store.remove(key)
             self._unused_since.pop(item, None)
 
     async def _still_used(self, kind: str, origin: Key) -> bool:
         """Ask the consumer. It refuses a node whatever none of the node's pods names."""
-        consumer, (namespace, name) = self._view.consumer, origin
+        consumer, (namespace, name) = self.view.consumer, origin
         if not namespace or not name:
             return True  # vk did not write it.
         try:
@@ -242,16 +248,16 @@ class Config:
             if error.status == 403:
                 return False
             raise
-        async for page in consumer.pages(PODS.at(namespace), {"fieldSelector": self._view.bound}):
+        async for page in consumer.pages(PODS.at(namespace), {"fieldSelector": self.view.bound}):
             for pod in page["items"] or []:
                 if (kind, name) in ((r.kind, r.name) for r in needed(pod["spec"])):
                     return True
         return False
 
     def _wants(self, pod: Json) -> list[_Source]:
-        if not may_be_copied(pod, self._view.peering):
+        if not may_be_copied(pod, self.view.peering):
             return []  # Its Secrets have no business in the provider.
-        remote = self._view.peering.namespaces[pod["metadata"]["namespace"]]
+        remote = self.view.peering.namespaces[pod["metadata"]["namespace"]]
         names = {(reference.name, reference.kind) for reference in needed(pod["spec"])}
         return [self._source(remote, *each) for each in sorted(names)]
 
@@ -268,13 +274,13 @@ class Config:
                 source.pods += 1
                 source.unfinished += unfinished
                 if unfinished and source.unfinished == 1:
-                    self._view.enqueue(self._queue, source.plain)
+                    self.view.enqueue(self._queue, source.plain)
         for source in before:
             source.pods -= 1
             source.unfinished -= was_unfinished
             for item in {source.plain, source.alias} if not source.pods else ():
                 del self._sources[item]
-                self._view.enqueue(self._queue, item)
+                self.view.enqueue(self._queue, item)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
         key = key_of(new or old or {})
@@ -287,12 +293,12 @@ class Config:
             self._mounted[item] -= 1
             if not self._mounted[item]:
                 del self._mounted[item]
-                self._view.enqueue(self._queue, item)
+                self.view.enqueue(self._queue, item)
 
     def _changed(self, kind: str, old: Json | None, new: Json | None) -> None:
         remote, name = key_of(new or old or {})
         if not name.startswith(TOKEN_PREFIX):
-            self._view.enqueue(self._queue, (remote, name, kind))
+            self.view.enqueue(self._queue, (remote, name, kind))
 
 
 def _version(obj: Json | None) -> tuple[str, str] | None:

@@ -1,40 +1,34 @@
 """Keeps copies of a kind that belongs to a namespace, and that vk can watch on the consumer."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
+from vk.copies import marks
+from vk.copies.marks import Held
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import Json, Resource
-from vk.pods import marks
-from vk.pods.carry import Carrier
-from vk.pods.events import Events
-from vk.pods.marks import Held
-from vk.pods.view import View
+from vk.kube.resources import Json
+from vk.reflect.kind import Context, Kind
+from vk.reflect.store import CopyStore
 
 WORKERS = 2
 RETRY = 10.0
 
 
-class Reflector(ABC):
+class Reflector(Kind):
     """A subclass says what each object's copy holds, and when it has none.
 
     Copies are first made when the namespace has a pod on the node. From then on they follow
     their originals, pods or no pods. Keys are the consumer's.
     """
 
-    def __init__(
-        self,
-        view: View,
-        events: Events,
-        resource: Resource,
-        carrier: Carrier,
-        *,
-        labels: str = "",
-    ) -> None:
-        self.view = view
-        self.events = events
-        self.carrier = carrier
+    disposable = True
+
+    def __init__(self, context: Context, store: CopyStore, *, labels: str = "") -> None:
+        """`labels` selects the originals."""
+        super().__init__(context)
+        view, (resource,) = self.view, self.resources
+        self.store = store
         self.queue: WorkQueue[Key] = WorkQueue(resource.plural)
         self.names: dict[str, set[str]] = {local: set() for local in view.peering.namespaces}
         self._resource = resource
@@ -45,12 +39,12 @@ class Reflector(ABC):
             resource,
             labels=labels,
             trim=self._trim,
-            optional=carrier.copies.optional,
+            optional=store.copies.optional,
         )
         self._originals.listen(self._original_changed)
         view.caches.append(self._originals)
         view.watches.listen(self._namespace_watched)
-        carrier.copies.listen(self._copy_changed)
+        store.copies.listen(self._copy_changed)
 
     @abstractmethod
     def copy_of(self, original: Json) -> Json | None:
@@ -81,7 +75,7 @@ class Reflector(ABC):
                 self._unsynced[key[0]].discard(key[1])
             return
         await watches.ready(place[0])
-        async with self.carrier.lock(place):
+        async with self.store.lock(place):
             original = self.original(key)
             try:
                 await self._sync(key, original)
@@ -94,16 +88,16 @@ class Reflector(ABC):
                 self._unsynced[key[0]].discard(key[1])
 
     def _may_have_copy(self, place: Key) -> bool:
-        return place[0] in self.carrier.copies.left_in or bool(self.carrier.known(place))
+        return place[0] in self.store.copies.left_in or bool(self.store.known(place))
 
     async def _sync(self, key: Key, original: Json | None) -> None:
         place = self.place(key)
         if original and (body := self.copy_of(original)):
-            if self.carrier.digest(place) != marks.digest(body):
-                await self.carrier.put(place, body, marks.origin_marks(original))
-        elif self.carrier.known(place):
+            if self.store.digest(place) != marks.digest(body):
+                await self.store.put(place, body, marks.origin_marks(original))
+        elif self.store.known(place):
             if original or not await self._exists(key):
-                await self.carrier.remove(place)
+                await self.store.remove(place)
             else:
                 self.queue.add_after(key, RETRY)  # The cache is behind.
 
@@ -134,12 +128,12 @@ class Reflector(ABC):
             self.changed(key, new)
             self.view.enqueue(self.queue, key)
 
-    def changed(self, key: Key, original: Json | None) -> None:  # noqa: B027
+    def changed(self, key: Key, original: Json | None) -> None:
         """Called when an original in an offloaded namespace has changed or gone."""
 
     def _namespace_watched(self, remote: str) -> None:
         local = self.view.local[remote]
-        copied = (name for _, name in self.carrier.copies.keys_in(remote))
+        copied = (name for _, name in self.store.copies.keys_in(remote))
         for name in self.names[local].union(copied):
             self._unsynced[local].add(name)
             self.view.enqueue(self.queue, (local, name))

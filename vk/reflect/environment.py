@@ -6,9 +6,9 @@ so it leaves out those that the container sets in any other way.
 
 from collections.abc import Iterable, Mapping
 
+from vk.copies.references import CONFIG_MAP, SECRET, containers
 from vk.kube.dial import join_host
 from vk.kube.resources import Json
-from vk.pods.references import CONFIG_MAP, SECRET, containers
 
 _VALUES = {
     "KUBERNETES_SERVICE_HOST": "{host}",

@@ -4,17 +4,15 @@ import base64
 import random
 import time
 
+from vk.copies import marks
+from vk.copies.marks import Held
+from vk.copies.references import TOKEN_PREFIX, projections, token_key, token_secret
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import SERVICE_ACCOUNTS, Json
+from vk.kube.resources import SECRETS, SERVICE_ACCOUNTS, Json, seconds
 from vk.kube.status import finished
-from vk.pods import marks
-from vk.pods.carry import Carrier
-from vk.pods.marks import Held
-from vk.pods.references import TOKEN_PREFIX, projections, token_key, token_secret
-from vk.pods.steps import seconds
-from vk.pods.view import View
+from vk.reflect.kind import Context, Kind
 
 WORKERS = 4
 # Of a token's life. Sooner than a kubelet's 80%, as the provider's kubelet takes a minute more.
@@ -39,16 +37,19 @@ def wanted_tokens(pod: Json) -> dict[str, Json]:
     }
 
 
-class Tokens:
-    def __init__(self, view: View, secrets: Carrier) -> None:
-        self._view = view
-        self._secrets = secrets
+class Tokens(Kind):
+    resources = (SECRETS,)
+    disposable = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._secrets = context.stores[SECRETS]
         self._queue: WorkQueue[Key] = WorkQueue("tokens")
         self._origins: dict[Key, Key] = {}  # Of Secrets that someone deleted.
         self._ended: set[Key] = set()  # Of pods that were seen to go.
-        secrets.copies.listen(self._secret_changed)
-        view.pods.listen(self._pod_changed)
-        view.copies.listen(self._copy_changed)
+        self._secrets.copies.listen(self._secret_changed)
+        self.view.pods.listen(self._pod_changed)
+        self.view.copies.listen(self._copy_changed)
 
     async def run(self) -> None:
         for key in self._secrets.copies.everything():
@@ -58,6 +59,9 @@ class Tokens:
 
     async def provide(self, pod: Json, copy: Json) -> None:
         await self._issue(pod)
+
+    async def resume(self, pod: Json) -> None:
+        await self._issue(pod)  # Their Secret may have gone while no replica led.
 
     async def _issue(self, pod: Json) -> None:
         """See that the pod's tokens are there and fresh. Raises Held."""
@@ -84,7 +88,7 @@ class Tokens:
         path = SERVICE_ACCOUNTS.at(pod["metadata"]["namespace"], account, "token")
         body = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec}
         try:
-            return await self._view.consumer.create(path, body)
+            return await self.view.consumer.create(path, body)
         except ApiError as error:
             if error.status == 404:
                 raise Held("MissingConfig", f"No token for the pod: {error.message}") from None
@@ -93,7 +97,7 @@ class Tokens:
     async def _reconcile(self, key: Key) -> None:
         secret = self._secrets.known(key)
         origin = marks.origin(secret) if secret else self._origins.get(key)
-        pod = self._view.pods.get(origin) if origin else None
+        pod = self.view.pods.get(origin) if origin else None
         if pod and self._key(pod) == key:
             self._ended.discard(key)  # A restore of the consumer can bring a pod back.
             if not finished(pod):
@@ -101,11 +105,11 @@ class Tokens:
                 wait = _renew_at(self._secrets.known(key)) - time.time()
                 self._queue.add_after(key, min(max(wait, 1.0), LONGEST_TIMER))
         elif secret and origin and all(origin):
-            copy = self._view.copies.get((key[0], marks.copy_name(key[0], origin[1])))
+            copy = self.view.copies.get((key[0], marks.copy_name(key[0], origin[1])))
             if copy and token_secret(marks.annotation(copy, marks.UID)) == key[1]:
                 return  # Its end brings this key back.
             if key not in self._ended and marks.is_copy_of(
-                secret, await self._view.live_pod(origin)
+                secret, await self.view.live_pod(origin)
             ):
                 self._queue.add_after(key, RECHECK)
                 return
@@ -114,25 +118,25 @@ class Tokens:
         self._ended.discard(key)
 
     def _key(self, pod: Json) -> Key | None:
-        remote = self._view.peering.namespaces.get(pod["metadata"]["namespace"])
+        remote = self.view.peering.namespaces.get(pod["metadata"]["namespace"])
         return (remote, token_secret(pod["metadata"]["uid"])) if remote else None
 
     def _secret_changed(self, old: Json | None, new: Json | None) -> None:
         key = key_of(new or old or {})
-        if self._view.leading and key[1].startswith(TOKEN_PREFIX):
+        if self.view.leading and key[1].startswith(TOKEN_PREFIX):
             if old and not new:
                 self._origins[key] = marks.origin(old)
             self._queue.add(key)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        if self._view.leading and old and marks.replaced(old, new) and (key := self._key(old)):
+        if self.view.leading and old and marks.replaced(old, new) and (key := self._key(old)):
             self._ended.add(key)
             self._queue.add(key)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
         if old and marks.replaced(old, new):
             name = token_secret(marks.annotation(old, marks.UID))
-            self._view.enqueue(self._queue, (old["metadata"]["namespace"], name))
+            self.view.enqueue(self._queue, (old["metadata"]["namespace"], name))
 
 
 def _renew_at(secret: Json | None) -> float:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import BUDGETS, Json
 from vk.kube.status import condition, deleting, finished
-from vk.pods.carry import Carrier
-from vk.pods.events import Events
-from vk.pods.reflector import Reflector
-from vk.pods.view import View
+from vk.reflect.kind import Context
+from vk.reflect.reflector import Reflector
+from vk.reflect.store import CopyStore
 
 # An eviction shows in the provider before the consumer's budget counts it, and in between the
 # sum allows one too many. So a lower figure must stand this long before it is written.
@@ -56,12 +55,15 @@ def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
 
 
 class Budgets(Reflector):
-    def __init__(self, view: View, events: Events) -> None:
-        super().__init__(view, events, BUDGETS, Carrier(view, BUDGETS, content, optional=True))
+    resources = consumer_resources = (BUDGETS,)
+    cost_of_lacking = "no disruption budget protects them from the provider's drain"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, CopyStore(context.view, BUDGETS, content, optional=True))
         # By consumer namespace and name: each unfinished copy's labels, and whether it is Ready.
         self._pods: dict[str, dict[str, tuple[Mapping[str, str], bool]]] = {}
         self._figures: dict[Key, _Figure] = {}
-        view.copies.listen(self._pod_copy_changed)
+        self.view.copies.listen(self._pod_copy_changed)
 
     def copy_of(self, original: Json) -> Json | None:
         key, spec = key_of(original), content(original)["spec"]

@@ -4,13 +4,13 @@ An object without vk's labels is in no watch, and one without its annotations be
 Either would stay for ever, so what was really stored is checked.
 """
 
+from vk.copies import marks
+from vk.copies.marks import Held
 from vk.kube.api import MERGE, STRATEGIC, Api
 from vk.kube.cache import Key
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, Resource
 from vk.names import FINALIZER
-from vk.pods import marks
-from vk.pods.marks import Held
 
 
 class Creator:

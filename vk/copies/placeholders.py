@@ -3,9 +3,9 @@
 A DaemonSet's rollout waits for its pod on every node, so such a pod is reported Ready.
 """
 
+from vk.copies import marks
 from vk.kube.resources import Json
 from vk.names import NODE_LABEL
-from vk.pods import marks
 
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 DAEMON_SET_REASON = "DaemonSetNotOffloaded"

@@ -1,12 +1,12 @@
 """Which of the node's pods may be copied to the provider. Nothing here touches a cluster."""
 
+from vk.copies import marks
+from vk.copies.marks import Held
+from vk.copies.placeholders import is_placeholder
+from vk.copies.references import containers, mounted_volumes, needed, projections, token_key
 from vk.kube.resources import Json
 from vk.kube.status import condition
 from vk.names import NODE_LABEL, PEERING_LABEL, Peering
-from vk.pods import marks
-from vk.pods.marks import Held
-from vk.pods.placeholders import is_placeholder
-from vk.pods.references import containers, mounted_volumes, needed, projections, token_key
 
 # Each costs requests before the pod can start, and again at every poll.
 MAX_REFERENCES = 500

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from vk.copies import marks
 from vk.kube.resources import Json
-from vk.pods import marks
 
 CONFIG_MAP = "configmap"
 SECRET = "secret"

@@ -5,6 +5,10 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
+from vk.copies import marks
+from vk.copies.placeholders import is_placeholder
+from vk.copies.references import SECRET, references, token_secret
+from vk.copies.watches import Watches
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, Listener, key_of
 from vk.kube.errors import ApiError, KubeError
@@ -12,10 +16,6 @@ from vk.kube.queue import WorkQueue
 from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import condition
 from vk.names import UNPEERING_ANNOTATION, Peering
-from vk.pods import marks
-from vk.pods.placeholders import is_placeholder
-from vk.pods.references import SECRET, references, token_secret
-from vk.pods.watches import Watches
 
 # After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_PATIENCE = 15.0

@@ -1,12 +1,10 @@
 """Copies of hand-made EndpointSlices, which give a Service addresses outside the cluster."""
 
 from vk.kube.cache import key_of
-from vk.kube.resources import ENDPOINT_SLICES, Json
-from vk.pods.carry import Carrier
-from vk.pods.events import Events
-from vk.pods.reflector import Reflector
-from vk.pods.services import Services
-from vk.pods.view import View
+from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
+from vk.reflect.kind import Context
+from vk.reflect.reflector import Reflector
+from vk.reflect.store import CopyStore
 
 SERVICE_LABEL = "kubernetes.io/service-name"
 MANAGER_LABEL = "endpointslice.kubernetes.io/managed-by"
@@ -31,19 +29,20 @@ def content(endpoint_slice: Json, *, with_pods: bool = True) -> Json:
 
 
 class Slices(Reflector):
-    def __init__(self, view: View, events: Events, services: Services, *, routed: bool) -> None:
-        ours = {MANAGER_LABEL: "vk"}
-        carrier = Carrier(view, ENDPOINT_SLICES, content, labels=ours, optional=True, lasting=True)
-        super().__init__(view, events, ENDPOINT_SLICES, carrier, labels=_NOT_FROM_A_SELECTOR)
-        self._services = services
-        self._routed = routed
-        services.carrier.copies.listen(self._service_copy_changed)
+    resources = consumer_resources = (ENDPOINT_SLICES,)
+    cost_of_lacking = "a Service's hand-made endpoints do not follow them"
+
+    def __init__(self, context: Context) -> None:
+        view, ours = context.view, {MANAGER_LABEL: "vk"}
+        store = CopyStore(view, ENDPOINT_SLICES, content, labels=ours, optional=True, lasting=True)
+        super().__init__(context, store, labels=_NOT_FROM_A_SELECTOR)
+        self._services = context.stores[SERVICES]
+        self._routed = context.routed
+        self._services.copies.listen(self._service_copy_changed)
 
     def copy_of(self, original: Json) -> Json | None:
         # Or a slice could add endpoints to one of the provider's own Services.
-        if not self._services.carrier.known(
-            self.place((key_of(original)[0], _service_of(original)))
-        ):
+        if not self._services.known(self.place((key_of(original)[0], _service_of(original)))):
             return None
         # Without routes, a consumer pod's address may be a stranger's in the provider.
         return content(original, with_pods=self._routed)

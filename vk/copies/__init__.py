@@ -1,0 +1,1 @@
+"""What `vk.pods` and `vk.reflect` share: both clusters as last seen, and the marks on copies."""

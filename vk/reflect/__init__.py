@@ -1,0 +1,13 @@
+"""What follows a pod to the provider, one file a kind. `kind.py` has the contract."""
+
+from vk.reflect.budgets import Budgets
+from vk.reflect.config import Config
+from vk.reflect.kind import Context, Kind
+from vk.reflect.services import Services
+from vk.reflect.slices import Slices
+from vk.reflect.tokens import Tokens
+
+__all__ = ["KINDS", "Context", "Kind"]
+
+# In the order in which they are built, and provided for a new pod.
+KINDS: tuple[type[Kind], ...] = (Config, Tokens, Services, Slices, Budgets)

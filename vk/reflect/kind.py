@@ -1,0 +1,59 @@
+"""The contract for a kind of object that follows pods to the provider."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from vk.copies.events import Events
+from vk.copies.view import View
+from vk.kube.resources import Json, Resource
+from vk.reflect.store import CopyStore
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every kind is built from."""
+
+    view: View
+    events: Events
+    routed: bool  # Whether each cluster can reach the other's pod IPs.
+    # A kind puts its store here if a later one needs it, so that they share one watch.
+    stores: dict[Resource, CopyStore] = field(default_factory=dict)
+
+
+class Kind(ABC):
+    """Every replica builds one of each. The constructor may add listeners, and writes nothing.
+
+    vk's rights, and what is removed when a peering ends, follow from the class variables.
+    """
+
+    resources: ClassVar[tuple[Resource, ...]]
+    """What its copies are. vk may read and write these in each mapped namespace."""
+
+    disposable: ClassVar[bool]
+    """Whether its copies may go with the peering. False if they hold the only copy of some data."""
+
+    consumer_resources: ClassVar[tuple[Resource, ...]] = ()
+    """What it lists and watches in the consumer, beyond what any node may."""
+
+    cost_of_lacking: ClassVar[str | None] = None
+    """If pods run without the rights above, what they lose. Otherwise the rights are required."""
+
+    def __init__(self, context: Context) -> None:
+        self.view = context.view
+        self.events = context.events
+
+    @abstractmethod
+    async def provide(self, pod: Json, copy: Json) -> None:
+        """Make what the pod needs exist, before `copy` is sent. It may change `copy`.
+
+        It is called again after any failure. When an ephemeral container is added, it is called
+        with both specs cut down to that container. Raises Held if the pod cannot start yet.
+        """
+
+    async def resume(self, pod: Json) -> None:  # noqa: B027
+        """Take up a running pod whose copy another replica, or an earlier process, made."""
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Keep the copies up to date and remove unused ones, while this replica leads."""
