@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from vk.diagnose.probe import Outcome, outcome_of
 from vk.kube.errors import ApiError
-from vk.peering.probe import Outcome, outcome_of
 
 DIAL = 'Get "https://10.42.1.14:10250/containerLogs/a/b/c": '
 

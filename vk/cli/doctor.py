@@ -43,9 +43,9 @@ def doctor(
     """
     import asyncio
 
+    from vk.diagnose.doctor import examine
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
-    from vk.peering.doctor import examine
 
     if state_dir and not name:
         raise VkError("--state-dir holds the keys of one peering. Give its NAME too.")

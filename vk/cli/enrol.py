@@ -47,14 +47,15 @@ def enrol(
     import contextlib
     import signal
 
+    from vk.identity.folders import default_folder
     from vk.identity.store import Folder, SecretStore, Store
+    from vk.install import checks
+    from vk.install import enrol as enrolment
     from vk.kube import cluster
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.kube.resources import CLUSTER_ROLE_BINDINGS, RUNTIME_CLASSES, timestamp
-    from vk.peering import checks, standalone
-    from vk.peering import enrol as enrolment
-    from vk.peering.layout import Side
+    from vk.layout import Side
 
     options.check_state(state_dir, state_secret)
     in_provider = bool(remote_kubeconfig or remote_context)
@@ -70,7 +71,7 @@ def enrol(
                 stack.push_async_callback(admin.delete, CLUSTER_ROLE_BINDINGS.named(drop_binding))
                 # A Job's deadline ends it with SIGTERM, which asyncio's Ctrl-C then unwinds.
                 signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-            await checks.reach(admin)
+            await cluster.reach(admin)
             await checks.rights(admin, enrolment.RULES)
             doubt = kubeconfigs.doubt(kubeconfig, context)
             if doubt and not await admin.find(RUNTIME_CLASSES.named(name)):
@@ -78,7 +79,7 @@ def enrol(
             if in_provider:
                 provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
                 keeper = await stack.enter_async_context(Api(provider))
-                await checks.reach(keeper)
+                await cluster.reach(keeper)
             store: Store
             route = None
             if state_secret:
@@ -89,7 +90,7 @@ def enrol(
                         admin, store, name, server, in_provider=in_provider
                     )
             else:
-                store = Folder(state_dir or standalone.default_folder(name, access))
+                store = Folder(state_dir or default_folder(name, access))
             state = await enrolment.enrol(
                 admin, store, name, server=server, lifetime=certificate_lifetime, route=route
             )

@@ -81,10 +81,10 @@ def install(
     """
     import asyncio
 
+    from vk.install import hook, values
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.liqo.hook import NOTHING_TO_DO
-    from vk.peering import hook, values
 
     flags = {
         "image": image,
@@ -117,9 +117,9 @@ def uninstall(kubeconfig: str | None, context: str | None) -> None:
     """
     import asyncio
 
+    from vk.install import hook
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
-    from vk.peering import hook
 
     async def work() -> None:
         async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
@@ -153,10 +153,10 @@ def run(
     import uvloop
 
     from vk import logs, serving
+    from vk.install.hook import check_rights, is_needed, selected
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.liqo import hook
-    from vk.peering.hook import check_rights, is_needed, selected
 
     logs.configure(log_format, log_level)
     access = kubeconfigs.load("consumer", kubeconfig, context)

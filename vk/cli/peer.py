@@ -88,13 +88,13 @@ def peer(
     """
     import asyncio
 
+    from vk.errors import listed
+    from vk.install import peer as peering
+    from vk.install import plan as planning
+    from vk.install import values
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.node import labels
-    from vk.peering import peer as peering
-    from vk.peering import plan as planning
-    from vk.peering import values
-    from vk.peering.checks import listed
 
     names.parse_offload(name, offload)
     flags = values.of_workloads(workloads.pods, workloads.resources) | {

@@ -91,13 +91,14 @@ def run(
 
     from vk import daemon, logs, serving
     from vk.identity import state as states
+    from vk.identity.folders import default_folder
     from vk.identity.store import Folder, SecretStore, Store
+    from vk.install import finalizers, machine, preflight, standalone
+    from vk.install.granting import Scope
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.kube.credentials import Access
     from vk.node import labels
-    from vk.peering import finalizers, machine, preflight, standalone
-    from vk.peering.granting import Scope
 
     logs.configure(log_format, log_level)
     serving.tune_allocator()
@@ -138,7 +139,7 @@ def run(
                 else:
                     preflight.refuse_keys(namespaces, in_consumer=state_secret[:1])
             else:
-                store = Folder(state_dir or standalone.default_folder(name, needed(consumer)))
+                store = Folder(state_dir or default_folder(name, needed(consumer)))
                 namespaces = await mapping(store, consumer)
                 wish = standalone.Wish(
                     name,

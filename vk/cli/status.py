@@ -25,10 +25,10 @@ def status(name: str | None, kubeconfig: str | None, context: str | None, output
     """
     import asyncio
 
+    from vk.diagnose import survey
+    from vk.diagnose.status import describe
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
-    from vk.peering import survey
-    from vk.peering.status import describe
 
     async def work() -> dict[str, Any]:
         async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:

@@ -61,9 +61,9 @@ def unpeer(
     """
     import asyncio
 
+    from vk.install import unpeer as removal
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
-    from vk.peering import unpeer as removal
 
     if drain and force:
         raise VkError("--drain and --force exclude each other. Give one.")

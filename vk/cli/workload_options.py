@@ -101,8 +101,8 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def check_values(chosen: "Json") -> "Placement":
     """Hold chart values to the rules of the flags that they become. Raises VkError."""
+    from vk.install import values
     from vk.node import labels, placement
-    from vk.peering import values
     from vk.pods.options import host_and_port
 
     labels.parse(values.label_items(chosen, "nodeLabels"), "nodeLabels in --values")

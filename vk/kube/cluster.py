@@ -1,7 +1,11 @@
 """What a cluster says about itself."""
 
+from vk.errors import VkError
 from vk.kube.api import TIMEOUT, Api
+from vk.kube.errors import ApiError, Unreachable
 from vk.kube.resources import NAMESPACES
+
+REACH_TIMEOUT = 10.0
 
 
 async def cluster_id(api: Api, timeout: float = TIMEOUT) -> str:
@@ -17,3 +21,24 @@ async def version(api: Api, timeout: float = TIMEOUT) -> str:
 def distro_of(git_version: str) -> str:
     build = git_version.partition("+")[2]
     return next((name for name in ("k3s", "rke2") if build.startswith(name)), "kubernetes")
+
+
+def credential_flags(api: Api) -> str:
+    prefix = "--remote-" if api.role == "provider" else "--"
+    return f"{prefix}kubeconfig or {prefix}context"
+
+
+async def reach(api: Api) -> str:
+    """The cluster's version. Raises VkError, which tells the user what to check."""
+    try:
+        return await version(api, REACH_TIMEOUT)
+    except Unreachable as error:
+        raise VkError(
+            f"{error}. Check that it is up, or choose another with {credential_flags(api)}."
+        ) from None
+    except ApiError as error:
+        problem = "rejects these credentials" if error.status == 401 else f"answered {error.status}"
+        raise VkError(
+            f"the {api.role} at {api.server} {problem}. "
+            f"Check that kubectl works with it, or choose another with {credential_flags(api)}."
+        ) from None

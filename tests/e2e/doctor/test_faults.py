@@ -10,7 +10,7 @@ from tests.lab import pod, server, wait_for
 from tests.lab.manifests import resource
 from tests.lab.pki import write_kubeconfig
 from vk.identity.state import SERVERS
-from vk.peering.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
+from vk.install.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
 
 RBAC = "rbac.authorization.k8s.io"
 

@@ -8,11 +8,11 @@ from tests.e2e.peering.support import PEER_SECONDS, finalizers, names, refusal
 from tests.lab import manifests, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
+from vk.install import sweep
 from vk.kube import kubeconfig
 from vk.kube.api import Api
+from vk.layout import Side
 from vk.names import FINALIZER
-from vk.peering import sweep
-from vk.peering.layout import Side
 
 THEIRS = "example.com/backup"
 

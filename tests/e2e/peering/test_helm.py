@@ -9,9 +9,9 @@ import pytest
 
 from tests.lab import tools, unique
 from vk.errors import VkError
+from vk.install import helm as helms
 from vk.kube import kubeconfig
 from vk.kube.api import Api
-from vk.peering import helm as helms
 
 VALUES = {"runOn": "provider", "enrol": {"enabled": False}}
 

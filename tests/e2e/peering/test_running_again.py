@@ -9,10 +9,10 @@ from tests.e2e.peering import support
 from tests.e2e.peering.support import granted, make_as_released, refusal
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import resource
+from vk.install import checks, grants, preflight
+from vk.install.pod_security import ENFORCE
 from vk.kube import kubeconfig
 from vk.kube.api import Api
-from vk.peering import checks, grants, preflight
-from vk.peering.pod_security import ENFORCE
 
 RBAC = "rbac.authorization.k8s.io"
 

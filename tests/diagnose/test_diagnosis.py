@@ -1,0 +1,167 @@
+"""The rules behind `vk status` and `vk doctor`."""
+
+import json
+
+import pytest
+
+from vk.diagnose import hops, neighbours, probe, scheduling, status
+from vk.diagnose.probe import Answer, Outcome
+from vk.diagnose.survey import Subject, Survey
+from vk.node import objects
+
+CLASS = objects.runtime_class("edge")
+CHART_CLASS = CLASS | {"metadata": {"annotations": {"vk/run-on": "provider"}}}
+ZONE = "topology.kubernetes.io/zone"
+
+
+def node(*taints, labels=(), report=None, **allocatable):
+    made = objects.new_node("edge")
+    made["metadata"]["labels"].update(labels)
+    made["metadata"]["annotations"] = {"vk/report": json.dumps(report or {})}
+    made["spec"]["taints"] += [{"key": key, "effect": effect} for key, effect in taints]
+    made["status"] = {
+        "allocatable": {"cpu": "1", "memory": "1Gi", "pods": "9"} | allocatable,
+        "conditions": [{"type": "Ready", "status": "True"}],
+    }
+    return made
+
+
+def pod(name, phase, *, owner=None, held=None, **fields):
+    state = {"running" if phase == "Running" else "waiting": {}}
+    made = {
+        "metadata": {"namespace": "default", "name": name},
+        "spec": {"containers": [{"name": "main"}]},
+        "status": {"phase": phase, "containerStatuses": [{"name": "main", "state": state}]}
+        | fields,
+    }
+    if owner:
+        made["metadata"]["ownerReferences"] = [{"kind": owner}]
+    if held:
+        made["status"]["conditions"] = [{"type": "vk/Offloaded", "status": "False", "reason": held}]
+    return made
+
+
+def subject(kind="vk", pods=(), report=None, live=True):
+    return Subject(
+        "edge", kind, node(), list(pods), "kubernetes", None, live, report or {}, None, CLASS
+    )
+
+
+def described(subject):
+    return status.describe(Survey([], [], [], [subject]))["peerings"][0]
+
+
+def test_tolerated_soft_and_passing_taints_are_no_obstacle():
+    tainted = node(
+        ("node.kubernetes.io/network-unavailable", "NoSchedule"),
+        ("node.cilium.io/agent-not-ready", "NoExecute"),
+        ("node.kubernetes.io/not-ready", "NoSchedule"),
+        ("soft", "PreferNoSchedule"),
+    )
+    assert scheduling.obstacles(tainted, CLASS) == []
+
+
+def test_a_missing_runtime_class_is_named_once():
+    assert [each.name for each in scheduling.obstacles(node(), None)] == ["RuntimeClass"]
+
+
+@pytest.mark.parametrize(("runtime_class", "command"), [(CLASS, "run"), (CHART_CLASS, "peer")])
+def test_no_room_points_to_the_flags_of_the_command_in_use(runtime_class, command):
+    (found,) = scheduling.obstacles(node(cpu="0", pods="0"), runtime_class)
+    assert f"`vk {command} edge` with `--cpu 8 --pods 110`" in found.remedy
+
+
+def test_room_that_only_placeholders_have_is_no_room():
+    full = node(report={"capacity": {"exhausted": ["memory"]}})
+    assert "offers no memory" in scheduling.obstacles(full, CLASS)[0].detail
+
+
+@pytest.mark.parametrize(
+    ("run_on", "advice"),
+    [(None, "`vk run edge`"), ("consumer", "nodeIp"), ("provider", "--run-on consumer")],
+)
+def test_the_remedy_for_a_direct_dial_fits_where_vk_runs(run_on, advice):
+    remedy = probe.remedy(Outcome.NO_ROUTE, "edge", run_on)
+    assert advice in remedy and "--node-ip" in remedy
+
+
+def test_held_pods_are_counted_by_reason_and_placeholders_not_at_all():
+    pods = [
+        pod("runs", "Running"),
+        pod("agent", "Running", owner="DaemonSet"),
+        pod("agent-of-an-older-vk", "Pending", owner="DaemonSet", held="DaemonSetNotOffloaded"),
+        pod("a", "Pending", held="MissingConfig"),
+        pod("b", "Pending", held="MissingConfig"),
+        pod("big", "Pending", reason="Unschedulable"),
+        pod("ended", "Failed", held="MissingConfig"),
+    ]
+    shown = described(subject(pods=pods))
+    assert shown["held"] == {"MissingConfig": 2, "Unschedulable": 1}
+    assert (shown["pods"], shown["problems"]) == ({"running": 1, "total": 5}, [])
+
+
+def test_a_stale_cache_counts_only_while_its_reporter_lives():
+    report = {"stale": ["the consumer's pods"]}
+    assert "the consumer's pods is stale" in described(subject(report=report))["problems"][0]
+    assert status.pod_problems(subject(report=report, live=False)) == []
+
+
+def test_a_placeholder_is_asked_about_the_kubelet_api_and_never_about_the_provider():
+    agent = pod("agent", "Running", owner="DaemonSet", containerStatuses=[])
+    assert probe.own_request(node(), [pod("web", "Running"), agent]).pod == "default/agent"
+    assert probe.logs_request(subject(pods=[agent]).workloads) is None
+
+
+@pytest.mark.parametrize(
+    ("pods", "outcome", "result"),
+    [
+        ([pod("a", "Pending"), pod("b", "Succeeded")], Outcome.NO_LOGS, "untried"),
+        ([pod("crashing", "Running", containerStatuses=[])], Outcome.NO_LOGS, "untried"),
+        ([pod("a", "Pending"), pod("b", "Running")], Outcome.NO_LOGS, "broken"),
+        ([pod("a", "Pending")], Outcome.SILENT, "broken"),
+    ],
+)
+def test_liqos_error_about_logs_is_a_fault_only_for_a_running_container(pods, outcome, result):
+    liqo = subject("liqo", pods)
+    logs = probe.logs_request(pods), Answer(outcome, "error getting container logs?)")
+    seen = hops.Evidence(Survey([], [], [], [liqo]), liqo, None, None, [], {}, logs)
+    assert hops.provider(seen).result == result
+
+
+def term(key, operator, *values):
+    return {"matchExpressions": [{"key": key, "operator": operator, "values": list(values)}]}
+
+
+@pytest.mark.parametrize(
+    ("selector", "labels", "picked"),
+    [
+        (term("node-role.kubernetes.io/control-plane", "DoesNotExist"), {}, True),
+        (term("node-role.kubernetes.io/control-plane", "NotIn", "true"), {}, True),
+        (term("node-role.kubernetes.io/control-plane", "In", "true"), {}, False),
+        (term("k3s_upgrade", "Exists"), {}, False),
+        ({"matchLabels": {"a": "b"}}, {"a": "b"}, True),
+        ({"matchLabels": {"a": "b"}}, {"a": "c"}, False),
+        (None, {}, False),
+        ({}, {"plan.upgrade.cattle.io/agent": "0123abcd"}, True),
+        ({}, {"plan.upgrade.cattle.io/agent": "disabled"}, False),
+    ],
+)
+def test_an_upgrade_plan_picks_nodes_as_its_controller_does(selector, labels, picked):
+    plan = {"metadata": {"name": "agent"}, "spec": {"nodeSelector": selector}}
+    assert bool(neighbours.upgrade_plans(node(labels=labels), [plan], None)) is picked
+
+
+def test_a_missing_zone_is_a_warning_only_where_it_turns_routing_off():
+    def real(zone):
+        return node() | {"metadata": {"name": zone, "labels": {ZONE: zone}}, "spec": {}}
+
+    assert neighbours.zones_without_hints(node(), [node(), real("b"), real("a")]) == ["a", "b"]
+    assert neighbours.zones_without_hints(node(), [real("a")]) == []
+    assert neighbours.zones_without_hints(node(), [real("a"), real("b"), real("")]) == []
+    assert neighbours.zones_without_hints(node(labels={ZONE: "a"}), [real("a"), real("b")]) == []
+
+    service = {"metadata": {"name": "web"}}
+    assert neighbours.topology("edge", ["a", "b"], [service], None) == []
+    service["metadata"]["annotations"] = {"service.kubernetes.io/topology-mode": "Auto"}
+    (found,) = neighbours.topology("edge", ["a", "b"], [service], None)
+    assert f"--node-label {ZONE}=a" in found.remedy

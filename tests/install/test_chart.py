@@ -1,0 +1,224 @@
+"""What the chart renders, with real helm and no cluster."""
+
+import json
+import re
+import subprocess
+
+import click
+import pytest
+import yaml
+
+from tests.lab import tools
+from tests.lab.options import ROOT
+from vk import __version__, names
+from vk.cli import vk
+from vk.cli.workload_options import workload_options
+from vk.install import grants, helm, values
+from vk.node.objects import runtime_class
+
+CHART = helm.chart("vk")
+BASE = {"image": "vk:1", "consumerId": "0123abcd", "offload": ["default", "ci=builds"]}
+EVERYTHING = {
+    each: {"enabled": True} for each in ("serviceMonitor", "prometheusRule", "networkPolicy")
+}
+
+
+def template(name="edge", major=4, **given):
+    command = [tools.helm(major), "template", name, CHART, "--namespace=home", "--values=-"]
+    command.append("--kube-version=1.29.0")
+    return subprocess.run(command, input=json.dumps(BASE | given), capture_output=True, text=True)
+
+
+def render(*kinds, **given):
+    done = template(**given)
+    assert done.returncode == 0, done.stderr
+    objects = filter(None, yaml.safe_load_all(done.stdout))
+    return [each for each in objects if not kinds or each["kind"] in kinds]
+
+
+def pod_spec(**given):
+    return render("Deployment", **given)[0]["spec"]["template"]["spec"]
+
+
+def essence(objects):
+    """Each object by its place, without the labels and annotations that helm's have."""
+    return {
+        (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): (
+            each | {"metadata": each["metadata"]["labels"]["vk/peering"]}
+        )
+        for each in objects
+    }
+
+
+def parse_run(arguments):
+    """What `vk run` makes of the chart's arguments, as a kubelet would pass them."""
+    assert arguments[0] == "run"
+    expanded = [each.replace("$(VK_EDGE_SERVICE_HOST)", "10.43.0.9") for each in arguments[1:]]
+    return vk.commands["run"].make_context("run", expanded).params
+
+
+@pytest.mark.parametrize("autonomy", [False, True])
+@pytest.mark.parametrize("approve", [False, True])
+def test_the_consumers_release_grants_exactly_what_vk_run_grants_itself(autonomy, approve):
+    given = {"runOn": "provider", "enrol": {"enabled": False}}
+    rendered = render(**given, autonomy=autonomy, approveServing=approve)
+    wanted = grants.consumer_grants(
+        "edge", ["default", "ci"], autonomy=autonomy, approve_serving=approve
+    )
+    assert essence(rendered) == essence([runtime_class("edge"), *wanted])
+
+
+def test_the_providers_release_grants_exactly_what_vk_run_asks_for():
+    roles = render("Role", "ClusterRole", side="provider")
+    assert {role["metadata"].get("namespace"): role["rules"] for role in roles} == {
+        None: grants.PROVIDER_CLUSTER_RULES,
+        "default-edge": grants.PROVIDER_NAMESPACE_RULES,
+        "builds": grants.PROVIDER_NAMESPACE_RULES,
+    }
+
+
+@pytest.mark.parametrize("run_on", ["consumer", "provider"])
+@pytest.mark.parametrize("side", ["consumer", "provider"])
+def test_helm_3_and_4_render_alike_and_label_everything(side, run_on):
+    given = {"side": side, "runOn": run_on, "server": "https://192.0.2.1", **EVERYTHING}
+    objects = render(name="007", **given)
+    assert objects == render(name="007", major=3, **given)
+    for each in objects:
+        labels = each["metadata"]["labels"]
+        assert (labels["vk/peering"], labels["app.kubernetes.io/name"]) == ("007", "vk")
+        assert labels.get("vk/consumer") == ("0123abcd" if side == "provider" else None)
+        assert "data" not in each
+    assert not re.search("LoadBalancer|NodePort|host(Path|Port|Network|PID)", str(objects))
+
+
+def test_no_two_peerings_share_an_object():
+    def places(**given):
+        return set(essence(render(**given)))
+
+    assert not places() & (places(name="edge-enrol") | places(name="edge-keys"))
+    mine, theirs = (places(side="provider", consumerId=uid) for uid in ("aa", "bb"))
+    assert {namespace for _, namespace, _ in mine & theirs} == {"home"}
+
+
+def test_vk_stays_off_virtual_nodes_whatever_it_tolerates():
+    for each in render("Deployment", "Job", tolerations=[{"operator": "Exists"}]):
+        affinity = each["spec"]["template"]["spec"]["affinity"]["nodeAffinity"]
+        (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+        assert {"key": names.NODE_LABEL, "operator": "DoesNotExist"} in term["matchExpressions"]
+
+
+def test_vk_leaves_a_dead_node_before_its_offloaded_pods_are_evicted():
+    seconds = {each["key"]: each["tolerationSeconds"] for each in pod_spec()["tolerations"]}
+    assert seconds == {"node.kubernetes.io/not-ready": 30, "node.kubernetes.io/unreachable": 30}
+
+
+def test_the_flags_of_vk_peer_reach_vk_run_unchanged():
+    flags = [
+        *("--cpu=500m", "--memory=16Gi", "--resource=nvidia.com/gpu=2", "--autonomy"),
+        *("--remote-node-selector=pool=true", "--remote-node-selector=empty="),
+        *("--remote-toleration=a", "--remote-toleration=b=", "--remote-toleration=c=d:NoExecute"),
+        *("--remote-runtime-class=gvisor", "--routed-pod-network"),
+        "--pod-api-server=https://[fd00::1]:6443",
+    ]
+    command = click.command()(workload_options(lambda workloads: workloads))
+    wanted = command(flags, standalone_mode=False)
+
+    chosen = values.given(values.of_workloads(wanted.pods, wanted.resources))
+    parsed = parse_run(pod_spec(**chosen)["containers"][0]["args"])
+
+    assert command.callback(**{each.name: parsed[each.name] for each in command.params}) == wanted
+
+
+def test_the_other_values_become_flags_that_vk_run_takes():
+    given = {"distro": "rke2", "supervisors": ["192.0.2.1:9345"], "supervisorTlsName": "cp"}
+    given |= {"approveServing": False, "certificateLifetime": 2**31 - 1, "logFormat": "json"}
+    given |= {"nodeIp": "fd00::9", "nodeLabels": {"example.com/gpu": "007", "empty": ""}}
+    given |= {"capacity": {"memory": 17179869184, "cpu": 1.5}}
+    wanted = {
+        "distro": "rke2",
+        "supervisors": ("https://192.0.2.1:9345",),
+        "supervisor_tls_name": "cp",
+        "approve_serving": False,
+        "certificate_lifetime": 2**31 - 1,
+        "log_format": "json",
+        "node_ip": "fd00::9",
+        "node_labels": ("empty=", "example.com/gpu=007"),
+        "resource": ("cpu=1.5", "memory=17179869184"),
+        "offload": ("ci=builds", "default=default-edge"),
+        "state_secret": ("home", "vk-edge-keys"),
+    }
+    assert wanted.items() <= parse_run(pod_spec(**given)["containers"][0]["args"]).items()
+
+
+def test_pull_secrets_and_the_proxy_reach_the_pods_as_text():
+    odd = [{"name": "NOTE", "value": 'a: "b"\n{{ c }}'}]
+    proxy = {"url": "http://proxy:3128", "noProxy": ["10.0.0.0/8"]}
+    spec = pod_spec(imagePullSecrets=[{"name": "registry"}], proxy=proxy, env=odd)
+    assert spec["imagePullSecrets"] == [{"name": "registry"}]
+    assert spec["containers"][0]["env"] == [
+        {"name": "NO_PROXY", "value": "$(KUBERNETES_SERVICE_HOST),10.0.0.0/8"},
+        {"name": "HTTPS_PROXY", "value": "http://proxy:3128"},
+        *odd,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"image": ""}, "image is needed"),
+        ({"side": "provider", "consumerId": ""}, "consumerId is needed"),
+        ({"side": "provider", "runOn": "provider"}, "server is needed"),
+        ({"offload": ["home"]}, "could mount vk's keys"),
+        ({"side": "provider", "offload": ["ci=home"]}, "could mount vk's keys"),
+        ({"offload": ["a=b", "c=b"]}, "twice"),
+        ({"offload": ["a" * 60]}, "longer than 63"),
+        ({"offload": ["Default"]}, "offload"),
+        ({"name": "a.b"}, "cannot name a peering"),
+        ({"replica": 3}, "replica"),
+        ({"proxy": {"url": "http://user:password@proxy"}}, "url"),
+    ],
+    ids=str,
+)
+def test_values_that_cannot_work_are_refused(given, cause):
+    done = template(**given)
+    assert done.returncode
+    assert cause in done.stderr
+
+
+def test_no_pod_fixes_its_user_which_openshift_would_refuse():
+    for each in render("Deployment", "Job"):
+        security = each["spec"]["template"]["spec"]["securityContext"]
+        assert security["runAsNonRoot"] and not security.keys() & {"runAsUser", "runAsGroup"}
+    assert "\nUSER 65532:65532\n" in (ROOT / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("major", [3, 4])
+@pytest.mark.parametrize("escaped", [False, True])
+async def test_any_text_in_a_values_file_reaches_the_pods(tmp_path, major, escaped):
+    texts = ["\N{ROCKET} é 日本", "y", "1e3", "0o17", 'a: "b"\n\tc\\U0001F680']
+    notes = {f"note-{number}": text for number, text in enumerate(texts)}
+    file = tmp_path / "values.json"
+    file.write_text(json.dumps({"podAnnotations": notes}, ensure_ascii=escaped, indent="\t"))
+    program = helm.Helm(str(tools.helm(major)), f"v{major}")
+    printed = await program.template("vk", "home", "edge", BASE | values.read([file]))
+    (deployment,) = (o for o in yaml.safe_load_all(printed) if o and o["kind"] == "Deployment")
+    assert deployment["spec"]["template"]["metadata"]["annotations"] == notes
+
+
+def test_the_alerts_use_metrics_that_vk_has():
+    (rules,) = render("PrometheusRule", **EVERYTHING)
+    used = set(re.findall(r"\bvk_\w+", str(rules["spec"])))
+    source = "".join(path.read_text() for path in (ROOT / "vk").rglob("*.py"))
+    assert used
+    assert used <= set(re.findall(r'"(vk_\w+)"', source))
+
+
+def test_the_chart_has_vks_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+
+
+def test_the_manual_names_every_value():
+    manual = (ROOT / "docs/peering.md").read_text()
+    keys = yaml.safe_load((CHART / "values.yaml").read_text())
+    assert [key for key in keys if f"`{key}" not in manual] == []

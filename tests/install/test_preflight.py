@@ -1,0 +1,161 @@
+"""The rules by which `vk run`, `vk peer` and `vk unpeer` refuse or go on."""
+
+import asyncio
+
+import pytest
+
+from vk.cli.peer import summary
+from vk.cli.workload_options import check_values
+from vk.copies import marks
+from vk.errors import VkError
+from vk.install import batch, gaps, granting, machine, preflight, reviews, routes, unpeer
+from vk.install.granting import Scope
+from vk.install.grants import rule
+from vk.node import objects
+from vk.node.placement import Placement
+
+
+def pod(phase="Running", copy_in=None, **metadata):
+    record = str(marks.Record(copy_in, "web", "1"))
+    conditions = [{"type": marks.OFFLOADED, "status": "True", "message": record}] * bool(copy_in)
+    return {
+        "metadata": {"namespace": "ci", "name": "web", **metadata},
+        "spec": {},
+        "status": {"phase": phase, "conditions": conditions},
+    }
+
+
+@pytest.mark.parametrize("after", [{}, {"ci": "elsewhere"}])
+@pytest.mark.parametrize(
+    ("given", "before"), [(pod("Pending"), {"ci": "builds"}), (pod(copy_in="builds"), {})]
+)
+def test_a_namespace_with_pods_stays_even_if_the_node_has_forgotten_it(given, before, after):
+    with pytest.raises(VkError, match="keep --offload ci=builds"):
+        preflight.refuse_stranded([given], before, after)
+    preflight.refuse_stranded([given], before, {"ci": "builds"})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        pod("Succeeded", "builds"),
+        pod(ownerReferences=[{"kind": "DaemonSet"}]),
+        pod(annotations={"kubernetes.io/config.mirror": "vk"}),
+    ],
+)
+def test_finished_pods_and_placeholders_do_not_keep_a_namespace(given):
+    assert preflight.refuse_stranded([given], {"ci": "builds"}, {}) is None
+
+
+def test_a_runtime_classes_selector_adds_to_the_users_and_may_not_contradict_it():
+    placement = Placement({"pool": "a"}, runtime_class="gpu")
+    adds, contradicts = ({"scheduling": {"nodeSelector": {k: "b"}}} for k in ("gpu", "pool"))
+    assert preflight.joined_selector(placement, adds) == {"pool": "a", "gpu": "b"}
+    with pytest.raises(VkError, match="RuntimeClass gpu selects pool=b"):
+        preflight.joined_selector(placement, contradicts)
+
+
+@pytest.mark.parametrize(
+    ("given", "allowed"),
+    [
+        (rule("get", "pods/log"), True),
+        (rule("*", "*", "*"), True),
+        (rule("get", "pods"), False),
+        (rule("get", "pods/log", "apps"), False),
+        (rule("get", "pods/log", names=["one"]), False),
+    ],
+)
+def test_a_listed_rule_counts_only_if_it_covers_the_whole_right(given, allowed):
+    assert reviews.allows(given, reviews.Right("get", "", "pods/log", "")) == allowed
+
+
+def test_a_scope_names_what_another_would_take_away():
+    old = Scope({"a": "x", "b": "y"}, autonomy=True, approve_serving=True)
+    new = Scope({"a": "x", "b": "z"}, autonomy=False, approve_serving=True)
+    assert old.beyond(new) == ["--autonomy", "--offload b=y"]
+    assert old.beyond(old) == []
+
+
+def test_an_old_runtime_class_gains_the_new_tolerations_and_keeps_an_admins_own():
+    old, own = objects.runtime_class("edge"), {"key": "mine", "operator": "Exists"}
+    old["scheduling"]["tolerations"][1:] = [own]
+    assert "network-unavailable" in gaps.of_runtime_class("edge", old)
+    new = granting.runtime_class("edge", old)
+    assert gaps.of_runtime_class("edge", new) is None
+    assert new["scheduling"]["tolerations"].count(own) == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"nodeLabels": {"kubernetes.io/role": "edge"}}, "cannot set the label"),
+        ({"nodeLabels": {"zone": 1}}, "Put it in quotes"),
+        ({"nodeLabels": {"a": "b,c=d"}}, "has a comma"),
+        ({"nodeLabels": ["a=b"]}, "nodeLabels in --values must be `key: value` pairs"),
+        ({"nodeIp": "1.2.3"}, "nodeIp '1.2.3' is not an IP address"),
+        ({"capacity": {"memory": "16GB"}}, "not a valid amount for capacity memory"),
+        ({"remote": "gpu"}, "remote in --values must be"),
+        ({"remote": {"nodeSelector": {"a b": "c"}}}, "is not a node label"),
+        ({"podApiServer": "https://host/path"}, "with no user or path"),
+    ],
+    ids=str,
+)
+def test_a_value_on_which_vks_pod_would_stop_is_refused(values, cause):
+    with pytest.raises(VkError, match=cause):
+        check_values(values)
+
+
+def test_the_placement_is_read_from_the_values():
+    values = {"remote": {"nodeSelector": {"a": "b"}, "runtimeClass": "gpu"}, "nodeLabels": None}
+    assert check_values(values) == Placement({"a": "b"}, runtime_class="gpu")
+
+
+def test_only_a_servers_own_address_is_among_the_servers():
+    servers = ["https://192.0.2.1:443", "https://[fd00::1]:6443"]
+    assert all(routes.is_among(url, servers) for url in ("https://192.0.2.1", servers[1]))
+    assert not any(routes.is_among(u, servers) for u in ("https://192.0.2.1:1", "https://api.test"))
+
+
+def test_a_providers_part_is_removed_only_for_a_consumer_that_is_certain():
+    first, second = (
+        {"metadata": {"name": f"ns-{uid}", "labels": {"vk/consumer": uid}}} for uid in "ab"
+    )
+    assert unpeer.choose_consumer("edge", [first, first], None) == "a"
+    assert unpeer.choose_consumer("edge", [first, second], "b") == "b"
+    with pytest.raises(VkError, match=r"--consumer-id: a \(ns-a\); b \(ns-b\)"):
+        unpeer.choose_consumer("edge", [first, second], None)
+    with pytest.raises(VkError, match="no peering edge with the consumer b"):
+        unpeer.choose_consumer("edge", [first], "b")
+    with pytest.raises(VkError, match="holds nothing"):
+        unpeer.choose_consumer("edge", [], None)
+
+
+def test_peer_calls_the_node_ready_only_if_nothing_keeps_pods_off():
+    assert "is Ready" in summary("edge", "ci", [])
+    said = summary("edge", "ci", ["the node is cordoned. Uncordon it."])
+    assert "Uncordon it." in said and "Ready" not in said
+
+
+def test_a_nodes_spare_ports_depend_on_its_name_alone():
+    assert machine.spare_ports("edge") == machine.spare_ports("edge") != machine.spare_ports("home")
+
+
+async def test_a_batch_keeps_its_order_and_its_limit_and_stops_at_a_failure():
+    busy, most, begun = set(), 0, []
+
+    async def work(number):
+        nonlocal most
+        begun.append(number)
+        busy.add(number)
+        most = max(most, len(busy))
+        await asyncio.sleep(0.001 * (number % 3))
+        busy.remove(number)
+        if number < 0:
+            raise VkError("negative")
+        return -number
+
+    assert await batch.each(work, range(100)) == [-number for number in range(100)]
+    assert most == batch.AT_ONCE
+    with pytest.raises(VkError, match="negative"):
+        await batch.each(work, [-3, *range(1000, 2000)])
+    assert max(begun) < 1100

@@ -1,0 +1,1 @@
+"""What `vk status` and `vk doctor` find out. Nothing here changes a peering."""

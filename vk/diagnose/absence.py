@@ -1,0 +1,123 @@
+"""Why vk or the hook is not heard from: what its stored keys and its pods say."""
+
+import contextlib
+from pathlib import Path
+
+from vk.diagnose.hops import BROKEN, OK, Verdict
+from vk.diagnose.probe import TIMEOUT
+from vk.identity import authorities, state
+from vk.identity.folders import default_folder
+from vk.identity.state import Repairable, repair_hint
+from vk.identity.store import Folder, SecretStore, Store
+from vk.kube.api import Api
+from vk.kube.dial import join_host
+from vk.kube.errors import KubeError
+from vk.kube.resources import PODS, SECRETS, SERVICES, Json, timestamp
+from vk.kube.status import condition, deleting
+from vk.layout import full_name
+from vk.names import CONSUMER_LABEL, PEERING_LABEL
+from vk.supervisors import discovery
+
+LOG_LINES = 5
+LOG_BYTES = 16 << 10
+STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")  # The log says more.
+
+
+def selector_of(name: str) -> str:
+    """Leaves out what the consumer holds as somebody else's provider."""
+    return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL}"
+
+
+async def of_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:
+    """None if they are out of reach. They are read, and never presented."""
+    store = Folder(folder) if folder else await _find_store(api, name)
+    repair = repair_hint(name, store)
+    try:
+        stored = await state.load(store, name)
+    except Repairable as error:
+        return Verdict(BROKEN, str(error).removesuffix(f". {repair}"), repair)
+    if stored is None:
+        return None
+    if not stored.client.is_from(await authorities.client_ca(api)):
+        return Verdict(
+            BROKEN,
+            f"the consumer rejects the certificate in {store.where}: its client CA did not sign it",
+            repair,
+        )
+    return Verdict(OK, f"valid until {timestamp(stored.client.expires)}, in {store.where}")
+
+
+async def _find_store(api: Api, name: str) -> Store:
+    with contextlib.suppress(KubeError):  # Not everybody may list Secrets.
+        for secret in await api.items(SECRETS.at(), {"labelSelector": selector_of(name)}):
+            if state.RECORD in (secret.get("data") or {}):
+                return SecretStore(api, secret["metadata"]["namespace"], secret["metadata"]["name"])
+    return Folder(default_folder(name, api.access))
+
+
+async def of_pods(api: Api, selector: str, virtual_node: str) -> Verdict | None:
+    """On the newest pod that should be running. None if the consumer has none."""
+    pods = [
+        pod
+        for pod in await api.items(PODS.at(), {"labelSelector": selector})
+        if pod["status"].get("phase") != "Succeeded"
+        and pod["spec"].get("nodeName") != virtual_node
+        and not deleting(pod)
+    ]
+    if not pods:
+        return None
+    return await of_pod(api, max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]))
+
+
+def stuck(pod: Json) -> Verdict | None:
+    """What keeps its container from starting."""
+    what, described = _name(pod), f"See `{_kubectl('describe pod', pod)}`."
+    if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
+        return Verdict(BROKEN, f"{what} has no node: {scheduled.get('message')}", described)
+    for container in pod["status"].get("containerStatuses") or []:
+        waiting = container["state"].get("waiting")
+        if waiting and waiting.get("reason") not in STARTING:
+            pull = "Image" in waiting.get("reason", "")
+            return Verdict(
+                BROKEN,
+                f"{what} cannot start: {waiting.get('reason')}: {waiting.get('message')}",
+                "Push vk's image where the nodes can pull it, and name it with --image."
+                if pull
+                else described,
+            )
+    return None
+
+
+async def of_pod(api: Api, pod: Json) -> Verdict:
+    if verdict := stuck(pod):
+        return verdict
+    lines, service = [], None
+    with contextlib.suppress(KubeError):
+        found = await api.get(SERVICES.at(discovery.NAMESPACE, discovery.NAME))
+        service = join_host(found["spec"]["clusterIP"], found["spec"]["ports"][0]["port"])
+        params = {"tailLines": str(LOG_LINES), "limitBytes": str(LOG_BYTES)}
+        params["container"] = pod["spec"]["containers"][0]["name"]
+        log = await api.read("GET", PODS.of(pod, "log"), params=params, timeout=TIMEOUT)
+        lines = log.decode(errors="replace").strip().splitlines()
+    if any(f"cannot reach the consumer at https://{service}" in line for line in lines):
+        node = pod["spec"].get("nodeName")
+        return Verdict(
+            BROKEN,
+            f"{_name(pod)} cannot reach the `kubernetes` Service at {service}",
+            f"Check kube-proxy on the node {node}, and that no host firewall (ufw, firewalld, "
+            "iptables rules of your own) or NetworkPolicy drops traffic from pods to the servers.",
+        )
+    said = f"last logged: {lines[-1]}" if lines else "has logged nothing that can be read"
+    return Verdict(
+        BROKEN,
+        f"{_name(pod)} is {pod['status'].get('phase')} but not at work, and {said}",
+        f"Read more with `{_kubectl('logs', pod)}`.",
+    )
+
+
+def _name(pod: Json) -> str:
+    return f"the pod {full_name(pod)}"
+
+
+def _kubectl(verb: str, pod: Json) -> str:
+    return f"kubectl -n {pod['metadata']['namespace']} {verb} {pod['metadata']['name']}"

@@ -1,0 +1,212 @@
+"""A request from the consumer's API server to a node's kubelet API, by the path that logs take."""
+
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from vk.copies.placeholders import is_placeholder
+from vk.diagnose.findings import add_flags
+from vk.errors import VkError
+from vk.kube.api import Api
+from vk.kube.backoff import Backoff
+from vk.kube.errors import ApiError, KubeError, Unreachable
+from vk.kube.resources import NODES, PODS, Json
+from vk.kube.status import deleting
+from vk.layout import full_name, report_on
+from vk.liqo.nodes import ips_of
+from vk.names import PEERING_LABEL
+
+TIMEOUT = 12.0  # Outlasts the dials of vk and the hook, so that their own cause comes back.
+PATIENCE = 10.0  # A server learns of a new Node's address a moment after we do.
+# Every cluster has these, and nobody has a reason to offload them.
+PROBE_NAMESPACES = ("kube-public", "kube-node-lease", "kube-system")
+NOTHING_TO_ASK = "the node {} has no IP, so it can be asked only about a pod. Start one on it."
+
+
+class Outcome(Enum):
+    ANSWERED = auto()
+    NO_LOGS = auto()  # The kubelet API answered, but could not get the logs.
+    NOT_ASKED = auto()  # The API server itself is out of reach, or would not pass it on.
+    NO_SESSION = auto()
+    NO_ROUTE = auto()  # The API server dialled the node itself, and failed.
+    UNTRUSTED = auto()
+    REFUSED = auto()
+    SILENT = auto()
+
+
+REACHED = (Outcome.ANSWERED, Outcome.NO_LOGS)
+REMEDIES = {
+    Outcome.NOT_ASKED: "Use credentials that may get nodes/proxy and pods/log.",
+    Outcome.NO_SESSION: "That server has no tunnel from the node; `vk status` says why.",
+    Outcome.NO_ROUTE: "The API server dials this node itself, as on plain Kubernetes or with "
+    "egress-selector-mode disabled.",
+    Outcome.UNTRUSTED: "Check that the node's address is its own, and that its certificate is "
+    "from the kubernetes.io/kubelet-serving signer.",
+    Outcome.REFUSED: "Bind the API server's kubelet client to the ClusterRole "
+    "system:kubelet-api-admin, and check that the cluster's client CA signed it.",
+    Outcome.SILENT: "Check that no firewall or NetworkPolicy drops traffic to the node's address "
+    "and port, and read vk's log.",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    params: dict[str, str] = field(default_factory=dict)
+    pod: str | None = None  # NAMESPACE/NAME, if it asks for logs.
+    running: bool = False  # Whether that container runs, and so must have logs.
+
+
+@dataclass(frozen=True)
+class Answer:
+    outcome: Outcome
+    text: str = ""
+
+
+def health_request(node: Json) -> Request | None:
+    """None without an IP: the API server proxies only to a name that it can resolve."""
+    return Request(NODES.of(node, "proxy/healthz")) if ips_of(node) else None
+
+
+def logs_request(pods: Sequence[Json]) -> Request | None:
+    """For one byte at most, of a running container if there is one."""
+    if not pods:
+        return None
+    pod = max(pods, key=lambda pod: (bool(_running(pod)), pod["status"].get("phase") == "Running"))
+    running = _running(pod)
+    params = {"container": running or pod["spec"]["containers"][0]["name"], "limitBytes": "1"}
+    return Request(PODS.of(pod, "log"), params, full_name(pod), bool(running))
+
+
+def own_request(node: Json, pods: Sequence[Json]) -> Request | None:
+    """To a vk node, and if possible one that vk answers without the provider."""
+    placeholders = [pod for pod in pods if is_placeholder(pod) and not deleting(pod)]
+    return health_request(node) or logs_request(placeholders or pods)
+
+
+def _running(pod: Json) -> str | None:
+    """The name of a container that runs."""
+    if pod["status"].get("phase") != "Running" or deleting(pod):
+        return None
+    statuses = pod["status"].get("containerStatuses") or []
+    return next((each["name"] for each in statuses if "running" in each.get("state", {})), None)
+
+
+def remedy(outcome: Outcome, name: str, run_on: str | None) -> str:
+    """For a vk node. `run_on` is the cluster that the chart runs it in, if any."""
+    if outcome is not Outcome.NO_ROUTE:
+        return REMEDIES[outcome]
+    way_in = {
+        None: "Find an address of vk's machine that every server can reach, on vk's --port.",
+        "consumer": "Let the servers reach the node's address on port 10250: check their route to "
+        "pods and Services, and any NetworkPolicy. Or find another address that leads there.",
+        "provider": "vk runs in the provider, so use `--run-on consumer`, or expose port 10250 of "
+        "its pods at an address that every server can reach.",
+    }
+    give = add_flags(name, run_on, "--node-ip ADDRESS", "nodeIp")
+    return f"{REMEDIES[outcome]} {way_in.get(run_on, way_in[None])} {give}."
+
+
+async def pods_on(consumer: Api, node: str) -> list[Json]:
+    return await consumer.items(PODS.at(), {"fieldSelector": f"spec.nodeName={node}"})
+
+
+async def ask(consumer: Api, request: Request) -> Answer:
+    try:
+        await consumer.read("GET", request.path, params=request.params, timeout=TIMEOUT)
+    except ApiError as error:
+        return Answer(outcome_of(error), _unwrapped(error.message))
+    except KubeError as error:
+        if isinstance(error, Unreachable) and error.sent:
+            return Answer(Outcome.SILENT, error.cause)
+        return Answer(Outcome.NOT_ASKED, str(error))
+    return Answer(Outcome.ANSWERED)
+
+
+def outcome_of(error: ApiError) -> Outcome:
+    """An API server tells these apart only in its text."""
+    text = error.message
+    if text.startswith(('Get "https://', "error trying to reach service")):
+        if "proxy error from" in text:
+            return Outcome.NO_SESSION
+        if "x509:" in text:
+            return Outcome.UNTRUSTED
+        return Outcome.NO_ROUTE if "dial tcp" in text else Outcome.SILENT
+    # A proxied answer is no Status, and one about logs is wrapped in a Status that names them.
+    about_logs = "( pods/log " in text
+    relayed = about_logs or not error.reason
+    if error.status in (401, 403):
+        return Outcome.REFUSED if relayed else Outcome.NOT_ASKED
+    if error.status == 404:
+        return Outcome.ANSWERED if relayed else Outcome.NOT_ASKED
+    if error.status == 400:
+        return Outcome.NO_ROUTE if "address not allowed" in text else Outcome.ANSWERED
+    # Any other bare 5xx may be from a balancer in front of the API server.
+    return Outcome.NO_LOGS if about_logs or "Internal error occurred" in text else Outcome.NOT_ASKED
+
+
+def _unwrapped(text: str) -> str:
+    """The kubelet's own words, where the API server has quoted them."""
+    quoted = re.match(r'an error on the server \((".*")\) has prevented', text)
+    with contextlib.suppress(ValueError):
+        return str(json.loads(quoted[1])) if quoted else text
+    return text
+
+
+async def reach_node(
+    consumer: Api, name: str, *, may_create: bool, run_on: str | None = None
+) -> None:
+    """Returns once a vk node's kubelet API has answered the API server. Raises VkError.
+
+    A node with no IP can be asked only about a pod. If it has none, as when vk has yet to make
+    its mirror pod, `may_create` allows one for a moment, in a namespace that is not offloaded.
+    """
+    node = await consumer.get(NODES.named(name))
+    deadline, backoff = asyncio.get_running_loop().time() + PATIENCE, Backoff()
+    async with contextlib.AsyncExitStack() as stack:
+        while True:
+            # Chosen afresh, since the pod of the last try may be gone.
+            request = health_request(node) or own_request(node, await pods_on(consumer, name))
+            if request is None and may_create:
+                idle = await stack.enter_async_context(_idle_pod(consumer, node))
+                request = logs_request([idle])
+            if request is None:
+                raise VkError(NOTHING_TO_ASK.format(name))
+            if (answer := await ask(consumer, request)).outcome in REACHED:
+                return
+            if asyncio.get_running_loop().time() > deadline:
+                raise VkError(
+                    f"a request from the API server did not reach the node {name}: "
+                    f"{answer.text}. {remedy(answer.outcome, name, run_on)}"
+                )
+            await backoff.wait()
+
+
+@contextlib.asynccontextmanager
+async def _idle_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
+    """vk refuses to run it, and says so when asked for its logs."""
+    name = node["metadata"]["name"]
+    report = report_on(node)
+    free = [each for each in PROBE_NAMESPACES if each not in report.get("namespaces", ())]
+    if not free:
+        raise VkError(NOTHING_TO_ASK.format(name))
+    restricted = {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    container = {"name": "probe", "image": "vk.invalid/probe:1", "securityContext": restricted}
+    pod = PODS.new(
+        {"namespace": free[0], "name": f"vk-probe-{name}", "labels": {PEERING_LABEL: name}},
+        spec={"nodeName": name, "automountServiceAccountToken": False, "containers": [container]},
+    )
+    created = await consumer.create(PODS.at(free[0]), pod)
+    try:
+        yield created
+    finally:
+        await consumer.delete(PODS.of(created), uid=created["metadata"]["uid"], grace=0)

@@ -1,0 +1,101 @@
+"""What would keep the pods that ask for a vk node off it. Pure functions."""
+
+import json
+import shlex
+
+from vk.diagnose.findings import Finding, add_flags
+from vk.kube.resources import Json
+from vk.kube.status import condition
+from vk.layout import CORDON_ANNOTATION, RUN_ON_ANNOTATION, annotations_of, report_on
+from vk.node import objects
+from vk.node.capacity import ESSENTIAL, exhausted
+from vk.node.placement import tolerates
+
+# These only follow the Ready condition and the cordon, which are named in their place.
+_DERIVED_TAINTS = (
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/unreachable",
+    "node.kubernetes.io/unschedulable",
+)
+_EXAMPLE_ROOM = {"cpu": "8", "memory": "32Gi", "pods": "110"}
+
+
+def obstacles(node: Json, runtime_class: Json | None) -> list[Finding]:
+    """`runtime_class` is the one that the consumer has under the node's name."""
+    name = node["metadata"]["name"]
+    found = [] if runtime_class else [_no_runtime_class(name)]
+    if node["spec"].get("unschedulable"):
+        found.append(_cordon(node))
+    scheduling = (runtime_class or objects.runtime_class(name)).get("scheduling") or {}
+    found += [
+        _taint(name, taint)
+        for taint in node["spec"].get("taints") or []
+        if taint["effect"] != "PreferNoSchedule"
+        and taint["key"] not in _DERIVED_TAINTS
+        and not any(tolerates(each, taint) for each in scheduling.get("tolerations") or [])
+    ]
+    if lacking := _lacking(node):
+        found.append(_no_room(node, lacking, annotations_of(runtime_class).get(RUN_ON_ANNOTATION)))
+    return found
+
+
+def _no_runtime_class(name: str) -> Finding:
+    return Finding(
+        "RuntimeClass",
+        f"the RuntimeClass {name} is missing, so pods that name it are refused",
+        f"Repeat your `vk peer {name}` or `helm upgrade`, or restart `vk run {name}` with an "
+        "admin's kubeconfig.",
+    )
+
+
+def _cordon(node: Json) -> Finding:
+    name = node["metadata"]["name"]
+    by_unpeer = CORDON_ANNOTATION in annotations_of(node)
+    return Finding(
+        "cordon",
+        f"the node is cordoned{' by `vk unpeer`' * by_unpeer}, so no new pod is scheduled to it",
+        f"Finish `vk unpeer {name}`, or repeat your `vk peer {name}` to keep the peering."
+        if by_unpeer
+        else f"Run `kubectl uncordon {name}`.",
+    )
+
+
+def _taint(name: str, taint: Json) -> Finding:
+    key, value, effect = taint["key"], taint.get("value"), taint["effect"]
+    written = f"{key}={value}:{effect}" if value else f"{key}:{effect}"
+    current = objects.runtime_class(name)["scheduling"]
+    if any(tolerates(each, taint) for each in current["tolerations"]):
+        # The RuntimeClass is an older vk's. Removing the taint is no use, as it is put back.
+        patch = shlex.quote(json.dumps({"scheduling": current}, separators=(",", ":")))
+        remedy = (
+            f"Run `kubectl patch runtimeclass {name} --type=merge -p {patch}`, "
+            "then create the waiting pods again."
+        )
+    else:
+        remedy = (
+            f"Run `kubectl taint node {name} {key}:{effect}-`. "
+            "If a controller puts it back, give the pods a toleration for it."
+        )
+    detail = f"the taint {written} keeps pods off, as the RuntimeClass does not tolerate it"
+    return Finding("taint", detail, remedy)
+
+
+def _lacking(node: Json) -> list[str]:
+    if condition(node, "Ready").get("status") != "True":
+        return []  # Its figures say nothing about the provider's room.
+    offered = dict.fromkeys(ESSENTIAL, "0") | (node["status"].get("allocatable") or {})
+    # Allocatable includes the placeholders' requests, so it can be above zero with no room left.
+    none = {*exhausted(offered), *report_on(node).get("capacity", {}).get("exhausted", ())}
+    return [each for each in ESSENTIAL if each in none]
+
+
+def _no_room(node: Json, lacking: list[str], run_on: str | None) -> Finding:
+    flags = " ".join(f"--{each} {_EXAMPLE_ROOM[each]}" for each in lacking)
+    offer = add_flags(node["metadata"]["name"], run_on, flags, "capacity")
+    return Finding(
+        "capacity",
+        f"the node offers no {', no '.join(lacking)}, so pods stay Pending",
+        "Free some room on the provider's nodes, and check that they are Ready and that "
+        "--remote-node-selector and --remote-toleration admit them. If the provider scales on "
+        f"demand, offer what it can grow to. {offer}.",
+    )

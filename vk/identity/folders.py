@@ -1,0 +1,17 @@
+"""Where `vk run` keeps a node's keys by default."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from vk.kube.credentials import Access
+
+
+def fingerprint(access: Access) -> str:
+    """Tells clusters apart with no request. The address alone is often 127.0.0.1:6443."""
+    return hashlib.sha256(access.server.encode() + (access.ca or b"")).hexdigest()[:12]
+
+
+def default_folder(name: str, consumer: Access) -> Path:
+    home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(home, "vk", f"{name}-{fingerprint(consumer)}")

@@ -1,0 +1,1 @@
+"""What an admin does to a peering: enrol, peer and unpeer."""

@@ -1,0 +1,84 @@
+"""Taking vk's finalizer off the copies, when no vk will be there to record their results."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from vk.errors import VkError
+from vk.identity import state
+from vk.identity.store import Store
+from vk.install import batch, waiting
+from vk.kube.api import STRATEGIC, Api
+from vk.kube.credentials import Access
+from vk.kube.errors import ApiError
+from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
+from vk.layout import Side, annotations_of, report_on
+from vk.names import FINALIZER, UNPEERING_ANNOTATION
+
+log = logging.getLogger(__name__)
+
+LAST_WORK = 10.0  # What the chart's grace period leaves a replica that has handed over.
+
+
+async def strip(provider: Api, copies: Iterable[Json]) -> None:
+    """Other controllers' finalizers stay."""
+
+    async def one(copy: Json) -> None:
+        patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
+        try:
+            await provider.patch(PODS.of(copy), patch, STRATEGIC)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    await batch.each(
+        one, [c for c in copies if FINALIZER in (c["metadata"].get("finalizers") or [])]
+    )
+
+
+async def strip_in(provider: Side, namespaces: Iterable[str]) -> None:
+    """From the peering's copies in these namespaces."""
+    if wanted := set(namespaces):
+        copies = await provider.api.items(PODS.at(), {"labelSelector": provider.selector})
+        await strip(provider.api, [c for c in copies if c["metadata"]["namespace"] in wanted])
+
+
+async def ask_daemon(consumer: Api, name: str, timeout: float) -> bool:
+    """Have a running vk take them off, as it may reach a provider that we cannot.
+
+    Returns whether it has said, within `timeout`, that none is left.
+    """
+
+    async def unconfirmed() -> list[str]:
+        report = report_on(await consumer.find(NODES.named(name)))
+        return [] if report.get("finalizers") is False else [name]
+
+    await consumer.patch(NODES.named(name), _unpeering("true"))
+    return not await waiting.until_none(unconfirmed, timeout)
+
+
+async def withdraw_request(consumer: Api, node: Json | None) -> None:
+    """Undo the `ask_daemon` of a `vk unpeer` that was interrupted."""
+    if node and UNPEERING_ANNOTATION in annotations_of(node):
+        await consumer.patch(NODES.of(node), _unpeering(None))
+
+
+def _unpeering(value: str | None) -> Json:
+    return {"metadata": {"annotations": {UNPEERING_ANNOTATION: value}}}
+
+
+async def strip_if_uninstalled(
+    name: str, keys: Store, server: str | None, provider: Access, namespaces: Iterable[str]
+) -> None:
+    """For a replica that has been stopped. If the RuntimeClass has gone too, so has the release."""
+    try:
+        if (stored := await state.load(keys, name)) is None:
+            return
+        access = stored.access()
+        access.server = server or access.server
+        async with asyncio.timeout(LAST_WORK), Api(access) as consumer, Api(provider) as remote:
+            if await consumer.find(RUNTIME_CLASSES.named(name)) is None:
+                await strip_in(Side(remote, name, stored.record.consumer_id), namespaces)
+                log.info("the release is uninstalled, so the copies have lost vk's finalizer")
+    except (VkError, TimeoutError) as error:
+        log.info("the copies keep vk's finalizer: %s", str(error) or "no answer in time")

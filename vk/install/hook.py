@@ -1,0 +1,169 @@
+"""Installing and removing the hook for Liqo's nodes. Everything raises VkError."""
+
+from collections.abc import Callable, Sequence
+
+from vk import __version__
+from vk.diagnose import doctor, survey
+from vk.errors import VkError
+from vk.identity import authorities
+from vk.install import checks, rollout, waiting
+from vk.install.grants import rule
+from vk.install.helm import Helm
+from vk.install.pod_security import ENFORCE
+from vk.kube import cluster
+from vk.kube.api import Api
+from vk.kube.errors import ApiError
+from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, Json, Resource
+from vk.liqo.nodes import kubelet_of
+from vk.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
+from vk.supervisors import discovery
+
+CHART = "vk-liqo"
+CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+REMOVAL_TIMEOUT = 90.0
+
+_CLUSTER_RULES = [
+    rule("list watch", "nodes"),
+    rule("create get", "certificatesigningrequests", "certificates.k8s.io"),
+    rule("create", "certificatesigningrequests/nodeclient", "certificates.k8s.io"),
+]
+_INSTALL_RULES = [
+    rule("get create", "namespaces"),
+    rule(
+        "create", "clusterroles clusterrolebindings roles rolebindings", "rbac.authorization.k8s.io"
+    ),
+]
+_OURS = {"labelSelector": HOOK_SELECTOR}
+
+Say = Callable[[str], None]
+
+
+async def is_needed(api: Api, distro: str | None) -> bool:
+    version = await cluster.reach(api)
+    return (distro or cluster.distro_of(version)) != "kubernetes"
+
+
+async def check_rights(api: Api, namespace: str) -> None:
+    """The caller may do all that a hook with its Lease in `namespace` does."""
+    bundles = rule("get", "configmaps", names=[authorities.ROOT, authorities.AUTHENTICATION])
+    servers = rule("list watch", "endpointslices", "discovery.k8s.io", [discovery.NAME])
+    report = rule("create patch delete", "leases", "coordination.k8s.io")
+    await checks.rights(api, _CLUSTER_RULES)
+    await checks.rights(api, [bundles], authorities.NAMESPACE)
+    await checks.rights(api, [servers], discovery.NAMESPACE)
+    await checks.rights(api, [report], namespace)
+
+
+async def selected(api: Api, selectors: Sequence[str]) -> dict[str, Json]:
+    nodes: dict[str, Json] = {}
+    for selector in selectors:
+        try:
+            found = await api.items(NODES.at(), {"labelSelector": selector})
+        except ApiError as error:
+            if error.status != 400:
+                raise
+            raise VkError(
+                f"--selector {selector!r} is not a label selector: {error.message}. "
+                "Write it as for `kubectl get nodes -l`."
+            ) from None
+        nodes |= {node["metadata"]["name"]: node for node in found}
+    return nodes
+
+
+async def install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
+    """Install or upgrade. Of an earlier release's values, only the image is kept."""
+    helm = await Helm.find()
+    release = helm.release(api, HOOK, HOOK)
+    await checks.rights(api, _INSTALL_RULES)
+    await check_rights(api, HOOK)  # Nobody may grant what they lack.
+    for other in await helm.releases(api, CHART):
+        if (other.namespace, other.name) != (HOOK, HOOK):
+            raise VkError(
+                f"the hook is already installed, as the release {other.name} in the namespace "
+                f"{other.namespace}. Change it with helm, or run `vk liqo uninstall` first."
+            )
+    image = given.get("image") or (await release.values() or {}).get("image")
+    values = {**given, "image": image or f"vk:{__version__}"}
+    manifests = await helm.template(CHART, HOOK, HOOK, values)  # Which also checks the values.
+    selectors = values.get("selectors") or [LIQO_SELECTOR]
+    await selected(api, selectors)
+    if dry_run:
+        for line in manifests.splitlines():
+            say(line)
+        return
+    await _ensure_namespace(api)
+    say(f"Installing the release {HOOK} in the namespace {HOOK}")
+    await release.install(CHART, values)
+    await rollout.wait(api, HOOK, HOOK)
+    say("The hook is running. It serves later peerings by itself.")
+    for name, node in sorted((await selected(api, selectors)).items()):
+        say(f"{name}: {await _outcome(api, name, node)}")
+
+
+async def _ensure_namespace(api: Api) -> None:
+    found = await api.find(NAMESPACES.named(HOOK))
+    if found is None:
+        labels = {**HOOK_LABELS, CREATED_LABEL: "true", ENFORCE: "restricted"}
+        await api.create(NAMESPACES.at(), NAMESPACES.new({"name": HOOK, "labels": labels}))
+    elif found["metadata"].get("deletionTimestamp"):
+        raise VkError(f"the namespace {HOOK} is being deleted. Try again once it is gone.")
+
+
+async def _outcome(api: Api, name: str, node: Json) -> str:
+    if isinstance(refusal := kubelet_of(node), str):
+        return f"left alone: {refusal}"
+    try:
+        (found,) = (await doctor.examine(api, name))["peerings"]
+    except VkError as error:  # It may have gone meanwhile, which is no fault of the hook.
+        return f"not checked: {error}"
+    hops = {hop["name"]: hop for hop in found["hops"]}
+    if broken := hops.get(found["brokenHop"]):
+        return f"not working yet: {broken['detail']}. {broken['remedy']}"
+    if hops["kubelet"]["result"] != "ok":
+        return f"has its tunnels, but {hops['kubelet']['detail']}"
+    return "the API server reaches its kubelet"
+
+
+async def uninstall(api: Api, say: Say) -> None:
+    """Also what an interrupted run, or a hook that was killed, has left."""
+    await cluster.reach(api)
+    releases = await (await Helm.find()).releases(api, CHART)
+    for release in releases:
+        say(f"Removing the release {release.name} from the namespace {release.namespace}")
+        await release.uninstall()
+    await _until_gone(api, PODS.at(), _OURS, "the hook's pod")
+    running = [hook for hook in await survey.hooks(api) if hook.live and not _of_pod(hook.lease)]
+    kept = [hook.lease["metadata"]["uid"] for hook in running]
+    for resource in (LEASES, CSRS):
+        for obj in await api.items(resource.at(), _OURS):
+            if obj["metadata"]["uid"] not in kept:
+                await api.delete(resource.of(obj))
+    had_namespace = await _remove_namespace(api, say)
+    for hook in running:
+        say(f"`vk liqo run` is still running as {hook.lease['spec']['holderIdentity']}.")
+    say("The hook is uninstalled." if releases or had_namespace else "The hook is not installed.")
+
+
+def _of_pod(lease: Json) -> bool:
+    return bool(lease["metadata"].get("ownerReferences"))
+
+
+async def _remove_namespace(api: Api, say: Say) -> bool:
+    query = {"labelSelector": f"{HOOK_SELECTOR},{CREATED_LABEL}=true"}
+    query["fieldSelector"] = f"metadata.name={HOOK}"
+    if not await api.items(NAMESPACES.at(), query):
+        return False
+    if await api.items(PODS.at(HOOK)) or await api.items(CLAIMS.at(HOOK)):
+        say(f"The namespace {HOOK} stays: it holds somebody's pod or volume.")
+    else:
+        await api.delete(NAMESPACES.named(HOOK))
+        await _until_gone(api, NAMESPACES.at(), query, f"the namespace {HOOK}")
+    return True
+
+
+async def _until_gone(api: Api, path: str, query: dict[str, str], what: str) -> None:
+    if await waiting.until_none(lambda: api.items(path, query), REMOVAL_TIMEOUT):
+        raise VkError(
+            f"{what} is still there after {REMOVAL_TIMEOUT:g} s. `kubectl describe` says why. "
+            "Run this again once it is gone."
+        )

@@ -1,0 +1,88 @@
+"""Asking a cluster which rights the caller lacks."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from vk.install import batch
+from vk.kube.api import Api
+from vk.kube.resources import SELF_ACCESS_REVIEWS, Json, Resource
+
+RULES_REVIEWS = Resource(
+    "authorization.k8s.io/v1", "SelfSubjectRulesReview", "selfsubjectrulesreviews"
+)
+
+
+class Right(NamedTuple):
+    verb: str
+    group: str
+    resource: str  # With its subresource, as in pods/log.
+    name: str  # Empty for every name.
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.resource} {self.name}".strip()
+
+
+def rights_in(rules: Iterable[Json]) -> list[Right]:
+    return [
+        Right(verb, group, resource, name)
+        for rule in rules
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+        for name in rule.get("resourceNames") or [""]
+    ]
+
+
+def allows(rule: Json, right: Right) -> bool:
+    """Whether an RBAC rule plainly gives that right."""
+    asked = {"verbs": right.verb, "apiGroups": right.group, "resources": right.resource}
+    names = rule.get("resourceNames")
+    return (not names or right.name in names) and all(
+        {value, "*"}.intersection(rule.get(field) or ()) for field, value in asked.items()
+    )
+
+
+async def lacking(
+    api: Api,
+    rights: Sequence[Right],
+    namespace: str | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> list[Right]:
+    """Those that the caller lacks in `namespace`, or else across the cluster."""
+
+    async def has(right: Right) -> bool:
+        main, _, sub = right.resource.partition("/")
+        asked = right._asdict() | {"resource": main, "subresource": sub}
+        spec = {"resourceAttributes": asked | {"namespace": namespace or ""}}
+        body = SELF_ACCESS_REVIEWS.new({}, spec=spec)
+        review = await api.create(SELF_ACCESS_REVIEWS.at(), body, headers=headers)
+        return bool(review["status"].get("allowed"))
+
+    answers = await batch.each(has, rights)
+    return [right for right, allowed in zip(rights, answers, strict=True) if not allowed]
+
+
+async def first_lacking(
+    api: Api,
+    rights: Sequence[Right],
+    namespaces: Iterable[str],
+    headers: Mapping[str, str] | None = None,
+) -> tuple[str, list[Right]] | None:
+    """The first namespace in which the caller lacks some of `rights`, and those rights.
+
+    It takes about one request a namespace, and none for an admin of the whole cluster.
+    """
+    if not (local := await lacking(api, rights, None, headers)):
+        return None
+
+    async def unlisted(namespace: str) -> tuple[str, list[Right]]:
+        body = RULES_REVIEWS.new({}, spec={"namespace": namespace})
+        review = await api.create(RULES_REVIEWS.at(), body, headers=headers)
+        rules = review["status"].get("resourceRules") or []
+        return namespace, [each for each in local if not any(allows(r, each) for r in rules)]
+
+    for namespace, doubtful in await batch.each(unlisted, namespaces):
+        # A webhook authorizer lists no rules, so only an access review can say no.
+        if doubtful and (missing := await lacking(api, doubtful, namespace, headers)):
+            return namespace, missing
+    return None

@@ -1,0 +1,94 @@
+"""Finding an address of a cluster that a pod elsewhere can use."""
+
+import contextlib
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from vk.errors import VkError, listed
+from vk.identity import authorities
+from vk.kube import dial
+from vk.kube.api import Api
+from vk.kube.credentials import Access, Secret
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import ENDPOINT_SLICES, SERVICES
+from vk.supervisors import discovery
+
+TRY_TIMEOUT = 3.0
+MAX_TRIED = 5  # Of the cluster's servers.
+
+
+@dataclass(frozen=True)
+class Route:
+    server: str
+    ca: bytes | None = field(default=None, repr=False)
+    tls_name: str | None = None
+    proxy_url: str | None = field(default=None, repr=False)
+
+
+async def inside(api: Api) -> Route:
+    """For the cluster's own pods."""
+    spec = (await api.get(SERVICES.at(discovery.NAMESPACE, discovery.NAME)))["spec"]
+    return Route(f"https://{dial.join_host(spec['clusterIP'], spec['ports'][0]['port'])}")
+
+
+async def from_outside(api: Api, given: str | None, flag: str) -> Route:
+    """`given`, or else the kubeconfig's address, or else a server's own. Raises VkError."""
+    access, ca = api.access, await authorities.server_ca(api)
+    if given and is_local(given):
+        raise VkError(
+            f"{flag} {given} is loopback, which in a pod is the pod itself. "
+            f"Give an address of the {api.role} that other machines can reach."
+        )
+    proxy = None if access.proxy_url and is_local(access.proxy_url) else access.proxy_url
+    # A path means a proxy such as Rancher's, which takes only credentials of its own.
+    usable = not is_local(access.server) and not urlsplit(access.server).path
+    first = given or (access.server if usable else None)
+    tried = []
+    if first:
+        tried += [Route(first, ca, name, proxy) for name in dict.fromkeys([access.tls_name, None])]
+        if api.role == "provider" and access.ca != ca:
+            # A token passes a balancer that ends TLS, where a node's certificate would not.
+            tried.append(Route(first, access.ca, access.tls_name, proxy))
+    servers = [url for url in await advertised(api) if not is_local(url)]
+    if not given:
+        tried += [Route(url, ca, None, proxy) for url in servers[:MAX_TRIED]]
+    for route in tried:
+        if await _answers(access, route):
+            return route
+    if given:
+        return tried[0]  # It may well work only from where the pod is.
+    problem = "is loopback" if is_local(access.server) else "is a proxy, and no API server itself"
+    others = f", and its servers at {listed(servers)} do not answer from here" if servers else ""
+    raise VkError(
+        f"the {api.role}'s address {access.server} {problem}{others}. "
+        f"Give {flag} with an address that a pod in the other cluster can reach."
+    )
+
+
+async def advertised(api: Api) -> list[str]:
+    """The URL of each of the cluster's API servers."""
+    found = await api.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
+    return discovery.servers_in(found or {})
+
+
+def is_among(url: str, servers: list[str]) -> bool:
+    return dial.split_url(url) in map(dial.split_url, servers)
+
+
+def is_local(url: str) -> bool:
+    host = dial.split_url(url)[0]
+    return dial.is_loopback(host) or host in ("0.0.0.0", "::") or host.endswith(".localhost")
+
+
+async def _answers(access: Access, route: Route) -> bool:
+    """The handshake shows which cluster this is, so no credentials go to an untried address."""
+    anonymous = Access(
+        access.role, route.server, Secret(), route.ca, route.tls_name, proxy_url=access.proxy_url
+    )
+    try:
+        async with Api(anonymous) as api:
+            with contextlib.suppress(ApiError):
+                await api.read("GET", "/version", timeout=TRY_TIMEOUT)
+    except KubeError:
+        return False
+    return True

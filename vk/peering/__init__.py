@@ -1,1 +1,0 @@
-"""What an administrator does to a peering: enrol, install, inspect and remove it."""
