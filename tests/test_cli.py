@@ -56,10 +56,10 @@ def test_json_logs_are_one_object_a_line():
 
 def test_a_lasting_fault_is_said_once_and_so_is_its_end(caplog):
     caplog.set_level(logging.INFO)
-    trouble = logs.Trouble(logging.getLogger("test"))
+    faults = logs.FaultLog(logging.getLogger("test"))
     for _ in range(3):
-        trouble.report("503")
-        trouble.report("504")
+        faults.report("503")
+        faults.report("504")
     for _ in range(3):
-        trouble.clear("up")
+        faults.clear("up")
     assert caplog.messages == ["503", "504", "up"]

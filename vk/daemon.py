@@ -27,11 +27,11 @@ from vk.kubelet.server import Server
 from vk.kubelet.streams import Streams
 from vk.kubelet.upstream import Upstream
 from vk.kubelet.usage import Usage
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import PEERING_LABEL, UNPEERING_ANNOTATION, Peering
 from vk.node import address, objects
 from vk.node.capacity import Capacity, exhausted, with_allocatable
-from vk.node.lease import REQUEST_TIMEOUT, Lease, consumer_trouble, replica_name
+from vk.node.lease import REQUEST_TIMEOUT, Lease, describe_consumer_error, replica_name
 from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
 from vk.node.version import Version
@@ -211,7 +211,7 @@ class _Daemon:
             await asyncio.wait([self._tunnelling])
 
     async def _reach_consumer(self) -> str:
-        trouble, backoff = Trouble(log), Backoff()
+        faults, backoff = FaultLog(log), Backoff()
         repair = repair_hint(self._settings.name, self._store)
         while True:
             try:
@@ -220,7 +220,7 @@ class _Daemon:
                 if isinstance(error, ApiError) and error.status == 401:
                     problem = "the consumer rejects the node's certificate"
                     raise Repairable(problem, self._settings.name, self._store) from None
-                trouble.report(consumer_trouble(error, repair))
+                faults.report(describe_consumer_error(error, repair))
             await backoff.wait()
             # A repair may have come, or the certificate may have run out meanwhile.
             with contextlib.suppress(KubeError):

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 
-__all__ = ["Trouble", "configure"]
+__all__ = ["FaultLog", "configure"]
 
 REMEMBERED = 16  # One outage can alternate between several errors.
 
@@ -43,7 +43,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (late and record.getMessage().startswith("Fatal error on SSL protocol"))
 
 
-class Trouble:
+class FaultLog:
     """A fault that is retried: logged when it starts or changes, and when it ends."""
 
     def __init__(self, log: logging.Logger) -> None:

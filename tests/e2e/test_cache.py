@@ -13,7 +13,7 @@ from tests.e2e.caches import changes, connect, names, running, until
 from tests.lab.manifests import resource
 from vk.kube import cache as caching
 from vk.kube.cache import Cache, stale
-from vk.kube.credentials import Secret
+from vk.kube.credentials import Credential
 from vk.kube.resources import SECRETS
 
 MIB = 1 << 20
@@ -143,7 +143,7 @@ async def test_a_forbidden_cache_is_stale_unless_optional_and_recovers_with_its_
 ):
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(caching, "STALE_AFTER", 1)
-    api.access.credentials = Secret(consumer.token("default", namespace))
+    api.access.credentials = Credential(consumer.token("default", namespace))
     needed, optional = Cache(api, SECRETS, namespace), Cache(api, SECRETS, optional=True)
     async with running(needed, optional):
         await until(lambda: needed.forbidden and optional.forbidden and stale())

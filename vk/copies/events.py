@@ -39,7 +39,7 @@ class Events:
         self._said: dict[str, float] = {}
 
     async def run(self) -> None:
-        # What happened while no replica led matters only for pods that are in trouble.
+        # What happened while no replica led matters only for pods that are in faults.
         for key in self._theirs.everything():
             if (event := self._theirs.get(key)) and event["type"] == "Warning":
                 self._queue.add(key)

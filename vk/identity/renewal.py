@@ -17,10 +17,10 @@ from vk.identity.store import Store
 from vk.kube import cluster, tls
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
-from vk.kube.credentials import Secret
+from vk.kube.credentials import Credential
 from vk.kube.errors import ApiError, Unreachable
 from vk.kube.resources import timestamp
-from vk.logs import Trouble
+from vk.logs import FaultLog
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,9 @@ class Renewal:
 
 async def _try_out(api: Api, client: Certificate) -> None:
     """A node that took up a rejected certificate could not ask for another. Raises VkError."""
-    access = dataclasses.replace(api.access, server=api.server, credentials=Secret(pem=client.pem))
+    access = dataclasses.replace(
+        api.access, server=api.server, credentials=Credential(pem=client.pem)
+    )
     try:
         async with Api(access) as trial:
             await cluster.version(trial)
@@ -156,15 +158,15 @@ class Identity:
             group.create_task(self._repeat("serving", self._check_serving))
 
     async def _repeat(self, kind: str, check: Callable[[], Awaitable[None]]) -> None:
-        trouble = Trouble(log)
+        faults = FaultLog(log)
         while True:
             try:
                 await check()
-                trouble.clear(f"the {kind} certificate is up to date")
+                faults.clear(f"the {kind} certificate is up to date")
             except Unreachable as error:
                 log.debug("cannot check the %s certificate: %s", kind, error)
             except VkError as error:
-                trouble.report(f"cannot renew or store the {kind} certificate: {error}")
+                faults.report(f"cannot renew or store the {kind} certificate: {error}")
             starting = not self.can_serve.is_set() and kind == "serving"
             await asyncio.sleep(jitter(CHECK_INTERVAL / 10 if starting else CHECK_INTERVAL))
 
@@ -190,7 +192,7 @@ class Identity:
 
     def _present(self) -> None:
         if self.client.current:
-            self._api.access.credentials = Secret(pem=self.client.current.pem)
+            self._api.access.credentials = Credential(pem=self.client.current.pem)
 
     async def _check_serving(self) -> None:
         self._client_ca = await authorities.client_ca(self._api)

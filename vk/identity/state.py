@@ -9,10 +9,10 @@ from vk.errors import VkError
 from vk.identity.certificate import Certificate, check_bundle
 from vk.identity.store import Store
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import Access, Secret
+from vk.kube.credentials import Access, Credential
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json, timestamp
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import node_user
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def repair_hint(name: str, store: Store) -> str:
 
 
 @dataclass(frozen=True)
-class Record:
+class Enrolment:
     name: str
     consumer_id: str
     server: str  # Where the node's certificate is accepted.
@@ -52,7 +52,7 @@ class Record:
 
 @dataclass(frozen=True)
 class State:
-    record: Record
+    record: Enrolment
     ca: bytes = field(repr=False)
     client: Certificate
 
@@ -61,14 +61,14 @@ class State:
         return Access(
             "consumer",
             self.record.server,
-            Secret(pem=self.client.pem),
+            Credential(pem=self.client.pem),
             ca=self.ca,
             tls_name=self.record.tls_name,
             proxy_url=self.record.proxy_url,
         )
 
 
-async def load_record(store: Store, name: str) -> Record | None:
+async def load_record(store: Store, name: str) -> Enrolment | None:
     """None if nothing is enrolled here. Raises Repairable, or VkError for another's state."""
     if (data := (await store.read(RECORD)).get(RECORD)) is None:
         return None
@@ -76,8 +76,8 @@ async def load_record(store: Store, name: str) -> Record | None:
         stored = json.loads(data)
         if stored["format"] > FORMAT:
             raise VkError(f"{store.where} was written by a newer vk. Upgrade this one.")
-        known = {f.name for f in dataclasses.fields(Record)}
-        record = Record(**{key: value for key, value in stored.items() if key in known})
+        known = {f.name for f in dataclasses.fields(Enrolment)}
+        record = Enrolment(**{key: value for key, value in stored.items() if key in known})
         texts = (record.name, record.consumer_id, record.server)
         if not all(isinstance(text, str) for text in texts) or not isinstance(record.terms, dict):
             raise TypeError
@@ -113,14 +113,14 @@ async def load(store: Store, name: str) -> State | None:
 
 async def wait_for(store: Store, name: str) -> State:
     """As `load`, but waits for an enrolment that is under way, or for a Secret's cluster."""
-    trouble, backoff = Trouble(log), Backoff()
+    faults, backoff = FaultLog(log), Backoff()
     while True:
         try:
             if state := await load(store, name):
                 return state
-            trouble.report(f"waiting for `vk enrol {name}` to put the node's keys in {store.where}")
+            faults.report(f"waiting for `vk enrol {name}` to put the node's keys in {store.where}")
         except KubeError as error:
-            trouble.report(f"waiting for {store.where}: {error}")
+            faults.report(f"waiting for {store.where}: {error}")
         await backoff.wait()
 
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from vk import layout
 from vk.errors import VkError
 from vk.identity import authorities, csr, state
-from vk.identity.state import Record, Repairable, State
+from vk.identity.state import Enrolment, Repairable, State
 from vk.identity.store import Store
 from vk.install import routes
 from vk.install.grants import rule
@@ -31,7 +31,7 @@ RULES = [
 ]
 
 
-async def check_store(store: Store, name: str, consumer_id: str) -> Record | None:
+async def check_store(store: Store, name: str, consumer_id: str) -> Enrolment | None:
     """What is enrolled in `store`, if readable. Raises VkError if it is somebody else's."""
     record = None
     with contextlib.suppress(Repairable):
@@ -65,7 +65,7 @@ async def enrol(
     ca = await authorities.server_ca(admin)
     access = admin.access
     way = route or Route(server or access.server, None, access.tls_name, access.proxy_url)
-    record = Record(
+    record = Enrolment(
         name,
         consumer_id,
         way.server,

@@ -8,7 +8,7 @@ from vk.errors import VkError, listed
 from vk.identity import authorities
 from vk.kube import dial
 from vk.kube.api import Api
-from vk.kube.credentials import Access, Secret
+from vk.kube.credentials import Access, Credential
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES
 from vk.supervisors import discovery
@@ -83,7 +83,12 @@ def is_local(url: str) -> bool:
 async def _answers(access: Access, route: Route) -> bool:
     """The handshake shows which cluster this is, so no credentials go to an untried address."""
     anonymous = Access(
-        access.role, route.server, Secret(), route.ca, route.tls_name, proxy_url=access.proxy_url
+        access.role,
+        route.server,
+        Credential(),
+        route.ca,
+        route.tls_name,
+        proxy_url=access.proxy_url,
     )
     try:
         async with Api(anonymous) as api:

@@ -21,7 +21,7 @@ from vk.kube.api import OPENED, Api
 from vk.kube.backoff import Backoff, at_least, jitter
 from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreachable
 from vk.kube.resources import Json, Resource
-from vk.logs import Trouble
+from vk.logs import FaultLog
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Cache:
             0.0  # Of the last list's first page. A slow server opens watches slowly too.
         )
         self._watch_seconds: float = WATCH_SECONDS
-        self._trouble = Trouble(log)
+        self._faults = FaultLog(log)
 
     def __str__(self) -> str:
         return self._what
@@ -168,14 +168,14 @@ class Cache:
                 self._refused(error)
                 wait = refusals.next() if error.status == 403 else at_least(error.retry_after)
             except KubeError as error:
-                self._trouble.report(f"cannot follow {self._what}: {error}")
+                self._faults.report(f"cannot follow {self._what}: {error}")
             await asyncio.sleep(max(wait, backoff.next()))
 
     def _refused(self, error: ApiError) -> None:
         if error.status == 410 or "resource version" in error.message.lower():
             self._must_list = True  # Too old or too new.
         elif error.status != 403 or not self._optional:
-            self._trouble.report(f"cannot follow {self._what}: {error}")
+            self._faults.report(f"cannot follow {self._what}: {error}")
         elif not self.forbidden:
             log.info("doing without a watch of %s: %s", self._what, error)
         self.forbidden |= error.status == 403
@@ -235,7 +235,7 @@ class Cache:
                     self._watching = True
             if time.monotonic() - asked > seconds - SHORT_WATCH:
                 self._must_list = False
-                self._trouble.clear(f"following {self._what} again")
+                self._faults.clear(f"following {self._what} again")
         finally:
             lasted = time.monotonic() - opened
             if self._watching:
@@ -248,7 +248,7 @@ class Cache:
         if kind == "ERROR":
             raise ApiError(self.role, obj.get("code", 500), json.dumps(obj).encode())
         self._version = obj["metadata"]["resourceVersion"]
-        self._trouble.clear(f"following {self._what} again")
+        self._faults.clear(f"following {self._what} again")
         if kind == "DELETED":
             key, last = key_of(obj), None
             with contextlib.suppress(Exception):  # Then its last readable state has to do.

@@ -20,21 +20,21 @@ _HEADER_SAFE = re.compile(r"[\x21-\x7e]+")
 
 
 @dataclass(frozen=True)
-class Secret:
+class Credential:
     """A bearer token, a certificate with its key, both or neither."""
 
     token: str | None = field(default=None, repr=False)
     pem: bytes | None = field(default=None, repr=False)
 
-    async def get(self) -> "Secret":
+    async def get(self) -> "Credential":
         return self
 
     def rejected(self) -> None:
         """A fixed secret has no fresher form."""
 
 
-class Credentials(Protocol):
-    async def get(self) -> Secret:
+class CredentialSource(Protocol):
+    async def get(self) -> Credential:
         """What to present now. Raises KubeError."""
 
     def rejected(self) -> None:
@@ -52,13 +52,13 @@ class TokenFile:
 
     def __init__(self, path: Path, pem: bytes | None = None) -> None:
         self._path = path
-        self._secret = Secret(pem=pem)
+        self._secret = Credential(pem=pem)
         self._stale_at = 0.0
 
-    async def get(self) -> Secret:
+    async def get(self) -> Credential:
         if time.monotonic() >= self._stale_at:
             try:
-                self._secret = Secret(read_text(self._path).strip(), self._secret.pem)
+                self._secret = Credential(read_text(self._path).strip(), self._secret.pem)
             except (OSError, UnicodeError) as error:
                 cause = error.strerror if isinstance(error, OSError) else "it is not text"
                 raise KubeError(f"cannot read the token file {self._path}: {cause}.") from None
@@ -78,12 +78,14 @@ class ExecPlugin:
     def __init__(self, config: Json, cluster: Json) -> None:
         self._config = config
         self._cluster = cluster
-        self._secret: Secret | None = None
+        self._secret: Credential | None = None
         self._expires: datetime | None = None
-        self._run: asyncio.Task[Secret | str] | None = None  # Gives a secret, or why there is none.
+        self._run: asyncio.Task[Credential | str] | None = (
+            None  # Gives a secret, or why there is none.
+        )
         self._retry_at = 0.0
 
-    async def get(self) -> Secret:
+    async def get(self) -> Credential:
         expired = self._expires and datetime.now(UTC) + PLUGIN_MARGIN > self._expires
         if self._secret and not expired:
             return self._secret
@@ -98,7 +100,7 @@ class ExecPlugin:
     def rejected(self) -> None:
         self._secret = None
 
-    async def _refresh(self, *, may_ask: bool) -> Secret | str:
+    async def _refresh(self, *, may_ask: bool) -> Credential | str:
         try:
             status = await plugin.run(self._config, self._cluster, may_ask=may_ask)
             self._secret, self._expires = _from_status(status)
@@ -109,7 +111,7 @@ class ExecPlugin:
         return self._secret
 
 
-def _from_status(status: Json) -> tuple[Secret, datetime | None]:
+def _from_status(status: Json) -> tuple[Credential, datetime | None]:
     names = ("token", "clientCertificateData", "clientKeyData")
     token, certificate, key = (str(status.get(name) or "") for name in names)
     if not token and not (certificate and key):
@@ -120,7 +122,7 @@ def _from_status(status: Json) -> tuple[Secret, datetime | None]:
         moment = datetime.fromisoformat(expires).astimezone(UTC) if expires else None
     except (ValueError, TypeError, OverflowError):
         raise plugin.PluginFailed("its expirationTimestamp is not a time") from None
-    return Secret(token or None, pem or None), moment
+    return Credential(token or None, pem or None), moment
 
 
 @dataclass
@@ -129,7 +131,7 @@ class Access:
 
     role: str  # "consumer" or "provider", for messages and metrics.
     server: str  # With a path prefix, if any, and no trailing slash.
-    credentials: Credentials
+    credentials: CredentialSource
     ca: bytes | None = field(default=None, repr=False)
     tls_name: str | None = None
     insecure: bool = False

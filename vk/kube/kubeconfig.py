@@ -17,7 +17,14 @@ from typing import Any
 import yaml
 
 from vk.errors import VkError
-from vk.kube.credentials import Access, Credentials, ExecPlugin, Secret, TokenFile, read_text
+from vk.kube.credentials import (
+    Access,
+    Credential,
+    CredentialSource,
+    ExecPlugin,
+    TokenFile,
+    read_text,
+)
 from vk.kube.dial import check_proxy, check_url, join_host
 from vk.kube.resources import Json
 from vk.kube.tls import check_name
@@ -281,7 +288,7 @@ def _merge(documents: list[tuple[Path, Json]], kind: str) -> dict[str, _Entry]:
     return merged
 
 
-def _credentials(user: _Entry, cluster: _Entry) -> Credentials:
+def _credentials(user: _Entry, cluster: _Entry) -> CredentialSource:
     certificate, key = user.pem("client-certificate"), user.pem("client-key")
     if bool(certificate) != bool(key):
         raise VkError(
@@ -292,7 +299,7 @@ def _credentials(user: _Entry, cluster: _Entry) -> Credentials:
         return TokenFile(token_file, pem)
     token = user.text("token")
     if token or pem:
-        return Secret(token, pem)
+        return Credential(token, pem)
     if isinstance(plugin := user.fields.get("exec"), dict):
         command = str(plugin.get("command", ""))
         if os.sep in command:
@@ -303,7 +310,7 @@ def _credentials(user: _Entry, cluster: _Entry) -> Credentials:
             f"the user in the kubeconfig {user.file} signs in with an auth-provider or a password, "
             "which vk does not support. Use an exec plugin, a token or a client certificate."
         )
-    return Secret()
+    return Credential()
 
 
 def _impersonation(user: _Entry) -> tuple[tuple[str, str], ...]:

@@ -13,7 +13,7 @@ from datetime import datetime
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json, Resource
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import Peering
 from vk.node.quantity import stored
 from vk.pods import Pods
@@ -84,7 +84,7 @@ class Usage:
         self._lock = asyncio.Lock()
         self._turns = asyncio.Semaphore(PARALLEL)
         self._fresh_until = 0.0
-        self._trouble = Trouble(log)
+        self._faults = FaultLog(log)
 
     async def read(self) -> Reading:
         """A provider with no metrics gives a reading that is not `known`, never an error."""
@@ -111,7 +111,7 @@ class Usage:
         if not self._known:
             return
         if answers and None not in answers:
-            self._trouble.clear("the provider reports usage again")
+            self._faults.clear("the provider reports usage again")
         metered: dict[str, PodUsage] = {}
         for count, item in enumerate(item for answer in answers for item in answer or []):
             if pod := self._meter(item):
@@ -131,7 +131,7 @@ class Usage:
             try:
                 answer = await self._provider.get(POD_METRICS.at(remote), query, timeout=left)
             except KubeError as error:
-                self._trouble.report(
+                self._faults.report(
                     f"no usage for `kubectl top`, as {error}. Is metrics-server there?"
                 )
                 return None

@@ -15,13 +15,13 @@ from vk.identity.renewal import CHECK_INTERVAL
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
-from vk.kube.credentials import Access, Secret
+from vk.kube.credentials import Access, Credential
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json
 from vk.liqo import report
 from vk.liqo.fleet import Fleet
 from vk.liqo.relay import Shared
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import HOOK
 from vk.node.lease import REQUEST_TIMEOUT
 from vk.supervisors.discovery import Servers
@@ -86,7 +86,7 @@ async def _serve(settings: Settings, api: Api, ready: asyncio.Event) -> None:
 
 async def _reach(settings: Settings, api: Api) -> Shared | None:
     """None on plain Kubernetes."""
-    trouble, backoff = Trouble(log), Backoff()
+    faults, backoff = FaultLog(log), Backoff()
     while True:
         try:
             version = await cluster.version(api, REQUEST_TIMEOUT)
@@ -104,7 +104,7 @@ async def _reach(settings: Settings, api: Api) -> Shared | None:
                 settings.certificate_lifetime,
             )
         except KubeError as error:
-            trouble.report(f"{error}; waiting")
+            faults.report(f"{error}; waiting")
         await backoff.wait()
 
 
@@ -113,11 +113,11 @@ def way_to_supervisors(own: Access, server_ca: bytes) -> Access:
     lines = set(server_ca.split())
     direct = bool(own.ca) and set((own.ca or b"").split()) <= lines
     tls_name = own.tls_name if direct else None
-    return Access(own.role, own.server, Secret(), server_ca, tls_name, proxy_url=own.proxy_url)
+    return Access(own.role, own.server, Credential(), server_ca, tls_name, proxy_url=own.proxy_url)
 
 
 async def _follow_authorities(shared: Shared) -> None:
-    trouble, api = Trouble(log), shared.api
+    faults, api = FaultLog(log), shared.api
     while True:
         await asyncio.sleep(jitter(CHECK_INTERVAL))
         try:
@@ -125,6 +125,6 @@ async def _follow_authorities(shared: Shared) -> None:
             if api.access.context is None:  # A pod trusts this same bundle.
                 api.access.ca = shared.way.ca
             shared.client_ca = await authorities.client_ca(api)
-            trouble.clear("the consumer answers again")
+            faults.clear("the consumer answers again")
         except KubeError as error:
-            trouble.report(f"{error}; open tunnels are kept")
+            faults.report(f"{error}; open tunnels are kept")

@@ -17,11 +17,11 @@ from vk.identity.store import Memory
 from vk.kube import dial
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
-from vk.kube.credentials import Access, Secret
+from vk.kube.credentials import Access, Credential
 from vk.kube.errors import Unreachable, explain
 from vk.kube.resources import Json, timestamp
 from vk.liqo.nodes import Kubelet
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import HOOK_LABELS
 from vk.stream_memory import BUDGET
 from vk.supervisors.discovery import Servers
@@ -69,9 +69,9 @@ class Relay:
         self._access = dataclasses.replace(shared.way)
         caller = Caller(name, shared.distro, self._access, self._dial, shared.supervisor_tls_name)
         self._tunnels = Tunnels(caller, shared.servers, shared.supervisors)
-        self._renewing = Trouble(log)
-        self._dialling = Trouble(log)
-        self._refusing = Trouble(log)
+        self._renewing = FaultLog(log)
+        self._dialling = FaultLog(log)
+        self._refusing = FaultLog(log)
 
     @property
     def settled(self) -> bool:
@@ -81,7 +81,7 @@ class Relay:
     def follow(self, kubelet: Kubelet) -> None:
         if kubelet != self._kubelet:
             log.info("the kubelet of %s has moved to %s", self._name, kubelet)
-            self._kubelet, self._dialling = kubelet, Trouble(log)
+            self._kubelet, self._dialling = kubelet, FaultLog(log)
 
     def report(self) -> Json:
         current = self._renewal.current
@@ -115,7 +115,7 @@ class Relay:
                 wait = backoff.next()
             else:
                 assert self._renewal.current
-                self._access.credentials = Secret(pem=self._renewal.current.pem)
+                self._access.credentials = Credential(pem=self._renewal.current.pem)
                 self._certified.set()
                 self._renewing.clear(f"the certificate of {self._name} is up to date")
                 backoff.reset()

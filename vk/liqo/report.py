@@ -11,7 +11,7 @@ from collections.abc import Callable
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import LEASES, Json, timestamp
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import HOOK_LABELS, REPORT_ANNOTATION
 from vk.node.lease import DURATION, RENEW_INTERVAL, REQUEST_TIMEOUT
 
@@ -23,7 +23,7 @@ LOOK_INTERVAL = 0.5  # Looking costs no request, and this bounds the rate of wri
 async def publish(api: Api, name: str, holder: str, report: Callable[[], Json]) -> None:
     """Keep the Lease `name` fresh until cancelled, and then remove it. It is no lock."""
     path = LEASES.at(api.access.namespace, name)
-    trouble, written, due = Trouble(log), "", 0.0
+    faults, written, due = FaultLog(log), "", 0.0
     try:
         while True:
             text = json.dumps(report(), separators=(",", ":"))
@@ -32,10 +32,10 @@ async def publish(api: Api, name: str, holder: str, report: Callable[[], Json]) 
                     async with asyncio.timeout(REQUEST_TIMEOUT * 2):
                         await api.apply(path, _lease(name, holder, text))
                     written, due = text, time.monotonic() + RENEW_INTERVAL - LOOK_INTERVAL
-                    trouble.clear("the hook's report is up to date again")
+                    faults.clear("the hook's report is up to date again")
                 except (KubeError, TimeoutError) as error:
                     cause = str(error) or "no answer in time"
-                    trouble.report(f"cannot write the report for `vk status`: {cause}")
+                    faults.report(f"cannot write the report for `vk status`: {cause}")
                     await asyncio.sleep(LOOK_INTERVAL * 3)
             await asyncio.sleep(LOOK_INTERVAL)
     finally:

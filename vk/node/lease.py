@@ -17,7 +17,7 @@ from vk.kube.api import JSON_PATCH, Api
 from vk.kube.backoff import jitter
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import LEASES, Json, timestamp
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import PEERING_LABEL
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def replica_name(port: int) -> str:
     return f"{socket.gethostname()}_{hashlib.sha256(place.encode()).hexdigest()[:10]}"
 
 
-def consumer_trouble(error: KubeError, repair: str) -> str:
+def describe_consumer_error(error: KubeError, repair: str) -> str:
     """What to tell the user when the consumer cannot be used."""
     if isinstance(error, ApiError) and error.status == 401:
         return f"the consumer rejects the node's certificate. {repair}"
@@ -69,7 +69,7 @@ class Lease:
         self._held: Json | None = None
         self._rival: Json | None = None  # The spec last seen with another holder,
         self._rival_at = 0.0  # and since when, by our clock: clocks differ.
-        self._trouble = Trouble(log)
+        self._faults = FaultLog(log)
 
     async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run `lead` whenever this replica holds the Lease. Hands it over when cancelled."""
@@ -108,9 +108,9 @@ class Lease:
             if status:
                 self._held = None  # It may have been deleted, or restored to another version.
             if status not in (404, 409):
-                self._trouble.report(consumer_trouble(error, self._repair))
+                self._faults.report(describe_consumer_error(error, self._repair))
             return None
-        self._trouble.clear("the consumer answers again")
+        self._faults.clear("the consumer answers again")
         return until
 
     async def _take(self) -> float | None:
@@ -150,7 +150,7 @@ class Lease:
         return LEASES.new(metadata, spec=spec)
 
     async def _release(self) -> None:
-        if self._rival is not None or self._trouble.message:
+        if self._rival is not None or self._faults.message:
             return
         mine = {"op": "test", "path": "/spec/holderIdentity", "value": self._replica}
         with contextlib.suppress(KubeError):

@@ -10,7 +10,7 @@ from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import jitter
 from vk.kube.errors import KubeError, Unreachable
-from vk.logs import Trouble
+from vk.logs import FaultLog
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +38,16 @@ class ProviderHealth:
         return "ProviderUnreachable" if unreachable else "ProviderRefused", str(self.error)
 
     async def run(self) -> None:
-        trouble = Trouble(log)
+        faults = FaultLog(log)
         while True:
             if self.error is None:
                 self._failing_since = time.monotonic()  # Should this probe fail.
             try:
                 self.cluster_id = await cluster.cluster_id(self._api, PROBE_TIMEOUT)
                 self.error = None
-                trouble.clear("the provider answers again")
+                faults.clear("the provider answers again")
             except KubeError as error:
                 self.error = error
-                trouble.report(str(error))
+                faults.report(str(error))
             REACHABLE.set(self.error is None)
             await asyncio.sleep(jitter(RETRY_INTERVAL) if self.error else PROBE_INTERVAL)

@@ -9,7 +9,7 @@ from vk.kube.api import JSON_PATCH, Api
 from vk.kube.cache import Cache
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, Json, timestamp
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import PROVIDER_ANNOTATION
 from vk.node import objects
 from vk.node.objects import Facts
@@ -50,7 +50,7 @@ class Registration:
 
     async def run(self, facts: Callable[[], Facts]) -> None:
         """Write whenever the facts or the Node change. Raises VkError if it is not ours."""
-        trouble = Trouble(log)
+        faults = FaultLog(log)
         await self.cache.synced.wait()
         read_at = time.monotonic() + READ_INTERVAL
         try:
@@ -60,12 +60,12 @@ class Registration:
                         read_at = time.monotonic() + READ_INTERVAL
                         await self._read()
                     await self._write(facts())
-                    trouble.clear("the Node is up to date again")
+                    faults.clear("the Node is up to date again")
                 except KubeError as error:
                     if isinstance(error, ApiError) and error.status in (404, 409):
                         read_at = 0.0  # What we had is out of date.
                     elif not isinstance(error, Unreachable):
-                        trouble.report(f"cannot write the Node: {error}")
+                        faults.report(f"cannot write the Node: {error}")
                 await asyncio.sleep(LOOK_INTERVAL)
         finally:
             self._direct = None

@@ -10,7 +10,7 @@ from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.dial import join_host, split_url
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import SERVICES
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.pods.options import host_and_port
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class ApiAddress:
         self._own_is_usable: bool | None = None
         self._found: tuple[float, list[Address], Address] | None = None
         self._lock = asyncio.Lock()
-        self._trouble = Trouble(log)
+        self._faults = FaultLog(log)
 
     async def get(self) -> Address:
         consumer = self._consumer
@@ -45,7 +45,7 @@ class ApiAddress:
         first = self._flag or (own if await self._is_usable(own) else None)
         candidates = list(dict.fromkeys(filter(None, [first, *servers])))
         if not candidates:
-            self._trouble.report(
+            self._faults.report(
                 f"offloaded pods may not reach the consumer's API at {consumer.access.server}. "
                 "Give an address that they can with --pod-api-server."
             )

@@ -24,7 +24,7 @@ from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json, seconds
 from vk.kube.status import deleting, finished
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.names import NODE_LABEL, PEERING_LABEL, Peering
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class Bystanders:
         self._mirrors: set[Key] = set()
         self._current: Json | None = None  # The cache may have yet to show it.
         self._lock = asyncio.Lock()
-        self._trouble = Trouble(log)
+        self._faults = FaultLog(log)
         view.pods.listen(self._pod_changed)
 
     async def run(self) -> None:
@@ -170,7 +170,7 @@ class Bystanders:
             except ApiError as error:
                 if not is_refusal(error):
                     raise
-                self._trouble.report(
+                self._faults.report(
                     f"pods that tolerate every taint may get stuck on the node, as {error}. "
                     f"Let the node create its mirror pod in {NAMESPACE}."
                 )
@@ -179,7 +179,7 @@ class Bystanders:
         if not stored or deleting(stored):
             return None
         self._current = stored
-        self._trouble.clear("the node has its mirror pod")
+        self._faults.clear("the node has its mirror pod")
         for key in self._mirrors - {key_of(stored)}:
             if old := view.pods.get(key):
                 await view.consumer.delete(PODS.at(*key), uid=old["metadata"]["uid"], grace=0)

@@ -16,7 +16,7 @@ from vk.kube.backoff import Backoff
 from vk.kube.credentials import Access
 from vk.kube.dial import open_socket
 from vk.kube.errors import ApiError, KubeError, explain
-from vk.logs import Trouble
+from vk.logs import FaultLog
 from vk.stream_memory import BUDGET
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Link:
 
     async def _run(self, wanted: Callable[[], bool], spare: bool) -> None:
         what = f"tunnel of {self._caller.node} to {self.address}"
-        backoff, trouble = Backoff(), Trouble(log)
+        backoff, faults = Backoff(), FaultLog(log)
         while wanted():
             try:
                 session = await self._connect()
@@ -76,7 +76,7 @@ class Link:
             else:
                 ATTEMPTS.labels(self._caller.node, "connected").inc()
                 log.info("%s is up", what)
-                trouble, self.opened = Trouble(log), time.monotonic()
+                faults, self.opened = FaultLog(log), time.monotonic()
                 self._set(None)
                 # Leaving closes it cleanly: a stale session would swallow the next one's dials.
                 async with session:
@@ -88,7 +88,7 @@ class Link:
                     self._set(reason)
                 if time.monotonic() - self.opened > STABLE:
                     backoff.reset()
-            trouble.report(f"{what} is down: {self.error}")
+            faults.report(f"{what} is down: {self.error}")
             await backoff.wait()
 
     async def _connect(self) -> tunnel.Session:
