@@ -2,52 +2,26 @@
 
 import json
 import re
-import subprocess
 
 import click
 import pytest
 import yaml
 
+from tests.install.rendering import BASE, CHART, essence, render, template
 from tests.lab import tools
 from tests.lab.options import ROOT
 from vk import __version__, names
 from vk.cli import vk
 from vk.cli.workload_options import workload_options
-from vk.install import grants, helm, values
-from vk.node.objects import runtime_class
+from vk.install import helm, values
 
-CHART = helm.chart("vk")
-BASE = {"image": "vk:1", "consumerId": "0123abcd", "offload": ["default", "ci=builds"]}
 EVERYTHING = {
     each: {"enabled": True} for each in ("serviceMonitor", "prometheusRule", "networkPolicy")
 }
 
 
-def template(name="edge", major=4, **given):
-    command = [tools.helm(major), "template", name, CHART, "--namespace=home", "--values=-"]
-    command.append("--kube-version=1.29.0")
-    return subprocess.run(command, input=json.dumps(BASE | given), capture_output=True, text=True)
-
-
-def render(*kinds, **given):
-    done = template(**given)
-    assert done.returncode == 0, done.stderr
-    objects = filter(None, yaml.safe_load_all(done.stdout))
-    return [each for each in objects if not kinds or each["kind"] in kinds]
-
-
 def pod_spec(**given):
     return render("Deployment", **given)[0]["spec"]["template"]["spec"]
-
-
-def essence(objects):
-    """Each object by its place, without the labels and annotations that helm's have."""
-    return {
-        (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): (
-            each | {"metadata": each["metadata"]["labels"]["vk/peering"]}
-        )
-        for each in objects
-    }
 
 
 def parse_run(arguments):
@@ -55,26 +29,6 @@ def parse_run(arguments):
     assert arguments[0] == "run"
     expanded = [each.replace("$(VK_EDGE_SERVICE_HOST)", "10.43.0.9") for each in arguments[1:]]
     return vk.commands["run"].make_context("run", expanded).params
-
-
-@pytest.mark.parametrize("autonomy", [False, True])
-@pytest.mark.parametrize("approve", [False, True])
-def test_the_consumers_release_grants_exactly_what_vk_run_grants_itself(autonomy, approve):
-    given = {"runOn": "provider", "enrol": {"enabled": False}}
-    rendered = render(**given, autonomy=autonomy, approveServing=approve)
-    wanted = grants.consumer_grants(
-        "edge", ["default", "ci"], autonomy=autonomy, approve_serving=approve
-    )
-    assert essence(rendered) == essence([runtime_class("edge"), *wanted])
-
-
-def test_the_providers_release_grants_exactly_what_vk_run_asks_for():
-    roles = render("Role", "ClusterRole", side="provider")
-    assert {role["metadata"].get("namespace"): role["rules"] for role in roles} == {
-        None: grants.PROVIDER_CLUSTER_RULES,
-        "default-edge": grants.PROVIDER_NAMESPACE_RULES,
-        "builds": grants.PROVIDER_NAMESPACE_RULES,
-    }
 
 
 @pytest.mark.parametrize("run_on", ["consumer", "provider"])
@@ -216,9 +170,3 @@ def test_the_alerts_use_metrics_that_vk_has():
 def test_the_chart_has_vks_version():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == __version__
-
-
-def test_the_manual_names_every_value():
-    manual = (ROOT / "docs/peering.md").read_text()
-    keys = yaml.safe_load((CHART / "values.yaml").read_text())
-    assert [key for key in keys if f"`{key}" not in manual] == []

@@ -1,0 +1,35 @@
+"""Rendering the charts with real helm and no cluster."""
+
+import json
+import subprocess
+
+import yaml
+
+from tests.lab import tools
+from vk.install import helm
+
+CHART = helm.chart("vk")
+BASE = {"image": "vk:1", "consumerId": "0123abcd", "offload": ["default", "ci=builds"]}
+
+
+def template(name="edge", major=4, chart=CHART, base=BASE, **given):
+    command = [tools.helm(major), "template", name, chart, "--namespace=home", "--values=-"]
+    command.append("--kube-version=1.29.0")
+    return subprocess.run(command, input=json.dumps(base | given), capture_output=True, text=True)
+
+
+def render(*kinds, **given):
+    done = template(**given)
+    assert done.returncode == 0, done.stderr
+    objects = filter(None, yaml.safe_load_all(done.stdout))
+    return [each for each in objects if not kinds or each["kind"] in kinds]
+
+
+def essence(objects):
+    """Each object by its place, without the labels and annotations that helm's have."""
+    return {
+        (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): (
+            each | {"metadata": each["metadata"]["labels"]["vk/peering"]}
+        )
+        for each in objects
+    }
