@@ -1,9 +1,9 @@
 from vk.copies.marks import gated
 from vk.names import Peering
-from vk.pods.translate import Setting, translate
+from vk.pods.translate import Destination, translate
 
 PEERING = Peering("edge", "consumer-1", {"default": "default-edge"})
-SETTING = Setting(PEERING, ("192.0.2.1", 6443))
+DESTINATION = Destination(PEERING, ("192.0.2.1", 6443))
 NOW = "2030-01-01T00:00:00Z"
 LATER = "2030-01-01T00:05:00Z"
 
@@ -29,7 +29,7 @@ def mounting(*volumes, **spec):
 
 def copy_of(original, metadata=None, status=None):
     """As the provider stores it."""
-    copy = translate(original, SETTING)
+    copy = translate(original, DESTINATION)
     copy["metadata"] |= {"uid": "c1"} | (metadata or {})
     if not gated(copy):
         copy["spec"]["nodeName"] = "provider-node"

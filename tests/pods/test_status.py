@@ -5,9 +5,9 @@ from vk.copies import marks
 from vk.copies.marks import Held
 from vk.kube.status import condition
 from vk.names import FINALIZER
-from vk.pods import status
-from vk.pods.autonomy import lasting
-from vk.pods.steps import PATIENCE, Step, next_step, seconds, was_interrupted
+from vk.pods import status, steps
+from vk.pods.autonomy import without_time_limits
+from vk.pods.steps import DEAD_NODE_WAIT, Step, next_step, seconds, was_interrupted
 
 RUNNING = {"running": {"startedAt": NOW}}
 DELETING = {"deletionTimestamp": NOW, "deletionGracePeriodSeconds": 30}
@@ -66,7 +66,7 @@ def test_container_that_is_over_is_never_shown_to_start_again():
 
 def test_lost_pod_ends_with_no_container_running():
     before = recorded()
-    ours = status.ended(before, status.disrupted(before["status"], LATER), LATER)
+    ours = status.final(before, before["status"], LATER)
     assert (ours["phase"], ours["reason"]) == ("Failed", "ProviderPodDeleted")
     assert ours["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 137
     assert condition({"status": ours}, "Ready")["status"] == "False"
@@ -98,10 +98,10 @@ STEPS = {
     "finished pod with no copy": (recorded("Succeeded"), None, Step.NOTHING),
     "finished copy stays for its logs": (recorded("Failed"), copy("Failed"), Step.NOTHING),
     "finished pod that still runs": (recorded("Failed"), copy(), Step.DISCARD),
-    "gated copy before the record": (pod(), gated("c1"), Step.FOLLOW),
-    "gated copy after the record": (recorded("Pending"), gated("c1"), Step.FOLLOW),
+    "gated copy before the record": (pod(), gated("c1"), Step.SYNC),
+    "gated copy after the record": (recorded("Pending"), gated("c1"), Step.SYNC),
     "copy that a restore gated again": (recorded(), gated("c1"), Step.DISCARD),
-    "result not yet recorded": (recorded(), copy("Succeeded", **KEPT, **DELETING), Step.FOLLOW),
+    "result not yet recorded": (recorded(), copy("Succeeded", **KEPT, **DELETING), Step.SYNC),
     "result recorded": (recorded("Succeeded"), copy("Succeeded", **KEPT), Step.REMOVE_FINALIZER),
     "copy deleted before its record": (
         pod(),
@@ -114,9 +114,9 @@ STEPS = {
         Step.FAIL,
     ),
     "second gated copy": (recorded(), gated("c2"), Step.DISCARD),
-    "copy in its grace period": (recorded(), copy(**DELETING), Step.FOLLOW),
+    "copy in its grace period": (recorded(), copy(**DELETING), Step.SYNC),
     "deleted pod": (recorded(metadata=DELETING), copy(), Step.STOP),
-    "deleted pod that is stopping": (recorded(metadata=DELETING), copy(**DELETING), Step.FOLLOW),
+    "deleted pod that is stopping": (recorded(metadata=DELETING), copy(**DELETING), Step.SYNC),
     "shortened grace period": (
         recorded(metadata=DELETING | {"deletionGracePeriodSeconds": 1}),
         copy(**DELETING),
@@ -138,7 +138,7 @@ def test_next_step(case):
 
 
 def test_copy_that_outstays_its_grace_period_is_given_up():
-    late = seconds(NOW) + PATIENCE
+    late = seconds(NOW) + DEAD_NODE_WAIT
     assert next_step(recorded(), copy(**DELETING), late) is Step.FAIL
     assert next_step(recorded(metadata=DELETING), copy(**DELETING), late) is Step.RELEASE
 
@@ -150,6 +150,54 @@ def test_copy_that_finished_before_its_deletion_keeps_its_result(ended, grace, i
     done = report("Succeeded", {"terminated": {"exitCode": 0, "finishedAt": ended}})
     deleted = {"deletionTimestamp": LATER, "deletionGracePeriodSeconds": grace}
     assert was_interrupted(recorded(), copy_of(pod(), deleted, done)) is interrupted
+
+
+@pytest.mark.parametrize(
+    ("original", "last", "watched", "looks"),
+    [
+        (pod(), None, True, False),
+        (pod(), None, False, True),
+        (recorded(), None, True, True),
+        (recorded(), copy(**DELETING), True, True),
+        (recorded("Succeeded"), None, False, False),
+        (recorded(metadata=DELETING), None, True, True),
+        (recorded(metadata=DELETING), copy(), True, True),  # It may only have lost its labels.
+        (recorded(metadata=DELETING), copy(**DELETING), True, False),
+    ],
+)
+def test_no_pod_is_ended_on_the_word_of_a_cache(original, last, watched, looks):
+    assert steps.must_look_for_copy(original, last, watched=watched) is looks
+
+
+def test_pod_whose_copy_may_still_run_is_not_released_while_vk_is_forbidden_to_look():
+    assert not steps.may_release_unseen(recorded(metadata=DELETING), mapped=True)
+    assert not steps.may_release_unseen(recorded(), mapped=False)
+    assert steps.may_release_unseen(recorded(metadata=DELETING), mapped=False)
+    assert steps.may_release_unseen(recorded("Failed", DELETING), mapped=True)
+    assert steps.may_release_unseen(pod(DELETING), mapped=True)
+
+
+def test_final_status_is_made_up_only_for_a_pod_that_stays():
+    assert steps.needs_final_status(recorded(), None)
+    assert steps.needs_final_status(recorded(metadata=DELETING | {"finalizers": ["a/b"]}), None)
+    assert steps.needs_final_status(recorded(metadata=DELETING), copy("Succeeded"))
+    assert not steps.needs_final_status(recorded(metadata=DELETING), copy())
+    assert not steps.needs_final_status(recorded("Succeeded"), copy("Failed"))
+
+
+def test_pod_that_its_user_deleted_does_not_end_as_disrupted():
+    before = recorded(metadata=DELETING)
+    ours = status.final(before, before["status"], LATER)
+    assert ours["phase"] == "Failed"
+    assert not condition({"status": ours}, "DisruptionTarget")
+
+
+def test_deadline_counts_from_when_a_pod_was_first_held():
+    held = status.held(pod(), Held("A", "b"), NOW)
+    original = pod(status=held, activeDeadlineSeconds=60)
+    assert steps.deadline_left(original, seconds(LATER)) == -240
+    ours = status.past_deadline(original, held, LATER)
+    assert (ours["phase"], ours["reason"]) == ("Failed", "DeadlineExceeded")
 
 
 def test_held_pod_shows_its_reason_on_each_container_until_it_has_a_copy():
@@ -169,10 +217,10 @@ def test_host_ip_follows_the_nodes_address():
 def test_autonomy_lifts_time_limits_on_outages_only():
     other = {"key": "other", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
     limited = other | {"key": "node.kubernetes.io/not-ready"}
-    result = lasting([other, limited])
+    result = without_time_limits([other, limited])
     assert [(t["key"].rpartition("/")[2], t.get("tolerationSeconds")) for t in result] == [
         ("other", 5),
         ("not-ready", None),
         ("unreachable", None),
     ]
-    assert lasting(result) == result
+    assert without_time_limits(result) == result

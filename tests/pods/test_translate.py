@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.pods.support import SETTING, copy_of, mounting, pod
+from tests.pods.support import DESTINATION, copy_of, mounting, pod
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.references import CONFIG_MAP, alias, needed, references, remote_name, stops_pod
@@ -24,7 +24,7 @@ LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 def test_unknown_fields_pass_through_and_the_pod_is_left_untouched():
     original = pod(future={"a": [1]}, container={"novel": True})
     before = copy.deepcopy(original)
-    spec = translate(original, SETTING)["spec"]
+    spec = translate(original, DESTINATION)["spec"]
     assert (spec["future"], spec["containers"][0]["novel"]) == ({"a": [1]}, True)
     assert original == before
 
@@ -41,7 +41,7 @@ def test_what_means_something_only_on_the_consumer_goes():
         nodeSelector={"vk/virtual-node": "edge"},
         tolerations=[{"operator": "Exists"}],
     )
-    made = translate(original, SETTING)
+    made = translate(original, DESTINATION)
     assert made["metadata"].keys() == {"namespace", "name", "labels", "annotations"}
     assert made["spec"].keys() == {"containers", "restartPolicy", "automountServiceAccountToken"}
     assert made["spec"]["automountServiceAccountToken"] is False
@@ -49,15 +49,15 @@ def test_what_means_something_only_on_the_consumer_goes():
 
 def test_users_cannot_forge_the_marks():
     forged = dict.fromkeys(("vk/peering", "vk/consumer", "vk/uid", "vk/name", "vk/applied"), "x")
-    made = translate(pod({"labels": forged, "annotations": forged}), SETTING)
-    assert made == translate(pod(), SETTING)
+    made = translate(pod({"labels": forged, "annotations": forged}), DESTINATION)
+    assert made == translate(pod(), DESTINATION)
 
 
 @pytest.mark.parametrize(
     ("policy", "gated"), [("Always", False), ("OnFailure", True), ("Never", True)]
 )
 def test_only_run_once_copies_are_born_gated(policy, gated):
-    assert marks.gated(translate(pod(restartPolicy=policy), SETTING)) is gated
+    assert marks.gated(translate(pod(restartPolicy=policy), DESTINATION)) is gated
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -88,21 +88,21 @@ def test_every_reference_is_found_and_vks_own_names_cannot_be_reached():
         ],
     )
     assert len(references(original["spec"])) == 9
-    assert "vk.token" not in str(translate(original, SETTING))
+    assert "vk.token" not in str(translate(original, DESTINATION))
     assert remote_name(CONFIG_MAP, "kube-root-ca.crt") == "vk.kube-root-ca.crt"
     assert remote_name(CONFIG_MAP, "vk.kube-root-ca.crt") != "vk.kube-root-ca.crt"
 
 
 def test_volume_that_no_container_mounts_names_nothing_of_the_providers():
     volumes = [{"name": "a", "secret": {"secretName": "theirs"}}, {"name": "b", "rbd": {}}]
-    made = translate(pod(volumes=volumes), SETTING)["spec"]["volumes"]
+    made = translate(pod(volumes=volumes), DESTINATION)["spec"]["volumes"]
     assert made == [{"name": "a", "secret": {"secretName": alias("theirs")}}]
     assert needed(pod(volumes=volumes)["spec"]) == []
 
 
 @pytest.mark.parametrize("name", ["..", "default/regcred", "Upper", " a", "a\n", "a" * 254])
 def test_name_that_no_object_can_have_becomes_one_that_none_has(name):
-    made = translate(pod(imagePullSecrets=[{"name": name}]), SETTING)
+    made = translate(pod(imagePullSecrets=[{"name": name}]), DESTINATION)
     assert made["spec"]["imagePullSecrets"] == [{"name": alias(name)}]
 
 
@@ -135,7 +135,7 @@ def test_token_can_be_read_by_whoever_a_kubelet_gives_it_to(context, container, 
     projected = {"defaultMode": 0o400, "sources": [{"serviceAccountToken": {"path": "t"}}]}
     original = mounting({"name": "t", "projected": projected}, securityContext=context)
     original["spec"]["containers"][0]["securityContext"] = container
-    (source,) = translate(original, SETTING)["spec"]["volumes"][0]["projected"]["sources"]
+    (source,) = translate(original, DESTINATION)["spec"]["volumes"][0]["projected"]["sources"]
     assert source["secret"]["items"][0].get("mode") == mode
 
 
@@ -149,7 +149,7 @@ def test_copy_of_a_pod_with_large_annotations_is_not_too_large(big, in_file):
     item = {"path": "a", "fieldRef": {"fieldPath": "metadata.annotations"}}
     notes = {"annotations": {"big": big, "small": "1"}}
     original = mounting({"name": "d", "downwardAPI": {"items": [item]}}, metadata=notes)
-    made = translate(original, SETTING)["metadata"]["annotations"]
+    made = translate(original, DESTINATION)["metadata"]["annotations"]
     assert sum(len(key) + len(value) for key, value in made.items()) < 256 << 10
     assert made["small"] == "1"
     assert made["vk/annotations"] == f'big="{big}"\n' * in_file + 'small="1"'
@@ -158,7 +158,7 @@ def test_copy_of_a_pod_with_large_annotations_is_not_too_large(big, in_file):
 def test_full_name_that_the_providers_namespace_makes_too_long_is_not_the_hostname():
     def asks(hostname):
         original = pod(hostname=hostname, subdomain="ring", setHostnameAsFQDN=True)
-        return "setHostnameAsFQDN" in translate(original, SETTING)["spec"]
+        return "setHostnameAsFQDN" in translate(original, DESTINATION)["spec"]
 
     assert asks("h" * 28)
     assert not asks("h" * 29)
@@ -166,7 +166,7 @@ def test_full_name_that_the_providers_namespace_makes_too_long_is_not_the_hostna
 
 def test_api_variable_from_env_from_wins():
     original = pod(container={"envFrom": [{"prefix": "KUBERNETES_", "secretRef": {"name": "s"}}]})
-    spec = translate(original, SETTING)["spec"]
+    spec = translate(original, DESTINATION)["spec"]
     keys = {("secret", "s"): environment.api_keys(["SERVICE_HOST", "OTHER"])}
     environment.yield_to_env_from(original["spec"], spec, keys)
     names = [variable["name"] for variable in spec["containers"][0]["env"]]
@@ -176,22 +176,26 @@ def test_api_variable_from_env_from_wins():
 
 def test_pods_own_api_variable_wins_and_can_expand_vks():
     own = {"name": "KUBERNETES_SERVICE_PORT", "value": "1"}
-    setting = replace(SETTING, api_server=("fd00::1", 443))
-    env = translate(pod(container={"env": [own]}), setting)["spec"]["containers"][0]["env"]
+    destination = replace(DESTINATION, api_server=("fd00::1", 443))
+    env = translate(pod(container={"env": [own]}), destination)["spec"]["containers"][0]["env"]
     assert [v for v in env if v["name"] == own["name"]] == [own] == env[-1:]
     assert {"name": "KUBERNETES_PORT", "value": "tcp://[fd00::1]:443"} in env
 
 
 def test_pod_can_narrow_the_peerings_placement_and_not_leave_it():
-    setting = replace(SETTING, placement=Placement({"pool": "a"}, (), "gvisor"))
+    destination = replace(DESTINATION, placement=Placement({"pool": "a"}, (), "gvisor"))
     notes = {"vk/node-selector": "gpu=t4, zone=1", "vk/runtime-class": "nvidia"}
-    spec = translate(pod({"annotations": notes}, runtimeClassName="edge"), setting)["spec"]
+    spec = translate(pod({"annotations": notes}, runtimeClassName="edge"), destination)["spec"]
     assert spec["nodeSelector"] == {"pool": "a", "gpu": "t4", "zone": "1"}
     assert spec["runtimeClassName"] == "nvidia"
-    assert translate(pod(runtimeClassName="edge"), setting)["spec"]["runtimeClassName"] == "gvisor"
-    assert translate(pod(runtimeClassName="kata"), setting)["spec"]["runtimeClassName"] == "kata"
+    assert (
+        translate(pod(runtimeClassName="edge"), destination)["spec"]["runtimeClassName"] == "gvisor"
+    )
+    assert (
+        translate(pod(runtimeClassName="kata"), destination)["spec"]["runtimeClassName"] == "kata"
+    )
     with pytest.raises(Held, match="pool=a"):
-        translate(pod({"annotations": {"vk/node-selector": "pool=b"}}), setting)
+        translate(pod({"annotations": {"vk/node-selector": "pool=b"}}), destination)
 
 
 def test_image_that_the_provider_rewrote_is_not_put_back():

@@ -20,7 +20,7 @@ MAX_MESSAGE = 1024
 MAX_NAME = 200
 REPEAT_AFTER = 1800.0  # Events expire after an hour, and a lasting cause must stay visible.
 MAX_REMEMBERED = 10_000
-COPY_LAG = 2.0  # An event can overtake the copy that it is about.
+COPY_LAG = 2.0  # An event can reach vk this long before the copy that it is about.
 
 _ABOUT = ("name", "uid", "fieldPath")
 
@@ -39,7 +39,7 @@ class Events:
         self._said: dict[str, float] = {}
 
     async def run(self) -> None:
-        # What happened while no replica led matters only for pods that are in faults.
+        # Of the events from before this replica led, only warnings are still worth forwarding.
         for key in self._theirs.everything():
             if (event := self._theirs.get(key)) and event["type"] == "Warning":
                 self._queue.add(key)
@@ -48,7 +48,7 @@ class Events:
             group.create_task(self._warnings.run(self._write_warning, 1))
 
     def warn(self, obj: Json, reason: str, message: str, resource: Resource = PODS) -> None:
-        """Say it once, however often this is called. It never fails and never waits."""
+        """Record a Warning event, once however often this is called. It never fails or waits."""
         now = timestamp()
         fields = {"type": "Warning", "reason": reason, "message": message, "count": 1}
         fields |= {"firstTimestamp": now, "lastTimestamp": now}
@@ -130,7 +130,7 @@ class Events:
             await self._write(event)
 
     def _changed(self, _: Json | None, new: Json | None) -> None:
-        # The consumer's own scheduler has said where the pod went.
+        # The pod already has a Scheduled event, from the consumer's scheduler.
         if new and new["reason"] != "Scheduled":
             self._view.enqueue(self._queue, key_of(new))
 

@@ -1,4 +1,6 @@
-"""vk's bookkeeping on pods and on what they use. It is stored in clusters, so it may not change.
+"""vk's marks: the labels, annotations and condition that tie a copy to its original.
+
+They are stored in users' clusters, so none of them may change.
 
 Users cannot forge it. On the provider, their own keys under `vk/` are never copied. On the
 consumer, the record is a condition, which a new pod cannot bring and an edit cannot touch.
@@ -46,7 +48,7 @@ _RECORD = re.compile(r"Runs in the provider as ([^/]+)/(\S+), UID (\S+)\.")
 
 
 class Record(NamedTuple):
-    """The copy that was made of a pod."""
+    """Names the copy that was made of a pod. It is stored in the pod's condition OFFLOADED."""
 
     namespace: str
     name: str
@@ -57,7 +59,7 @@ class Record(NamedTuple):
 
 
 class Held(Exception):
-    """Why a pod cannot start. Unless it is `final`, the cause may go away unannounced."""
+    """Why a pod cannot start. It is retried unless `final`: then only a change to it can help."""
 
     def __init__(self, reason: str, message: str, *, final: bool = False) -> None:
         super().__init__(message)
@@ -94,7 +96,7 @@ def is_copy_of(copy: Json | None, pod: Json | None) -> bool:
 
 
 def replaced(old: Json, new: Json | None) -> bool:
-    """Whether a cache's change is the end of `old`."""
+    """Whether `old` was deleted, or gave way to another object of its name."""
     return not new or new["metadata"]["uid"] != old["metadata"]["uid"]
 
 
@@ -120,7 +122,7 @@ def has_finalizer(copy: Json) -> bool:
 def copy_name(remote_namespace: str, name: str) -> str:
     """The pod's own name, unless the provider's longer namespace leaves no room for it."""
     room = _ROOM_FOR_NAMES - len(remote_namespace)
-    if len(name) < room:  # Shortened names fill the room, so no pod can pose as another.
+    if len(name) < room:  # Only shortened names fill the room, so the two sorts cannot clash.
         return name
     suffix = digest(name)
     head = name[: room - len(suffix)]

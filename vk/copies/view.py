@@ -18,7 +18,7 @@ from vk.kube.status import condition
 from vk.names import UNPEERING_ANNOTATION, Peering
 
 # After this, a provider that cannot be listed no longer holds up the pods.
-SYNC_PATIENCE = 15.0
+SYNC_TIMEOUT = 15.0
 
 K = TypeVar("K", bound=tuple[str, ...])
 
@@ -30,7 +30,7 @@ class PodCopies:
         self._mapped = set(peering.namespaces.values())
         self.cache = Cache(provider, PODS, labels=peering.selector, trim=_trim_copy)
 
-    def knows(self, remote: str) -> bool:
+    def covers(self, remote: str) -> bool:
         return remote in self._mapped and self.cache.synced.is_set()
 
     def get(self, key: Key) -> Json | None:
@@ -48,6 +48,8 @@ class PodCopies:
 
 
 class View:
+    """A "cached" object may be out of date. A "live" one was read from its cluster just now."""
+
     def __init__(
         self, peering: Peering, consumer: Api, provider: Api, node: Callable[[], Json | None]
     ) -> None:
@@ -81,10 +83,10 @@ class View:
         return next((each["address"] for each in addresses if each["type"] == "InternalIP"), None)
 
     async def take_over(self) -> None:
-        """Wait for the caches, and note how far earlier leaders can have come."""
+        """Wait for the caches, and note a version that is past every earlier leader's writes."""
         await self.pods.synced.wait()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(SYNC_PATIENCE):
+            async with asyncio.timeout(SYNC_TIMEOUT):
                 await self.copies.cache.synced.wait()
                 for remote in list(self.watches.users):
                     await self.watches.ready(remote)
@@ -102,7 +104,7 @@ class View:
         return since is not None and version.isdecimal() and int(version) > since
 
     def enqueue(self, queue: WorkQueue[K], key: K) -> None:
-        """A standby queues nothing: it looks at everything once it leads."""
+        """Queue the key if this replica leads. One that takes over queues everything anyway."""
         if self.leading:
             queue.add(key)
 
@@ -140,7 +142,7 @@ class View:
             self._foreign[remote].discard(name)
 
     def place(self, pod: Json) -> Key | None:
-        """Where the pod's copy is or would go. The record outlasts a change of --offload."""
+        """The key of the pod's copy. The record comes first, as --offload may have changed."""
         if record := marks.record_on(pod):
             return record.namespace, record.name
         namespace, name = key_of(pod)
@@ -175,7 +177,7 @@ class View:
 
 
 def was_made_for(found: Json, pod: Json) -> bool:
-    """Whether the provider's pod at the place of `pod`'s copy is that copy. One sign is enough."""
+    """Whether `found` is the pod's copy, by its annotation, its UID or the token that it mounts."""
     if marks.is_copy_of(found, pod) or marks.record_on(pod) == marks.record_of(found):
         return True
     token = SECRET, token_secret(pod["metadata"]["uid"])
@@ -183,7 +185,7 @@ def was_made_for(found: Json, pod: Json) -> bool:
 
 
 async def _read(api: Api, key: Key, *fields: str) -> Json | None:
-    """A refused GET proves nothing, and a list may still be allowed.
+    """Read one pod, with a list if the GET is forbidden.
 
     The consumer refuses a node's GET of a pod that is gone, and the provider's grants in a
     namespace go with the namespace.

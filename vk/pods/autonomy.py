@@ -19,8 +19,11 @@ _OUTAGES = [
 ]
 
 
-def lasting(tolerations: list[Json]) -> list[Json]:
-    """The first toleration that matches a taint decides, so adding one would not be enough."""
+def without_time_limits(tolerations: list[Json]) -> list[Json]:
+    """Tolerations under which a pod stays on a node that is not Ready.
+
+    The first one that matches a taint decides, so existing ones are changed where they stand.
+    """
     result = [dict(toleration) for toleration in tolerations]
     for taint in _OUTAGES:
         matching = [toleration for toleration in result if tolerates(toleration, taint)]
@@ -48,20 +51,20 @@ class Autonomy:
             self._view.enqueue(self._queue, key_of(new))
 
     def _needed(self, pod: Json) -> list[Json] | None:
-        # Only a pod with a copy has anything to lose, and others are better off elsewhere.
+        # A pod with no running copy loses nothing by being evicted and scheduled elsewhere.
         if not marks.record_on(pod) or finished(pod) or deleting(pod):
             return None
         if pod["metadata"]["namespace"] not in self._view.peering.namespaces:
             return None
         present = pod["spec"].get("tolerations") or []
-        wanted = lasting(present)
+        wanted = without_time_limits(present)
         return None if wanted == present else wanted
 
     async def _reconcile(self, key: Key) -> None:
         pod = self._view.pods.get(key)
         if not pod or not (tolerations := self._needed(pod)):
             return
-        # The consumer refuses a list that lacks a toleration added meanwhile.
+        # If someone has added a toleration since, the consumer refuses this patch for lacking it.
         patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "spec": {"tolerations": tolerations}}
         headers = {"Impersonate-User": autonomy_user(self._view.peering.name)}
         try:

@@ -60,7 +60,7 @@ def update_patch(pod: Json, copy: Json, *, resized: bool) -> Json | None:
 
 
 def spec_patch(copy: Json, spec: Json) -> Json:
-    """A strategic merge patch for this very copy, which keeps its containers in their order."""
+    """A strategic merge patch that names the copy's UID, and keeps its containers in order."""
     order = {
         f"$setElementOrder/{kind}": [{"name": c["name"]} for c in copy["spec"][kind]]
         for kind in CONTAINER_LISTS

@@ -35,7 +35,7 @@ class Update:
 
 
 def refusal(error: ApiError, remote: str) -> Held | None:
-    """The provider's "no" as a reason for the user. None for a failure that will pass."""
+    """The provider's refusal as a reason to hold the pod. None for a failure that will pass."""
     if error.role != "provider" or not is_refusal(error):
         return None
     message = f"The provider refused the pod: {error.message}"
@@ -63,18 +63,20 @@ class Copier:
         self._namespace_owners: dict[str, tuple[float, list[Json]]] = {}
 
     async def create(self, pod: Json) -> None:
-        """Safe to repeat, as a run-once copy is born gated. Raises Held."""
+        """Raises Held. A repeat starts no work twice, as a run-once copy is created gated."""
         view = self._view
         eligibility.check(pod, view.peering)
         address = await self._address.get()
-        setting = translate.Setting(view.peering, address, self._placement, self._platform())
-        copy = translate.translate(pod, setting)
+        destination = translate.Destination(
+            view.peering, address, self._placement, self._platform()
+        )
+        copy = translate.translate(pod, destination)
         remote = copy["metadata"]["namespace"]
         view.check_vacated(remote)
         try:
             await view.watches.ready(remote)
             await self._provide(pod, copy)
-            # With no gate it starts at once, so a stale cache must not start it.
+            # A copy with no gate starts at once, so check that the pod still needs one.
             if not marks.gated(copy) and not view.is_recent(pod):
                 live = await view.live_pod(key_of(pod))
                 if not live or not marks.is_copy_of(copy, live):
@@ -83,7 +85,7 @@ class Copier:
                     return
             copy["metadata"] |= await self._protection(pod, remote)
             if not await self._creator.create(copy):
-                await self._explain_taken(pod, copy)
+                await self._handle_taken_name(pod, copy)
         except ApiError as error:
             raise refusal(error, remote) or error from None
 
@@ -97,10 +99,10 @@ class Copier:
         for kind in self._kinds:
             await kind.resume(pod)
 
-    async def _explain_taken(self, pod: Json, copy: Json) -> None:
+    async def _handle_taken_name(self, pod: Json, copy: Json) -> None:
         found = await self._view.provider.find(PODS.of(copy))
         if found and was_made_for(found, pod):
-            await self._creator.keep_marked(found, copy)  # By a request whose answer was lost.
+            await self._creator.keep_marked(found, copy)  # An earlier request made it.
         elif found and not (self._view.peering.owns(found) and marks.origin(found) == key_of(pod)):
             raise clash(PODS, key_of(copy))
         else:
@@ -116,7 +118,10 @@ class Copier:
         return meta
 
     async def _namespace_owner(self, remote: str) -> list[Json]:
-        """A drain refuses pods with no controller. As one, the Namespace deletes nothing new."""
+        """A controller reference to the Namespace, as `kubectl drain` refuses pods with none.
+
+        Any other owner could be deleted by mistake, and take the copy with it.
+        """
         until, owners = self._namespace_owners.get(remote, (0.0, []))
         if (asked := time.monotonic()) > until:
             try:

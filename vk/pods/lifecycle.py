@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 WORKERS = 16
 FIRST_RETRY = 0.5
 LONGEST_RETRY = 10.0
-POLL = 10.0  # For a copy that no watch covers, or that its watch has yet to show.
-FIRST_REPORT = 1.0  # Waiting this long for the provider's kubelet to speak saves a write.
+POLL = 10.0  # How often to ask for a copy that the watch does not show.
+FIRST_REPORT = 1.0  # Waiting this long for the copy's first status saves a write.
 AUTHORIZER_LAG = 5.0  # For this long after a pod arrives, the consumer's 403 means "not yet".
 
 
@@ -42,8 +42,9 @@ class _Progress:
     """What this replica has seen and done for one pod. It only saves requests and adds detail."""
 
     since: float = field(default_factory=time.monotonic)
-    ungated: int | None = None  # The copies' `Cache.lists` then: a restore brings the gate back.
-    provided: bool = False  # Its tokens, finalizer and owner were seen to.
+    # `Cache.lists` when the gate was lifted. After a new list, a restore may have put it back.
+    ungated: int | None = None
+    resumed: bool = False  # This replica made the copy, or has called `Copier.resume`.
     interrupted: bool = False  # The copy was seen being deleted before it had finished.
     last: Json | None = None  # The copy's final state.
     refused: dict[str, str] | None = None  # Ephemeral containers, with the provider's reason.
@@ -105,10 +106,10 @@ class Lifecycle:
 
     async def _reconcile(self, key: Key) -> None:
         if not (pod := self._view.pods.get(key)) or self._statuses.is_outdated(pod):
-            return  # The cache will bring the key back.
+            return  # The cache's next change queues the key again.
         progress = self._progress[pod["metadata"]["uid"]]
         if placeholders.is_placeholder(pod):
-            await self._stand_in(pod)
+            await self._sync_placeholder(pod)
             return
         if not finished(pod) and (result := self._results.of(pod)):
             log.info("%s had finished before the consumer was restored", _name(pod))
@@ -124,18 +125,17 @@ class Lifecycle:
             await self._forbidden(pod, place, error, progress)
 
     async def _find_copy(self, pod: Json, progress: _Progress) -> Json | None:
-        """From the cache, unless that cannot show it, or its absence would end the pod."""
+        """The pod's copy. If the cache lacks it because its marks are gone, they are put back."""
         view, uid = self._view, pod["metadata"]["uid"]
         place, copy = view.place(pod), view.cached_copy(pod)
         if copy or not place:
             view.unmarked.discard(uid)
             return copy
-        seen_to_go = deleting(pod) and progress.last and deleting(progress.last)
-        ends = steps.next_step(pod, None, 0) in (Step.RELEASE, Step.FAIL) and not seen_to_go
-        unwatched = not view.copies.knows(place[0])
-        if not (ends or uid in view.unmarked or (unwatched and not finished(pod))):
+        watched = view.copies.covers(place[0])
+        must_look = steps.must_look_for_copy(pod, progress.last, watched=watched)
+        if not must_look and uid not in view.unmarked:
             return None
-        if (copy := await view.live_copy(pod)) or unwatched:
+        if (copy := await view.live_copy(pod)) or not watched:
             self._queue.add_after(key_of(pod), jitter(POLL))
         if not copy or await self._copier.mark(pod, copy):
             view.unmarked.discard(uid)
@@ -154,8 +154,8 @@ class Lifecycle:
             await self._create(pod, progress)
         elif step in (Step.RELEASE, Step.FAIL):
             await self._end(pod, copy, progress)
-        elif copy and step is Step.FOLLOW:
-            await self._follow(pod, copy, progress)
+        elif copy and step is Step.SYNC:
+            await self._sync(pod, copy, progress)
         elif copy and step is Step.STOP:
             grace = steps.grace_of(pod)
             await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"], grace=grace)
@@ -168,7 +168,7 @@ class Lifecycle:
                 log.info("deleting the copy of %s, which may not run again", _name(pod))
                 await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"])
 
-    async def _stand_in(self, pod: Json) -> None:
+    async def _sync_placeholder(self, pod: Json) -> None:
         if deleting(pod):
             await self._release(pod)
         elif not finished(pod):
@@ -176,11 +176,13 @@ class Lifecycle:
             await self._statuses.write(pod, status.placeholder(pod, reason, message, timestamp()))
 
     async def _create(self, pod: Json, progress: _Progress) -> None:
-        progress.last, progress.interrupted = None, False  # Of a copy that was never recorded.
+        progress.last, progress.interrupted = None, False  # Forget any copy that never started.
         place, age = self._view.place(pod), time.monotonic() - progress.since
         earlier = self._view.copies.get(place) if place else None
         try:
-            if eligibility.is_bystander(pod, self._view.peering) and await self._turn_away(pod):
+            if eligibility.is_bystander(pod, self._view.peering) and await self._delete_bystander(
+                pod
+            ):
                 return
             if earlier and marks.origin(earlier) == key_of(pod):
                 if finished(earlier) and age < AUTHORIZER_LAG:
@@ -188,7 +190,7 @@ class Lifecycle:
                     return  # It is about to go, which is not worth a warning.
                 raise earlier_copy()
             await self._copier.create(pod)
-            progress.provided = True
+            progress.resumed = True
         except Held as why:
             await self._hold(pod, why, progress)
         except ApiError as error:
@@ -199,7 +201,7 @@ class Lifecycle:
             else:
                 await self._hold(pod, Held("ConsumerRefused", error.message), progress)
 
-    async def _turn_away(self, pod: Json) -> bool:
+    async def _delete_bystander(self, pod: Json) -> bool:
         """Delete a bystander. False if it must run here, as nothing would replace it."""
         peering, controller = self._view.peering, eligibility.controller_of(pod)
         if not controller and pod["metadata"]["namespace"] in peering.namespaces:
@@ -224,16 +226,14 @@ class Lifecycle:
         left = steps.deadline_left(pod | {"status": wanted}, time.time())
         # A request whose answer was lost may have made a copy after all.
         if left is not None and left <= 0 and not await self._view.live_copy(pod):
-            message = "Pod was active on the node longer than the specified deadline"
-            wanted = status.ended(pod, wanted, now) | {"reason": "DeadlineExceeded"}
-            wanted["message"] = message
+            wanted = status.past_deadline(pod, wanted, now)
         else:
             wait = REPEAT_AFTER if why.final else progress.next_retry()
             self._queue.add_after(key, wait if left is None else min(wait, max(left, 1.0)))
             self._events.warn(pod, why.reason, str(why))
         await self._statuses.write(pod, wanted)
 
-    async def _follow(self, pod: Json, copy: Json, progress: _Progress) -> None:
+    async def _sync(self, pod: Json, copy: Json, progress: _Progress) -> None:
         key = key_of(pod)
         wait = progress.since + FIRST_REPORT - time.monotonic()
         if wait > 0 and not (runs_once(pod) or copy["status"].get("containerStatuses")):
@@ -241,9 +241,9 @@ class Lifecycle:
             return
         wanted = self._status(pod, copy, progress)
         if deleting(copy):
-            self._queue.add_after(key, steps.patience_left(copy, time.time()))
+            self._queue.add_after(key, steps.wait_left(copy, time.time()))
         if steps.only_readiness_returns(pod, wanted):
-            # The consumer clears it when the node is not ready, and then our cache is stale too.
+            # The node was not Ready, so the cache of copies may be out of date too.
             live = await self._view.live_copy(pod)
             if not live or _version(live) != _version(copy):
                 self._queue.add_after(key, POLL)
@@ -254,7 +254,7 @@ class Lifecycle:
             await self._pass_on(pod, copy, progress)
 
     async def _pass_on(self, pod: Json, copy: Json, progress: _Progress) -> None:
-        """Bring a copy up to date that the consumer has the record of."""
+        """Start the copy and pass on the pod's changes, once the pod has its record."""
         view, key, remote = self._view, key_of(pod), copy["metadata"]["namespace"]
         if marks.gated(copy) and progress.ungated != (lists := view.copies.cache.lists):
             await self._copier.ungate(copy)
@@ -269,14 +269,14 @@ class Lifecycle:
                 self._queue.add(key)
             if not update.complete:
                 self._queue.add_after(key, progress.next_retry())
-        if not progress.provided:
+        if not progress.resumed:
             await self._copier.resume(pod, copy)
-            progress.provided = True
+            progress.resumed = True
 
     async def _end(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
         """Give the pod its final status and, if it is being deleted, let it go."""
         if copy and not finished(copy):
-            # Giving up must not rest on a watch that has gone quiet.
+            # The watch may have missed the copy's end, so ask before giving up on it.
             live = await self._view.live_copy(pod)
             if live and not finished(live) and await self._view.has_ready_node(live):
                 self._queue.add_after(key_of(pod), POLL)  # Its kubelet is slow, not dead.
@@ -286,28 +286,23 @@ class Lifecycle:
         await self._finish(pod, copy or progress.last, progress)
 
     async def _finish(self, pod: Json, last: Json | None, progress: _Progress) -> None:
-        # A made-up last status is worth a write only if the pod stays to show it.
-        unseen = deleting(pod) and not pod["metadata"].get("finalizers")
-        if not finished(pod) and (not unseen or (last and finished(last))):
-            now, record = timestamp(), marks.record_on(pod)
-            if last and record and record != marks.record_of(last):
+        if steps.needs_final_status(pod, last):
+            if last and marks.record_on(pod) not in (None, marks.record_of(last)):
                 last = None  # A second copy says nothing about the first.
-            wanted = self._status(pod, last, progress) if last else pod["status"]
-            if not deleting(pod) and not finished({"status": wanted}):
-                wanted = status.disrupted(wanted, now)
-            if not await self._statuses.write(pod, status.ended(pod, wanted, now)):
+            known = self._status(pod, last, progress) if last else pod["status"]
+            if not await self._statuses.write(pod, status.final(pod, known, timestamp())):
                 return
         progress.last = None
         await self._release(pod)
 
     async def _release(self, pod: Json) -> None:
-        if deleting(pod) and pod["metadata"].get("deletionGracePeriodSeconds"):
+        if steps.awaits_release(pod):
             await self._view.consumer.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0)
 
     async def _forbidden(self, pod: Json, place: Key, error: ApiError, progress: _Progress) -> None:
         """The provider denies vk the namespace, which says nothing about the copy."""
         unmapped = place[0] not in self._view.local
-        if deleting(pod) and (unmapped or finished(pod) or not steps.may_have_run(pod)):
+        if steps.may_release_unseen(pod, mapped=not unmapped):
             if unmapped:
                 log.warning(
                     "%s is deleted, but its copy %s/%s remains: %s", _name(pod), *place, error

@@ -55,7 +55,7 @@ class Orphans:
                 await self._delete(copy, key_of(pod), steps.grace_of(pod))
             view.unmarked.discard(pod["metadata"]["uid"])
         else:
-            copy = view.copies.get(key) if view.copies.knows(key[0]) else await view.live_at(key)
+            copy = view.copies.get(key) if view.copies.covers(key[0]) else await view.live_at(key)
             # Labels alone do not make a copy: people clone pods, with `kubectl debug` for one.
             if copy and view.peering.owns(copy) and _is_in_its_place(copy):
                 own = pod and marks.is_copy_of(copy, pod)

@@ -1,4 +1,4 @@
-"""Puts the parts together."""
+"""`Pods`: all that the rest of vk needs of pods, and the owner of their controllers."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
@@ -67,7 +67,7 @@ class Pods:
         self._room = Room(view.pods)
         self._node_listeners = [each.node_changed for each in (lifecycle, orphans, bystanders)]
         self._loops = [lifecycle.run, orphans.run, bystanders.run, events.run, view.watches.sweep]
-        self._loops += [self._follow_node, *(kind.run for kind in kinds)]
+        self._loops += [self._watch_node, *(kind.run for kind in kinds)]
         if options.autonomy:
             self._loops.append(Autonomy(view, events).run)
 
@@ -107,7 +107,7 @@ class Pods:
         finally:
             self._view.leading = False
 
-    async def _follow_node(self) -> None:
+    async def _watch_node(self) -> None:
         view = self._view
 
         def facts() -> object:

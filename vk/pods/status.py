@@ -35,7 +35,7 @@ _NEWER_FIELDS = {"observedGeneration", "resize", "resources", "allocatedResource
 
 
 def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
-    """What the copy's status says about the consumer's own containers."""
+    """The copy's status, without the containers and addresses that are the provider's own."""
     theirs = copy.get("status") or {}
     status = _start(pod)
     for key in _COPIED + _ADDRESSES:
@@ -59,12 +59,12 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
     for kind in (*_READINESS, *_OTHER_CONDITIONS, _DISRUPTION):
         found = condition(copy, kind)
         if kind == "Ready" and found.get("status") == "True":
-            found = _closed_gate(pod) or (_NOT_READY if taken_away else found)
+            found = _failed_readiness_gate(pod) or (_NOT_READY if taken_away else found)
         if found:
             _set(status, now, kind, found["status"], found.get("reason"), found.get("message"))
         elif kind in _READINESS:
             _set(status, now, kind, _before_start(pod, kind))
-        elif kind != _DISRUPTION:  # The consumer sets that one too.
+        elif kind != _DISRUPTION:  # That one may be the consumer's own, so it stays.
             status["conditions"] = [c for c in status["conditions"] if c["type"] != kind]
     return status
 
@@ -132,8 +132,19 @@ def disrupted(status: Json, now: str) -> Json:
     return status
 
 
-def ended(pod: Json, status: Json, now: str) -> Json:
-    """`status`, for a pod of which nothing more will be heard."""
+def final(pod: Json, status: Json, now: str) -> Json:
+    """`status`, for a pod whose copy is gone, or will report nothing more."""
+    if not deleting(pod) and not finished({"status": status}):
+        status = disrupted(status, now)
+    return _ended(pod, status, now)
+
+
+def past_deadline(pod: Json, status: Json, now: str) -> Json:
+    message = "Pod was active on the node longer than the specified deadline"
+    return _ended(pod, status, now) | {"reason": "DeadlineExceeded", "message": message}
+
+
+def _ended(pod: Json, status: Json, now: str) -> Json:
     if finished({"status": status}):
         return status
     status = _start({"status": status, "metadata": {}}) | {"phase": "Failed"}
@@ -146,7 +157,7 @@ def ended(pod: Json, status: Json, now: str) -> Json:
     return status
 
 
-def plain(status: Json) -> Json:
+def without_newer_fields(status: Json) -> Json:
     """`status` without the newer fields, which a consumer of another version may refuse."""
     return _without_newer(status, {})
 
@@ -195,14 +206,18 @@ def _fill_containers(status: Json, pod: Json, theirs: Json, waiting: Json | None
             old = before.get(container["name"])
             began = old if old and ("containerID" in old or "waiting" not in old["state"]) else None
             new = reported.get(container["name"]) or began or _waiting(container, waiting)
-            if old and "terminated" not in new["state"] and _is_over(old, container, kind, spec):
-                new = old  # The consumer refuses to see such a container start again.
+            if (
+                old
+                and "terminated" not in new["state"]
+                and _will_not_restart(old, container, kind, spec)
+            ):
+                new = old  # The API server refuses a status in which it runs again.
             entries.append({k: v for k, v in new.items() if k != "allocatedResourcesStatus"})
         if entries:
             status[key] = entries
 
 
-def _is_over(state: Json, container: Json, kind: str, spec: Json) -> bool:
+def _will_not_restart(state: Json, container: Json, kind: str, spec: Json) -> bool:
     if not (end := state["state"].get("terminated")) or container.get("restartPolicyRules"):
         return False
     policy = container.get("restartPolicy") or spec.get("restartPolicy")
@@ -241,8 +256,8 @@ def _before_start(pod: Json, kind: str) -> str:
     return str(kind == "Initialized" and not pod["spec"].get("initContainers"))
 
 
-def _closed_gate(pod: Json) -> Json | None:
-    """Readiness gates are answered on the consumer, so they are judged here."""
+def _failed_readiness_gate(pod: Json) -> Json | None:
+    """The Ready condition, if a readiness gate is not True. Only the consumer's pod has them."""
     for gate in pod["spec"].get("readinessGates") or []:
         if condition(pod, gate["conditionType"]).get("status") != "True":
             message = f'the readiness gate "{gate["conditionType"]}" is not "True"'

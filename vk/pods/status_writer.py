@@ -71,7 +71,7 @@ class StatusWriter:
             log.debug(
                 "the consumer refused details of the status of %s/%s: %s", *key_of(pod), error
             )
-            return await send(patch[:1], status.plain(wanted))
+            return await send(patch[:1], status.without_newer_fields(wanted))
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
         if old and marks.replaced(old, new):

@@ -1,6 +1,7 @@
-"""What brings a pod and its copy in line. Nothing here touches a cluster.
+"""The rules of a pod's life. Nothing here touches a cluster.
 
-A step is chosen from caches. Whoever takes one that cannot be undone confirms it first.
+`lifecycle.py` applies them to cached objects. Before a step that cannot be undone, it applies them
+again to what the clusters say now.
 """
 
 from enum import Enum, auto
@@ -11,14 +12,14 @@ from vk.kube.status import condition, deleting, finished
 from vk.pods import status
 from vk.pods.translate import runs_once
 
-# How long past its grace period a copy may linger on a dead node before it is given up.
-PATIENCE = 20.0
+# How long past its grace period a deleted copy may stay on a dead node before its pod is let go.
+DEAD_NODE_WAIT = 20.0
 
 
 class Step(Enum):
     NOTHING = auto()
     CREATE = auto()
-    FOLLOW = auto()  # Report the copy's status, and pass on changes to the pod.
+    SYNC = auto()  # Report the copy's status, and pass on changes to the pod.
     STOP = auto()  # Delete the copy, because the pod is being deleted.
     DISCARD = auto()  # Delete a copy that must not run.
     RELEASE = auto()  # Let the pod's deletion finish.
@@ -27,6 +28,7 @@ class Step(Enum):
 
 
 def next_step(pod: Json, copy: Json | None, now: float) -> Step:
+    """What brings the pod and its copy in line."""
     if copy is None:
         if deleting(pod):
             return Step.RELEASE
@@ -35,26 +37,27 @@ def next_step(pod: Json, copy: Json | None, now: float) -> Step:
         # Running it again could repeat a Job's side effects.
         return Step.FAIL if may_have_run(pod) else Step.CREATE
     never_started = deleting(copy) and marks.gated(copy) and not may_have_run(pod)
-    # A pod that waits to be released comes first, so that no refusal here keeps it Terminating.
-    recorded = finished(pod) and not pod["metadata"].get("deletionGracePeriodSeconds")
+    # A Terminating pod is released first, or a provider that refuses the patch would hold it up.
+    recorded = finished(pod) and not awaits_release(pod)
     if marks.has_finalizer(copy) and (never_started or recorded):
         return Step.REMOVE_FINALIZER
-    # No kubelet will report on a copy that has no node.
-    given_up = deleting(copy) and (
-        patience_left(copy, now) <= 0 or not copy["spec"].get("nodeName")
-    )
     if deleting(pod):
         if needs_deleting(copy, grace_of(pod)):
             return Step.STOP
-        return Step.RELEASE if finished(copy) or given_up else Step.FOLLOW
+        return Step.RELEASE if finished(copy) or _will_not_report(copy, now) else Step.SYNC
     if finished(pod):
         return Step.NOTHING if finished(copy) or deleting(copy) else Step.DISCARD
     if never_started:
-        return Step.NOTHING  # Once it has gone, the pod gets another.
+        return Step.NOTHING  # Once this copy has gone, the pod gets a new one.
     if marks.gated(copy) and may_have_run(pod) and not _awaits_start(pod, copy):
-        # A second copy from a late request, or the first as it was before a restore.
+        # It is a second copy from a late request, or the first as it was before a restore.
         return Step.FAIL if deleting(copy) else Step.DISCARD
-    return Step.FAIL if given_up else Step.FOLLOW
+    return Step.FAIL if _will_not_report(copy, now) else Step.SYNC
+
+
+def _will_not_report(copy: Json, now: float) -> bool:
+    """Whether the copy is being deleted, and no kubelet can be expected to say how it ended."""
+    return deleting(copy) and (not copy["spec"].get("nodeName") or wait_left(copy, now) <= 0)
 
 
 def _awaits_start(pod: Json, copy: Json) -> bool:
@@ -64,22 +67,47 @@ def _awaits_start(pod: Json, copy: Json) -> bool:
     return not started and marks.record_on(pod) == marks.record_of(copy)
 
 
+def must_look_for_copy(pod: Json, last: Json | None, *, watched: bool) -> bool:
+    """Whether to ask the provider for a copy that the cache does not have.
+
+    `last` is the final state of a copy that left the cache, and `watched` says whether the cache
+    covers the copy's namespace.
+    """
+    if not watched and not finished(pod):
+        return True
+    if deleting(pod) and last and deleting(last):
+        return False  # The watch showed the deletion that vk asked for.
+    return next_step(pod, None, 0) in (Step.RELEASE, Step.FAIL)
+
+
+def may_release_unseen(pod: Json, *, mapped: bool) -> bool:
+    """Whether to let a deleted pod go although the provider forbids vk to look at its copy.
+
+    If the copy's namespace is no longer `mapped`, vk will never get that right back.
+    """
+    return deleting(pod) and (not mapped or finished(pod) or not may_have_run(pod))
+
+
+def needs_final_status(pod: Json, last: Json | None) -> bool:
+    """Whether to write how a pod ended. A status that vk makes up needs a pod that stays."""
+    stays = not deleting(pod) or bool(pod["metadata"].get("finalizers"))
+    return not finished(pod) and (stays or bool(last and finished(last)))
+
+
 def was_interrupted(pod: Json, copy: Json) -> bool:
     """Whether the deletion of the copy ended its work, as far as the two objects show."""
-    meta = copy["metadata"]
-    if (
-        not finished(copy)
-        or not runs_once(pod)
-        or pod["status"].get("reason") in status.DISRUPTIONS
-    ):
+    meta, already_reported = copy["metadata"], pod["status"].get("reason") in status.DISRUPTIONS
+    if already_reported or not finished(copy) or not runs_once(pod):
         return True
-    if meta.get("deletionGracePeriodSeconds"):  # A pod that has finished is given none.
+    if meta.get("deletionGracePeriodSeconds"):  # A pod that had finished is given no grace period.
         return True
     ends = (c["state"].get("terminated", {}) for c in copy["status"].get("containerStatuses") or [])
     return any((end.get("finishedAt") or "") > meta["deletionTimestamp"] for end in ends)
 
 
 def only_readiness_returns(pod: Json, wanted: Json) -> bool:
+    """Whether `wanted` undoes what the consumer does to the pods of a node that is not Ready."""
+
     def holds(obj: Json, kind: str) -> bool:
         return condition(obj, kind).get("status") == "True"
 
@@ -92,13 +120,19 @@ def may_have_run(pod: Json) -> bool:
     return phase != "Pending" or marks.record_on(pod) is not None
 
 
+def awaits_release(pod: Json) -> bool:
+    """Whether the pod is being deleted, and the API server waits for its node to confirm that."""
+    return bool(pod["metadata"].get("deletionGracePeriodSeconds"))
+
+
 def grace_of(pod: Json) -> int | None:
-    """The grace period asked for. Never 0, which would drop the copy while it still ran."""
+    """The grace period for the pod's copy. With 0 the copy would vanish while it still ran."""
     asked = pod["metadata"].get("deletionGracePeriodSeconds")
     return None if asked is None else max(1, int(asked))
 
 
 def needs_deleting(copy: Json, grace: int | None) -> bool:
+    """Whether the copy has yet to be deleted, or was given a longer grace period than `grace`."""
     if not deleting(copy):
         return True
     if grace is None or finished(copy):
@@ -106,11 +140,12 @@ def needs_deleting(copy: Json, grace: int | None) -> bool:
     return bool(grace < copy["metadata"].get("deletionGracePeriodSeconds", 0))
 
 
-def patience_left(copy: Json, now: float) -> float:
-    return seconds(copy["metadata"]["deletionTimestamp"]) + PATIENCE - now
+def wait_left(copy: Json, now: float) -> float:
+    """The seconds until vk stops waiting for a deleted copy's kubelet."""
+    return seconds(copy["metadata"]["deletionTimestamp"]) + DEAD_NODE_WAIT - now
 
 
 def deadline_left(pod: Json, now: float) -> float | None:
-    """Of activeDeadlineSeconds, which runs while a pod is held too."""
+    """The seconds left of activeDeadlineSeconds, which count while a pod is held too."""
     limit, start = pod["spec"].get("activeDeadlineSeconds"), pod["status"].get("startTime")
     return seconds(start) + limit - now if limit and start else None

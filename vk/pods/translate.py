@@ -51,7 +51,7 @@ MAX_HOSTNAME = 64  # The kernel's.
 
 
 @dataclass(frozen=True)
-class Setting:
+class Destination:
     """All that a copy depends on besides its pod."""
 
     peering: Peering
@@ -64,23 +64,23 @@ def runs_once(pod: Json) -> bool:
     return bool(pod["spec"].get("restartPolicy", "Always") != "Always")
 
 
-def translate(pod: Json, setting: Setting) -> Json:
+def translate(pod: Json, destination: Destination) -> Json:
     """The copy of a pod that passed `eligibility.check`. Raises Held."""
     spec = _clone({k: v for k, v in pod["spec"].items() if k not in _CONSUMER_FIELDS})
-    spec |= _place(pod, setting)
+    spec |= _place(pod, destination)
     spec["automountServiceAccountToken"] = False
     if runs_once(pod):
         spec["schedulingGates"] = [{"name": marks.GATE}]
-    if "volumes" in spec:  # Those of other kinds passed the check by not being mounted.
+    if "volumes" in spec:  # Any of an unsupported kind is not mounted, or the pod would be held.
         spec["volumes"] = [volume for volume in spec["volumes"] if not unsupported_kinds(volume)]
-    _rewrite(spec, pod, setting.api_server)
-    remote = setting.peering.namespaces[pod["metadata"]["namespace"]]
+    _rewrite(spec, pod, destination.api_server)
+    remote = destination.peering.namespaces[pod["metadata"]["namespace"]]
     if "subdomain" in spec and not _fqdn_fits(spec, pod["metadata"]["name"], remote):
         spec.pop("setHostnameAsFQDN", None)
     meta = {
         "namespace": remote,
         "name": marks.copy_name(remote, pod["metadata"]["name"]),
-        "labels": labels(pod) | setting.peering.labels,
+        "labels": labels(pod) | destination.peering.labels,
         "annotations": annotations(pod)
         | marks.origin_marks(pod)
         | {marks.APPLIED: json.dumps(applied(pod))},
@@ -112,7 +112,7 @@ def annotations(pod: Json) -> dict[str, str]:
 
 
 def applied(pod: Json) -> Json:
-    """A summary of all that can change in a running pod, to tell later what did."""
+    """A summary of all that can change in a running pod. It is stored to detect changes."""
     spec, pairs = pod["spec"], (labels(pod), annotations(pod))
     lasting = [*(spec.get("initContainers") or []), *spec["containers"]]
     return {
@@ -125,11 +125,11 @@ def applied(pod: Json) -> Json:
     }
 
 
-def _place(pod: Json, setting: Setting) -> Json:
+def _place(pod: Json, destination: Destination) -> Json:
     def asked(key: str) -> tuple[str, str]:
         return marks.annotation(pod, key), f"the annotation {key}"
 
-    spec, peering = pod["spec"], setting.placement
+    spec, peering = pod["spec"], destination.placement
     try:
         text, source = asked(marks.NODE_SELECTOR)
         selector = placement.parse_selector([text], source)
@@ -149,9 +149,9 @@ def _place(pod: Json, setting: Setting) -> Json:
     own = spec.get("nodeSelector") or {}
     platform = {key: own[key] for key in (OS_LABEL, ARCH_LABEL) if key in own}
     named = spec.get("runtimeClassName")
-    passed = None if named == setting.peering.name else named
+    passed = None if named == destination.peering.name else named
     placed = {
-        "nodeSelector": {**setting.platform, **platform, **selector},
+        "nodeSelector": {**destination.platform, **platform, **selector},
         "tolerations": [*peering.tolerations, *tolerations],
         "runtimeClassName": runtime_class or passed or peering.runtime_class,
     }
@@ -159,7 +159,7 @@ def _place(pod: Json, setting: Setting) -> Json:
 
 
 def _rewrite(spec: Json, pod: Json, api_server: tuple[str, int]) -> None:
-    """Make all that `spec` refers to speak of the consumer."""
+    """Point `spec` at the consumer's config, tokens, pod fields and API."""
     mounted = mounted_volumes(spec)
     for reference in references(spec):
         # Nothing is copied for a volume that no container mounts. The alias keeps a container

@@ -69,7 +69,7 @@ class Budgets(Reflector):
         key, spec = key_of(original), content(original)["spec"]
         pods = self._pods.get(key[0], {}).values()
         readiness = [ready for labels, ready in pods if selects(spec.get("selector"), labels)]
-        if not readiness and self.view.copies.knows(self.place(key)[0]):
+        if not readiness and self.view.copies.covers(self.place(key)[0]):
             self._figures.pop(key, None)
             return None
         labels = spec["selector"].get("matchLabels", {}) | self.view.peering.labels

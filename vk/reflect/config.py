@@ -37,10 +37,10 @@ WORKERS = 4
 SHORTEST_POLL = 10.0
 LONGEST_POLL = 50.0  # Changes must arrive within a minute.
 POLLS_PER_SECOND = 20  # Between those two, the interval grows with the number of objects.
-LINGER = 3.0  # A rollout's next pod often wants what its last one left.
+LINGER = 3.0  # An unused copy stays this long, as a rollout's next pod often needs it too.
 
 _RESOURCES = {CONFIG_MAP: CONFIG_MAPS, SECRET: SECRETS}
-# Any other type, a service account's token above all, would set the provider's controllers off.
+# Other types become Opaque, or the provider's controllers would act on them, as on a token's.
 _PULL_TYPES = ("kubernetes.io/dockerconfigjson", "kubernetes.io/dockercfg")
 _KEPT_TYPES = (*_PULL_TYPES, *(f"kubernetes.io/{t}" for t in ("tls", "basic-auth", "ssh-auth")))
 
@@ -146,7 +146,7 @@ class Config(Kind):
         return source.alias if aliased else source.plain
 
     def _copies_of(self, source: _Source) -> list[Item]:
-        """Older pods may use the other name."""
+        """The copies to keep up to date: the chosen one, and any that older pods still use."""
         used = filter(self._exists_or_is_mounted, (source.plain, source.alias))
         return list(dict.fromkeys([*used, self._chosen(source)]))
 
@@ -227,7 +227,7 @@ class Config(Kind):
             self._unused_since.pop(item, None)
             return
         since = self._unused_since.setdefault(item, time.monotonic())
-        if time.monotonic() - since < LINGER or not self.view.copies.knows(key[0]):
+        if time.monotonic() - since < LINGER or not self.view.copies.covers(key[0]):
             self._queue.add_after(item, LINGER)
         elif await self._still_used(kind, marks.origin(copy)):
             self._queue.add_after(item, LONGEST_POLL)
@@ -238,7 +238,7 @@ class Config(Kind):
             self._unused_since.pop(item, None)
 
     async def _still_used(self, kind: str, origin: Key) -> bool:
-        """Ask the consumer. It refuses a node whatever none of the node's pods names."""
+        """Ask the consumer. It answers 403 for an object that no pod on the node names."""
         consumer, (namespace, name) = self.view.consumer, origin
         if not namespace or not name:
             return True  # vk did not write it.

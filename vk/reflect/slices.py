@@ -44,7 +44,7 @@ class Slices(Reflector):
         # Or a slice could add endpoints to one of the provider's own Services.
         if not self._services.known(self.place((key_of(original)[0], _service_of(original)))):
             return None
-        # Without routes, a consumer pod's address may be a stranger's in the provider.
+        # Without routes, a consumer pod's address may be that of some other pod in the provider.
         return content(original, with_pods=self._routed)
 
     def _service_copy_changed(self, old: Json | None, new: Json | None) -> None:

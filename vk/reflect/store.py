@@ -12,8 +12,8 @@ from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json, Resource
 from vk.names import CONSUMER_LABEL
 
-# A cache that has not shown a write after this long is believed again.
-ECHO_SECONDS = 10.0
+# The answer to a write stands in for the cache's entry until the watch shows it, or this long.
+WATCH_LAG = 10.0
 
 
 class CopyStore:
@@ -84,7 +84,7 @@ class CopyStore:
         cached = self.copies.get(key)
         if not cached or _version(cached) != _version(stored):
             stored["metadata"].pop("managedFields", None)
-            self._written[key] = time.monotonic() + ECHO_SECONDS, self._trim(stored)
+            self._written[key] = time.monotonic() + WATCH_LAG, self._trim(stored)
 
     async def find(self, key: Key) -> Json | None:
         """The copy as it is now. Raises Held if the name is taken."""

@@ -15,10 +15,10 @@ from vk.kube.status import finished
 from vk.reflect.kind import Context, Kind
 
 WORKERS = 4
-# Of a token's life. Sooner than a kubelet's 80%, as the provider's kubelet takes a minute more.
+# As shares of a token's life. A kubelet renews at 80%, but a copy takes a minute to reach the pod.
 RENEW_BETWEEN = (0.5, 0.6)
-LONGEST_USE = 24 * 3600.0  # As a kubelet, whatever the token's life.
-LONGEST_TIMER = 300.0  # Timers stand still while a laptop sleeps, and tokens age.
+LONGEST_USE = 24 * 3600.0  # A kubelet too renews any token that is a day old.
+LONGEST_TIMER = 300.0  # Timers stop while a laptop sleeps, so a long one could be late.
 RECHECK = 10.0
 
 
@@ -45,8 +45,8 @@ class Tokens(Kind):
         super().__init__(context)
         self._secrets = context.stores[SECRETS]
         self._queue: WorkQueue[Key] = WorkQueue("tokens")
-        self._origins: dict[Key, Key] = {}  # Of Secrets that someone deleted.
-        self._ended: set[Key] = set()  # Of pods that were seen to go.
+        self._origins: dict[Key, Key] = {}  # The pod of each Secret that someone deleted.
+        self._ended: set[Key] = set()  # The Secrets of pods whose deletion the watch showed.
         self._secrets.copies.listen(self._secret_changed)
         self.view.pods.listen(self._pod_changed)
         self.view.copies.listen(self._copy_changed)
@@ -107,7 +107,7 @@ class Tokens(Kind):
         elif secret and origin and all(origin):
             copy = self.view.copies.get((key[0], marks.copy_name(key[0], origin[1])))
             if copy and token_secret(marks.annotation(copy, marks.UID)) == key[1]:
-                return  # Its end brings this key back.
+                return  # The key is queued again when the copy goes.
             if key not in self._ended and marks.is_copy_of(
                 secret, await self.view.live_pod(origin)
             ):
