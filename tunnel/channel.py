@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from tunnel import message
-from tunnel.link import Link
+from tunnel.link import WebSocketLink
 from tunnel.message import Bytes, Type
 
 CHUNK = 128 << 10  # The most in one Data. Twice this doubles the CPU per byte, in page faults.
 
 
 class Channel:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: WebSocketLink) -> None:
         self.link = link
         self.scratch = memoryview(bytearray(CHUNK))
         """For reading from a socket; valid until control returns to the event loop."""

@@ -14,7 +14,7 @@ from websockets.uri import WebSocketURI, parse_uri
 
 from tunnel.errors import HandshakeError
 from tunnel.limits import Limits
-from tunnel.link import Link
+from tunnel.link import WebSocketLink
 from tunnel.session import Dialer, Multiplexer, Session
 
 HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9a-zA-Z]+")
@@ -55,7 +55,7 @@ async def connect(
         raise
     websocket.send_request(request)
     peer = f"[{uri.host}]:{uri.port}" if ":" in uri.host else f"{uri.host}:{uri.port}"
-    link = Link(websocket, limits)
+    link = WebSocketLink(websocket, limits)
     session = Multiplexer(link, limits, peer, dial)
     deadline = asyncio.timeout(limits.handshake_timeout)
     try:

@@ -4,7 +4,7 @@ import asyncio
 
 from tunnel import sockets
 from tunnel.limits import Limits
-from tunnel.link import Link
+from tunnel.link import WebSocketLink
 
 # Silence is counted in checks, not by the clock, so a stall of our own is not the peer's fault.
 CHECKS_PER_PING = 5
@@ -12,7 +12,7 @@ SILENT_PINGS = 3
 MIN_PROGRESS = 512  # Bytes between checks. More than our pings, which a hung peer's kernel accepts.
 
 
-async def ping_server(link: Link, limits: Limits) -> None:
+async def ping_server(link: WebSocketLink, limits: Limits) -> None:
     """Ping until the link shows no sign of life, then end it.
 
     On a slow link a pong waits behind data, so any byte received counts. A ping waits behind data
@@ -37,7 +37,7 @@ async def ping_server(link: Link, limits: Limits) -> None:
         link.ping()
 
 
-async def expect_pings(link: Link, limits: Limits) -> None:
+async def expect_pings(link: WebSocketLink, limits: Limits) -> None:
     """End the link once neither a ping nor a pong has come for too long."""
     checks = 60  # With the default timeout, one a second.
     heard = silent = 0

@@ -34,7 +34,7 @@ class Listener(typing.Protocol):
         """No more messages can pass. `fault` says that the peer broke the protocol."""
 
 
-class Link(asyncio.Protocol):
+class WebSocketLink(asyncio.Protocol):
     """Carries binary messages. It never stops reading, so one stream cannot hold up another."""
 
     listener: Listener

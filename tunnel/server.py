@@ -14,7 +14,7 @@ from websockets.server import ServerProtocol
 
 from tunnel.errors import HandshakeError, NoSession
 from tunnel.limits import Limits
-from tunnel.link import Link
+from tunnel.link import WebSocketLink
 from tunnel.session import Multiplexer, Session
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Server:
             with suppress(HandshakeError, OSError):
                 await self._upgrade(session, websocket, authorize)
 
-        def new_link() -> Link:
+        def new_link() -> WebSocketLink:
             session, websocket = self._new_session()
             session.link.on_connected = lambda: self._spawn(serve(session, websocket))
             return session.link
@@ -121,7 +121,9 @@ class Server:
 
     def _new_session(self) -> tuple[Multiplexer, ServerProtocol]:
         websocket = ServerProtocol(max_size=self._limits.message_size)
-        return Multiplexer(Link(websocket, self._limits), self._limits, "a client"), websocket
+        return Multiplexer(
+            WebSocketLink(websocket, self._limits), self._limits, "a client"
+        ), websocket
 
     async def _upgrade(
         self, session: Multiplexer, websocket: ServerProtocol, authorize: Authorizer

@@ -11,7 +11,7 @@ from tunnel import keepalive, message
 from tunnel.channel import Channel
 from tunnel.errors import DialRefused, MalformedMessage
 from tunnel.limits import Limits
-from tunnel.link import Link
+from tunnel.link import WebSocketLink
 from tunnel.message import Bytes, Type
 from tunnel.stream import Stream
 
@@ -51,7 +51,9 @@ class Session(Protocol):
 class Multiplexer(Session):
     """Either end of a session. The client is the one with a dialer."""
 
-    def __init__(self, link: Link, limits: Limits, peer: str, dial: Dialer | None = None) -> None:
+    def __init__(
+        self, link: WebSocketLink, limits: Limits, peer: str, dial: Dialer | None = None
+    ) -> None:
         link.listener = self
         self.link = link
         self._limits = limits

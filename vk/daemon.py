@@ -17,11 +17,11 @@ from vk.identity.store import Store
 from vk.kube import cache, cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import Json, timestamp
 from vk.kubelet.activity import Activity
-from vk.kubelet.auth import Guard
+from vk.kubelet.auth import DelegatedAuth
 from vk.kubelet.handler import Handler
 from vk.kubelet.server import Server
 from vk.kubelet.streams import Streams
@@ -73,7 +73,7 @@ class Settings:
 async def run(
     settings: Settings,
     store: Store,
-    provider: Access,
+    provider: ClusterAccess,
     listener: socket.socket,
     monitor: socket.socket | None,
 ) -> None:
@@ -269,7 +269,7 @@ class _Daemon:
         await self._identity.can_serve.wait()
         settings, upstream = self._settings, Upstream(self._provider.access)
         handler = Handler(
-            Guard(self._consumer, settings.name),
+            DelegatedAuth(self._consumer, settings.name),
             Streams(self._pods, upstream),
             Usage(self._peering, self._pods, self._provider),
             self._activity,
@@ -291,7 +291,7 @@ class _Daemon:
                     self._consumer.access,
                     server.dial,
                     settings.supervisor_tls_name,
-                    self._activity.shed,
+                    self._activity.close_idle,
                 )
                 self._tunnels = Tunnels(caller, self._servers, settings.supervisors)
                 self._tunnelling = group.create_task(self._tunnels.run())
@@ -304,7 +304,7 @@ class _Daemon:
             await self._registration.confirmed(lambda: self._health.cluster_id)
             await self._pods.reconcile()
 
-    def _facts(self) -> objects.Facts:
+    def _facts(self) -> objects.DesiredNode:
         health = self._health
         tunnels = self._tunnels.states() if self._tunnels else []
         missing = {each.server: each.error for each in tunnels if not each.connected}
@@ -350,7 +350,7 @@ class _Daemon:
             }
             # Placeholders take no room in the provider, but the consumer's scheduler counts them.
             capacity = with_allocatable(capacity, self._pods.allocatable(capacity["allocatable"]))
-        return objects.Facts(
+        return objects.DesiredNode(
             self._ip,
             self._port,
             health.cluster_id,

@@ -206,12 +206,12 @@ def server(save, tmp_path, monkeypatch):
 def test_on_a_server_the_default_is_that_of_its_kubectl(server, kubectl, files, taken, in_doubt):
     server(kubectl, *files)
     assert kubeconfig.load("consumer").namespace == taken
-    assert bool(kubeconfig.doubt(None, None)) == in_doubt
+    assert bool(kubeconfig.ambiguity(None, None)) == in_doubt
 
 
 def test_two_files_for_one_cluster_leave_no_doubt(server):
     server("plain", "k3s", "home", one_cluster=True)
-    assert kubeconfig.doubt(None, None) is None
+    assert kubeconfig.ambiguity(None, None) is None
 
 
 def test_on_a_server_what_the_user_names_still_wins(server, save, monkeypatch):

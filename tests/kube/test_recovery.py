@@ -10,7 +10,7 @@ import pytest
 from vk.kube import failover
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import Access, Credential
+from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import Unreachable
 
 
@@ -29,7 +29,7 @@ async def test_dropping_connections_during_a_lookup_fails_the_request_and_spares
     server = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1")
     url = f"https://localhost:{server.sockets[0].getsockname()[1]}"
     async with server:
-        async with Api(Access("consumer", url, Credential())) as api:
+        async with Api(ClusterAccess("consumer", url, Credential())) as api:
             request = asyncio.create_task(api.get("/version"))
             await asked.wait()
         dropped.set()

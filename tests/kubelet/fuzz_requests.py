@@ -15,7 +15,7 @@ with atheris.instrument_imports(include=["vk.kubelet", "h11", "urllib"]):
 
     from vk.kube.resources import PODS
     from vk.kubelet import handler, routes, streams
-    from vk.kubelet.wire import Wire
+    from vk.kubelet.connection import Connection
 
 SAFE_TARGET = re.compile(r"/api/v1/namespaces/[a-z0-9][-.a-z0-9]*/pods/[a-z0-9][-.a-z0-9]*/[a-z]+")
 
@@ -26,12 +26,12 @@ class Closed(asyncio.Transport):
 
 
 async def check(data):
-    wire = Wire()
-    wire.transport = Closed()
-    wire.data_received(data)
-    wire.connection_lost(None)
+    connection = Connection()
+    connection.transport = Closed()
+    connection.data_received(data)
+    connection.connection_lost(None)
     try:
-        request = await handler.read_request(wire, h11.Connection(h11.SERVER), 512, 1)
+        request = await handler.read_request(connection, h11.Connection(h11.SERVER), 512, 1)
         route = routes.parse(request.method, request.target) if request else None
         call = route and route.pod_call()
     except routes.Refusal as refusal:

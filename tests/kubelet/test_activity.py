@@ -4,12 +4,12 @@ import pytest
 
 from vk.kubelet import activity
 from vk.kubelet.activity import Activity
-from vk.kubelet.wire import Wire
+from vk.kubelet.connection import Connection
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(activity, "YOUNG", 3600)
+    monkeypatch.setattr(activity, "SHORT_REQUEST", 3600)
 
 
 async def settled(task):
@@ -19,13 +19,13 @@ async def settled(task):
 
 
 async def test_winding_down_waits_for_a_request_and_then_for_its_large_answer():
-    work, wire = Activity(), Wire()
-    work.asked(wire)
+    work, connection = Activity(), Connection()
+    work.asked(connection)
     winding = asyncio.create_task(work.wind_down())
     assert not await settled(winding)
-    work.answered(wire, 1 << 30)
+    work.answered(connection, 1 << 30)
     assert not (await asyncio.wait([winding], timeout=activity.SETTLE * 3))[0]
-    work.forget(wire)
+    work.forget(connection)
     await winding
     assert work.stopping
 
@@ -33,10 +33,10 @@ async def test_winding_down_waits_for_a_request_and_then_for_its_large_answer():
 @pytest.mark.parametrize("turns", range(3))
 async def test_a_deadline_holds_when_it_falls_together_with_a_request(turns):
     work = Activity()
-    work.asked(Wire())
+    work.asked(Connection())
     winding = asyncio.create_task(work.wind_down())
     await settled(winding)
-    work.asked(Wire())
+    work.asked(Connection())
     for _ in range(turns):
         await asyncio.sleep(0)
     winding.cancel()

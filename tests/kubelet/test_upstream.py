@@ -2,20 +2,20 @@ from unittest.mock import Mock
 
 import pytest
 
-from vk.kubelet.upstream import Answer
-from vk.kubelet.wire import Wire
+from vk.kubelet.connection import Connection
+from vk.kubelet.upstream import ProviderResponse
 
 CHUNKED, SIZED = (b"transfer-encoding", b"chunked"), (b"content-length", b"6")
 CHUNKS = b"6\r\nhello\n\r\n0\r\n\r\n"
 
 
 async def read(headers, data, error=None):
-    wire = Wire()
-    wire.connection_made(Mock())
-    wire.data_received(data[2:])
-    wire.put_back(data[:2])
-    wire.connection_lost(error)
-    return b"".join([piece async for piece in Answer(200, headers, wire).body()])
+    connection = Connection()
+    connection.connection_made(Mock())
+    connection.data_received(data[2:])
+    connection.put_back(data[:2])
+    connection.connection_lost(error)
+    return b"".join([piece async for piece in ProviderResponse(200, headers, connection).body()])
 
 
 @pytest.mark.parametrize(

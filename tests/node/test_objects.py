@@ -5,7 +5,7 @@ import pytest
 from tests.lab.manifests import condition
 from vk.errors import VkError
 from vk.node import address, objects
-from vk.node.objects import Condition, Facts
+from vk.node.objects import Condition, DesiredNode
 
 CAPACITY = {
     "capacity": {"cpu": "4"},
@@ -14,7 +14,7 @@ CAPACITY = {
     "operatingSystem": "linux",
 }
 READY = objects.readiness(None, None, True)
-FACTS = Facts(None, 10250, "p-1", "v1.31.1", CAPACITY, READY, {}, "v1.33.1+k3s1")
+FACTS = DesiredNode(None, 10250, "p-1", "v1.31.1", CAPACITY, READY, {}, "v1.33.1+k3s1")
 NODE = objects.updated(objects.new_node("edge"), FACTS, "t1")
 
 
@@ -55,7 +55,7 @@ def test_partial_figures_leave_the_other_resources_as_they_were():
 
 def test_a_restart_that_knows_nothing_yet_changes_nothing():
     conditions = objects.readiness(NODE, None, known=False)
-    unknown = Facts(None, 10250, None, "", None, conditions, {})
+    unknown = DesiredNode(None, 10250, None, "", None, conditions, {})
     assert objects.updated(NODE, unknown, "t2") == NODE
 
 

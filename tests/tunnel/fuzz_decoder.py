@@ -16,7 +16,7 @@ with atheris.instrument_imports(include=["tunnel"]):
     from tunnel import message
     from tunnel.errors import MalformedMessage
     from tunnel.limits import Limits
-    from tunnel.link import Link
+    from tunnel.link import WebSocketLink
     from tunnel.session import Multiplexer
 
 LIMITS = Limits(streams=3, stream_buffer=256, message_size=200)  # All within an input's reach.
@@ -41,7 +41,7 @@ async def never_connects(network, address):
 
 
 async def check_session(messages):
-    link = Link(Protocol(Side.CLIENT, max_size=LIMITS.message_size), LIMITS)
+    link = WebSocketLink(Protocol(Side.CLIENT, max_size=LIMITS.message_size), LIMITS)
     session = Multiplexer(link, LIMITS, "the fuzzer", never_connects)
     for data in messages:
         link.data_received(Frame(Opcode.BINARY, data).serialize(mask=False))

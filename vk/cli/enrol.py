@@ -73,7 +73,7 @@ def enrol(
                 signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
             await cluster.reach(admin)
             await checks.rights(admin, enrolment.RULES)
-            doubt = kubeconfigs.doubt(kubeconfig, context)
+            doubt = kubeconfigs.ambiguity(kubeconfig, context)
             if doubt and not await admin.find(RUNTIME_CLASSES.named(name)):
                 raise VkError(doubt)
             if in_provider:

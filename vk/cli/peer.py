@@ -125,7 +125,7 @@ def peer(
         allow_partial,
         chosen,
         placement,
-        kubeconfigs.doubt(kubeconfig, context),
+        kubeconfigs.ambiguity(kubeconfig, context),
     )
 
     async def work() -> None:

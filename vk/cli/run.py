@@ -97,7 +97,7 @@ def run(
     from vk.install.granting import Scope
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
-    from vk.kube.credentials import Access
+    from vk.kube.credentials import ClusterAccess
     from vk.node import labels
 
     logs.configure(log_format, log_level)
@@ -106,13 +106,13 @@ def run(
     given = names.parse_offload(name, offload)
     chosen_labels = labels.parse(node_labels, "--node-label")
 
-    def needed(consumer: Access | VkError) -> Access:
+    def needed(consumer: ClusterAccess | VkError) -> ClusterAccess:
         if isinstance(consumer, VkError):
             raise consumer
         return consumer
 
-    async def mapping(store: Store, consumer: Access | VkError) -> dict[str, str]:
-        if given or isinstance(consumer, Access):
+    async def mapping(store: Store, consumer: ClusterAccess | VkError) -> dict[str, str]:
+        if given or isinstance(consumer, ClusterAccess):
             return given or names.parse_offload(name, [needed(consumer).namespace])
         record = await states.load_record(store, name)
         return (record and record.terms.get("namespaces")) or names.parse_offload(name, ["default"])
@@ -149,7 +149,7 @@ def run(
                     certificate_lifetime,
                     workloads.pods.placement,
                     bool(workloads.resources),
-                    kubeconfigs.doubt(kubeconfig, context),
+                    kubeconfigs.ambiguity(kubeconfig, context),
                 )
                 await standalone.prepare(wish, store, consumer, provider)
             settings = daemon.Settings(

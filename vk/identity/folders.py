@@ -4,14 +4,14 @@ import hashlib
 import os
 from pathlib import Path
 
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 
 
-def fingerprint(access: Access) -> str:
+def fingerprint(access: ClusterAccess) -> str:
     """Tells clusters apart with no request. The address alone is often 127.0.0.1:6443."""
     return hashlib.sha256(access.server.encode() + (access.ca or b"")).hexdigest()[:12]
 
 
-def default_folder(name: str, consumer: Access) -> Path:
+def default_folder(name: str, consumer: ClusterAccess) -> Path:
     home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
     return Path(home, "vk", f"{name}-{fingerprint(consumer)}")

@@ -9,7 +9,7 @@ from vk.errors import VkError
 from vk.identity.certificate import Certificate, check_bundle
 from vk.identity.store import Store
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import Access, Credential
+from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json, timestamp
 from vk.logs import FaultLog
@@ -56,9 +56,9 @@ class State:
     ca: bytes = field(repr=False)
     client: Certificate
 
-    def access(self) -> Access:
+    def access(self) -> ClusterAccess:
         """The way to the consumer as the node."""
-        return Access(
+        return ClusterAccess(
             "consumer",
             self.record.server,
             Credential(pem=self.client.pem),

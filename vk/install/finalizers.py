@@ -9,7 +9,7 @@ from vk.identity import state
 from vk.identity.store import Store
 from vk.install import batch, waiting
 from vk.kube.api import STRATEGIC, Api
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
 from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
 from vk.layout import Side, annotations_of, report_on
@@ -68,7 +68,7 @@ def _unpeering(value: str | None) -> Json:
 
 
 async def strip_if_uninstalled(
-    name: str, keys: Store, server: str | None, provider: Access, namespaces: Iterable[str]
+    name: str, keys: Store, server: str | None, provider: ClusterAccess, namespaces: Iterable[str]
 ) -> None:
     """For a replica that has been stopped. If the RuntimeClass has gone too, so has the release."""
     try:

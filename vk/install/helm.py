@@ -18,7 +18,7 @@ from vk.errors import VkError
 from vk.kube import dial
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import SECRETS, Json
 
 MAJORS = (3, 4)
@@ -153,7 +153,7 @@ class Helm:
         )
 
     async def run(
-        self, *arguments: str, access: Access | None = None, values: Json | None = None
+        self, *arguments: str, access: ClusterAccess | None = None, values: Json | None = None
     ) -> str:
         """helm's output. `values` go to its standard input."""
         # These would send helm to another cluster, or keep its releases elsewhere.
@@ -190,7 +190,7 @@ class Helm:
         return output.decode()
 
 
-async def _kubeconfig(access: Access) -> Json:
+async def _kubeconfig(access: ClusterAccess) -> Json:
     """One context that leads where `access` does, however the user's file was written."""
 
     def encoded(data: bytes | None) -> str | None:

@@ -11,7 +11,7 @@ from vk.identity import state
 from vk.identity.folders import default_folder, fingerprint
 from vk.identity.store import Folder
 from vk.kube import kubeconfig
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.names import KUBELET_PORT
 
 AGENT_FOLDER = Path("/etc/rancher/node")  # Where a k3s or RKE2 node keeps its password.
@@ -35,7 +35,9 @@ def listen(name: str, address: str | None) -> socket.socket:
     return serving.listen(address, 0, "--bind")
 
 
-async def enrolled_from(name: str, folder: Path | None, context: str | None) -> Access | None:
+async def enrolled_from(
+    name: str, folder: Path | None, context: str | None
+) -> ClusterAccess | None:
     """The default kubeconfig from which this node was enrolled, if any.
 
     It need not be the one that kubectl takes, and a restart must not leave the node's pods behind.
@@ -51,7 +53,7 @@ async def enrolled_from(name: str, folder: Path | None, context: str | None) -> 
 
 async def find_consumer(
     name: str, folder: Path | None, file: str | None, context: str | None
-) -> Access | VkError:
+) -> ClusterAccess | VkError:
     """The admin's way to the consumer, or why there is none: an enrolled node can do without."""
     by_default = not file and kubeconfig.on_server()
     if by_default and (access := await enrolled_from(name, folder, context)):

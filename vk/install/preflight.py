@@ -35,7 +35,7 @@ async def identify(
     name: str, admin: Api, remote: Api, admin_rules: list[Json], remote_rules: list[Json]
 ) -> Clusters:
     """Two clusters answer, are new enough, give these rights, and leave the name to us."""
-    versions = {
+    versions: dict[str, str] = {
         api.role: checks.check_version(api.role, await cluster.reach(api))
         for api in (admin, remote)
     }

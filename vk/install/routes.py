@@ -8,7 +8,7 @@ from vk.errors import VkError, listed
 from vk.identity import authorities
 from vk.kube import dial
 from vk.kube.api import Api
-from vk.kube.credentials import Access, Credential
+from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES
 from vk.supervisors import discovery
@@ -80,9 +80,9 @@ def is_local(url: str) -> bool:
     return dial.is_loopback(host) or host in ("0.0.0.0", "::") or host.endswith(".localhost")
 
 
-async def _answers(access: Access, route: Route) -> bool:
+async def _answers(access: ClusterAccess, route: Route) -> bool:
     """The handshake shows which cluster this is, so no credentials go to an untried address."""
-    anonymous = Access(
+    anonymous = ClusterAccess(
         access.role,
         route.server,
         Credential(),

@@ -26,7 +26,7 @@ from vk.install.gaps import Gap
 from vk.install.granting import Scope
 from vk.kube import cluster
 from vk.kube.api import PROBE_TIMEOUT, Api
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import KubeError
 from vk.kube.resources import NODES, Json
 from vk.kube.status import deleting
@@ -62,7 +62,9 @@ class Wish:
     doubt: str | None = None  # Why the consumer may not be the cluster that the user means.
 
 
-async def prepare(wish: Wish, store: Store, admin: Access | VkError, provider: Access) -> None:
+async def prepare(
+    wish: Wish, store: Store, admin: ClusterAccess | VkError, provider: ClusterAccess
+) -> None:
     """Enrol, or mend an enrolment on the same terms. `admin` may be why there is none."""
     stored = await state.load(store, wish.name)
     terms: Json = {

@@ -19,7 +19,7 @@ from vk.errors import VkError
 from vk.kube import dial, failover
 from vk.kube.backoff import at_least
 from vk.kube.bodies import Reader, TooLarge
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.kube.decode import decode, is_from_kubernetes
 from vk.kube.errors import ApiError, KubeError, Unreachable, Unreadable, explain
 from vk.kube.paging import Pager
@@ -67,7 +67,7 @@ class Api:
     Objects come without their `managedFields`.
     """
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: ClusterAccess) -> None:
         self.access = access
         self.role = access.role
         self.server = access.server  # The one in use.

@@ -21,6 +21,7 @@ from vk.kube.api import OPENED, Api
 from vk.kube.backoff import Backoff, at_least, jitter
 from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreachable
 from vk.kube.resources import Json, Resource
+from vk.kube.role import PeeringRole
 from vk.logs import FaultLog
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def next_watch(seconds: float, lasted: float, *, cut: bool) -> float:
     return min(seconds + 1, WATCH_SECONDS)
 
 
-def stale(role: str | None = None) -> list[str]:
+def stale(role: PeeringRole | None = None) -> list[str]:
     """Each running cache that is stale, in words such as "the provider's pods in x"."""
     caches = [cache for cache in list(_running) if role in (None, cache.role)]
     return sorted({str(cache) for cache in caches if cache.stale})

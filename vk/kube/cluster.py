@@ -4,6 +4,7 @@ from vk.errors import VkError
 from vk.kube.api import TIMEOUT, Api
 from vk.kube.errors import ApiError, Unreachable
 from vk.kube.resources import NAMESPACES
+from vk.kube.role import flag_prefix
 
 REACH_TIMEOUT = 10.0
 
@@ -24,7 +25,7 @@ def distro_of(git_version: str) -> str:
 
 
 def credential_flags(api: Api) -> str:
-    prefix = "--remote-" if api.role == "provider" else "--"
+    prefix = flag_prefix(api.role)
     return f"{prefix}kubeconfig or {prefix}context"
 
 

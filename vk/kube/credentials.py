@@ -12,6 +12,7 @@ from typing import Protocol
 from vk.kube import plugin, tls
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json
+from vk.kube.role import PeeringRole
 
 TOKEN_FILE_TTL = 10.0  # A kubelet rotates a projected token minutes before it expires.
 PLUGIN_MARGIN = timedelta(seconds=10)  # A request must not outlive its credentials.
@@ -126,10 +127,10 @@ def _from_status(status: Json) -> tuple[Credential, datetime | None]:
 
 
 @dataclass
-class Access:
+class ClusterAccess:
     """The way to one cluster. `ca` and `credentials` may be replaced while it is in use."""
 
-    role: str  # "consumer" or "provider", for messages and metrics.
+    role: PeeringRole
     server: str  # With a path prefix, if any, and no trailing slash.
     credentials: CredentialSource
     ca: bytes | None = field(default=None, repr=False)

@@ -18,7 +18,7 @@ import yaml
 
 from vk.errors import VkError
 from vk.kube.credentials import (
-    Access,
+    ClusterAccess,
     Credential,
     CredentialSource,
     ExecPlugin,
@@ -27,6 +27,7 @@ from vk.kube.credentials import (
 )
 from vk.kube.dial import check_proxy, check_url, join_host
 from vk.kube.resources import Json
+from vk.kube.role import PeeringRole, flag_prefix
 from vk.kube.tls import check_name
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -71,12 +72,14 @@ class _Entry:
         return _read(path, f"{key} file").encode() if path else None
 
 
-def load(role: str, kubeconfig: str | None = None, context: str | None = None) -> Access:
+def load(
+    role: PeeringRole, kubeconfig: str | None = None, context: str | None = None
+) -> ClusterAccess:
     """The way to a cluster: from the named files, $KUBECONFIG, `default_files` or the pod.
 
     Raises VkError; NoKubeconfig when there is nothing to read.
     """
-    flag = "--remote-" if role == "provider" else "--"
+    flag = flag_prefix(role)
     looked = kubeconfig or os.environ.get("KUBECONFIG") or _default_file(role, context)
     if not (files := _files(looked)):
         if not kubeconfig and not context and (access := in_cluster(role)):
@@ -113,7 +116,7 @@ def load(role: str, kubeconfig: str | None = None, context: str | None = None) -
 
     cluster, user = entry("cluster"), entry("user")
     proxy, tls_name = cluster.text("proxy-url"), cluster.text("tls-server-name")
-    return Access(
+    return ClusterAccess(
         role,
         check_url(cluster.text("server") or "", f"the server of context {context!r}"),
         _credentials(user, cluster),
@@ -132,7 +135,7 @@ def on_server() -> bool:
     return not os.environ.get("KUBECONFIG") and bool(_k3s_file() or os.path.exists(RKE2_FILE))
 
 
-def default_files(role: str) -> list[str]:
+def default_files(role: PeeringRole) -> list[str]:
     """The readable files that may serve when none is named, in order of preference.
 
     k3s's kubectl takes its server's file ahead of ~/.kube/config. Any other kubectl knows only
@@ -145,7 +148,7 @@ def default_files(role: str) -> list[str]:
     return [file for file in files if os.access(os.path.expanduser(file), os.R_OK)]
 
 
-def doubt(kubeconfig: str | None, context: str | None) -> str | None:
+def ambiguity(kubeconfig: str | None, context: str | None) -> str | None:
     """Why the consumer that `load` gives may not be the one of the user's kubectl."""
     k3s, files = _k3s_file(), default_files("consumer")
     if kubeconfig or context or not on_server() or not k3s or HOME_FILE not in files:
@@ -170,7 +173,7 @@ def _authority(file: str) -> bytes | None:
     return None
 
 
-def _default_file(role: str, context: str | None) -> str:
+def _default_file(role: PeeringRole, context: str | None) -> str:
     if not on_server():
         return HOME_FILE
     files = default_files(role)
@@ -181,7 +184,7 @@ def _default_file(role: str, context: str | None) -> str:
         raise NoKubeconfig(
             f"no kubeconfig for the {role} that this user may read, such as "
             f"{_k3s_file() or RKE2_FILE}. Run vk as root, or name one with "
-            f"{'--remote-' if role == 'provider' else '--'}kubeconfig."
+            f"{flag_prefix(role)}kubeconfig."
         )
     return files[0]
 
@@ -202,13 +205,13 @@ def _kubectl_is_k3s() -> bool:
     return Path(kubectl).resolve().name == "k3s" or bool(k3s and os.path.samefile(kubectl, k3s))
 
 
-def in_cluster(role: str) -> Access | None:
+def in_cluster(role: PeeringRole) -> ClusterAccess | None:
     """The pod's own service account, when this runs in a pod that has one."""
     host, token = os.environ.get("KUBERNETES_SERVICE_HOST"), SERVICE_ACCOUNT / "token"
     if not host or not token.exists():
         return None
     port = int(os.environ.get("KUBERNETES_SERVICE_PORT", "443"))
-    return Access(
+    return ClusterAccess(
         role,
         f"https://{join_host(host, port)}",
         TokenFile(token),

@@ -8,6 +8,7 @@ from vk.kube.bodies import MAX_OBJECT, TooLarge
 from vk.kube.decode import outline_of_list
 from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreadable
 from vk.kube.resources import Json
+from vk.kube.role import PeeringRole
 
 __all__ = ["Pager"]
 
@@ -32,7 +33,10 @@ class Pager:
     """One cluster's lists. `read` is `Api.read`, and `decode` takes a path and its answer."""
 
     def __init__(
-        self, role: str, read: Callable[..., Awaitable[bytes]], decode: Callable[[str, bytes], Json]
+        self,
+        role: PeeringRole,
+        read: Callable[..., Awaitable[bytes]],
+        decode: Callable[[str, bytes], Json],
     ) -> None:
         self._role = role
         self._read = read

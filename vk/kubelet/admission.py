@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import h11
 
 import tunnel
+from vk.kubelet.connection import Connection
 from vk.kubelet.routes import PodCall, Refusal
-from vk.kubelet.wire import Wire
 
 REFUSE_ABOVE = 0.5  # Of the budget. The rest is for the streams that are open already.
 ORDINARY_HEAD = 4096
@@ -16,13 +16,13 @@ HEAD_COPIES = 8  # A long command line stays in memory in each of its parsed and
 
 
 @dataclass(eq=False)
-class Ticket:
+class OpenStream:
     """An admitted stream's entry in the budget."""
 
     call: PodCall
     head_cost: int
-    client: Wire
-    provider: Wire | None = None
+    client: Connection
+    provider: Connection | None = None
 
     def measure(self) -> int:
         return self.head_cost + self.client.held() + (self.provider.held() if self.provider else 0)
@@ -42,30 +42,32 @@ class Admission:
     def __init__(self, limit: int, budget: tunnel.Budget) -> None:
         self._limit = limit
         self._budget = budget
-        self._tickets: set[Ticket] = set()
+        self._streams: set[OpenStream] = set()
 
     @contextlib.contextmanager
-    def admit(self, call: PodCall, request: h11.Request, client: Wire) -> Iterator[Ticket]:
+    def admit(
+        self, call: PodCall, request: h11.Request, client: Connection
+    ) -> Iterator[OpenStream]:
         """The stream counts until the block ends. Raises Refusal."""
         head = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
-        ticket = Ticket(call, HEAD_COPIES * max(head - ORDINARY_HEAD, 0), client)
+        stream = OpenStream(call, HEAD_COPIES * max(head - ORDINARY_HEAD, 0), client)
         self._check_room(call)
-        self._tickets.add(ticket)
-        self._budget.add(ticket)
+        self._streams.add(stream)
+        self._budget.add(stream)
         try:
-            self._budget.update(ticket, ticket.head_cost)
-            yield ticket
+            self._budget.update(stream, stream.head_cost)
+            yield stream
         finally:
-            self._budget.remove(ticket)
-            self._tickets.remove(ticket)
+            self._budget.remove(stream)
+            self._streams.remove(stream)
 
     def _check_room(self, call: PodCall) -> None:
-        if len(self._tickets) >= self._limit:
+        if len(self._streams) >= self._limit:
             raise Refusal(429, f"this node is serving its limit of {self._limit} streams")
         budget = self._budget
         if budget.used <= budget.size * REFUSE_ABOVE:
             return
-        stalled = sum(budget.is_stalled(t) and is_alike(t.call, call) for t in self._tickets)
+        stalled = sum(budget.is_stalled(t) and is_alike(t.call, call) for t in self._streams)
         if stalled:
             raise Refusal(
                 429,

@@ -57,7 +57,7 @@ class _Reviews:
         return status if time.monotonic() < until else None
 
 
-class Guard:
+class DelegatedAuth:
     """Both methods raise Refusal, or KubeError when the consumer cannot be asked."""
 
     def __init__(self, consumer: Api, node: str) -> None:

@@ -14,18 +14,18 @@ from vk.errors import VkError
 from vk.kube.errors import ApiError
 from vk.kubelet import metrics, routes
 from vk.kubelet.activity import Activity
-from vk.kubelet.auth import Guard
+from vk.kubelet.auth import DelegatedAuth
+from vk.kubelet.connection import Connection, is_set_within
 from vk.kubelet.routes import Refusal, Route
 from vk.kubelet.streams import Streams
 from vk.kubelet.summary import summary
 from vk.kubelet.usage import Usage
-from vk.kubelet.wire import Wire, is_set_within
 from vk.pods import NoSuchPod, NotStarted
 
 log = logging.getLogger(__name__)
 
 MAX_HEAD = 1 << 20  # As in Go. A command line travels in the URL.
-MAX_STRANGER_HEAD = 32 << 10  # Without a client certificate. Room for any token.
+MAX_HEAD_WITHOUT_CERTIFICATE = 32 << 10  # Without a client certificate. Room for any token.
 HEAD_TIMEOUT = 10.0
 IDLE_TIMEOUT = 120.0  # Longer than a Go client's 90 s, so that it hangs up first.
 SEND_TIMEOUT = 60.0
@@ -38,52 +38,56 @@ REFUSED = Counter("vk_kubelet_refusals_total", "Kubelet API requests that failed
 
 
 class Handler:
-    def __init__(self, guard: Guard, streams: Streams, usage: Usage, activity: Activity) -> None:
-        self._guard = guard
+    def __init__(
+        self, auth: DelegatedAuth, streams: Streams, usage: Usage, activity: Activity
+    ) -> None:
+        self._auth = auth
         self._streams = streams
         self._usage = usage
         self._activity = activity
 
-    async def serve(self, wire: Wire, admitted: Callable[[], None]) -> None:
+    async def serve(self, connection: Connection, admitted: Callable[[], None]) -> None:
         """Returns when the connection is done with. `admitted` hears of an allowed caller."""
-        certificate = wire.transport.peer_certificate
-        limit = MAX_HEAD if certificate else MAX_STRANGER_HEAD
+        certificate = connection.transport.peer_certificate
+        limit = MAX_HEAD if certificate else MAX_HEAD_WITHOUT_CERTIFICATE
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=limit)
         used = streamed = False
         try:
             while request := await read_request(
-                wire, http, limit, IDLE_TIMEOUT if used else HEAD_TIMEOUT
+                connection, http, limit, IDLE_TIMEOUT if used else HEAD_TIMEOUT
             ):
                 if used and self._activity.stopping:
                     # Closed any sooner, it would be asked again through this replica's tunnel.
-                    self._activity.forget(wire)
-                    await wire.closed.wait()
+                    self._activity.forget(connection)
+                    await connection.closed.wait()
                     return
-                self._activity.asked(wire)
-                before = wire.written
+                self._activity.asked(connection)
+                before = connection.written
                 with _as_refusals():
                     route = routes.parse(request.method, request.target)
                     header = dict(request.headers).get(b"authorization", b"")
-                    user = await self._guard.authenticate(certificate, header)
-                    await self._guard.authorize(user, route.right)
+                    user = await self._auth.authenticate(certificate, header)
+                    await self._auth.authorize(user, route.right)
                     admitted()
                     if call := route.pod_call():
-                        await self._streams.serve(call, request, wire, http)
+                        await self._streams.serve(call, request, connection, http)
                         streamed = True
                     else:
-                        await _send(wire, http, 200, *await self._page(route))
+                        await _send(connection, http, 200, *await self._page(route))
                 if http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     break
                 http.start_next_cycle()
-                self._activity.answered(wire, wire.written - before)
+                self._activity.answered(connection, connection.written - before)
                 used = True
         except Refusal as refusal:
             REFUSED.labels(refusal.status).inc()
             log.debug("kubelet API: %d %s", refusal.status, refusal)
-            await _send(wire, http, refusal.status, TEXT, str(refusal).encode(errors="replace"))
-        wire.transport.close()
+            await _send(
+                connection, http, refusal.status, TEXT, str(refusal).encode(errors="replace")
+            )
+        connection.transport.close()
         # A log's reader may take its time over the end.
-        await is_set_within(wire.closed, None if streamed else HEAD_TIMEOUT)
+        await is_set_within(connection.closed, None if streamed else HEAD_TIMEOUT)
 
     async def _page(self, route: Route) -> tuple[str, bytes]:
         if route.method != "GET":
@@ -113,20 +117,20 @@ class Handler:
 
 
 async def read_request(
-    wire: Wire, http: h11.Connection, limit: int, timeout: float
+    connection: Connection, http: h11.Connection, limit: int, timeout: float
 ) -> h11.Request | None:
     """None if the client left or stayed silent. Raises Refusal."""
     too_long = Refusal(431, f"the request's URL and headers are over {limit >> 10} KiB")
     try:
         async with asyncio.timeout(timeout):
-            if not isinstance(request := await wire.next_event(http), h11.Request):
+            if not isinstance(request := await connection.next_event(http), h11.Request):
                 return None
             # h11 measures only a head that arrives in pieces.
             if len(request.target) + sum(len(k) + len(v) for k, v in request.headers) > limit:
                 raise too_long
             if request.http_version != b"1.1":
                 raise Refusal(505, "the kubelet API needs HTTP/1.1")
-            if not isinstance(await wire.next_event(http), h11.EndOfMessage):
+            if not isinstance(await connection.next_event(http), h11.EndOfMessage):
                 raise Refusal(413, "no request to the kubelet API has a body")
             return request
     except TimeoutError:
@@ -136,16 +140,18 @@ async def read_request(
         raise too_long if error.error_status_hint == 431 else Refusal(400, "not HTTP") from None
 
 
-async def _send(wire: Wire, http: h11.Connection, status: int, kind: str, body: bytes) -> None:
+async def _send(
+    connection: Connection, http: h11.Connection, status: int, kind: str, body: bytes
+) -> None:
     headers = [("Content-Type", kind), ("Content-Length", str(len(body)))]
     if status != 200:
         headers.append(("Connection", "close"))
     reason = HTTPStatus(status).phrase
-    wire.write(http.send(h11.Response(status_code=status, headers=headers, reason=reason)))
+    connection.write(http.send(h11.Response(status_code=status, headers=headers, reason=reason)))
     with contextlib.suppress(h11.LocalProtocolError):  # The answer to a HEAD has no body.
-        wire.write(http.send(h11.Data(data=body)) + http.send(h11.EndOfMessage()))
-    if not await wire.drain(SEND_TIMEOUT):
-        wire.transport.abort()
+        connection.write(http.send(h11.Data(data=body)) + http.send(h11.EndOfMessage()))
+    if not await connection.drain(SEND_TIMEOUT):
+        connection.transport.abort()
 
 
 @contextlib.contextmanager

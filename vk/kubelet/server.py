@@ -11,13 +11,13 @@ import tunnel
 from vk.kube.dial import is_loopback, keep_alive
 from vk.kube.errors import explain
 from vk.kubelet.activity import Activity
+from vk.kubelet.connection import Connection
 from vk.kubelet.handler import Handler
 from vk.kubelet.transport import start_tls
-from vk.kubelet.wire import Wire
 
 log = logging.getLogger(__name__)
 
-MAX_STRANGERS = 1024  # On the port, not yet admitted. One more pushes out the oldest.
+MAX_UNAUTHORIZED = 1024  # On the port, not yet admitted. One more pushes out the oldest.
 ACCEPT_RETRY = 0.5
 
 
@@ -37,7 +37,7 @@ class Server:
         self._activity = activity
         self._ports = ports
         self._dialled: asyncio.Queue[socket.socket] = asyncio.Queue()
-        self._strangers: dict[asyncio.Task[None], None] = {}
+        self._unauthorized: dict[asyncio.Task[None], None] = {}
 
     async def dial(self, network: str, address: str) -> socket.socket:
         """The tunnels' dialer. It leads to this server and opens no connection anywhere."""
@@ -65,36 +65,38 @@ class Server:
                 continue
             with contextlib.suppress(OSError):  # It may be closed already.
                 keep_alive(sock)
-            if len(self._strangers) >= MAX_STRANGERS:
-                oldest = next(iter(self._strangers))
-                del self._strangers[oldest]
+            if len(self._unauthorized) >= MAX_UNAUTHORIZED:
+                oldest = next(iter(self._unauthorized))
+                del self._unauthorized[oldest]
                 oldest.cancel()
-            self._strangers[self._start(group, sock)] = None
+            self._unauthorized[self._start(group, sock)] = None
 
     def _start(self, group: asyncio.TaskGroup, sock: socket.socket) -> asyncio.Task[None]:
-        wire = Wire()
+        connection = Connection()
 
         def admitted() -> None:
-            self._strangers.pop(task, None)
+            self._unauthorized.pop(task, None)
 
         def done(_: object) -> None:
             admitted()
-            self._activity.forget(wire)
+            self._activity.forget(connection)
 
-        task = group.create_task(self._serve(sock, wire, admitted))
+        task = group.create_task(self._serve(sock, connection, admitted))
         task.add_done_callback(done)
-        self._activity.opened(wire)
+        self._activity.opened(connection)
         return task
 
-    async def _serve(self, sock: socket.socket, wire: Wire, admitted: Callable[[], None]) -> None:
+    async def _serve(
+        self, sock: socket.socket, connection: Connection, admitted: Callable[[], None]
+    ) -> None:
         try:
-            await start_tls(sock, self._context(), wire)
+            await start_tls(sock, self._context(), connection)
         except OSError as error:
             log.debug("kubelet API: a handshake failed: %s", explain(error))
             return
         try:
-            await self._handler.serve(wire, admitted)
+            await self._handler.serve(connection, admitted)
         except Exception:  # A fault in one request must not end the others.
             log.exception("kubelet API: a request failed")
         finally:
-            wire.transport.abort()
+            connection.transport.abort()

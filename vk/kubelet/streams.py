@@ -9,10 +9,10 @@ import h11
 from prometheus_client import Counter, Gauge
 
 from vk.kube.resources import PODS
-from vk.kubelet.admission import Admission, Ticket
+from vk.kubelet.admission import Admission, OpenStream
+from vk.kubelet.connection import Connection, is_set_within
 from vk.kubelet.routes import QUERY_ENCODING, PodCall, Query, Refusal
-from vk.kubelet.upstream import Answer, Headers, Upstream
-from vk.kubelet.wire import Wire, is_set_within
+from vk.kubelet.upstream import Headers, ProviderResponse, Upstream
 from vk.pods import Pods, RunsNothing
 from vk.stream_memory import BUDGET
 
@@ -53,16 +53,16 @@ class Streams:
         self._admission = Admission(MAX_STREAMS, BUDGET)
 
     async def serve(
-        self, call: PodCall, request: h11.Request, client: Wire, http: h11.Connection
+        self, call: PodCall, request: h11.Request, client: Connection, http: h11.Connection
     ) -> None:
         """Returns when the stream is over. Raises only before anything has been sent."""
-        with self._admission.admit(call, request, client) as ticket:
-            await self._serve(call, request, ticket, http)
+        with self._admission.admit(call, request, client) as stream:
+            await self._serve(call, request, stream, http)
 
     async def _serve(
-        self, call: PodCall, request: h11.Request, ticket: Ticket, http: h11.Connection
+        self, call: PodCall, request: h11.Request, stream: OpenStream, http: h11.Connection
     ) -> None:
-        client = ticket.client
+        client = stream.client
         is_log = call.subresource == "log"
         headers = [(b"connection", b"close")] if is_log else upgrade_headers(list(request.headers))
         if not is_log and b"upgrade" not in dict(headers):
@@ -80,45 +80,47 @@ class Streams:
         method = request.method.decode()
         # A WebSocket exec starts its command at once. A SPDY one, a POST, waits for the client.
         repeatable = call.subresource != "exec" or method == "POST"
-        async with self._upstream.request(method, target, headers, repeatable=repeatable) as answer:
-            if answer.status != (200 if is_log else 101):
-                raise Refusal(502, f"the provider answered {answer.status} and opened no stream")
-            ticket.provider = answer.wire
+        async with self._upstream.request(
+            method, target, headers, repeatable=repeatable
+        ) as response:
+            if response.status != (200 if is_log else 101):
+                raise Refusal(502, f"the provider answered {response.status} and opened no stream")
+            stream.provider = response.connection
             STARTED.labels(call.subresource).inc()
             with OPEN.labels(call.subresource).track_inprogress():
-                await (_relay_log if is_log else _splice)(client, http, answer)
+                await (_relay_log if is_log else _splice)(client, http, response)
 
 
-def _send_log(client: Wire, http: h11.Connection, log: bytes) -> None:
+def _send_log(client: Connection, http: h11.Connection, log: bytes) -> None:
     head = h11.Response(status_code=200, headers=[("Content-Type", "text/plain")], reason=b"OK")
     client.write(http.send(head))
     client.write(http.send(h11.Data(data=log)))
     client.write(http.send(h11.EndOfMessage()))
 
 
-async def _relay_log(client: Wire, http: h11.Connection, answer: Answer) -> None:
+async def _relay_log(client: Connection, http: h11.Connection, response: ProviderResponse) -> None:
     """A log that breaks off lacks its last chunk, so the client sees that it is not complete."""
-    headers = [header for header in answer.headers if header[0] == b"content-type"]
+    headers = [header for header in response.headers if header[0] == b"content-type"]
     client.write(http.send(h11.Response(status_code=200, headers=headers, reason=b"OK")))
-    with client.fed_by(answer.wire), contextlib.suppress(ValueError):
-        async for data in answer.body():
+    with client.fed_by(response.connection), contextlib.suppress(ValueError):
+        async for data in response.body():
             client.write(http.send(h11.Data(data=data)))
             del data  # A follower may now wait for hours, and should not hold it meanwhile.
             await client.drain()
         client.write(http.send(h11.EndOfMessage()))
 
 
-async def _splice(client: Wire, http: h11.Connection, answer: Answer) -> None:
-    client.write(_head(b"101 Switching Protocols", upgrade_headers(answer.headers)))
+async def _splice(client: Connection, http: h11.Connection, response: ProviderResponse) -> None:
+    client.write(_head(b"101 Switching Protocols", upgrade_headers(response.headers)))
     client.put_back(http.trailing_data[0])
-    client.pipe_to(answer.wire)
-    answer.wire.pipe_to(client)
+    client.pipe_to(response.connection)
+    response.connection.pipe_to(client)
     while not client.transport.has_hung_up():
         await is_set_within(client.closed, HANG_UP_INTERVAL)
-    await _deliver_last_input(answer.wire)
+    await _deliver_last_input(response.connection)
 
 
-async def _deliver_last_input(provider: Wire) -> None:
+async def _deliver_last_input(provider: Connection) -> None:
     """The client has gone. As on a real node, output that nobody can read cuts a stall short."""
     deadline, output = time.monotonic() + LAST_INPUT_SECONDS, provider.piped
     while time.monotonic() < deadline:

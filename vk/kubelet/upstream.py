@@ -11,28 +11,28 @@ import h11
 
 from vk.kube.api import USER_AGENT
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.kube.dial import open_socket, split_url
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kubelet.chunks import Chunks
+from vk.kubelet.connection import Connection, is_set_within
 from vk.kubelet.transport import start_tls
-from vk.kubelet.wire import Wire, is_set_within
 
 SPARES = 2  # Opened ahead, so that a request costs one round trip and no handshake.
 SPARE_SECONDS = 20.0  # An API server hangs up on a silent connection after 32 s.
-ANSWER_TIMEOUT = 45.0  # Longer than the provider's own 30 s to reach a kubelet.
+RESPONSE_TIMEOUT = 45.0  # Longer than the provider's own 30 s to reach a kubelet.
 MAX_ERROR_BODY = 64 << 10
 
 Headers = list[tuple[bytes, bytes]]
 
 
 @dataclass(frozen=True)
-class Answer:
-    """The status and headers with which the provider accepted. The rest is still on the wire."""
+class ProviderResponse:
+    """The status and headers with which the provider accepted. The body is still unread."""
 
     status: int
     headers: Headers
-    wire: Wire
+    connection: Connection
 
     async def body(self) -> AsyncIterator[bytes]:
         """As much at a time as has arrived. Raises ValueError if it breaks off."""
@@ -48,21 +48,21 @@ class Answer:
                 yield data[:left]
                 left -= len(data)
         else:  # Some proxies mark the end only by closing.
-            while data := await self.wire.read():
+            while data := await self.connection.read():
                 yield data
-            if self.wire.broken:
+            if self.connection.broken:
                 raise ValueError("the connection broke")
 
     async def _more(self) -> bytes:
-        if data := await self.wire.read():
+        if data := await self.connection.read():
             return data
         raise ValueError("the connection ended before the body")
 
 
 class Upstream:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: ClusterAccess) -> None:
         self._access = access
-        self._spares: dict[Wire, tuple[ssl.SSLContext, asyncio.Event]] = {}
+        self._spares: dict[Connection, tuple[ssl.SSLContext, asyncio.Event]] = {}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -72,7 +72,7 @@ class Upstream:
     @contextlib.asynccontextmanager
     async def request(
         self, method: str, target: str, headers: Headers, *, repeatable: bool
-    ) -> AsyncIterator[Answer]:
+    ) -> AsyncIterator[ProviderResponse]:
         """Raises KubeError. The connection ends with the block."""
         context, credentials = await self._access.present()
         server = urlsplit(self._access.server)
@@ -85,57 +85,57 @@ class Upstream:
             headers=[*((key.encode(), value.encode()) for key, value in ours), *headers],
         )
         with contextlib.ExitStack() as stack:
-            answer = None
+            response = None
             try:
-                async with asyncio.timeout(ANSWER_TIMEOUT):
-                    if wire := self._take_spare(context):
-                        stack.callback(wire.transport.abort)
+                async with asyncio.timeout(RESPONSE_TIMEOUT):
+                    if connection := self._take_spare(context):
+                        stack.callback(connection.transport.abort)
                         try:
-                            answer = await self._ask(wire, head)
+                            response = await self._ask(connection, head)
                         except h11.RemoteProtocolError:
                             if not repeatable:  # The spare may only have died unnoticed.
                                 raise
-                    if answer is None:
-                        wire = await self._connect(context)
-                        stack.callback(wire.transport.abort)
-                        answer = await self._ask(wire, head)
+                    if response is None:
+                        connection = await self._connect(context)
+                        stack.callback(connection.transport.abort)
+                        response = await self._ask(connection, head)
             except (OSError, h11.RemoteProtocolError) as error:
                 raise Unreachable(self._access.role, self._access.server, error) from None
-            yield answer
+            yield response
 
-    async def _ask(self, wire: Wire, head: h11.Request) -> Answer:
+    async def _ask(self, connection: Connection, head: h11.Request) -> ProviderResponse:
         http = h11.Connection(h11.CLIENT)
-        wire.write(http.send(head) + http.send(h11.EndOfMessage()))
+        connection.write(http.send(head) + http.send(h11.EndOfMessage()))
         while True:
-            reply = await wire.next_event(http)
+            reply = await connection.next_event(http)
             assert isinstance(reply, h11.Response | h11.InformationalResponse)
             if reply.status_code in (101, 200):
-                wire.put_back(http.trailing_data[0])
-                return Answer(reply.status_code, list(reply.headers), wire)
+                connection.put_back(http.trailing_data[0])
+                return ProviderResponse(reply.status_code, list(reply.headers), connection)
             if isinstance(reply, h11.Response):
                 break
         body = b""
         with contextlib.suppress(h11.RemoteProtocolError):
             while len(body) < MAX_ERROR_BODY:
-                if not isinstance(piece := await wire.next_event(http), h11.Data):
+                if not isinstance(piece := await connection.next_event(http), h11.Data):
                     break
                 body += piece.data
         if reply.status_code == 401:
             self._access.credentials.rejected()
         raise ApiError(self._access.role, reply.status_code, body)
 
-    async def _connect(self, context: ssl.SSLContext) -> Wire:
+    async def _connect(self, context: ssl.SSLContext) -> Connection:
         sock = await open_socket(self._access.server, self._access.proxy_url)
-        wire = Wire()
+        connection = Connection()
         name = self._access.tls_name or split_url(self._access.server)[0]
-        await start_tls(sock, context, wire, server_hostname=name)
-        return wire
+        await start_tls(sock, context, connection, server_hostname=name)
+        return connection
 
-    def _take_spare(self, context: ssl.SSLContext) -> Wire | None:
-        for wire, (made_with, taken) in self._spares.items():
-            if made_with is context and not wire.closed.is_set() and not taken.is_set():
+    def _take_spare(self, context: ssl.SSLContext) -> Connection | None:
+        for connection, (made_with, taken) in self._spares.items():
+            if made_with is context and not connection.closed.is_set() and not taken.is_set():
                 taken.set()
-                return wire
+                return connection
         return None
 
     async def _keep_spare(self) -> None:
@@ -143,16 +143,16 @@ class Upstream:
         while True:
             try:
                 context, _ = await self._access.present()
-                wire = await self._connect(context)
+                connection = await self._connect(context)
             except (OSError, KubeError):
                 await backoff.wait()  # A request will say what is wrong.
                 continue
             backoff.reset()
             taken = asyncio.Event()
-            self._spares[wire] = context, taken
+            self._spares[connection] = context, taken
             try:
                 await is_set_within(taken, SPARE_SECONDS)
             finally:
-                del self._spares[wire]
+                del self._spares[connection]
                 if not taken.is_set():
-                    wire.transport.abort()
+                    connection.transport.abort()

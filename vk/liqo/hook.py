@@ -15,7 +15,7 @@ from vk.identity.renewal import CHECK_INTERVAL
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
-from vk.kube.credentials import Access, Credential
+from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json
 from vk.liqo import report
@@ -108,12 +108,14 @@ async def _reach(settings: Settings, api: Api) -> Shared | None:
         await backoff.wait()
 
 
-def way_to_supervisors(own: Access, server_ca: bytes) -> Access:
+def way_to_supervisors(own: ClusterAccess, server_ca: bytes) -> ClusterAccess:
     """A kubeconfig may lead to a proxy such as Rancher's, whose CA and name are no server's."""
     lines = set(server_ca.split())
     direct = bool(own.ca) and set((own.ca or b"").split()) <= lines
     tls_name = own.tls_name if direct else None
-    return Access(own.role, own.server, Credential(), server_ca, tls_name, proxy_url=own.proxy_url)
+    return ClusterAccess(
+        own.role, own.server, Credential(), server_ca, tls_name, proxy_url=own.proxy_url
+    )
 
 
 async def _follow_authorities(shared: Shared) -> None:

@@ -17,7 +17,7 @@ from vk.identity.store import Memory
 from vk.kube import dial
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
-from vk.kube.credentials import Access, Credential
+from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import Unreachable, explain
 from vk.kube.resources import Json, timestamp
 from vk.liqo.nodes import Kubelet
@@ -47,7 +47,7 @@ class Shared:
 
     api: Api  # With the hook's own credentials, which never go to a tunnel.
     servers: Servers
-    way: Access  # To the supervisors, with no credentials.
+    way: ClusterAccess  # To the supervisors, with no credentials.
     client_ca: bytes
     distro: str
     supervisors: Sequence[str]

@@ -34,7 +34,7 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class Facts:
+class DesiredNode:
     """What the daemon knows now. None is unknown, and leaves the Node as it was."""
 
     ip: str | None
@@ -108,35 +108,35 @@ def tunnel_condition(missing: Mapping[str, str | None], total: int) -> Condition
     return Condition(TUNNELS_READY, False, "NoTunnel", f"logs and exec fail through {causes}")
 
 
-def updated(node: Json, facts: Facts, now: str) -> Json:
-    """`node` with `facts` in it. Equal to `node` when there is nothing to write."""
+def updated(node: Json, desired: DesiredNode, now: str) -> Json:
+    """`node` with `desired` in it. Equal to `node` when there is nothing to write."""
     node = copy.deepcopy(node)
     metadata, status = node["metadata"], node.setdefault("status", {})
     name = metadata["name"]
     annotations = metadata.setdefault("annotations", {})
     earlier = annotations.pop(NODE_LABELS_ANNOTATION, "").split(",")
-    metadata["labels"] = labels.replaced(metadata.get("labels") or {}, earlier, facts.labels)
+    metadata["labels"] = labels.replaced(metadata.get("labels") or {}, earlier, desired.labels)
     metadata["labels"] |= labels.own(name)
-    if facts.labels:
-        annotations[NODE_LABELS_ANNOTATION] = ",".join(sorted(facts.labels))
-    annotations[REPORT_ANNOTATION] = json.dumps(facts.report, separators=(",", ":"))
-    if facts.provider_id:
-        annotations[PROVIDER_ANNOTATION] = facts.provider_id
-    internal = [{"type": "InternalIP", "address": facts.ip}] if facts.ip else []
+    if desired.labels:
+        annotations[NODE_LABELS_ANNOTATION] = ",".join(sorted(desired.labels))
+    annotations[REPORT_ANNOTATION] = json.dumps(desired.report, separators=(",", ":"))
+    if desired.provider_id:
+        annotations[PROVIDER_ANNOTATION] = desired.provider_id
+    internal = [{"type": "InternalIP", "address": desired.ip}] if desired.ip else []
     status["addresses"] = [*internal, {"type": "Hostname", "address": name}]
-    status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": facts.port}}
+    status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": desired.port}}
     info = status.setdefault("nodeInfo", {})
     info["containerRuntimeVersion"] = f"vk://{__version__}"
-    if facts.consumer_version:
+    if desired.consumer_version:
         # Upgrade controllers try to upgrade a node that is behind its own cluster.
-        info["kubeletVersion"] = facts.consumer_version
-    if facts.provider_version:
-        info["osImage"] = f"{_OS_IMAGE} (provider {facts.provider_version})"
+        info["kubeletVersion"] = desired.consumer_version
+    if desired.provider_version:
+        info["osImage"] = f"{_OS_IMAGE} (provider {desired.provider_version})"
     info["osImage"] = info.get("osImage") or _OS_IMAGE
-    if facts.capacity:
-        _set_capacity(node, facts.capacity)
+    if desired.capacity:
+        _set_capacity(node, desired.capacity)
     conditions = {c["type"]: c for c in status.get("conditions") or []}
-    for each in (*_PRESSURES, *facts.conditions):
+    for each in (*_PRESSURES, *desired.conditions):
         conditions[each.type] = _merged(conditions.get(each.type, {}), each, now)
     status["conditions"] = list(conditions.values())
     return node

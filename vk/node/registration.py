@@ -12,7 +12,7 @@ from vk.kube.resources import NODES, Json, timestamp
 from vk.logs import FaultLog
 from vk.names import PROVIDER_ANNOTATION
 from vk.node import objects
-from vk.node.objects import Facts
+from vk.node.objects import DesiredNode
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,8 @@ class Registration:
         endpoints = (self.node or {}).get("status", {}).get("daemonEndpoints", {})
         return endpoints.get("kubeletEndpoint", {}).get("Port") or None
 
-    async def run(self, facts: Callable[[], Facts]) -> None:
-        """Write whenever the facts or the Node change. Raises VkError if it is not ours."""
+    async def run(self, desired: Callable[[], DesiredNode]) -> None:
+        """Write whenever the desired or the Node change. Raises VkError if it is not ours."""
         faults = FaultLog(log)
         await self.cache.synced.wait()
         read_at = time.monotonic() + READ_INTERVAL
@@ -59,7 +59,7 @@ class Registration:
                     if time.monotonic() >= read_at:
                         read_at = time.monotonic() + READ_INTERVAL
                         await self._read()
-                    await self._write(facts())
+                    await self._write(desired())
                     faults.clear("the Node is up to date again")
                 except KubeError as error:
                     if isinstance(error, ApiError) and error.status in (404, 409):
@@ -84,16 +84,16 @@ class Registration:
         changes = self._changes
         self._direct = changes, await self._api.find(NODES.named(self._name), timeout=READ_TIMEOUT)
 
-    async def _write(self, facts: Facts) -> None:
+    async def _write(self, desired: DesiredNode) -> None:
         node = self.node
-        objects.check_ours(node, facts.provider_id)
+        objects.check_ours(node, desired.provider_id)
         if node is None:
             # With its status, so that a Node which was deleted comes back Ready.
-            new = objects.updated(objects.new_node(self._name), facts, timestamp())
+            new = objects.updated(objects.new_node(self._name), desired, timestamp())
             await self._api.create(NODES.at(), new)
             log.info("registered the Node %s", self._name)
             return
-        new = objects.updated(node, facts, timestamp())
+        new = objects.updated(node, desired, timestamp())
         if new != node:
             # A stale PUT would be refused as a change of taints, and not as a conflict.
             fields = {f"/metadata/{key}": new["metadata"][key] for key in _METADATA}

@@ -13,7 +13,7 @@ from prometheus_client import Counter
 import tunnel
 from tunnel.sockets import reset_on_close
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import Access
+from vk.kube.credentials import ClusterAccess
 from vk.kube.dial import open_socket
 from vk.kube.errors import ApiError, KubeError, explain
 from vk.logs import FaultLog
@@ -35,7 +35,7 @@ class Caller:
 
     node: str
     distro: str  # "k3s" or "rke2".
-    access: Access  # Holding the node's certificate.
+    access: ClusterAccess  # Holding the node's certificate.
     dial: tunnel.Dialer
     tls_name: str | None = None
     shed: Callable[[], None] | None = None  # Closes connections that wait for a next request.

@@ -15,7 +15,7 @@ import pytest
 from tests.e2e.streams.calls import WEBSOCKET
 from tests.lab import wait_for
 from tests.lab.waiting import PATIENCE
-from vk.kubelet.server import MAX_STRANGERS
+from vk.kubelet.server import MAX_UNAUTHORIZED
 from vk.kubelet.streams import MAX_STREAMS
 
 MIB = 1 << 20
@@ -124,7 +124,7 @@ def test_strangers_who_say_nothing_push_out_only_each_other(peering, kubelet, ad
     with ExitStack() as stack:
         silent = [
             stack.enter_context(socket.create_connection(("127.0.0.1", peering.port), PATIENCE))
-            for _ in range(MAX_STRANGERS + 1)
+            for _ in range(MAX_UNAUTHORIZED + 1)
         ]
         assert kubelet(admin).ask("/healthz").status == 200
         peering.kubectl("exec", busy, "--", "sh", "-c", "echo still here > /proc/1/fd/1")

@@ -19,7 +19,7 @@ async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
     return event.is_set()
 
 
-class Wire(asyncio.Protocol):
+class Connection(asyncio.Protocol):
     transport: TlsTransport
 
     def __init__(self) -> None:
@@ -31,9 +31,9 @@ class Wire(asyncio.Protocol):
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
-        self._sink: Wire | None = None  # Where our bytes go, once spliced.
-        self._source: Wire | None = None
-        self._feeder: Wire | None = None
+        self._sink: Connection | None = None  # Where our bytes go, once spliced.
+        self._source: Connection | None = None
+        self._feeder: Connection | None = None
 
     async def next_event(self, http: h11.Connection) -> h11.Event:
         """Raises h11.RemoteProtocolError. The caller sets the deadline."""
@@ -65,7 +65,7 @@ class Wire(asyncio.Protocol):
         return self._writable.is_set() or await is_set_within(self._writable, seconds)
 
     @contextlib.contextmanager
-    def fed_by(self, other: "Wire") -> Iterator[None]:
+    def fed_by(self, other: "Connection") -> Iterator[None]:
         """In the block, the end of this connection ends `other`, however silent that is."""
         self._feeder = other
         if self.closed.is_set():
@@ -76,7 +76,7 @@ class Wire(asyncio.Protocol):
         finally:
             self._feeder = None
 
-    def pipe_to(self, sink: "Wire") -> None:
+    def pipe_to(self, sink: "Connection") -> None:
         """From now on copy to `sink`, at its pace, starting with what was read ahead."""
         self._sink, sink._source = sink, self
         sink.write(self._take())

@@ -1,4 +1,4 @@
-"""Wires on vk's TLS transport, with a blocking TLS socket at each other end."""
+"""Connections on vk's TLS transport, with a blocking TLS socket at each other end."""
 
 import asyncio
 import random
@@ -10,15 +10,15 @@ import pytest
 
 from tests.tunnel.support import PATIENCE, until, write_certificate
 from tunnel import sockets
+from vk.kubelet.connection import Connection
 from vk.kubelet.transport import BATCH, RECORD, start_tls
-from vk.kubelet.wire import Wire
 
 OUTPUT = random.Random(1).randbytes(90_000)  # More than a batch, and less than a socket holds.
 
 
 @pytest.fixture
 def connect(tmp_path):
-    """`await connect()` gives a wire and the socket at its other end."""
+    """`await connect()` gives a connection and the socket at its other end."""
     certificate, key = write_certificate(tmp_path)
     serving = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     serving.load_cert_chain(certificate, key)
@@ -28,14 +28,14 @@ def connect(tmp_path):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 200_000)
             far = stack.enter_context(socket.create_connection(listener.getsockname(), PATIENCE))
-            near, wire = listener.accept()[0], Wire()
+            near, connection = listener.accept()[0], Connection()
         accepting = asyncio.to_thread(serving.wrap_socket, far, server_side=True)
         opened, peer = await asyncio.gather(
-            start_tls(near, calling, wire, name), accepting, return_exceptions=True
+            start_tls(near, calling, connection, name), accepting, return_exceptions=True
         )
         if opened:
             raise opened
-        return wire, stack.enter_context(peer)
+        return connection, stack.enter_context(peer)
 
     with ExitStack() as stack:
         yield connect
@@ -58,8 +58,8 @@ async def flood(sock):
         await asyncio.sleep(0.01 if refusals else 0)
 
 
-async def ended(*wires):
-    await until(lambda: all(wire.closed.is_set() for wire in wires))
+async def ended(*connections):
+    await until(lambda: all(connection.closed.is_set() for connection in connections))
 
 
 def say_goodbye(sock):
@@ -103,13 +103,13 @@ async def test_a_stalled_splice_holds_one_batch_and_notices_a_reset(connect):
 
 
 async def test_closing_delivers_everything_to_a_peer_that_is_still_sending(connect):
-    wire, peer = await connect()
-    wire.write(OUTPUT * 100)
-    wire.transport.close()
+    connection, peer = await connect()
+    connection.write(OUTPUT * 100)
+    connection.transport.close()
     await asyncio.to_thread(peer.sendall, OUTPUT * 100)
-    assert not wire.closed.is_set()
+    assert not connection.closed.is_set()
     assert await read_all(peer) == OUTPUT * 100
-    await ended(wire)
+    await ended(connection)
 
 
 async def test_a_certificate_for_another_name_is_refused(connect):
