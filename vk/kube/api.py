@@ -252,7 +252,7 @@ class Api:
             ERRORS.labels(self.role, "unreachable").inc()
             self._suspect(server)
             sent = not isinstance(error, _NOT_SENT)
-            if isinstance(error, TimeoutError) or not sent:
+            if isinstance(error, (TimeoutError, *_PROXY)):
                 self._doubt_watches(began)
             if isinstance(error, _PROXY):
                 error = OSError(f"the proxy failed: {explain(error)}")

@@ -101,9 +101,7 @@ class Cache:
         self._restored = False  # A list of a history that went back is under way.
         self._watching = False
         self._current_at = 0.0  # When it last knew that it had missed nothing.
-        self._latency = (
-            0.0  # Of the last list's first page. A slow server opens watches slowly too.
-        )
+        self._latency = 0.0  # Of the last list. A slow server opens watches slowly too.
         self._watch_seconds: float = WATCH_SECONDS
         self._faults = FaultLog(log)
 
