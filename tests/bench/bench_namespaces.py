@@ -83,5 +83,5 @@ def run(options):
     work = f"{offloaded} namespaces, {in_use} in use"
     yield Row(f"{work}, peak memory", "MiB", [peak], at_most=120)
     yield Row(f"{work}, descriptors", "", [descriptors])
-    yield Row(f"{work}, at rest", "% of a core", [at_rest])
+    yield Row(f"{work}, CPU once the pods run", "% of a core", [at_rest])
     yield Row(f"{work}, longest Lease gap", "s", [gap], at_most=KUBELET_RENEWAL)
