@@ -5,10 +5,10 @@ import contextlib
 import dataclasses
 import logging
 import socket
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from vk import __version__, serving
+from vk.config import Options
 from vk.errors import VkError
 from vk.identity import csr, state
 from vk.identity.renewal import Identity
@@ -35,7 +35,7 @@ from vk.node.lease import REQUEST_TIMEOUT, Lease, describe_consumer_error, repli
 from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
 from vk.node.version import Version
-from vk.pods import PodOptions, Pods
+from vk.pods import Pods
 from vk.supervisors.discovery import Servers, recall, remember
 from vk.supervisors.link import Caller
 from vk.supervisors.tunnels import Tunnels
@@ -52,26 +52,10 @@ ADDRESS_INTERVAL = 5.0
 APPROVER_WAIT = 900.0  # For somebody else's approval. Each new request leaves a CSR behind.
 
 
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    namespaces: Mapping[str, str]
-    pods: PodOptions
-    resources: Mapping[str, str]
-    server: str | None
-    distro: str | None
-    supervisors: Sequence[str]
-    supervisor_tls_name: str | None
-    node_ip: str | None
-    service_ip: str | None
-    approve_serving: bool
-    certificate_lifetime: int
-    linger: float
-    node_labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
-
-
 async def run(
-    settings: Settings,
+    name: str,
+    namespaces: Mapping[str, str],
+    options: Options,
     store: Store,
     provider: ClusterAccess,
     listener: socket.socket,
@@ -84,12 +68,12 @@ async def run(
 
     async def serve() -> None:
         nonlocal daemon
-        enrolled = await state.wait_for(store, settings.name)
+        enrolled = await state.wait_for(store, name)
         access = enrolled.access()
-        access.server = settings.server or access.server
-        peering = Peering(settings.name, enrolled.record.consumer_id, settings.namespaces)
+        access.server = options.server or access.server
+        peering = Peering(name, enrolled.record.consumer_id, namespaces)
         async with Api(access) as consumer, Api(provider) as provider_api:
-            daemon = _Daemon(settings, peering, store, consumer, provider_api, listener)
+            daemon = _Daemon(options, peering, store, consumer, provider_api, listener)
             await daemon.run()
 
     async with (
@@ -113,7 +97,7 @@ async def _wait_until(event: asyncio.Event, deadline: float) -> None:
 class _Daemon:
     def __init__(
         self,
-        settings: Settings,
+        options: Options,
         peering: Peering,
         store: Store,
         consumer: Api,
@@ -121,7 +105,7 @@ class _Daemon:
         listener: socket.socket,
     ) -> None:
         self.serving = asyncio.Event()
-        self._settings = settings
+        self._options = options
         self._peering = peering
         self._store = store
         self._consumer = consumer
@@ -136,15 +120,15 @@ class _Daemon:
         self._capacity = Capacity(
             provider,
             peering,
-            settings.resources,
-            settings.pods.placement,
+            options.capacity,
+            options.placement,
             lambda: self._registration.node,
         )
         self._pods = Pods(
             peering,
             consumer,
             provider,
-            settings.pods,
+            options,
             self._capacity.platform_selector,
             lambda: self._registration.node,
         )
@@ -154,11 +138,11 @@ class _Daemon:
         self._tunnelling: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        settings = self._settings
+        options = self._options
         self._servers = Servers(self._consumer, await recall(self._store))
         version = self._consumer_version.current = await self._reach_consumer()
-        self._distro = settings.distro or cluster.distro_of(version)
-        log.info("vk %s: node %s of a %s consumer", __version__, settings.name, self._distro)
+        self._distro = options.distro or cluster.distro_of(version)
+        log.info("vk %s: node %s of a %s consumer", __version__, self._peering.name, self._distro)
         async with asyncio.TaskGroup() as group:
             start = group.create_task
             start(remember(self._servers, self._store))
@@ -181,10 +165,10 @@ class _Daemon:
             await _wait_until(self._capacity.synced, lists_due)
             lease = Lease(
                 self._consumer,
-                settings.name,
+                self._peering.name,
                 self._replica,
                 lambda: self._registration.node,
-                repair_hint(settings.name, self._store),
+                repair_hint(self._peering.name, self._store),
             )
             self._leasing = start(lease.run(self._lead))
 
@@ -202,7 +186,7 @@ class _Daemon:
             self._leasing.cancel()
             await asyncio.wait([self._leasing])
         if self.serving.is_set():
-            await asyncio.sleep(self._settings.linger)
+            await asyncio.sleep(self._options.linger)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(QUIET_SECONDS):
                     await self._activity.wind_down()
@@ -212,27 +196,27 @@ class _Daemon:
 
     async def _reach_consumer(self) -> str:
         faults, backoff = FaultLog(log), Backoff()
-        repair = repair_hint(self._settings.name, self._store)
+        repair = repair_hint(self._peering.name, self._store)
         while True:
             try:
                 return await cluster.version(self._consumer, REQUEST_TIMEOUT)
             except KubeError as error:
                 if isinstance(error, ApiError) and error.status == 401:
                     problem = "the consumer rejects the node's certificate"
-                    raise Repairable(problem, self._settings.name, self._store) from None
+                    raise Repairable(problem, self._peering.name, self._store) from None
                 faults.report(describe_consumer_error(error, repair))
             await backoff.wait()
             # A repair may have come, or the certificate may have run out meanwhile.
             with contextlib.suppress(KubeError):
-                if stored := await state.load(self._store, self._settings.name):
+                if stored := await state.load(self._store, self._peering.name):
                     fresh, access = stored.access(), self._consumer.access
                     access.ca, access.credentials = fresh.ca, fresh.credentials
 
     def _choose_address(self) -> str | None:
-        settings = self._settings
+        options = self._options
         servers = self._servers.urls or [self._consumer.server]
         try:
-            return address.choose(self._distro, settings.node_ip, settings.service_ip, servers)
+            return address.choose(self._distro, options.node_ip, options.service_ip, servers)
         except VkError:
             if self._servers.urls:
                 raise
@@ -249,12 +233,12 @@ class _Daemon:
                     self._identity.serving.move(self._hosts())
 
     def _hosts(self) -> list[str]:
-        return [self._settings.name, *filter(None, [self._ip])]
+        return [self._peering.name, *filter(None, [self._ip])]
 
     def _new_identity(self) -> Identity:
-        name, approve = self._settings.name, self._settings.approve_serving
+        name, approve = self._peering.name, self._options.approve_serving
         client = csr.Request(
-            name, lifetime=self._settings.certificate_lifetime, labels={PEERING_LABEL: name}
+            name, lifetime=self._options.certificate_lifetime, labels={PEERING_LABEL: name}
         )
         serving_request = dataclasses.replace(
             client,
@@ -267,9 +251,9 @@ class _Daemon:
     async def _serve(self) -> None:
         # No tunnel before this: its session would take dials that it cannot answer.
         await self._identity.can_serve.wait()
-        settings, upstream = self._settings, Upstream(self._provider.access)
+        options, upstream = self._options, Upstream(self._provider.access)
         handler = Handler(
-            DelegatedAuth(self._consumer, settings.name),
+            DelegatedAuth(self._consumer, self._peering.name),
             Streams(self._pods, upstream),
             Usage(self._peering, self._pods, self._provider),
             self._activity,
@@ -286,14 +270,14 @@ class _Daemon:
             group.create_task(server.run())
             if self._distro != "kubernetes":
                 caller = Caller(
-                    settings.name,
+                    self._peering.name,
                     self._distro,
                     self._consumer.access,
                     server.dial,
-                    settings.supervisor_tls_name,
+                    options.supervisor_tls_name,
                     self._activity.close_idle,
                 )
-                self._tunnels = Tunnels(caller, self._servers, settings.supervisors)
+                self._tunnels = Tunnels(caller, self._servers, options.supervisors)
                 self._tunnelling = group.create_task(self._tunnels.run())
                 await self._tunnels.settled.wait()
             self.serving.set()
@@ -359,5 +343,5 @@ class _Daemon:
             conditions,
             report,
             self._consumer_version.current,
-            self._settings.node_labels,
+            self._options.node_labels,
         )

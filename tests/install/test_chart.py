@@ -3,16 +3,15 @@
 import json
 import re
 
-import click
 import pytest
 import yaml
 
 from tests.install.rendering import BASE, CHART, essence, render, template
 from tests.lab import tools
 from tests.lab.options import ROOT
-from vk import __version__, names
+from tests.test_config import parse
+from vk import __version__, config, names
 from vk.cli import vk
-from vk.cli.workload_options import workload_options
 from vk.install import helm, values
 
 EVERYTHING = {
@@ -74,13 +73,10 @@ def test_the_flags_of_vk_peer_reach_vk_run_unchanged():
         *("--remote-runtime-class=gvisor", "--routed-pod-network"),
         "--pod-api-server=https://[fd00::1]:6443",
     ]
-    command = click.command()(workload_options(lambda workloads: workloads))
-    wanted = command(flags, standalone_mode=False)
-
-    chosen = values.given(values.of_workloads(wanted.pods, wanted.resources))
-    parsed = parse_run(pod_spec(**chosen)["containers"][0]["args"])
-
-    assert command.callback(**{each.name: parsed[each.name] for each in command.params}) == wanted
+    given = parse(*flags)
+    values = config.to_values(given)
+    assert config.from_values(values) == given
+    assert given.items() <= parse_run(pod_spec(**values)["containers"][0]["args"]).items()
 
 
 def test_the_other_values_become_flags_that_vk_run_takes():
@@ -96,8 +92,8 @@ def test_the_other_values_become_flags_that_vk_run_takes():
         "certificate_lifetime": 2**31 - 1,
         "log_format": "json",
         "node_ip": "fd00::9",
-        "node_labels": ("empty=", "example.com/gpu=007"),
-        "resource": ("cpu=1.5", "memory=17179869184"),
+        "node_labels": {"empty": "", "example.com/gpu": "007"},
+        "capacity": {"cpu": "1.5", "memory": "17179869184"},
         "offload": ("ci=builds", "default=default-edge"),
         "state_secret": ("home", "vk-edge-keys"),
     }

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from vk.cli.peer import summary
-from vk.cli.workload_options import check_values
 from vk.copies import marks
 from vk.errors import VkError
 from vk.install import batch, gaps, granting, machine, preflight, reviews, routes, unpeer
@@ -83,31 +82,6 @@ def test_an_old_runtime_class_gains_the_new_tolerations_and_keeps_an_admins_own(
     new = granting.runtime_class("edge", old)
     assert gaps.of_runtime_class("edge", new) is None
     assert new["scheduling"]["tolerations"].count(own) == 1
-
-
-@pytest.mark.parametrize(
-    ("values", "cause"),
-    [
-        ({"nodeLabels": {"kubernetes.io/role": "edge"}}, "cannot set the label"),
-        ({"nodeLabels": {"zone": 1}}, "Put it in quotes"),
-        ({"nodeLabels": {"a": "b,c=d"}}, "has a comma"),
-        ({"nodeLabels": ["a=b"]}, "nodeLabels in --values must be `key: value` pairs"),
-        ({"nodeIp": "1.2.3"}, "nodeIp '1.2.3' is not an IP address"),
-        ({"capacity": {"memory": "16GB"}}, "not a valid amount for capacity memory"),
-        ({"remote": "gpu"}, "remote in --values must be"),
-        ({"remote": {"nodeSelector": {"a b": "c"}}}, "is not a node label"),
-        ({"podApiServer": "https://host/path"}, "with no user or path"),
-    ],
-    ids=str,
-)
-def test_a_value_on_which_vks_pod_would_stop_is_refused(values, cause):
-    with pytest.raises(VkError, match=cause):
-        check_values(values)
-
-
-def test_the_placement_is_read_from_the_values():
-    values = {"remote": {"nodeSelector": {"a": "b"}, "runtimeClass": "gpu"}, "nodeLabels": None}
-    assert check_values(values) == Placement({"a": "b"}, runtime_class="gpu")
 
 
 def test_only_a_servers_own_address_is_among_the_servers():

@@ -1,22 +1,10 @@
-"""Quantities, requests, usage, and the flags that shape the node."""
+"""Quantities, requests and usage."""
 
-import click
 import pytest
 
-from vk.cli.workload_options import workload_options
-from vk.errors import VkError
 from vk.kubelet.usage import Meter
 from vk.node.capacity import choose_platform, pod_requests, with_allocatable
 from vk.node.quantity import from_milli, to_milli
-
-
-def parse(*arguments):
-    @click.command()
-    @workload_options
-    def command(workloads):
-        return workloads
-
-    return command.main(list(arguments), standalone_mode=False)
 
 
 @pytest.mark.parametrize(
@@ -83,43 +71,3 @@ def test_cpu_total_grows_at_the_providers_rate_and_counts_a_sample_once():
     for at, cores in ((110, 0.5), (110, 0.5), (130, 2.0)):
         meter = meter.advanced(at, cores, 1)
     assert meter.seconds == pytest.approx(45)
-
-
-def test_flags_become_workloads():
-    workloads = parse(
-        *("--cpu=8", "--memory=1.1Gi", "--resource=nvidia.com/gpu=2", "--autonomy"),
-        *("--remote-node-selector=a=1,b=", "--remote-toleration=gpu=yes:NoSchedule"),
-        "--pod-api-server=https://[fd00::1]:6443/",
-    )
-    assert workloads.resources == {"cpu": "8", "memory": "1.1Gi", "nvidia.com/gpu": "2"}
-    assert workloads.pods.autonomy
-    assert workloads.pods.placement.node_selector == {"a": "1", "b": ""}
-    assert workloads.pods.placement.tolerations == (
-        {"key": "gpu", "operator": "Equal", "value": "yes", "effect": "NoSchedule"},
-    )
-
-
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--cpu=-1",
-        "--cpu=lots",
-        "--cpu=1e99",
-        "--cpu=",
-        "--memory=16GB",
-        "--memory=512m",
-        "--pods=1.5",
-        "--resource=gpu=1",
-        "--resource=nvidia.com/gpu",
-        "--resource=nvidia.com/gpu=0.5",
-        "--remote-node-selector=pool",
-        "--remote-toleration=a:Never",
-        "--remote-runtime-class=No Such",
-        "--pod-api-server=http://api",
-        "--pod-api-server=https://api/k8s/clusters/c1",
-        "--pod-api-server=https://api:port",
-    ],
-)
-def test_bad_flag_is_refused_by_name(flag):
-    with pytest.raises(VkError, match=flag.partition("=")[0]):
-        parse(flag)

@@ -12,9 +12,9 @@ from vk.errors import VkError
 @options.name
 @options.consumer
 @options.provider
-@options.server
+@options.declared("server")
 @options.state
-@options.lifetime
+@options.declared("certificate_lifetime")
 @click.option(
     "--drop-binding",
     metavar="NAME",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from vk import names
+from vk import config, names
 from vk.cli import options
 from vk.cli.output import plain
 from vk.errors import VkError
@@ -29,11 +29,11 @@ hook_options = options.together(
         help="Serve the virtual nodes that match, but never a real agent's or vk's own. "
         f"Repeatable. Default: {names.LIQO_SELECTOR}.",
     ),
-    options.supervisors,
+    options.declared("distro", "supervisors", "supervisor_tls_name"),
     click.option(
         "--certificate-lifetime",
         metavar="SECONDS",
-        type=click.IntRange(options.MIN_LIFETIME, options.MAX_LIFETIME),
+        type=click.IntRange(config.MIN_LIFETIME, config.MAX_LIFETIME),
         help="How long each node's certificate lasts. Default: one day.",
     ),
 )
@@ -131,7 +131,8 @@ def uninstall(kubeconfig: str | None, context: str | None) -> None:
 @liqo.command(short_help="Run the hook in the foreground.")
 @options.consumer
 @hook_options
-@options.monitoring
+@options.metrics_port
+@options.declared("log_format", "log_level")
 def run(
     kubeconfig: str | None,
     context: str | None,

@@ -1,19 +1,18 @@
-"""Options that several commands share."""
+"""The flags that several commands share. Those of a peering's options are built from vk.config."""
 
-import ipaddress
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
-from vk import names
+from vk import config, names
 from vk.errors import VkError
+from vk.option_kinds import Choice, List, Map, Number, Switch
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-MIN_LIFETIME = 600  # The least that the CSR API grants.
-MAX_LIFETIME = 2**31 - 1
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -37,24 +36,65 @@ def each(check: Callable[[str, str], Any]) -> Callable[[click.Context, click.Par
     return callback
 
 
-def url(text: str, flag: str) -> str:
-    from vk.kube.dial import check_url
-
-    return check_url(text, flag)
-
-
-def _tls_name(text: str, flag: str) -> str:
-    from vk.kube.tls import check_name
-
-    return text and check_name(text, flag)
+def declared(*fields: str) -> Callable[[F], F]:
+    """Add the flags of these fields of `Options`. The command gets each under the field's name."""
+    return together(*(flag for name in fields for flag in _flags(name)))
 
 
-def ip(text: str, flag: str) -> str:
-    try:
-        address = ipaddress.ip_address(text.strip().strip("[]"))
-    except ValueError:
-        raise VkError(f"{flag} {text!r} is not an IP address. Write it like 192.0.2.7.") from None
-    return str(address)
+def peering(*, for_run: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Add the flags of a peering's options. The command gets `given`, the fields that they set."""
+    fields = [name for name, option in config.DECLARED.items() if for_run or not option.run_only]
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def with_given(**parameters: Any) -> Any:
+            source = click.get_current_context().get_parameter_source
+            given = {}
+            for name in fields:
+                value, option = parameters.pop(name), config.DECLARED[name]
+                if source(name) is not ParameterSource.DEFAULT:
+                    given[name] = value
+                keys = option.key_flags if isinstance(option, Map) else ()
+                if pairs := [pair for key in keys if (pair := parameters.pop(key))]:
+                    pairs += map("=".join, value.items())
+                    given[name] = option.parse(pairs, option.flag)
+            return command(given=given, **parameters)
+
+        return declared(*fields)(with_given)
+
+    return decorate
+
+
+def _flags(name: str) -> list[Callable[[F], F]]:
+    option, default = config.DECLARED[name], getattr(config.DEFAULTS, name)
+    spelling = option.flag
+    settings: dict[str, Any] = {"metavar": option.metavar, "help": option.help}
+    if isinstance(option, List | Map):
+        settings["multiple"] = True
+    elif default is not None:
+        settings["default"] = default
+    if isinstance(option, Switch):
+        settings["is_flag"] = True
+        spelling += f"/--no-{option.flag[2:]}" if default else ""
+    elif isinstance(option, Number):
+        settings["type"] = click.IntRange(option.minimum, option.maximum)
+    elif isinstance(option, Choice):
+        settings["type"] = click.Choice(option.choices, option.case_sensitive)
+
+    def parse(context: click.Context, _: click.Parameter, value: Any) -> Any:
+        unparsed = value is None or context.resilient_parsing
+        return value if unparsed else option.parse(value, option.flag)
+
+    def as_pair(value: str, flag: str) -> str:
+        pair = f"{flag[2:]}={value}"
+        option.parse([pair], flag)
+        return pair
+
+    key_flags: list[Callable[[F], F]] = [
+        click.option(f"--{key}", metavar=metavar, help=text, callback=each(as_pair))
+        for key, (metavar, text) in (option.key_flags if isinstance(option, Map) else {}).items()
+    ]
+    return [*key_flags, click.option(spelling, name, callback=parse, **settings)]
 
 
 def _secret(text: str, flag: str) -> tuple[str, str]:
@@ -78,41 +118,12 @@ provider = together(
         "--remote-context", metavar="NAME", help="The provider's. Default: the current one."
     ),
 )
-server = click.option(
-    "--server",
-    metavar="URL",
-    callback=each(url),
-    help="Where vk reaches the consumer's API, if not at the kubeconfig's address.",
-)
-offload = together(
-    click.option(
-        "--offload",
-        metavar="NS[=REMOTE]",
-        multiple=True,
-        help="Let this namespace's pods run on the node, in the provider's namespace REMOTE or "
-        "else NS-NAME. Repeatable. Default: the context's namespace.",
-    ),
-    click.option(
-        "--pod-security",
-        type=click.Choice(["privileged", "baseline", "restricted"]),
-        help="The level of provider namespaces that vk makes. Default: baseline, or the "
-        "provider's own default if that is stricter.",
-    ),
-)
-node = together(
-    click.option(
-        "--node-ip",
-        metavar="IP",
-        callback=each(ip),
-        help="The Node's address, which must lead to vk. Default: vk finds one, if it needs any.",
-    ),
-    click.option(
-        "--node-label",
-        "node_labels",
-        metavar="KEY=VALUE",
-        multiple=True,
-        help="A label for the Node, such as its zone. Repeatable.",
-    ),
+offload = click.option(
+    "--offload",
+    metavar="NS[=REMOTE]",
+    multiple=True,
+    help="Let this namespace's pods run on the node, in the provider's namespace REMOTE or "
+    "else NS-NAME. Repeatable. Default: the context's namespace.",
 )
 state = together(
     click.option(
@@ -128,62 +139,13 @@ state = together(
         help="Keep them in this Secret instead, as the chart does.",
     ),
 )
-supervisors = together(
-    click.option(
-        "--distro",
-        type=click.Choice(names.DISTROS, case_sensitive=False),
-        help="What the consumer runs. Default: read from its version.",
-    ),
-    click.option(
-        "--supervisor",
-        "supervisors",
-        metavar="HOST:PORT",
-        multiple=True,
-        callback=each(url),
-        help="A server's supervisor, instead of the discovered ones. Give it once for each server.",
-    ),
-    click.option(
-        "--supervisor-tls-name",
-        metavar="NAME",
-        callback=each(_tls_name),
-        help="The name to expect in the supervisors' certificates, instead of their addresses.",
-    ),
+metrics_port = click.option(
+    "--metrics-port",
+    metavar="N",
+    type=click.IntRange(0, 65535),
+    default=0,
+    help="Serve /metrics, /livez and /readyz on this port. Default: off.",
 )
-lifetime = click.option(
-    "--certificate-lifetime",
-    metavar="SECONDS",
-    type=click.IntRange(MIN_LIFETIME, MAX_LIFETIME),
-    default=names.CERTIFICATE_LIFETIME,
-    help="How long each certificate lasts. Default: 30 days.",
-)
-approve_serving = click.option(
-    "--approve-serving/--no-approve-serving",
-    default=True,
-    help="Approve the node's own serving certificates (default), or leave that to the cluster.",
-)
-monitoring = together(
-    click.option(
-        "--metrics-port",
-        metavar="N",
-        type=click.IntRange(0, 65535),
-        default=0,
-        help="Serve /metrics, /livez and /readyz on this port. Default: off.",
-    ),
-    click.option(
-        "--log-format", type=click.Choice(["text", "json"]), default="text", help="Default: text."
-    ),
-    click.option(
-        "--log-level",
-        type=click.Choice(["debug", "info", "warning"]),
-        default="info",
-        help="Default: info.",
-    ),
-)
-
-
-def was_given(parameter: str) -> bool:
-    source = click.get_current_context().get_parameter_source(parameter)
-    return source is not click.core.ParameterSource.DEFAULT
 
 
 def refuse_unnamed_provider(*choices: str | None) -> None:

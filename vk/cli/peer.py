@@ -3,12 +3,12 @@
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from vk import names
+from vk import config, names
 from vk.cli import options, output
-from vk.cli.workload_options import Workloads, check_values, workload_options
 from vk.errors import VkError
 
 TRUST = """\
@@ -33,18 +33,13 @@ Go on only if you would let those admins add a server of their own to the consum
     "Default: as before, or the consumer.",
 )
 @options.image
-@options.server
 @click.option(
     "--remote-server",
     metavar="URL",
-    callback=options.each(options.url),
+    callback=options.each(config.parse_url),
     help="Where vk reaches the provider's API, if not at the kubeconfig's address.",
 )
-@options.node
-@options.supervisors
-@workload_options
-@options.approve_serving
-@options.lifetime
+@options.peering(for_run=False)
 @options.chart_values
 @click.option("--allow-partial", is_flag=True, help="Succeed even if some servers have no tunnel.")
 @click.option("--dry-run", is_flag=True, help="Check, print what would be applied, and stop.")
@@ -56,19 +51,10 @@ def peer(
     remote_kubeconfig: str | None,
     remote_context: str | None,
     offload: tuple[str, ...],
-    pod_security: str | None,
     run_on: str | None,
     image: str | None,
-    server: str | None,
     remote_server: str | None,
-    node_ip: str | None,
-    node_labels: tuple[str, ...],
-    distro: str | None,
-    supervisors: tuple[str, ...],
-    supervisor_tls_name: str | None,
-    workloads: Workloads,
-    approve_serving: bool,
-    certificate_lifetime: int,
+    given: dict[str, Any],
     files: tuple[Path, ...],
     allow_partial: bool,
     dry_run: bool,
@@ -94,23 +80,11 @@ def peer(
     from vk.install import values
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
-    from vk.node import labels
 
     names.parse_offload(name, offload)
-    flags = values.of_workloads(workloads.pods, workloads.resources) | {
-        "image": image,
-        "nodeIp": node_ip,
-        "nodeLabels": labels.parse(node_labels, "--node-label"),
-        "distro": distro,
-        "supervisors": list(supervisors),
-        "supervisorTlsName": supervisor_tls_name,
-        "approveServing": approve_serving if options.was_given("approve_serving") else None,
-        "certificateLifetime": (
-            certificate_lifetime if options.was_given("certificate_lifetime") else None
-        ),
-    }
-    chosen = values.merged(values.read(files), values.given(flags))
-    placement = check_values(chosen)
+    flags = config.to_values(given) | values.given({"image": image})
+    chosen = values.merged(values.read(files), flags)
+    parsed = config.Options(**given | config.from_values(chosen))
     consumer = kubeconfigs.load("consumer", kubeconfig, context)
     provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
     options.refuse_unnamed_provider(kubeconfig, context, remote_kubeconfig, remote_context)
@@ -119,12 +93,12 @@ def peer(
         name,
         mapped,
         run_on,
-        server,
+        parsed.server,
         remote_server,
-        pod_security,
+        parsed.pod_security,
         allow_partial,
         chosen,
-        placement,
+        parsed.placement,
         kubeconfigs.ambiguity(kubeconfig, context),
     )
 

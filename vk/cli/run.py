@@ -2,12 +2,12 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import click
 
-from vk import names
+from vk import config, names
 from vk.cli import options
-from vk.cli.workload_options import Workloads, workload_options
 from vk.errors import VkError
 
 
@@ -15,20 +15,13 @@ from vk.errors import VkError
 @options.name
 @options.consumer
 @options.provider
-@options.server
 @options.offload
+@options.peering(for_run=True)
 @options.state
-@options.node
-@click.option(
-    "--service-ip",
-    metavar="IP",
-    callback=options.each(options.ip),
-    help="The Node's address on k3s and RKE2 only: a ClusterIP that leads to vk.",
-)
 @click.option(
     "--bind",
     metavar="IP",
-    callback=options.each(options.ip),
+    callback=options.each(config.parse_ip),
     help="Listen on this address only. Default: all.",
 )
 @click.option(
@@ -38,44 +31,20 @@ from vk.errors import VkError
     help=f"The kubelet API's port; 0 for any free one. Default: {names.KUBELET_PORT}, or another "
     "if that is a real kubelet's or in use.",
 )
-@options.supervisors
-@workload_options
-@options.approve_serving
-@options.lifetime
-@click.option(
-    "--linger",
-    metavar="SECONDS",
-    type=click.IntRange(0, 300),
-    default=0,
-    help="When stopped, go on serving for this long while another replica takes over.",
-)
-@options.monitoring
+@options.metrics_port
 def run(
     name: str,
     kubeconfig: str | None,
     context: str | None,
     remote_kubeconfig: str | None,
     remote_context: str | None,
-    server: str | None,
     offload: tuple[str, ...],
-    pod_security: str | None,
+    given: dict[str, Any],
     state_dir: Path | None,
     state_secret: tuple[str, str] | None,
-    node_ip: str | None,
-    node_labels: tuple[str, ...],
-    service_ip: str | None,
     bind: str | None,
     port: int | None,
-    distro: str | None,
-    supervisors: tuple[str, ...],
-    supervisor_tls_name: str | None,
-    workloads: Workloads,
-    approve_serving: bool,
-    certificate_lifetime: int,
-    linger: int,
     metrics_port: int,
-    log_format: str,
-    log_level: str,
 ) -> None:
     """Run the virtual node NAME until stopped. Its pods keep running when it stops.
 
@@ -98,13 +67,12 @@ def run(
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
     from vk.kube.credentials import ClusterAccess
-    from vk.node import labels
 
-    logs.configure(log_format, log_level)
+    chosen = config.Options(**given)
+    logs.configure(chosen.log_format, chosen.log_level)
     serving.tune_allocator()
     options.check_state(state_dir, state_secret)
-    given = names.parse_offload(name, offload)
-    chosen_labels = labels.parse(node_labels, "--node-label")
+    mapped = names.parse_offload(name, offload)
 
     def needed(consumer: ClusterAccess | VkError) -> ClusterAccess:
         if isinstance(consumer, VkError):
@@ -112,8 +80,8 @@ def run(
         return consumer
 
     async def mapping(store: Store, consumer: ClusterAccess | VkError) -> dict[str, str]:
-        if given or isinstance(consumer, ClusterAccess):
-            return given or names.parse_offload(name, [needed(consumer).namespace])
+        if mapped or isinstance(consumer, ClusterAccess):
+            return mapped or names.parse_offload(name, [needed(consumer).namespace])
         record = await states.load_record(store, name)
         return (record and record.terms.get("namespaces")) or names.parse_offload(name, ["default"])
 
@@ -143,35 +111,19 @@ def run(
                 namespaces = await mapping(store, consumer)
                 wish = standalone.Wish(
                     name,
-                    Scope(namespaces, workloads.pods.autonomy, approve_serving),
-                    pod_security,
-                    server,
-                    certificate_lifetime,
-                    workloads.pods.placement,
-                    bool(workloads.resources),
+                    Scope(namespaces, chosen.autonomy, chosen.approve_serving),
+                    chosen.pod_security,
+                    chosen.server,
+                    chosen.certificate_lifetime,
+                    chosen.placement,
+                    bool(chosen.capacity),
                     kubeconfigs.ambiguity(kubeconfig, context),
                 )
                 await standalone.prepare(wish, store, consumer, provider)
-            settings = daemon.Settings(
-                name=name,
-                namespaces=namespaces,
-                pods=workloads.pods,
-                resources=workloads.resources,
-                server=server,
-                distro=distro,
-                supervisors=supervisors,
-                supervisor_tls_name=supervisor_tls_name,
-                node_ip=node_ip,
-                service_ip=service_ip,
-                approve_serving=approve_serving,
-                certificate_lifetime=certificate_lifetime,
-                linger=linger,
-                node_labels=chosen_labels,
-            )
-            await daemon.run(settings, store, provider, listener, monitor)
+            await daemon.run(name, namespaces, chosen, store, provider, listener, monitor)
             if isinstance(store, SecretStore):
                 await finalizers.strip_if_uninstalled(
-                    name, store.last_seen, server, provider, namespaces.values()
+                    name, store.last_seen, chosen.server, provider, namespaces.values()
                 )
 
     uvloop.run(work())

@@ -2,18 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 import yaml
 
 from vk.errors import VkError
 from vk.kube.credentials import read_text
 from vk.kube.resources import Json
-from vk.pods import PodOptions
-
-T = TypeVar("T")
 
 MAX_BYTES = 1 << 20  # helm keeps them in a Secret.
 # Values that `vk peer` acts on itself, and so takes from nowhere else.
@@ -78,39 +74,3 @@ def given(values: Json) -> Json:
     """Without what is unset or empty, so that a flag which was not given overrides nothing."""
     pruned = {k: given(v) if isinstance(v, dict) else v for k, v in values.items()}
     return {key: value for key, value in pruned.items() if value not in (None, [], {})}
-
-
-def at(values: Json, path: str, kind: type[T]) -> T:
-    """The value at a path such as `remote.nodeSelector`, or an empty one. Raises VkError."""
-    parent, _, key = path.rpartition(".")
-    found = (at(values, parent, dict) if parent else values).get(key)
-    if not isinstance(found, kind | None):
-        form = "`key: value` pairs" if kind is dict else "text"
-        raise VkError(f"{path} in --values must be {form}. Correct it.")
-    return found or kind()
-
-
-def label_items(values: Json, path: str) -> list[str]:
-    """The labels at `path`, as the chart passes them to `vk run`. Raises VkError."""
-    labels = {key: value for key, value in at(values, path, dict).items() if value is not None}
-    for key, value in labels.items():
-        if not isinstance(key, str) or not isinstance(value, str):
-            raise VkError(f"the label {key} of {path} in --values is not text. Put it in quotes.")
-        # The flag would take a comma for the start of another label.
-        if "," in key + value:
-            raise VkError(f"the label {key!r} of {path} in --values has a comma. Take it out.")
-    return [f"{key}={value}" for key, value in labels.items()]
-
-
-def of_workloads(pods: PodOptions, resources: Mapping[str, str]) -> Json:
-    return {
-        "autonomy": pods.autonomy or None,
-        "routedPodNetwork": pods.routed_pod_network or None,
-        "podApiServer": pods.pod_api_server,
-        "capacity": dict(resources),
-        "remote": {
-            "nodeSelector": dict(pods.placement.node_selector),
-            "tolerations": list(pods.placement.tolerations),
-            "runtimeClass": pods.placement.runtime_class,
-        },
-    }

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from vk.config import Options
 from vk.copies import eligibility, marks
 from vk.copies.creation import Creator, clash, is_refusal
 from vk.copies.events import Events
@@ -17,7 +18,6 @@ from vk.kube.status import deleting
 from vk.names import FINALIZER
 from vk.pods import changes, translate
 from vk.pods.api_address import ApiAddress
-from vk.pods.options import PodOptions
 from vk.pods.steps import Step, next_step
 from vk.reflect import Kind
 
@@ -48,7 +48,7 @@ class Copier:
     def __init__(
         self,
         view: View,
-        options: PodOptions,
+        options: Options,
         platform: Platform,
         events: Events,
         kinds: Sequence[Kind],

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 
+from vk.config import Options
 from vk.copies import marks, placeholders
 from vk.copies.events import Events
 from vk.copies.references import is_object_name
@@ -17,7 +18,6 @@ from vk.pods.autonomy import Autonomy
 from vk.pods.bystanders import Bystanders
 from vk.pods.copier import Copier, Platform
 from vk.pods.lifecycle import Lifecycle
-from vk.pods.options import PodOptions
 from vk.pods.orphans import Orphans
 from vk.pods.room import Room
 from vk.pods.status import refused_containers
@@ -52,7 +52,7 @@ class Pods:
         peering: Peering,
         consumer: Api,
         provider: Api,
-        options: PodOptions,
+        options: Options,
         platform: Platform = dict,
         node: Callable[[], Json | None] = lambda: None,
     ) -> None:

@@ -12,11 +12,12 @@ import pytest
 from tests.e2e.workloads.support import Side, config_map, mounted, uid
 from tests.lab import holds, unique, wait_for
 from tests.lab.manifests import resource
+from vk.config import Options
 from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.errors import Unreachable
 from vk.names import Peering
-from vk.pods import PodOptions, Pods
+from vk.pods import Pods
 
 SETTLE = 1.5
 
@@ -54,7 +55,7 @@ class Replica:
 
     def __init__(self, lab, peering):
         self.consumer, self.provider = Faulty(lab.consumer), Faulty(lab.provider)
-        self.pods = Pods(peering, self.consumer, self.provider, PodOptions())
+        self.pods = Pods(peering, self.consumer, self.provider, Options())
         self.leading, self._done = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._run()])
         self._thread.start()

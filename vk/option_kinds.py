@@ -1,0 +1,169 @@
+"""The kinds of option that vk/config.py declares. Each is both a flag and a value of the chart.
+
+A kind knows its part of the chart's schema, and how the chart turns its value into the flag's
+arguments. `vk peer` reads values the same way, so it refuses any that would stop vk's pods.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from vk.errors import VkError
+from vk.kube.resources import Json
+
+# A kubelet expands `$(NAME)` in an argument, and `@` would put a password in the pod's spec.
+_SAFE_TEXT = r"^[^\s$@]*$"
+
+
+@dataclass(frozen=True)
+class Option:
+    flag: str
+    path: str | None  # In the chart's values, such as `remote.runtimeClass`. None if only a flag.
+    help: str
+    _: KW_ONLY
+    metavar: str | None = None
+    # Takes the flag's argument, or all of them if it repeats, and the name to use in an error.
+    # Returns the field's value, or raises VkError.
+    parse: Callable[[Any, str], Any] = lambda given, source: given
+    run_only: bool = False  # `vk peer` has no such flag.
+    chart_default: Any = None  # Where the chart's default is not that of `vk run`.
+
+    def schema(self) -> Json:
+        raise NotImplementedError
+
+    def empty(self) -> Any:
+        """What values.yaml shows for an option that is not set."""
+        return ""
+
+    def arguments(self, value: Any) -> Any:
+        """What `parse` gets when the chart has this value. Raises VkError."""
+        raise NotImplementedError
+
+    def _require(self, valid: object, form: str) -> None:
+        if not valid:
+            raise VkError(f"{self.path} in --values must be {form}. Correct it.")
+
+
+class Switch(Option):
+    """On or off. One that is on by default also gets a `--no-` flag."""
+
+    def schema(self) -> Json:
+        return {"type": "boolean"}
+
+    def arguments(self, value: Any) -> Any:
+        self._require(isinstance(value, bool), "true or false")
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Number(Option):
+    minimum: int
+    maximum: int
+
+    def schema(self) -> Json:
+        return {"type": "integer", "minimum": self.minimum, "maximum": self.maximum}
+
+    def arguments(self, value: Any) -> Any:
+        valid = isinstance(value, int | float) and self.minimum <= value <= self.maximum
+        form = f"a whole number from {self.minimum} to {self.maximum}"
+        self._require(valid and value == int(value), form)
+        return int(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Option):
+    pattern: str = _SAFE_TEXT
+
+    def schema(self) -> Json:
+        return {"type": "string", "pattern": self.pattern}
+
+    def arguments(self, value: Any) -> Any:
+        self._require(isinstance(value, str), "text")
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Option):
+    choices: Sequence[str]
+    case_sensitive: bool = True
+
+    def schema(self) -> Json:
+        return {"enum": list(self.choices)}
+
+    def arguments(self, value: Any) -> Any:
+        self._require(value in self.choices, f"one of {', '.join(self.choices)}")
+        return value
+
+
+class List(Option):
+    """A flag that is given once for each item."""
+
+    def schema(self) -> Json:
+        return {"type": "array", "items": {"type": "string", "pattern": _SAFE_TEXT}}
+
+    def empty(self) -> Any:
+        return []
+
+    def arguments(self, value: Any) -> Any:
+        valid = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        self._require(valid, "a list of texts")
+        return value
+
+
+class Tolerations(List):
+    """Tolerations in the chart, as in a pod's spec. The flag takes the taints that they match."""
+
+    def schema(self) -> Json:
+        properties = {
+            "key": {"type": "string"},
+            "operator": {"enum": ["Equal", "Exists"]},
+            "value": {"type": "string"},
+            "effect": {"enum": ["NoSchedule", "PreferNoSchedule", "NoExecute"]},
+        }
+        item = {"type": "object", "additionalProperties": False, "properties": properties}
+        return {"type": "array", "items": item | {"required": ["key"]}}
+
+    def arguments(self, value: Any) -> Any:
+        valid = isinstance(value, list) and all(isinstance(t, dict) and "key" in t for t in value)
+        self._require(valid, "a list of tolerations, each with a key")
+        return [self._taint(toleration) for toleration in value]
+
+    @staticmethod
+    def _taint(toleration: Json) -> str:
+        value = "" if toleration.get("operator") == "Exists" else f"={toleration.get('value', '')}"
+        effect = f":{toleration['effect']}" if "effect" in toleration else ""
+        return f"{toleration['key']}{value}{effect}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Map(Option):
+    """A flag that is given once for each KEY=VALUE."""
+
+    value_schema: Json = field(default_factory=lambda: {"type": "string"})
+    # Keys that also have a flag of their own, `--KEY VALUE`, with its metavar and its help.
+    key_flags: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+
+    def schema(self) -> Json:
+        return {"type": "object", "additionalProperties": self.value_schema}
+
+    def empty(self) -> Any:
+        return {}
+
+    def arguments(self, value: Any) -> Any:
+        self._require(isinstance(value, dict), "`key: value` pairs")
+        return [self._pair(key, each) for key, each in value.items() if each is not None]
+
+    def _pair(self, key: object, value: object) -> str:
+        return f"{key}={value}"
+
+
+class Labels(Map):
+    def _pair(self, key: object, value: object) -> str:
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise VkError(
+                f"the label {key} of {self.path} in --values is not text. Put it in quotes."
+            )
+        # The flag would take a comma for the start of another label.
+        if "," in key + value:
+            raise VkError(f"the label {key!r} of {self.path} in --values has a comma. Take it out.")
+        return f"{key}={value}"
