@@ -76,6 +76,19 @@ def test_stopping_does_not_wait_for_a_hung_plugin(run, monkeypatch):
     wait_for(lambda: has_ended(Path("pid").read_text().strip()))
 
 
+@pytest.mark.parametrize("turns", range(1, 6))
+def test_stopping_while_a_plugin_starts_does_not_hang(run, monkeypatch, turns):
+    monkeypatch.setattr(plugin, "START_DEADLINE", 1)
+
+    async def ask_and_leave():
+        asking = asyncio.create_task(shell("exec sleep 3600").get())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return asking
+
+    assert run(ask_and_leave()).done()
+
+
 def test_an_agent_that_a_plugin_leaves_running_is_neither_awaited_nor_killed(run):
     assert run(shell(f"sleep 600 & echo $! >pid; echo '{ANSWER}'").get()).token == "abc"
     agent = int(Path("pid").read_text())

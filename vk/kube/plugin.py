@@ -16,6 +16,7 @@ __all__ = ["PluginFailed", "run"]
 
 DEADLINE = 20.0  # A cloud's CLI takes a few seconds.
 SIGN_IN_DEADLINE = 300.0  # For a person at a terminal, who may be sent to a browser.
+START_DEADLINE = 5.0
 LAST_WORDS = 1.0  # How long the pipes of a plugin that has exited may stay open.
 MAX_OUTPUT = 1 << 20
 MAX_CAUSE = 500
@@ -56,14 +57,18 @@ async def run(config: Json, cluster: Json, *, may_ask: bool) -> Json:
     except (KeyError, TypeError, AttributeError):
         raise PluginFailed("its command, args or env in the kubeconfig are malformed") from None
     try:
-        process, output = await asyncio.get_running_loop().subprocess_exec(
-            _Output,
-            *command,
-            env={**os.environ, **own, "KUBERNETES_EXEC_INFO": request},
-            stdin=None if interactive else subprocess.DEVNULL,
-            stderr=None if attended else subprocess.PIPE,
-            start_new_session=not attended,  # So that its children can be killed with it.
-        )
+        # If the loop shuts down during this call, asyncio waits for pipes that it never connects.
+        async with asyncio.timeout(START_DEADLINE):
+            process, output = await asyncio.get_running_loop().subprocess_exec(
+                _Output,
+                *command,
+                env={**os.environ, **own, "KUBERNETES_EXEC_INFO": request},
+                stdin=None if interactive else subprocess.DEVNULL,
+                stderr=None if attended else subprocess.PIPE,
+                start_new_session=not attended,  # So that its children can be killed with it.
+            )
+    except TimeoutError:
+        raise PluginFailed("it did not start in time") from None
     except (OSError, ValueError) as error:
         raise PluginFailed(f"it cannot be run ({getattr(error, 'strerror', error)})") from None
     deadline = SIGN_IN_DEADLINE if attended else DEADLINE
