@@ -8,7 +8,7 @@ from vk.copies.marks import Held
 from vk.copies.placeholders import explanation, is_placeholder
 from vk.kube.status import condition
 from vk.pods import status
-from vk.pods.bystanders import MAX_WORKLOADS, MIN_AGE, with_workload
+from vk.pods.bystanders import MAX_IN_NAMESPACE, with_workload
 
 SCHEDULED = {"phase": "Pending", "conditions": [{"type": "PodScheduled", "status": "True"}]}
 EVERYTHING = [{"operator": "Exists"}]
@@ -62,26 +62,30 @@ def test_pod_that_an_older_vk_held_becomes_a_placeholder_and_stays_one_without_i
 
 
 @pytest.mark.parametrize(
-    ("spec", "bystander"),
+    ("spec", "offloaded", "elsewhere"),
     [
-        ({}, True),
-        ({"nodeSelector": {"kubernetes.io/os": "linux"}}, True),
-        ({"tolerations": [{"operator": "Exists", "effect": "NoSchedule"}]}, True),
-        (affinity("kubernetes.io/hostname", "In", "edge", "other"), True),
-        (affinity("vk/virtual-node", "NotIn", "other"), True),
-        (affinity("type", "In", "worker"), True),
-        (affinity("vk/virtual-node", "Exists"), False),
-        ({"nodeSelector": {"vk/virtual-node": "edge"}}, False),
-        ({"nodeSelector": {"type": "virtual-kubelet"}}, False),
-        ({"nodeSelector": {"kubernetes.io/hostname": "edge"}}, False),
-        ({"tolerations": [*EVERYTHING, {"key": "vk/virtual-node"}]}, False),
-        ({"container": {"resources": {"limits": {"nvidia.com/gpu": "1"}}}}, False),
-        ({"status": {"phase": "Pending"}}, False),
+        ({}, True, True),
+        ({"nodeSelector": {"kubernetes.io/os": "linux"}}, True, True),
+        ({"tolerations": [{"operator": "Exists", "effect": "NoSchedule"}]}, True, True),
+        (affinity("vk/virtual-node", "NotIn", "other"), True, True),
+        ({"nodeSelector": {"kubernetes.io/arch": "arm64"}}, False, True),
+        ({"nodeSelector": {"topology.kubernetes.io/zone": "a"}}, False, True),
+        (affinity("type", "In", "worker"), False, True),
+        ({"container": {"resources": {"limits": {"nvidia.com/gpu": "1"}}}}, False, True),
+        (affinity("kubernetes.io/hostname", "In", "edge", "edge2"), False, False),
+        (affinity("vk/virtual-node", "Exists"), False, False),
+        ({"nodeSelector": {"vk/virtual-node": "edge"}}, False, False),
+        ({"nodeSelector": {"type": "virtual-kubelet"}}, False, False),
+        ({"nodeSelector": {"gpu": "t4"}}, False, False),
+        ({"tolerations": [*EVERYTHING, {"key": "vk/virtual-node"}]}, False, False),
+        ({"status": {"phase": "Pending"}}, False, False),
     ],
 )
-def test_bystander_is_a_pod_that_nothing_but_a_blanket_toleration_brought(spec, bystander):
-    original = pod(**{"status": SCHEDULED, "tolerations": EVERYTHING} | spec)
-    assert is_bystander(original, PEERING) is bystander
+def test_bystander_is_a_pod_that_only_a_blanket_toleration_brought(spec, offloaded, elsewhere):
+    for namespace, bystander in (("default", offloaded), ("other", elsewhere)):
+        fields = {"status": SCHEDULED, "tolerations": EVERYTHING} | spec
+        original = pod({"namespace": namespace}, **fields)
+        assert is_bystander(original, PEERING, ["gpu", "topology.kubernetes.io/zone"]) is bystander
 
 
 def test_term_narrows_to_the_labels_that_a_workloads_pods_share():
@@ -96,10 +100,11 @@ def test_no_term_covers_a_whole_namespace():
     assert with_workload(with_workload([], pod(owned(a="1")), 0), pod(owned(a="2")), 1) is None
 
 
-def test_term_makes_room_for_another_only_once_it_is_old():
+def test_one_namespace_cannot_use_up_the_terms():
     workloads = []
-    for number in range(MAX_WORKLOADS):
+    for number in range(MAX_IN_NAMESPACE):
         workloads = with_workload(workloads, pod(owned(uid=str(number), app="a")), number)
-    another = pod(owned(uid="another", app="a"))
-    assert with_workload(workloads, another, MIN_AGE - 1) is None
-    assert with_workload(workloads, another, MIN_AGE)[:-1] == workloads[1:]
+    another = owned(uid="another", app="a")
+    assert with_workload(workloads, pod(another), 0) is None
+    assert with_workload(workloads, pod(another | {"namespace": "other"}), 0)[:-1] == workloads
+    assert with_workload([], pod(owned(**{f"k{n}": "v" * 63 for n in range(100)})), 0) is None

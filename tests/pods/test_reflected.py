@@ -4,7 +4,7 @@ import pytest
 
 from tests.pods.support import PEERING
 from vk.reflect import services, slices
-from vk.reflect.budgets import min_available, selects
+from vk.reflect.budgets import SETTLE, min_available, next_figure, selects
 from vk.reflect.label_index import LabelIndex
 
 
@@ -75,6 +75,26 @@ def test_provider_may_evict_what_the_consumer_allows(healthy, desired, allowed, 
     status = {"currentHealthy": healthy, "desiredHealthy": desired, "disruptionsAllowed": allowed}
     budget = {"metadata": {"generation": 1}, "status": status | {"observedGeneration": observed}}
     assert min_available(budget, ready=3) == wanted
+
+
+def test_budget_opens_only_once_the_consumer_has_counted_the_last_eviction():
+    def budget(version, healthy):
+        status = {"currentHealthy": healthy, "desiredHealthy": 2, "disruptionsAllowed": healthy - 2}
+        return {"metadata": {"resourceVersion": version}, "status": status}
+
+    figure, written, later = None, [], 10 * SETTLE
+    for original, ready, now in [
+        (budget("1", 3), 3, 0),
+        (budget("1", 3), 2, 1),  # The provider has evicted one.
+        (budget("1", 3), 2, later),  # The consumer's controller is down.
+        (budget("2", 2), 2, later),
+        (budget("3", 3), 2, later),  # The replacement is Ready on a real node.
+        (budget("3", 3), 2, later + SETTLE),
+        (budget("4", 2), 2, later + SETTLE),
+    ]:
+        figure = next_figure(figure, original, ready, now)
+        written.append(figure.written)
+    assert written == [2, 2, 2, 2, 2, 1, 2]
 
 
 def test_label_selector_follows_the_apis_rules():

@@ -208,6 +208,16 @@ def test_held_pod_shows_its_reason_on_each_container_until_it_has_a_copy():
     assert after["containerStatuses"][0]["state"] == {"waiting": {"reason": "ContainerCreating"}}
 
 
+def test_copy_that_waits_behind_another_gate_than_vks_says_so():
+    stored = gated("c1")
+    assert "reason" not in status.mirrored(pod(), stored, NOW, routed=False)
+    refused = status.mirrored(pod(), stored, NOW, routed=False, gate_refusal="no")
+    assert (refused["reason"], refused["message"]) == ("ProviderRefused", "no")
+    stored["spec"]["schedulingGates"].append({"name": "kueue.x-k8s.io/admission"})
+    (container,) = status.mirrored(pod(), stored, NOW, routed=False)["containerStatuses"]
+    assert container["state"]["waiting"]["reason"] == "SchedulingGated"
+
+
 def test_host_ip_follows_the_nodes_address():
     on_host = status.on_host({"phase": "Running"}, "192.0.2.7")
     assert (on_host["hostIP"], on_host["hostIPs"]) == ("192.0.2.7", [{"ip": "192.0.2.7"}])

@@ -12,6 +12,9 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, Resource
 from vk.names import FINALIZER
 
+# A webhook may take 30 s, and only the API server's answer after that names it.
+CREATE_TIMEOUT = 40.0
+
 
 class Creator:
     """Creates the objects of one kind."""
@@ -87,7 +90,9 @@ async def create_if_absent(
     """None if the name is taken."""
     params = {"dryRun": "All"} if dry_run else None
     try:
-        return await api.create(resource.at(obj["metadata"]["namespace"]), obj, params=params)
+        return await api.create(
+            resource.at(obj["metadata"]["namespace"]), obj, params=params, timeout=CREATE_TIMEOUT
+        )
     except ApiError as error:
         if error.reason == "AlreadyExists":
             return None

@@ -1,5 +1,7 @@
 """Which of the node's pods may be copied to the provider. Nothing here touches a cluster."""
 
+from collections.abc import Collection
+
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.placeholders import is_placeholder
@@ -7,6 +9,7 @@ from vk.copies.references import containers, mounted_volumes, needed, projection
 from vk.kube.resources import Json
 from vk.kube.status import condition
 from vk.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.node.placement import OS_LABEL
 
 # Each costs requests before the pod can start, and again at every poll.
 MAX_REFERENCES = 500
@@ -87,17 +90,25 @@ def controller_of(pod: Json) -> Json | None:
     return next((owner for owner in owners if owner.get("controller")), None)
 
 
-def is_bystander(pod: Json, peering: Peering) -> bool:
-    """Whether the scheduler put the pod here only because it tolerates every taint."""
+def is_bystander(pod: Json, peering: Peering, node_labels: Collection[str] = ()) -> bool:
+    """Whether the scheduler put the pod here only because it tolerates every taint.
+
+    `node_labels` are the keys that the peering was given with --node-label.
+    """
     spec = pod["spec"]
     keys = {toleration.get("key", "") for toleration in spec.get("tolerations") or []}
     if "" not in keys or NODE_LABEL in keys or marks.record_on(pod):
         return False
     if not condition(pod, "PodScheduled"):
         return False  # Its author set nodeName.
-    if pod["metadata"]["namespace"] in peering.namespaces and _wants_extended_resource(spec):
-        return False  # Such as a GPU, which may be what the peering is for.
-    return not _selects_node(spec, peering.name)
+    selected = _selected_labels(spec)
+    if pod["metadata"]["namespace"] in peering.namespaces:
+        # It can run here, and whatever it asks for may be what only this node has.
+        return selected.keys() <= {OS_LABEL} and not _wants_extended_resource(spec)
+    own = {NODE_LABEL, PEERING_LABEL, *(k for k in node_labels if not k.startswith("topology."))}
+    names = selected.get("kubernetes.io/hostname", []) + selected.get("metadata.name", [])
+    virtual = "virtual-kubelet" in selected.get("type", [])
+    return not (own & selected.keys() or peering.name in names or virtual)
 
 
 def _wants_extended_resource(spec: Json) -> bool:
@@ -105,20 +116,14 @@ def _wants_extended_resource(spec: Json) -> bool:
     return any("/" in name for each in limits for name in each)
 
 
-def _selects_node(spec: Json, name: str) -> bool:
-    """Whether a selector or an affinity singles out this node, or virtual nodes."""
+def _selected_labels(spec: Json) -> dict[str, list[str]]:
+    """The node labels and fields that a selector or an affinity asks for, with their values."""
     affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
     required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
     preferred = affinity.get("preferredDuringSchedulingIgnoredDuringExecution") or []
-    terms = [*(required.get("nodeSelectorTerms") or []), *(p["preference"] for p in preferred)]
-    wishes = [(key, [value]) for key, value in (spec.get("nodeSelector") or {}).items()]
-    wishes += [
-        (each["key"], each.get("values"))
-        for term in terms
-        for each in (*(term.get("matchExpressions") or []), *(term.get("matchFields") or []))
-        if each["operator"] in ("In", "Exists")
-    ]
-    own = {"kubernetes.io/hostname": [name], "metadata.name": [name], "type": ["virtual-kubelet"]}
-    return any(
-        key in (NODE_LABEL, PEERING_LABEL) or (key, values) in own.items() for key, values in wishes
-    )
+    selected = {key: [value] for key, value in (spec.get("nodeSelector") or {}).items()}
+    for term in (*(required.get("nodeSelectorTerms") or []), *(p["preference"] for p in preferred)):
+        for each in (*(term.get("matchExpressions") or []), *(term.get("matchFields") or [])):
+            if each["operator"] in ("In", "Exists"):
+                selected.setdefault(each["key"], []).extend(each.get("values") or [])
+    return selected

@@ -15,7 +15,7 @@ from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import condition
-from vk.names import UNPEERING_ANNOTATION, Peering
+from vk.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
 
 # After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_TIMEOUT = 15.0
@@ -64,7 +64,7 @@ class View:
         self.copies = PodCopies(provider, peering)
         self.caches = [self.pods, self.copies.cache]
         self.watches = Watches(provider, self.local)
-        self.finalized: set[Key] = set()  # The copies that have vk's finalizer.
+        self.with_finalizer: set[Key] = set()  # The copies that still have vk's finalizer.
         self.unmarked: set[str] = set()  # UIDs of pods whose copies have lost vk's marks.
         self._handed_over_at: int | None = None
         self._counted: set[Key] = set()
@@ -76,6 +76,12 @@ class View:
     def unpeering(self) -> bool:
         node = self.node()
         return bool(node and marks.annotation(node, UNPEERING_ANNOTATION))
+
+    @property
+    def node_labels(self) -> list[str]:
+        """The keys of the labels from --node-label."""
+        node = self.node()
+        return marks.annotation(node, NODE_LABELS_ANNOTATION).split(",") if node else []
 
     @property
     def host_ip(self) -> str | None:
@@ -98,14 +104,16 @@ class View:
             self._handed_over_at = int(listed["metadata"]["resourceVersion"])
         self.leading = True
 
-    def is_recent(self, pod: Json) -> bool:
+    def is_since_take_over(self, pod: Json) -> bool:
         """Whether this state of the pod shows all that earlier leaders did to it."""
         version, since = pod["metadata"]["resourceVersion"], self._handed_over_at
         return since is not None and version.isdecimal() and int(version) > since
 
-    def enqueue(self, queue: WorkQueue[K], key: K) -> None:
+    def enqueue(self, queue: WorkQueue[K], key: K, delay: float = 0.0) -> None:
         """Queue the key if this replica leads. One that takes over queues everything anyway."""
-        if self.leading:
+        if self.leading and delay:
+            queue.add_after(key, delay)
+        elif self.leading:
             queue.add(key)
 
     def check_vacated(self, remote: str) -> None:
@@ -124,18 +132,18 @@ class View:
         key = key_of(new or old or {})
         if remote := self.peering.namespaces.get(key[0]):
             counts = new is not None and not is_placeholder(new)
-            if change := counts - (key in self._counted):
-                self._counted ^= {key}
-                self.watches.count(remote, change)
+            if counts != (key in self._counted):
+                (self._counted.add if counts else self._counted.remove)(key)
+                self.watches.count(remote, 1 if counts else -1)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
         remote, name = key = key_of(new or old or {})
-        if change := bool(new) - bool(old):
-            self.watches.count(remote, change)
+        if not old or not new:
+            self.watches.count(remote, 1 if new else -1)
         if new and marks.has_finalizer(new):
-            self.finalized.add(key)
+            self.with_finalizer.add(key)
         else:
-            self.finalized.discard(key)
+            self.with_finalizer.discard(key)
         if new and marks.origin(new)[0] not in ("", self.local[remote]):
             self._foreign[remote].add(name)
         else:

@@ -34,6 +34,9 @@ class NamespacedCaches:
     def get(self, key: Key) -> Json | None:
         return self.caches[key[0]].get(key) if key[0] in self.caches else None
 
+    def covers(self, remote: str) -> bool:
+        return remote in self.caches and self.caches[remote].synced.is_set()
+
     def keys_in(self, remote: str) -> list[Key]:
         return self.caches[remote].keys() if remote in self.caches else []
 
@@ -144,11 +147,11 @@ class Watches:
     async def _watch(self, remote: str, caches: list[Cache]) -> None:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(cache.run()) for cache in caches]
-            await _synced(self._required(remote))
+            await wait_synced(self._required(remote))
             self._listed[remote].set()
             for listener in self._listeners:
                 listener(remote)
-            await _synced([cache for cache in caches if not cache.forbidden])
+            await wait_synced([cache for cache in caches if not cache.forbidden])
             if any(map(len, caches)):
                 self.use(remote)  # Time to bring what was found up to date.
             while (left := self._until[remote] - time.monotonic()) > 0 or self._needed(remote):
@@ -164,7 +167,8 @@ class Watches:
         return remote in self.users or leftovers
 
 
-async def _synced(caches: list[Cache]) -> None:
+async def wait_synced(caches: list[Cache]) -> None:
+    """Wait for their first lists, but not for long."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(SYNC_TIMEOUT):
             for cache in caches:

@@ -32,7 +32,11 @@ log = logging.getLogger(__name__)
 NAMESPACE = "kube-system"
 WORKLOADS_ANNOTATION = "vk/kept-off"
 MAX_WORKLOADS = 100
-MIN_AGE = 3600.0  # Of a term that makes room for another. Any sooner, two could take turns.
+MAX_IN_NAMESPACE = 20  # So that one namespace cannot use up the rest.
+MAX_LABEL_BYTES = 2000  # With MAX_WORKLOADS, this keeps within an object's annotations.
+# A term also stops a later pod with the same labels that does ask for the node, so it expires.
+LIFETIME = 24 * 3600.0
+EXPIRY_INTERVAL = 3600.0
 SCHEDULER_LAG = 10.0  # For a scheduler to learn of a new mirror pod.
 RETRY = 60.0
 
@@ -59,10 +63,11 @@ def with_workload(workloads: list[Workload], pod: Json, now: float) -> list[Work
         # Some labels differ from pod to pod, such as a StatefulSet's index.
         shared = known._replace(labels=dict(known.labels.items() & labels.items()))
         return [shared if each is known else each for each in workloads] if shared.labels else None
-    full = len(workloads) >= MAX_WORKLOADS
-    if not labels or (full and now - workloads[0].since < MIN_AGE):
+    neighbours = sum(each.namespace == meta["namespace"] for each in workloads)
+    full = len(workloads) >= MAX_WORKLOADS or neighbours >= MAX_IN_NAMESPACE
+    if full or not labels or len(json.dumps(labels)) > MAX_LABEL_BYTES:
         return None
-    return [*workloads[full:], Workload(identity, meta["namespace"], labels, now)]
+    return [*workloads, Workload(identity, meta["namespace"], labels, now)]
 
 
 def mirror_pod(peering: Peering, node_uid: str, workloads: list[Workload]) -> Json:
@@ -140,13 +145,13 @@ class Bystanders:
             if workloads is None or not (mirror := await self._put(workloads)):
                 return False
         # A pod that came in spite of its term has a scheduler that ignores anti-affinity.
-        created = (seconds(each["metadata"]["creationTimestamp"]) for each in (pod, mirror))
-        return next(created) < next(created) + SCHEDULER_LAG
+        arrived = seconds(pod["metadata"]["creationTimestamp"])
+        return arrived < seconds(mirror["metadata"]["creationTimestamp"]) + SCHEDULER_LAG
 
     async def _reconcile(self, key: Key) -> None:
         async with self._lock:
-            if not await self._put(_workloads(self._newest())):
-                self._queue.add_after(key, RETRY)
+            stored = await self._put(_workloads(self._newest()))
+        self._queue.add_after(key, EXPIRY_INTERVAL if stored else RETRY)
 
     def _newest(self) -> Json | None:
         return self._current or max(
@@ -199,7 +204,9 @@ class Bystanders:
 
 
 def _workloads(mirror: Json | None) -> list[Workload]:
+    """Those that it keeps off, and that have not expired."""
     with contextlib.suppress(ValueError, TypeError):
         stored = json.loads(marks.annotation(mirror, WORKLOADS_ANNOTATION)) if mirror else []
-        return [Workload(*each) for each in stored]
+        workloads = (Workload(*each) for each in stored)
+        return [each for each in workloads if time.time() < each.since + LIFETIME]
     return []

@@ -77,7 +77,7 @@ class Copier:
             await view.watches.ready(remote)
             await self._provide(pod, copy)
             # A copy with no gate starts at once, so check that the pod still needs one.
-            if not marks.gated(copy) and not view.is_recent(pod):
+            if not marks.gated(copy) and not view.is_since_take_over(pod):
                 live = await view.live_pod(key_of(pod))
                 if not live or not marks.is_copy_of(copy, live):
                     return
@@ -139,7 +139,8 @@ class Copier:
         """Give a copy the finalizer and the owner that it lacks, as one from an older vk does."""
         meta = copy["metadata"]
         owned = eligibility.controller_of(copy) or not eligibility.controller_of(pod)
-        if deleting(copy) or (owned and marks.has_finalizer(copy) >= translate.runs_once(pod)):
+        kept = marks.has_finalizer(copy) or not translate.runs_once(pod)
+        if deleting(copy) or (owned and kept):
             return
         wanted = await self._protection(pod, meta["namespace"])
         if owned:
@@ -153,10 +154,13 @@ class Copier:
         stored = await self._creator.mark(copy, {"metadata": wanted})
         return not marks.lacking(stored, {"metadata": wanted})
 
-    async def ungate(self, copy: Json) -> None:
+    async def ungate(self, copy: Json) -> str | None:
+        """Let the copy start. Returns why the provider refused that, if it did."""
         lifted = {"schedulingGates": [{"name": marks.GATE, "$patch": "delete"}]}
-        patch = changes.spec_patch(copy, lifted)
-        await self._view.provider.patch(PODS.of(copy), patch, STRATEGIC)
+        error = await self._send(copy, "", changes.spec_patch(copy, lifted))
+        if error is None or error.status == 404:
+            return None
+        return f"The provider refused to lift the pod's scheduling gate: {error.message}"
 
     async def update(self, cached: Json) -> Update:
         """Pass on the pod's changes."""

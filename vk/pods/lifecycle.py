@@ -48,6 +48,8 @@ class _Progress:
     interrupted: bool = False  # The copy was seen being deleted before it had finished.
     last: Json | None = None  # The copy's final state.
     refused: dict[str, str] | None = None  # Ephemeral containers, with the provider's reason.
+    gate_refusal: str = ""  # The provider's first reason for not lifting the gate.
+    refused_until: float = 0.0  # After a refusal, no copy is tried before this.
     retry: Backoff | None = None
 
     def next_retry(self) -> float:
@@ -179,10 +181,12 @@ class Lifecycle:
         progress.last, progress.interrupted = None, False  # Forget any copy that never started.
         place, age = self._view.place(pod), time.monotonic() - progress.since
         earlier = self._view.copies.get(place) if place else None
+        # A refusal's text may differ each time, and then writing it would set off the next try.
+        if (wait := progress.refused_until - time.monotonic()) > 0:
+            self._queue.add_after(key_of(pod), wait)
+            return
         try:
-            if eligibility.is_bystander(pod, self._view.peering) and await self._delete_bystander(
-                pod
-            ):
+            if await self._delete_bystander(pod):
                 return
             if earlier and marks.origin(earlier) == key_of(pod):
                 if finished(earlier) and age < AUTHORIZER_LAG:
@@ -202,15 +206,17 @@ class Lifecycle:
                 await self._hold(pod, Held("ConsumerRefused", error.message), progress)
 
     async def _delete_bystander(self, pod: Json) -> bool:
-        """Delete a bystander. False if it must run here, as nothing would replace it."""
+        """Whether the pod was a bystander, and is now deleted. Raises Held if it cannot be."""
         peering, controller = self._view.peering, eligibility.controller_of(pod)
-        if not controller and pod["metadata"]["namespace"] in peering.namespaces:
+        if not eligibility.is_bystander(pod, peering, self._view.node_labels):
             return False
+        if not controller and pod["metadata"]["namespace"] in peering.namespaces:
+            return False  # Nothing would replace it, and it can run here.
         cause = (
             f"The pod came to the virtual node {peering.name} only because it tolerates every "
             "taint."
         )
-        if not await self._bystanders.keep_off(pod) or not controller:
+        if not controller or not await self._bystanders.keep_off(pod):
             raise Held(
                 "NodeNotRequested",
                 f"{cause} Create it again with a node affinity of vk/virtual-node DoesNotExist.",
@@ -231,6 +237,8 @@ class Lifecycle:
             wait = REPEAT_AFTER if why.final else progress.next_retry()
             self._queue.add_after(key, wait if left is None else min(wait, max(left, 1.0)))
             self._events.warn(pod, why.reason, str(why))
+            if why.reason in ("ProviderRefused", "ConsumerRefused"):
+                progress.refused_until = time.monotonic() + wait
         await self._statuses.write(pod, wanted)
 
     async def _sync(self, pod: Json, copy: Json, progress: _Progress) -> None:
@@ -257,7 +265,11 @@ class Lifecycle:
         """Start the copy and pass on the pod's changes, once the pod has its record."""
         view, key, remote = self._view, key_of(pod), copy["metadata"]["namespace"]
         if marks.gated(copy) and progress.ungated != (lists := view.copies.cache.lists):
-            await self._copier.ungate(copy)
+            if refused := await self._copier.ungate(copy):
+                self._queue.add_after(key, progress.next_retry())
+                progress.gate_refusal = progress.gate_refusal or refused
+                self._events.warn(pod, "ProviderRefused", progress.gate_refusal)
+                return
             progress.ungated = lists
         if view.peering.namespaces.get(key[0]) != remote:
             self._warn_unmapped(pod, remote)
@@ -313,7 +325,8 @@ class Lifecycle:
         elif unmapped:
             self._warn_unmapped(pod, place[0])
         else:
-            self._events.warn(pod, "ProviderRefused", f"vk cannot follow the pod: {error}")
+            message = f"vk cannot follow the pod: {error}. Run `vk peer` again."
+            self._events.warn(pod, "ProviderRefused", message)
             self._queue.add_after(key_of(pod), progress.next_retry())
 
     def _warn_unmapped(self, pod: Json, remote: str) -> None:
@@ -326,7 +339,9 @@ class Lifecycle:
 
     def _status(self, pod: Json, copy: Json, progress: _Progress) -> Json:
         now = timestamp()
-        wanted = status.mirrored(pod, copy, now, routed=self._routed)
+        wanted = status.mirrored(
+            pod, copy, now, routed=self._routed, gate_refusal=progress.gate_refusal
+        )
         wanted = status.with_refused(wanted, progress.refused or {}, now)
         if deleting(copy) and not deleting(pod):
             interrupted = progress.interrupted or steps.was_interrupted(pod, copy)

@@ -11,6 +11,7 @@ from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json
+from vk.kube.status import deleting
 from vk.pods import steps
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Orphans:
         await self._queue.run(self._reconcile, WORKERS)
 
     def node_changed(self) -> None:
-        for key in self._view.finalized if self._view.unpeering else ():
+        for key in self._view.with_finalizer if self._view.unpeering else ():
             self._queue.add(key)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
@@ -86,8 +87,8 @@ class Orphans:
 
 
 def _revived(old: Json, new: Json) -> bool:
-    undeleted = "deletionTimestamp" in old["metadata"].keys() - new["metadata"].keys()
-    return undeleted or marks.has_finalizer(new) > marks.has_finalizer(old)
+    undeleted = deleting(old) and not deleting(new)
+    return undeleted or (marks.has_finalizer(new) and not marks.has_finalizer(old))
 
 
 def _is_in_its_place(copy: Json) -> bool:

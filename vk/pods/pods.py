@@ -79,7 +79,7 @@ class Pods:
     @property
     def finalizers_remain(self) -> bool:
         """Whether any copy may still have vk's finalizer."""
-        return bool(self._view.finalized) or not self._view.copies.cache.synced.is_set()
+        return bool(self._view.with_finalizer) or not self._view.copies.cache.synced.is_set()
 
     @property
     def namespaces_in_use(self) -> set[str]:
@@ -116,7 +116,8 @@ class Pods:
         known = facts()
         while True:
             await asyncio.sleep(NODE_INTERVAL)
-            if known != (known := facts()):
+            before, known = known, facts()
+            if known != before:
                 for listener in self._node_listeners:
                     listener()
 

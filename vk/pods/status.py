@@ -34,7 +34,7 @@ _CONTAINER_FIELDS = {
 _NEWER_FIELDS = {"observedGeneration", "resize", "resources", "allocatedResources", "hostIPs"}
 
 
-def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
+def mirrored(pod: Json, copy: Json, now: str, *, routed: bool, gate_refusal: str = "") -> Json:
     """The copy's status, without the containers and addresses that are the provider's own."""
     theirs = copy.get("status") or {}
     status = _start(pod)
@@ -46,11 +46,8 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
         status.setdefault("startTime", theirs["startTime"])
     if theirs.get("phase") in ("Running", "Succeeded", "Failed"):
         status["phase"] = theirs["phase"]
-    scheduling, waiting = condition(copy, "PodScheduled"), None
-    if scheduling.get("reason") == "Unschedulable" and not finished(copy):
-        status["reason"] = "Unschedulable"
-        status["message"] = f"In the provider: {scheduling.get('message', '')}"
-        waiting = {"reason": status["reason"], "message": status["message"]}
+    waiting = _why_unscheduled(copy, gate_refusal)
+    status |= waiting or {}
     _fill_containers(status, pod, theirs, waiting)
 
     _set(status, now, "PodScheduled", "True")  # For a pod that no scheduler saw.
@@ -67,6 +64,23 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool) -> Json:
         elif kind != _DISRUPTION:  # That one may be the consumer's own, so it stays.
             status["conditions"] = [c for c in status["conditions"] if c["type"] != kind]
     return status
+
+
+def _why_unscheduled(copy: Json, gate_refusal: str) -> Json | None:
+    """The reason and the message, if the copy waits for more than vk's own gate."""
+    scheduling = condition(copy, "PodScheduled")
+    gates = {gate["name"] for gate in copy["spec"].get("schedulingGates") or []}
+    if finished(copy):
+        return None
+    if gate_refusal and marks.GATE in gates:
+        return {"reason": REFUSED, "message": gate_refusal}
+    if others := sorted(gates - {marks.GATE}):
+        message = f"In the provider, it waits for the scheduling gate {', '.join(others)}."
+        return {"reason": "SchedulingGated", "message": message}
+    if scheduling.get("reason") == "Unschedulable":
+        message = f"In the provider: {scheduling.get('message', '')}"
+        return {"reason": "Unschedulable", "message": message}
+    return None
 
 
 def held(pod: Json, why: Held, now: str) -> Json:

@@ -114,14 +114,14 @@ def annotations(pod: Json) -> dict[str, str]:
 def applied(pod: Json) -> Json:
     """A summary of all that can change in a running pod. It is stored to detect changes."""
     spec, pairs = pod["spec"], (labels(pod), annotations(pod))
-    lasting = [*(spec.get("initContainers") or []), *spec["containers"]]
+    regular = [*(spec.get("initContainers") or []), *spec["containers"]]
     return {
         "labels": sorted(pairs[0]),
         "annotations": sorted(pairs[1]),
         "values": marks.digest(pairs),
-        "images": {container["name"]: container.get("image") for container in lasting},
+        "images": {container["name"]: container.get("image") for container in regular},
         "deadline": spec.get("activeDeadlineSeconds"),
-        "resources": marks.digest([spec.get("resources"), *(c.get("resources") for c in lasting)]),
+        "resources": marks.digest([spec.get("resources"), *(c.get("resources") for c in regular)]),
     }
 
 

@@ -22,10 +22,14 @@ SETTLE = 5.0
 _COPIED = ("selector", "minAvailable", "unhealthyPodEvictionPolicy")
 
 
-class _Figure(NamedTuple):
+class Figure(NamedTuple):
+    """A copy's minAvailable, and what it was worked out from."""
+
     written: int
     proposed: int
-    since: float
+    since: float  # When `proposed` was first proposed.
+    version: str  # The budget's.
+    ready: int  # The most copies that have been Ready while the budget had that version.
 
 
 def content(budget: Json) -> Json:
@@ -40,6 +44,17 @@ def min_available(budget: Json, ready: int) -> int:
     current = status.get("observedGeneration") == budget["metadata"].get("generation")
     allowed = status.get("disruptionsAllowed", 0) if current else 0
     return max(0, ready - int(min(allowed, spare)))
+
+
+def next_figure(last: Figure | None, budget: Json, ready: int, now: float) -> Figure:
+    """It rises at once, and falls only on news from the consumer that has stood for a while."""
+    version = budget["metadata"]["resourceVersion"]
+    if last and last.version == version:
+        ready = max(ready, last.ready)  # The consumer has yet to count the pods that went.
+    proposed = min_available(budget, ready)
+    since = last.since if last and last.proposed == proposed else now
+    written = max(proposed, last.written) if last and now < since + SETTLE else proposed
+    return Figure(written, proposed, since, version, ready)
 
 
 def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
@@ -62,34 +77,31 @@ class Budgets(Reflector):
         super().__init__(context, CopyStore(context.view, BUDGETS, content, optional=True))
         # By consumer namespace and name: each unfinished copy's labels, and whether it is Ready.
         self._pods: dict[str, dict[str, tuple[Mapping[str, str], bool]]] = {}
-        self._figures: dict[Key, _Figure] = {}
+        self._figures: dict[Key, Figure] = {}
         self.view.copies.listen(self._pod_copy_changed)
+
+    def can_decide(self, remote: str) -> bool:
+        return self.view.copies.covers(remote)
 
     def copy_of(self, original: Json) -> Json | None:
         key, spec = key_of(original), content(original)["spec"]
         pods = self._pods.get(key[0], {}).values()
         readiness = [ready for labels, ready in pods if selects(spec.get("selector"), labels)]
-        if not readiness and self.view.copies.covers(self.place(key)[0]):
+        if not readiness:
             self._figures.pop(key, None)
             return None
         labels = spec["selector"].get("matchLabels", {}) | self.view.peering.labels
         spec["selector"] |= {"matchLabels": labels}
-        spec["minAvailable"] = self._settled(key, min_available(original, sum(readiness)))
-        return {"spec": spec}
+        now = time.monotonic()
+        figure = next_figure(self._figures.get(key), original, sum(readiness), now)
+        self._figures[key] = figure
+        if figure.written != figure.proposed:
+            self.queue.add_after(key, figure.since + SETTLE - now)
+        return {"spec": spec | {"minAvailable": figure.written}}
 
     def changed(self, key: Key, original: Json | None) -> None:
         if not original:
             self._figures.pop(key, None)
-
-    def _settled(self, key: Key, proposed: int) -> int:
-        now, last = time.monotonic(), self._figures.get(key)
-        since = last.since if last and last.proposed == proposed else now
-        written = proposed
-        if last and proposed < last.written and now < since + SETTLE:
-            written = last.written
-            self.queue.add_after(key, since + SETTLE - now)
-        self._figures[key] = _Figure(written, proposed, since)
-        return written
 
     def _pod_copy_changed(self, old: Json | None, new: Json | None) -> None:
         remote, name = key_of(new or old or {})

@@ -31,12 +31,13 @@ from vk.kube.resources import CONFIG_MAPS, PODS, SECRETS, Json
 from vk.kube.status import finished
 from vk.reflect import environment
 from vk.reflect.kind import Context, Kind
-from vk.reflect.store import CopyStore
+from vk.reflect.store import REPAIR_DELAY, CopyStore
 
 WORKERS = 4
 SHORTEST_POLL = 10.0
 LONGEST_POLL = 50.0  # Changes must arrive within a minute.
 POLLS_PER_SECOND = 20  # Between those two, the interval grows with the number of objects.
+MAX_REPAIRS = 3  # Of one copy. Then a controller in the provider claims its name.
 LINGER = 3.0  # An unused copy stays this long, as a rollout's next pod often needs it too.
 
 _RESOURCES = {CONFIG_MAP: CONFIG_MAPS, SECRET: SECRETS}
@@ -56,7 +57,8 @@ class _Source:
     kind: str
     pods: int = 0
     unfinished: int = 0
-    aliased: bool = False  # The provider has an object of its name.
+    aliased: bool = False  # The provider has an object of its name, or keeps writing to it.
+    repairs: int = 0
     read_at: float = float("-inf")
     version: tuple[str, str] | None = None  # Its UID and resourceVersion; None if it is missing.
     digest: str | None = None
@@ -126,6 +128,8 @@ class Config(Kind):
         for source in sources.values():
             if not source.version:
                 await self._avoid_providers_own(source)
+            elif not self._stores[source.kind].known(self._chosen(source)[:2]):
+                await self._sync(source, asked)  # It has only just been given its alias.
         api_keys = {}
         for reference in references(copy["spec"]):
             if used := sources.get((remote, reference.name, reference.kind)):
@@ -183,7 +187,10 @@ class Config(Kind):
             for item in self._copies_of(source):
                 if obj is None:
                     await store.remove(item[:2])
-                elif store.digest(item[:2]) != digest:
+                elif (stored := store.digest(item[:2])) != digest:
+                    if stored and digest == source.digest:
+                        source.repairs += 1
+                        source.aliased |= source.repairs >= MAX_REPAIRS
                     await self._put(source, item, obj)
             source.read_at, source.version, source.digest = started, _version(obj), digest
             source.api_keys = environment.api_keys((obj or {}).get("data") or {})
@@ -195,7 +202,8 @@ class Config(Kind):
         except Held as why:
             if why.reason != "NameClash" or item == source.alias:
                 raise
-            await self._put(source, source.alias, obj)
+            if store.digest(source.alias[:2]) != marks.digest(content(obj)):
+                await self._put(source, source.alias, obj)
             source.aliased = True
 
     async def _reconcile(self, item: Item) -> None:
@@ -206,7 +214,7 @@ class Config(Kind):
         self._unused_since.pop(item, None)
         if not source.unfinished:
             return
-        objects = len(self._sources) / 2
+        objects = len(self._sources) / 2  # Each is there under two names.
         interval = min(max(objects / POLLS_PER_SECOND, SHORTEST_POLL), LONGEST_POLL)
         self._queue.add_after(source.plain, jitter(interval))
         try:
@@ -298,7 +306,7 @@ class Config(Kind):
     def _changed(self, kind: str, old: Json | None, new: Json | None) -> None:
         remote, name = key_of(new or old or {})
         if not name.startswith(TOKEN_PREFIX):
-            self.view.enqueue(self._queue, (remote, name, kind))
+            self.view.enqueue(self._queue, (remote, name, kind), REPAIR_DELAY)
 
 
 def _version(obj: Json | None) -> tuple[str, str] | None:

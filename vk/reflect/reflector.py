@@ -4,15 +4,17 @@ from abc import abstractmethod
 
 from vk.copies import marks
 from vk.copies.marks import Held
+from vk.copies.watches import wait_synced
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import Json
 from vk.reflect.kind import Context, Kind
-from vk.reflect.store import CopyStore
+from vk.reflect.store import REPAIR_DELAY, CopyStore
 
 WORKERS = 2
 RETRY = 10.0
+RECHECK = 1.0
 
 
 class Reflector(Kind):
@@ -50,6 +52,10 @@ class Reflector(Kind):
     def copy_of(self, original: Json) -> Json | None:
         """The copy's content, or None if there should be no copy."""
 
+    def can_decide(self, remote: str) -> bool:
+        """Whether the caches that `copy_of` reads have been filled. Until then copies stay."""
+        return True
+
     def original(self, key: Key) -> Json | None:
         return self._originals.get(key)
 
@@ -64,6 +70,8 @@ class Reflector(Kind):
     async def provide(self, pod: Json, copy: Json) -> None:
         """Bring the namespace's copies up to date ahead of the pod. It runs without them too."""
         namespace = pod["metadata"]["namespace"]
+        if not self.cost_of_lacking:
+            await wait_synced([self._originals])
         for name in sorted(self._unsynced[namespace]):
             if name in self._unsynced[namespace]:
                 await self._reconcile((namespace, name))
@@ -75,6 +83,9 @@ class Reflector(Kind):
                 self._unsynced[key[0]].discard(key[1])
             return
         await watches.ready(place[0])
+        if not self.can_decide(place[0]):
+            self.queue.add_after(key, RECHECK)
+            return
         async with self.store.lock(place):
             original = self.original(key)
             try:
@@ -143,4 +154,4 @@ class Reflector(Kind):
         local = self.view.local[remote]
         if not new and name in self.names[local]:
             self._unsynced[local].add(name)
-        self.view.enqueue(self.queue, (local, name))
+        self.view.enqueue(self.queue, (local, name), REPAIR_DELAY)

@@ -40,6 +40,9 @@ class Slices(Reflector):
         self._routed = context.routed
         self._services.copies.listen(self._service_copy_changed)
 
+    def can_decide(self, remote: str) -> bool:
+        return self._services.copies.covers(remote)
+
     def copy_of(self, original: Json) -> Json | None:
         # Or a slice could add endpoints to one of the provider's own Services.
         if not self._services.known(self.place((key_of(original)[0], _service_of(original)))):

@@ -14,6 +14,8 @@ from vk.names import CONSUMER_LABEL
 
 # The answer to a write stands in for the cache's entry until the watch shows it, or this long.
 WATCH_LAG = 10.0
+# A changed copy is put right after this long, in case a controller changes it straight back.
+REPAIR_DELAY = 3.0
 
 
 class CopyStore:

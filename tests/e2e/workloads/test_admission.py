@@ -77,6 +77,26 @@ def test_running_copy_that_stays_unmarked_goes_with_its_pod(lab, virtual, remote
         remote.gone(name)
 
 
+def test_refusals_that_differ_each_time_are_shown_and_not_retried_at_once(lab, virtual, remote):
+    tries = {"refused": [], "gated": []}
+
+    def refuse(obj):
+        name = obj["metadata"]["name"]
+        if name == "refused" or (name == "gated" and not obj["spec"].get("schedulingGates")):
+            tries[name].append(obj)
+            return f"no, request {len(tries[name])}"
+        return None
+
+    with webhook(lab, remote, refuse, (), ("CREATE", "UPDATE")):
+        for name in tries:
+            virtual.start(name, "true", idle=False)
+        for name in tries:
+            wait_for(lambda name=name: virtual.get(name)["status"]["reason"] == "ProviderRefused")
+        holds(lambda: max(map(len, tries.values())) < 20, 3)
+    for name in tries:
+        virtual.phase(name, "Succeeded")
+
+
 def test_webhook_that_hangs_in_one_namespace_holds_up_no_other(lab, peer, namespace):
     peering = peer("--offload", namespace, "--pods", "500")
     stuck, remote = sides_of(peering)

@@ -15,7 +15,7 @@ PROBE = "probe"
 
 @contextmanager
 def webhook(lab, side, mutate, resources=(), operations=("CREATE",)):
-    """In the block, `mutate(object)` gives a JSON patch for the objects of the side's namespace."""
+    """In the block, `mutate(object)` gives a JSON patch, or a refusal's text, in a namespace."""
     probed = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -29,7 +29,9 @@ def webhook(lab, side, mutate, resources=(), operations=("CREATE",)):
             answer = {"uid": asked["uid"], "allowed": True}
             if asked["name"] == PROBE:
                 probed.set()
-            elif patch := mutate(asked["object"]):
+            elif isinstance(patch := mutate(asked["object"]), str):
+                answer |= {"allowed": False, "status": {"message": patch}}
+            elif patch:
                 encoded = base64.b64encode(json.dumps(patch).encode()).decode()
                 answer |= {"patchType": "JSONPatch", "patch": encoded}
             review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
