@@ -8,6 +8,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,22 @@ log = logging.getLogger(__name__)
 
 NAMESPACE = "kube-node-lease"
 RENEW_INTERVAL = 5.0
-RETRY_INTERVAL = 1.5  # Also how often a standby looks.
-REQUEST_TIMEOUT = 8.0  # Leaves a second try within HOLD.
+RETRY_INTERVAL = 1.5  # Also how often a standby replica reads the Lease.
+REQUEST_TIMEOUT = 8.0  # Leaves time for a second try before RENEW_DEADLINE.
 RELEASE_TIMEOUT = 3.0
-# A holder that cannot renew stops writing after HOLD; another takes over after DURATION,
-# which is well inside the 40 s after which the consumer calls a node NotReady.
-HOLD = 18.0
+# A holder that cannot renew stops writing after RENEW_DEADLINE. Another replica takes over after
+# DURATION, which is well inside the 40 s after which the consumer calls a node NotReady.
+RENEW_DEADLINE = 18.0
 DURATION = 25
 
 LEADER = Gauge("vk_leader", "1 while this replica holds the Lease and writes.")
 
 
 def replica_name(port: int) -> str:
-    """The same after a restart, so that it need not wait for its own Lease to expire.
+    """This replica's identity in the Lease, made from its host, network namespace and port.
 
-    Two live processes cannot share it, since they would share the port too.
+    A restarted replica gets the same name, so it need not wait for its own Lease to expire.
+    Two live processes cannot have the same name, since they cannot listen on the same port.
     """
     place = f"{port}"
     with contextlib.suppress(OSError):
@@ -56,6 +58,50 @@ def describe_consumer_error(error: KubeError, repair: str) -> str:
     return f"{error}; waiting, and leaving running pods alone"
 
 
+@dataclass(frozen=True)
+class Rival:
+    """The Lease as it was last seen in another replica's hands."""
+
+    spec: Json
+    unchanged_since: float  # By our own clock. The spec's renewTime is by the rival's.
+
+
+def _has_no_other_holder(lease: Json, replica: str) -> bool:
+    return lease["spec"].get("holderIdentity") in (None, "", replica)
+
+
+def observe(lease: Json | None, replica: str, rival: Rival | None, now: float) -> Rival | None:
+    """What is known of the rival after reading `lease`. Any change to its spec is a renewal."""
+    if lease is None or _has_no_other_holder(lease, replica):
+        return rival
+    return rival if rival and rival.spec == lease["spec"] else Rival(lease["spec"], now)
+
+
+def may_take(lease: Json | None, replica: str, rival: Rival | None, now: float) -> bool:
+    """Whether `replica` may write itself in as the holder. `rival` comes from `observe`."""
+    if lease is not None and _has_no_other_holder(lease, replica):
+        return True
+    # A deleted Lease is waited out too, because its holder may not have noticed the deletion.
+    return rival is None or now - rival.unchanged_since > DURATION
+
+
+def time_left(sent_at: float, now: float) -> float:
+    """How much longer the holder may write, if its last successful renewal was sent at `sent_at`.
+
+    It counts from the sending, since a rival may see the renewal long before the answer arrives.
+    """
+    return sent_at + RENEW_DEADLINE - now
+
+
+def renewed(lease: Json | None, name: str, replica: str, node: Json | None, now: str) -> Json:
+    """The Lease to write. It keeps the resourceVersion, so of two writers only one succeeds."""
+    metadata = lease["metadata"] if lease else {"name": name, "labels": {PEERING_LABEL: name}}
+    owner = {"apiVersion": "v1", "kind": "Node", "name": name}
+    owners = [{**owner, "uid": node["metadata"]["uid"]}] if node else []
+    spec = {"holderIdentity": replica, "leaseDurationSeconds": DURATION, "renewTime": now}
+    return LEASES.new({**metadata, "ownerReferences": owners}, spec=spec)
+
+
 class Lease:
     def __init__(
         self, api: Api, name: str, replica: str, node: Callable[[], Json | None], repair: str
@@ -67,42 +113,42 @@ class Lease:
         self._repair = repair
         self._path = LEASES.at(NAMESPACE, name)
         self._held: Json | None = None
-        self._rival: Json | None = None  # The spec last seen with another holder,
-        self._rival_at = 0.0  # and since when, by our clock: clocks differ.
+        self._rival: Rival | None = None
         self._faults = FaultLog(log)
 
     async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run `lead` whenever this replica holds the Lease. Hands it over when cancelled."""
         try:
             while True:
-                while (until := await self._try()) is None:
+                while (sent_at := await self._try()) is None:
                     await asyncio.sleep(jitter(RETRY_INTERVAL))
                 log.info("holding the Lease as %s", self._replica)
                 with LEADER.track_inprogress():
                     async with asyncio.TaskGroup() as group:
                         leading = group.create_task(lead())
-                        await self._keep(until)
+                        await self._keep(sent_at)
                         log.warning("lost the Lease; changing nothing until it is back")
                         leading.cancel()
         finally:
             await self._release()
 
-    async def _keep(self, until: float) -> None:
+    async def _keep(self, sent_at: float) -> None:
+        """Renew until another replica has the Lease, or RENEW_DEADLINE passes with no renewal."""
+        loop = asyncio.get_running_loop()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(until - time.monotonic()) as deadline:
+            async with asyncio.timeout(time_left(sent_at, time.monotonic())) as deadline:
                 while self._rival is None:
-                    # Counted from when the last renewal was sent, as `until` is.
-                    await asyncio.sleep(until - HOLD + RENEW_INTERVAL - time.monotonic())
-                    if renewed := await self._try():
-                        until, left = renewed, renewed - time.monotonic()
-                        deadline.reschedule(asyncio.get_running_loop().time() + left)
+                    await asyncio.sleep(sent_at + RENEW_INTERVAL - time.monotonic())
+                    if (latest := await self._try()) is not None:
+                        sent_at = latest
+                        deadline.reschedule(loop.time() + time_left(sent_at, time.monotonic()))
                     elif self._rival is None:
                         await asyncio.sleep(jitter(RETRY_INTERVAL))
 
     async def _try(self) -> float | None:
-        """Take or renew the Lease. Returns until when that lets us write."""
+        """Take or renew the Lease. Returns when the write was sent, or None if it failed."""
         try:
-            until = await self._take()
+            sent_at = await self._take()
         except KubeError as error:
             status = error.status if isinstance(error, ApiError) else None
             if status:
@@ -111,43 +157,21 @@ class Lease:
                 self._faults.report(describe_consumer_error(error, self._repair))
             return None
         self._faults.clear("the consumer answers again")
-        return until
+        return sent_at
 
     async def _take(self) -> float | None:
         lease = self._held or await self._api.find(self._path, timeout=REQUEST_TIMEOUT)
-        if not self._is_free(lease):
+        now = time.monotonic()
+        self._rival = observe(lease, self._replica, self._rival, now)
+        if not may_take(lease, self._replica, self._rival, now):
             return None
-        body, until = self._renewed(lease), time.monotonic() + HOLD
+        body = renewed(lease, self._name, self._replica, self._node(), timestamp(micro=True))
         if lease:
             self._held = await self._api.replace(self._path, body, timeout=REQUEST_TIMEOUT)
         else:
             self._held = await self._api.create(LEASES.at(NAMESPACE), body, timeout=REQUEST_TIMEOUT)
         self._rival = None
-        return until
-
-    def _is_free(self, lease: Json | None) -> bool:
-        if lease is not None:
-            if lease["spec"].get("holderIdentity") in (None, "", self._replica):
-                return True
-            if lease["spec"] != self._rival:
-                self._rival, self._rival_at = lease["spec"], time.monotonic()
-        # A Lease that was deleted still has a holder who believes in it.
-        return self._rival is None or time.monotonic() - self._rival_at > DURATION
-
-    def _renewed(self, lease: Json | None) -> Json:
-        metadata = (lease or {}).get("metadata") or {
-            "name": self._name,
-            "labels": {PEERING_LABEL: self._name},
-        }
-        node = self._node()
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self._name}
-        metadata["ownerReferences"] = [{**owner, "uid": node["metadata"]["uid"]}] if node else []
-        spec = {
-            "holderIdentity": self._replica,
-            "leaseDurationSeconds": DURATION,
-            "renewTime": timestamp(micro=True),
-        }
-        return LEASES.new(metadata, spec=spec)
+        return now
 
     async def _release(self) -> None:
         if self._rival is not None or self._faults.message:
