@@ -34,13 +34,13 @@ class Certificate:
             raise ValueError("the key is not usable") from error
         if key.public_key() != leaf.public_key():
             raise ValueError("the key does not match the certificate")
-        with warnings.catch_warnings(action="ignore"):  # About a long name; see `_subject`.
+        with warnings.catch_warnings(action="ignore"):  # It warns of a long name; see `_subject`.
             names = leaf.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
         self.user = str(names[0].value) if names else ""
         self.issued = leaf.not_valid_before_utc
         self.expires = leaf.not_valid_after_utc
-        # The spread keeps replicas, and the nodes of one day, from renewing together.
-        self._renew_at = self.issued + (self.expires - self.issued) * random.uniform(0.65, 0.75)
+        # The random share keeps replicas, and nodes enrolled together, from renewing at once.
+        self.renew_at = self.issued + (self.expires - self.issued) * random.uniform(0.65, 0.75)
 
     @property
     def expired(self) -> bool:
@@ -48,7 +48,7 @@ class Certificate:
 
     @property
     def due(self) -> bool:
-        return datetime.now(UTC) >= self._renew_at
+        return datetime.now(UTC) >= self.renew_at
 
     @property
     def hosts(self) -> set[str]:
@@ -68,15 +68,15 @@ class Certificate:
         return self._is_from_any([ca for ca in authorities if ca.not_valid_before_utc == newest])
 
     def _is_from_any(self, authorities: list[x509.Certificate]) -> bool:
-        """A bundle that could not be read is no reason to doubt it."""
+        """True for no authorities, since an unreadable bundle says nothing against it."""
         return not authorities or any(
-            _signed(link, ca) for ca in authorities for link in self._chain
+            _signed(each, ca) for ca in authorities for each in self._chain
         )
 
 
 def _authorities(bundle: bytes) -> list[x509.Certificate]:
-    # The CAs of k3s and RKE2 have serial number 0, which cryptography warns that it will
-    # refuse. Then a rotation goes unnoticed until the next renewal, and nothing else changes.
+    # The CAs of k3s and RKE2 have serial number 0, which a future cryptography will refuse.
+    # If it does, the only effect is that a CA rotation goes unnoticed until the next renewal.
     with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
         return x509.load_pem_x509_certificates(bundle)
     return []

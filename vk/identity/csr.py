@@ -83,5 +83,5 @@ async def _approve(api: Api, csr: Json) -> None:
     try:
         await api.replace(CSRS.of(csr, "approval"), {**csr, "status": {"conditions": [approval]}})
     except ApiError as error:
-        if error.status != 409:  # The cluster's own approver came first.
+        if error.status != 409:  # A conflict means that the cluster's own approver came first.
             raise

@@ -8,7 +8,7 @@ from vk.kube.credentials import ClusterAccess
 
 
 def fingerprint(access: ClusterAccess) -> str:
-    """Tells clusters apart with no request. The address alone is often 127.0.0.1:6443."""
+    """Identifies a cluster without asking it. The CA counts, as many share 127.0.0.1:6443."""
     return hashlib.sha256(access.server.encode() + (access.ca or b"")).hexdigest()[:12]
 
 

@@ -7,6 +7,7 @@ import logging
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
 
 from prometheus_client import Gauge
 
@@ -25,15 +26,63 @@ from vk.logs import FaultLog
 log = logging.getLogger(__name__)
 
 CHECK_INTERVAL = 20.0  # Leaves several tries within the last quarter of a 600 s certificate.
-# While a newer CA is trusted but does not sign yet, ask whether it has begun to: soon, since the
-# old one may be about to go, and then ever more rarely, since each try leaves a CSR behind.
-ROTATION_RETRY = (CHECK_INTERVAL, 3600.0)
+# The first and the longest wait before asking again, when a new certificate came from the old CA
+# or was rejected. The first is short because the old CA may be about to go. Later ones are long
+# because each request leaves a CSR behind.
+REQUEST_RETRY = (CHECK_INTERVAL, 3600.0)
 
 EXPIRY = Gauge(
     "vk_certificate_expiry_timestamp_seconds",
     "When the certificate in use expires.",
     ["node", "kind"],
 )
+
+
+def should_adopt(
+    stored: Certificate, current: Certificate | None, hosts: Sequence[str], now: datetime
+) -> bool:
+    """Whether a certificate that is found in the store should replace the one in use."""
+    newer = current is None or stored.issued > current.issued
+    return newer and now < stored.expires and stored.hosts == set(hosts)
+
+
+class Schedule:
+    """When to ask for a new certificate. It does no I/O and reads no clock.
+
+    `now` is the date, to compare with a certificate's. `clock` is monotonic, for the retries.
+    """
+
+    def __init__(self) -> None:
+        self.bundle: bytes | None = None
+        self.hosts_changed = False
+        self._rotation = Backoff(*REQUEST_RETRY)
+        self._rotation_retry_at = 0.0
+        self._rejection = Backoff(*REQUEST_RETRY)
+        self._rejection_retry_at = 0.0
+
+    def is_due(self, current: Certificate | None, now: datetime, clock: float) -> bool:
+        if clock < self._rejection_retry_at:
+            return False
+        if current is None or now >= current.renew_at or self.hosts_changed:
+            return True
+        if self.bundle is None or clock < self._rotation_retry_at:
+            return False
+        return not current.is_from_newest(self.bundle)
+
+    def bundle_changed(self, bundle: bytes | None) -> None:
+        """Other CAs are trusted now, so a request that was of no use before may succeed."""
+        self.bundle = bundle
+        self._rotation.reset()
+        self._rotation_retry_at = self._rejection_retry_at = 0.0
+
+    def signed(self, clock: float) -> None:
+        """A request was signed. The certificate counts as rejected until `accepted` is called."""
+        self._rotation_retry_at = clock + self._rotation.next()
+        self._rejection_retry_at = clock + self._rejection.next()
+
+    def accepted(self) -> None:
+        self._rejection.reset()
+        self._rejection_retry_at = 0.0
 
 
 class Renewal:
@@ -44,44 +93,38 @@ class Renewal:
         self._request = request
         self._store = store
         self._file = file
-        self._bundle: bytes | None = None
+        self._schedule = Schedule()
         self._unsaved = False
-        self._moved = False
-        self._rotation = Backoff(*ROTATION_RETRY)
-        self._rotate_at = 0.0
         self._fresh: Certificate | None = None  # Signed, but not yet seen to work.
-        self._rejections = Backoff(*ROTATION_RETRY)
-        self._ask_again_at = 0.0
 
     def move(self, hosts: Sequence[str]) -> None:
         """Have the next `renew` ask for a certificate for these names."""
-        self._request, self._moved = dataclasses.replace(self._request, hosts=hosts), True
+        self._request = dataclasses.replace(self._request, hosts=hosts)
+        self._schedule.hosts_changed = True
 
     async def adopt(self) -> None:
         """Take the stored certificate, if another replica or an enrolment left a newer one."""
         with contextlib.suppress(VkError, KeyError, ValueError):
             stored = Certificate((await self._store.read(self._file))[self._file])
-            newer = self.current is None or stored.issued > self.current.issued
-            if newer and not stored.expired and stored.hosts == set(self._request.hosts):
+            if should_adopt(stored, self.current, self._request.hosts, datetime.now(UTC)):
                 self._use(stored)
                 self._unsaved = False
 
     async def renew(self, api: Api, bundle: bytes | None = None, *, own: bool = False) -> None:
-        """Ask for a new one if it is time.
+        """Ask for a new certificate if one is due, and store it.
 
-        `bundle` is what must go on trusting it. `own` says that `api` signs in with it.
+        `bundle` holds the CAs by which others verify this certificate. `own` says that `api`
+        itself authenticates with it, so that a new one must be tried before it is used.
         """
-        if bundle != self._bundle:
-            self._bundle, self._fresh, self._rotate_at = bundle, None, 0.0
-            self._rotation.reset()
-        current = self.current
-        due = current is None or current.due or self._moved or self._rotating(current)
-        if due and (self._fresh is None or time.monotonic() >= self._ask_again_at):
+        schedule = self._schedule
+        if bundle != schedule.bundle:
+            schedule.bundle_changed(bundle)
+            self._fresh = None
+        if schedule.is_due(self.current, datetime.now(UTC), time.monotonic()):
             request = self._request
             self._fresh = await csr.obtain(api, request)
-            self._moved = request is not self._request
-            self._rotate_at = time.monotonic() + self._rotation.next()
-            self._ask_again_at = time.monotonic() + self._rejections.next()
+            schedule.hosts_changed = request is not self._request  # `move` was called meanwhile.
+            schedule.signed(time.monotonic())
         if fresh := self._fresh:
             if own:
                 await _try_out(api, fresh)
@@ -98,24 +141,22 @@ class Renewal:
             self._unsaved = False
 
     def forget(self) -> None:
-        """Drop its metric, which would otherwise run out and raise an alert."""
+        """Drop the certificate and its metric, which would otherwise raise an expiry alert."""
         if self.current:
             EXPIRY.remove(self._request.node, self._request.kind)
         self.current = None
 
-    def _rotating(self, current: Certificate) -> bool:
-        if self._bundle is None or time.monotonic() < self._rotate_at:
-            return False
-        return not current.is_from_newest(self._bundle)
-
     def _use(self, certificate: Certificate) -> None:
         self.current, self._fresh = certificate, None
-        self._rejections.reset()
+        self._schedule.accepted()
         EXPIRY.labels(self._request.node, self._request.kind).set(certificate.expires.timestamp())
 
 
 async def _try_out(api: Api, client: Certificate) -> None:
-    """A node that took up a rejected certificate could not ask for another. Raises VkError."""
+    """Raises VkError if the consumer rejects `client`.
+
+    A node that switched to a rejected certificate could never ask for another.
+    """
     access = dataclasses.replace(
         api.access, server=api.server, credentials=Credential(pem=client.pem)
     )
@@ -144,7 +185,7 @@ class Identity:
         self._context: tuple[object, ssl.SSLContext] | None = None
 
     def server_context(self) -> ssl.SSLContext:
-        """For one new connection, once `can_serve` is set."""
+        """The TLS context for a new connection. Call it only once `can_serve` is set."""
         assert self.serving.current
         inputs = self.serving.current.pem, self._client_ca
         if self._context is None or self._context[0] != inputs:
@@ -152,7 +193,7 @@ class Identity:
         return self._context[1]
 
     async def run(self) -> None:
-        # Apart, since a serving request may wait long for somebody's approval.
+        # Separate tasks, since a serving request may wait a long time for somebody's approval.
         async with asyncio.TaskGroup() as group:
             group.create_task(self._repeat("client", self._check_client))
             group.create_task(self._repeat("serving", self._check_serving))
@@ -172,13 +213,13 @@ class Identity:
 
     async def _check_client(self) -> None:
         access = self._api.access
-        # A store that is away, full or damaged must not let the certificate run out.
+        # Errors of the store are ignored here, so that they cannot keep a renewal from happening.
         await self.client.adopt()
         with contextlib.suppress(VkError, KeyError, ValueError):
             stored = check_bundle((await self._store.read(state.CA))[state.CA])
-            if stored != self._stored_ca:  # As from a repair after a missed rotation.
+            if stored != self._stored_ca:  # `vk enrol` stores a new CA after a missed rotation.
                 access.ca = self._stored_ca = stored
-        self._present()
+        self._use_client_certificate()
         try:
             if (ca := await authorities.server_ca(self._api)) != access.ca:
                 log.info("the consumer's CA bundle has changed")
@@ -188,9 +229,9 @@ class Identity:
                 await self._store.write({state.CA: ca})
                 self._stored_ca = ca
         finally:
-            self._present()
+            self._use_client_certificate()
 
-    def _present(self) -> None:
+    def _use_client_certificate(self) -> None:
         if self.client.current:
             self._api.access.credentials = Credential(pem=self.client.current.pem)
 
@@ -198,11 +239,11 @@ class Identity:
         self._client_ca = await authorities.client_ca(self._api)
         try:
             await self.serving.adopt()
-            self._announce()
+            self._update_can_serve()
             await self.serving.renew(self._api, self._api.access.ca)
         finally:
-            self._announce()
+            self._update_can_serve()
 
-    def _announce(self) -> None:
+    def _update_can_serve(self) -> None:
         if self.serving.current:
             self.can_serve.set()

@@ -21,12 +21,13 @@ FORMAT = 1
 RECORD = "peering.json"  # Written last: without it, an enrolment did not finish.
 CA = "ca.crt"
 CLIENT = "client.pem"
-SERVING = "serving.pem"  # This and the next are caches: the daemon replaces a damaged one.
+# These two are only caches: the daemon replaces one that is damaged.
+SERVING = "serving.pem"
 SERVERS = "servers.json"
 
 
 class Repairable(VkError):
-    """State that only a new enrolment mends."""
+    """The stored state is unusable, and `vk enrol` repairs it."""
 
     def __init__(self, problem: str, name: str, store: Store) -> None:
         super().__init__(f"{problem}. {repair_hint(name, store)}")
@@ -57,7 +58,7 @@ class State:
     client: Certificate
 
     def access(self) -> ClusterAccess:
-        """The way to the consumer as the node."""
+        """How to reach the consumer and authenticate as the node."""
         return ClusterAccess(
             "consumer",
             self.record.server,
@@ -69,7 +70,7 @@ class State:
 
 
 async def load_record(store: Store, name: str) -> Enrolment | None:
-    """None if nothing is enrolled here. Raises Repairable, or VkError for another's state."""
+    """None if nothing is enrolled here. Raises Repairable, or VkError if it is another node's."""
     if (data := (await store.read(RECORD)).get(RECORD)) is None:
         return None
     try:
@@ -92,7 +93,7 @@ async def load_record(store: Store, name: str) -> Enrolment | None:
 
 
 async def load(store: Store, name: str) -> State | None:
-    """As `load_record`, with keys that are whole and valid."""
+    """As `load_record`, but also loads and checks the CA and the client certificate."""
     if (record := await load_record(store, name)) is None:
         return None
     files = await store.read(CA, CLIENT)
@@ -112,7 +113,7 @@ async def load(store: Store, name: str) -> State | None:
 
 
 async def wait_for(store: Store, name: str) -> State:
-    """As `load`, but waits for an enrolment that is under way, or for a Secret's cluster."""
+    """As `load`, but waits until the enrolment has finished and the store can be read."""
     faults, backoff = FaultLog(log), Backoff()
     while True:
         try:

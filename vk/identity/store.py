@@ -12,12 +12,12 @@ from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import SECRETS
 
-MAX_FILE = 1 << 20  # As in a Secret.
+MAX_FILE = 1 << 20  # The most that a Secret can hold.
 
 
 class Store(Protocol):
     where: str  # For messages.
-    flag: str  # The option that names this store again.
+    flag: str  # The option that selects this store, for commands that messages suggest.
 
     async def read(self, *names: str) -> dict[str, bytes]:
         """Those of the named files that exist. Raises VkError."""
@@ -27,7 +27,7 @@ class Store(Protocol):
 
 
 class Memory:
-    """For keys that must not outlive their holder."""
+    """A store for keys that must not outlive the process."""
 
     where = "memory"
     flag = ""
