@@ -8,8 +8,8 @@ from typing import Protocol
 
 log = logging.getLogger(__name__)
 
-MEASURE_INTERVAL = 1.0  # The kernel's queues fill and empty without telling us.
-STALLED_AFTER = 2.0  # Seconds in which a backlog never shrank.
+MEASURE_INTERVAL = 1.0  # The kernel's queues change with no event, so they are polled.
+STALLED_AFTER = 2.0  # A stream is stalled once its backlog has not shrunk for this many seconds.
 LONG_STALL = 30.0  # Among streams that have stalled for this long, the largest is ended first.
 
 
@@ -30,7 +30,7 @@ class _Share:
 
 
 class Budget:
-    """Counts the bytes that wait for slow readers. Past `size`, it ends the worst streams.
+    """Counts the bytes that wait for slow readers. Past `size`, it ends stalled streams.
 
     That is the last resort. Streams shrink their buffers as `used` grows, and the owner should
     refuse new streams well before.
@@ -86,7 +86,7 @@ class Budget:
             holder.evict()
 
     def _worst(self) -> tuple[Holder, _Share]:
-        """The one that has held the most for the longest. A stream that moves comes last."""
+        """The stream whose backlog, multiplied by the time since it last shrank, is greatest."""
         now = time.monotonic()
         return max(
             self._shares.items(),

@@ -6,7 +6,7 @@ from tunnel import message
 from tunnel.link import WebSocketLink
 from tunnel.message import Bytes, Type
 
-CHUNK = 128 << 10  # The most in one Data. Twice this doubles the CPU per byte, in page faults.
+CHUNK = 128 << 10  # The most in one Data message. At twice this, page faults double the CPU cost.
 
 
 class Channel:

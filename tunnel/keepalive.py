@@ -9,7 +9,9 @@ from tunnel.link import WebSocketLink
 # Silence is counted in checks, not by the clock, so a stall of our own is not the peer's fault.
 CHECKS_PER_PING = 5
 SILENT_PINGS = 3
-MIN_PROGRESS = 512  # Bytes between checks. More than our pings, which a hung peer's kernel accepts.
+# Bytes that the peer must acknowledge between two checks for the send queue to count as moving.
+# It is more than our pings take, since the kernel of a hung peer still acknowledges those.
+MIN_PROGRESS = 512
 
 
 async def ping_server(link: WebSocketLink, limits: Limits) -> None:
@@ -19,7 +21,9 @@ async def ping_server(link: WebSocketLink, limits: Limits) -> None:
     too, so a send queue that moves counts as well, for as long as a server would wait for the ping.
     """
     step = limits.ping_interval / CHECKS_PER_PING
-    reads = acknowledged = unheard = lifeless = 0
+    reads = acknowledged = 0
+    silent = 0  # Checks in a row at which nothing had been received.
+    stuck = 0  # Checks in a row at which the send queue had not moved either.
     while True:
         for _ in range(CHECKS_PER_PING):
             await asyncio.sleep(step)
@@ -28,11 +32,11 @@ async def ping_server(link: WebSocketLink, limits: Limits) -> None:
                 before, acknowledged = acknowledged, sockets.acknowledged(link.socket)
                 queued = sockets.undelivered(link.socket)
                 moving = acknowledged - before >= MIN_PROGRESS and queued > 0
-            unheard = unheard + 1 if link.reads == reads else 0
-            lifeless = lifeless + 1 if unheard and not moving else 0
+            silent = silent + 1 if link.reads == reads else 0
+            stuck = stuck + 1 if silent and not moving else 0
             reads = link.reads
-            if lifeless >= SILENT_PINGS * CHECKS_PER_PING or unheard * step > limits.ping_timeout:
-                link.abort(f"the server has not answered for {unheard * step:g} s")
+            if stuck >= SILENT_PINGS * CHECKS_PER_PING or silent * step > limits.ping_timeout:
+                link.abort(f"the server has not answered for {silent * step:g} s")
                 return
         link.ping()
 

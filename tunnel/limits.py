@@ -37,7 +37,7 @@ class Limits:
     """How long a closed stream's last bytes wait for a reader that takes none of them."""
 
     unheard_timeout: float = math.inf
-    """A shorter `drain_timeout` for a reader that writes meanwhile, which TCP would reset."""
+    """A shorter `drain_timeout` for a reader that writes after the close. TCP would reset it."""
 
     close_timeout: float = 2.0
     """How long `Session.close` waits for the peer and for local readers."""
@@ -46,7 +46,7 @@ class Limits:
     """Between a client's pings. Three intervals with no sign of life end its session."""
 
     ping_timeout: float = 60.0
-    """A server ends a session after this long with no ping or pong. As in Go, data is no excuse."""
+    """A server ends a session after this long with no ping or pong, even if data arrives."""
 
     sync_interval: float = 60.0
     """Between a client's lists of open streams, by which the server drops stale ones."""

@@ -80,7 +80,7 @@ class WebSocketLink(asyncio.Protocol):
     def close(
         self, reason: str, code: CloseCode = CloseCode.NORMAL_CLOSURE, *, fault: bool = False
     ) -> None:
-        """Say goodbye, and disconnect once the peer has answered or its time is up."""
+        """Send a close frame, and disconnect once the peer has answered or its time is up."""
         if self.is_open:
             text = reason.encode("ascii", "replace")[:MAX_CLOSE_REASON].decode() if fault else ""
             self._websocket.send_close(code, text)
@@ -122,7 +122,7 @@ class WebSocketLink(asyncio.Protocol):
         websocket = self._websocket
         websocket.receive_data(data)
         for reply in websocket.data_to_send():
-            if not reply.startswith(PONG):  # Those echo the ping, and Go's are always empty.
+            if not reply.startswith(PONG):  # `_handle_frame` sends an empty pong, as Go does.
                 self._write(reply)
         self._handle_events()
         if websocket.state is not State.OPEN or websocket.handshake_exc:
@@ -174,7 +174,7 @@ class WebSocketLink(asyncio.Protocol):
         if websocket.handshake_exc is not None:
             self._end(str(websocket.handshake_exc))
         elif websocket.parser_exc is not None:
-            # The close frame is on its way; disconnecting now could reset it out of existence.
+            # The close frame is on its way; disconnecting now could discard it.
             self._end(f"malformed message: {websocket.parser_exc}", fault=True)
             return
         elif websocket.close_rcvd is not None:

@@ -35,11 +35,11 @@ _BAD_HEADER = "the header is cut short, or holds a number of more than 64 bits"
 
 
 def encode(id: int, conn_id: int, type: int, payload: Bytes = b"") -> bytes:
-    return b"".join((_encode_varint(id), _encode_route(conn_id, type), payload))
+    return b"".join((_encode_varint(id), _encode_header(conn_id, type), payload))
 
 
 @lru_cache(maxsize=1024)
-def _encode_route(conn_id: int, type: int) -> bytes:
+def _encode_header(conn_id: int, type: int) -> bytes:
     deadline = _encode_varint(LEGACY_DEADLINE) if type in WITH_DEADLINE else b""
     return _encode_varint(conn_id) + _encode_varint(type) + deadline
 
@@ -61,12 +61,12 @@ def decode(data: Bytes) -> tuple[int, int, memoryview]:
     """
     if not (header := _HEADER.match(data)):
         raise MalformedMessage(_BAD_HEADER)
-    conn_id, type, size = _decode_route(bytes(header[1]))
+    conn_id, type, size = _decode_header(bytes(header[1]))
     return conn_id, type, memoryview(data)[header.start(1) + size :]
 
 
 @lru_cache(maxsize=1024)  # It is the same in all of a stream's Data.
-def _decode_route(data: bytes) -> tuple[int, int, int]:
+def _decode_header(data: bytes) -> tuple[int, int, int]:
     """The connection, the type, and how many bytes they and the deadline take."""
     conn_id, type, *rest = _VARINT.findall(data)
     if _decode_varint(type) not in WITH_DEADLINE:

@@ -23,7 +23,7 @@ from tunnel.message import EOF, Bytes, Type
 
 log = logging.getLogger(__name__)
 
-TICK = 0.1  # Seconds between looks at a stream that is pausing its peer, or draining.
+TICK = 0.1  # Seconds between checks of a stream that is pausing its peer, or draining.
 STALL = 1.0  # A reader that takes nothing for this long may be waiting for its output to be taken.
 SMALLEST_WINDOW = 64 << 10
 
@@ -52,21 +52,21 @@ class Stream:
 
         self._local = Endpoint(self._pump, self.deliver)
         self._local_end: str | None = None  # Why the socket has no more output.
-        self._held: deque[bytearray] = deque()
+        self._held: deque[bytearray] = deque()  # Output held back while we pause the peer.
         self._held_size = 0
         self._in_kernel = 0  # As last measured.
-        self._releasing = False
+        self._releasing = False  # The held output is being sent.
 
         self._pausing = False  # We have asked the peer to stop.
         self._paused = False  # The peer has asked us to.
-        self._sent_blind: int | None = None  # Bytes sent while the peer could not pause us.
+        self._sent_while_pausing: int | None = None  # The peer cannot pause us during these bytes.
         self._fresh_data = False
         self._resume_ping = 0  # The ping that followed our last Resume.
 
         self._timer: asyncio.TimerHandle | None = None
         self._progress = (0, 0)
         self._stalled_for = 0.0
-        self._patience = limits.drain_timeout  # With the local reader, once the stream has ended.
+        self._drain_timeout = limits.drain_timeout
         self.dialing: asyncio.Task[None] | None = None
         self.ended = False
         """Nothing more passes through the tunnel, though the local reader may have more to come."""
@@ -94,7 +94,8 @@ class Stream:
             self.fail(reason)
 
     def on_pause(self) -> None:
-        # Pongs come in order. A Pause ahead of this one was sent before our Resume erased it.
+        # A Pause that arrives before the pong to our last Resume's ping was sent before the peer
+        # read that Resume. The Resume has erased it, so it is ignored.
         if self._channel.link.pongs_received >= self._resume_ping:
             self._paused = True
 
@@ -102,7 +103,7 @@ class Stream:
         if self._paused and not self._pausing:
             self._send_resume()  # To wake the peer's writer.
         self._paused = False
-        self._sent_blind = None
+        self._sent_while_pausing = None
         self._pump()
 
     def on_end(self) -> None:
@@ -168,7 +169,7 @@ class Stream:
                 if self._local_end is not None:
                     self.close()
         elif backlog > pause_above:
-            if fresh_data:  # Said again as long as data comes, for the peer may have forgotten.
+            if fresh_data:  # Repeat the Pause while data comes, as our Data may have erased it.
                 self._pausing = True
                 self._start_ticking()
                 self._send_pause()
@@ -178,12 +179,12 @@ class Stream:
             self._pump()
 
     def _send_pause(self) -> None:
-        self._sent_blind = self._sent_blind or 0
+        self._sent_while_pausing = self._sent_while_pausing or 0
         self._channel.send(self.conn_id, Type.PAUSE)
 
     def _send_resume(self) -> None:
         self._paused = False
-        self._sent_blind = None
+        self._sent_while_pausing = None
         self._channel.send(self.conn_id, Type.RESUME)
         self._channel.link.ping()
         self._resume_ping = self._channel.link.pings_sent
@@ -238,9 +239,9 @@ class Stream:
         while self._held and self._channel.link.writable:
             data = self._held.popleft()
             self._held_size -= len(data)
-            if self._sent_blind is not None:
-                self._sent_blind += len(data)
-            lift_pause = (self._sent_blind or 0) > self._limits.stream_buffer // 16
+            if self._sent_while_pausing is not None:
+                self._sent_while_pausing += len(data)
+            lift_pause = (self._sent_while_pausing or 0) > self._limits.stream_buffer // 16
             if lift_pause:
                 self._send_resume()
             self._channel.send(self.conn_id, Type.DATA, data)
@@ -255,7 +256,7 @@ class Stream:
     def _discard_output(self) -> None:
         """Unread output would block a program like `cat`, and make closing reset the socket."""
         if self._read():
-            self._patience = min(self._patience, self._limits.unheard_timeout)
+            self._drain_timeout = min(self._drain_timeout, self._limits.unheard_timeout)
         if self._local_end is not None and not self._local.backlog:
             self.close()
 
@@ -265,7 +266,7 @@ class Stream:
 
     def _tick(self) -> None:
         self._timer = None
-        self.deliver()  # A socket has room long before it says so.
+        self.deliver()  # A socket has room long before it is reported as writable.
         if self._closed or not (self.ended or self._pausing):
             return
         self._start_ticking()
@@ -277,7 +278,7 @@ class Stream:
             self._consider_release()
         elif not undelivered:
             self.close()
-        elif self._stalled_for >= self._patience:
+        elif self._stalled_for >= self._drain_timeout:
             log.warning("closing tunnel stream %d, whose last bytes nobody reads", self.conn_id)
             self.close()
 

@@ -1,4 +1,4 @@
-"""Calls back while a socket is readable or writable, on either event loop, to the socket's end."""
+"""Calls back while a socket is readable or writable, even after a reset, on asyncio and uvloop."""
 
 import asyncio
 import select

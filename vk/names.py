@@ -14,7 +14,7 @@ from vk.errors import VkError
 PEERING_LABEL = "vk/peering"
 # On provider objects: the UID of the consumer's kube-system namespace.
 CONSUMER_LABEL = "vk/consumer"
-# On provider namespaces that enrolment made, as against found.
+# On provider namespaces that vk created, as opposed to those that already existed.
 CREATED_LABEL = "vk/created"
 # The Node's label and the key of its taint. The value is the peering's name.
 NODE_LABEL = "vk/virtual-node"
@@ -29,12 +29,12 @@ UNPEERING_ANNOTATION = "vk/unpeering"
 # On the copy of a pod that runs once, until the consumer has its result.
 FINALIZER = "vk/unrecorded-result"
 
-# The hook for Liqo's nodes: its Helm release and namespace, and the mark on all that it creates.
+# The hook for Liqo's nodes: its Helm release and namespace, and the label on all that it creates.
 HOOK = "liqo-hook"  # Not vk-liqo, which a peering named liqo would use.
 HOOK_LABELS = {"vk/hook": "liqo"}
 HOOK_SELECTOR = "vk/hook=liqo"
 LIQO_SELECTOR = "liqo.io/type=virtual-node"
-HOOK_LIFETIME = 24 * 3600  # It can always get another, so a leaked certificate need not last.
+HOOK_LIFETIME = 24 * 3600  # Of the hook's certificates. Short, as it can always get new ones.
 
 DISTROS = ("k3s", "rke2", "kubernetes")
 KUBELET_PORT = 10250
@@ -97,7 +97,7 @@ def parse_offload(name: str, items: Iterable[str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Peering:
-    """One link between a consumer and a provider."""
+    """A provider's role as one node of a consumer."""
 
     name: str
     consumer_id: str
@@ -105,7 +105,7 @@ class Peering:
 
     @property
     def labels(self) -> dict[str, str]:
-        """The mark on every provider object of this peering."""
+        """The labels on every provider object of this peering."""
         return {PEERING_LABEL: self.name, CONSUMER_LABEL: self.consumer_id}
 
     @property

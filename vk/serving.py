@@ -16,7 +16,7 @@ from vk.kube.dial import join_host
 from vk.kube.errors import explain
 
 BACKLOG = 1024
-OPEN_FILES = 65536  # A stream takes three, and 1,024 is a common default.
+OPEN_FILES = 65536  # Each stream takes three descriptors, and the default limit is often 1,024.
 # By default glibc returns each stream buffer to the kernel, and faults it in again for the next.
 MALLOC_OPTIONS = {-1: 32 << 20, -3: 4 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 

@@ -4,7 +4,8 @@ from prometheus_client import Gauge
 
 import tunnel
 
-# Fits the hook's limit of 512Mi, and a node's 1Gi beside 300 MiB of caches and 2,000 idle streams.
+# This fits within the hook's memory limit of 512Mi. It also fits within a node's limit of 1Gi,
+# together with 300 MiB of caches and 2,000 idle streams.
 BUDGET = tunnel.Budget(320 << 20)
 
 Gauge("vk_streams_buffered_bytes", "Bytes that wait for streams' readers.").set_function(

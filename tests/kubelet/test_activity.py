@@ -20,11 +20,11 @@ async def settled(task):
 
 async def test_winding_down_waits_for_a_request_and_then_for_its_large_answer():
     work, connection = Activity(), Connection()
-    work.asked(connection)
+    work.request_began(connection)
     winding = asyncio.create_task(work.wind_down())
     assert not await settled(winding)
-    work.answered(connection, 1 << 30)
-    assert not (await asyncio.wait([winding], timeout=activity.SETTLE * 3))[0]
+    work.response_sent(connection, 1 << 30)
+    assert not (await asyncio.wait([winding], timeout=activity.DELIVERY_DELAY * 3))[0]
     work.forget(connection)
     await winding
     assert work.stopping
@@ -33,10 +33,10 @@ async def test_winding_down_waits_for_a_request_and_then_for_its_large_answer():
 @pytest.mark.parametrize("turns", range(3))
 async def test_a_deadline_holds_when_it_falls_together_with_a_request(turns):
     work = Activity()
-    work.asked(Connection())
+    work.request_began(Connection())
     winding = asyncio.create_task(work.wind_down())
     await settled(winding)
-    work.asked(Connection())
+    work.request_began(Connection())
     for _ in range(turns):
         await asyncio.sleep(0)
     winding.cancel()

@@ -10,8 +10,8 @@ import tunnel
 from vk.kubelet.connection import Connection
 from vk.kubelet.routes import PodCall, Refusal
 
-REFUSE_ABOVE = 0.5  # Of the budget. The rest is for the streams that are open already.
-ORDINARY_HEAD = 4096
+REFUSE_ABOVE = 0.5  # The share of the budget past which new streams may be refused.
+ORDINARY_HEAD = 4096  # A URL and headers up to this size do not count towards the budget.
 HEAD_COPIES = 8  # A long command line stays in memory in each of its parsed and encoded forms.
 
 
@@ -34,7 +34,10 @@ class OpenStream:
 
 
 def is_alike(one: PodCall, other: PodCall) -> bool:
-    """Stalled streams keep out only their like, so logs and other tenants' streams still open."""
+    """Whether a stall of `one` is a reason to refuse `other`.
+
+    Stalled uploads must not keep out logs, or the streams of another namespace.
+    """
     return one.namespace == other.namespace and one.takes_input == other.takes_input
 
 
@@ -48,7 +51,7 @@ class Admission:
     def admit(
         self, call: PodCall, request: h11.Request, client: Connection
     ) -> Iterator[OpenStream]:
-        """The stream counts until the block ends. Raises Refusal."""
+        """The stream counts against both limits until the block ends. Raises Refusal."""
         head = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
         stream = OpenStream(call, HEAD_COPIES * max(head - ORDINARY_HEAD, 0), client)
         self._check_room(call)

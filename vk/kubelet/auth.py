@@ -13,10 +13,12 @@ from vk.kube.api import Api
 from vk.kube.resources import ACCESS_REVIEWS, TOKEN_REVIEWS, Json, Resource
 from vk.kubelet.routes import Refusal, Right
 
-ALLOW_SECONDS = 30.0  # How long a right outlives its removal.
+ALLOW_SECONDS = 30.0  # An approval is cached, so a revoked right lasts up to this long.
 DENY_SECONDS = 2.0
-MAX_ANSWERS = 1024
-PARALLEL_REVIEWS = 4  # Of each kind, so that strangers' tokens cannot crowd out the apiserver.
+MAX_CACHED = 1024
+# TokenReviews and SubjectAccessReviews each have this limit, so that a flood of bad tokens cannot
+# delay the API server's own requests.
+PARALLEL_REVIEWS = 4
 REVIEW_TIMEOUT = 10.0
 
 
@@ -29,24 +31,24 @@ class User:
 
 
 class _Reviews:
-    """Asks the consumer, remembers for a while, and asks once for callers who come together."""
+    """Sends one kind of review to the consumer, a few at a time, and caches the results."""
 
     def __init__(self, ask: Callable[[Json], Awaitable[Json]], verdict: str) -> None:
         self._ask = ask
         self._verdict = verdict
         self._answers: dict[bytes, tuple[float, Json]] = {}
-        self._turns = asyncio.Semaphore(PARALLEL_REVIEWS)
+        self._slots = asyncio.Semaphore(PARALLEL_REVIEWS)
 
     async def get(self, spec: Json) -> Json:
         key = hashlib.sha256(json.dumps(spec).encode()).digest()  # Keeps no token in memory.
         if (status := self._remembered(key)) is not None:
             return status
-        async with self._turns:
+        async with self._slots:
             if (status := self._remembered(key)) is not None:
                 return status
             answer: Json = (await self._ask(spec)).get("status") or {}
         self._answers.pop(key, None)
-        if len(self._answers) >= MAX_ANSWERS:
+        if len(self._answers) >= MAX_CACHED:
             del self._answers[next(iter(self._answers))]
         keep = ALLOW_SECONDS if answer.get(self._verdict) else DENY_SECONDS
         self._answers[key] = time.monotonic() + keep, answer
@@ -58,7 +60,10 @@ class _Reviews:
 
 
 class DelegatedAuth:
-    """Both methods raise Refusal, or KubeError when the consumer cannot be asked."""
+    """Has the consumer authenticate and authorize callers, as a kubelet does.
+
+    Both methods raise Refusal, or KubeError when the consumer cannot be asked.
+    """
 
     def __init__(self, consumer: Api, node: str) -> None:
         def reviews(resource: Resource, verdict: str) -> _Reviews:
@@ -75,7 +80,7 @@ class DelegatedAuth:
 
     async def authenticate(self, certificate: dict[str, Any] | None, header: bytes) -> User:
         """`certificate` is the peer's, which TLS has verified. `header` is Authorization."""
-        if certificate and (user := _holder(certificate)):
+        if certificate and (user := _user_of(certificate)):
             return user
         scheme, _, token = header.decode("latin-1").partition(" ")
         if scheme.lower() == "bearer" and token.strip():
@@ -100,7 +105,7 @@ class DelegatedAuth:
         )
 
 
-def _holder(certificate: dict[str, Any]) -> User | None:
+def _user_of(certificate: dict[str, Any]) -> User | None:
     subject = [pair for part in certificate["subject"] for pair in part]
     names = [value for key, value in subject if key == "commonName"]
     # TLS checked the dates at the handshake, but a connection can outlive them.

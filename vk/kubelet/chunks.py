@@ -1,4 +1,4 @@
-"""Unpacks a chunked HTTP body. A log has a chunk for each line, and h11 takes long over each."""
+"""Decodes a chunked HTTP body. h11 is too slow for a log, which has one chunk for each line."""
 
 import re
 
@@ -9,8 +9,8 @@ _SIZE_LINE = re.compile(rb"\r\n([0-9a-fA-F]{1,16})(?:;[^\r\n]*)?\r\n")
 class Chunks:
     def __init__(self) -> None:
         self.ended = False
-        self._left = 0  # Of the chunk that has begun.
-        self._rest = b"\r\n"  # So the first size reads like the later ones, which follow one.
+        self._left = 0  # Bytes still to come of the current chunk.
+        self._rest = b"\r\n"  # Later size lines follow a CRLF, so the first is given one too.
 
     def unpack(self, data: bytes) -> bytes:
         """The content in the body's next bytes. Raises ValueError."""

@@ -9,7 +9,7 @@ import h11
 
 from vk.kubelet.transport import TlsTransport
 
-READ_AHEAD = 64 << 10  # What may pile up while nobody reads.
+READ_AHEAD = 64 << 10  # Reading pauses when this many received bytes are waiting.
 
 
 async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
@@ -32,8 +32,8 @@ class Connection(asyncio.Protocol):
         self._writable = asyncio.Event()
         self._writable.set()
         self._sink: Connection | None = None  # Where our bytes go, once spliced.
-        self._source: Connection | None = None
-        self._feeder: Connection | None = None
+        self._source: Connection | None = None  # Whose bytes we write, once spliced.
+        self._feeder: Connection | None = None  # See `fed_by`.
 
     async def next_event(self, http: h11.Connection) -> h11.Event:
         """Raises h11.RemoteProtocolError. The caller sets the deadline."""
@@ -66,7 +66,7 @@ class Connection(asyncio.Protocol):
 
     @contextlib.contextmanager
     def fed_by(self, other: "Connection") -> Iterator[None]:
-        """In the block, the end of this connection ends `other`, however silent that is."""
+        """Within the block, abort `other` as soon as this connection ends, even if it is idle."""
         self._feeder = other
         if self.closed.is_set():
             other.transport.abort()
@@ -116,7 +116,9 @@ class Connection(asyncio.Protocol):
     def _check_read_ahead(self) -> None:
         if len(self._received) > READ_AHEAD:
             self._set_reading(False)
-            if self._feeder:  # Unread, its end could go unnoticed for ever.
+            # A log's client has nothing to send, and with reading paused its hang-up would be
+            # missed, so it is disconnected.
+            if self._feeder:
                 self.transport.abort()
 
     def pause_writing(self) -> None:

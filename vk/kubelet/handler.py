@@ -24,12 +24,13 @@ from vk.pods import NoSuchPod, NotStarted
 
 log = logging.getLogger(__name__)
 
-MAX_HEAD = 1 << 20  # As in Go. A command line travels in the URL.
-MAX_HEAD_WITHOUT_CERTIFICATE = 32 << 10  # Without a client certificate. Room for any token.
+# A request's head is its URL and headers. The limit is Go's, as exec puts its command in the URL.
+MAX_HEAD = 1 << 20
+MAX_HEAD_WITHOUT_CERTIFICATE = 32 << 10  # Enough for any bearer token.
 HEAD_TIMEOUT = 10.0
 IDLE_TIMEOUT = 120.0  # Longer than a Go client's 90 s, so that it hangs up first.
 SEND_TIMEOUT = 60.0
-USERS_OWN = (400, 404, 422)  # What the provider answers when the request itself is at fault.
+CALLER_ERRORS = (400, 404, 422)  # The provider's statuses for a request that is itself wrong.
 
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
@@ -46,29 +47,30 @@ class Handler:
         self._usage = usage
         self._activity = activity
 
-    async def serve(self, connection: Connection, admitted: Callable[[], None]) -> None:
-        """Returns when the connection is done with. `admitted` hears of an allowed caller."""
+    async def serve(self, connection: Connection, on_authorized: Callable[[], None]) -> None:
+        """Serve requests until the connection ends. Calls `on_authorized` for each allowed one."""
         certificate = connection.transport.peer_certificate
         limit = MAX_HEAD if certificate else MAX_HEAD_WITHOUT_CERTIFICATE
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=limit)
-        used = streamed = False
+        reused = streamed = False
         try:
             while request := await read_request(
-                connection, http, limit, IDLE_TIMEOUT if used else HEAD_TIMEOUT
+                connection, http, limit, IDLE_TIMEOUT if reused else HEAD_TIMEOUT
             ):
-                if used and self._activity.stopping:
-                    # Closed any sooner, it would be asked again through this replica's tunnel.
+                if reused and self._activity.stopping:
+                    # Wait for the tunnel to close. If this connection closed first, the client
+                    # would repeat the request through this same replica.
                     self._activity.forget(connection)
                     await connection.closed.wait()
                     return
-                self._activity.asked(connection)
+                self._activity.request_began(connection)
                 before = connection.written
                 with _as_refusals():
                     route = routes.parse(request.method, request.target)
                     header = dict(request.headers).get(b"authorization", b"")
                     user = await self._auth.authenticate(certificate, header)
                     await self._auth.authorize(user, route.right)
-                    admitted()
+                    on_authorized()
                     if call := route.pod_call():
                         await self._streams.serve(call, request, connection, http)
                         streamed = True
@@ -77,8 +79,8 @@ class Handler:
                 if http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     break
                 http.start_next_cycle()
-                self._activity.answered(connection, connection.written - before)
-                used = True
+                self._activity.response_sent(connection, connection.written - before)
+                reused = True
         except Refusal as refusal:
             REFUSED.labels(refusal.status).inc()
             log.debug("kubelet API: %d %s", refusal.status, refusal)
@@ -86,7 +88,7 @@ class Handler:
                 connection, http, refusal.status, TEXT, str(refusal).encode(errors="replace")
             )
         connection.transport.close()
-        # A log's reader may take its time over the end.
+        # A client may need any time to read the end of a log, so streams get no deadline.
         await is_set_within(connection.closed, None if streamed else HEAD_TIMEOUT)
 
     async def _page(self, route: Route) -> tuple[str, bytes]:
@@ -167,6 +169,10 @@ def _as_refusals() -> Iterator[None]:
     except NoSuchPod as error:
         raise Refusal(404, str(error)) from None
     except VkError as error:
-        if isinstance(error, ApiError) and error.role == "provider" and error.status in USERS_OWN:
+        if (
+            isinstance(error, ApiError)
+            and error.role == "provider"
+            and error.status in CALLER_ERRORS
+        ):
             raise Refusal(400, error.message) from None
         raise Refusal(502, str(error)) from None

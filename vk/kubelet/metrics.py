@@ -1,4 +1,4 @@
-"""A kubelet's four pages for Prometheus, with the series that vk has true figures for."""
+"""A kubelet's four pages for Prometheus, with only the series that vk can measure."""
 
 from collections import Counter
 from collections.abc import Iterable

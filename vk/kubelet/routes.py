@@ -11,7 +11,7 @@ QUERY_ENCODING = "latin-1"
 
 _VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update"}
 _STREAMS = {"exec": "exec", "attach": "attach", "portForward": "portforward"}
-_SUBRESOURCES = {  # Any one of them is enough.
+_SUBRESOURCES = {  # By first path segment. A right to any one of the subresources is enough.
     "stats": ("stats",),
     "metrics": ("metrics",),
     "logs": ("log",),
@@ -75,39 +75,39 @@ class Route:
 
     @property
     def right(self) -> Right:
-        head = self.segments[0]
+        first = self.segments[0]
         # A WebSocket exec is a GET, and reading a node must not be enough to run commands.
-        verb = "create" if head in _STREAMS else _VERBS.get(self.method, self.method.lower())
-        return Right(verb, _SUBRESOURCES.get(head, ("proxy",)))
+        verb = "create" if first in _STREAMS else _VERBS.get(self.method, self.method.lower())
+        return Right(verb, _SUBRESOURCES.get(first, ("proxy",)))
 
     def pod_call(self) -> PodCall | None:
         """None if this is not about a pod. Raises Refusal."""
-        head, *names = self.segments
-        if head != "containerLogs" and head not in _STREAMS:
+        first, *names = self.segments
+        if first != "containerLogs" and first not in _STREAMS:
             return None
-        if len(names) != (2 if head == "portForward" else 3) or not all(
+        if len(names) != (2 if first == "portForward" else 3) or not all(
             map(_NAME.fullmatch, names)
         ):
-            raise Refusal(404, f"the path does not name a pod as /{head} needs it")
-        if self.method not in (("GET", "POST") if head in _STREAMS else ("GET",)):
-            raise Refusal(405, f"/{head} does not take this method")
-        query = [("container", name) for name in names[2:]] + self._options(head)
-        return PodCall(names[0], names[1], _STREAMS.get(head, "log"), query)
+            raise Refusal(404, f"the path does not name a pod as /{first} needs it")
+        if self.method not in (("GET", "POST") if first in _STREAMS else ("GET",)):
+            raise Refusal(405, f"/{first} does not take this method")
+        query = [("container", name) for name in names[2:]] + self._options(first)
+        return PodCall(names[0], names[1], _STREAMS.get(first, "log"), query)
 
-    def _options(self, head: str) -> Query:
+    def _options(self, first: str) -> Query:
         """Only known options pass: `container`, for one, must come from the path alone."""
-        if head == "containerLogs":
+        if first == "containerLogs":
             return [(key, value) for key, value in self.query if key in _LOG_OPTIONS]
-        if head == "portForward":
+        if first == "portForward":
             ports = [value for key, value in self.query if key == "port"]
             return [("ports", ",".join(ports))] if ports else []
         options = [(_CHANNELS[k], "true") for k, v in self.query if k in _CHANNELS and v == "1"]
         commands = [pair for pair in self.query if pair[0] == "command"]
-        return options + commands if head == "exec" else options
+        return options + commands if first == "exec" else options
 
 
 def parse(method: bytes, target: bytes) -> Route:
-    """Raises Refusal. Rights and routing both read the result, so they cannot disagree."""
+    """Raises Refusal. Authorization and routing both use the result, so they cannot disagree."""
     path, _, query = target.decode(QUERY_ENCODING).partition("?")
     if not path.startswith("/"):
         raise Refusal(400, "the request's target must be a path")

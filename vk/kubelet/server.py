@@ -17,7 +17,8 @@ from vk.kubelet.transport import start_tls
 
 log = logging.getLogger(__name__)
 
-MAX_UNAUTHORIZED = 1024  # On the port, not yet admitted. One more pushes out the oldest.
+# Connections to the port that have made no authorized request yet. One more closes the oldest.
+MAX_UNAUTHORIZED = 1024
 ACCEPT_RETRY = 0.5
 
 
@@ -30,14 +31,14 @@ class Server:
         activity: Activity,
         ports: Callable[[], Collection[int]],
     ) -> None:
-        """`ports` are those that a supervisor may take for this kubelet's."""
+        """`ports` returns the ports that a supervisor may dial: this replica's and the Node's."""
         self._listener = listener
         self._context = context
         self._handler = handler
         self._activity = activity
         self._ports = ports
         self._dialled: asyncio.Queue[socket.socket] = asyncio.Queue()
-        self._unauthorized: dict[asyncio.Task[None], None] = {}
+        self._unauthorized: dict[asyncio.Task[None], None] = {}  # An ordered set.
 
     async def dial(self, network: str, address: str) -> socket.socket:
         """The tunnels' dialer. It leads to this server and opens no connection anywhere."""
@@ -74,20 +75,20 @@ class Server:
     def _start(self, group: asyncio.TaskGroup, sock: socket.socket) -> asyncio.Task[None]:
         connection = Connection()
 
-        def admitted() -> None:
+        def on_authorized() -> None:
             self._unauthorized.pop(task, None)
 
         def done(_: object) -> None:
-            admitted()
+            self._unauthorized.pop(task, None)
             self._activity.forget(connection)
 
-        task = group.create_task(self._serve(sock, connection, admitted))
+        task = group.create_task(self._serve(sock, connection, on_authorized))
         task.add_done_callback(done)
         self._activity.opened(connection)
         return task
 
     async def _serve(
-        self, sock: socket.socket, connection: Connection, admitted: Callable[[], None]
+        self, sock: socket.socket, connection: Connection, on_authorized: Callable[[], None]
     ) -> None:
         try:
             await start_tls(sock, self._context(), connection)
@@ -95,7 +96,7 @@ class Server:
             log.debug("kubelet API: a handshake failed: %s", explain(error))
             return
         try:
-            await self._handler.serve(connection, admitted)
+            await self._handler.serve(connection, on_authorized)
         except Exception:  # A fault in one request must not end the others.
             log.exception("kubelet API: a request failed")
         finally:

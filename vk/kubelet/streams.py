@@ -1,4 +1,4 @@
-"""Logs, exec, attach and port-forward: ask the provider the same, then copy bytes."""
+"""Logs, exec, attach and port-forward: repeat the request to the provider, then copy bytes."""
 
 import contextlib
 import re
@@ -17,7 +17,7 @@ from vk.pods import Pods, RunsNothing
 from vk.stream_memory import BUDGET
 
 MAX_STREAMS = 2000
-HANG_UP_INTERVAL = 3.0  # Between looks at a client whose input is backed up, and so not read.
+HANG_UP_INTERVAL = 3.0  # Between checks for a hang-up, which goes unseen while reading is paused.
 LAST_INPUT_SECONDS = 30.0  # For the provider to read what a client sent before it left.
 
 OPEN = Gauge("vk_streams_open", "Streams being served.", ["kind"])
@@ -27,7 +27,7 @@ _TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io."
 
 
 def upgrade_headers(headers: Headers) -> Headers:
-    """Those that negotiate a stream. Credentials and all else stay on their own side."""
+    """The headers that negotiate a stream. No others, least of all credentials, are passed on."""
     kept = []
     for name, value in headers:
         if name == b"sec-websocket-protocol":
@@ -78,7 +78,8 @@ class Streams:
         query = urlencode(call.query, encoding=QUERY_ENCODING)
         target = f"{PODS.at(namespace, name, call.subresource)}?{query}"
         method = request.method.decode()
-        # A WebSocket exec starts its command at once. A SPDY one, a POST, waits for the client.
+        # A WebSocket exec starts its command at once, so repeating it could run that twice.
+        # A SPDY exec, which is a POST, starts nothing until the client has opened its streams.
         repeatable = call.subresource != "exec" or method == "POST"
         async with self._upstream.request(
             method, target, headers, repeatable=repeatable
@@ -121,7 +122,10 @@ async def _splice(client: Connection, http: h11.Connection, response: ProviderRe
 
 
 async def _deliver_last_input(provider: Connection) -> None:
-    """The client has gone. As on a real node, output that nobody can read cuts a stall short."""
+    """Give the container time to read what a client sent before it left.
+
+    As on a real node, the wait ends early if the container writes output but reads no input.
+    """
     deadline, output = time.monotonic() + LAST_INPUT_SECONDS, provider.piped
     while time.monotonic() < deadline:
         progress = provider.written, provider.transport.undelivered()

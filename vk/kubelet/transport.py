@@ -15,7 +15,7 @@ from tunnel.watcher import Watcher
 
 HANDSHAKE_TIMEOUT = 10.0
 RECORD = 16 << 10  # The most in a TLS record. A smaller read would leave bytes inside OpenSSL.
-BATCH = 64 << 10  # Read before other sockets get a turn, and so about the most left to write.
+BATCH = 64 << 10  # The most to read in one callback. It also bounds what a splice leaves unsent.
 WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
 
 
@@ -25,7 +25,7 @@ async def start_tls(
     protocol: asyncio.Protocol,
     server_hostname: str | None = None,
 ) -> None:
-    """Shake hands, as the client if there is a name to verify, and connect `protocol`.
+    """Do the TLS handshake and connect `protocol`. With `server_hostname`, vk is the client.
 
     Takes the socket over. Raises OSError.
     """
@@ -39,12 +39,12 @@ async def start_tls(
         )
         on_failure.enter_context(secured)
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-            await _shake_hands(secured)
+            await _handshake(secured)
         protocol.connection_made(TlsTransport(secured, protocol))
         on_failure.pop_all()
 
 
-async def _shake_hands(sock: ssl.SSLSocket) -> None:
+async def _handshake(sock: ssl.SSLSocket) -> None:
     ready = asyncio.Event()
     watcher = Watcher(sock, ready.set, ready.set)
     try:
@@ -69,7 +69,7 @@ class TlsTransport(asyncio.Transport):
         self._socket = sock
         self._protocol = protocol
         self._unsent = bytearray()
-        self._closing = self._said_goodbye = self._closed = False
+        self._closing = self._sent_close_notify = self._closed = False
         self._write_error: OSError | None = None
         sockets.keep_queue_short(sock)
         self._watcher = Watcher(sock, self._on_readable, self._on_writable)
@@ -109,16 +109,16 @@ class TlsTransport(asyncio.Transport):
             self._protocol.pause_writing()
 
     def close(self) -> None:
-        """Send what is left and a goodbye, then drop all input until the peer closes too.
+        """Send what is left and TLS's close_notify, then drop all input until the peer closes too.
 
-        There is no deadline, as a reader may take its time over the end of a log. TCP keepalive
+        There is no deadline, as a client may be slow to read the end of a log. TCP keepalive
         and the tunnel's pings end the wait for a peer that is gone.
         """
         if not self._closing:
             self._closing = True
             self._watcher.watch_reads(True)
             if not self._unsent:
-                self._say_goodbye()
+                self._send_close_notify()
 
     def abort(self) -> None:
         if self._unsent:  # A plain close would wait behind bytes that the peer is not reading.
@@ -126,7 +126,7 @@ class TlsTransport(asyncio.Transport):
         self._finish(None)
 
     def _send(self, data: bytes | bytearray | memoryview) -> int:
-        """How many of the bytes are done with."""
+        """Returns how many bytes were sent. After an error, all are dropped and count as sent."""
         sent = 0
         with memoryview(data) as view:
             try:
@@ -136,7 +136,7 @@ class TlsTransport(asyncio.Transport):
                 pass
             except OSError as error:
                 # The peer has gone, but what it wrote before that must still be read.
-                self._write_error = error.with_traceback(None)  # That would pin `data`.
+                self._write_error = error.with_traceback(None)  # A traceback would keep `data`.
                 return len(view)
         return sent
 
@@ -146,11 +146,11 @@ class TlsTransport(asyncio.Transport):
             return
         self._watcher.watch_writes(False)
         if self._closing:
-            self._say_goodbye()
+            self._send_close_notify()
         self._protocol.resume_writing()
 
-    def _say_goodbye(self) -> None:
-        self._said_goodbye = True
+    def _send_close_notify(self) -> None:
+        self._sent_close_notify = True
         try:
             self._socket.unwrap()
         except ssl.SSLWantWriteError:
@@ -175,11 +175,11 @@ class TlsTransport(asyncio.Transport):
             self._protocol.data_received(b"".join(pieces))
         if ended:
             if not error and not self._closing:
-                self._say_goodbye()
+                self._send_close_notify()
             self._finish(error)
 
     def _receive(self) -> bytes:
-        if self._said_goodbye:  # OpenSSL takes any further data for a fault.
+        if self._sent_close_notify:  # From then on, OpenSSL treats incoming data as an error.
             return os.read(self._socket.fileno(), BATCH)
         return self._socket.recv(RECORD)
 

@@ -18,7 +18,7 @@ from vk.kubelet.chunks import Chunks
 from vk.kubelet.connection import Connection, is_set_within
 from vk.kubelet.transport import start_tls
 
-SPARES = 2  # Opened ahead, so that a request costs one round trip and no handshake.
+SPARES = 2  # Connections opened ahead, so that a request costs one round trip and no handshake.
 SPARE_SECONDS = 20.0  # An API server hangs up on a silent connection after 32 s.
 RESPONSE_TIMEOUT = 45.0  # Longer than the provider's own 30 s to reach a kubelet.
 MAX_ERROR_BODY = 64 << 10
@@ -35,7 +35,7 @@ class ProviderResponse:
     connection: Connection
 
     async def body(self) -> AsyncIterator[bytes]:
-        """As much at a time as has arrived. Raises ValueError if it breaks off."""
+        """The body, in pieces as it arrives. Raises ValueError if it breaks off."""
         headers = dict(self.headers)
         if b"transfer-encoding" in headers:
             chunks = Chunks()
@@ -73,7 +73,11 @@ class Upstream:
     async def request(
         self, method: str, target: str, headers: Headers, *, repeatable: bool
     ) -> AsyncIterator[ProviderResponse]:
-        """Raises KubeError. The connection ends with the block."""
+        """Send a request, whose connection ends with the block. Raises KubeError.
+
+        A spare connection may have died unnoticed. If one gives no response, a `repeatable`
+        request is sent again on a new connection.
+        """
         context, credentials = await self._access.present()
         server = urlsplit(self._access.server)
         ours = [("Host", server.netloc), ("User-Agent", USER_AGENT), *credentials]
@@ -93,7 +97,7 @@ class Upstream:
                         try:
                             response = await self._ask(connection, head)
                         except h11.RemoteProtocolError:
-                            if not repeatable:  # The spare may only have died unnoticed.
+                            if not repeatable:
                                 raise
                     if response is None:
                         connection = await self._connect(context)
@@ -145,7 +149,7 @@ class Upstream:
                 context, _ = await self._access.present()
                 connection = await self._connect(context)
             except (OSError, KubeError):
-                await backoff.wait()  # A request will say what is wrong.
+                await backoff.wait()  # The next request reports the error.
                 continue
             backoff.reset()
             taken = asyncio.Event()

@@ -8,11 +8,10 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
-from vk.kube.resources import Json, Resource
+from vk.kube.resources import Json, Resource, seconds
 from vk.logs import FaultLog
 from vk.names import Peering
 from vk.node.quantity import stored
@@ -21,28 +20,28 @@ from vk.pods import Pods
 log = logging.getLogger(__name__)
 
 POD_METRICS = Resource("metrics.k8s.io/v1beta1", "PodMetrics", "pods")
-FRESH = 2.0  # Callers within this time share one reading.
+CACHE_SECONDS = 2.0  # Callers within this time share one reading.
 TIMEOUT = 8.0  # metrics-server waits for 10 s.
 PARALLEL = 8  # Requests to the provider at a time.
-BATCH = 100  # Pods to handle before streams get a turn.
+BATCH = 100  # Pods to handle before yielding to the event loop, so that streams keep moving.
 NANO = 10**9
 
 
 @dataclass(frozen=True)
 class Meter:
-    """The provider gives CPU as a rate, and a kubelet as a total, so the rate is integrated."""
+    """CPU and memory in use. The provider gives CPU as a rate, which is summed into a total."""
 
     started: float
     at: float = 0.0
     cores: float = 0.0
     memory: int = 0
-    seconds: float = 1 / NANO  # metrics-server drops a pod with a zero.
+    seconds: float = 1 / NANO  # CPU time. It starts above zero, or metrics-server drops the pod.
 
     def advanced(self, at: float, cores: float, memory: int) -> "Meter":
         if at <= self.at:
             return self
-        seconds = self.seconds + cores * max(0.0, at - (self.at or self.started))
-        return replace(self, at=at, cores=cores, memory=memory, seconds=seconds)
+        total = self.seconds + cores * max(0.0, at - (self.at or self.started))
+        return replace(self, at=at, cores=cores, memory=memory, seconds=total)
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Usage:
         self._metered: dict[str, PodUsage] = {}  # By UID.
         self._known = False
         self._lock = asyncio.Lock()
-        self._turns = asyncio.Semaphore(PARALLEL)
+        self._slots = asyncio.Semaphore(PARALLEL)
         self._fresh_until = 0.0
         self._faults = FaultLog(log)
 
@@ -91,7 +90,7 @@ class Usage:
         async with self._lock:
             if time.monotonic() >= self._fresh_until:
                 await self._refresh()
-                self._fresh_until = time.monotonic() + FRESH
+                self._fresh_until = time.monotonic() + CACHE_SECONDS
         pods = list(self._metered.values()) if self._known else []
         return Reading(self.node_name, self._node, pods, self._known)
 
@@ -125,7 +124,7 @@ class Usage:
 
     async def _ask(self, remote: str, deadline: float) -> list[Json] | None:
         query = {"labelSelector": self._peering.selector}
-        async with self._turns:
+        async with self._slots:
             if (left := deadline - time.monotonic()) <= 0:
                 return None
             try:
@@ -152,12 +151,12 @@ class Usage:
         for container in item.get("containers") or []:
             name, usage = container["name"], container["usage"]
             if status := running.get(name):
-                started = _seconds(status["state"]["running"]["startedAt"])
+                started = seconds(status["state"]["running"]["startedAt"])
                 meter = before.get(name)
                 if not meter or meter.started != started:
                     meter = Meter(started)
                 cores, memory = stored(usage.get("cpu", "0")), stored(usage.get("memory", "0"))
-                at = _seconds(item["timestamp"])
+                at = seconds(item["timestamp"])
                 result.containers[name] = meter.advanced(at, float(cores), int(memory))
                 result.images[name] = status.get("image", "")
         return result if result.containers else None
@@ -166,7 +165,3 @@ class Usage:
 def container_statuses(pod: Json) -> list[Json]:
     kinds = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
     return [status for kind in kinds for status in pod["status"].get(kind) or []]
-
-
-def _seconds(text: str) -> float:
-    return datetime.fromisoformat(text).timestamp()

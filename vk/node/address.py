@@ -11,7 +11,7 @@ from vk.kube.dial import split_url
 def choose(
     distro: str, node_ip: str | None, service_ip: str | None, servers: Iterable[str]
 ) -> str | None:
-    """None leaves only a Hostname, which a supervisor routes by name. Raises VkError."""
+    """The Node's InternalIP, or None if a supervisor is to route by name. Raises VkError."""
     if node_ip:
         return node_ip
     if distro != "kubernetes":
@@ -19,7 +19,7 @@ def choose(
         # after somebody else had been given it.
         return service_ip
     for server in servers:
-        if address := _facing(*split_url(server)):
+        if address := _source_address(*split_url(server)):
             return address
     raise VkError(
         "the consumer's API server dials its nodes directly, and this machine has no route "
@@ -27,7 +27,7 @@ def choose(
     )
 
 
-def _facing(host: str, port: int) -> str | None:
+def _source_address(host: str, port: int) -> str | None:
     """Our address on the route to `host`. Connecting a UDP socket sends nothing."""
     try:
         ipaddress.ip_address(host)  # Looking up a name would block the event loop.

@@ -14,24 +14,25 @@ from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
 from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
 from vk.node.quantity import MILLI, from_milli, to_milli
 
-_HOLDS_ROOM = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+_SCHEDULED_AND_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 # A pod cannot be scheduled without some of each.
 ESSENTIAL = ("cpu", "memory", "pods")
 # What a new node offers until the provider's nodes are listed, so that pods need not wait.
 PROVISIONAL = {"cpu": "32", "memory": "128Gi", "ephemeral-storage": "500Gi", "pods": "110"}
-# After a start, the Node's last figures are better than ones that count only some pods.
+# After a start, the Node keeps its last figures for up to this long while pods are being counted.
 KEEP_SECONDS = 30.0
 _DEFAULT_OS, _DEFAULT_ARCH = "linux", "amd64"  # For a provider node that names none.
-# Kubernetes' own taints say that a node is unwell for now, not that it is for others.
-_UNWELL = "node.kubernetes.io/"
+# Kubernetes' own taints mark a passing condition. Other taints reserve a node for certain pods.
+_CONDITION_TAINTS = "node.kubernetes.io/"
 
 Platform = tuple[str, str]  # The OS and the architecture, which is "" while unknown.
 
 
 class Capacity:
-    """The provider's usable nodes, less what other pods than this peering's ask of them.
+    """The provider's usable nodes, less the requests of all pods but this peering's.
 
-    It has an answer before its lists have come, and if they never do. `node` gives the Node.
+    Until the provider's nodes are listed, it reports the Node's last figures, or PROVISIONAL
+    for a new Node. `node` returns the virtual Node.
     """
 
     def __init__(
@@ -50,16 +51,19 @@ class Capacity:
         self._nodes: dict[str, Json] = {}
         self._taken: dict[str, Counter[str]] = {}
         self._sums: dict[Platform, tuple[Counter[str], Counter[str]]] = {}
-        self._last_platform: Platform = (_DEFAULT_OS, "")  # Outlasts the Node's deletion.
+        self._last_platform: Platform = (_DEFAULT_OS, "")  # Used if the Node is deleted.
         self._caches = [Cache(provider, NODES, trim=self._trim_node)]
         self._listed = self._caches[0].synced
         self._caches[0].listen(self._node_changed)
-        # A selector has no "or", and two watches cost less than decoding our own pods again.
+        # Other pods differ in the peering's name or in its consumer. A selector has no "or", so
+        # that takes two watches, which cost less than one that also decodes our own pods.
         for others in (
             f"{PEERING_LABEL}!={peering.name}",
             f"{PEERING_LABEL}={peering.name},{CONSUMER_LABEL}!={peering.consumer_id}",
         ):
-            pods = Cache(provider, PODS, labels=others, fields=_HOLDS_ROOM, trim=_trim_pod)
+            pods = Cache(
+                provider, PODS, labels=others, fields=_SCHEDULED_AND_UNFINISHED, trim=_trim_pod
+            )
             pods.listen(functools.partial(self._pod_changed, {}))
             self._caches.append(pods)
 
@@ -74,7 +78,7 @@ class Capacity:
     def status(self) -> Json:
         """The Node's capacity, allocatable, architecture and operatingSystem.
 
-        With `partial`, the resources that it leaves out stay as the Node has them.
+        If `partial` is true, resources that are left out keep the values that the Node has.
         """
         platform = self._platform()
         listed = self._listed.is_set()
@@ -96,7 +100,7 @@ class Capacity:
         }
 
     def platform_selector(self) -> dict[str, str]:
-        """What keeps a pod on the platform that the Node reports, if it could land on another."""
+        """The nodeSelector that keeps a copy on the Node's platform. Empty if there is no other."""
         platform = self._platform()
         uniform = {node["platform"] for node in self._nodes.values()} == {platform}
         capacity, _ = self._add_up(platform)
@@ -107,7 +111,7 @@ class Capacity:
         return {k: v for k, v in zip((OS_LABEL, ARCH_LABEL), platform, strict=True) if v}
 
     def _platform(self) -> Platform:
-        """The peering's selector comes first, then the Node's labels while such nodes exist."""
+        """The platform in the peering's selector or else the Node's labels, while it has nodes."""
         labels = (self._node() or {}).get("metadata", {}).get("labels") or {}
         known = {**labels, **self._placement.node_selector}
         system, architecture = self._last_platform
@@ -133,9 +137,10 @@ class Capacity:
         status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
         info = status.get("nodeInfo") or {}
         ready = condition(node, "Ready").get("status") == "True"
-        lasting = [t for t in node["spec"].get("taints") or [] if not t["key"].startswith(_UNWELL)]
+        taints = node["spec"].get("taints") or []
+        lasting = [t for t in taints if not t["key"].startswith(_CONDITION_TAINTS)]
         return {
-            "metadata": _identity(node),
+            "metadata": _key_metadata(node),
             "usable": ready
             and not node["spec"].get("unschedulable")
             and self._placement.admits(node),
@@ -170,7 +175,7 @@ class Capacity:
 
 
 def choose_platform(nodes: Iterable[Json], current: Platform | None) -> Platform | None:
-    """The platform with the most usable CPU. It is kept while any such node exists."""
+    """`current` while any selected node has it, or else the platform with the most usable CPU."""
     weights: dict[Platform, int] = {}
     for node in nodes:
         if node["selected"]:
@@ -182,12 +187,12 @@ def choose_platform(nodes: Iterable[Json], current: Platform | None) -> Platform
 
 
 def exhausted(allocatable: Mapping[str, str]) -> list[str]:
-    """The essential resources of which it says that there is none."""
+    """The essential resources that `allocatable` gives as zero."""
     return [name for name in ESSENTIAL if name in allocatable and not to_milli(allocatable[name])]
 
 
 def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
-    """`status` with these amounts of its resources, and a capacity that is never less."""
+    """`status` with these allocatable amounts, and its capacity raised to match where needed."""
     offered = _amounts({name: allocatable[name] for name in status["allocatable"]})
     capacity = _amounts(status["capacity"])
     raised = {name: max(amount, capacity[name]) for name, amount in offered.items()}
@@ -217,10 +222,10 @@ def pod_requests(spec: Json) -> Counter[str]:
 def _trim_pod(pod: Json) -> Json:
     spec = pod["spec"]
     requests = dict(pod_requests(spec))
-    return {"metadata": _identity(pod), "node": spec.get("nodeName", ""), "requests": requests}
+    return {"metadata": _key_metadata(pod), "node": spec.get("nodeName", ""), "requests": requests}
 
 
-def _identity(obj: Json) -> Json:
+def _key_metadata(obj: Json) -> Json:
     return {
         k: v for k, v in obj["metadata"].items() if k in ("name", "namespace", "resourceVersion")
     }
@@ -234,5 +239,5 @@ def _quantities(amounts: Mapping[str, int]) -> dict[str, str]:
     return {
         name: from_milli(amount, binary=name.startswith(("memory", "ephemeral-", "hugepages-")))
         for name, amount in amounts.items()
-        if not name.startswith("attachable-volumes-")  # No such volume follows a pod.
+        if not name.startswith("attachable-volumes-")  # Offloaded pods attach no volumes.
     }

@@ -30,7 +30,7 @@ def own(name: str) -> dict[str, str]:
         PEERING_LABEL: name,
         NODE_LABEL: name,
         HOSTNAME_LABEL: name,
-        "type": "virtual-kubelet",  # Which the DaemonSets of several clouds know to avoid.
+        "type": "virtual-kubelet",  # The DaemonSets of several clouds avoid nodes with this.
         "node.kubernetes.io/exclude-from-external-load-balancers": "true",
         "cattle.rancher.io/node-status": "ignore",  # Or Rancher would try to upgrade the node.
     }

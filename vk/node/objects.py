@@ -35,7 +35,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class DesiredNode:
-    """What the daemon knows now. None is unknown, and leaves the Node as it was."""
+    """What the Node should say. An unknown provider, version or capacity is left as it was."""
 
     ip: str | None
     port: int
@@ -64,7 +64,7 @@ def runtime_class(name: str) -> Json:
 
 
 def new_node(name: str) -> Json:
-    """A node may set its taints only at creation."""
+    """The Node to register. It has the taint, since a node may not add one later."""
     taint = {"key": NODE_LABEL, "value": name, "effect": "NoSchedule"}
     # Some cloud controllers delete a NotReady node, unless its ID is one they cannot parse.
     spec = {"providerID": provider_id(name), "taints": [taint]}
@@ -88,13 +88,13 @@ def check_ours(node: Json | None, provider: str | None = None) -> None:
 
 
 def readiness(node: Json | None, outage: tuple[str, str] | None, known: bool) -> list[Condition]:
-    """The Ready condition. Tunnels have no say: pods run without them, and NotReady evicts."""
+    """The Ready condition. It ignores tunnels, since pods run without them and NotReady evicts."""
     if outage:
         return [Condition("Ready", False, *outage)]
     if known:
         return [Condition("Ready", True, "ProviderReady", "the provider answers")]
     if condition(node, "Ready").get("status", "Unknown") != "Unknown":
-        return []  # A restart is no news.
+        return []  # vk has only restarted, so the condition stays as it is.
     return [Condition("Ready", False, "Starting", "waiting for the provider to answer")]
 
 
@@ -109,7 +109,7 @@ def tunnel_condition(missing: Mapping[str, str | None], total: int) -> Condition
 
 
 def updated(node: Json, desired: DesiredNode, now: str) -> Json:
-    """`node` with `desired` in it. Equal to `node` when there is nothing to write."""
+    """A copy of `node` that says what is `desired`. Equal to `node` if nothing has to change."""
     node = copy.deepcopy(node)
     metadata, status = node["metadata"], node.setdefault("status", {})
     name = metadata["name"]

@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 PROBE_INTERVAL = 5.0
 RETRY_INTERVAL = 2.0
 PROBE_TIMEOUT = 10.0
-GRACE = 30.0  # Outlasts a restart of the provider's API server. NotReady starts evictions.
+# How long the provider may fail before the Node is NotReady, which starts evictions. A restart of
+# the provider's API server takes less.
+GRACE = 30.0
 
 REACHABLE = Gauge("vk_provider_reachable", "1 while the provider answers vk's requests.")
 
@@ -41,7 +43,7 @@ class ProviderHealth:
         faults = FaultLog(log)
         while True:
             if self.error is None:
-                self._failing_since = time.monotonic()  # Should this probe fail.
+                self._failing_since = time.monotonic()  # In case this probe fails.
             try:
                 self.cluster_id = await cluster.cluster_id(self._api, PROBE_TIMEOUT)
                 self.error = None

@@ -27,7 +27,7 @@ def parse(text: str) -> Fraction:
 
 
 def stored(text: str) -> Fraction:
-    """A quantity from a cluster, where any tenant can store 1e102. It never raises."""
+    """Parse a quantity from a cluster, where any tenant can store 1e102. Clamps, never raises."""
     try:
         return min(parse(text), Fraction(LARGEST))
     except ValueError:

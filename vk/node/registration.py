@@ -1,4 +1,4 @@
-"""Keeps the Node in the consumer, and true."""
+"""Registers the Node in the consumer, and keeps it up to date."""
 
 import asyncio
 import logging
@@ -16,8 +16,8 @@ from vk.node.objects import DesiredNode
 
 log = logging.getLogger(__name__)
 
-LOOK_INTERVAL = 1.0  # Looking costs no request, and this bounds the rate of writes.
-READ_INTERVAL = 10.0  # A watch can go silent, as after a restore of etcd. A GET cannot.
+SYNC_INTERVAL = 1.0  # Between comparisons with the cached Node. It bounds the rate of writes.
+READ_INTERVAL = 10.0  # Between GETs of the Node, in case its watch has gone silent.
 READ_TIMEOUT = 8.0
 _METADATA = ("resourceVersion", "labels", "annotations")
 
@@ -29,11 +29,12 @@ class Registration:
         self._api = api
         self._name = name
         self._changes = 0
-        self._direct: tuple[int, Json | None] | None = None  # A GET's answer, and `_changes` then.
+        # The value of `_changes` when the last GET was sent, and the Node that it returned.
+        self._direct: tuple[int, Json | None] | None = None
 
     @property
     def node(self) -> Json | None:
-        """From the cache, unless a GET was sent since the cache last changed. Do not edit it."""
+        """The Node, from the cache or from the last GET, whichever is newer. Do not edit it."""
         if self._direct and self._direct[0] == self._changes:
             return self._direct[1]
         return self.cache.get(("", self._name))
@@ -49,7 +50,7 @@ class Registration:
         return endpoints.get("kubeletEndpoint", {}).get("Port") or None
 
     async def run(self, desired: Callable[[], DesiredNode]) -> None:
-        """Write whenever the desired or the Node change. Raises VkError if it is not ours."""
+        """Write the Node whenever it differs from `desired`. Raises VkError if it is not vk's."""
         faults = FaultLog(log)
         await self.cache.synced.wait()
         read_at = time.monotonic() + READ_INTERVAL
@@ -66,16 +67,19 @@ class Registration:
                         read_at = 0.0  # What we had is out of date.
                     elif not isinstance(error, Unreachable):
                         faults.report(f"cannot write the Node: {error}")
-                await asyncio.sleep(LOOK_INTERVAL)
+                await asyncio.sleep(SYNC_INTERVAL)
         finally:
             self._direct = None
 
     async def confirmed(self, provider_id: Callable[[], str | None]) -> None:
-        """Wait until the Node names the provider that answers. With any other, pods look lost."""
+        """Wait until the provider that answers is the one that the Node's annotation names.
+
+        Any other cluster has none of the copies, so every pod would be reported as lost.
+        """
         while True:
             if provider_id() and self.annotations.get(PROVIDER_ANNOTATION) == provider_id():
                 return
-            await asyncio.sleep(LOOK_INTERVAL / 10)
+            await asyncio.sleep(SYNC_INTERVAL / 10)
 
     def _changed(self, _old: Json | None, _new: Json | None) -> None:
         self._changes += 1
@@ -88,14 +92,14 @@ class Registration:
         node = self.node
         objects.check_ours(node, desired.provider_id)
         if node is None:
-            # With its status, so that a Node which was deleted comes back Ready.
+            # The status is included, so that a Node which was deleted comes back Ready.
             new = objects.updated(objects.new_node(self._name), desired, timestamp())
             await self._api.create(NODES.at(), new)
             log.info("registered the Node %s", self._name)
             return
         new = objects.updated(node, desired, timestamp())
         if new != node:
-            # A stale PUT would be refused as a change of taints, and not as a conflict.
+            # Not a PUT: a stale one would be refused for changing taints, and not with a 409.
             fields = {f"/metadata/{key}": new["metadata"][key] for key in _METADATA}
             patch = [
                 {"op": "add", "path": path, "value": value}

@@ -13,7 +13,7 @@ TIMEOUT = 10.0
 
 class Version:
     def __init__(self, api: Api) -> None:
-        self.current = ""  # Until the cluster has said.
+        self.current = ""  # Empty until the cluster has answered.
         self._api = api
 
     async def run(self) -> None:
