@@ -37,7 +37,7 @@ def test_a_shell_can_complete_options():
     ("module", "heavy"),
     [
         ("vk.cli", {"aiohttp", "cryptography", "kubernetes", "rich", "yaml"}),
-        ("vk.daemon, vk.install.standalone", {"kubernetes", "rich"}),
+        ("vk.install.run", {"kubernetes", "rich"}),
     ],
 )
 def test_heavy_packages_load_only_when_they_are_needed(module, heavy):

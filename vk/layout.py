@@ -13,17 +13,16 @@ APP_LABELS = {"app.kubernetes.io/name": "vk"}
 # On the RuntimeClass, when the chart made it.
 RELEASE_ANNOTATION = "vk/release"
 RUN_ON_ANNOTATION = "vk/run-on"
-# On a Node that `vk unpeer` has cordoned, as against its admin.
+# On a Node that `vk unpeer` has cordoned, so that vk never undoes an admin's cordon.
 CORDON_ANNOTATION = "vk/cordoned"
 HELM_NAME = "meta.helm.sh/release-name"
 HELM_NAMESPACE = "meta.helm.sh/release-namespace"
-NO_HOOK = {"enabled": False}  # `vk peer` enrols by itself.
-ID_PREFIX = 8  # Of the consumer's UID: enough to keep a provider's consumers apart.
+ID_PREFIX = 8  # Characters of the consumer's UID, enough to keep a provider's consumers apart.
 
 
 @dataclass(frozen=True)
-class Side:
-    """A peering's part of one cluster."""
+class PeeringSide:
+    """The names and labels of a peering's objects in one cluster, the consumer or the provider."""
 
     api: Api
     name: str
@@ -34,9 +33,11 @@ class Side:
         return self.api.role == "provider"
 
     @property
-    def home(self) -> str:
+    def release_namespace(self) -> str:
         """The namespace of the release that `vk peer` makes."""
-        return provider_home(self.name, self.consumer_id) if self.is_provider else f"vk-{self.name}"
+        if self.is_provider:
+            return provider_release_namespace(self.name, self.consumer_id)
+        return f"vk-{self.name}"
 
     @property
     def deployment(self) -> str:
@@ -69,18 +70,22 @@ class Side:
         labels = labels_of(obj)
         return all(labels.get(k) == self.labels.get(k) for k in (PEERING_LABEL, CONSUMER_LABEL))
 
-    def made(self, values: Json) -> bool:
-        """Whether a release with these values is `vk peer`'s, of this side of this peering."""
-        wanted = {"side": self.api.role, "consumerId": self.consumer_id, "enrol": NO_HOOK}
-        return all(values.get(key) == value for key, value in wanted.items())
+    @property
+    def identifying_values(self) -> Json:
+        """The chart's values that mark a release as this side's, and as made by `vk peer`."""
+        # `vk peer` enrols the node itself, so it turns the chart's enrolment Job off.
+        return {"side": self.api.role, "consumerId": self.consumer_id, "enrol": {"enabled": False}}
+
+    def is_own_release(self, values: Json) -> bool:
+        return all(values.get(key) == value for key, value in self.identifying_values.items())
 
     async def replicas(self, namespace: str | None) -> list[Json]:
-        """vk's own pods, with those that are stopping."""
+        """vk's own pods, including those that are terminating."""
         selector = f"{self.selector},app.kubernetes.io/name=vk,app.kubernetes.io/component=node"
         return await self.api.items(PODS.at(namespace), {"labelSelector": selector})
 
 
-def provider_home(name: str, consumer_id: str) -> str:
+def provider_release_namespace(name: str, consumer_id: str) -> str:
     return f"vk-{name}-{consumer_id[:ID_PREFIX]}"
 
 
@@ -104,7 +109,7 @@ def full_name(obj: Json) -> str:
     return "/".join(filter(None, (metadata.get("namespace"), metadata["name"])))
 
 
-def cordon(closed: bool) -> Json:
-    """The patch that closes the Node to new pods, or opens it again."""
-    mark = {CORDON_ANNOTATION: "unpeer" if closed else None}
-    return {"metadata": {"annotations": mark}, "spec": {"unschedulable": closed}}
+def cordon(cordoned: bool) -> Json:
+    """The patch with which `vk unpeer` cordons the Node, or the one that undoes it."""
+    mark = {CORDON_ANNOTATION: "unpeer" if cordoned else None}
+    return {"metadata": {"annotations": mark}, "spec": {"unschedulable": cordoned}}

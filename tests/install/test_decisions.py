@@ -3,7 +3,7 @@ import json
 import pytest
 
 from vk.errors import VkError
-from vk.install import checks, proof, rollout, routes, values
+from vk.install import addresses, preflight, proof, rollout, values
 
 
 def node(*, ready="True", error=None, tunnels=(), taints=(), replica="vk-edge-1"):
@@ -43,19 +43,19 @@ def test_a_ready_node_with_the_tunnels_that_were_asked_for_is_done(tunnels, part
 
 @pytest.mark.parametrize("version", ["v1.29.4", "v1.29.4+k3s1", "v1.29.4-eks-036c24b"])
 def test_a_distributions_suffix_is_no_part_of_the_version(version):
-    assert checks.check_version("provider", version) == "1.29.4"
+    assert preflight.check_version("provider", version) == "1.29.4"
 
 
 @pytest.mark.parametrize("version", ["v1.28.15+rke2r1", "v1.9.0", ""])
 def test_an_old_cluster_is_refused(version):
     with pytest.raises(VkError, match=r"needs 1\.29 or later"):
-        checks.check_version("provider", version)
+        preflight.check_version("provider", version)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "[::1]", "localhost", "0.0.0.0"])
 def test_addresses_that_mean_this_machine_are_not_given_to_a_pod(host):
-    assert routes.is_local(f"https://{host}:6443")
-    assert not routes.is_local("https://192.0.2.1:6443")
+    assert addresses.is_local(f"https://{host}:6443")
+    assert not addresses.is_local("https://192.0.2.1:6443")
 
 
 @pytest.mark.parametrize(
@@ -76,8 +76,8 @@ def test_later_values_files_and_then_flags_win(tmp_path):
     first, second = tmp_path / "first.yaml", tmp_path / "second.yaml"
     first.write_text("autonomy: true\ncapacity: {cpu: 1, pods: 2}\n", "utf-8-sig", newline="\r\n")
     second.write_text("capacity: {cpu: 3, memory: 1Gi}\npodLabels: {since: 2024-01-02}\n", "utf-16")
-    flags = values.given({"autonomy": None, "capacity": {"memory": "2Gi"}, "remote": {"x": []}})
-    assert values.merged(values.read([first, second]), flags) == {
+    flags = {"autonomy": None, "capacity": {"memory": "2Gi"}, "remote": {"x": []}}
+    assert values.combine([first, second], flags) == {
         "autonomy": True,
         "capacity": {"cpu": 3, "pods": 2, "memory": "2Gi"},
         "podLabels": {"since": "2024-01-02"},

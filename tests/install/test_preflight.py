@@ -7,9 +7,9 @@ import pytest
 from vk.cli.peer import summary
 from vk.copies import marks
 from vk.errors import VkError
-from vk.install import batch, gaps, granting, machine, preflight, reviews, routes, unpeer
-from vk.install.granting import Scope
+from vk.install import addresses, parallel, permissions, preflight, run, run_objects, unpeer
 from vk.install.grants import rule
+from vk.install.run_objects import Scope
 from vk.node import objects
 from vk.node.placement import Placement
 
@@ -65,7 +65,7 @@ def test_a_runtime_classes_selector_adds_to_the_users_and_may_not_contradict_it(
     ],
 )
 def test_a_listed_rule_counts_only_if_it_covers_the_whole_right(given, allowed):
-    assert reviews.allows(given, reviews.Right("get", "", "pods/log", "")) == allowed
+    assert permissions.allows(given, permissions.Right("get", "", "pods/log", "")) == allowed
 
 
 def test_a_scope_names_what_another_would_take_away():
@@ -78,16 +78,18 @@ def test_a_scope_names_what_another_would_take_away():
 def test_an_old_runtime_class_gains_the_new_tolerations_and_keeps_an_admins_own():
     old, own = objects.runtime_class("edge"), {"key": "mine", "operator": "Exists"}
     old["scheduling"]["tolerations"][1:] = [own]
-    assert "network-unavailable" in gaps.of_runtime_class("edge", old)
-    new = granting.runtime_class("edge", old)
-    assert gaps.of_runtime_class("edge", new) is None
+    assert "network-unavailable" in run_objects.runtime_class_drift("edge", old)
+    new = run_objects.runtime_class("edge", old)
+    assert run_objects.runtime_class_drift("edge", new) is None
     assert new["scheduling"]["tolerations"].count(own) == 1
 
 
 def test_only_a_servers_own_address_is_among_the_servers():
     servers = ["https://192.0.2.1:443", "https://[fd00::1]:6443"]
-    assert all(routes.is_among(url, servers) for url in ("https://192.0.2.1", servers[1]))
-    assert not any(routes.is_among(u, servers) for u in ("https://192.0.2.1:1", "https://api.test"))
+    assert all(addresses.is_among(url, servers) for url in ("https://192.0.2.1", servers[1]))
+    assert not any(
+        addresses.is_among(u, servers) for u in ("https://192.0.2.1:1", "https://api.test")
+    )
 
 
 def test_a_providers_part_is_removed_only_for_a_consumer_that_is_certain():
@@ -111,10 +113,10 @@ def test_peer_calls_the_node_ready_only_if_nothing_keeps_pods_off():
 
 
 def test_a_nodes_spare_ports_depend_on_its_name_alone():
-    assert machine.spare_ports("edge") == machine.spare_ports("edge") != machine.spare_ports("home")
+    assert run.spare_ports("edge") == run.spare_ports("edge") != run.spare_ports("home")
 
 
-async def test_a_batch_keeps_its_order_and_its_limit_and_stops_at_a_failure():
+async def test_parallel_work_keeps_its_order_and_its_limit_and_stops_at_a_failure():
     busy, most, begun = set(), 0, []
 
     async def work(number):
@@ -128,8 +130,8 @@ async def test_a_batch_keeps_its_order_and_its_limit_and_stops_at_a_failure():
             raise VkError("negative")
         return -number
 
-    assert await batch.each(work, range(100)) == [-number for number in range(100)]
-    assert most == batch.AT_ONCE
+    assert await parallel.each(work, range(100)) == [-number for number in range(100)]
+    assert most == parallel.AT_ONCE
     with pytest.raises(VkError, match="negative"):
-        await batch.each(work, [-3, *range(1000, 2000)])
+        await parallel.each(work, [-3, *range(1000, 2000)])
     assert max(begun) < 1100

@@ -83,8 +83,6 @@ def install(
 
     from vk.install import hook, values
     from vk.kube import kubeconfig as kubeconfigs
-    from vk.kube.api import Api
-    from vk.liqo.hook import NOTHING_TO_DO
 
     flags = {
         "image": image,
@@ -94,16 +92,9 @@ def install(
         "supervisorTlsName": supervisor_tls_name,
         "certificateLifetime": certificate_lifetime,
     }
-    chosen = values.merged(values.read(files), values.given(flags))
-
-    async def work() -> None:
-        async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
-            if await hook.is_needed(api, chosen.get("distro")):
-                await hook.install(api, chosen, _say, dry_run=dry_run)
-            else:
-                _say(NOTHING_TO_DO)
-
-    asyncio.run(work())
+    chosen = values.combine(files, flags)
+    access = kubeconfigs.load("consumer", kubeconfig, context)
+    asyncio.run(hook.install(access, chosen, _say, dry_run=dry_run))
 
 
 @liqo.command(short_help="Remove the hook.")
@@ -119,13 +110,8 @@ def uninstall(kubeconfig: str | None, context: str | None) -> None:
 
     from vk.install import hook
     from vk.kube import kubeconfig as kubeconfigs
-    from vk.kube.api import Api
 
-    async def work() -> None:
-        async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
-            await hook.uninstall(api, _say)
-
-    asyncio.run(work())
+    asyncio.run(hook.uninstall(kubeconfigs.load("consumer", kubeconfig, context), _say))
 
 
 @liqo.command(short_help="Run the hook in the foreground.")
@@ -153,34 +139,21 @@ def run(
     """
     import uvloop
 
-    from vk import logs, serving
-    from vk.install.hook import check_rights, is_needed, selected
+    from vk import logs
+    from vk.install import hook
     from vk.kube import kubeconfig as kubeconfigs
-    from vk.kube.api import Api
-    from vk.liqo import hook
+    from vk.liqo.hook import Settings
 
     logs.configure(log_format, log_level)
     access = kubeconfigs.load("consumer", kubeconfig, context)
-    settings = hook.Settings(
+    settings = Settings(
         selectors or [names.LIQO_SELECTOR],
         distro,
         supervisors,
         supervisor_tls_name,
         certificate_lifetime or names.HOOK_LIFETIME,
     )
-
-    async def work() -> None:
-        async with Api(access) as api:
-            if access.context is not None:  # A person wants to hear at once. A pod waits.
-                if not await is_needed(api, distro):
-                    _say(hook.NOTHING_TO_DO)
-                    return
-                await check_rights(api, access.namespace)
-                await selected(api, settings.selectors)
-            monitor = serving.listen(None, metrics_port, "--metrics-port") if metrics_port else None
-            await hook.run(settings, api, monitor)
-
-    uvloop.run(work())
+    uvloop.run(hook.run(access, settings, metrics_port, _say))
 
 
 def _say(line: str) -> None:

@@ -148,13 +148,17 @@ metrics_port = click.option(
 )
 
 
-def refuse_unnamed_provider(*choices: str | None) -> None:
-    """On a k3s server the two defaults may differ, and pods must not go to a cluster by chance."""
-    if not any(choices):
-        raise VkError(
-            "the consumer and the provider are the same cluster, as neither is named. "
-            "Choose the provider with --remote-kubeconfig or --remote-context."
-        )
+def both_clusters(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags that choose the two clusters. The command gets them as `kubeconfigs`."""
+
+    @functools.wraps(command)
+    def with_kubeconfigs(**parameters: Any) -> Any:
+        from vk.install.kubeconfigs import Kubeconfigs
+
+        flags = ("kubeconfig", "context", "remote_kubeconfig", "remote_context")
+        return command(kubeconfigs=Kubeconfigs(*map(parameters.pop, flags)), **parameters)
+
+    return consumer(provider(with_kubeconfigs))
 
 
 def say(step: str) -> None:

@@ -3,13 +3,16 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from vk import config, names
+from vk import config
 from vk.cli import options, output
-from vk.errors import VkError
+from vk.errors import VkError, listed
+
+if TYPE_CHECKING:
+    from vk.install.kubeconfigs import Kubeconfigs
 
 TRUST = """\
 With --run-on provider, the provider's admins can read this node's key. It is as good as
@@ -23,8 +26,7 @@ Go on only if you would let those admins add a server of their own to the consum
 
 @click.command(short_help="Install a virtual node, or change its options.")
 @options.name
-@options.consumer
-@options.provider
+@options.both_clusters
 @options.offload
 @click.option(
     "--run-on",
@@ -46,10 +48,7 @@ Go on only if you would let those admins add a server of their own to the consum
 @click.option("--yes", "-y", is_flag=True, help="Agree to the trust that --run-on provider gives.")
 def peer(
     name: str,
-    kubeconfig: str | None,
-    context: str | None,
-    remote_kubeconfig: str | None,
-    remote_context: str | None,
+    kubeconfigs: "Kubeconfigs",
     offload: tuple[str, ...],
     run_on: str | None,
     image: str | None,
@@ -74,44 +73,28 @@ def peer(
     """
     import asyncio
 
-    from vk.errors import listed
-    from vk.install import peer as peering
-    from vk.install import plan as planning
-    from vk.install import values
-    from vk.kube import kubeconfig as kubeconfigs
-    from vk.kube.api import Api
-
-    names.parse_offload(name, offload)
-    flags = config.to_values(given) | values.given({"image": image})
-    chosen = values.merged(values.read(files), flags)
-    parsed = config.Options(**given | config.from_values(chosen))
-    consumer = kubeconfigs.load("consumer", kubeconfig, context)
-    provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
-    options.refuse_unnamed_provider(kubeconfig, context, remote_kubeconfig, remote_context)
-    mapped = names.parse_offload(name, offload or [consumer.namespace])
-    wish = planning.Wish(
-        name,
-        mapped,
-        run_on,
-        parsed.server,
-        remote_server,
-        parsed.pod_security,
-        allow_partial,
-        chosen,
-        parsed.placement,
-        kubeconfigs.ambiguity(kubeconfig, context),
-    )
+    from vk.install import peer as command
 
     async def work() -> None:
-        async with Api(consumer) as admin, Api(provider) as remote:
-            plan = await planning.make(wish, admin, remote, options.say)
+        async with command.planned(
+            name,
+            kubeconfigs,
+            options.say,
+            offload=offload,
+            given=given,
+            image=image,
+            files=files,
+            run_on=run_on,
+            remote_server=remote_server,
+            allow_partial=allow_partial,
+        ) as plan:
             if dry_run:
-                click.echo(await peering.render(plan), nl=False)
+                click.echo(await command.render(plan), nl=False)
                 return
-            if plan.run_on == "provider" and plan.ran_on != "provider":
+            if plan.moves_keys_to_provider:
                 _confirm(yes)
-            obstacles = await peering.apply(plan, options.say)
-        click.echo(summary(name, listed(mapped), obstacles))
+            obstacles = await command.apply(plan, options.say)
+        click.echo(summary(name, listed(plan.request.namespaces), obstacles))
 
     asyncio.run(work())
 

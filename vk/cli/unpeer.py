@@ -1,19 +1,21 @@
 """vk unpeer"""
 
-import contextlib
+from typing import TYPE_CHECKING
 
 import click
 
 from vk.cli import options
 from vk.errors import VkError
 
+if TYPE_CHECKING:
+    from vk.install.kubeconfigs import Kubeconfigs
+
 TIMEOUT = 300
 
 
 @click.command(short_help="Remove a peering from both clusters.")
 @options.name
-@options.consumer
-@options.provider
+@options.both_clusters
 @click.option("--drain", is_flag=True, help="Evict the node's pods, within their budgets.")
 @click.option(
     "--force", is_flag=True, help="Delete the node's pods, and go on if the provider is gone."
@@ -38,10 +40,7 @@ TIMEOUT = 300
 )
 def unpeer(
     name: str,
-    kubeconfig: str | None,
-    context: str | None,
-    remote_kubeconfig: str | None,
-    remote_context: str | None,
+    kubeconfigs: "Kubeconfigs",
     drain: bool,
     force: bool,
     provider_only: bool,
@@ -61,9 +60,7 @@ def unpeer(
     """
     import asyncio
 
-    from vk.install import unpeer as removal
-    from vk.kube import kubeconfig as kubeconfigs
-    from vk.kube.api import Api
+    from vk.install import unpeer as command
 
     if drain and force:
         raise VkError("--drain and --force exclude each other. Give one.")
@@ -71,34 +68,18 @@ def unpeer(
         raise VkError(
             "--provider-only deletes running pods, and cannot list them first. Add --force."
         )
-    if provider_only and (kubeconfig or context):
+    if provider_only and kubeconfigs.names_consumer:
         raise VkError(
             "--provider-only uses no consumer. "
             "Choose the provider with --remote-kubeconfig or --remote-context."
         )
     if consumer_id and not provider_only:
         raise VkError("--consumer-id has a use only with --provider-only. Leave it out.")
-    wish = removal.Wish(name, drain, force, timeout)
-
-    async def from_provider() -> list[str]:
-        async with Api(kubeconfigs.load("provider", remote_kubeconfig, remote_context)) as remote:
-            return await removal.remove_from_provider(wish, remote, consumer_id, options.say)
-
-    async def from_both() -> list[str]:
-        try:
-            consumer = kubeconfigs.load("consumer", kubeconfig, context)
-        except VkError as error:
-            raise VkError(f"{error} {removal.CONSUMER_GONE}") from None
-        async with contextlib.AsyncExitStack() as stack:
-            admin = await stack.enter_async_context(Api(consumer))
-            remote: Api | VkError
-            try:
-                provider = kubeconfigs.load("provider", remote_kubeconfig, remote_context)
-                remote = await stack.enter_async_context(Api(provider))
-            except VkError as error:
-                remote = error  # Its kubeconfig may have gone with it.
-            return await removal.remove(wish, admin, remote, options.say)
-
-    for note in asyncio.run(from_provider() if provider_only else from_both()):
+    request = command.UnpeerRequest(name, drain, force, timeout)
+    if provider_only:
+        work = command.remove_from_provider(request, kubeconfigs, consumer_id, options.say)
+    else:
+        work = command.remove(request, kubeconfigs, options.say)
+    for note in asyncio.run(work):
         click.echo(f"{note}.")
     click.echo(f"The peering {name} is removed{' from the provider' if provider_only else ''}.")

@@ -1,4 +1,4 @@
-"""Closing a node to new pods, and evicting the ones that it has."""
+"""Listing and evicting the node's pods."""
 
 from vk.copies.marks import record_on
 from vk.copies.placeholders import is_placeholder
@@ -26,11 +26,11 @@ async def at_stake(consumer: Api, name: str) -> list[Json]:
 
 
 async def evict(consumer: Api, name: str, timeout: float) -> None:
-    """As `kubectl drain` does, so disruption budgets hold. Raises VkError."""
+    """Evict the pods as `kubectl drain` does, within their disruption budgets. Raises VkError."""
 
     async def refused() -> list[str]:
         causes = []
-        # A DaemonSet would only put its pod back; that one goes with the node.
+        # A DaemonSet would replace an evicted pod, so its pod is deleted later, with the Node.
         for pod in [pod for pod in await at_stake(consumer, name) if not _is_daemon(pod)]:
             metadata = pod["metadata"]
             eviction = {

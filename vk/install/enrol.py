@@ -2,23 +2,25 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from vk import layout
 from vk.errors import VkError
 from vk.identity import authorities, csr, state
+from vk.identity.folders import default_folder
 from vk.identity.state import Enrolment, Repairable, State
-from vk.identity.store import Store
-from vk.install import routes
+from vk.identity.store import Folder, SecretStore, Store
+from vk.install import addresses, permissions
+from vk.install.addresses import ApiEndpoint
 from vk.install.grants import rule
-from vk.install.routes import Route
+from vk.install.kubeconfigs import Kubeconfigs
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
-from vk.kube.resources import ENDPOINT_SLICES, NODES, RUNTIME_CLASSES, Json
+from vk.kube.resources import CLUSTER_ROLE_BINDINGS, NODES, RUNTIME_CLASSES, Json
 from vk.names import CERTIFICATE_LIFETIME, PEERING_LABEL, node_user
 from vk.node.objects import check_ours
-from vk.supervisors import discovery
 
 WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 TRY_TIMEOUT = 5.0
@@ -29,6 +31,48 @@ RULES = [
     rule("update", "certificatesigningrequests/approval", "certificates.k8s.io"),
     rule("approve", "signers", "certificates.k8s.io", [csr.CLIENT_SIGNER]),
 ]
+
+
+async def run(
+    name: str,
+    kubeconfigs: Kubeconfigs,
+    *,
+    server: str | None,
+    lifetime: int,
+    state_dir: Path | None,
+    state_secret: tuple[str, str] | None,
+    drop_binding: str | None,
+) -> tuple[State, str]:
+    """`vk enrol`. Returns the node's keys and where they are stored. Raises VkError."""
+    in_provider = kubeconfigs.names_provider
+    if in_provider and not state_secret:
+        raise VkError("the provider can hold keys only in a Secret. Name it with --state-secret.")
+    access = kubeconfigs.consumer()
+    async with contextlib.AsyncExitStack() as stack:
+        secret_api = admin = await stack.enter_async_context(Api(access))
+        if drop_binding:
+            stack.push_async_callback(admin.delete, CLUSTER_ROLE_BINDINGS.named(drop_binding))
+        await cluster.reach(admin)
+        await permissions.require(admin, RULES)
+        ambiguity = kubeconfigs.ambiguity()
+        if ambiguity and not await admin.find(RUNTIME_CLASSES.named(name)):
+            raise VkError(ambiguity)
+        if in_provider:
+            secret_api = await stack.enter_async_context(Api(kubeconfigs.provider()))
+            await cluster.reach(secret_api)
+        store: Store
+        endpoint = None
+        if state_secret:
+            side = layout.PeeringSide(secret_api, name, await cluster.cluster_id(admin))
+            store = SecretStore(secret_api, *state_secret, side.labels)
+            if access.context is not None:  # In a pod, the admin's address is right for pods.
+                endpoint = await _endpoint_for_pods(
+                    admin, store, name, server, in_provider=in_provider
+                )
+        else:
+            store = Folder(state_dir or default_folder(name, access))
+        keys = await enrol(admin, store, name, server=server, lifetime=lifetime, endpoint=endpoint)
+        return keys, store.where
 
 
 async def check_store(store: Store, name: str, consumer_id: str) -> Enrolment | None:
@@ -52,25 +96,25 @@ async def enrol(
     server: str | None = None,
     lifetime: int = CERTIFICATE_LIFETIME,
     terms: Json | None = None,
-    route: Route | None = None,
+    endpoint: ApiEndpoint | None = None,
 ) -> State:
     """Leave working keys in `store`. Keys that still work are kept. Raises VkError.
 
-    `server` is where the daemon will reach the consumer, and is tried from here. A `route`
-    replaces it and is taken on trust, for a daemon that runs elsewhere.
+    `server` is where the daemon will reach the consumer, and is tried from here. For a daemon
+    that runs elsewhere, give `endpoint` instead, which is not tried.
     """
     consumer_id = await cluster.cluster_id(admin)
     check_ours(await admin.find(NODES.named(name)))
     old = await check_store(store, name, consumer_id)
     ca = await authorities.server_ca(admin)
     access = admin.access
-    way = route or Route(server or access.server, None, access.tls_name, access.proxy_url)
+    used = endpoint or ApiEndpoint(server or access.server, None, access.tls_name, access.proxy_url)
     record = Enrolment(
         name,
         consumer_id,
-        way.server,
-        way.tls_name,
-        way.proxy_url,
+        used.server,
+        used.tls_name,
+        used.proxy_url,
         terms if terms is not None else old.terms if old else {},
     )
     client = None
@@ -84,16 +128,16 @@ async def enrol(
         request = csr.Request(name, approve=True, lifetime=lifetime, labels={PEERING_LABEL: name})
         client = await csr.obtain(admin, request)
     new = State(record, ca, client)
-    if route is None:
+    if endpoint is None:
         new = await _find_server(admin, new, given=server is not None)
     await state.save(store, new)
     return new
 
 
-async def route_for_pods(
+async def _endpoint_for_pods(
     admin: Api, store: Store, name: str, server: str | None, *, in_provider: bool
-) -> Route | None:
-    """The way in for a vk that the chart runs, which an admin's own address may not be."""
+) -> ApiEndpoint | None:
+    """Where the chart's pods reach the consumer. The admin's own address may not work there."""
     marks = layout.annotations_of(await admin.find(RUNTIME_CLASSES.named(name)))
     run_on = marks.get(layout.RUN_ON_ANNOTATION)
     if run_on == "provider" and not in_provider:
@@ -105,22 +149,21 @@ async def route_for_pods(
         return None
     old = await check_store(store, name, await cluster.cluster_id(admin))
     if old and not server:
-        return Route(old.server, None, old.tls_name, old.proxy_url)
+        return ApiEndpoint(old.server, None, old.tls_name, old.proxy_url)
     if server or in_provider:
-        return await routes.from_outside(admin, server, "--server")
-    return await routes.inside(admin)
+        return await addresses.for_other_cluster(admin, server, "--server")
+    return await addresses.for_own_pods(admin)
 
 
 async def _find_server(admin: Api, new: State, *, given: bool) -> State:
-    """A proxy such as Rancher's ends TLS, so a node's certificate must go round it."""
+    """Find an address that takes the node's certificate. A proxy such as Rancher's does not."""
     record, cause = new.record, "it is behind a proxy that ends TLS"
     if given or not urlsplit(record.server).path:
         if (refusal := await _refusal(new)) is None:
             return new
         cause = refusal
     if not given:
-        found = await admin.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
-        for url in discovery.servers_in(found or {}):
+        for url in await addresses.advertised(admin):
             direct = dataclasses.replace(record, server=url, tls_name=None)
             if await _refusal(other := dataclasses.replace(new, record=direct)) is None:
                 return other
@@ -131,6 +174,7 @@ async def _find_server(admin: Api, new: State, *, given: bool) -> State:
 
 
 async def _refusal(new: State) -> str | None:
+    """Why the server does not know these keys as the node's, or None if it does."""
     try:
         async with Api(new.access()) as api:
             review = await api.create(WHO_AM_I, {}, timeout=TRY_TIMEOUT)

@@ -7,21 +7,21 @@ from collections.abc import Iterable
 from vk.errors import VkError
 from vk.identity import state
 from vk.identity.store import Store
-from vk.install import batch, waiting
+from vk.install import parallel, waiting
 from vk.kube.api import STRATEGIC, Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
 from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
-from vk.layout import Side, annotations_of, report_on
+from vk.layout import PeeringSide, annotations_of, report_on
 from vk.names import FINALIZER, UNPEERING_ANNOTATION
 
 log = logging.getLogger(__name__)
 
-LAST_WORK = 10.0  # What the chart's grace period leaves a replica that has handed over.
+SHUTDOWN_TIMEOUT = 10.0  # What is left of the chart's grace period after a replica's handover.
 
 
 async def strip(provider: Api, copies: Iterable[Json]) -> None:
-    """Other controllers' finalizers stay."""
+    """Remove vk's finalizer from these copies, and leave those of other controllers."""
 
     async def one(copy: Json) -> None:
         patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
@@ -31,20 +31,20 @@ async def strip(provider: Api, copies: Iterable[Json]) -> None:
             if error.status != 404:
                 raise
 
-    await batch.each(
+    await parallel.each(
         one, [c for c in copies if FINALIZER in (c["metadata"].get("finalizers") or [])]
     )
 
 
-async def strip_in(provider: Side, namespaces: Iterable[str]) -> None:
-    """From the peering's copies in these namespaces."""
+async def strip_in(provider: PeeringSide, namespaces: Iterable[str]) -> None:
+    """Remove vk's finalizer from the peering's copies in these namespaces."""
     if wanted := set(namespaces):
         copies = await provider.api.items(PODS.at(), {"labelSelector": provider.selector})
         await strip(provider.api, [c for c in copies if c["metadata"]["namespace"] in wanted])
 
 
 async def ask_daemon(consumer: Api, name: str, timeout: float) -> bool:
-    """Have a running vk take them off, as it may reach a provider that we cannot.
+    """Ask a running vk to remove its finalizers, as it may reach a provider that we cannot.
 
     Returns whether it has said, within `timeout`, that none is left.
     """
@@ -70,15 +70,19 @@ def _unpeering(value: str | None) -> Json:
 async def strip_if_uninstalled(
     name: str, keys: Store, server: str | None, provider: ClusterAccess, namespaces: Iterable[str]
 ) -> None:
-    """For a replica that has been stopped. If the RuntimeClass has gone too, so has the release."""
+    """Called as a replica stops. A missing RuntimeClass shows that the release is uninstalled."""
     try:
         if (stored := await state.load(keys, name)) is None:
             return
         access = stored.access()
         access.server = server or access.server
-        async with asyncio.timeout(LAST_WORK), Api(access) as consumer, Api(provider) as remote:
+        async with (
+            asyncio.timeout(SHUTDOWN_TIMEOUT),
+            Api(access) as consumer,
+            Api(provider) as remote,
+        ):
             if await consumer.find(RUNTIME_CLASSES.named(name)) is None:
-                await strip_in(Side(remote, name, stored.record.consumer_id), namespaces)
+                await strip_in(PeeringSide(remote, name, stored.record.consumer_id), namespaces)
                 log.info("the release is uninstalled, so the copies have lost vk's finalizer")
     except (VkError, TimeoutError) as error:
         log.info("the copies keep vk's finalizer: %s", str(error) or "no answer in time")

@@ -66,7 +66,7 @@ class Release:
         await self._run(
             *("upgrade", "--install", self.name, str(chart(chart_name))),
             *("--values=-", "--reset-values", f"--history-max={HISTORY}"),
-            # As helm 3 does, so that a field which somebody else has set is no conflict.
+            # Apply as helm 3 does, so that a field that somebody else has set is no conflict.
             *(["--server-side=false"] if self.helm.major >= 4 else []),
             values=values,
         )
@@ -90,7 +90,7 @@ class Release:
         return await revisions(self.api, self.namespace, self.name, status)
 
     async def _recover(self) -> None:
-        """Forget a revision that an interrupted helm left, and which would block every other."""
+        """Delete a revision that an interrupted helm left pending, which blocks any upgrade."""
         stuck = "pending-install,pending-upgrade,pending-rollback,uninstalling"
         deadline, backoff = asyncio.get_running_loop().time() + PENDING_WAIT, Backoff()
         while pending := await self._revisions(stuck):
@@ -99,7 +99,7 @@ class Release:
                 continue
             for revision in pending:
                 await self.api.delete(SECRETS.of(revision))
-        # helm cannot upgrade from superseded revisions alone. It adopts their objects anyway.
+        # helm cannot upgrade from superseded revisions alone. A fresh install adopts their objects.
         if not await self._revisions("deployed,failed"):
             for revision in await self._revisions():
                 await self.api.delete(SECRETS.of(revision))
@@ -107,7 +107,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Helm:
-    """`helm = await Helm.find()`, then `helm.release(api, namespace, name).install(...)`."""
+    """The helm program. Get one with `await Helm.find()`."""
 
     path: str
     version: str
@@ -224,7 +224,7 @@ def one_context(cluster: Json, user: Json) -> Json:
 
 @contextlib.contextmanager
 def _private_file(content: bytes) -> Iterator[tuple[str, list[int]]]:
-    """A path for a child process, and what it must inherit. On Linux no disk holds the file."""
+    """A file's path, and the descriptors a child needs to read it. On Linux it is in memory."""
     if sys.platform == "linux":
         with open(os.memfd_create("vk-kubeconfig"), "wb", buffering=0) as memory:
             os.fchmod(memory.fileno(), 0o600)

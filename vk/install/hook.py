@@ -1,19 +1,21 @@
-"""Installing and removing the hook for Liqo's nodes. Everything raises VkError."""
+"""Installing, running and removing the hook for Liqo's nodes. Everything raises VkError."""
 
 from collections.abc import Callable, Sequence
 
-from vk import __version__
+from vk import __version__, serving
 from vk.diagnose import doctor, survey
 from vk.errors import VkError
 from vk.identity import authorities
-from vk.install import checks, rollout, waiting
+from vk.install import permissions, rollout, waiting
 from vk.install.grants import rule
 from vk.install.helm import Helm
 from vk.install.pod_security import ENFORCE
 from vk.kube import cluster
 from vk.kube.api import Api
+from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
 from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, Json, Resource
+from vk.liqo import hook as daemon
 from vk.liqo.nodes import kubelet_of
 from vk.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
 from vk.supervisors import discovery
@@ -44,14 +46,14 @@ async def is_needed(api: Api, distro: str | None) -> bool:
 
 
 async def check_rights(api: Api, namespace: str) -> None:
-    """The caller may do all that a hook with its Lease in `namespace` does."""
+    """Check that the caller may do all that a hook with its Lease in `namespace` does."""
     bundles = rule("get", "configmaps", names=[authorities.ROOT, authorities.AUTHENTICATION])
     servers = rule("list watch", "endpointslices", "discovery.k8s.io", [discovery.NAME])
     report = rule("create patch delete", "leases", "coordination.k8s.io")
-    await checks.rights(api, _CLUSTER_RULES)
-    await checks.rights(api, [bundles], authorities.NAMESPACE)
-    await checks.rights(api, [servers], discovery.NAMESPACE)
-    await checks.rights(api, [report], namespace)
+    await permissions.require(api, _CLUSTER_RULES)
+    await permissions.require(api, [bundles], authorities.NAMESPACE)
+    await permissions.require(api, [servers], discovery.NAMESPACE)
+    await permissions.require(api, [report], namespace)
 
 
 async def selected(api: Api, selectors: Sequence[str]) -> dict[str, Json]:
@@ -70,12 +72,36 @@ async def selected(api: Api, selectors: Sequence[str]) -> dict[str, Json]:
     return nodes
 
 
-async def install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
+async def run(
+    access: ClusterAccess, settings: daemon.Settings, metrics_port: int, say: Say
+) -> None:
+    """Run the hook in this process until it is stopped."""
+    async with Api(access) as api:
+        # A person should hear of a problem at once. In a pod, the hook waits and retries instead.
+        if access.context is not None:
+            if not await is_needed(api, settings.distro):
+                say(daemon.NOTHING_TO_DO)
+                return
+            await check_rights(api, access.namespace)
+            await selected(api, settings.selectors)
+        monitor = serving.listen(None, metrics_port, "--metrics-port") if metrics_port else None
+        await daemon.run(settings, api, monitor)
+
+
+async def install(access: ClusterAccess, given: Json, say: Say, *, dry_run: bool) -> None:
     """Install or upgrade. Of an earlier release's values, only the image is kept."""
+    async with Api(access) as api:
+        if await is_needed(api, given.get("distro")):
+            await _install(api, given, say, dry_run=dry_run)
+        else:
+            say(daemon.NOTHING_TO_DO)
+
+
+async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
     helm = await Helm.find()
     release = helm.release(api, HOOK, HOOK)
-    await checks.rights(api, _INSTALL_RULES)
-    await check_rights(api, HOOK)  # Nobody may grant what they lack.
+    await permissions.require(api, _INSTALL_RULES)
+    await check_rights(api, HOOK)  # RBAC lets the admin grant only rights that the admin has.
     for other in await helm.releases(api, CHART):
         if (other.namespace, other.name) != (HOOK, HOOK):
             raise VkError(
@@ -84,7 +110,7 @@ async def install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
             )
     image = given.get("image") or (await release.values() or {}).get("image")
     values = {**given, "image": image or f"vk:{__version__}"}
-    manifests = await helm.template(CHART, HOOK, HOOK, values)  # Which also checks the values.
+    manifests = await helm.template(CHART, HOOK, HOOK, values)  # This also checks the values.
     selectors = values.get("selectors") or [LIQO_SELECTOR]
     await selected(api, selectors)
     if dry_run:
@@ -124,8 +150,13 @@ async def _outcome(api: Api, name: str, node: Json) -> str:
     return "the API server reaches its kubelet"
 
 
-async def uninstall(api: Api, say: Say) -> None:
-    """Also what an interrupted run, or a hook that was killed, has left."""
+async def uninstall(access: ClusterAccess, say: Say) -> None:
+    """Remove the hook, and whatever an interrupted run or a killed hook has left."""
+    async with Api(access) as api:
+        await _uninstall(api, say)
+
+
+async def _uninstall(api: Api, say: Say) -> None:
     await cluster.reach(api)
     releases = await (await Helm.find()).releases(api, CHART)
     for release in releases:

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from vk.errors import VkError
-from vk.install import batch, finalizers, pod_security, waiting
+from vk.install import finalizers, parallel, pod_security, waiting
 from vk.install.pod_security import CHOSEN, ENFORCE
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import CONFIG_MAPS, NAMESPACES, ROLE_BINDINGS, Json
 from vk.kube.status import deleting
-from vk.layout import Side, annotations_of, labels_of
+from vk.layout import PeeringSide, annotations_of, labels_of
 from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL, Peering
 
-DEPARTURE_WAIT = 90.0  # For a namespace that is being deleted, as after `vk unpeer`.
+DELETION_WAIT = 90.0  # For a namespace that is being deleted, as after `vk unpeer`.
 
 
 async def check(provider: Api, peering: Peering) -> dict[str, Json | None]:
@@ -36,11 +36,11 @@ async def check(provider: Api, peering: Peering) -> dict[str, Json | None]:
             )
         return remote, namespace
 
-    return dict(await batch.each(one, peering.namespaces))
+    return dict(await parallel.each(one, peering.namespaces))
 
 
 async def _other_tenant(provider: Api, peering: Peering, namespace: str) -> str | None:
-    """A namespace that vk did not make has no label, so look at what is in it."""
+    """Another peering that has objects there. A namespace that vk did not make has no label."""
     for resource in (ROLE_BINDINGS, CONFIG_MAPS):
         try:
             found = await provider.items(resource.at(namespace), {"labelSelector": CONSUMER_LABEL})
@@ -54,18 +54,18 @@ async def _other_tenant(provider: Api, peering: Peering, namespace: str) -> str 
     return None
 
 
-async def await_departures(side: Side, names: Iterable[str]) -> None:
-    """Until none of these namespaces is being deleted. Raises VkError."""
+async def wait_for_deletions(side: PeeringSide, names: Iterable[str]) -> None:
+    """Wait until none of these namespaces is being deleted. Raises VkError."""
     left = list(names)
 
-    async def leaving() -> list[str]:
-        found = await batch.each(lambda name: side.api.find(NAMESPACES.named(name)), left)
+    async def terminating() -> list[str]:
+        found = await parallel.each(lambda name: side.api.find(NAMESPACES.named(name)), left)
         left[:] = [each["metadata"]["name"] for each in found if each and deleting(each)]
         if side.is_provider:
-            await finalizers.strip_in(side, left)  # Or the namespace would wait for vk in turn.
+            await finalizers.strip_in(side, left)  # vk's finalizer would block the deletion.
         return left
 
-    if stuck := await waiting.until_none(leaving, DEPARTURE_WAIT):
+    if stuck := await waiting.until_none(terminating, DELETION_WAIT):
         raise VkError(
             f"the {side.api.role}'s namespace {stuck[0]} is still being deleted. "
             f"`kubectl describe namespace {stuck[0]}` says what holds it."
@@ -75,7 +75,7 @@ async def await_departures(side: Side, names: Iterable[str]) -> None:
 async def ensure(provider: Api, peering: Peering, chosen: str | None = None) -> None:
     """Create what is missing. A namespace that was there before is left exactly as it is.
 
-    Each of vk's own has a Pod Security level from its creation on: `chosen`, or else the default.
+    Those that vk makes get a Pod Security level as they are created: `chosen`, or the default.
     """
     found = await check(provider, peering)
     ours = [name for name, each in found.items() if each is None or peering.owns(each)]
@@ -90,11 +90,10 @@ async def ensure(provider: Api, peering: Peering, chosen: str | None = None) -> 
             labels = {**peering.labels, CREATED_LABEL: "true", ENFORCE: level}
             marks = {"labels": labels, "annotations": {CHOSEN: chosen} if chosen else {}}
             await provider.create(NAMESPACES.at(), NAMESPACES.new({"name": name, **marks}))
-        elif (labels_of(namespace).get(ENFORCE), annotations_of(namespace).get(CHOSEN)) != (
-            level,
-            chosen,
-        ):
+            return
+        current = labels_of(namespace).get(ENFORCE), annotations_of(namespace).get(CHOSEN)
+        if current != (level, chosen):
             patch = {"labels": {ENFORCE: level}, "annotations": {CHOSEN: chosen}}
             await provider.patch(NAMESPACES.named(name), {"metadata": patch})
 
-    await batch.each(label, due)
+    await parallel.each(label, due)

@@ -1,19 +1,36 @@
-"""Carrying out a plan. Every step can be repeated, so a second run finishes what a first began."""
+"""`vk peer`. Every step can be repeated, so a second run finishes what a first one began."""
 
 import base64
+import contextlib
 import hashlib
 import json
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import yaml
 
-from vk import layout
+from vk import config, layout
 from vk.errors import VkError, listed
 from vk.identity.store import SecretStore
-from vk.install import batch, enrol, finalizers, namespaces, proof, rollout, sweep, values, waiting
+from vk.install import (
+    enrol,
+    finalizers,
+    namespaces,
+    parallel,
+    proof,
+    rollout,
+    sweep,
+    values,
+    waiting,
+)
+from vk.install import plan as planning
+from vk.install import provider as provider_half
+from vk.install.addresses import ApiEndpoint
 from vk.install.helm import one_context
-from vk.install.plan import Plan, Say
-from vk.install.pod_security import ENFORCE
-from vk.install.routes import Route
+from vk.install.kubeconfigs import Kubeconfigs
+from vk.install.plan import PeerRequest, Plan, Say
+from vk.kube.api import Api
 from vk.kube.resources import (
     CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
@@ -26,12 +43,44 @@ from vk.kube.resources import (
     SECRETS,
     Json,
 )
-from vk.layout import Side, annotations_of
-from vk.names import CERTIFICATE_LIFETIME, CREATED_LABEL
+from vk.layout import PeeringSide, annotations_of
+from vk.names import CREATED_LABEL, parse_offload
 
 TOKEN_WAIT = 60.0
-# On vk's pods, which read their way to each cluster only when they start.
+# A hash of the addresses and the token, on vk's pods. They read those only when they start,
+# so a change has to replace the pods.
 ACCESS_ANNOTATION = "vk/access"
+
+
+@contextlib.asynccontextmanager
+async def planned(
+    name: str,
+    kubeconfigs: Kubeconfigs,
+    say: Say,
+    *,
+    offload: Sequence[str],
+    given: Mapping[str, Any],
+    image: str | None,
+    files: Iterable[Path],
+    run_on: str | None,
+    remote_server: str | None,
+    allow_partial: bool,
+) -> AsyncIterator[Plan]:
+    """Check everything, and yield a plan to `apply` or `render`. Raises VkError.
+
+    `given` holds the fields of `Options` that flags have set.
+    """
+    parse_offload(name, offload)  # A mistake in a flag is reported before one in a kubeconfig.
+    chosen = values.combine(files, config.to_values(given) | {"image": image})
+    options = config.Options(**{**given, **config.from_values(chosen)})
+    consumer, provider = kubeconfigs.consumer(), kubeconfigs.provider()
+    kubeconfigs.require_one_named()
+    mapped = parse_offload(name, offload or [consumer.namespace])
+    request = PeerRequest(
+        name, mapped, chosen, options, run_on, remote_server, allow_partial, kubeconfigs.ambiguity()
+    )
+    async with Api(consumer) as admin, Api(provider) as remote:
+        yield await planning.make(request, admin, remote, say)
 
 
 async def apply(plan: Plan, say: Say) -> list[str]:
@@ -39,43 +88,42 @@ async def apply(plan: Plan, say: Say) -> list[str]:
 
     The result is what would still keep pods off the node, each with its remedy.
     """
-    host, other, consumer = plan.host, plan.other, plan.consumer
-    say(f"Preparing namespaces: {listed(map(' -> '.join, plan.wish.namespaces.items()))}")
-    await namespaces.await_departures(consumer, [consumer.home])
-    await namespaces.await_departures(
-        plan.provider, [plan.provider.home, *plan.wish.namespaces.values()]
-    )
-    await finalizers.withdraw_request(consumer.api, await consumer.api.find(NODES.named(host.name)))
-    await namespaces.ensure(plan.provider.api, plan.peering, plan.wish.pod_security)
-    for side in (other, host):
-        if await side.api.find(NAMESPACES.named(side.home)) is None:
-            await side.api.create(NAMESPACES.at(), _home(side))
-    await _adopt(plan)
+    side, other, consumer = plan.daemon_side, plan.other_side, plan.consumer
+    options = plan.request.options
+    say(f"Preparing namespaces: {listed(map(' -> '.join, consumer.namespaces.items()))}")
+    await namespaces.wait_for_deletions(consumer, [consumer.release_namespace])
+    await provider_half.create_namespaces(plan.provider, options)
+    await consumer.create_namespace()
+    await finalizers.withdraw_request(consumer.api, await consumer.api.find(NODES.named(side.name)))
+    await _adopt(consumer)
 
     say(f"Granting rights in the {other.api.role}")
-    await plan.release(other).install(layout.CHART, plan.values(other))
+    await other.install(plan.values)
     kubeconfig = await _store_kubeconfig(plan, plan.to_provider) if plan.to_provider else ""
 
-    say(f"Enrolling the node {host.name}")
+    say(f"Enrolling the node {side.name}")
     await enrol.enrol(
         plan.consumer.api,
-        SecretStore(host.api, host.home, host.keys_secret, host.labels),
-        host.name,
-        lifetime=plan.shared_values.get("certificateLifetime", CERTIFICATE_LIFETIME),
-        route=plan.to_consumer,
+        SecretStore(side.api, side.release_namespace, side.keys_secret, side.labels),
+        side.name,
+        lifetime=options.certificate_lifetime,
+        endpoint=plan.to_consumer,
     )
 
-    say(f"Starting vk in the {host.api.role}, in the namespace {host.home}")
-    way = plan.to_consumer
-    access = hashlib.sha256(f"{kubeconfig} {way.server} {way.tls_name} {way.proxy_url}".encode())
+    say(f"Starting vk in the {side.api.role}, in the namespace {side.release_namespace}")
+    to = plan.to_consumer
+    access = hashlib.sha256(f"{kubeconfig} {to.server} {to.tls_name} {to.proxy_url}".encode())
     marked = {"podAnnotations": {ACCESS_ANNOTATION: access.hexdigest()[:16]}}
-    stalled = [pod for pod in await host.replicas(host.home) if rollout.is_backing_off(pod)]
-    await plan.release(host).install(layout.CHART, values.merged(plan.values(host), marked))
-    for pod in stalled:  # What held them up may be mended now, and their next try minutes away.
-        await host.api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])
-    if plan.shared_values.get("approveServing") is False:
+    stalled = [
+        pod for pod in await side.replicas(side.release_namespace) if rollout.is_backing_off(pod)
+    ]
+    await side.install(values.merged(plan.values, marked))
+    # What made these pods fail may be mended now, but their next retry could be minutes away.
+    for pod in stalled:
+        await side.api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])
+    if not options.approve_serving:
         say("The node's serving certificate needs approval: see `kubectl get csr`")
-    await rollout.wait(host.api, host.home, host.deployment)
+    await rollout.wait(side.api, side.release_namespace, side.deployment)
     await _uncordon(plan.consumer)
 
     obstacles = await proof.prove(plan, say)
@@ -86,36 +134,30 @@ async def apply(plan: Plan, say: Say) -> list[str]:
 async def render(plan: Plan) -> str:
     """What `apply` would write, as YAML. The Secrets that hold keys are shown with no data."""
     parts = []
-    for side in (plan.other, plan.host):
-        made = [_home(side)]
-        for name in plan.wish.namespaces.values() if side.is_provider else ():
-            labels = plan.peering.labels | {CREATED_LABEL: "true"}
+    for side in (plan.other_side, plan.daemon_side):
+        made = [side.namespace_manifest()]
+        for name in plan.consumer.namespaces.values() if side.is_provider else ():
+            labels = side.peering.labels | {CREATED_LABEL: "true"}
             made.append(NAMESPACES.new({"name": name, "labels": labels}))
-        found = await batch.each(side.api.find, map(NAMESPACES.of, made))
+        found = await parallel.each(side.api.find, map(NAMESPACES.of, made))
         made = [each for each, present in zip(made, found, strict=True) if present is None]
-        if side is plan.host:
+        if side is plan.daemon_side:
             names = [side.keys_secret, *([side.kubeconfig_secret] if plan.to_provider else [])]
             made += [_secret(side, name) for name in names]
         parts.append(f"---\n# In the {side.api.role}, at {side.api.server}\n")
-        parts += [yaml.safe_dump_all(made, sort_keys=False), await plan.manifests(side)]
+        parts += [yaml.safe_dump_all(made, sort_keys=False), await side.manifests(plan.values)]
     return "".join(parts)
 
 
-def _home(side: Side) -> Json:
-    labels = side.labels | {CREATED_LABEL: "true", ENFORCE: "restricted"}
-    return NAMESPACES.new({"name": side.home, "labels": labels})
+def _secret(side: PeeringSide, name: str) -> Json:
+    return SECRETS.new({"namespace": side.release_namespace, "name": name, "labels": side.labels})
 
 
-def _secret(side: Side, name: str) -> Json:
-    return SECRETS.new({"namespace": side.home, "name": name, "labels": side.labels})
-
-
-async def _adopt(plan: Plan) -> None:
-    """Hand helm what `vk run` made under the same names, which it would refuse to touch."""
-    side = plan.consumer
+async def _adopt(side: PeeringSide) -> None:
+    """Mark what `vk run` made as the release's own, or helm would refuse to touch it."""
     marks = {
         "labels": {"app.kubernetes.io/managed-by": "Helm"},
-        "annotations": {layout.HELM_NAME: side.name, layout.HELM_NAMESPACE: side.home},
+        "annotations": {layout.HELM_NAME: side.name, layout.HELM_NAMESPACE: side.release_namespace},
     }
     for resource in (RUNTIME_CLASSES, CLUSTER_ROLES, CLUSTER_ROLE_BINDINGS, ROLES, ROLE_BINDINGS):
         for obj in await side.api.items(resource.at(), {"labelSelector": side.selector}):
@@ -123,26 +165,29 @@ async def _adopt(plan: Plan) -> None:
                 await side.api.patch(resource.of(obj), {"metadata": marks})
 
 
-async def _store_kubeconfig(plan: Plan, route: Route) -> str:
+async def _store_kubeconfig(plan: Plan, endpoint: ApiEndpoint) -> str:
     """Give vk in the consumer the token of its account in the provider. Returns the file."""
     provider, consumer = plan.provider, plan.consumer
+    place = (provider.release_namespace, provider.token_secret)
     data: Json = {}
 
     async def missing() -> set[str]:
-        secret = await provider.api.get(SECRETS.at(provider.home, provider.token_secret))
+        secret = await provider.api.get(SECRETS.at(*place))
         data.update(secret.get("data") or {})
         return {"token"} - data.keys()
 
     if await waiting.until_none(missing, TOKEN_WAIT):
         raise VkError(
-            f"the provider puts no token in the Secret {provider.home}/{provider.token_secret}. "
+            f"the provider puts no token in the Secret {'/'.join(place)}. "
             "Check that its controller-manager runs, or use --run-on provider, which needs none."
         )
     cluster = {
-        "server": route.server,
-        "certificate-authority-data": base64.b64encode(route.ca).decode() if route.ca else None,
-        "tls-server-name": route.tls_name,
-        "proxy-url": route.proxy_url,
+        "server": endpoint.server,
+        "certificate-authority-data": base64.b64encode(endpoint.ca).decode()
+        if endpoint.ca
+        else None,
+        "tls-server-name": endpoint.tls_name,
+        "proxy-url": endpoint.proxy_url,
     }
     user = {"token": base64.b64decode(data["token"]).decode()}
     kubeconfig = json.dumps(one_context(cluster, user))
@@ -152,7 +197,7 @@ async def _store_kubeconfig(plan: Plan, route: Route) -> str:
     return kubeconfig
 
 
-async def _uncordon(consumer: Side) -> None:
+async def _uncordon(consumer: PeeringSide) -> None:
     """Undo what an interrupted `vk unpeer` did."""
     path = NODES.named(consumer.name)
     if layout.CORDON_ANNOTATION in annotations_of(await consumer.api.find(path)):
@@ -160,16 +205,16 @@ async def _uncordon(consumer: Side) -> None:
 
 
 async def _prune(plan: Plan, say: Say) -> None:
-    """Remove what earlier options needed, and these do not."""
-    consumer, other = plan.consumer, plan.other
+    """Remove the Secrets, grants and namespaces that only the earlier options needed."""
+    consumer, other = plan.consumer, plan.other_side
     for name in (other.keys_secret, other.kubeconfig_secret):
-        await other.api.delete(SECRETS.at(other.home, name))
-    autonomous = plan.wish.namespaces if plan.shared_values.get("autonomy") else ()
+        await other.api.delete(SECRETS.at(other.release_namespace, name))
+    autonomous = plan.consumer.namespaces if plan.request.options.autonomy else ()
     for resource in (ROLE_BINDINGS, ROLES):
         for obj in await consumer.api.items(resource.at(), {"labelSelector": consumer.selector}):
             metadata = obj["metadata"]
             if metadata["name"].endswith(":autonomy") and metadata["namespace"] not in autonomous:
                 await consumer.api.delete(resource.of(obj))
-    keep = {plan.provider.home, *plan.wish.namespaces.values()}
+    keep = {plan.provider.release_namespace, *plan.consumer.namespaces.values()}
     for note in await sweep.unmapped(plan.provider, keep):
         say(note)

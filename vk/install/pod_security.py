@@ -16,7 +16,7 @@ from vk.layout import annotations_of, full_name, labels_of
 log = logging.getLogger(__name__)
 
 ENFORCE = "pod-security.kubernetes.io/enforce"
-CHOSEN = "vk/pod-security"  # Marks a level that the user chose, as against one worked out.
+CHOSEN = "vk/pod-security"  # An annotation, present if the level came from --pod-security.
 PROBE_LABEL = "vk/probe"  # On the empty namespace in which the provider's default is tried.
 ACCOUNT_WAIT = 30.0  # For the provider to give a new namespace its default ServiceAccount.
 
@@ -50,7 +50,7 @@ async def default_level(provider: Api, name: str, consumer_id: str) -> str:
 
 
 async def remove_probes(provider: Api, name: str, consumer_id: str) -> None:
-    """Those that a killed run has left. They are empty, so a failure does no harm."""
+    """Delete the empty namespaces that a killed `default_level` has left. Errors are ignored."""
     query = {"labelSelector": f"{PROBE_LABEL}={_probe_id(name, consumer_id)}"}
     with contextlib.suppress(KubeError):
         for each in await provider.items(NAMESPACES.at(), query):
@@ -70,7 +70,7 @@ def _probe_id(name: str, consumer_id: str) -> str:
 
 
 async def _refuses_root(provider: Api, namespace: str) -> bool:
-    """Dry-runs a pod that only `restricted` refuses. Raises KubeError if that shows nothing."""
+    """Dry-run a pod that only `restricted` refuses. Raises KubeError if it was never judged."""
     container = {"name": "probe", "image": "probe", "securityContext": {"runAsUser": 0}}
     pod = PODS.new({"generateName": "vk-probe-"}, spec={"containers": [container]})
     deadline = asyncio.get_running_loop().time() + ACCOUNT_WAIT
@@ -85,7 +85,7 @@ async def _refuses_root(provider: Api, namespace: str) -> bool:
             if too_early and asyncio.get_running_loop().time() < deadline:
                 await backoff.wait()
                 continue
-            # A quota or a webhook speaks only after Pod Security has let the pod through.
+            # A refusal by a quota or a webhook means that Pod Security let the pod through.
             never_tried = ("service account", "being terminated", "cannot create resource")
             if error.status not in (400, 403, 422) or any(t in error.message for t in never_tried):
                 raise

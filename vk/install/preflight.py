@@ -1,56 +1,76 @@
 """The checks that `vk run` and `vk peer` share. None changes anything; each raises VkError."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from vk import layout
+from vk.config import Options
 from vk.copies.marks import record_on
 from vk.copies.placeholders import is_placeholder
 from vk.errors import VkError, listed
-from vk.install import batch, checks, drain, namespaces
+from vk.install import drain, namespaces, parallel, permissions
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, NODES, RUNTIME_CLASSES, SERVICE_ACCOUNTS, Json
 from vk.kube.status import finished
-from vk.layout import Side, labels_of, report_on
+from vk.layout import PeeringSide, labels_of, report_on
 from vk.names import HOOK_SELECTOR, PEERING_LABEL, Peering
 from vk.node.objects import check_ours
 from vk.node.placement import Placement
 
-# What the charts put on the ServiceAccounts that they keep beside their keys.
+OLDEST = (1, 29)
+# These select the charts' ServiceAccounts, which are in the same namespaces as vk's keys.
 _KEY_HOLDERS = (f"app.kubernetes.io/name=vk,{PEERING_LABEL}", HOOK_SELECTOR)
 
 
 @dataclass(frozen=True)
-class Clusters:
-    consumer: Side
-    provider: Side
-    versions: Mapping[str, str]  # By role.
-    runtime_class: Json | None  # The peering's, if it exists already.
-    offloaded: Mapping[str, str]  # The namespaces that the node last ran with.
+class Cluster:
+    uid: str  # Of its kube-system namespace.
+    version: str
 
 
-async def identify(
-    name: str, admin: Api, remote: Api, admin_rules: list[Json], remote_rules: list[Json]
-) -> Clusters:
-    """Two clusters answer, are new enough, give these rights, and leave the name to us."""
-    versions: dict[str, str] = {
-        api.role: checks.check_version(api.role, await cluster.reach(api))
-        for api in (admin, remote)
-    }
-    await checks.rights(admin, admin_rules)
-    await checks.rights(remote, remote_rules)
-    consumer_id, provider_id = await cluster.cluster_id(admin), await cluster.cluster_id(remote)
-    if consumer_id == provider_id:
+@dataclass(frozen=True)
+class Existing:
+    """What the consumer already has of a peering."""
+
+    runtime_class: Json | None
+    namespaces: Mapping[str, str]  # Those that the node last ran with.
+
+
+async def check_cluster(api: Api, rules: list[Json], *, consumer_id: str | None = None) -> Cluster:
+    """Check that the cluster answers, is new enough, and lets the caller do what `rules` allow.
+
+    For a provider, give `consumer_id`: a cluster cannot be its own provider.
+    """
+    version = check_version(api.role, await cluster.reach(api))
+    await permissions.require(api, rules)
+    uid = await cluster.cluster_id(api)
+    if uid == consumer_id:
         raise VkError(
-            f"the consumer and the provider are the same cluster, at {admin.server}. "
+            f"the consumer and the provider are the same cluster, at {api.server}. "
             "Choose the provider with --remote-kubeconfig or --remote-context."
         )
-    node = await admin.find(NODES.named(name))
-    check_ours(node, provider_id)
-    sides = Side(admin, name, consumer_id), Side(remote, name, consumer_id)
-    return Clusters(*sides, versions, await own_runtime_class(admin, name), offloaded(node))
+    return Cluster(uid, version)
+
+
+def check_version(role: str, version: str) -> str:
+    """Returns the version without a distribution's suffix, and refuses one that is too old."""
+    match = re.match(r"v?((\d+)\.(\d+)\.\d+)", version)
+    if not match or (int(match[2]), int(match[3])) < OLDEST:
+        raise VkError(
+            f"the {role} runs Kubernetes {version or 'of an unknown version'}, and vk needs "
+            f"{OLDEST[0]}.{OLDEST[1]} or later. Upgrade it first."
+        )
+    return match[1]
+
+
+async def check_name(consumer: Api, name: str, provider: Cluster) -> Existing:
+    """Check that a Node or a RuntimeClass of this name is this peering's, if there is one."""
+    node = await consumer.find(NODES.named(name))
+    check_ours(node, provider.uid)
+    return Existing(await own_runtime_class(consumer, name), offloaded(node))
 
 
 def offloaded(node: Json | None) -> dict[str, str]:
@@ -68,14 +88,16 @@ async def own_runtime_class(consumer: Api, name: str) -> Json | None:
 
 
 async def check_consumer(
-    consumer: Side, mapped: Mapping[str, str], before: Mapping[str, str], *, autonomy: bool
+    consumer: PeeringSide, mapped: Mapping[str, str], before: Mapping[str, str], *, autonomy: bool
 ) -> list[str]:
-    """The offloaded namespaces may change from `before` to `mapped`. Returns warnings."""
+    """Check that the namespaces can change from `before` to `mapped`. Returns warnings."""
     api = consumer.api
-    found = await batch.each(lambda name: api.find(NAMESPACES.named(name)), mapped)
+    found = await parallel.each(lambda name: api.find(NAMESPACES.named(name)), mapped)
     absent = [name for name, each in zip(mapped, found, strict=True) if each is None]
-    homes = [each["metadata"]["name"] for each in found if each and _is_home(each)]
-    refuse_keys(mapped, in_consumer={consumer.home, *homes, *await _key_holders(api)})
+    releases = [each["metadata"]["name"] for each in found if each and _is_release_namespace(each)]
+    refuse_keys(
+        mapped, in_consumer={consumer.release_namespace, *releases, *await _key_holders(api)}
+    )
     if absent and autonomy:
         raise VkError(
             f"the consumer has no namespace {listed(absent)}, where --autonomy needs a grant. "
@@ -85,9 +107,11 @@ async def check_consumer(
     return [f"the consumer has no namespace {listed(absent)} yet"] if absent else []
 
 
-async def check_provider(provider: Side, mapped: Mapping[str, str]) -> dict[str, Json | None]:
-    """The provider's namespaces may be used. Returns each as it is now."""
-    refuse_keys(mapped, in_provider={provider.home, *await _key_holders(provider.api)})
+async def check_provider(
+    provider: PeeringSide, mapped: Mapping[str, str]
+) -> dict[str, Json | None]:
+    """Check that the peering may use the provider's namespaces. Returns each as it is now."""
+    refuse_keys(mapped, in_provider={provider.release_namespace, *await _key_holders(provider.api)})
     return await namespaces.check(
         provider.api, Peering(provider.name, provider.consumer_id, mapped)
     )
@@ -96,7 +120,7 @@ async def check_provider(provider: Side, mapped: Mapping[str, str]) -> dict[str,
 def refuse_keys(
     mapped: Mapping[str, str], *, in_consumer: Iterable[str] = (), in_provider: Iterable[str] = ()
 ) -> None:
-    """No mapped namespace is among those that hold keys in either cluster."""
+    """Refuse a mapped namespace that holds vk's keys, in either cluster."""
     here, there = set(in_consumer), set(in_provider)
     for local, remote in mapped.items():
         if local in here or remote in there:
@@ -106,13 +130,13 @@ def refuse_keys(
             )
 
 
-def _is_home(namespace: Json) -> bool:
+def _is_release_namespace(namespace: Json) -> bool:
     labels = labels_of(namespace)
     return PEERING_LABEL in labels and layout.APP_LABELS.items() <= labels.items()
 
 
 async def _key_holders(api: Api) -> list[str]:
-    """The namespaces of vk's releases. One that was installed with helm alone has no label."""
+    """The namespaces of vk's releases. With helm alone, only their contents are labelled."""
     accounts = []
     try:
         for selector in _KEY_HOLDERS:
@@ -126,9 +150,9 @@ async def _key_holders(api: Api) -> list[str]:
 def refuse_stranded(
     pods: Sequence[Json], before: Mapping[str, str], after: Mapping[str, str]
 ) -> None:
-    """No namespace in which the node has pods is taken away or mapped elsewhere."""
+    """Refuse to drop or remap a namespace in which the node has pods."""
     live = [pod for pod in pods if not finished(pod) and not is_placeholder(pod)]
-    # A Node that was deleted has lost `before`, but each pod still names its copy.
+    # If the Node was deleted, `before` is empty, but each pod still records where its copy is.
     used = {p["metadata"]["namespace"]: copy.namespace for p in live if (copy := record_on(p))}
     for namespace, remote in (used | dict(before)).items():
         if after.get(namespace) == remote:
@@ -142,11 +166,9 @@ def refuse_stranded(
             )
 
 
-async def check_placement(provider: Api, placement: Placement, *, scales: bool) -> list[str]:
-    """Pods that are placed so could run in the provider. Returns warnings.
-
-    `scales` is whether the user has stated a capacity, as for nodes that are made on demand.
-    """
+async def check_placement(provider: Api, options: Options) -> list[str]:
+    """Check that the provider has the RuntimeClass and the nodes to use. Returns warnings."""
+    placement = options.placement
     runtime_class = await _remote_runtime_class(provider, placement.runtime_class)
     selector = joined_selector(placement, runtime_class)
     if not selector:
@@ -155,7 +177,7 @@ async def check_placement(provider: Api, placement: Placement, *, scales: bool) 
     if await provider.items(NODES.at(), {"labelSelector": text}):
         return []
     problem = f"no node of the provider has the labels {text}"
-    if scales:
+    if options.capacity:  # A stated capacity suggests a provider that adds nodes on demand.
         return [f"{problem}, so pods will wait until it adds one"]
     if not placement.node_selector:
         return [f"{problem}, which its RuntimeClass {placement.runtime_class} asks for"]

@@ -71,16 +71,16 @@ async def prove(plan: Plan, say: Say) -> list[str]:
 
     Raises VkError with the cause if the node is not Ready, or no request reaches it.
     """
-    host, consumer = plan.host, plan.consumer.api
+    host, consumer = plan.daemon_side, plan.consumer.api
     say("Waiting for the node and its tunnels")
     clock = asyncio.get_running_loop().time
     began = since = clock()
     patience = STARTING
     while True:
-        pods = await host.replicas(host.home)
+        pods = await host.replicas(host.release_namespace)
         current = [pod["metadata"]["name"] for pod in pods if not deleting(pod)]
         node = await consumer.find(NODES.named(host.name))
-        if (found := obstacle(node, current, plan.wish.allow_partial)) is None:
+        if (found := obstacle(node, current, plan.request.allow_partial)) is None:
             break
         if found.patience != patience:
             since, patience = clock(), found.patience
@@ -89,8 +89,8 @@ async def prove(plan: Plan, say: Say) -> list[str]:
         await asyncio.sleep(POLL)
 
     async def old_replicas() -> list[Json]:
-        here = [pod for pod in await host.replicas(host.home) if deleting(pod)]
-        return here + await plan.other.replicas(plan.other.home)
+        here = [pod for pod in await host.replicas(host.release_namespace) if deleting(pod)]
+        return here + await plan.other_side.replicas(plan.other_side.release_namespace)
 
     # While they linger they take the requests, and answer by the old options.
     if await old_replicas():

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from vk import layout
 from vk.errors import listed
 from vk.identity.authorities import ROOT
-from vk.install import batch, finalizers
+from vk.install import finalizers, parallel
 from vk.install.rollout import DEPLOYMENTS
 from vk.kube.resources import (
     BUDGETS,
@@ -25,7 +25,7 @@ from vk.kube.resources import (
     Resource,
 )
 from vk.kube.status import deleting, finished
-from vk.layout import Side, full_name, labels_of
+from vk.layout import PeeringSide, full_name, labels_of
 from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
 
 JOBS = Resource("batch/v1", "Job", "jobs")
@@ -59,26 +59,28 @@ VALUED = (
 )
 
 
-async def find(side: Side, resource: Resource) -> list[Json]:
+async def find(side: PeeringSide, resource: Resource) -> list[Json]:
     selector = f"{side.selector},{_NOT_GENERATED}" if resource is ENDPOINT_SLICES else side.selector
     return await side.api.items(resource.at(), {"labelSelector": selector})
 
 
-async def delete(side: Side, resources: Iterable[Resource], spare: Collection[str] = ()) -> None:
+async def delete(
+    side: PeeringSide, resources: Iterable[Resource], spare: Collection[str] = ()
+) -> None:
     """The peering's objects of these kinds, but for those in the namespaces to `spare`."""
     for resource in resources:
         found = await find(side, resource)
         doomed = [obj for obj in found if obj["metadata"].get("namespace") not in spare]
         if resource is PODS:
             await finalizers.strip(side.api, doomed)
-        await batch.each(functools.partial(_delete, side, resource), doomed)
+        await parallel.each(functools.partial(_delete, side, resource), doomed)
 
 
-async def _delete(side: Side, resource: Resource, obj: Json) -> None:
+async def _delete(side: PeeringSide, resource: Resource, obj: Json) -> None:
     await side.api.delete(resource.of(obj), uid=obj["metadata"]["uid"])
 
 
-async def namespaces(side: Side, spare: Collection[str] = ()) -> list[str]:
+async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str]:
     """Delete the namespaces that the peering made. Returns a note on each that has to stay."""
 
     async def remove(namespace: Json) -> str | None:
@@ -95,10 +97,10 @@ async def namespaces(side: Side, spare: Collection[str] = ()) -> list[str]:
         await _delete(side, NAMESPACES, namespace)
         return None
 
-    return list(filter(None, await batch.each(remove, await find(side, NAMESPACES))))
+    return list(filter(None, await parallel.each(remove, await find(side, NAMESPACES))))
 
 
-async def unmapped(provider: Side, keep: Collection[str]) -> list[str]:
+async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
     """Clear the provider's namespaces other than `keep`, unless a pod runs there. Returns notes."""
     left = [pod for pod in await find(provider, PODS) if pod["metadata"]["namespace"] not in keep]
     await finalizers.strip(provider.api, left)  # No vk watches these, even those that stay.
@@ -114,7 +116,7 @@ async def unmapped(provider: Side, keep: Collection[str]) -> list[str]:
     return notes
 
 
-async def _foreign(side: Side, namespace: str) -> list[str]:
+async def _foreign(side: PeeringSide, namespace: str) -> list[str]:
     found = []
     for resource in VALUED:
         for obj in await side.api.items(resource.at(namespace)):

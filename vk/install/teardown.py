@@ -9,18 +9,18 @@ from vk.install.helm import Helm, revisions
 from vk.install.rollout import DEPLOYMENTS
 from vk.kube.errors import KubeError
 from vk.kube.resources import CLUSTER_ROLES, NAMESPACES, PODS, Json
-from vk.layout import Side, annotations_of, full_name, labels_of
+from vk.layout import PeeringSide, annotations_of, full_name, labels_of
 from vk.names import CREATED_LABEL
 
 NAMESPACE_WAIT = 60.0
 
 
 class Teardown:
-    """Each wait lasts up to `patience` seconds. Then it raises VkError, unless `force` is set."""
+    """Each wait lasts up to `timeout` seconds. Then it raises VkError, unless `force` is set."""
 
-    def __init__(self, patience: float, *, force: bool) -> None:
-        self.notes: list[str] = []  # One on each thing that stays.
-        self._patience = patience
+    def __init__(self, timeout: float, *, force: bool) -> None:
+        self.notes: list[str] = []  # A note for the user on each thing that stays.
+        self._timeout = timeout
         self._force = force
         self._helm: Helm | None = None
 
@@ -28,7 +28,7 @@ class Teardown:
         self._helm = self._helm or await Helm.find()
         return self._helm
 
-    async def clear_provider(self, provider: Side) -> None:
+    async def clear_provider(self, provider: PeeringSide) -> None:
         await self.uninstall(provider)
 
         async def copies() -> list[Json]:
@@ -37,7 +37,7 @@ class Teardown:
             return found
 
         await sweep.delete(provider, [PODS])
-        if left := await waiting.until_none(copies, self._patience):
+        if left := await waiting.until_none(copies, self._timeout):
             problem = f"the provider is still stopping {listed(map(full_name, left))}"
             if not self._force:
                 raise VkError(f"{problem}. Run this again later, or use --force.")
@@ -46,7 +46,7 @@ class Teardown:
         self.notes += await sweep.namespaces(provider)
         await pod_security.remove_probes(provider.api, provider.name, provider.consumer_id)
 
-    async def uninstall(self, side: Side) -> None:
+    async def uninstall(self, side: PeeringSide) -> None:
         """Remove the side's releases, wherever they were put."""
         await self.stop(side)
         places = set()
@@ -54,33 +54,33 @@ class Teardown:
             if layout.HELM_NAME in (marks := annotations_of(obj)):
                 places.add((marks[layout.HELM_NAMESPACE], marks[layout.HELM_NAME]))
         # An interrupted install may have left a release with no objects to point at it.
-        for place in places | {(side.home, side.name)}:
+        for place in places | {(side.release_namespace, side.name)}:
             if await revisions(side.api, *place):
                 release = (await self.helm()).release(side.api, *place)
-                if place in places or side.made(await release.values() or {}):
+                if place in places or side.is_own_release(await release.values() or {}):
                     await release.uninstall()
 
-    async def stop(self, side: Side) -> None:
+    async def stop(self, side: PeeringSide) -> None:
         """Returns once no replica of vk runs on that side."""
         await sweep.delete(side, [DEPLOYMENTS])
 
         async def replicas() -> list[Json]:
             pods = await side.replicas(None)
-            for pod in pods:  # There is nobody to hand over to, so no reason to linger.
+            for pod in pods:  # No replica will take over, so cut the grace period short.
                 await side.api.delete(PODS.of(pod), grace=1)
             return pods
 
-        if await waiting.until_none(replicas, self._patience) and not self._force:
+        if await waiting.until_none(replicas, self._timeout) and not self._force:
             raise VkError(
                 f"vk's pods in the {side.api.role} have not stopped. "
                 "Check the nodes that they are on, or use --force."
             )
 
-    async def await_namespaces(self, side: Side) -> None:
-        async def leaving() -> list[str]:
+    async def wait_for_namespaces(self, side: PeeringSide) -> None:
+        async def terminating() -> list[str]:
             found = await sweep.find(side, NAMESPACES)
             return [full_name(each) for each in found if CREATED_LABEL in labels_of(each)]
 
-        with contextlib.suppress(KubeError):  # They go by themselves.
-            if left := await waiting.until_none(leaving, min(self._patience, NAMESPACE_WAIT)):
+        with contextlib.suppress(KubeError):  # The cluster finishes deleting them anyway.
+            if left := await waiting.until_none(terminating, min(self._timeout, NAMESPACE_WAIT)):
                 self.notes.append(f"The {side.api.role} is still deleting {listed(left)}")

@@ -10,14 +10,15 @@ from vk.copies.marks import record_on
 from vk.errors import VkError, listed
 from vk.identity import state
 from vk.identity.folders import default_folder
-from vk.install import batch, drain, finalizers, preflight, sweep, waiting
+from vk.install import drain, finalizers, parallel, preflight, sweep, waiting
+from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.plan import Say
 from vk.install.rollout import DEPLOYMENTS
 from vk.install.teardown import Teardown
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Json
-from vk.layout import Side, annotations_of, full_name, labels_of
+from vk.layout import PeeringSide, annotations_of, full_name, labels_of
 from vk.names import (
     CONSUMER_LABEL,
     FINALIZER,
@@ -30,73 +31,95 @@ from vk.names import (
 # With --force, every wait is this short, and the provider's whole part has FORCE_BUDGET.
 FORCE_WAIT = 10.0
 FORCE_BUDGET = 25.0
-_TRACES = (*sweep.CLUSTER_WIDE, NAMESPACES, PODS, *sweep.NAMESPACED)
+_KINDS = (*sweep.CLUSTER_WIDE, NAMESPACES, PODS, *sweep.NAMESPACED)
 _STATE_FILES = (state.RECORD, state.CLIENT, state.SERVING, state.CA, state.SERVERS)
 CONSUMER_GONE = "For a consumer that is gone for good, give --force --provider-only."
 
 
 @dataclass(frozen=True)
-class Wish:
+class UnpeerRequest:
+    """What the user asked of `vk unpeer`."""
+
     name: str
     drain: bool
     force: bool
     timeout: float
 
     @property
-    def patience(self) -> float:
+    def longest_wait(self) -> float:
         return min(self.timeout, FORCE_WAIT) if self.force else self.timeout
 
 
-async def remove(wish: Wish, admin: Api, remote: Api | VkError, say: Say) -> list[str]:
-    """Returns a note on each thing that stays. `remote` may be why there is no provider."""
+async def remove(request: UnpeerRequest, kubeconfigs: Kubeconfigs, say: Say) -> list[str]:
+    """Returns a note on each thing that stays. Raises VkError."""
+    try:
+        consumer = kubeconfigs.consumer()
+    except VkError as error:
+        raise VkError(f"{error} {CONSUMER_GONE}") from None
+    async with contextlib.AsyncExitStack() as stack:
+        admin = await stack.enter_async_context(Api(consumer))
+        remote: Api | VkError
+        try:
+            remote = await stack.enter_async_context(Api(kubeconfigs.provider()))
+        except VkError as error:
+            remote = error  # The provider may be gone, and its kubeconfig with it.
+        return await _remove(request, admin, remote, say)
+
+
+async def _remove(request: UnpeerRequest, admin: Api, remote: Api | VkError, say: Say) -> list[str]:
     say("Checking both clusters")
     try:
         await cluster.reach(admin)
     except VkError as error:
         raise VkError(f"{error} {CONSUMER_GONE}") from None
-    consumer = Side(admin, wish.name, await cluster.cluster_id(admin))
-    node = await admin.find(NODES.named(wish.name))
-    if node and node["spec"].get("providerID") != provider_id(wish.name):
-        raise VkError(f"the node {wish.name} is not vk's. `vk status` lists those that are.")
-    await _refuse_pods(wish, admin)
-    runtime_class = await admin.find(RUNTIME_CLASSES.named(wish.name))
+    consumer = PeeringSide(admin, request.name, await cluster.cluster_id(admin))
+    node = await admin.find(NODES.named(request.name))
+    if node and node["spec"].get("providerID") != provider_id(request.name):
+        raise VkError(f"the node {request.name} is not vk's. `vk status` lists those that are.")
+    await _refuse_pods(request, admin)
+    runtime_class = await admin.find(RUNTIME_CLASSES.named(request.name))
     run_on = annotations_of(runtime_class).get(layout.RUN_ON_ANNOTATION)
     provider = await _provider(consumer, node, remote)
-    if isinstance(provider, VkError) and not wish.force:
+    if isinstance(provider, VkError) and not request.force:
         raise VkError(f"{provider} If it is gone for good, --force removes the consumer's part.")
-    sides = [consumer, provider] if isinstance(provider, Side) else [consumer]
-    if node is None and not any([await _has_traces(side) for side in sides]):
-        raise VkError(f"there is no peering {wish.name}. `vk status` lists those that there are.")
+    sides = [consumer, provider] if isinstance(provider, PeeringSide) else [consumer]
+    if node is None and not any([await _has_objects(side) for side in sides]):
+        raise VkError(
+            f"there is no peering {request.name}. `vk status` lists those that there are."
+        )
     for side in sides:  # Somebody may have deleted the RuntimeClass.
         if await sweep.find(side, DEPLOYMENTS):
             run_on = side.api.role
-    removal = _Removal(wish, consumer, node, provider, say)
+    removal = _Removal(request, consumer, node, provider, say)
     await removal.check(run_on)
     await removal.run(run_on)
     return removal.notes
 
 
 async def remove_from_provider(
-    wish: Wish, remote: Api, consumer_id: str | None, say: Say
+    request: UnpeerRequest, kubeconfigs: Kubeconfigs, consumer_id: str | None, say: Say
 ) -> list[str]:
     """As `remove`, for a consumer that is gone. `consumer_id` chooses among several."""
-    say("Checking the provider")
-    await cluster.reach(remote)
-    query = {"labelSelector": f"{PEERING_LABEL}={wish.name},{CONSUMER_LABEL}"}
-    lists = await batch.each(lambda resource: remote.items(resource.at(), query), _TRACES)
-    marked = [each for found in lists for each in found]
-    provider = Side(remote, wish.name, choose_consumer(wish.name, marked, consumer_id))
-    teardown = Teardown(wish.patience, force=True)
-    if any(layout.HELM_NAME in annotations_of(each) for each in marked if provider.owns(each)):
-        await teardown.helm()
-    say(f"Removing the pods, rights and namespaces of the consumer {provider.consumer_id}")
-    await teardown.clear_provider(provider)
-    await teardown.await_namespaces(provider)
-    return teardown.notes
+    async with Api(kubeconfigs.provider()) as remote:
+        say("Checking the provider")
+        await cluster.reach(remote)
+        query = {"labelSelector": f"{PEERING_LABEL}={request.name},{CONSUMER_LABEL}"}
+        lists = await parallel.each(lambda resource: remote.items(resource.at(), query), _KINDS)
+        marked = [each for found in lists for each in found]
+        provider = PeeringSide(
+            remote, request.name, choose_consumer(request.name, marked, consumer_id)
+        )
+        teardown = Teardown(request.longest_wait, force=True)
+        if any(layout.HELM_NAME in annotations_of(each) for each in marked if provider.owns(each)):
+            await teardown.helm()
+        say(f"Removing the pods, rights and namespaces of the consumer {provider.consumer_id}")
+        await teardown.clear_provider(provider)
+        await teardown.wait_for_namespaces(provider)
+        return teardown.notes
 
 
 def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:
-    """Whose peering to remove, going by the provider's objects that bear its name."""
+    """Whose peering to remove, judging by the provider's objects that have its label."""
     places: dict[str, set[str]] = {}
     for each in marked:
         namespace = each["metadata"].get("namespace") or full_name(each)
@@ -115,15 +138,21 @@ def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:
     raise VkError(f"the provider has {problem}. Choose with --consumer-id: {known}.")
 
 
-async def _refuse_pods(wish: Wish, consumer: Api) -> None:
-    if not wish.drain and not wish.force and (pods := await drain.at_stake(consumer, wish.name)):
+async def _refuse_pods(request: UnpeerRequest, consumer: Api) -> None:
+    if (
+        not request.drain
+        and not request.force
+        and (pods := await drain.at_stake(consumer, request.name))
+    ):
         raise VkError(
-            f"the node {wish.name} has pods: {listed(map(full_name, pods))}. "
+            f"the node {request.name} has pods: {listed(map(full_name, pods))}. "
             "Evict them with --drain, or delete them with --force."
         )
 
 
-async def _provider(consumer: Side, node: Json | None, remote: Api | VkError) -> Side | VkError:
+async def _provider(
+    consumer: PeeringSide, node: Json | None, remote: Api | VkError
+) -> PeeringSide | VkError:
     if isinstance(remote, VkError):
         return remote
     try:
@@ -137,11 +166,11 @@ async def _provider(consumer: Side, node: Json | None, remote: Api | VkError) ->
             f"the cluster at {remote.server} is not the provider of {consumer.name}. "
             "Choose that with --remote-kubeconfig or --remote-context."
         )
-    return Side(remote, consumer.name, consumer.consumer_id)
+    return PeeringSide(remote, consumer.name, consumer.consumer_id)
 
 
-async def _has_traces(side: Side) -> bool:
-    for resource in (RUNTIME_CLASSES, *_TRACES):
+async def _has_objects(side: PeeringSide) -> bool:
+    for resource in (RUNTIME_CLASSES, *_KINDS):
         if await sweep.find(side, resource):
             return True
     return False
@@ -149,11 +178,16 @@ async def _has_traces(side: Side) -> bool:
 
 class _Removal:
     def __init__(
-        self, wish: Wish, consumer: Side, node: Json | None, provider: Side | VkError, say: Say
+        self,
+        request: UnpeerRequest,
+        consumer: PeeringSide,
+        node: Json | None,
+        provider: PeeringSide | VkError,
+        say: Say,
     ) -> None:
-        self._teardown = Teardown(wish.patience, force=wish.force)
+        self._teardown = Teardown(request.longest_wait, force=request.force)
         self.notes = self._teardown.notes
-        self._wish = wish
+        self._request = request
         self._consumer = consumer
         self._node = node
         self._provider = provider
@@ -161,30 +195,30 @@ class _Removal:
 
     async def check(self, run_on: str | None) -> None:
         """Raises VkError, having changed nothing."""
-        name = self._wish.name
+        name = self._request.name
         if run_on:
             await self._teardown.helm()
         elif host := await waiting.running_daemon(self._consumer.api, name):
             problem = f"`vk run {name}` is running on {host}, and would bring the node back"
-            if not self._wish.force:
+            if not self._request.force:
                 raise VkError(f"{problem}. Stop it, then run this again.")
             self.notes.append(f"{problem}. Stop it, then run this again")
 
     async def run(self, run_on: str | None) -> None:
-        wish, consumer, admin = self._wish, self._consumer, self._consumer.api
-        await self._close_node()
-        pods = await drain.bound(admin, wish.name)
+        request, consumer, admin = self._request, self._consumer, self._consumer.api
+        await self._cordon_and_drain()
+        pods = await drain.bound(admin, request.name)
         mapped = preflight.offloaded(self._node)
-        released = await self._release_copies()
+        stripped = await self._ask_vk_to_strip_finalizers()
         # vk goes first, or it would put back what is removed.
         await self._teardown.stop(consumer)
-        if isinstance(provider := self._provider, Side):
+        if isinstance(provider := self._provider, PeeringSide):
             self._say("Removing pods, rights and namespaces from the provider")
             async with self._on_provider():
                 await self._teardown.clear_provider(provider)
         if isinstance(self._provider, VkError):
             self._note_remains(self._provider, run_on, pods, mapped)
-            if not released:
+            if not stripped:
                 self.notes.append(
                     f"warning: vk has not confirmed that it took the finalizer {FINALIZER} off "
                     "the provider's pods. Until that command does, deleting them there may hang"
@@ -192,59 +226,61 @@ class _Removal:
 
         self._say("Removing the node and its rights from the consumer")
         await self._teardown.uninstall(consumer)
-        # Only now: a controller may start a pod's replacement as soon as it is gone.
+        # The copies had to stop first, since a controller replaces a pod as soon as it is gone.
         await self._delete_bound_pods()
         await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS))
         self.notes += await sweep.namespaces(consumer)
-        await admin.delete(NODES.named(wish.name))
+        await admin.delete(NODES.named(request.name))
         await sweep.delete(consumer, (LEASES, RUNTIME_CLASSES))
         await self._delete_bound_pods()  # DaemonSets put theirs back while the Node was there.
-        self._forget_keys()
-        sides = [side for side in (consumer, self._provider) if isinstance(side, Side)]
-        await asyncio.gather(*map(self._teardown.await_namespaces, sides))
+        self._delete_local_keys()
+        sides = [side for side in (consumer, self._provider) if isinstance(side, PeeringSide)]
+        await asyncio.gather(*map(self._teardown.wait_for_namespaces, sides))
 
-    async def _release_copies(self) -> bool:
-        """With the provider out of our reach, vk may still reach it. Returns whether it did."""
-        if isinstance(self._provider, Side) or not self._node:
+    async def _ask_vk_to_strip_finalizers(self) -> bool:
+        """The daemon may reach a provider that this command cannot. Returns whether it did."""
+        if isinstance(self._provider, PeeringSide) or not self._node:
             return False
         self._say("Asking vk to take its finalizer off the provider's pods")
-        return await finalizers.ask_daemon(self._consumer.api, self._wish.name, self._wish.patience)
+        return await finalizers.ask_daemon(
+            self._consumer.api, self._request.name, self._request.longest_wait
+        )
 
     async def _delete_bound_pods(self) -> None:
         admin = self._consumer.api
-        await batch.each(
+        await parallel.each(
             lambda pod: admin.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0),
-            await drain.bound(admin, self._wish.name),
+            await drain.bound(admin, self._request.name),
         )
 
-    async def _close_node(self) -> None:
-        admin, path = self._consumer.api, NODES.named(self._wish.name)
+    async def _cordon_and_drain(self) -> None:
+        admin, path = self._consumer.api, NODES.named(self._request.name)
         if self._node and not self._node["spec"].get("unschedulable"):
             await admin.patch(path, layout.cordon(True))
             try:
-                await _refuse_pods(self._wish, admin)  # One may have come since the check.
+                await _refuse_pods(self._request, admin)  # A pod may have come since the check.
             except VkError:
                 await admin.patch(path, layout.cordon(False))
                 raise
-        if self._wish.drain:
+        if self._request.drain:
             self._say("Evicting the node's pods")
-            await drain.evict(admin, self._wish.name, self._wish.timeout)
+            await drain.evict(admin, self._request.name, self._request.timeout)
 
     @contextlib.asynccontextmanager
     async def _on_provider(self) -> AsyncIterator[None]:
         """With --force, a provider that fails or stalls halfway counts as gone."""
         try:
-            async with asyncio.timeout(FORCE_BUDGET if self._wish.force else None):
+            async with asyncio.timeout(FORCE_BUDGET if self._request.force else None):
                 yield
         except (VkError, TimeoutError) as error:
-            if not self._wish.force:
+            if not self._request.force:
                 raise
             self._provider = VkError(str(error) or "the provider took too long.")
 
     def _note_remains(
         self, cause: VkError, run_on: str | None, pods: list[Json], mapped: dict[str, str]
     ) -> None:
-        name, consumer_id = self._wish.name, self._consumer.consumer_id
+        name, consumer_id = self._request.name, self._consumer.consumer_id
         remains = [f"namespace {remote}, or vk's objects in it" for remote in mapped.values()]
         remains += [
             f"pod {mapped[pod['metadata']['namespace']]}/{pod['metadata']['name']}"
@@ -252,8 +288,8 @@ class _Removal:
             if pod["metadata"]["namespace"] in mapped and record_on(pod)
         ]
         if run_on:
-            home = layout.provider_home(name, consumer_id)
-            remains.append(f"Helm release {name} in namespace {home}, with its grants")
+            namespace = layout.provider_release_namespace(name, consumer_id)
+            remains.append(f"Helm release {name} in namespace {namespace}, with its grants")
         if run_on == "provider":
             remains.append("vk itself with the node's keys, which may register the node again")
         self.notes.append(
@@ -265,10 +301,10 @@ class _Removal:
             "that leads there"
         )
 
-    def _forget_keys(self) -> None:
-        """Those of a `vk run` on this machine, unless it was given a folder of the user's."""
+    def _delete_local_keys(self) -> None:
+        """Delete the keys of a `vk run` on this machine, if they are in the default folder."""
         with contextlib.suppress(OSError):
-            folder = default_folder(self._wish.name, self._consumer.api.access)
+            folder = default_folder(self._request.name, self._consumer.api.access)
             for name in _STATE_FILES:
                 (folder / name).unlink(missing_ok=True)
             folder.rmdir()

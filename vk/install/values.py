@@ -11,8 +11,8 @@ from vk.errors import VkError
 from vk.kube.credentials import read_text
 from vk.kube.resources import Json
 
-MAX_BYTES = 1 << 20  # helm keeps them in a Secret.
-# Values that `vk peer` acts on itself, and so takes from nowhere else.
+MAX_BYTES = 1 << 20  # helm keeps the values in a Secret, which holds no more.
+# Values that a file may not set, because `vk peer` sets them, and where it takes each from.
 RESERVED = {
     "side": "the release's cluster",
     "name": "NAME",
@@ -24,15 +24,20 @@ RESERVED = {
 }
 
 
+def combine(paths: Iterable[Path], flags: Json) -> Json:
+    """The files' values, with those of the flags that were given on top. Raises VkError."""
+    return merged(read(paths), _without_unset(flags))
+
+
 def read(paths: Iterable[Path]) -> Json:
-    """The files' values, the later over the earlier. Raises VkError."""
+    """The files' values, where a later file overrides an earlier one. Raises VkError."""
     values: Json = {}
     for path in paths:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise VkError(f"the values file {path} is over 1 MiB. Check the path.")
             document = _parse(read_text(path))
-            json.dumps(document)  # As helm will get it.
+            json.dumps(document)  # helm gets JSON, so refuse what JSON cannot hold.
         except OSError as error:
             raise VkError(f"cannot read {path}: {error.strerror}. Check --values.") from None
         except (ValueError, TypeError, yaml.YAMLError) as error:
@@ -70,7 +75,6 @@ def merged(base: Json, over: Json) -> Json:
     return base | over | {key: merged(base[key], over[key]) for key in both}
 
 
-def given(values: Json) -> Json:
-    """Without what is unset or empty, so that a flag which was not given overrides nothing."""
-    pruned = {k: given(v) if isinstance(v, dict) else v for k, v in values.items()}
+def _without_unset(values: Json) -> Json:
+    pruned = {k: _without_unset(v) if isinstance(v, dict) else v for k, v in values.items()}
     return {key: value for key, value in pruned.items() if value not in (None, [], {})}

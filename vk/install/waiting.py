@@ -25,7 +25,10 @@ async def until_none(remaining: Callable[[], Awaitable[Collection[T]]], timeout:
 
 
 async def running_daemon(consumer: Api, name: str) -> str | None:
-    """The host of a vk that renews the node's Lease. It watches, since clocks may differ."""
+    """The host name of a vk that is renewing the node's Lease, if any.
+
+    This waits to see a renewal, since the Lease's time may come from a clock that is wrong.
+    """
     path = LEASES.at(lease.NAMESPACE, name)
     first = (await consumer.find(path) or {}).get("spec", {})
     latest = first

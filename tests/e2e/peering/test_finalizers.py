@@ -11,7 +11,7 @@ from tests.lab.options import ROOT
 from vk.install import sweep
 from vk.kube import kubeconfig
 from vk.kube.api import Api
-from vk.layout import Side
+from vk.layout import PeeringSide
 from vk.names import FINALIZER
 
 THEIRS = "example.com/backup"
@@ -103,7 +103,7 @@ async def test_pruning_frees_only_the_copies_of_namespaces_that_are_given_up(sto
     theirs = provider.create_namespace(f"theirs-{stopped.name}")
     kept, given_up = leave_copy(stopped), leave_copy(stopped, namespace=theirs)
     async with Api(kubeconfig.load("provider", None, "provider")) as api:
-        side = Side(api, stopped.name, labels(stopped)["vk/consumer"])
+        side = PeeringSide(api, stopped.name, labels(stopped)["vk/consumer"])
         await sweep.unmapped(side, [stopped.remote_namespace])
     assert (finalizers(*kept), finalizers(*given_up)) == ([FINALIZER], [])
     provider.delete("namespace", theirs)

@@ -9,7 +9,7 @@ from tests.e2e.peering import support
 from tests.e2e.peering.support import refusal
 from tests.lab import Peering, wait_for
 from tests.lab.pki import write_json
-from vk.install.machine import spare_ports
+from vk.install.run import spare_ports
 
 # Nothing is written to this machine's /etc: the folder is laid over it for one process.
 OVER_ETC = 'mount -t overlay overlay -o "lowerdir=$0:/etc" /etc && exec "$@"'

@@ -9,10 +9,11 @@ from tests.e2e.peering import support
 from tests.e2e.peering.support import granted, make_as_released, refusal
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import resource
-from vk.install import checks, grants, preflight
+from vk.install import grants, permissions, preflight
 from vk.install.pod_security import ENFORCE
 from vk.kube import kubeconfig
 from vk.kube.api import Api
+from vk.layout import PeeringSide
 
 RBAC = "rbac.authorization.k8s.io"
 
@@ -126,10 +127,14 @@ async def test_the_preflight_of_500_namespaces_takes_a_few_requests_for_each(new
             Api(kubeconfig.load("consumer", str(lab.kubeconfig))) as admin,
             Api(limited) as remote,
         ):
-            clusters = await preflight.identify("edge", admin, remote, [], [])
-            await checks.rights_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
-            await preflight.check_consumer(clusters.consumer, mapped, {}, autonomy=False)
-            await preflight.check_provider(clusters.provider, mapped)
+            uid = (await preflight.check_cluster(admin, [])).uid
+            cluster = await preflight.check_cluster(remote, [], consumer_id=uid)
+            await preflight.check_name(admin, "edge", cluster)
+            await permissions.require_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
+            await preflight.check_consumer(
+                PeeringSide(admin, "edge", uid), mapped, {}, autonomy=False
+            )
+            await preflight.check_provider(PeeringSide(remote, "edge", uid), mapped)
         print(f"the preflight of 500 namespaces: {time.monotonic() - began:.1f} s")
         ours = [e for e in lab.provider.audit_events() if e.get("userAgent", "").startswith("vk/")]
         assert 500 < len({event["auditID"] for event in ours}) < 5 * 500

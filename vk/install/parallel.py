@@ -1,4 +1,4 @@
-"""Making many requests quickly, without flooding an API server."""
+"""Making many requests in parallel, but few enough at a time to spare the API server."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable

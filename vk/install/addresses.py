@@ -14,25 +14,30 @@ from vk.kube.resources import ENDPOINT_SLICES, SERVICES
 from vk.supervisors import discovery
 
 TRY_TIMEOUT = 3.0
-MAX_TRIED = 5  # Of the cluster's servers.
+MAX_TRIED = 5  # How many of the cluster's servers are tried.
 
 
 @dataclass(frozen=True)
-class Route:
+class ApiEndpoint:
+    """An API server's address, and what is needed to connect to it."""
+
     server: str
     ca: bytes | None = field(default=None, repr=False)
     tls_name: str | None = None
     proxy_url: str | None = field(default=None, repr=False)
 
 
-async def inside(api: Api) -> Route:
-    """For the cluster's own pods."""
+async def for_own_pods(api: Api) -> ApiEndpoint:
+    """The address at which the cluster's own pods reach it."""
     spec = (await api.get(SERVICES.at(discovery.NAMESPACE, discovery.NAME)))["spec"]
-    return Route(f"https://{dial.join_host(spec['clusterIP'], spec['ports'][0]['port'])}")
+    return ApiEndpoint(f"https://{dial.join_host(spec['clusterIP'], spec['ports'][0]['port'])}")
 
 
-async def from_outside(api: Api, given: str | None, flag: str) -> Route:
-    """`given`, or else the kubeconfig's address, or else a server's own. Raises VkError."""
+async def for_other_cluster(api: Api, given: str | None, flag: str) -> ApiEndpoint:
+    """The address at which another cluster's pods reach this one. Raises VkError.
+
+    That is `given`, or else the kubeconfig's address, or else a server's own.
+    """
     access, ca = api.access, await authorities.server_ca(api)
     if given and is_local(given):
         raise VkError(
@@ -45,18 +50,20 @@ async def from_outside(api: Api, given: str | None, flag: str) -> Route:
     first = given or (access.server if usable else None)
     tried = []
     if first:
-        tried += [Route(first, ca, name, proxy) for name in dict.fromkeys([access.tls_name, None])]
+        tried += [
+            ApiEndpoint(first, ca, name, proxy) for name in dict.fromkeys([access.tls_name, None])
+        ]
         if api.role == "provider" and access.ca != ca:
             # A token passes a balancer that ends TLS, where a node's certificate would not.
-            tried.append(Route(first, access.ca, access.tls_name, proxy))
+            tried.append(ApiEndpoint(first, access.ca, access.tls_name, proxy))
     servers = [url for url in await advertised(api) if not is_local(url)]
     if not given:
-        tried += [Route(url, ca, None, proxy) for url in servers[:MAX_TRIED]]
-    for route in tried:
-        if await _answers(access, route):
-            return route
+        tried += [ApiEndpoint(url, ca, None, proxy) for url in servers[:MAX_TRIED]]
+    for endpoint in tried:
+        if await _answers(access, endpoint):
+            return endpoint
     if given:
-        return tried[0]  # It may well work only from where the pod is.
+        return tried[0]  # It does not answer from here, but it may from the pod.
     problem = "is loopback" if is_local(access.server) else "is a proxy, and no API server itself"
     others = f", and its servers at {listed(servers)} do not answer from here" if servers else ""
     raise VkError(
@@ -80,14 +87,14 @@ def is_local(url: str) -> bool:
     return dial.is_loopback(host) or host in ("0.0.0.0", "::") or host.endswith(".localhost")
 
 
-async def _answers(access: ClusterAccess, route: Route) -> bool:
-    """The handshake shows which cluster this is, so no credentials go to an untried address."""
+async def _answers(access: ClusterAccess, endpoint: ApiEndpoint) -> bool:
+    """Whether the cluster answers there. Its certificate proves that, so send no credentials."""
     anonymous = ClusterAccess(
         access.role,
-        route.server,
+        endpoint.server,
         Credential(),
-        route.ca,
-        route.tls_name,
+        endpoint.ca,
+        endpoint.tls_name,
         proxy_url=access.proxy_url,
     )
     try:

@@ -1,9 +1,11 @@
-"""Asking a cluster which rights the caller lacks."""
+"""Asking a cluster which permissions the caller lacks, as `kubectl auth can-i` does."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from vk.install import batch
+from vk.errors import VkError, listed
+from vk.install import parallel
+from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import SELF_ACCESS_REVIEWS, Json, Resource
 
@@ -34,7 +36,7 @@ def rights_in(rules: Iterable[Json]) -> list[Right]:
 
 
 def allows(rule: Json, right: Right) -> bool:
-    """Whether an RBAC rule plainly gives that right."""
+    """Whether this RBAC rule, by itself, gives that right."""
     asked = {"verbs": right.verb, "apiGroups": right.group, "resources": right.resource}
     names = rule.get("resourceNames")
     return (not names or right.name in names) and all(
@@ -48,7 +50,7 @@ async def lacking(
     namespace: str | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> list[Right]:
-    """Those that the caller lacks in `namespace`, or else across the cluster."""
+    """The rights that the caller lacks in `namespace`, or cluster-wide if none is given."""
 
     async def has(right: Right) -> bool:
         main, _, sub = right.resource.partition("/")
@@ -58,7 +60,7 @@ async def lacking(
         review = await api.create(SELF_ACCESS_REVIEWS.at(), body, headers=headers)
         return bool(review["status"].get("allowed"))
 
-    answers = await batch.each(has, rights)
+    answers = await parallel.each(has, rights)
     return [right for right, allowed in zip(rights, answers, strict=True) if not allowed]
 
 
@@ -75,14 +77,33 @@ async def first_lacking(
     if not (local := await lacking(api, rights, None, headers)):
         return None
 
-    async def unlisted(namespace: str) -> tuple[str, list[Right]]:
+    async def not_in_rules(namespace: str) -> tuple[str, list[Right]]:
         body = RULES_REVIEWS.new({}, spec={"namespace": namespace})
         review = await api.create(RULES_REVIEWS.at(), body, headers=headers)
         rules = review["status"].get("resourceRules") or []
         return namespace, [each for each in local if not any(allows(r, each) for r in rules)]
 
-    for namespace, doubtful in await batch.each(unlisted, namespaces):
+    for namespace, unlisted in await parallel.each(not_in_rules, namespaces):
         # A webhook authorizer lists no rules, so only an access review can say no.
-        if doubtful and (missing := await lacking(api, doubtful, namespace, headers)):
+        if unlisted and (missing := await lacking(api, unlisted, namespace, headers)):
             return namespace, missing
     return None
+
+
+async def require(api: Api, rules: Iterable[Json], namespace: str | None = None) -> None:
+    """Raises VkError unless the caller may do all that `rules` allow."""
+    if missing := await lacking(api, rights_in(rules), namespace):
+        raise _lacks(api, namespace, missing)
+
+
+async def require_in_each(api: Api, rules: Iterable[Json], namespaces: Iterable[str]) -> None:
+    if found := await first_lacking(api, rights_in(rules), namespaces):
+        raise _lacks(api, *found)
+
+
+def _lacks(api: Api, namespace: str | None, missing: list[Right]) -> VkError:
+    where = f" in the namespace {namespace}" if namespace else ""
+    return VkError(
+        f"the {api.role}'s user lacks permission to {listed(map(str, missing))}{where}. "
+        f"Grant that, or choose an admin's credentials with {cluster.credential_flags(api)}."
+    )
