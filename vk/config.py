@@ -24,7 +24,7 @@ MIN_LIFETIME = 600  # The least that the CSR API grants.
 MAX_LIFETIME = 2**31 - 1
 
 _RESOURCE_FLAGS = {
-    "cpu": ("CORES", "CPU to offer.  [default: what is free]"),
+    "cpu": ("CORES", "CPU to offer. Default: what is free."),
     "memory": ("BYTES", "Memory to offer, such as 16Gi."),
     "pods": ("N", "Number of pods to offer."),
 }
@@ -121,6 +121,7 @@ class Options:
             "Where vk reaches the consumer's API, if not at the kubeconfig's address.",
             metavar="URL",
             parse=parse_url,
+            chart_help="Where vk reaches the consumer's API. Needed with runOn: provider.",
         ),
     ] = None
     node_ip: Annotated[
@@ -153,6 +154,7 @@ class Options:
             "A label for the Node, such as its zone. Repeatable.",
             metavar="KEY=VALUE",
             parse=labels.parse,
+            chart_help="Labels for the Node, such as {topology.kubernetes.io/zone: home}.",
             value_schema={
                 "type": "string",
                 "pattern": "^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$",
@@ -199,6 +201,7 @@ class Options:
             parse=_parse_resources,
             value_schema={"type": ["string", "number"]},
             key_flags=_RESOURCE_FLAGS,
+            chart_help="What to offer, such as {cpu: 8, nvidia.com/gpu: 2}. Default: what is free.",
         ),
     ] = field(default_factory=dict)
     remote_node_selector: Annotated[
@@ -219,6 +222,7 @@ class Options:
             "Also use the provider's nodes with this taint. Repeatable.",
             metavar="KEY[=VALUE][:EFFECT]",
             parse=placement.parse_tolerations,
+            chart_help="For offloaded pods, such as [{key: gpu, operator: Exists}].",
         ),
     ] = ()
     remote_runtime_class: Annotated[
@@ -244,7 +248,7 @@ class Options:
         Text(
             "--pod-api-server",
             "podApiServer",
-            "The consumer's API server as offloaded pods reach it.  [default: as vk does]",
+            "The consumer's API server as offloaded pods reach it. Default: as vk does.",
             metavar="URL",
             parse=_parse_pod_api_server,
         ),
@@ -272,6 +276,7 @@ class Options:
             metavar="SECONDS",
             minimum=MIN_LIFETIME,
             maximum=MAX_LIFETIME,
+            chart_help="How long each certificate lasts, in seconds.",
         ),
     ] = names.CERTIFICATE_LIFETIME
     linger: Annotated[
@@ -290,7 +295,11 @@ class Options:
     log_format: Annotated[
         str,
         Choice(
-            "--log-format", "logFormat", "Default: text.", choices=("text", "json"), run_only=True
+            "--log-format",
+            "logFormat",
+            "The format of vk's log. Default: text.",
+            choices=("text", "json"),
+            run_only=True,
         ),
     ] = "text"
     log_level: Annotated[
@@ -298,7 +307,7 @@ class Options:
         Choice(
             "--log-level",
             "logLevel",
-            "Default: info.",
+            "The least severity that is logged. Default: info.",
             choices=("debug", "info", "warning"),
             run_only=True,
         ),

@@ -6,7 +6,7 @@ arguments. `vk peer` reads values the same way, so it refuses any that would sto
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from vk.errors import VkError
 from vk.kube.resources import Json
@@ -27,6 +27,9 @@ class Option:
     parse: Callable[[Any, str], Any] = lambda given, source: given
     run_only: bool = False  # `vk peer` has no such flag.
     chart_default: Any = None  # Where the chart's default is not that of `vk run`.
+    chart_help: str | None = None  # For values.yaml, where `help` would not do.
+    # How templates/_pod.tpl turns the value into arguments.
+    kind: ClassVar[str] = "scalar"
 
     def schema(self) -> Json:
         raise NotImplementedError
@@ -46,6 +49,8 @@ class Option:
 
 class Switch(Option):
     """On or off. One that is on by default also gets a `--no-` flag."""
+
+    kind = "switch"
 
     def schema(self) -> Json:
         return {"type": "boolean"}
@@ -98,6 +103,8 @@ class Choice(Option):
 class List(Option):
     """A flag that is given once for each item."""
 
+    kind = "list"
+
     def schema(self) -> Json:
         return {"type": "array", "items": {"type": "string", "pattern": _SAFE_TEXT}}
 
@@ -112,6 +119,8 @@ class List(Option):
 
 class Tolerations(List):
     """Tolerations in the chart, as in a pod's spec. The flag takes the taints that they match."""
+
+    kind = "tolerations"
 
     def schema(self) -> Json:
         properties = {
@@ -139,6 +148,7 @@ class Tolerations(List):
 class Map(Option):
     """A flag that is given once for each KEY=VALUE."""
 
+    kind = "map"
     value_schema: Json = field(default_factory=lambda: {"type": "string"})
     # Keys that also have a flag of their own, `--KEY VALUE`, with its metavar and its help.
     key_flags: Mapping[str, tuple[str, str]] = field(default_factory=dict)

@@ -16,37 +16,13 @@ image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []  # [{name: registry}]
 
-# Where vk reaches the consumer's API. Needed with runOn: provider.
-server: ""
 enrol:
   # A hook Job in the consumer gives the node its keys. `vk peer` does that itself.
   enabled: true
   timeoutSeconds: 240
-# false leaves the node's serving certificates to the cluster's own approver.
-approveServing: true
-certificateLifetime: 2592000  # Seconds.
-
-# As the flags of `vk run`.
-nodeIp: ""
-nodeLabels: {}  # {topology.kubernetes.io/zone: home}
-distro: ""
-supervisors: []
-supervisorTlsName: ""
-autonomy: false
-routedPodNetwork: false
-podApiServer: ""
-capacity: {}  # {cpu: 8, memory: 16Gi, pods: 50, nvidia.com/gpu: 2}
-remote:
-  nodeSelector: {}
-  tolerations: []  # [{key: gpu, operator: Exists, effect: NoSchedule}]
-  runtimeClass: ""
-logFormat: text
-logLevel: info
 
 # vk's own pods.
 replicas: 2
-# How long a replica that is stopping goes on serving, while another takes over.
-lingerSeconds: 10
 resources:
   requests: {cpu: 50m, memory: 96Mi}
   limits: {memory: 1Gi}
@@ -72,3 +48,47 @@ networkPolicy:
   # NetworkPolicy peers. An empty list lets anyone reach that port.
   kubeletFrom: []
   metricsFrom: []
+
+# The peering's options, each with the flag of `vk run` that it becomes.
+# What follows is generated from vk/config.py by `python -m vk.install.chart_files`.
+# --server: Where vk reaches the consumer's API. Needed with runOn: provider.
+server: ""
+# --node-ip: The Node's address, which must lead to vk. Default: vk finds one, if it needs any.
+nodeIp: ""
+# --node-label: Labels for the Node, such as {topology.kubernetes.io/zone: home}.
+nodeLabels: {}
+# --distro: What the consumer runs. Default: read from its version.
+distro: ""
+# --supervisor: A server's supervisor, instead of the discovered ones. Give it once for each
+# server.
+supervisors: []
+# --supervisor-tls-name: The name to expect in the supervisors' certificates, instead of their
+# addresses.
+supervisorTlsName: ""
+# --cpu, --memory, --pods, --resource: What to offer, such as {cpu: 8, nvidia.com/gpu: 2}.
+# Default: what is free.
+capacity: {}
+remote:
+  # --remote-node-selector: Use only the provider's nodes with this label.
+  nodeSelector: {}
+  # --remote-toleration: For offloaded pods, such as [{key: gpu, operator: Exists}].
+  tolerations: []
+  # --remote-runtime-class: The provider's RuntimeClass for pods that name none.
+  runtimeClass: ""
+# --routed-pod-network: The consumer can reach the provider's pod IPs, so report them.
+routedPodNetwork: false
+# --pod-api-server: The consumer's API server as offloaded pods reach it. Default: as vk does.
+podApiServer: ""
+# --autonomy: Keep pods bound to the node through an outage of any length.
+autonomy: false
+# --approve-serving: Approve the node's own serving certificates (default), or leave that to the
+# cluster.
+approveServing: true
+# --certificate-lifetime: How long each certificate lasts, in seconds.
+certificateLifetime: 2592000
+# --linger: When stopped, go on serving for this long while another replica takes over.
+lingerSeconds: 10
+# --log-format: The format of vk's log. Default: text.
+logFormat: "text"
+# --log-level: The least severity that is logged. Default: info.
+logLevel: "info"

@@ -12,7 +12,7 @@ from tests.lab.options import ROOT
 from tests.test_config import parse
 from vk import __version__, config, names
 from vk.cli import vk
-from vk.install import helm, values
+from vk.install import chart_files, helm, values
 
 EVERYTHING = {
     each: {"enabled": True} for each in ("serviceMonitor", "prometheusRule", "networkPolicy")
@@ -98,6 +98,67 @@ def test_the_other_values_become_flags_that_vk_run_takes():
         "state_secret": ("home", "vk-edge-keys"),
     }
     assert wanted.items() <= parse_run(pod_spec(**given)["containers"][0]["args"]).items()
+
+
+def test_the_generated_files_are_up_to_date():
+    outdated = [
+        str(path) for path, text in chart_files.wanted().items() if path.read_text() != text
+    ]
+    assert not outdated, "run `python -m vk.install.chart_files`"
+
+
+# What the chart of the first release renders with every value set.
+RELEASED_ARGUMENTS = [
+    *("run", "edge", "--metrics-port=9090", "--state-secret=home/vk-edge-keys"),
+    *("--remote-kubeconfig=/etc/vk/provider/kubeconfig", "--service-ip=$(VK_EDGE_SERVICE_HOST)"),
+    *("--offload=ci=builds", "--offload=default=default-edge", "--certificate-lifetime=2592000"),
+    *("--distro=rke2", "--linger=10", "--log-format=text", "--log-level=info"),
+    *("--pod-api-server=https://api.test:6443", "--remote-runtime-class=gvisor"),
+    *("--server=https://192.0.2.1:6443", "--supervisor-tls-name=cp", "--autonomy"),
+    *("--no-approve-serving", "--routed-pod-network", "--supervisor=192.0.2.1:9345"),
+    *("--resource=cpu=1.5", "--resource=memory=17179869184", "--remote-node-selector=pool=a"),
+    *("--remote-toleration=gpu:NoSchedule", "--remote-toleration=spot="),
+]
+RELEASED_VALUES = {
+    "server": "https://192.0.2.1:6443",
+    "approveServing": False,
+    "distro": "rke2",
+    "supervisors": ["192.0.2.1:9345"],
+    "supervisorTlsName": "cp",
+    "autonomy": True,
+    "routedPodNetwork": True,
+    "podApiServer": "https://api.test:6443",
+    "capacity": {"cpu": 1.5, "memory": 17179869184},
+    "remote": {
+        "nodeSelector": {"pool": "a"},
+        "tolerations": [
+            {"key": "gpu", "operator": "Exists", "effect": "NoSchedule"},
+            {"key": "spot"},
+        ],
+        "runtimeClass": "gvisor",
+    },
+}
+
+
+def test_the_released_charts_arguments_mean_what_its_values_mean_now():
+    released = parse_run(RELEASED_ARGUMENTS)
+    assert config.from_values(RELEASED_VALUES).items() <= released.items()
+    assert released == parse_run(pod_spec(**RELEASED_VALUES)["containers"][0]["args"])
+
+
+def test_the_released_charts_job_still_parses():
+    arguments = ["edge", "--state-secret=home/vk-edge-keys", "--certificate-lifetime=2592000"]
+    context = vk.commands["enrol"].make_context(
+        "enrol", [*arguments, "--drop-binding=vk:edge:enrol"]
+    )
+    assert context.params["drop_binding"] == "vk:edge:enrol"
+
+
+@pytest.mark.parametrize("major", [3, 4])
+@pytest.mark.parametrize("given", [{}, RELEASED_VALUES], ids=["defaults", "released values"])
+def test_the_released_image_knows_every_flag_unless_a_newer_option_is_set(given, major):
+    """`vk peer` keeps the previous image when none is given."""
+    assert set(pod_spec(major=major, **given)["containers"][0]["args"]) <= set(RELEASED_ARGUMENTS)
 
 
 def test_pull_secrets_and_the_proxy_reach_the_pods_as_text():

@@ -69,7 +69,7 @@ spec:
             - --distro={{ . }}
             {{- end }}
           env:
-            # The pod owns its Lease, which so goes with it.
+            # The pod owns its Lease, so the Lease is deleted with it.
             - name: VK_POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: VK_POD_UID

@@ -1,4 +1,4 @@
-{{/* What the Deployment's pods and the enrolment's share. */}}
+{{/* The parts of a pod's spec that the Deployment and the enrolment Job share. */}}
 {{- define "vk.pod" -}}
 securityContext:
   runAsNonRoot: true  # The image names the user. OpenShift refuses a fixed one here.
@@ -72,29 +72,44 @@ env:
 {{- range $local, $remote := include "vk.namespaces" . | fromJson -}}
 {{- $args = append $args (printf "--offload=%s=%s" $local $remote) -}}
 {{- end -}}
-{{- range $flag, $value := dict "server" $v.server "node-ip" $v.nodeIp "distro" $v.distro "supervisor-tls-name" $v.supervisorTlsName "pod-api-server" $v.podApiServer "remote-runtime-class" $v.remote.runtimeClass "log-format" $v.logFormat "log-level" $v.logLevel "linger" (int $v.lingerSeconds) "certificate-lifetime" (int $v.certificateLifetime) -}}
-{{- if $value }}{{ $args = append $args (printf "--%s=%v" $flag $value) }}{{ end -}}
-{{- end -}}
-{{- range $flag, $on := dict "autonomy" $v.autonomy "routed-pod-network" $v.routedPodNetwork "no-approve-serving" (not $v.approveServing) -}}
-{{- if $on }}{{ $args = append $args (printf "--%s" $flag) }}{{ end -}}
-{{- end -}}
-{{- range $v.supervisors -}}
-{{- $args = append $args (printf "--supervisor=%s" .) -}}
-{{- end -}}
-{{- range $name, $amount := $v.capacity -}}
-{{- /* Through JSON, which writes a large number in full. */ -}}
-{{- $args = append $args (printf "--resource=%s=%s" $name (toJson $amount | trimAll "\"")) -}}
-{{- end -}}
-{{- range $key, $value := $v.nodeLabels -}}
-{{- $args = append $args (printf "--node-label=%s=%s" $key $value) -}}
-{{- end -}}
-{{- range $key, $value := $v.remote.nodeSelector -}}
-{{- $args = append $args (printf "--remote-node-selector=%s=%s" $key $value) -}}
-{{- end -}}
-{{- range $v.remote.tolerations -}}
-{{- $value := ternary "" (printf "=%s" (.value | default "")) (eq (.operator | default "Equal") "Exists") -}}
-{{- $effect := ternary (printf ":%v" .effect) "" (hasKey . "effect") -}}
-{{- $args = append $args (printf "--remote-toleration=%s%s%s" .key $value $effect) -}}
+{{- range $option := .Files.Get "flags.yaml" | fromYamlArray -}}
+{{- $value := $v -}}
+{{- range $option.path }}{{ $value = get ($value | default dict) . }}{{ end -}}
+{{- $args = concat $args (include "vk.flags" (dict "option" $option "value" $value) | fromJsonArray) -}}
 {{- end -}}
 {{- toYaml $args -}}
+{{- end -}}
+
+{{/* The flags for one option's value, as a JSON array. A flag's own default gives none, so that
+an older image, which does not know a newer option, still starts while that option is unused. */}}
+{{- define "vk.flags" -}}
+{{- $flags := list -}}
+{{- $flag := .option.flag -}}
+{{- if eq .option.kind "switch" -}}
+  {{- if and .value (not .option.default) }}{{ $flags = list (printf "--%s" $flag) }}{{ end -}}
+  {{- if and .option.default (not .value) }}{{ $flags = list (printf "--no-%s" $flag) }}{{ end -}}
+{{- else if eq .option.kind "scalar" -}}
+  {{- if not (has (toJson .value) (list "null" "\"\"" (toJson .option.default))) -}}
+    {{- $flags = list (printf "--%s=%s" $flag (include "vk.text" .value)) -}}
+  {{- end -}}
+{{- else -}}
+  {{- $kind := .option.kind -}}
+  {{- range $key, $item := .value | default list -}}
+    {{- $text := include (ternary "vk.taint" "vk.text" (eq $kind "tolerations")) $item -}}
+    {{- if eq $kind "map" }}{{ $text = printf "%s=%s" $key $text }}{{ end -}}
+    {{- $flags = append $flags (printf "--%s=%s" $flag $text) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $flags -}}
+{{- end -}}
+
+{{/* A number goes through JSON, which writes a large one in full. */}}
+{{- define "vk.text" -}}
+{{- if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end -}}
+{{- end -}}
+
+{{/* The taint that a toleration matches, as KEY[=VALUE][:EFFECT]. */}}
+{{- define "vk.taint" -}}
+{{- .key }}{{ if ne (.operator | default "Equal") "Exists" }}={{ .value | default "" }}{{ end -}}
+{{- with .effect }}:{{ . }}{{ end -}}
 {{- end -}}

@@ -22,7 +22,7 @@
   resources: [endpointslices]
   resourceNames: [kubernetes]
   verbs: [get]
-# The Job gives all this up as it ends, even if helm is no longer there to do so.
+# The Job deletes its own binding as it ends, in case helm is no longer there to do so.
 - apiGroups: [rbac.authorization.k8s.io]
   resources: [clusterrolebindings]
   resourceNames: ["vk:{{ include "vk.name" . }}:enrol"]
@@ -38,7 +38,7 @@
 
 {{- if and (eq .Values.side "consumer") .Values.enrol.enabled }}
 {{- $name := include "vk.name" . }}
-{{- /* With a dot, which no peering's name has, so that none is named like this. */}}
+{{- /* No peering's name has a dot, so this cannot be another peering's account. */}}
 {{- $account := printf "vk-%s.enrol" $name }}
 {{- $role := printf "vk:%s:enrol" $name }}
 {{- $hook := dict "helm.sh/hook" "pre-install,pre-upgrade" "helm.sh/hook-weight" "-1" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
