@@ -1,4 +1,4 @@
-"""Starts and stops the parts of a virtual node. The only file that knows them all."""
+"""Starts and stops the parts of a virtual node."""
 
 import asyncio
 import contextlib
@@ -14,12 +14,11 @@ from vk.identity import csr, state
 from vk.identity.renewal import Identity
 from vk.identity.state import Repairable, repair_hint
 from vk.identity.store import Store
-from vk.kube import cache, cluster
+from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError, KubeError
-from vk.kube.resources import Json, timestamp
 from vk.kubelet.activity import Activity
 from vk.kubelet.auth import DelegatedAuth
 from vk.kubelet.handler import Handler
@@ -27,29 +26,31 @@ from vk.kubelet.server import Server
 from vk.kubelet.streams import Streams
 from vk.kubelet.upstream import Upstream
 from vk.kubelet.usage import Usage
-from vk.logs import FaultLog
-from vk.names import PEERING_LABEL, UNPEERING_ANNOTATION, Peering
+from vk.logs import FaultLog, coded
+from vk.names import PEERING_LABEL, Peering
 from vk.node import address, objects
-from vk.node.capacity import Capacity, exhausted, with_allocatable
+from vk.node.capacity import Capacity
 from vk.node.lease import REQUEST_TIMEOUT, Lease, describe_consumer_error, replica_name
 from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
 from vk.node.version import Version
 from vk.pods import Pods
+from vk.report import Code, Reason
+from vk.reporter import Reporter
 from vk.supervisors.discovery import Servers, recall, remember
-from vk.supervisors.link import Caller
+from vk.supervisors.reconnect import TunnelConfig
 from vk.supervisors.tunnels import Tunnels
 
 log = logging.getLogger(__name__)
 
-STARTUP_SECONDS = 10.0  # Ready should mean that logs work, but must not hang on a tunnel.
-# The lists of servers and of the provider's room normally come at once, and then the Node is
-# right from its first write. Pods need neither, so this is all that they are waited for.
+# The Node waits this long for its tunnels, so that logs normally work once it is Ready.
+STARTUP_SECONDS = 10.0
+# The Node waits this long for the list of servers and the provider's capacity, so that its first
+# write is normally complete. The wait is short because pods need neither.
 LIST_SECONDS = 4.0
-QUIET_SECONDS = 8.0
-STALE_REPORTED = 10  # Every namespace can have stale caches, and an annotation is small.
+QUIET_SECONDS = 8.0  # How long a stopping replica waits for open requests to end.
 ADDRESS_INTERVAL = 5.0
-APPROVER_WAIT = 900.0  # For somebody else's approval. Each new request leaves a CSR behind.
+APPROVER_WAIT = 900.0  # The wait for an external approver is long, as each retry leaves a CSR.
 
 
 async def run(
@@ -134,15 +135,16 @@ class _Daemon:
         )
         self._activity = Activity()
         self._tunnels: Tunnels | None = None
-        self._leasing: asyncio.Task[None] | None = None
-        self._tunnelling: asyncio.Task[None] | None = None
+        self._lease_task: asyncio.Task[None] | None = None
+        self._tunnels_task: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         options = self._options
         self._servers = Servers(self._consumer, await recall(self._store))
         version = self._consumer_version.current = await self._reach_consumer()
         self._distro = options.distro or cluster.distro_of(version)
-        log.info("vk %s: node %s of a %s consumer", __version__, self._peering.name, self._distro)
+        started = f"vk {__version__}: node {self._peering.name} of a {self._distro} consumer"
+        log.info(started, extra=coded(Code(Reason.CONNECTED, "consumer")))
         async with asyncio.TaskGroup() as group:
             start = group.create_task
             start(remember(self._servers, self._store))
@@ -170,10 +172,13 @@ class _Daemon:
                 lambda: self._registration.node,
                 repair_hint(self._peering.name, self._store),
             )
-            self._leasing = start(lease.run(self._lead))
+            self._lease_task = start(lease.run(self._lead))
 
     def ready(self) -> bool:
-        """Fit to replace another replica. A later outage does not count: all would share it."""
+        """Whether this replica can replace another.
+
+        An outage after startup does not make it unready, as every replica would share it.
+        """
         try:
             objects.check_ours(self._registration.node, self._health.cluster_id)
         except VkError:
@@ -182,17 +187,17 @@ class _Daemon:
 
     async def hand_over(self) -> None:
         """Give up the Lease, then go on serving until a moment when no request would be cut."""
-        if self._leasing:
-            self._leasing.cancel()
-            await asyncio.wait([self._leasing])
+        if self._lease_task:
+            self._lease_task.cancel()
+            await asyncio.wait([self._lease_task])
         if self.serving.is_set():
             await asyncio.sleep(self._options.linger)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(QUIET_SECONDS):
                     await self._activity.wind_down()
-        if self._tunnelling:
-            self._tunnelling.cancel()  # At once, while that moment lasts.
-            await asyncio.wait([self._tunnelling])
+        if self._tunnels_task:
+            self._tunnels_task.cancel()  # Close the tunnels before another request arrives.
+            await asyncio.wait([self._tunnels_task])
 
     async def _reach_consumer(self) -> str:
         faults, backoff = FaultLog(log), Backoff()
@@ -204,9 +209,9 @@ class _Daemon:
                 if isinstance(error, ApiError) and error.status == 401:
                     problem = "the consumer rejects the node's certificate"
                     raise Repairable(problem, self._peering.name, self._store) from None
-                faults.report(describe_consumer_error(error, repair))
+                faults.report(describe_consumer_error(error, repair), error.code)
             await backoff.wait()
-            # A repair may have come, or the certificate may have run out meanwhile.
+            # Meanwhile, `vk enrol` may have replaced the keys, or the certificate may have expired.
             with contextlib.suppress(KubeError):
                 if stored := await state.load(self._store, self._peering.name):
                     fresh, access = stored.access(), self._consumer.access
@@ -220,13 +225,13 @@ class _Daemon:
         except VkError:
             if self._servers.urls:
                 raise
-            return None  # Until the servers are listed.
+            return None  # It is chosen again once the servers are listed.
 
     async def _follow_address(self) -> None:
         """A machine's own address can change under a running vk."""
         while True:
             await asyncio.sleep(ADDRESS_INTERVAL)
-            with contextlib.suppress(VkError):  # Between two networks.
+            with contextlib.suppress(VkError):  # The machine may be between two networks.
                 if (ip := self._choose_address()) != self._ip:
                     log.info("the node's address is now %s", ip)
                     self._ip = ip
@@ -249,7 +254,7 @@ class _Daemon:
         return Identity(self._consumer, self._store, client, serving_request)
 
     async def _serve(self) -> None:
-        # No tunnel before this: its session would take dials that it cannot answer.
+        # A tunnel opened without a serving certificate would receive requests that must fail.
         await self._identity.can_serve.wait()
         options, upstream = self._options, Upstream(self._provider.access)
         handler = Handler(
@@ -269,7 +274,7 @@ class _Daemon:
             group.create_task(upstream.run())
             group.create_task(server.run())
             if self._distro != "kubernetes":
-                caller = Caller(
+                config = TunnelConfig(
                     self._peering.name,
                     self._distro,
                     self._consumer.access,
@@ -277,71 +282,31 @@ class _Daemon:
                     options.supervisor_tls_name,
                     self._activity.close_idle,
                 )
-                self._tunnels = Tunnels(caller, self._servers, options.supervisors)
-                self._tunnelling = group.create_task(self._tunnels.run())
+                self._tunnels = Tunnels(config, self._servers, options.supervisors)
+                self._tunnels_task = group.create_task(self._tunnels.run())
                 await self._tunnels.settled.wait()
             self.serving.set()
 
     async def _lead(self) -> None:
+        """The work of the one replica that holds the Lease."""
+        reporter = Reporter(
+            peering=self._peering,
+            replica=self._replica,
+            distro=self._distro,
+            port=self._port,
+            labels=self._options.node_labels,
+            ip=lambda: self._ip,
+            tunnels=lambda: self._tunnels.states() if self._tunnels else [],
+            servers=self._servers,
+            registration=self._registration,
+            identity=self._identity,
+            health=self._health,
+            capacity=self._capacity,
+            pods=self._pods,
+            consumer_version=self._consumer_version,
+            provider_version=self._provider_version,
+        )
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._registration.run(self._facts))
+            group.create_task(self._registration.run(reporter.desired_node))
             await self._registration.confirmed(lambda: self._health.cluster_id)
             await self._pods.reconcile()
-
-    def _facts(self) -> objects.DesiredNode:
-        health = self._health
-        tunnels = self._tunnels.states() if self._tunnels else []
-        missing = {each.server: each.error for each in tunnels if not each.connected}
-        known = bool(health.cluster_id)
-        conditions = objects.readiness(self._registration.node, health.outage, known)
-        if self._identity.can_serve.is_set():
-            conditions.append(objects.tunnel_condition(missing, len(tunnels)))
-        else:
-            waiting = "logs and exec fail until the serving certificate is approved"
-            conditions.append(
-                objects.Condition(objects.TUNNELS_READY, False, "NoCertificate", waiting)
-            )
-        report: Json = {
-            "version": __version__,
-            "replica": self._replica,
-            "distro": self._distro,
-            "namespaces": dict(self._peering.namespaces),
-            "servers": len(self._servers.urls),
-            "tunnels": [dataclasses.asdict(each) for each in tunnels],
-            "provider": {
-                "reachable": bool(health.cluster_id) and health.error is None,
-                "error": str(health.error) if health.error else None,
-                "version": self._provider_version.current or None,
-            },
-            "certificates": {
-                kind: timestamp(renewal.current.expires) if renewal.current else None
-                for kind, renewal in (
-                    ("client", self._identity.client),
-                    ("serving", self._identity.serving),
-                )
-            },
-        }
-        # While the provider is away its caches lag too, and the report already says why.
-        if stale := cache.stale("consumer" if health.error else None):
-            report["stale"] = stale[:STALE_REPORTED]
-        if UNPEERING_ANNOTATION in self._registration.annotations:
-            report["finalizers"] = self._pods.finalizers_remain
-        capacity = self._capacity.status() if known else None
-        if capacity:
-            report["capacity"] = {
-                "counted": self._capacity.synced.is_set(),
-                "exhausted": exhausted(capacity["allocatable"]),
-            }
-            # Placeholders take no room in the provider, but the consumer's scheduler counts them.
-            capacity = with_allocatable(capacity, self._pods.allocatable(capacity["allocatable"]))
-        return objects.DesiredNode(
-            self._ip,
-            self._port,
-            health.cluster_id,
-            self._provider_version.current,
-            capacity,
-            conditions,
-            report,
-            self._consumer_version.current,
-            self._options.node_labels,
-        )

@@ -1,12 +1,10 @@
 """Where an installed peering keeps things. These names are stored, so none may change."""
 
-import contextlib
-import json
 from dataclasses import dataclass
 
 from vk.kube.api import Api
 from vk.kube.resources import PODS, Json
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, REPORT_ANNOTATION
+from vk.names import CONSUMER_LABEL, PEERING_LABEL
 
 CHART = "vk"
 APP_LABELS = {"app.kubernetes.io/name": "vk"}
@@ -95,13 +93,6 @@ def labels_of(obj: Json | None) -> dict[str, str]:
 
 def annotations_of(obj: Json | None) -> dict[str, str]:
     return (obj or {}).get("metadata", {}).get("annotations") or {}
-
-
-def report_on(obj: Json | None) -> Json:
-    with contextlib.suppress(KeyError, ValueError):
-        if isinstance(report := json.loads(annotations_of(obj)[REPORT_ANNOTATION]), dict):
-            return report
-    return {}
 
 
 def full_name(obj: Json) -> str:

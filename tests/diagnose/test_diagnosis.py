@@ -1,13 +1,16 @@
 """The rules behind `vk status` and `vk doctor`."""
 
 import json
+from datetime import UTC, datetime
 
 import pytest
 
 from vk.diagnose import hops, neighbours, probe, scheduling, status
-from vk.diagnose.probe import Answer, Outcome
-from vk.diagnose.survey import Subject, Survey
+from vk.diagnose.probe import Outcome, ProbeResult
+from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.node import objects
+from vk.report import DaemonReport, RelayReport
+from vk.typed_json import to_json
 
 CLASS = objects.runtime_class("edge")
 CHART_CLASS = CLASS | {"metadata": {"annotations": {"vk/run-on": "provider"}}}
@@ -41,14 +44,13 @@ def pod(name, phase, *, owner=None, held=None, **fields):
     return made
 
 
-def subject(kind="vk", pods=(), report=None, live=True):
-    return Subject(
-        "edge", kind, node(), list(pods), "kubernetes", None, live, report or {}, None, CLASS
-    )
+def virtual_node(pods=(), report=None, live=True):
+    report = report or DaemonReport()
+    return VirtualNode("edge", node(), list(pods), "kubernetes", None, live, report, None, CLASS)
 
 
-def described(subject):
-    return status.describe(Survey([], [], [], [subject]))["peerings"][0]
+def described(virtual):
+    return to_json(status.describe(Snapshot([], [], [], [virtual])))[0]
 
 
 def test_tolerated_soft_and_passing_taints_are_no_obstacle():
@@ -95,21 +97,21 @@ def test_held_pods_are_counted_by_reason_and_placeholders_not_at_all():
         pod("big", "Pending", reason="Unschedulable"),
         pod("ended", "Failed", held="MissingConfig"),
     ]
-    shown = described(subject(pods=pods))
+    shown = described(virtual_node(pods=pods))
     assert shown["held"] == {"MissingConfig": 2, "Unschedulable": 1}
     assert (shown["pods"], shown["problems"]) == ({"running": 1, "total": 5}, [])
 
 
 def test_a_stale_cache_counts_only_while_its_reporter_lives():
-    report = {"stale": ["the consumer's pods"]}
-    assert "the consumer's pods is stale" in described(subject(report=report))["problems"][0]
-    assert status.pod_problems(subject(report=report, live=False)) == []
+    report = DaemonReport(stale=["the consumer's pods"])
+    assert "the consumer's pods is stale" in described(virtual_node(report=report))["problems"][0]
+    assert status.pod_problems(virtual_node(report=report, live=False)) == []
 
 
 def test_a_placeholder_is_asked_about_the_kubelet_api_and_never_about_the_provider():
     agent = pod("agent", "Running", owner="DaemonSet", containerStatuses=[])
-    assert probe.own_request(node(), [pod("web", "Running"), agent]).pod == "default/agent"
-    assert probe.logs_request(subject(pods=[agent]).workloads) is None
+    assert probe.vk_node_request(node(), [pod("web", "Running"), agent]).pod == "default/agent"
+    assert probe.logs_request(virtual_node(pods=[agent]).workloads) is None
 
 
 @pytest.mark.parametrize(
@@ -122,9 +124,9 @@ def test_a_placeholder_is_asked_about_the_kubelet_api_and_never_about_the_provid
     ],
 )
 def test_liqos_error_about_logs_is_a_fault_only_for_a_running_container(pods, outcome, result):
-    liqo = subject("liqo", pods)
-    logs = probe.logs_request(pods), Answer(outcome, "error getting container logs?)")
-    seen = hops.Evidence(Survey([], [], [], [liqo]), liqo, None, None, [], {}, logs)
+    liqo = virtual_node(pods, RelayReport())
+    logs = probe.logs_request(pods), ProbeResult(outcome, "error getting container logs?)")
+    seen = hops.Observations(Snapshot([], [], [], [liqo]), liqo, datetime.now(UTC), logs=logs)
     assert hops.provider(seen).result == result
 
 

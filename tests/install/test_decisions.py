@@ -3,7 +3,7 @@ import json
 import pytest
 
 from vk.errors import VkError
-from vk.install import addresses, preflight, proof, rollout, values
+from vk.install import addresses, preflight, values, verify
 
 
 def node(*, ready="True", error=None, tunnels=(), taints=(), replica="vk-edge-1"):
@@ -31,14 +31,14 @@ def node(*, ready="True", error=None, tunnels=(), taints=(), replica="vk-edge-1"
     ],
 )
 def test_a_peering_is_not_done_while_something_is_in_the_way(given, partial, cause):
-    assert cause in proof.obstacle(given, ["vk-edge-1"], partial).text
+    assert cause in verify.obstacle(given, ["vk-edge-1"], partial).text
 
 
 @pytest.mark.parametrize(
     ("tunnels", "partial"), [([], False), ([True], False), ([True, False], True)]
 )
 def test_a_ready_node_with_the_tunnels_that_were_asked_for_is_done(tunnels, partial):
-    assert proof.obstacle(node(tunnels=tunnels), ["vk-edge-1"], partial) is None
+    assert verify.obstacle(node(tunnels=tunnels), ["vk-edge-1"], partial) is None
 
 
 @pytest.mark.parametrize("version", ["v1.29.4", "v1.29.4+k3s1", "v1.29.4-eks-036c24b"])
@@ -56,20 +56,6 @@ def test_an_old_cluster_is_refused(version):
 def test_addresses_that_mean_this_machine_are_not_given_to_a_pod(host):
     assert addresses.is_local(f"https://{host}:6443")
     assert not addresses.is_local("https://192.0.2.1:6443")
-
-
-@pytest.mark.parametrize(
-    ("log", "role"),
-    [
-        ("WARNING cannot reach the consumer at x: refused; waiting", "consumer"),
-        ("cannot reach the consumer at x\nINFO vk 1: node edge of a k3s consumer", None),
-        ('{"message": "cannot reach the provider at y"}\n{"message": "tunnel is up"}', "provider"),
-        ("WARNING the provider answered 401: Unauthorized", "provider"),
-        ("cannot reach the provider at y\nINFO the provider answers again", None),
-    ],
-)
-def test_only_a_trouble_that_has_not_passed_fails_a_rollout(log, role):
-    assert (rollout.standing_trouble(log) or [None])[0] == role
 
 
 def test_later_values_files_and_then_flags_win(tmp_path):

@@ -1,14 +1,19 @@
 """vk doctor"""
 
+from __future__ import annotations
+
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from vk.cli import options
 from vk.cli import output as outputs
 from vk.errors import VkError
+
+if TYPE_CHECKING:
+    from vk.diagnose.findings import Diagnosis, Finding, Hop
 
 COLOURS = {"ok": "green", "broken": "red", "untried": "yellow", "warning": "yellow"}
 
@@ -50,7 +55,7 @@ def doctor(
     if state_dir and not name:
         raise VkError("--state-dir holds the keys of one peering. Give its NAME too.")
 
-    async def work() -> dict[str, Any]:
+    async def work() -> list[Diagnosis]:
         async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
             return await examine(api, name, state_dir)
 
@@ -58,30 +63,23 @@ def doctor(
     if output != "table":
         outputs.document(found, output)
     else:
-        click.echo("\n\n".join(map(_text, found["peerings"])) or outputs.NONE)
-    if any(peering["brokenHop"] or peering["problems"] for peering in found["peerings"]):
+        click.echo("\n\n".join(map(_text, found)) or outputs.NO_PEERINGS)
+    if any(each.failed for each in found):
         sys.exit(1)
 
 
-def _text(peering: dict[str, Any]) -> str:
-    hops = peering["hops"]
-    if peering["brokenHop"]:
-        summary = f"broken at the {peering['brokenHop']} hop"
-    elif problems := dict.fromkeys(each["name"] for each in peering["problems"]):
-        summary = f"pods may not run: {', '.join(problems)}"
-    elif untried := [hop["name"] for hop in hops if hop["result"] == "untried"]:
-        summary = f"no fault found, but not tried: {', '.join(untried)}"
-    else:
-        summary = "logs work"
-    lines = [click.style(f"{peering['name']} ({peering['kind']}): {summary}", bold=True)]
-    rows = [
-        *hops,
-        *({**each, "result": "broken"} for each in peering["problems"]),
-        *({**each, "result": "warning"} for each in peering["warnings"]),
-    ]
-    for row in rows:
-        result = click.style(f"{row['result']:8}", fg=COLOURS[row["result"]])
-        lines.append(f"  {result}{row['name']:13}{outputs.plain(row['detail'])}")
-        if row["remedy"]:
-            lines.append(f"  {'':8}{'remedy':13}{outputs.plain(row['remedy'])}")
+def _text(found: Diagnosis) -> str:
+    lines = [click.style(f"{found.name} ({found.kind}): {found.summary}", bold=True)]
+    for hop in found.hops:
+        lines += _lines(hop.result, hop)
+    for problem in found.problems:
+        lines += _lines("broken", problem)
+    for warning in found.warnings:
+        lines += _lines("warning", warning)
     return "\n".join(lines)
+
+
+def _lines(label: str, item: Hop | Finding) -> list[str]:
+    coloured = click.style(f"{label:8}", fg=COLOURS[label])
+    remedy = [f"  {'':8}{'remedy':13}{outputs.plain(item.remedy)}"] if item.remedy else []
+    return [f"  {coloured}{item.name:13}{outputs.plain(item.detail)}", *remedy]

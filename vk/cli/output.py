@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
-NONE = "There are no peerings and no Liqo nodes. `vk peer NAME` makes one."
+NO_PEERINGS = "There are no peerings and no Liqo nodes. `vk peer NAME` makes one."
 
 option = click.option(
     "-o",
@@ -17,9 +16,13 @@ option = click.option(
 )
 
 
-def document(value: dict[str, Any], style: str) -> None:
+def document(peerings: Sequence[object], style: str) -> None:
+    """Prints dataclasses as JSON or YAML."""
     import yaml
 
+    from vk.typed_json import to_json
+
+    value = {"peerings": [to_json(each) for each in peerings]}
     text = (
         json.dumps(value, indent=2) if style == "json" else yaml.safe_dump(value, sort_keys=False)
     )
@@ -27,12 +30,12 @@ def document(value: dict[str, Any], style: str) -> None:
 
 
 def plain(text: str) -> str:
-    """Much of it was written by another machine, which must not steer the terminal."""
+    """Replaces control characters, so that text from another machine cannot steer the terminal."""
     return "".join(c if c.isprintable() else " " for c in text)
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
-    """As kubectl prints one: never cut or wrapped, so that grep and awk work."""
+    """Prints a table as kubectl does: never cut or wrapped, so that grep and awk work."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo(plain("   ".join(map(str.ljust, row, widths))).rstrip())

@@ -1,11 +1,17 @@
 """vk status"""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import click
 
 from vk.cli import options
 from vk.cli import output as outputs
+
+if TYPE_CHECKING:
+    from vk.diagnose.status import PeeringStatus
+    from vk.report import TunnelState
 
 
 @click.command(short_help="Show each peering and its tunnels.")
@@ -25,52 +31,51 @@ def status(name: str | None, kubeconfig: str | None, context: str | None, output
     """
     import asyncio
 
-    from vk.diagnose import survey
+    from vk.diagnose.snapshot import take_snapshot
     from vk.diagnose.status import describe
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
 
-    async def work() -> dict[str, Any]:
+    async def work() -> list[PeeringStatus]:
         async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
-            return describe(await survey.take(api, name))
+            return describe(await take_snapshot(api, name))
 
     found = asyncio.run(work())
     if output != "table":
         outputs.document(found, output)
-    elif found["peerings"]:
-        _show(found["peerings"])
+    elif found:
+        _show(found)
     else:
-        click.echo(outputs.NONE)
+        click.echo(outputs.NO_PEERINGS)
 
 
-def _show(peerings: list[dict[str, Any]]) -> None:
+def _show(peerings: list[PeeringStatus]) -> None:
     heads = ("NAME", "KIND", "STATUS", "TUNNELS", "PROVIDER", "PODS", "CERTIFICATE UNTIL")
     outputs.table([heads, *map(_row, peerings)])
-    tunnels = [(p["name"], t["server"], _state(t)) for p in peerings for t in p["tunnels"]]
-    if tunnels:
+    if tunnels := [(p.name, t.server, _state(t)) for p in peerings for t in p.tunnels]:
         click.echo()
         outputs.table([("NAME", "SERVER", "TUNNEL"), *tunnels])
-    if held := [(p["name"], why, str(n)) for p in peerings for why, n in p["held"].items()]:
+    if held := [(p.name, why, str(n)) for p in peerings for why, n in p.held.items()]:
         click.echo()
         outputs.table([("NAME", "HELD FOR", "PODS"), *held])
-    if problems := [f"{p['name']}: {problem}" for p in peerings for problem in p["problems"]]:
+    if problems := [f"{p.name}: {problem}" for p in peerings for problem in p.problems]:
         click.echo("\n".join(["", *map(outputs.plain, problems), "`vk doctor` gives the remedy."]))
 
 
-def _row(peering: dict[str, Any]) -> tuple[str, ...]:
-    tunnels = peering["tunnels"]
+def _row(peering: PeeringStatus) -> tuple[str, ...]:
+    tunnels, certificates = peering.tunnels, peering.certificates
     return (
-        peering["name"],
-        peering["kind"],
-        "Ready" if peering["ready"] else "NotReady",
-        f"{sum(each['connected'] for each in tunnels)}/{len(tunnels)}" if tunnels else "-",
-        {True: "reachable", False: "unreachable", None: "-"}[peering["providerReachable"]],
-        "{running}/{total}".format_map(peering["pods"]),
-        min(filter(None, peering["certificates"].values()), default="-"),
+        peering.name,
+        peering.kind,
+        "Ready" if peering.ready else "NotReady",
+        f"{sum(each.connected for each in tunnels)}/{len(tunnels)}" if tunnels else "-",
+        {True: "reachable", False: "unreachable", None: "-"}[peering.provider_reachable],
+        f"{peering.pods.running}/{peering.pods.total}",
+        min(filter(None, (certificates.client, certificates.serving)), default="-"),
     )
 
 
-def _state(tunnel: dict[str, Any]) -> str:
-    if not tunnel["connected"]:
-        return f"down: {tunnel['error']}"
-    return f"up, via {tunnel['via']}" if tunnel["via"] else "up"
+def _state(tunnel: TunnelState) -> str:
+    if not tunnel.connected:
+        return f"down: {tunnel.error}"
+    return f"up, via {tunnel.via}" if tunnel.via else "up"

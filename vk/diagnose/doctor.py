@@ -1,52 +1,52 @@
-"""Follows the path of a logs request. Every request that it makes is a GET."""
+"""Gathers what `vk doctor` needs for its verdicts. Every request that it makes is a GET."""
 
 import asyncio
 import contextlib
 import dataclasses
+from datetime import UTC, datetime
 from pathlib import Path
 
-from vk.diagnose import absence, hops, neighbours, probe, status
-from vk.diagnose import survey as surveys
-from vk.diagnose.findings import Finding
-from vk.diagnose.probe import Answer, Outcome, Request
-from vk.diagnose.survey import Subject, Survey
+from vk.diagnose import hops, neighbours, not_running, probe, status
+from vk.diagnose.findings import Diagnosis, Finding, Kind, Result
+from vk.diagnose.probe import Outcome, ProbeResult, Request
+from vk.diagnose.snapshot import Snapshot, VirtualNode, is_renewed, take_snapshot
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import NODES, PODS, SERVICES, Json, Resource
-from vk.layout import full_name, report_on
+from vk.layout import full_name
 from vk.liqo.nodes import ips_of
 from vk.names import HOOK_SELECTOR, PEERING_LABEL
+from vk.report import DaemonReport, read_report
 
 
-async def examine(api: Api, name: str | None = None, state_dir: Path | None = None) -> Json:
-    """What `vk doctor` shows. Scripts read these fields, so none may change. Raises VkError."""
-    survey = await surveys.take(api, name)
-    found = await asyncio.gather(*(_examine(api, survey, s, state_dir) for s in survey.subjects))
-    return {"peerings": found}
+async def examine(
+    api: Api, name: str | None = None, state_dir: Path | None = None
+) -> list[Diagnosis]:
+    """Diagnoses every virtual node, or the one named. Raises VkError."""
+    snapshot = await take_snapshot(api, name)
+    return await asyncio.gather(
+        *(_examine(api, snapshot, each, state_dir) for each in snapshot.virtual_nodes)
+    )
 
 
-async def _examine(api: Api, survey: Survey, subject: Subject, state_dir: Path | None) -> Json:
-    verdicts = list(hops.judge(await _gather(api, survey, subject, state_dir)))
-    broken = verdicts[-1]["name"] if verdicts[-1]["result"] == hops.BROKEN else None
-    warnings = [*status.warnings(subject), *await _harm_to_neighbours(api, survey, subject)]
-    return {
-        "name": subject.name,
-        "kind": subject.kind,
-        "brokenHop": broken,
-        "hops": verdicts,
-        "problems": [vars(each) for each in status.pod_problems(subject)],
-        "warnings": [vars(each) for each in warnings],
-    }
+async def _examine(
+    api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None
+) -> Diagnosis:
+    checked = hops.check(await _observe(api, snapshot, virtual, state_dir))
+    broken = checked[-1].name if checked[-1].result is Result.BROKEN else None
+    problems = status.pod_problems(virtual)
+    warnings = [*status.warnings(virtual), *await _harm_to_neighbours(api, snapshot, virtual)]
+    return Diagnosis(virtual.name, virtual.kind, broken, checked, problems, warnings)
 
 
-async def _harm_to_neighbours(api: Api, survey: Survey, subject: Subject) -> list[Finding]:
-    if subject.kind != "vk" or subject.node is None:
+async def _harm_to_neighbours(api: Api, snapshot: Snapshot, virtual: VirtualNode) -> list[Finding]:
+    if virtual.kind is not Kind.VK or virtual.node is None:
         return []
     plans = await _list_if_possible(api, neighbours.PLANS)
-    found = neighbours.upgrade_plans(subject.node, plans, subject.run_on)
-    if zones := neighbours.zones_without_hints(subject.node, survey.nodes):
+    found = neighbours.upgrade_plans(virtual.node, plans, virtual.run_on)
+    if zones := neighbours.zones_without_hints(virtual.node, snapshot.nodes):
         services = await _list_if_possible(api, SERVICES)
-        found += neighbours.topology(subject.name, zones, services, subject.run_on)
+        found += neighbours.topology(virtual.name, zones, services, virtual.run_on)
     return found
 
 
@@ -57,54 +57,53 @@ async def _list_if_possible(api: Api, resource: Resource) -> list[Json]:
     return []
 
 
-async def _gather(
-    api: Api, survey: Survey, subject: Subject, state_dir: Path | None
-) -> hops.Evidence:
-    name, own = subject.name, subject.kind == "vk"
-    answers: dict[str, Answer] = {}
+async def _observe(
+    api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None
+) -> hops.Observations:
+    name, is_vk = virtual.name, virtual.kind is Kind.VK
+    probes: dict[str, ProbeResult] = {}
     logs = None
-    if subject.node and (subject.live or not own):
-        for_logs = probe.logs_request(subject.workloads)
+    if virtual.node and (virtual.live or not is_vk):
+        for_logs = probe.logs_request(virtual.workloads)
         for_kubelet = (
-            probe.own_request(subject.node, subject.pods)
-            if own
-            else probe.health_request(subject.node) or for_logs
+            probe.vk_node_request(virtual.node, virtual.pods)
+            if is_vk
+            else probe.health_request(virtual.node) or for_logs
         )
-        answers, logs = await asyncio.gather(
-            _ask_each(api, survey.servers, for_kubelet), _ask_for_logs(api, for_logs)
+        probes, logs = await asyncio.gather(
+            _ask_each(api, snapshot.servers, for_kubelet), _ask_for_logs(api, for_logs)
         )
     # A process that has just died still has a fresh Lease, so watch for the next renewal.
-    failed = any(
-        each.outcome in (Outcome.NO_SESSION, Outcome.NO_ROUTE) for each in answers.values()
-    )
-    if failed and subject.live and not await surveys.beats(api, subject.lease, strict=True):
-        subject = dataclasses.replace(subject, live=False)
-        hooks = [hook for hook in survey.hooks if hook.lease is not subject.lease]
-        survey = dataclasses.replace(survey, hooks=hooks)
-    if own and any(
-        each.outcome is Outcome.SILENT for each in [*answers.values(), *(logs or ())[1:]]
-    ):
-        # While we waited, vk may have noticed that the provider is the silent one.
-        report = report_on(await api.find(NODES.named(name)))
-        subject = dataclasses.replace(subject, report=report or subject.report)
-    keys = process = None
-    if own and not subject.live:
-        keys = await absence.of_keys(api, name, state_dir)
-        process = await absence.of_pods(api, absence.selector_of(name), name)
-    elif not own and not any(hook.live for hook in survey.hooks):
-        process = await absence.of_pods(api, HOOK_SELECTOR, name)
-    squatters = await _squatters(api, subject) if own else []
-    return hops.Evidence(survey, subject, keys, process, squatters, answers, logs)
+    failed = any(each.outcome in (Outcome.NO_SESSION, Outcome.NO_ROUTE) for each in probes.values())
+    if failed and virtual.live and not await is_renewed(api, virtual.lease, strict=True):
+        virtual = dataclasses.replace(virtual, live=False)
+        hooks = [hook for hook in snapshot.hooks if hook.lease is not virtual.lease]
+        snapshot = dataclasses.replace(snapshot, hooks=hooks)
+    results = [*probes.values(), *([logs[1]] if logs else [])]
+    silent = any(each.outcome is Outcome.SILENT for each in results)
+    # While we waited, vk may have reported that it is the provider that does not answer.
+    if is_vk and silent and (node := await api.find(NODES.named(name))):
+        virtual = dataclasses.replace(virtual, report=read_report(DaemonReport, node))
+    keys = pod = None
+    if is_vk and not virtual.live:
+        keys = await not_running.check_keys(api, name, state_dir)
+        pod = await not_running.check_pods(api, not_running.selector_of(name), name)
+    elif not is_vk and not any(hook.live for hook in snapshot.hooks):
+        pod = await not_running.check_pods(api, HOOK_SELECTOR, name)
+    same_ip = await _pods_with_same_ip(api, virtual) if is_vk else []
+    return hops.Observations(snapshot, virtual, datetime.now(UTC), probes, logs, same_ip, keys, pod)
 
 
-async def _ask_each(api: Api, servers: list[str], request: Request | None) -> dict[str, Answer]:
-    """Through the kubeconfig's address, and through each server's own: they share no sessions."""
+async def _ask_each(
+    api: Api, servers: list[str], request: Request | None
+) -> dict[str, ProbeResult]:
+    """Sends `request` to the kubeconfig's address and to each server: they share no tunnels."""
 
-    async def ask(url: str, request: Request) -> Answer:
+    async def ask(url: str, request: Request) -> ProbeResult:
         if url == api.server:
             return await probe.ask(api, request)
-        if api.access.insecure:  # The credentials could go to whoever has that address here.
-            return Answer(Outcome.NOT_ASKED, "the kubeconfig verifies no server")
+        if api.access.insecure:  # The credentials could reach any host that has this address.
+            return ProbeResult(Outcome.NOT_ASKED, "the kubeconfig verifies no server")
         async with Api(dataclasses.replace(api.access, server=url)) as direct:
             return await probe.ask(direct, request)
 
@@ -114,16 +113,16 @@ async def _ask_each(api: Api, servers: list[str], request: Request | None) -> di
     return dict(zip(urls, await asyncio.gather(*(ask(url, request) for url in urls)), strict=True))
 
 
-async def _ask_for_logs(api: Api, request: Request | None) -> tuple[Request, Answer] | None:
+async def _ask_for_logs(api: Api, request: Request | None) -> tuple[Request, ProbeResult] | None:
     return (request, await probe.ask(api, request)) if request else None
 
 
-async def _squatters(api: Api, subject: Subject) -> list[str]:
-    if not (ips := ips_of(subject.node or {})):
+async def _pods_with_same_ip(api: Api, virtual: VirtualNode) -> list[str]:
+    if not (ips := ips_of(virtual.node or {})):
         return []
     query = {
         "fieldSelector": f"status.podIP={ips[0]},status.phase=Running",
-        "labelSelector": f"{PEERING_LABEL}!={subject.name}",
+        "labelSelector": f"{PEERING_LABEL}!={virtual.name}",
     }
     return [
         full_name(pod)

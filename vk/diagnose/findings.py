@@ -1,11 +1,42 @@
-"""A fault with its remedy, and how to word a remedy for the way that a peering is run."""
+"""What the doctor concludes. Scripts read these fields in its JSON, so none may change."""
 
 from dataclasses import dataclass
+from enum import StrEnum
+
+from vk.kube.role import PeeringRole
+
+
+class Kind(StrEnum):
+    VK = "vk"
+    LIQO = "liqo"  # Any node that the hook serves or should serve, even if it is not Liqo's.
+
+
+class Result(StrEnum):
+    OK = "ok"
+    BROKEN = "broken"
+    UNTRIED = "untried"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: Result
+    detail: str
+    remedy: str | None = None
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One step on the path of a logs request, with the verdict on it."""
+
+    name: str
+    result: Result
+    detail: str
+    remedy: str | None
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Scripts read these fields in `vk doctor -o json`, so none may change."""
+    """A problem or a warning that is not on the path of a logs request."""
 
     name: str
     detail: str
@@ -15,8 +46,32 @@ class Finding:
         return f"{self.detail}. {self.remedy}"
 
 
-def add_flags(name: str, run_on: str | None, flags: str, values: str) -> str:
-    """How to give vk `flags`. `run_on` is the cluster that the chart runs it in, if any."""
+@dataclass(frozen=True)
+class Diagnosis:
+    name: str
+    kind: Kind
+    broken_hop: str | None
+    hops: list[Hop]
+    problems: list[Finding]
+    warnings: list[Finding]
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.broken_hop or self.problems)
+
+    @property
+    def summary(self) -> str:
+        if self.broken_hop:
+            return f"broken at the {self.broken_hop} hop"
+        if problems := dict.fromkeys(each.name for each in self.problems):
+            return f"pods may not run: {', '.join(problems)}"
+        if untried := [hop.name for hop in self.hops if hop.result is Result.UNTRIED]:
+            return f"no fault found, but not tried: {', '.join(untried)}"
+        return "logs work"
+
+
+def add_flags(name: str, run_on: PeeringRole | None, flags: str, values: str) -> str:
+    """Tells how to give vk `flags`. `run_on` is the cluster that the chart runs it in, if any."""
     if run_on is None:
         return f"Restart `vk run {name}` with `{flags}` added"
     return f"Repeat your `vk peer {name}` with `{flags}` added (in the chart: {values})"

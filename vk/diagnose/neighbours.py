@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from vk.diagnose.findings import Finding, add_flags
 from vk.kube.resources import Json, Resource
+from vk.kube.role import PeeringRole
 from vk.kube.status import condition
 from vk.layout import annotations_of, full_name, labels_of
-from vk.liqo.nodes import is_vks
+from vk.liqo.nodes import is_vk_node
 from vk.node.labels import ZONE_LABEL
 
 PLANS = Resource("upgrade.cattle.io/v1", "Plan", "plans")  # Of system-upgrade-controller.
@@ -15,16 +16,16 @@ _TOPOLOGY_ANNOTATIONS = (
     "service.kubernetes.io/topology-mode",
     "service.kubernetes.io/topology-aware-hints",
 )
-# The EndpointSlice controller leaves these nodes out when it weighs zones.
+# The EndpointSlice controller leaves these nodes out when it sums the CPU of each zone.
 _SERVER_LABELS = {"node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"}
 
 
-def upgrade_plans(node: Json, plans: Sequence[Json], run_on: str | None) -> list[Finding]:
-    """One for each Plan that would pick the node, now or for its next version."""
+def upgrade_plans(node: Json, plans: Sequence[Json], run_on: PeeringRole | None) -> list[Finding]:
+    """A warning for each Plan that would pick the node, now or for its next version."""
     found, labels = [], labels_of(node)
     for plan in plans:
         key = f"plan.upgrade.cattle.io/{plan['metadata']['name']}"
-        selector = (plan.get("spec") or {}).get("nodeSelector")  # With none, it picks no node.
+        selector = (plan.get("spec") or {}).get("nodeSelector")  # Without one, it picks no node.
         if selector is not None and _selects(selector, labels) and labels.get(key) != "disabled":
             detail = (
                 f"the upgrade plan {full_name(plan)} would pick this node, and wait for ever "
@@ -37,18 +38,18 @@ def upgrade_plans(node: Json, plans: Sequence[Json], run_on: str | None) -> list
 
 def zones_without_hints(node: Json, nodes: Sequence[Json]) -> list[str]:
     """The real nodes' zones, if this node's lack of one turns off topology-aware routing."""
-    if labels_of(node).get(ZONE_LABEL) or not _is_weighed(node):
+    if labels_of(node).get(ZONE_LABEL) or not _counts_for_zones(node):
         return []
-    real = [each for each in nodes if _is_weighed(each) and not is_vks(each)]
+    real = [each for each in nodes if _counts_for_zones(each) and not is_vk_node(each)]
     zones = {labels_of(each).get(ZONE_LABEL, "") for each in real}
     # With a single zone, or a real node that has none, it is off anyway.
     return sorted(zones) if len(zones) > 1 and "" not in zones else []
 
 
 def topology(
-    name: str, zones: Sequence[str], services: Sequence[Json], run_on: str | None
+    name: str, zones: Sequence[str], services: Sequence[Json], run_on: PeeringRole | None
 ) -> list[Finding]:
-    """One, if any Service asks for topology-aware routing."""
+    """A warning, if any Service asks for topology-aware routing."""
     asking = [
         full_name(service)
         for service in services
@@ -61,11 +62,11 @@ def topology(
     return [Finding("topology", detail, f"{remedy}. The node's CPU then counts for that zone.")]
 
 
-def _add_label(name: str, run_on: str | None, label: str) -> str:
+def _add_label(name: str, run_on: PeeringRole | None, label: str) -> str:
     return add_flags(name, run_on, f"--node-label {label}", "nodeLabels")
 
 
-def _is_weighed(node: Json) -> bool:
+def _counts_for_zones(node: Json) -> bool:
     ready = condition(node, "Ready").get("status") == "True"
     return ready and not _SERVER_LABELS & labels_of(node).keys()
 

@@ -15,13 +15,15 @@ from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, PODS, Json
+from vk.kube.role import PeeringRole
 from vk.kube.status import deleting
-from vk.layout import full_name, report_on
+from vk.layout import full_name
 from vk.liqo.nodes import ips_of
 from vk.names import PEERING_LABEL
+from vk.report import DaemonReport, read_report
 
-TIMEOUT = 12.0  # Outlasts the dials of vk and the hook, so that their own cause comes back.
-PATIENCE = 10.0  # A server learns of a new Node's address a moment after we do.
+TIMEOUT = 12.0  # Longer than vk and the hook wait for a dial, so that their error arrives.
+RETRY_SECONDS = 10.0  # A server learns of a new Node's address a moment after we do.
 # Every cluster has these, and nobody has a reason to offload them.
 PROBE_NAMESPACES = ("kube-public", "kube-node-lease", "kube-system")
 NOTHING_TO_ASK = "the node {} has no IP, so it can be asked only about a pod. Start one on it."
@@ -31,11 +33,11 @@ class Outcome(Enum):
     ANSWERED = auto()
     NO_LOGS = auto()  # The kubelet API answered, but could not get the logs.
     NOT_ASKED = auto()  # The API server itself is out of reach, or would not pass it on.
-    NO_SESSION = auto()
+    NO_SESSION = auto()  # The supervisor has no tunnel from the node.
     NO_ROUTE = auto()  # The API server dialled the node itself, and failed.
-    UNTRUSTED = auto()
-    REFUSED = auto()
-    SILENT = auto()
+    UNTRUSTED = auto()  # The API server does not trust the node's certificate.
+    REFUSED = auto()  # The kubelet API rejects the API server's credentials.
+    SILENT = auto()  # The request was sent, and no answer came.
 
 
 REACHED = (Outcome.ANSWERED, Outcome.NO_LOGS)
@@ -62,45 +64,47 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProbeResult:
     outcome: Outcome
     text: str = ""
 
 
 def health_request(node: Json) -> Request | None:
-    """None without an IP: the API server proxies only to a name that it can resolve."""
+    """None if the node has no IP, since the API server cannot resolve its name to proxy to it."""
     return Request(NODES.of(node, "proxy/healthz")) if ips_of(node) else None
 
 
 def logs_request(pods: Sequence[Json]) -> Request | None:
-    """For one byte at most, of a running container if there is one."""
+    """Asks for one byte of logs, from a running container if there is one."""
     if not pods:
         return None
-    pod = max(pods, key=lambda pod: (bool(_running(pod)), pod["status"].get("phase") == "Running"))
-    running = _running(pod)
+    pod = max(
+        pods,
+        key=lambda pod: (bool(_running_container(pod)), pod["status"].get("phase") == "Running"),
+    )
+    running = _running_container(pod)
     params = {"container": running or pod["spec"]["containers"][0]["name"], "limitBytes": "1"}
     return Request(PODS.of(pod, "log"), params, full_name(pod), bool(running))
 
 
-def own_request(node: Json, pods: Sequence[Json]) -> Request | None:
-    """To a vk node, and if possible one that vk answers without the provider."""
+def vk_node_request(node: Json, pods: Sequence[Json]) -> Request | None:
+    """A request for a vk node: if possible, one that vk can answer without the provider."""
     placeholders = [pod for pod in pods if is_placeholder(pod) and not deleting(pod)]
     return health_request(node) or logs_request(placeholders or pods)
 
 
-def _running(pod: Json) -> str | None:
-    """The name of a container that runs."""
+def _running_container(pod: Json) -> str | None:
     if pod["status"].get("phase") != "Running" or deleting(pod):
         return None
     statuses = pod["status"].get("containerStatuses") or []
     return next((each["name"] for each in statuses if "running" in each.get("state", {})), None)
 
 
-def remedy(outcome: Outcome, name: str, run_on: str | None) -> str:
-    """For a vk node. `run_on` is the cluster that the chart runs it in, if any."""
+def remedy(outcome: Outcome, name: str, run_on: PeeringRole | None) -> str:
+    """The remedy for a vk node. `run_on` is the cluster that the chart runs it in, if any."""
     if outcome is not Outcome.NO_ROUTE:
         return REMEDIES[outcome]
-    way_in = {
+    advice = {
         None: "Find an address of vk's machine that every server can reach, on vk's --port.",
         "consumer": "Let the servers reach the node's address on port 10250: check their route to "
         "pods and Services, and any NetworkPolicy. Or find another address that leads there.",
@@ -108,27 +112,27 @@ def remedy(outcome: Outcome, name: str, run_on: str | None) -> str:
         "its pods at an address that every server can reach.",
     }
     give = add_flags(name, run_on, "--node-ip ADDRESS", "nodeIp")
-    return f"{REMEDIES[outcome]} {way_in.get(run_on, way_in[None])} {give}."
+    return f"{REMEDIES[outcome]} {advice.get(run_on, advice[None])} {give}."
 
 
 async def pods_on(consumer: Api, node: str) -> list[Json]:
     return await consumer.items(PODS.at(), {"fieldSelector": f"spec.nodeName={node}"})
 
 
-async def ask(consumer: Api, request: Request) -> Answer:
+async def ask(consumer: Api, request: Request) -> ProbeResult:
     try:
         await consumer.read("GET", request.path, params=request.params, timeout=TIMEOUT)
     except ApiError as error:
-        return Answer(outcome_of(error), _unwrapped(error.message))
+        return ProbeResult(outcome_of(error), _unwrapped(error.message))
     except KubeError as error:
         if isinstance(error, Unreachable) and error.sent:
-            return Answer(Outcome.SILENT, error.cause)
-        return Answer(Outcome.NOT_ASKED, str(error))
-    return Answer(Outcome.ANSWERED)
+            return ProbeResult(Outcome.SILENT, error.cause)
+        return ProbeResult(Outcome.NOT_ASKED, str(error))
+    return ProbeResult(Outcome.ANSWERED)
 
 
 def outcome_of(error: ApiError) -> Outcome:
-    """An API server tells these apart only in its text."""
+    """Classifies the API server's error, which gives the cause only in its text."""
     text = error.message
     if text.startswith(('Get "https://', "error trying to reach service")):
         if "proxy error from" in text:
@@ -136,7 +140,8 @@ def outcome_of(error: ApiError) -> Outcome:
         if "x509:" in text:
             return Outcome.UNTRUSTED
         return Outcome.NO_ROUTE if "dial tcp" in text else Outcome.SILENT
-    # A proxied answer is no Status, and one about logs is wrapped in a Status that names them.
+    # The API server passes on a kubelet's answer to nodes/proxy as it is, so that has no reason.
+    # It wraps an answer about logs in a Status whose message mentions pods/log.
     about_logs = "( pods/log " in text
     relayed = about_logs or not error.reason
     if error.status in (401, 403):
@@ -158,7 +163,7 @@ def _unwrapped(text: str) -> str:
 
 
 async def reach_node(
-    consumer: Api, name: str, *, may_create: bool, run_on: str | None = None
+    consumer: Api, name: str, *, may_create: bool, run_on: PeeringRole | None = None
 ) -> None:
     """Returns once a vk node's kubelet API has answered the API server. Raises VkError.
 
@@ -166,14 +171,14 @@ async def reach_node(
     its mirror pod, `may_create` allows one for a moment, in a namespace that is not offloaded.
     """
     node = await consumer.get(NODES.named(name))
-    deadline, backoff = asyncio.get_running_loop().time() + PATIENCE, Backoff()
+    deadline, backoff = asyncio.get_running_loop().time() + RETRY_SECONDS, Backoff()
     async with contextlib.AsyncExitStack() as stack:
         while True:
             # Chosen afresh, since the pod of the last try may be gone.
-            request = health_request(node) or own_request(node, await pods_on(consumer, name))
+            request = health_request(node) or vk_node_request(node, await pods_on(consumer, name))
             if request is None and may_create:
-                idle = await stack.enter_async_context(_idle_pod(consumer, node))
-                request = logs_request([idle])
+                pod = await stack.enter_async_context(_probe_pod(consumer, node))
+                request = logs_request([pod])
             if request is None:
                 raise VkError(NOTHING_TO_ASK.format(name))
             if (answer := await ask(consumer, request)).outcome in REACHED:
@@ -187,11 +192,11 @@ async def reach_node(
 
 
 @contextlib.asynccontextmanager
-async def _idle_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
-    """vk refuses to run it, and says so when asked for its logs."""
+async def _probe_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
+    """A temporary pod on the node. vk does not run it, but answers a request for its logs."""
     name = node["metadata"]["name"]
-    report = report_on(node)
-    free = [each for each in PROBE_NAMESPACES if each not in report.get("namespaces", ())]
+    offloaded = read_report(DaemonReport, node).namespaces
+    free = [each for each in PROBE_NAMESPACES if each not in offloaded]
     if not free:
         raise VkError(NOTHING_TO_ASK.format(name))
     restricted = {

@@ -3,15 +3,18 @@
 import json
 import shlex
 
+from vk.diagnose import snapshot
 from vk.diagnose.findings import Finding, add_flags
 from vk.kube.resources import Json
+from vk.kube.role import PeeringRole
 from vk.kube.status import condition
-from vk.layout import CORDON_ANNOTATION, RUN_ON_ANNOTATION, annotations_of, report_on
+from vk.layout import CORDON_ANNOTATION, annotations_of
 from vk.node import objects
 from vk.node.capacity import ESSENTIAL, exhausted
 from vk.node.placement import tolerates
+from vk.report import CapacityState, DaemonReport, read_report
 
-# These only follow the Ready condition and the cordon, which are named in their place.
+# Kubernetes derives these from the Ready condition and the cordon, which are reported instead.
 _DERIVED_TAINTS = (
     "node.kubernetes.io/not-ready",
     "node.kubernetes.io/unreachable",
@@ -34,8 +37,8 @@ def obstacles(node: Json, runtime_class: Json | None) -> list[Finding]:
         and taint["key"] not in _DERIVED_TAINTS
         and not any(tolerates(each, taint) for each in scheduling.get("tolerations") or [])
     ]
-    if lacking := _lacking(node):
-        found.append(_no_room(node, lacking, annotations_of(runtime_class).get(RUN_ON_ANNOTATION)))
+    if lacking := _exhausted_resources(node):
+        found.append(_no_room(node, lacking, snapshot.run_on(runtime_class)))
     return found
 
 
@@ -65,7 +68,7 @@ def _taint(name: str, taint: Json) -> Finding:
     written = f"{key}={value}:{effect}" if value else f"{key}:{effect}"
     current = objects.runtime_class(name)["scheduling"]
     if any(tolerates(each, taint) for each in current["tolerations"]):
-        # The RuntimeClass is an older vk's. Removing the taint is no use, as it is put back.
+        # An older vk made this RuntimeClass. Removing the taint would not help: it is put back.
         patch = shlex.quote(json.dumps({"scheduling": current}, separators=(",", ":")))
         remedy = (
             f"Run `kubectl patch runtimeclass {name} --type=merge -p {patch}`, "
@@ -80,16 +83,17 @@ def _taint(name: str, taint: Json) -> Finding:
     return Finding("taint", detail, remedy)
 
 
-def _lacking(node: Json) -> list[str]:
+def _exhausted_resources(node: Json) -> list[str]:
     if condition(node, "Ready").get("status") != "True":
-        return []  # Its figures say nothing about the provider's room.
+        return []  # The figures of a node that is not Ready may be out of date.
     offered = dict.fromkeys(ESSENTIAL, "0") | (node["status"].get("allocatable") or {})
     # Allocatable includes the placeholders' requests, so it can be above zero with no room left.
-    none = {*exhausted(offered), *report_on(node).get("capacity", {}).get("exhausted", ())}
-    return [each for each in ESSENTIAL if each in none]
+    reported = read_report(DaemonReport, node).capacity or CapacityState()
+    used_up = {*exhausted(offered), *reported.exhausted}
+    return [each for each in ESSENTIAL if each in used_up]
 
 
-def _no_room(node: Json, lacking: list[str], run_on: str | None) -> Finding:
+def _no_room(node: Json, lacking: list[str], run_on: PeeringRole | None) -> Finding:
     flags = " ".join(f"--{each} {_EXAMPLE_ROOM[each]}" for each in lacking)
     offer = add_flags(node["metadata"]["name"], run_on, flags, "capacity")
     return Finding(

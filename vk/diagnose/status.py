@@ -1,39 +1,57 @@
 """What `vk status` shows. Scripts read these fields, so none may change. Pure functions."""
 
-import dataclasses
 from collections import Counter
+from dataclasses import dataclass
 
 from vk.copies.marks import OFFLOADED
 from vk.diagnose import scheduling
-from vk.diagnose.findings import Finding, add_flags
-from vk.diagnose.survey import Subject, Survey
+from vk.diagnose.findings import Finding, Kind, add_flags
+from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
+from vk.report import Certificates, DaemonReport, RelayReport, TunnelState
 
 NAMED_CACHES = 3
 
 
-def describe(survey: Survey) -> Json:
-    return {"peerings": [_describe(survey, subject) for subject in survey.subjects]}
+@dataclass(frozen=True)
+class PodCounts:
+    running: int
+    total: int
 
 
-def _describe(survey: Survey, subject: Subject) -> Json:
-    report = subject.report
-    current = report if subject.live else {}
-    phases = [pod["status"].get("phase") for pod in subject.workloads]
-    certificates = report.get("certificates", {})
-    return {
-        "name": subject.name,
-        "kind": subject.kind,
-        "ready": subject.condition().get("status") == "True",
-        "tunnels": [dataclasses.asdict(each) for each in survey.tunnels(subject)],
-        "providerReachable": current.get("provider", {}).get("reachable"),
-        "providerVersion": report.get("provider", {}).get("version"),
-        "pods": {"running": phases.count("Running"), "total": len(phases)},
-        "held": dict(sorted(Counter(filter(None, map(held_for, subject.workloads))).items())),
-        "certificates": {kind: certificates.get(kind) for kind in ("client", "serving")},
-        "problems": [*_path_problems(survey, subject), *map(str, pod_problems(subject))],
-    }
+@dataclass(frozen=True)
+class PeeringStatus:
+    name: str
+    kind: Kind
+    ready: bool
+    tunnels: list[TunnelState]
+    provider_reachable: bool | None
+    provider_version: str | None
+    pods: PodCounts
+    held: dict[str, int]  # How many pods are waiting, by reason.
+    certificates: Certificates
+    problems: list[str]
+
+
+def describe(snapshot: Snapshot) -> list[PeeringStatus]:
+    return [_describe(snapshot, virtual) for virtual in snapshot.virtual_nodes]
+
+
+def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
+    phases = [pod["status"].get("phase") for pod in virtual.workloads]
+    return PeeringStatus(
+        name=virtual.name,
+        kind=virtual.kind,
+        ready=condition(virtual.node, "Ready").get("status") == "True",
+        tunnels=snapshot.tunnels(virtual),
+        provider_reachable=virtual.provider.reachable if virtual.live else None,
+        provider_version=virtual.provider.version,
+        pods=PodCounts(phases.count("Running"), len(phases)),
+        held=dict(sorted(Counter(filter(None, map(held_for, virtual.workloads))).items())),
+        certificates=virtual.report.certificates,
+        problems=[*_path_problems(snapshot, virtual), *map(str, pod_problems(virtual))],
+    )
 
 
 def held_for(pod: Json) -> str | None:
@@ -45,21 +63,22 @@ def held_for(pod: Json) -> str | None:
     return "Unschedulable" if pod["status"].get("reason") == "Unschedulable" else None
 
 
-def pod_problems(subject: Subject) -> list[Finding]:
+def pod_problems(virtual: VirtualNode) -> list[Finding]:
     """What keeps a peering from running pods, though its logs may work."""
-    if subject.kind != "vk" or subject.node is None:
+    if not isinstance(virtual.report, DaemonReport) or virtual.node is None:
         return []
-    found = scheduling.obstacles(subject.node, subject.runtime_class)
-    if subject.live and (stale := subject.report.get("stale")):
+    found = scheduling.obstacles(virtual.node, virtual.runtime_class)
+    if virtual.live and (stale := virtual.report.stale):
         found.append(_stale(stale))
     return found
 
 
-def warnings(subject: Subject) -> list[Finding]:
-    """What a peering can run pods in spite of."""
-    if not subject.live or subject.report.get("capacity", {}).get("counted") is not False:
+def warnings(virtual: VirtualNode) -> list[Finding]:
+    """Faults that do not keep the peering from running pods."""
+    capacity = virtual.report.capacity if isinstance(virtual.report, DaemonReport) else None
+    if not virtual.live or capacity is None or capacity.counted:
         return []
-    offer = add_flags(subject.name, subject.run_on, "--cpu 8 --memory 32Gi --pods 110", "capacity")
+    offer = add_flags(virtual.name, virtual.run_on, "--cpu 8 --memory 32Gi --pods 110", "capacity")
     return [
         Finding(
             "capacity",
@@ -80,25 +99,26 @@ def _stale(caches: list[str]) -> Finding:
     )
 
 
-def shortfall(survey: Survey, subject: Subject) -> str | None:
-    """With --supervisor, every tunnel can be up and still be too few."""
-    held = len(survey.tunnels(subject))
-    if 0 < held < len(survey.servers):
-        return f"it knows {held} of the consumer's {len(survey.servers)} servers"
+def too_few_tunnels(snapshot: Snapshot, virtual: VirtualNode) -> str | None:
+    """Says so if --supervisor names fewer servers than the consumer has."""
+    known = len(snapshot.tunnels(virtual))
+    if 0 < known < len(snapshot.servers):
+        return f"it knows {known} of the consumer's {len(snapshot.servers)} servers"
     return None
 
 
-def _path_problems(survey: Survey, subject: Subject) -> list[str]:
-    if absence := survey.absence(subject):
-        return [absence]
-    report, ready = subject.report, subject.condition()
+def _path_problems(snapshot: Snapshot, virtual: VirtualNode) -> list[str]:
+    """What keeps logs and exec from working."""
+    if unserved := snapshot.why_unserved(virtual):
+        return [unserved]
+    ready = condition(virtual.node, "Ready")
     found = [
-        report.get("provider", {}).get("error"),
+        virtual.provider.error,
         ready.get("message") if ready.get("status") != "True" else None,
-        report.get("certificateError"),
-        report.get("kubeletError"),
-        shortfall(survey, subject),
     ]
-    if missing := [each.server for each in survey.tunnels(subject) if not each.connected]:
+    if isinstance(virtual.report, RelayReport):
+        found += [virtual.report.certificate_error, virtual.report.kubelet_error]
+    found.append(too_few_tunnels(snapshot, virtual))
+    if missing := [each.server for each in snapshot.tunnels(virtual) if not each.connected]:
         found.append(f"no tunnel to {', '.join(missing)}")
     return list(dict.fromkeys(filter(None, found)))

@@ -121,7 +121,7 @@ async def wait_for(store: Store, name: str) -> State:
                 return state
             faults.report(f"waiting for `vk enrol {name}` to put the node's keys in {store.where}")
         except KubeError as error:
-            faults.report(f"waiting for {store.where}: {error}")
+            faults.report(f"waiting for {store.where}: {error}", error.code)
         await backoff.wait()
 
 

@@ -12,8 +12,9 @@ from vk.kube.api import STRATEGIC, Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
 from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
-from vk.layout import PeeringSide, annotations_of, report_on
+from vk.layout import PeeringSide, annotations_of
 from vk.names import FINALIZER, UNPEERING_ANNOTATION
+from vk.report import DaemonReport, read_report
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +51,8 @@ async def ask_daemon(consumer: Api, name: str, timeout: float) -> bool:
     """
 
     async def unconfirmed() -> list[str]:
-        report = report_on(await consumer.find(NODES.named(name)))
-        return [] if report.get("finalizers") is False else [name]
+        report = read_report(DaemonReport, await consumer.find(NODES.named(name)))
+        return [] if report.finalizers is False else [name]
 
     await consumer.patch(NODES.named(name), _unpeering("true"))
     return not await waiting.until_none(unconfirmed, timeout)

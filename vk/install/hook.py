@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from vk import __version__, serving
-from vk.diagnose import doctor, survey
+from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
 from vk.identity import authorities
 from vk.install import permissions, rollout, waiting
@@ -139,14 +139,14 @@ async def _outcome(api: Api, name: str, node: Json) -> str:
     if isinstance(refusal := kubelet_of(node), str):
         return f"left alone: {refusal}"
     try:
-        (found,) = (await doctor.examine(api, name))["peerings"]
+        (found,) = await doctor.examine(api, name)
     except VkError as error:  # It may have gone meanwhile, which is no fault of the hook.
         return f"not checked: {error}"
-    hops = {hop["name"]: hop for hop in found["hops"]}
-    if broken := hops.get(found["brokenHop"]):
-        return f"not working yet: {broken['detail']}. {broken['remedy']}"
-    if hops["kubelet"]["result"] != "ok":
-        return f"has its tunnels, but {hops['kubelet']['detail']}"
+    hops = {hop.name: hop for hop in found.hops}
+    if broken := hops.get(found.broken_hop or ""):
+        return f"not working yet: {broken.detail}. {broken.remedy}"
+    if hops["kubelet"].result != "ok":
+        return f"has its tunnels, but {hops['kubelet'].detail}"
     return "the API server reaches its kubelet"
 
 
@@ -163,7 +163,9 @@ async def _uninstall(api: Api, say: Say) -> None:
         say(f"Removing the release {release.name} from the namespace {release.namespace}")
         await release.uninstall()
     await _until_gone(api, PODS.at(), _OURS, "the hook's pod")
-    running = [hook for hook in await survey.hooks(api) if hook.live and not _of_pod(hook.lease)]
+    running = [
+        hook for hook in await snapshot.list_hooks(api) if hook.live and not _of_pod(hook.lease)
+    ]
     kept = [hook.lease["metadata"]["uid"] for hook in running]
     for resource in (LEASES, CSRS):
         for obj in await api.items(resource.at(), _OURS):

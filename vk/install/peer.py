@@ -18,10 +18,10 @@ from vk.install import (
     finalizers,
     namespaces,
     parallel,
-    proof,
     rollout,
     sweep,
     values,
+    verify,
     waiting,
 )
 from vk.install import plan as planning
@@ -126,7 +126,7 @@ async def apply(plan: Plan, say: Say) -> list[str]:
     await rollout.wait(side.api, side.release_namespace, side.deployment)
     await _uncordon(plan.consumer)
 
-    obstacles = await proof.prove(plan, say)
+    obstacles = await verify.verify_node(plan, say)
     await _prune(plan, say)
     return obstacles
 

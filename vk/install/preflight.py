@@ -15,10 +15,11 @@ from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, NODES, RUNTIME_CLASSES, SERVICE_ACCOUNTS, Json
 from vk.kube.status import finished
-from vk.layout import PeeringSide, labels_of, report_on
+from vk.layout import PeeringSide, labels_of
 from vk.names import HOOK_SELECTOR, PEERING_LABEL, Peering
 from vk.node.objects import check_ours
 from vk.node.placement import Placement
+from vk.report import DaemonReport, read_report
 
 OLDEST = (1, 29)
 # These select the charts' ServiceAccounts, which are in the same namespaces as vk's keys.
@@ -75,7 +76,7 @@ async def check_name(consumer: Api, name: str, provider: Cluster) -> Existing:
 
 def offloaded(node: Json | None) -> dict[str, str]:
     """The namespaces that the node last ran with."""
-    return dict(report_on(node).get("namespaces", {}))
+    return read_report(DaemonReport, node).namespaces
 
 
 async def own_runtime_class(consumer: Api, name: str) -> Json | None:

@@ -1,27 +1,27 @@
-"""Waiting for a Deployment, and saying at once why it will not come up."""
+"""Waits for a Deployment's rollout, and fails early with the cause if it cannot succeed."""
 
 import asyncio
 import contextlib
-import re
 
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, Json, Resource
+from vk.kube.role import PeeringRole
 from vk.kube.status import condition
 from vk.layout import full_name
+from vk.logs import unresolved_errors
+from vk.report import NOT_REACHED, Reason
 
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets")
 REVISION = "deployment.kubernetes.io/revision"
 TIMEOUT = 300  # Enough to pull an image over a slow link.
 POLL = 0.3
-SCHEDULING_GRACE = 5.0  # A pod that is leaving may still hold the room.
-CUT_OFF_GRACE = 10.0  # For a pod to get through to its clusters.
+SCHEDULING_GRACE = 5.0  # A terminating pod may still hold the room that the new one needs.
+CONNECT_GRACE = 10.0  # How long a running pod may stay unready before its log is read.
 LOG_LINES = 5
 STARTUP_LINES = 50
-# What vk logs once it has got through to each cluster.
-_RECOVERIES = {"consumer": r"node \S+ of a \S+ consumer", "provider": "the provider answers again"}
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
@@ -31,24 +31,26 @@ async def wait(api: Api, namespace: str, name: str, timeout: float = TIMEOUT) ->
     clock = asyncio.get_running_loop().time
     began = clock()
     restarts: dict[str, int] = {}
-    cut_off: dict[str, float] = {}  # Since when each pod has been running but not ready.
+    checked: dict[str, float] = {}  # When each unready pod was first seen, or its log last read.
     while not is_done(deployment := await api.get(DEPLOYMENTS.at(namespace, name))):
         replica_set, pods = await _newest(api, deployment)
         if refusal := condition(replica_set, "ReplicaFailure"):
             message = refusal.get("message", "")
-            if "service account" not in message:  # It is on its way.
+            if "service account" not in message:  # The ServiceAccount is about to be created.
                 raise VkError(f"the {api.role} refuses vk's pod: {message}")
         for pod in pods:
-            await _check(api, pod, restarts, patient=clock() - began < SCHEDULING_GRACE)
+            await _check_pod(
+                api, pod, restarts, may_be_unscheduled=clock() - began < SCHEDULING_GRACE
+            )
             uid = pod["metadata"]["uid"]
-            if _is_starting(pod) and clock() - cut_off.setdefault(uid, clock()) > CUT_OFF_GRACE:
-                cut_off[uid] = clock()
-                await _check_way_out(api, pod)
+            if _is_starting(pod) and clock() - checked.setdefault(uid, clock()) > CONNECT_GRACE:
+                checked[uid] = clock()
+                await _check_connections(api, pod)
         if clock() - began > timeout:
             late = next((p for p in pods if condition(p, "Ready").get("status") != "True"), None)
             raise VkError(
                 f"the pod {full_name(late)} is {late['status'].get('phase')} and not ready after "
-                f"{timeout:g} s. {await _last_words(api, late)}"
+                f"{timeout:g} s. {await _log_tail(api, late)}"
                 if late
                 else f"the Deployment {namespace}/{name} is not rolled out after {timeout:g} s. "
                 f"See `kubectl --namespace {namespace} describe deployment {name}`."
@@ -74,7 +76,7 @@ def is_backing_off(pod: Json) -> bool:
 
 
 async def _newest(api: Api, deployment: Json) -> tuple[Json, list[Json]]:
-    """Older revisions do not count: their faults may be what this rollout mends."""
+    """The newest ReplicaSet and its pods. This rollout may be fixing an older one's faults."""
     metadata = deployment["metadata"]
     if deployment.get("status", {}).get("observedGeneration", 0) < metadata["generation"]:
         return {}, []
@@ -86,9 +88,11 @@ async def _newest(api: Api, deployment: Json) -> tuple[Json, list[Json]]:
     return {}, []
 
 
-async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool) -> None:
+async def _check_pod(
+    api: Api, pod: Json, restarts: dict[str, int], *, may_be_unscheduled: bool
+) -> None:
     scheduled = condition(pod, "PodScheduled")
-    if scheduled.get("reason") == "Unschedulable" and not patient:
+    if scheduled.get("reason") == "Unschedulable" and not may_be_unscheduled:
         raise VkError(
             f"no node of the {api.role} takes {full_name(pod)}: {scheduled.get('message')}"
         )
@@ -102,7 +106,7 @@ async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool
             )
         if waiting.get("reason") in _START_FAILURES:
             raise VkError(f"the pod {full_name(pod)} cannot start: {cause}. Check --image.")
-        # A crash from before this wait may have been mended since, as by new keys.
+        # A crash from before this wait does not count: new keys, say, may have fixed its cause.
         before = restarts.setdefault(pod["metadata"]["uid"], container["restartCount"])
         ended = container["state"].get("terminated") or container["lastState"].get("terminated")
         fresh = container["restartCount"] > before or before == 0
@@ -110,7 +114,7 @@ async def _check(api: Api, pod: Json, restarts: dict[str, int], *, patient: bool
             raise VkError(
                 f"the pod {full_name(pod)} exited with {ended['exitCode']} "
                 f"({ended.get('reason')}). "
-                + (ended.get("message", "").strip() or await _last_words(api, pod))
+                + (ended.get("message", "").strip() or await _log_tail(api, pod))
             )
 
 
@@ -119,30 +123,28 @@ def _is_starting(pod: Json) -> bool:
     return running and condition(pod, "Ready").get("status") != "True"
 
 
-def standing_trouble(log: str) -> tuple[str, str] | None:
-    """The cluster that a starting vk has not got through to, and its words on why."""
-    for role, recovery in _RECOVERIES.items():
-        since = re.split(recovery, log)[-1]
-        if found := re.findall(
-            rf'(?:cannot reach the {role}|the {role} answered 40[13])[^;"\n]*', since
-        ):
-            return role, found[-1]
-    return None
+def connection_failure(log: str, runs_in: PeeringRole) -> str | None:
+    """Why a starting pod cannot use one of its clusters, with the way out. None if it can."""
+    errors = [e for e in unresolved_errors(log) if e.code.reason in (*NOT_REACHED, Reason.DENIED)]
+    if not errors:
+        return None
+    # vk needs the consumer first, so its latest error wins over any about the provider.
+    message, code = max(reversed(errors), key=lambda each: each.code.cluster == "consumer")
+    if code.reason is Reason.DENIED:
+        way_out = "Check that nothing has removed vk's grants there, and run this again."
+    elif code.cluster == runs_in:
+        way_out = "Check kube-proxy and the firewall on the pod's node."
+    elif code.cluster == "consumer":
+        way_out = "Let the provider's pods through to it, or give another with --server."
+    else:
+        way_out = "Give --remote-server with an address that it can, or use --run-on provider."
+    return f"{message.partition(';')[0].rstrip('.')}. {way_out}"
 
 
-async def _check_way_out(api: Api, pod: Json) -> None:
-    """vk waits for ever for a cluster, rightly, and can say so only in its log."""
-    if trouble := standing_trouble(await _log(api, pod, STARTUP_LINES)):
-        role, cause = trouble
-        if not cause.startswith("cannot reach"):
-            way_out = "Check that nothing has removed vk's grants there, and run this again."
-        elif role == api.role:
-            way_out = "Check kube-proxy and the firewall on the pod's node."
-        elif role == "consumer":
-            way_out = "Let the provider's pods through to it, or give another with --server."
-        else:
-            way_out = "Give --remote-server with an address that it can, or use --run-on provider."
-        raise VkError(f"vk's pod {full_name(pod)} says: {cause.rstrip('.')}. {way_out}")
+async def _check_connections(api: Api, pod: Json) -> None:
+    """vk retries a cluster for ever, and until it gets through can say so only in its log."""
+    if failure := connection_failure(await _log(api, pod, STARTUP_LINES), api.role):
+        raise VkError(f"vk's pod {full_name(pod)} says: {failure}")
 
 
 async def _log(api: Api, pod: Json, lines: int) -> str:
@@ -152,7 +154,7 @@ async def _log(api: Api, pod: Json, lines: int) -> str:
     return ""
 
 
-async def _last_words(api: Api, pod: Json) -> str:
+async def _log_tail(api: Api, pod: Json) -> str:
     if text := await _log(api, pod, LOG_LINES):
         return f"Its log ends:\n{text}"
     metadata = pod["metadata"]

@@ -167,14 +167,14 @@ class Cache:
                 self._refused(error)
                 wait = refusals.next() if error.status == 403 else at_least(error.retry_after)
             except KubeError as error:
-                self._faults.report(f"cannot follow {self._what}: {error}")
+                self._faults.report(f"cannot follow {self._what}: {error}", error.code)
             await asyncio.sleep(max(wait, backoff.next()))
 
     def _refused(self, error: ApiError) -> None:
         if error.status == 410 or "resource version" in error.message.lower():
             self._must_list = True  # Too old or too new.
         elif error.status != 403 or not self._optional:
-            self._faults.report(f"cannot follow {self._what}: {error}")
+            self._faults.report(f"cannot follow {self._what}: {error}", error.code)
         elif not self.forbidden:
             log.info("doing without a watch of %s: %s", self._what, error)
         self.forbidden |= error.status == 403

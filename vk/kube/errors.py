@@ -9,15 +9,17 @@ import time
 from email.utils import parsedate_to_datetime
 
 from vk.errors import VkError
+from vk.report import Code, Reason, parse_role
 
-MAX_TEXT = 1000  # Of a body that is no Status, such as a proxy's error page.
-MAX_RETRY_AFTER = 600.0  # One wrong header must not silence vk for good.
+MAX_TEXT = 1000  # How much is kept of a body that is not a Status, such as a proxy's error page.
+MAX_RETRY_AFTER = 600.0  # One wrong header must not stop vk's requests for ever.
 MAX_NAMED = 5
-_UNTRUSTED = "its certificate is not trusted"
 
 
 class KubeError(VkError):
     """A request failed. It says nothing about whether the object exists, unless it is a 404."""
+
+    code = Code(Reason.OTHER)
 
 
 class Unreachable(KubeError):
@@ -26,7 +28,8 @@ class Unreachable(KubeError):
     def __init__(self, role: str, server: str, cause: BaseException, *, sent: bool = True) -> None:
         self.cause = explain(cause)
         self.sent = sent
-        self.untrusted = self.cause.startswith(_UNTRUSTED)
+        self.code = Code(network_reason(cause), parse_role(role), server)
+        self.untrusted = self.code.reason is Reason.UNTRUSTED
         super().__init__(f"cannot reach the {role} at {server}: {self.cause}")
 
 
@@ -36,7 +39,9 @@ class ApiError(KubeError):
     def __init__(self, role: str, status: int, body: bytes, retry_after: str = "") -> None:
         self.role = role
         self.status = status
-        self.reason = ""
+        self.reason = ""  # The API server's own, such as NotFound.
+        denied = status in (401, 403)
+        self.code = Code(Reason.DENIED if denied else Reason.BAD_RESPONSE, parse_role(role))
         # If encoding a list fails half-way, the Status follows the objects, which may be Secrets.
         body = body[max(body.rfind(b'{"kind":"Status"'), 0) :]
         self.message = body.decode(errors="replace").strip()[:MAX_TEXT]
@@ -50,7 +55,7 @@ class ApiError(KubeError):
 
 
 class Unreadable(KubeError):
-    """The server answered, with something that cannot be decoded. It is not absent."""
+    """The server answered, but its answer cannot be decoded. The object may well exist."""
 
 
 class IncompleteList(Unreadable):
@@ -76,12 +81,22 @@ def _seconds(retry_after: str) -> float:
         return 0.0
 
 
+def _innermost(error: BaseException) -> BaseException:
+    while isinstance(error.__cause__, OSError):
+        error = error.__cause__
+    return error
+
+
+def network_reason(error: BaseException) -> Reason:
+    untrusted = isinstance(_innermost(error), ssl.SSLCertVerificationError)
+    return Reason.UNTRUSTED if untrusted else Reason.UNREACHABLE
+
+
 def explain(error: BaseException) -> str:
     """A network failure in a few words, without the libraries' wrapping."""
-    while (inner := error.__cause__) is not None and isinstance(inner, OSError):
-        error = inner
+    error = _innermost(error)
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"{_UNTRUSTED} ({error.verify_message.rstrip('.')})"
+        return f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason or error})"
     if isinstance(error, TimeoutError):

@@ -17,18 +17,19 @@ from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import KubeError
-from vk.kube.resources import Json
-from vk.liqo import report
-from vk.liqo.fleet import Fleet
-from vk.liqo.relay import Shared
-from vk.logs import FaultLog
+from vk.liqo import lease
+from vk.liqo.controller import RelayController
+from vk.liqo.relay import HookContext
+from vk.logs import FaultLog, coded
 from vk.names import HOOK
 from vk.node.lease import REQUEST_TIMEOUT
+from vk.report import Code, Reason
 from vk.supervisors.discovery import Servers
 
 log = logging.getLogger(__name__)
 
-STARTUP_SECONDS = 10.0  # Ready should mean that logs work, but must not hang on one node.
+# The hook waits this long for its tunnels, so that logs normally work once it is ready.
+STARTUP_SECONDS = 10.0
 NOTHING_TO_DO = (
     "There is nothing to do: the consumer is neither k3s nor RKE2, so its API server dials "
     "virtual nodes itself."
@@ -56,47 +57,44 @@ async def run(settings: Settings, api: Api, monitor: socket.socket | None) -> No
 
 
 async def _serve(settings: Settings, api: Api, ready: asyncio.Event) -> None:
-    shared = await _reach(settings, api)
-    if shared is None:
+    context = await _reach(settings, api)
+    if context is None:
         log.info(NOTHING_TO_DO)
         ready.set()
         return
-    log.info("vk %s: the hook, in a %s consumer", __version__, shared.distro)
-    fleet = Fleet(shared, settings.selectors)
-
-    def facts() -> Json:
-        return {"version": __version__, "distro": shared.distro, **fleet.report()}
-
+    started = f"vk {__version__}: the hook, in a {context.distro} consumer"
+    log.info(started, extra=coded(Code(Reason.CONNECTED, "consumer")))
+    relays = RelayController(context, settings.selectors)
     # Several hooks may run at once, as in an upgrade, so each has a Lease of its own.
     holder = f"{socket.gethostname()}_{os.getpid()}"
-    lease = f"{HOOK}-{hashlib.sha256(holder.encode()).hexdigest()[:10]}"
+    lease_name = f"{HOOK}-{hashlib.sha256(holder.encode()).hexdigest()[:10]}"
     async with asyncio.TaskGroup() as group:
-        group.create_task(shared.servers.run())
-        group.create_task(_follow_authorities(shared))
-        await shared.servers.synced.wait()
-        group.create_task(fleet.run())
-        await fleet.synced.wait()
-        group.create_task(report.publish(api, lease, holder, facts))
+        group.create_task(context.servers.run())
+        group.create_task(_refresh_cas(context))
+        await context.servers.synced.wait()
+        group.create_task(relays.run())
+        await relays.synced.wait()
+        group.create_task(lease.publish(api, lease_name, holder, relays.report))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STARTUP_SECONDS):
-                while not fleet.settled:
-                    await asyncio.sleep(report.LOOK_INTERVAL)
+                while not relays.settled:
+                    await asyncio.sleep(lease.POLL_INTERVAL)
         ready.set()
 
 
-async def _reach(settings: Settings, api: Api) -> Shared | None:
-    """None on plain Kubernetes."""
+async def _reach(settings: Settings, api: Api) -> HookContext | None:
+    """Waits for the consumer to answer. Returns None on plain Kubernetes."""
     faults, backoff = FaultLog(log), Backoff()
     while True:
         try:
             version = await cluster.version(api, REQUEST_TIMEOUT)
             if (distro := settings.distro or cluster.distro_of(version)) == "kubernetes":
                 return None
-            way = way_to_supervisors(api.access, await authorities.server_ca(api))
-            return Shared(
+            access = supervisor_access(api.access, await authorities.server_ca(api))
+            return HookContext(
                 api,
                 Servers(api),
-                way,
+                access,
                 await authorities.client_ca(api),
                 distro,
                 settings.supervisors,
@@ -104,12 +102,16 @@ async def _reach(settings: Settings, api: Api) -> Shared | None:
                 settings.certificate_lifetime,
             )
         except KubeError as error:
-            faults.report(f"{error}; waiting")
+            faults.report(f"{error}; waiting", error.code)
         await backoff.wait()
 
 
-def way_to_supervisors(own: ClusterAccess, server_ca: bytes) -> ClusterAccess:
-    """A kubeconfig may lead to a proxy such as Rancher's, whose CA and name are no server's."""
+def supervisor_access(own: ClusterAccess, server_ca: bytes) -> ClusterAccess:
+    """How to reach the supervisors, without credentials.
+
+    A kubeconfig may lead to a proxy such as Rancher's, which has its own CA and TLS name. So this
+    trusts the cluster's CA, and keeps the kubeconfig's TLS name only if it has that CA too.
+    """
     lines = set(server_ca.split())
     direct = bool(own.ca) and set((own.ca or b"").split()) <= lines
     tls_name = own.tls_name if direct else None
@@ -118,15 +120,15 @@ def way_to_supervisors(own: ClusterAccess, server_ca: bytes) -> ClusterAccess:
     )
 
 
-async def _follow_authorities(shared: Shared) -> None:
-    faults, api = FaultLog(log), shared.api
+async def _refresh_cas(context: HookContext) -> None:
+    faults, api = FaultLog(log), context.api
     while True:
         await asyncio.sleep(jitter(CHECK_INTERVAL))
         try:
-            shared.way.ca = await authorities.server_ca(api)
-            if api.access.context is None:  # A pod trusts this same bundle.
-                api.access.ca = shared.way.ca
-            shared.client_ca = await authorities.client_ca(api)
+            context.supervisor_access.ca = await authorities.server_ca(api)
+            if api.access.context is None:  # In a pod, API requests trust the same bundle.
+                api.access.ca = context.supervisor_access.ca
+            context.client_ca = await authorities.client_ca(api)
             faults.clear("the consumer answers again")
         except KubeError as error:
-            faults.report(f"{error}; open tunnels are kept")
+            faults.report(f"{error}; open tunnels are kept", error.code)

@@ -29,7 +29,7 @@ class Kubelet:
 
 
 def ips_of(node: Json) -> list[str]:
-    """In the order that an API server prefers them."""
+    """The node's IP addresses, in the order that an API server prefers them."""
     found = []
     for kind in ("InternalIP", "ExternalIP"):
         for entry in node.get("status", {}).get("addresses") or []:
@@ -40,18 +40,22 @@ def ips_of(node: Json) -> list[str]:
 
 
 def port_of(node: Json) -> int:
-    """0 if it gives none."""
+    """The kubelet's port, or 0 if the Node gives none."""
     endpoints = node.get("status", {}).get("daemonEndpoints", {})
     return int(endpoints.get("kubeletEndpoint", {}).get("Port", 0))
 
 
-def is_vks(node: Json) -> bool:
+def is_vk_node(node: Json) -> bool:
     metadata, given = node["metadata"], node.get("spec", {}).get("providerID")
     return given == provider_id(metadata["name"]) or NODE_LABEL in (metadata.get("labels") or {})
 
 
 def sign_of_agent(node: Json) -> str | None:
-    """Labels prove nothing, as anyone adds them. Nor does a version, which may be the cluster's."""
+    """A sign that a real kubelet runs the node, if there is one.
+
+    Labels are not used, as anyone can add them. Nor is the version, as a virtual kubelet may
+    report the cluster's.
+    """
     annotations = node["metadata"].get("annotations") or {}
     info = node.get("status", {}).get("nodeInfo", {})
     given, runtime = node.get("spec", {}).get("providerID", ""), info.get("containerRuntimeVersion")
@@ -66,13 +70,13 @@ def sign_of_agent(node: Json) -> str | None:
 
 def kubelet_of(node: Json) -> Kubelet | str:
     """Where to relay the node's dials, or why the hook must leave it alone."""
-    if is_vks(node):
+    if is_vk_node(node):
         return "it is one of vk's own nodes, which hold their own tunnels"
     if sign := sign_of_agent(node):
         return f"it may be a real agent's node, since it has {sign}"
     ips, port = ips_of(node), port_of(node)
     if not ips or not 0 < port < 1 << 16:
-        # This also covers a Node made ahead of its agent, whose first status shows the machine.
+        # This also covers a Node that was created before its real agent first reported.
         return "it gives no IP address and kubelet port yet"
     address = ipaddress.ip_address(ips[0])
     address = getattr(address, "ipv4_mapped", None) or address

@@ -1,4 +1,4 @@
-"""One served node: its certificate, its tunnels, and the one place that they lead to."""
+"""Serves one node: gets its certificate, holds its tunnels and relays dials to its kubelet."""
 
 import asyncio
 import dataclasses
@@ -19,20 +19,21 @@ from vk.kube.api import Api
 from vk.kube.backoff import Backoff, jitter
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import Unreachable, explain
-from vk.kube.resources import Json, timestamp
+from vk.kube.resources import timestamp
 from vk.liqo.nodes import Kubelet
 from vk.logs import FaultLog
 from vk.names import HOOK_LABELS
+from vk.report import Certificates, RelayReport
 from vk.stream_memory import BUDGET
 from vk.supervisors.discovery import Servers
-from vk.supervisors.link import Caller
+from vk.supervisors.reconnect import TunnelConfig
 from vk.supervisors.tunnels import Tunnels
 
 log = logging.getLogger(__name__)
 
 FIRST_RETRY = 2.0
 LONGEST_RETRY = 300.0  # Each refused request leaves a CSR behind for an hour.
-REFUSE_ABOVE = 0.75  # Of the budget. The rest is for the streams that are open already.
+REFUSE_ABOVE = 0.75  # A share of the memory budget. The rest is left for open streams.
 TOO_FULL = (
     "the hook is refusing new streams, as its memory for streams is full of bytes that nobody "
     "reads. End the stalled kubectl cp, exec, logs or port-forward commands"
@@ -42,12 +43,12 @@ DIALS = Counter("vk_liqo_dials_total", "Dials that supervisors asked the hook fo
 
 
 @dataclass
-class Shared:
-    """What the nodes of one hook have in common. The hook keeps the two bundles current."""
+class HookContext:
+    """What all the relays of one hook share. The hook keeps its two CA bundles up to date."""
 
     api: Api  # With the hook's own credentials, which never go to a tunnel.
     servers: Servers
-    way: ClusterAccess  # To the supervisors, with no credentials.
+    supervisor_access: ClusterAccess  # Has no credentials: each relay adds its node's.
     client_ca: bytes
     distro: str
     supervisors: Sequence[str]
@@ -56,41 +57,43 @@ class Shared:
 
 
 class Relay:
-    """Its key is in memory only, so it goes when this does."""
+    """Keeps the node's key in memory only, and drops it when it stops."""
 
-    def __init__(self, name: str, uid: str, kubelet: Kubelet, shared: Shared) -> None:
+    def __init__(self, name: str, uid: str, kubelet: Kubelet, context: HookContext) -> None:
         self.uid = uid
         self._name = name
         self._kubelet = kubelet
-        self._shared = shared
-        request = csr.Request(name, lifetime=shared.lifetime, labels=HOOK_LABELS)
+        self._context = context
+        request = csr.Request(name, lifetime=context.lifetime, labels=HOOK_LABELS)
         self._renewal = Renewal(request, Memory(), state.CLIENT)
         self._certified = asyncio.Event()
-        self._access = dataclasses.replace(shared.way)
-        caller = Caller(name, shared.distro, self._access, self._dial, shared.supervisor_tls_name)
-        self._tunnels = Tunnels(caller, shared.servers, shared.supervisors)
-        self._renewing = FaultLog(log)
-        self._dialling = FaultLog(log)
-        self._refusing = FaultLog(log)
+        self._access = dataclasses.replace(context.supervisor_access)
+        config = TunnelConfig(
+            name, context.distro, self._access, self._dial, context.supervisor_tls_name
+        )
+        self._tunnels = Tunnels(config, context.servers, context.supervisors)
+        self._renewal_faults = FaultLog(log)
+        self._dial_faults = FaultLog(log)
+        self._memory_faults = FaultLog(log)
 
     @property
     def settled(self) -> bool:
-        """It has done what it can for now."""
-        return self._tunnels.settled.is_set() or self._renewing.message is not None
+        """Whether it has tried every server once, or has failed to get a certificate."""
+        return self._tunnels.settled.is_set() or self._renewal_faults.message is not None
 
     def follow(self, kubelet: Kubelet) -> None:
         if kubelet != self._kubelet:
             log.info("the kubelet of %s has moved to %s", self._name, kubelet)
-            self._kubelet, self._dialling = kubelet, FaultLog(log)
+            self._kubelet, self._dial_faults = kubelet, FaultLog(log)
 
-    def report(self) -> Json:
+    def report(self) -> RelayReport:
         current = self._renewal.current
-        return {
-            "tunnels": [dataclasses.asdict(each) for each in self._tunnels.states()],
-            "certificates": {"client": timestamp(current.expires) if current else None},
-            "certificateError": self._renewing.message,
-            "kubeletError": TOO_FULL if _is_full() else self._dialling.message,
-        }
+        return RelayReport(
+            self._tunnels.states(),
+            Certificates(client=timestamp(current.expires) if current else None),
+            certificate_error=self._renewal_faults.message,
+            kubelet_error=TOO_FULL if _is_full() else self._dial_faults.message,
+        )
 
     async def run(self) -> None:
         log.info("serving %s, whose kubelet is at %s", self._name, self._kubelet)
@@ -103,28 +106,28 @@ class Relay:
             self._renewal.forget()
 
     async def _renew(self) -> None:
-        shared, backoff = self._shared, Backoff(FIRST_RETRY, LONGEST_RETRY)
+        context, backoff = self._context, Backoff(FIRST_RETRY, LONGEST_RETRY)
         while True:
             try:
-                await self._renewal.renew(shared.api, shared.client_ca)
+                await self._renewal.renew(context.api, context.client_ca)
             except Unreachable as error:
                 log.debug("cannot get a certificate for %s: %s", self._name, error)
                 wait = jitter(FIRST_RETRY)
             except VkError as error:
-                self._renewing.report(f"cannot get a certificate for {self._name}: {error}")
+                self._renewal_faults.report(f"cannot get a certificate for {self._name}: {error}")
                 wait = backoff.next()
             else:
                 assert self._renewal.current
                 self._access.credentials = Credential(pem=self._renewal.current.pem)
                 self._certified.set()
-                self._renewing.clear(f"the certificate of {self._name} is up to date")
+                self._renewal_faults.clear(f"the certificate of {self._name} is up to date")
                 backoff.reset()
                 wait = jitter(CHECK_INTERVAL)
-            self._access.ca = shared.way.ca
+            self._access.ca = context.supervisor_access.ca
             await asyncio.sleep(wait)
 
     async def _dial(self, network: str, address: str) -> socket.socket:
-        """A supervisor asks for the kubelet as loopback. The Node alone says where that is."""
+        """A supervisor asks for the kubelet at a loopback address. Dial the Node's instead."""
         kubelet = self._kubelet
         host, _, port = address.rpartition(":")
         if network != "tcp" or port != str(kubelet.port) or not dial.is_loopback(host.strip("[]")):
@@ -132,22 +135,22 @@ class Relay:
             raise tunnel.DialRefused("the hook's tunnel reaches only the node's kubelet API")
         if _is_full():
             DIALS.labels("full").inc()
-            self._refusing.report(TOO_FULL)
+            self._memory_faults.report(TOO_FULL)
             raise tunnel.DialRefused(TOO_FULL)
-        self._refusing.clear(f"the hook takes new streams for {self._name} again")
+        self._memory_faults.clear(f"the hook takes new streams for {self._name} again")
         try:
             async with asyncio.timeout(dial.CONNECT_TIMEOUT):
                 sock = await dial.connect(kubelet.ip, kubelet.port)
         except OSError as error:
             DIALS.labels("failed").inc()
             if kubelet == self._kubelet:
-                self._dialling.report(
+                self._dial_faults.report(
                     f"the hook cannot reach the kubelet of {self._name} at {kubelet}: "
                     f"{explain(error)}"
                 )
             raise
         DIALS.labels("relayed").inc()
-        self._dialling.clear(f"the kubelet of {self._name} answers again")
+        self._dial_faults.clear(f"the kubelet of {self._name} answers again")
         return sock
 
 

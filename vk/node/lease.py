@@ -154,7 +154,7 @@ class Lease:
             if status:
                 self._held = None  # It may have been deleted, or restored to another version.
             if status not in (404, 409):
-                self._faults.report(describe_consumer_error(error, self._repair))
+                self._faults.report(describe_consumer_error(error, self._repair), error.code)
             return None
         self._faults.clear("the consumer answers again")
         return sent_at

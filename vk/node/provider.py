@@ -50,6 +50,6 @@ class ProviderHealth:
                 faults.clear("the provider answers again")
             except KubeError as error:
                 self.error = error
-                faults.report(str(error))
+                faults.report(str(error), error.code)
             REACHABLE.set(self.error is None)
             await asyncio.sleep(jitter(RETRY_INTERVAL) if self.error else PROBE_INTERVAL)

@@ -54,10 +54,10 @@ class Servers:
 
     def _changed(self, _old: Json | None, new: Json | None) -> None:
         urls = servers_in(new or {})
-        # The last server to stop empties the list, and will most likely be the one to return.
+        # An empty list is ignored: the last server to stop will most likely be the first back.
         if urls and urls != self.urls:
             self.urls = urls
-            # Unverified, a token could go to whoever has such an address on our own network.
+            # Without TLS verification, a token could reach any host that has such an address.
             self._api.alternates = () if self._api.access.insecure else urls
             for listener in list(self._listeners):
                 listener()

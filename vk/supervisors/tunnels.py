@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from prometheus_client import Gauge
@@ -12,32 +12,27 @@ from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.backoff import Backoff
 from vk.kube.dial import join_host, split_url
 from vk.kube.errors import KubeError
+from vk.report import TunnelState
 from vk.supervisors.discovery import Servers
-from vk.supervisors.link import ATTEMPTS, LOOK_INTERVAL, Caller, Link
+from vk.supervisors.reconnect import ATTEMPTS, POLL_INTERVAL, ReconnectingTunnel, TunnelConfig
 
 RKE2_PORT = 9345  # k3s serves its supervisor on the API's own port.
-# Connections to the shared address. If a balancer deals them at random, each server is left
-# with none about one time in a hundred.
+# How many connections go to a load balancer for each server behind it. If it spreads them at
+# random, a given server is left with none about one time in a hundred.
 TRIES_PER_SERVER = 4
 
 WANTED = Gauge("vk_tunnels_wanted", "Servers that need a tunnel.", ["node"])
 CONNECTED = Gauge("vk_tunnels_connected", "Servers that have a tunnel.", ["node"])
 
 
-@dataclass(frozen=True)
-class TunnelState:
-    server: str
-    connected: bool
-    error: str | None = None
-    via: str | None = None  # The shared address, when the server's own cannot be reached.
-
-
-class _Slot(NamedTuple):
-    """A tunnel to hold."""
+class _Key(NamedTuple):
+    """Identifies one tunnel to hold."""
 
     url: str
-    spare: int = 0  # Counts those to the shared address.
-    servers: tuple[str, ...] = ()  # A balancer must deal afresh when these change.
+    fallback: int = 0  # Numbers the tunnels to the shared address from 1. 0 for a server's own.
+    # When the list of servers changes, so does the key. The tunnel is then connected_at anew, which
+    # gives a load balancer the chance to send it to a new server.
+    servers: tuple[str, ...] = ()
 
 
 def supervisor_url(api_url: str, distro: str) -> str:
@@ -46,23 +41,24 @@ def supervisor_url(api_url: str, distro: str) -> str:
 
 
 class Tunnels:
-    """To the `given` supervisors, or else to each discovered one.
+    """Holds a tunnel to each of the `given` supervisors, or else to each discovered one.
 
-    While a discovered server has no tunnel, one more goes to the configured address: a
-    floating IP or a port forward may reach a server whose own address does not. If a
-    balancer is there, several go, since none can choose its server.
+    While a discovered server has no tunnel, a fallback tunnel goes to the shared address, which
+    is the one that vk was configured with. A floating IP or a port forward there may lead to a
+    server whose own address is out of reach. If the shared address is a load balancer, several
+    fallback tunnels go there, since a connection cannot choose its server.
     """
 
-    def __init__(self, caller: Caller, servers: Servers, given: Sequence[str] = ()) -> None:
+    def __init__(self, config: TunnelConfig, servers: Servers, given: Sequence[str] = ()) -> None:
         self.settled = asyncio.Event()  # Each server has been tried once.
-        self._caller = caller
+        self._config = config
         self._servers = servers
         self._given = given
-        self._shared = supervisor_url(caller.access.server, caller.distro)
-        self._first_spare = _Slot(self._shared, 1)
-        self._behind_shared: set[str] = set()  # The hosts that answer there,
-        self._asked_for = 0.0  # as of this session.
-        self._links: dict[_Slot, Link] = {}
+        self._shared = supervisor_url(config.access.server, config.distro)
+        self._first_fallback = _Key(self._shared, 1)
+        self._behind_shared: set[str] = set()  # The servers that answer at the shared address.
+        self._identified_session = 0.0  # The fallback session during which they were found.
+        self._tunnels: dict[_Key, ReconnectingTunnel] = {}
         self._wake = asyncio.Event()
 
     def states(self) -> list[TunnelState]:
@@ -70,7 +66,7 @@ class Tunnels:
         return [self._state(url) for url in self._targets()]
 
     async def run(self) -> None:
-        node = self._caller.node
+        node = self._config.node
         WANTED.labels(node).set_function(lambda: len(self._targets()))
         CONNECTED.labels(node).set_function(lambda: sum(s.connected for s in self.states()))
         stop_listening = self._servers.listen(self._wake.set)
@@ -79,10 +75,12 @@ class Tunnels:
                 group.create_task(self._identify_shared())
                 while True:
                     self._wake.clear()
-                    for slot in self._wanted() - self._links.keys():
-                        self._links[slot] = Link(self._caller, slot.url, self._wake.set)
-                        group.create_task(self._hold(slot))
-                    if self._links and all(link.tried for link in self._links.values()):
+                    for key in self._wanted() - self._tunnels.keys():
+                        self._tunnels[key] = ReconnectingTunnel(
+                            self._config, key.url, self._wake.set
+                        )
+                        group.create_task(self._hold(key))
+                    if self._tunnels and all(tunnel.tried for tunnel in self._tunnels.values()):
                         self.settled.set()
                     await self._wake.wait()
         finally:
@@ -94,60 +92,67 @@ class Tunnels:
                     ATTEMPTS.remove(node, result)
 
     def _targets(self) -> list[str]:
-        found = [supervisor_url(url, self._caller.distro) for url in self._servers.urls]
+        found = [supervisor_url(url, self._config.distro) for url in self._servers.urls]
         return list(self._given) or found or [self._shared]
 
-    def _wanted(self) -> set[_Slot]:
+    def _wanted(self) -> set[_Key]:
         targets = tuple(self._targets())
-        own = set(map(_Slot, targets))
-        failing = any(link.error for slot, link in self._links.items() if slot in own)
+        own = set(map(_Key, targets))
+        failing = any(tunnel.error for key, tunnel in self._tunnels.items() if key in own)
         if not failing or self._given or self._shared in targets:
             return own
-        spares = TRIES_PER_SERVER * len(targets) if len(self._behind_shared) > 1 else 1
-        more = (_Slot(self._shared, number + 1, targets) for number in range(1, spares))
-        return {*own, self._first_spare, *more}
+        count = TRIES_PER_SERVER * len(targets) if len(self._behind_shared) > 1 else 1
+        more = (_Key(self._shared, number + 1, targets) for number in range(1, count))
+        return {*own, self._first_fallback, *more}
 
-    async def _hold(self, slot: _Slot) -> None:
-        # A spare goes once it can: if its address moved, its stale session would swallow dials.
-        await self._links[slot].run(lambda: slot in self._wanted(), spare=bool(slot.spare))
-        del self._links[slot]
+    async def _hold(self, key: _Key) -> None:
+        # A fallback closes as soon as it can. If the shared address moved to another server, the
+        # first one would go on sending dials to the dead session.
+        await self._tunnels[key].run(lambda: key in self._wanted(), fallback=bool(key.fallback))
+        del self._tunnels[key]
         self._wake.set()
 
     def _state(self, url: str) -> TunnelState:
         address = url.removeprefix("https://")
-        link, shared = self._links.get(_Slot(url)), self._links.get(self._first_spare)
-        if link and link.connected:
+        tunnel, shared = self._tunnels.get(_Key(url)), self._tunnels.get(self._first_fallback)
+        if tunnel and tunnel.connected:
             return TunnelState(address, True)
-        error = link.error if link and link.error else "connecting"
+        error = tunnel.error if tunnel and tunnel.error else "connecting"
         if shared and shared.connected:
-            known = self._behind_shared if self._asked_for == shared.opened else set()
+            known = (
+                self._behind_shared if self._identified_session == shared.connected_at else set()
+            )
             if known == {split_url(url)[0]} or len(self._targets()) == 1:
                 return TunnelState(address, True, via=shared.address)
             if len(known) > 1:
                 error += f" (a tunnel through the balancer at {shared.address} may reach it)"
-        return TunnelState(address, False, error)
+        return TunnelState(address, False, error, reason=tunnel.reason if tunnel else None)
 
     async def _identify_shared(self) -> None:
         """Learn where the shared address leads, for each session there and each list of servers."""
         backoff, asked = Backoff(1.0, 60.0), None
         while True:
-            await asyncio.sleep(LOOK_INTERVAL)
-            link = self._links.get(self._first_spare)
-            if not link or not link.connected or asked == (now := (link.opened, self._targets())):
+            await asyncio.sleep(POLL_INTERVAL)
+            tunnel = self._tunnels.get(self._first_fallback)
+            if (
+                not tunnel
+                or not tunnel.connected
+                or asked == (now := (tunnel.connected_at, self._targets()))
+            ):
                 continue
             try:
                 self._behind_shared = await self._ask_shared()
             except (KubeError, LookupError):
                 await backoff.wait()
                 continue
-            asked, self._asked_for = now, now[0]
+            asked, self._identified_session = now, now[0]
             backoff.reset()
             self._wake.set()
 
     async def _ask_shared(self) -> set[str]:
         hosts: set[str] = set()
         for _ in range(TRIES_PER_SERVER * len(self._targets())):
-            async with Api(replace(self._caller.access)) as fresh:
+            async with Api(replace(self._config.access)) as fresh:
                 reply = await fresh.get("/api", timeout=PROBE_TIMEOUT)
             address = reply["serverAddressByClientCIDRs"][0]["serverAddress"]
             hosts.add(split_url(f"https://{address}")[0])

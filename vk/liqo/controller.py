@@ -1,26 +1,28 @@
-"""Keeps a relay for each selected Node that may have one."""
+"""Starts and stops a relay for each selected Node that the hook may serve."""
 
 import asyncio
 import itertools
 import logging
 from collections.abc import Sequence
 
+from vk import __version__
 from vk.kube.cache import Cache
 from vk.kube.resources import NODES, Json
 from vk.liqo.nodes import Kubelet, kubelet_of
-from vk.liqo.relay import Relay, Shared
+from vk.liqo.relay import HookContext, Relay
+from vk.report import HookReport
 
 log = logging.getLogger(__name__)
 
 RESTART_SECONDS = 30.0
-MAX_REFUSALS = 200  # In the report. A loose selector may match every node of a large cluster.
+MAX_REFUSALS = 200  # Bounds the report, as a loose selector may match every node of a cluster.
 
 
-class Fleet:
-    def __init__(self, shared: Shared, selectors: Sequence[str]) -> None:
+class RelayController:
+    def __init__(self, context: HookContext, selectors: Sequence[str]) -> None:
         self.synced = asyncio.Event()
-        self._shared = shared
-        self._caches = [Cache(shared.api, NODES, labels=s, trim=_verdict) for s in selectors]
+        self._context = context
+        self._caches = [Cache(context.api, NODES, labels=s, trim=_trim) for s in selectors]
         self._relays: dict[str, tuple[Relay, asyncio.Task[None]]] = {}
         self._refused: dict[str, str] = {}
         self._wake = asyncio.Event()
@@ -31,12 +33,14 @@ class Fleet:
     def settled(self) -> bool:
         return all(relay.settled for relay, _ in self._relays.values())
 
-    def report(self) -> Json:
-        served = (item for item in self._relays.items() if not item[1][1].cancelling())
-        return {
-            "nodes": {name: relay.report() for name, (relay, _) in served},
-            "refused": dict(itertools.islice(self._refused.items(), MAX_REFUSALS)),
+    def report(self) -> HookReport:
+        nodes = {
+            name: relay.report()
+            for name, (relay, task) in self._relays.items()
+            if not task.cancelling()
         }
+        refused = dict(itertools.islice(self._refused.items(), MAX_REFUSALS))
+        return HookReport(__version__, self._context.distro, nodes, refused)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -48,11 +52,11 @@ class Fleet:
                 log.info("no Node matches yet; each will be served as it appears")
             while True:
                 self._wake.clear()
-                self._align(group)
+                self._reconcile(group)
                 self.synced.set()
                 await self._wake.wait()
 
-    def _align(self, group: asyncio.TaskGroup) -> None:
+    def _reconcile(self, group: asyncio.TaskGroup) -> None:
         nodes = {n["metadata"]["name"]: n for cache in self._caches for n in cache.values()}
         refused = {name: node["refusal"] for name, node in nodes.items() if "refusal" in node}
         for name, why in refused.items() - self._refused.items():
@@ -66,11 +70,11 @@ class Fleet:
                 task.cancel()
         for name, node in wanted.items():
             kubelet = Kubelet(*node["kubelet"])
-            if name in self._relays:  # If it is still closing, its end wakes us again.
+            if name in self._relays:  # If that relay is stopping, we run again when it has ended.
                 self._relays[name][0].follow(kubelet)
             else:
                 self._start(
-                    group, name, Relay(name, node["metadata"]["uid"], kubelet, self._shared)
+                    group, name, Relay(name, node["metadata"]["uid"], kubelet, self._context)
                 )
 
     def _start(self, group: asyncio.TaskGroup, name: str, relay: Relay) -> None:
@@ -90,7 +94,8 @@ class Fleet:
         self._relays[name] = relay, task
 
 
-def _verdict(node: Json) -> Json:
+def _trim(node: Json) -> Json:
+    """The cache keeps only where the node's kubelet is, or why the hook leaves it alone."""
     metadata = {key: node["metadata"][key] for key in ("name", "uid", "resourceVersion")}
     found = kubelet_of(node)
     if isinstance(found, str):

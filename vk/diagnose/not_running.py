@@ -1,9 +1,9 @@
-"""Why vk or the hook is not heard from: what its stored keys and its pods say."""
+"""Finds out why vk or the hook is not running, from its stored keys and its pods."""
 
 import contextlib
 from pathlib import Path
 
-from vk.diagnose.hops import BROKEN, OK, Verdict
+from vk.diagnose.findings import Result, Verdict
 from vk.diagnose.probe import TIMEOUT
 from vk.identity import authorities, state
 from vk.identity.folders import default_folder
@@ -15,36 +15,39 @@ from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, SECRETS, SERVICES, Json, timestamp
 from vk.kube.status import condition, deleting
 from vk.layout import full_name
+from vk.logs import unresolved_errors
 from vk.names import CONSUMER_LABEL, PEERING_LABEL
+from vk.report import NOT_REACHED
 from vk.supervisors import discovery
 
 LOG_LINES = 5
 LOG_BYTES = 16 << 10
-STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")  # The log says more.
+# A container that waits for one of these reasons is better explained by its log.
+STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
 def selector_of(name: str) -> str:
-    """Leaves out what the consumer holds as somebody else's provider."""
+    """Selects the peering's objects, but not those that the consumer holds as a provider."""
     return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL}"
 
 
-async def of_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:
-    """None if they are out of reach. They are read, and never presented."""
+async def check_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:
+    """None if the keys cannot be found. They are only inspected, never used to connect."""
     store = Folder(folder) if folder else await _find_store(api, name)
     repair = repair_hint(name, store)
     try:
         stored = await state.load(store, name)
     except Repairable as error:
-        return Verdict(BROKEN, str(error).removesuffix(f". {repair}"), repair)
+        return Verdict(Result.BROKEN, str(error).removesuffix(f". {repair}"), repair)
     if stored is None:
         return None
     if not stored.client.is_from(await authorities.client_ca(api)):
         return Verdict(
-            BROKEN,
+            Result.BROKEN,
             f"the consumer rejects the certificate in {store.where}: its client CA did not sign it",
             repair,
         )
-    return Verdict(OK, f"valid until {timestamp(stored.client.expires)}, in {store.where}")
+    return Verdict(Result.OK, f"valid until {timestamp(stored.client.expires)}, in {store.where}")
 
 
 async def _find_store(api: Api, name: str) -> Store:
@@ -55,8 +58,8 @@ async def _find_store(api: Api, name: str) -> Store:
     return Folder(default_folder(name, api.access))
 
 
-async def of_pods(api: Api, selector: str, virtual_node: str) -> Verdict | None:
-    """On the newest pod that should be running. None if the consumer has none."""
+async def check_pods(api: Api, selector: str, virtual_node: str) -> Verdict | None:
+    """The verdict on the newest pod that should be running. None if the consumer has none."""
     pods = [
         pod
         for pod in await api.items(PODS.at(), {"labelSelector": selector})
@@ -66,20 +69,30 @@ async def of_pods(api: Api, selector: str, virtual_node: str) -> Verdict | None:
     ]
     if not pods:
         return None
-    return await of_pod(api, max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]))
+    pod = max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+    if verdict := cannot_start(pod):
+        return verdict
+    log, service = b"", None
+    with contextlib.suppress(KubeError):
+        found = await api.get(SERVICES.at(discovery.NAMESPACE, discovery.NAME))
+        service = join_host(found["spec"]["clusterIP"], found["spec"]["ports"][0]["port"])
+        params = {"tailLines": str(LOG_LINES), "limitBytes": str(LOG_BYTES)}
+        params["container"] = pod["spec"]["containers"][0]["name"]
+        log = await api.read("GET", PODS.of(pod, "log"), params=params, timeout=TIMEOUT)
+    return explain_log(pod, log.decode(errors="replace").strip(), service)
 
 
-def stuck(pod: Json) -> Verdict | None:
-    """What keeps its container from starting."""
+def cannot_start(pod: Json) -> Verdict | None:
+    """What keeps the pod's container from starting, if anything."""
     what, described = _name(pod), f"See `{_kubectl('describe pod', pod)}`."
     if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
-        return Verdict(BROKEN, f"{what} has no node: {scheduled.get('message')}", described)
+        return Verdict(Result.BROKEN, f"{what} has no node: {scheduled.get('message')}", described)
     for container in pod["status"].get("containerStatuses") or []:
         waiting = container["state"].get("waiting")
         if waiting and waiting.get("reason") not in STARTING:
             pull = "Image" in waiting.get("reason", "")
             return Verdict(
-                BROKEN,
+                Result.BROKEN,
                 f"{what} cannot start: {waiting.get('reason')}: {waiting.get('message')}",
                 "Push vk's image where the nodes can pull it, and name it with --image."
                 if pull
@@ -88,28 +101,24 @@ def stuck(pod: Json) -> Verdict | None:
     return None
 
 
-async def of_pod(api: Api, pod: Json) -> Verdict:
-    if verdict := stuck(pod):
-        return verdict
-    lines, service = [], None
-    with contextlib.suppress(KubeError):
-        found = await api.get(SERVICES.at(discovery.NAMESPACE, discovery.NAME))
-        service = join_host(found["spec"]["clusterIP"], found["spec"]["ports"][0]["port"])
-        params = {"tailLines": str(LOG_LINES), "limitBytes": str(LOG_BYTES)}
-        params["container"] = pod["spec"]["containers"][0]["name"]
-        log = await api.read("GET", PODS.of(pod, "log"), params=params, timeout=TIMEOUT)
-        lines = log.decode(errors="replace").strip().splitlines()
-    if any(f"cannot reach the consumer at https://{service}" in line for line in lines):
+def explain_log(pod: Json, log: str, service: str | None) -> Verdict:
+    """Why a started pod is not working. `service` is the `kubernetes` Service's HOST:PORT."""
+    if any(
+        code.cluster == "consumer"
+        and code.reason in NOT_REACHED
+        and code.server == f"https://{service}"
+        for _, code in unresolved_errors(log)
+    ):
         node = pod["spec"].get("nodeName")
         return Verdict(
-            BROKEN,
+            Result.BROKEN,
             f"{_name(pod)} cannot reach the `kubernetes` Service at {service}",
             f"Check kube-proxy on the node {node}, and that no host firewall (ufw, firewalld, "
             "iptables rules of your own) or NetworkPolicy drops traffic from pods to the servers.",
         )
-    said = f"last logged: {lines[-1]}" if lines else "has logged nothing that can be read"
+    said = f"last logged: {log.splitlines()[-1]}" if log else "has logged nothing that can be read"
     return Verdict(
-        BROKEN,
+        Result.BROKEN,
         f"{_name(pod)} is {pod['status'].get('phase')} but not at work, and {said}",
         f"Read more with `{_kubectl('logs', pod)}`.",
     )

@@ -1,4 +1,4 @@
-"""The end of `vk peer`: the node is Ready, has its tunnels, and answers the API server."""
+"""The last step of `vk peer`: checks that the node is Ready and that logs requests reach it."""
 
 import asyncio
 import contextlib
@@ -14,59 +14,59 @@ from vk.kube.api import Api
 from vk.kube.dial import split_url
 from vk.kube.resources import ENDPOINT_SLICES, NODES, RUNTIME_CLASSES, Json
 from vk.kube.status import condition, deleting
-from vk.layout import report_on
+from vk.report import NOT_REACHED, DaemonReport, read_report, reason_of
 from vk.supervisors import discovery
 
 POLL = 0.3
-STARTING = 120.0  # Covers a Lease that must expire first, and a large provider's lists.
-FAILING = 10.0  # A cause that vk itself reports must outlast a few of its retries.
-HANDOVER = 330.0  # Longer than any replica may linger.
+STARTUP_TIMEOUT = 120.0  # An old Lease may have to expire, and a large provider lists slowly.
+ERROR_TIMEOUT = 10.0  # An error that vk reports counts once it has outlasted a few retries.
+HANDOVER_TIMEOUT = 330.0  # Longer than any replica may linger.
 
 
 @dataclass(frozen=True)
 class Obstacle:
     text: str
-    patience: float
+    timeout: float  # How long it may last before `vk peer` fails.
 
 
 def obstacle(node: Json | None, replicas: Collection[str], allow_partial: bool) -> Obstacle | None:
     """What keeps the node from being ready. Only a report from one of `replicas` is current."""
-    report = report_on(node)
-    if node is None or report.get("replica", "").rpartition("_")[0] not in replicas:
+    report = read_report(DaemonReport, node)
+    if node is None or report.replica.rpartition("_")[0] not in replicas:
         return Obstacle(
             "vk's pods have not registered the node. Read their log, and stop any `vk run` "
             "of the same name.",
-            STARTING,
+            STARTUP_TIMEOUT,
         )
-    if error := report["provider"]["error"]:
+    if error := report.provider.error:
         way_out = (
             "Give --remote-server with an address that it can reach, or use --run-on provider."
-            if "cannot reach" in error
+            if reason_of(report.provider) in NOT_REACHED
             else "See `vk doctor`."
         )
-        return Obstacle(f"vk's pod reports: {error}. {way_out}", FAILING)
+        return Obstacle(f"vk's pod reports: {error}. {way_out}", ERROR_TIMEOUT)
     ready = condition(node, "Ready")
     taints = {taint["key"] for taint in node["spec"].get("taints") or []}
     if ready.get("status") != "True" or "node.kubernetes.io/not-ready" in taints:
         cause = ready.get("message", "it has no status")
-        return Obstacle(f"the node is not Ready: {cause}. See `vk doctor`.", STARTING)
-    missing = _missing(report)
-    if missing and len(missing) == len(report["tunnels"]):
+        return Obstacle(f"the node is not Ready: {cause}. See `vk doctor`.", STARTUP_TIMEOUT)
+    missing = _missing_tunnels(report)
+    if missing and len(missing) == len(report.tunnels):
         return Obstacle(
             f"vk has no tunnel to any server: {listed(missing)}. "
             "Let it reach them, or name their supervisors with --supervisor.",
-            FAILING,
+            ERROR_TIMEOUT,
         )
     if missing and not allow_partial:
         return Obstacle(
             f"vk has no tunnel to {listed(missing)}, so logs and exec fail through there. "
             "Let it reach every server, or accept that with --allow-partial.",
-            FAILING,
+            ERROR_TIMEOUT,
         )
     return None
 
 
-async def prove(plan: Plan, say: Say) -> list[str]:
+async def verify_node(plan: Plan, say: Say) -> list[str]:
     """Returns what would keep pods off the node, each with its remedy.
 
     Raises VkError with the cause if the node is not Ready, or no request reaches it.
@@ -75,16 +75,16 @@ async def prove(plan: Plan, say: Say) -> list[str]:
     say("Waiting for the node and its tunnels")
     clock = asyncio.get_running_loop().time
     began = since = clock()
-    patience = STARTING
+    timeout = STARTUP_TIMEOUT
     while True:
         pods = await host.replicas(host.release_namespace)
         current = [pod["metadata"]["name"] for pod in pods if not deleting(pod)]
         node = await consumer.find(NODES.named(host.name))
         if (found := obstacle(node, current, plan.request.allow_partial)) is None:
             break
-        if found.patience != patience:
-            since, patience = clock(), found.patience
-        if clock() - since > patience or clock() - began > STARTING:
+        if found.timeout != timeout:
+            since, timeout = clock(), found.timeout
+        if clock() - since > timeout or clock() - began > STARTUP_TIMEOUT:
             raise VkError(found.text)
         await asyncio.sleep(POLL)
 
@@ -92,14 +92,14 @@ async def prove(plan: Plan, say: Say) -> list[str]:
         here = [pod for pod in await host.replicas(host.release_namespace) if deleting(pod)]
         return here + await plan.other_side.replicas(plan.other_side.release_namespace)
 
-    # While they linger they take the requests, and answer by the old options.
+    # Until the old replicas exit, they receive the requests and answer with the old options.
     if await old_replicas():
         say("Waiting for the old replicas to hand over")
-        await waiting.until_none(old_replicas, HANDOVER)
+        await waiting.until_none(old_replicas, HANDOVER_TIMEOUT)
 
     say("Sending a request by the path that logs take")
-    report = report_on(node)
-    if missing := _missing(report):
+    report = read_report(DaemonReport, node)
+    if missing := _missing_tunnels(report):
         say(f"warning: logs and exec fail through {listed(missing)}")
     if not missing or not await _reached_through_a_tunnel(consumer, host.name, report):
         await probe.reach_node(consumer, host.name, may_create=True, run_on=host.api.role)
@@ -109,9 +109,9 @@ async def prove(plan: Plan, say: Say) -> list[str]:
     return [str(each) for each in scheduling.obstacles(node, runtime_class)]
 
 
-async def _reached_through_a_tunnel(consumer: Api, name: str, report: Json) -> bool:
-    """The kubeconfig may lead to the very server that has none, so ask one that has."""
-    hosts = {split_url(f"//{each['server']}")[0] for each in report["tunnels"] if each["connected"]}
+async def _reached_through_a_tunnel(consumer: Api, name: str, report: DaemonReport) -> bool:
+    """The kubeconfig may lead to a server with no tunnel, so this asks one that has a tunnel."""
+    hosts = {split_url(f"//{each.server}")[0] for each in report.tunnels if each.connected}
     found = await consumer.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
     for url in discovery.servers_in(found or {}):
         if split_url(url)[0] in hosts:
@@ -122,5 +122,5 @@ async def _reached_through_a_tunnel(consumer: Api, name: str, report: Json) -> b
     return False
 
 
-def _missing(report: Json) -> list[str]:
-    return [f"{t['server']} ({t['error']})" for t in report["tunnels"] if not t["connected"]]
+def _missing_tunnels(report: DaemonReport) -> list[str]:
+    return [f"{each.server} ({each.error})" for each in report.tunnels if not each.connected]

@@ -1,0 +1,215 @@
+"""Reports and log lines: those of today's vk, damaged ones, and those of the first release."""
+
+import io
+import json
+import logging
+import ssl
+
+import pytest
+
+import tunnel
+from vk import logs
+from vk.diagnose import not_running
+from vk.install import rollout, verify
+from vk.kube.errors import ApiError, KubeError, Unreachable
+from vk.report import (
+    CapacityState,
+    Certificates,
+    DaemonReport,
+    HookReport,
+    ProviderState,
+    Reason,
+    TunnelState,
+    read_report,
+    reason_of,
+)
+from vk.supervisors.reconnect import describe_failure
+from vk.typed_json import to_json
+
+# These are worded as by commit 17e3fe6. Do not update them when today's messages change.
+RELEASED_DAEMON = """{"version":"0.1.0","replica":"vk-edge-1_0a1b2c3d4e","distro":"k3s",
+"namespaces":{"default":"edge-default"},"servers":5,"tunnels":[
+{"server":"a:6443","connected":true,"error":null,"via":"lb:6443"},
+{"server":"b:6443","connected":false,"error":"no answer in time","via":null},
+{"server":"c:6443","connected":false,"error":"the supervisor answered 401: no","via":null},
+{"server":"d:6443","connected":false,"error":"the supervisor answered 404: no","via":null},
+{"server":"e:6443","connected":false,
+ "error":"its certificate is not trusted (self-signed certificate)","via":null}],
+"provider":{"reachable":false,
+ "error":"cannot reach the provider at https://10.0.0.2:6443: connection refused"},
+"certificates":{"client":"2027-01-24T10:02:11Z","serving":null}}"""
+RELEASED_HOOK = """{"version":"0.1.0","distro":"rke2","nodes":{"peer":{"tunnels":[
+{"server":"a:9345","connected":true,"error":null,"via":null}],
+"certificates":{"client":"2027-01-24T10:02:11Z"},"certificateError":null,"kubeletError":null}},
+"refused":{"real":"it gives no IP address and kubelet port yet"}}"""
+NO_CONSUMER = (
+    "cannot reach the consumer at https://10.43.0.1:443: no answer in time; "
+    "waiting, and leaving running pods alone"
+)
+NO_PROVIDER = "cannot reach the provider at https://10.0.0.2:6443: connection refused"
+TIME = "2026-12-25T10:00:00Z"
+
+
+def annotated(text):
+    return {"metadata": {"annotations": {"vk/report": text}}}
+
+
+def untrusted():
+    error = ssl.SSLCertVerificationError()
+    error.verify_message = "self-signed certificate"
+    return error
+
+
+def includes(new, old):
+    if isinstance(old, dict):
+        return all(key in new and includes(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return all(includes(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"), [(DaemonReport, RELEASED_DAEMON), (HookReport, RELEASED_HOOK)]
+)
+def test_every_field_of_a_released_report_is_still_read_and_written(kind, text):
+    assert includes(to_json(read_report(kind, annotated(text))), json.loads(text))
+
+
+def test_the_errors_of_a_released_report_get_their_reasons():
+    report = read_report(DaemonReport, annotated(RELEASED_DAEMON))
+    reasons = [reason_of(each) for each in (*report.tunnels, report.provider)]
+    assert reasons == [None, None, "Denied", "BadResponse", "Untrusted", "Unreachable"]
+    obstacle = verify.obstacle(annotated(RELEASED_DAEMON), ["vk-edge-1"], False)
+    assert "--remote-server" in obstacle.text
+
+
+def test_a_report_is_read_as_it_was_written_and_its_reason_outranks_its_words():
+    report = DaemonReport(
+        tunnels=[TunnelState("a:6443", False, "no", reason=Reason.UNTRUSTED)],
+        provider=ProviderState(False, NO_PROVIDER, reason=Reason.DENIED),
+        stale=["the consumer's pods"],
+        finalizers=False,
+        capacity=CapacityState(False, ["cpu"]),
+    )
+    assert read_report(DaemonReport, annotated(json.dumps(to_json(report)))) == report
+    assert reason_of(report.provider) is Reason.DENIED
+
+
+@pytest.mark.parametrize("kind", [DaemonReport, HookReport])
+@pytest.mark.parametrize("text", ["", "{", "null", "[]", "7", pytest.param("[" * 9999, id="deep")])
+def test_an_unreadable_report_is_an_empty_one(kind, text):
+    assert read_report(kind, annotated(text)) == kind()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"replica": 7},
+        {"provider": None},
+        {"provider": {"error": ["no"], "reason": "FromALaterVersion"}},
+        {"tunnels": [{"connected": True}]},
+        {"tunnels": "none"},
+        {"certificates": {"client": "soon"}},
+        {"certificates": {"client": "2027-01-24"}},
+        {"finalizers": 0},
+        {"fromALaterVersion": {}},
+    ],
+    ids=str,
+)
+def test_a_damaged_field_takes_its_default_and_the_others_are_kept(damage):
+    text = json.dumps({"namespaces": {"a": "b"}, **damage})
+    report = read_report(DaemonReport, annotated(text))
+    assert report == DaemonReport(namespaces={"a": "b"})
+    assert report.certificates == Certificates()
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (ConnectionRefusedError(), Reason.UNREACHABLE),
+        (untrusted(), Reason.UNTRUSTED),
+        (tunnel.HandshakeError(403, ""), Reason.DENIED),
+        (tunnel.HandshakeError(404, ""), Reason.BAD_RESPONSE),
+        (KubeError("the credential plugin failed"), Reason.OTHER),
+    ],
+)
+def test_a_tunnels_failure_has_a_reason(error, reason):
+    assert describe_failure(error)[1] is reason
+
+
+@pytest.fixture(params=["text", "json"])
+def style(request):
+    return request.param
+
+
+@pytest.fixture
+def faults(style, monkeypatch):
+    """A FaultLog and its output, formatted as by vk. pytest keeps its own handlers."""
+    logger = logging.Logger("vk.test", logging.INFO)
+    monkeypatch.setattr(logging, "basicConfig", lambda handlers, **_: logger.addHandler(*handlers))
+    monkeypatch.setattr(logging, "getLogger", logging.Logger)
+    logs.configure(style)
+    monkeypatch.undo()
+    logger.handlers[0].stream = lines = io.StringIO()
+    return logs.FaultLog(logger), lines
+
+
+@pytest.mark.parametrize(
+    ("error", "way_out"),
+    [
+        (Unreachable("consumer", "https://[fd00::1]:443", TimeoutError()), "kube-proxy"),
+        (Unreachable("provider", "https://p", untrusted()), "--remote-server"),
+        (ApiError("provider", 403, b""), "vk's grants"),
+        (ApiError("consumer", 401, b""), "vk's grants"),
+    ],
+)
+def test_a_logged_error_fails_a_rollout_whatever_its_words_until_it_ends(faults, error, way_out):
+    log, lines = faults
+    log.report("any\nwords", error.code)
+    assert [each.code for each in logs.unresolved_errors(lines.getvalue())] == [error.code]
+    failure = rollout.connection_failure(lines.getvalue(), "consumer")
+    assert failure.split()[:2] == ["any", "words."] and way_out in failure
+    log.clear("other words")
+    assert rollout.connection_failure(lines.getvalue(), "consumer") is None
+
+
+def test_a_busy_server_does_not_fail_a_rollout_whatever_the_words(faults):
+    log, lines = faults
+    log.report(NO_PROVIDER, ApiError("provider", 503, b"").code)
+    assert rollout.connection_failure(lines.getvalue(), "consumer") is None
+
+
+def released_log(style, *messages):
+    if style == "text":
+        return "\n".join(f"{TIME} WARNING {message}" for message in messages)
+    head = {"time": TIME, "level": "warning", "logger": "vk.daemon"}
+    return "\n".join(json.dumps(head | {"message": message}) for message in messages)
+
+
+@pytest.mark.parametrize(
+    ("messages", "failure"),
+    [
+        ([NO_CONSUMER, NO_PROVIDER], "no answer in time. Let the provider's pods through"),
+        ([NO_PROVIDER, "tunnel of edge to a:6443 is up"], f"{NO_PROVIDER}. Check kube-proxy"),
+        (["the provider answered 401: Unauthorized"], "vk's grants"),
+        (["the consumer rejects the node's certificate. Repair it with an admin's"], "vk's grants"),
+        ([NO_CONSUMER, "vk 0.1.0: node edge of a k3s consumer"], None),
+        ([NO_CONSUMER, "vk 0.1.0: the hook, in a k3s consumer"], None),
+        ([NO_CONSUMER, "the consumer answers again"], None),
+        ([NO_PROVIDER, "the provider answers again"], None),
+        ([NO_PROVIDER, "the consumer answers again"], NO_PROVIDER),
+    ],
+)
+def test_the_log_of_a_released_pod_is_understood(style, messages, failure):
+    found = rollout.connection_failure(released_log(style, *messages), "provider")
+    assert failure in found if failure else found is None
+
+
+def test_a_released_pod_that_cannot_reach_the_kubernetes_service_is_recognised(style):
+    pod = {"metadata": {"namespace": "vk", "name": "a"}, "spec": {}, "status": {}}
+    verdict = not_running.explain_log(pod, released_log(style, NO_CONSUMER), "10.43.0.1:443")
+    assert "kube-proxy" in verdict.remedy
+
+
+def test_lines_that_vk_did_not_write_are_skipped():
+    assert logs.unresolved_errors('Traceback:\n\n7\n[]\n{"message": 1, "reason": []}\n{"cut') == []

@@ -1,0 +1,208 @@
+"""Reads what the consumer knows about its virtual nodes, for `vk status` and `vk doctor`."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from vk.copies.placeholders import is_placeholder
+from vk.diagnose.findings import Kind
+from vk.diagnose.probe import pods_on
+from vk.errors import VkError, listed
+from vk.kube import cluster
+from vk.kube.api import Api
+from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json
+from vk.kube.role import PeeringRole
+from vk.kube.status import condition
+from vk.layout import RUN_ON_ANNOTATION, annotations_of, labels_of
+from vk.liqo.nodes import is_vk_node
+from vk.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL
+from vk.node import lease as leases
+from vk.report import (
+    DaemonReport,
+    HookReport,
+    ProviderState,
+    RelayReport,
+    TunnelState,
+    parse_role,
+    read_report,
+)
+from vk.supervisors import discovery
+from vk.supervisors.tunnels import supervisor_url
+
+RENEWAL_DUE = leases.RENEW_INTERVAL + 3.0  # A running holder renews its Lease within this time.
+MAX_SKEW = 300.0  # Clocks further apart than this already break new certificates.
+POLL_INTERVAL = 0.25
+
+
+@dataclass(frozen=True)
+class Hook:
+    """One replica of the Liqo hook."""
+
+    lease: Json
+    live: bool
+    report: HookReport
+
+
+@dataclass(frozen=True)
+class VirtualNode:
+    name: str
+    node: Json | None  # None if vk has never registered it.
+    pods: list[Json]
+    distro: str
+    lease: Json | None  # The Lease of the process that holds the node's tunnels.
+    live: bool  # Whether that process renews it. If not, the report is out of date.
+    report: DaemonReport | RelayReport
+    refusal: str | None = None  # Why the hook leaves it alone.
+    runtime_class: Json | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.VK if isinstance(self.report, DaemonReport) else Kind.LIQO
+
+    @property
+    def run_on(self) -> PeeringRole | None:
+        """The cluster that the chart runs vk in. None for `vk run`."""
+        return run_on(self.runtime_class)
+
+    @property
+    def workloads(self) -> list[Json]:
+        """Its pods, without vk's placeholders."""
+        return [pod for pod in self.pods if self.kind is not Kind.VK or not is_placeholder(pod)]
+
+    @property
+    def provider(self) -> ProviderState:
+        """The hook knows nothing about the provider behind a node."""
+        return self.report.provider if isinstance(self.report, DaemonReport) else ProviderState()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    servers: list[str]  # The URL of each API server.
+    nodes: list[Json]
+    hooks: list[Hook]
+    virtual_nodes: list[VirtualNode]
+
+    def why_unserved(self, virtual: VirtualNode) -> str | None:
+        """Why neither vk nor the hook serves the node. None if one does, or none has to."""
+        if virtual.live:
+            return None
+        if virtual.kind is Kind.VK:
+            return "vk is not running, or cannot reach the consumer"
+        if virtual.refusal:
+            return f"the hook leaves it alone: {virtual.refusal}"
+        if virtual.distro == "kubernetes":
+            return None
+        if any(hook.live for hook in self.hooks):
+            return "the hook's selector does not match it"
+        return "the hook is not running"
+
+    def tunnels(self, virtual: VirtualNode) -> list[TunnelState]:
+        """One for each server. All are down if the process has stopped, whatever it reported."""
+        if virtual.distro == "kubernetes":
+            return []
+        if virtual.live and virtual.report.tunnels:
+            return virtual.report.tunnels
+        cause = self.why_unserved(virtual) or "waiting for a certificate"
+        return [TunnelState(self.supervisor(virtual, url), False, cause) for url in self.servers]
+
+    def supervisor(self, virtual: VirtualNode, url: str) -> str:
+        return supervisor_url(url, virtual.distro).removeprefix("https://")
+
+
+def run_on(runtime_class: Json | None) -> PeeringRole | None:
+    return parse_role(annotations_of(runtime_class).get(RUN_ON_ANNOTATION))
+
+
+def seconds_since(moment: str) -> float:
+    return (datetime.now(UTC) - datetime.fromisoformat(moment)).total_seconds()
+
+
+async def is_renewed(api: Api, lease: Json | None, *, strict: bool = False) -> bool:
+    """Whether the Lease is being renewed.
+
+    Clocks may differ, so unless its last renewal looks recent, this waits for the next one.
+    With `strict`, it always waits.
+    """
+    spec = (lease or {}).get("spec") or {}
+    if not lease or not spec.get("holderIdentity") or not spec.get("renewTime"):
+        return False
+    age = seconds_since(spec["renewTime"])
+    if 0 <= age < RENEWAL_DUE and not strict:
+        return True
+    # Allow time for two renewals, so that a slow one does not look like a stopped process.
+    deadline = asyncio.get_running_loop().time() + 2 * RENEWAL_DUE - min(max(age, 0), RENEWAL_DUE)
+    while age < MAX_SKEW and asyncio.get_running_loop().time() < deadline:
+        now = (await api.find(LEASES.of(lease)) or {}).get("spec") or {}
+        if not now.get("holderIdentity") or now.get("renewTime") != spec["renewTime"]:
+            return bool(now.get("holderIdentity"))
+        await asyncio.sleep(POLL_INTERVAL)
+    return False
+
+
+async def list_hooks(api: Api) -> list[Hook]:
+    found = await api.items(LEASES.at(), {"labelSelector": HOOK_SELECTOR})
+    alive = await asyncio.gather(*(is_renewed(api, lease) for lease in found))
+    return [
+        Hook(lease, live, read_report(HookReport, lease))
+        for lease, live in zip(found, alive, strict=True)
+    ]
+
+
+async def take_snapshot(api: Api, name: str | None = None) -> Snapshot:
+    """A snapshot of every virtual node, or the one named. Raises VkError."""
+    distro = cluster.distro_of(await cluster.reach(api))
+    servers = await api.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
+    nodes = {node["metadata"]["name"]: node for node in await api.items(NODES.at())}
+    # A peering has its RuntimeClass even if vk has never run.
+    classes = {each["metadata"]["name"]: each for each in await api.items(RUNTIME_CLASSES.at())}
+    vk_names = {
+        each for each in classes.keys() - nodes.keys() if PEERING_LABEL in labels_of(classes[each])
+    }
+    vk_names |= {each for each, node in nodes.items() if is_vk_node(node)}
+    hooks = [] if name in vk_names else await list_hooks(api)
+    key, _, value = LIQO_SELECTOR.partition("=")
+    liqo_names = {n for n, node in nodes.items() if labels_of(node).get(key) == value}
+    for hook in hooks:
+        liqo_names |= hook.report.nodes.keys() & nodes.keys()
+        liqo_names |= hook.report.refused.keys() & nodes.keys() & {name}
+    known = sorted(vk_names | liqo_names)
+    if name is not None and name not in known:
+        others = f"It has: {listed(known)}." if known else "It has none."
+        raise VkError(f"the consumer has no peering or Liqo node {name!r}. {others}")
+    virtual_nodes = await asyncio.gather(
+        *(
+            _vk_node(api, each, nodes.get(each), distro, classes.get(each))
+            if each in vk_names
+            else _liqo_node(api, each, nodes[each], distro, hooks)
+            for each in ([name] if name else known)
+        )
+    )
+    return Snapshot(discovery.servers_in(servers or {}), list(nodes.values()), hooks, virtual_nodes)
+
+
+async def _vk_node(
+    api: Api, name: str, node: Json | None, distro: str, runtime_class: Json | None
+) -> VirtualNode:
+    lease = await api.find(LEASES.at(leases.NAMESPACE, name))
+    # The consumer sets Ready to Unknown once the Lease has not been renewed for a long time.
+    timed_out = condition(node, "Ready").get("status") == "Unknown"
+    live = node is not None and not timed_out and await is_renewed(api, lease)
+    report, pods = read_report(DaemonReport, node), await pods_on(api, name)
+    distro = report.distro or distro
+    return VirtualNode(name, node, pods, distro, lease, live, report, runtime_class=runtime_class)
+
+
+async def _liqo_node(
+    api: Api, name: str, node: Json, distro: str, hooks: list[Hook]
+) -> VirtualNode:
+    def health(hook: Hook) -> tuple[bool, int]:
+        return hook.live, sum(each.connected for each in hook.report.nodes[name].tunnels)
+
+    pods = await pods_on(api, name)
+    if serving := [hook for hook in hooks if name in hook.report.nodes]:
+        best = max(serving, key=health)
+        report, distro = best.report.nodes[name], best.report.distro or distro
+        return VirtualNode(name, node, pods, distro, best.lease, best.live, report)
+    refusals = (hook.report.refused.get(name) for hook in hooks if hook.live)
+    refusal = next(filter(None, refusals), None)
+    return VirtualNode(name, node, pods, distro, None, False, RelayReport(), refusal)

@@ -1,0 +1,153 @@
+"""What the daemon and the Liqo hook tell the CLI about themselves.
+
+The daemon keeps its report in an annotation on its Node, and the hook in one on its Lease. Older
+CLIs read them too, so fields may be added but never renamed or removed. Messages are for people
+and may be reworded freely: programs decide by the `Reason`.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import TypeVar, get_args
+
+from vk.kube.resources import Json
+from vk.kube.role import PeeringRole
+from vk.names import REPORT_ANNOTATION
+from vk.typed_json import OPTIONAL, from_json
+
+
+class Reason(StrEnum):
+    UNREACHABLE = "Unreachable"  # No answer came.
+    UNTRUSTED = "Untrusted"  # vk does not trust the server's certificate.
+    DENIED = "Denied"  # The server answered 401 or 403.
+    BAD_RESPONSE = "BadResponse"  # The server answered with any other error.
+    OTHER = "Other"  # For example, a credential plugin failed.
+    CONNECTED = "Connected"  # Only in logs, where it ends that cluster's earlier errors.
+
+
+NOT_REACHED = (Reason.UNREACHABLE, Reason.UNTRUSTED)
+
+
+@dataclass(frozen=True)
+class Code:
+    """The machine-readable part of an error or a log line."""
+
+    reason: Reason
+    cluster: PeeringRole | None = None
+    server: str | None = None  # The URL that could not be reached.
+
+
+@dataclass(frozen=True)
+class TunnelState:
+    server: str
+    connected: bool
+    error: str | None = None
+    via: str | None = None  # The shared address, when the server's own cannot be reached.
+    reason: Reason | None = field(default=None, metadata=OPTIONAL)
+
+
+@dataclass(frozen=True)
+class ProviderState:
+    reachable: bool | None = None
+    error: str | None = None
+    version: str | None = None
+    reason: Reason | None = field(default=None, metadata=OPTIONAL)
+
+
+@dataclass(frozen=True)
+class Certificates:
+    """When each of the node's certificates expires, as an RFC 3339 time."""
+
+    client: str | None = None
+    serving: str | None = None
+
+    def __post_init__(self) -> None:
+        for time in (self.client, self.serving):
+            if time is not None and datetime.fromisoformat(time).tzinfo is None:
+                raise ValueError(f"the time {time} has no zone")
+
+
+@dataclass(frozen=True)
+class CapacityState:
+    counted: bool = True  # False until vk has listed the provider's nodes and pods.
+    exhausted: list[str] = field(default_factory=list)  # Resources that the provider has none of.
+
+
+@dataclass(frozen=True)
+class DaemonReport:
+    version: str = ""
+    replica: str = ""  # The writer's name as a holder of the Lease.
+    distro: str = ""
+    namespaces: dict[str, str] = field(default_factory=dict)  # The consumer's to the provider's.
+    servers: int = 0
+    tunnels: list[TunnelState] = field(default_factory=list)
+    provider: ProviderState = ProviderState()
+    certificates: Certificates = Certificates()
+    # Caches that have stopped following their cluster.
+    stale: list[str] | None = field(default=None, metadata=OPTIONAL)
+    # During `vk unpeer`: whether a copy still has vk's.
+    finalizers: bool | None = field(default=None, metadata=OPTIONAL)
+    capacity: CapacityState | None = field(default=None, metadata=OPTIONAL)
+
+
+@dataclass(frozen=True)
+class RelayReport:
+    """The hook's report on one node that it serves."""
+
+    tunnels: list[TunnelState] = field(default_factory=list)
+    certificates: Certificates = Certificates()
+    certificate_error: str | None = None
+    kubelet_error: str | None = None
+
+
+@dataclass(frozen=True)
+class HookReport:
+    version: str = ""
+    distro: str = ""
+    nodes: dict[str, RelayReport] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)  # Why it leaves each of these alone.
+
+
+Report = TypeVar("Report", DaemonReport, HookReport)
+
+
+def read_report(kind: type[Report], obj: Json | None) -> Report:
+    """The report on a Node or a Lease. Whatever is missing or damaged has its default."""
+    try:
+        annotations = (obj or {})["metadata"]["annotations"]
+        return from_json(kind, json.loads(annotations[REPORT_ANNOTATION]))
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return kind()
+
+
+def parse_role(text: object) -> PeeringRole | None:
+    return next((role for role in get_args(PeeringRole) if role == text), None)
+
+
+def reason_of(state: TunnelState | ProviderState) -> Reason | None:
+    """The reason for `state.error`, whichever version of vk reported it."""
+    if state.reason or not state.error:
+        return state.reason
+    code = code_from_legacy_message(state.error)
+    return code.reason if code else None
+
+
+def code_from_legacy_message(message: str) -> Code | None:
+    """For compatibility with the first release, whose reports and logs had no codes.
+
+    This is the only place that reads vk's English. The patterns are that release's wording.
+    """
+    untrusted = "its certificate is not trusted" in message
+    if found := re.search(r"cannot reach the (consumer|provider) at (\S+): ", message):
+        reason = Reason.UNTRUSTED if untrusted else Reason.UNREACHABLE
+        return Code(reason, parse_role(found[1]), found[2])
+    if found := re.search(r"the (consumer|provider|supervisor) answered (\d+)", message):
+        reason = Reason.DENIED if found[2] in ("401", "403") else Reason.BAD_RESPONSE
+        return Code(reason, parse_role(found[1]))
+    if "the consumer rejects the node's certificate" in message:
+        return Code(Reason.DENIED, "consumer")
+    if found := re.search(r"(?:of|in) a \S+ (consumer)$|the (\w+) answers again$", message):
+        return Code(Reason.CONNECTED, parse_role(found[1] or found[2]))
+    return Code(Reason.UNTRUSTED) if untrusted else None

@@ -1,0 +1,97 @@
+"""Turns the state of the daemon's parts into what its Node should say, the report included."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from vk import __version__
+from vk.identity.renewal import Identity
+from vk.kube import cache
+from vk.kube.resources import timestamp
+from vk.names import UNPEERING_ANNOTATION, Peering
+from vk.node import objects
+from vk.node.capacity import Capacity, exhausted, with_allocatable
+from vk.node.provider import ProviderHealth
+from vk.node.registration import Registration
+from vk.node.version import Version
+from vk.pods import Pods
+from vk.report import CapacityState, Certificates, DaemonReport, ProviderState, TunnelState
+from vk.supervisors.discovery import Servers
+from vk.typed_json import to_json
+
+MAX_STALE = 10  # Every namespace can have stale caches, and an annotation must stay small.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reporter:
+    peering: Peering
+    replica: str
+    distro: str
+    port: int
+    labels: Mapping[str, str]
+    ip: Callable[[], str | None]
+    tunnels: Callable[[], list[TunnelState]]
+    servers: Servers
+    registration: Registration
+    identity: Identity
+    health: ProviderHealth
+    capacity: Capacity
+    pods: Pods
+    consumer_version: Version
+    provider_version: Version
+
+    def desired_node(self) -> objects.DesiredNode:
+        tunnels, capacity_state = self.tunnels(), None
+        capacity = self.capacity.status() if self.health.cluster_id else None
+        if capacity:
+            room = capacity["allocatable"]
+            capacity_state = CapacityState(self.capacity.synced.is_set(), exhausted(room))
+            # Placeholders take no room in the provider, but the consumer's scheduler counts them.
+            capacity = with_allocatable(capacity, self.pods.allocatable(room))
+        return objects.DesiredNode(
+            self.ip(),
+            self.port,
+            self.health.cluster_id,
+            self.provider_version.current,
+            capacity,
+            self._conditions(tunnels),
+            to_json(self._report(tunnels, capacity_state)),
+            self.consumer_version.current,
+            self.labels,
+        )
+
+    def _conditions(self, tunnels: list[TunnelState]) -> list[objects.Condition]:
+        health = self.health
+        ready = objects.readiness(self.registration.node, health.outage, bool(health.cluster_id))
+        if not self.identity.can_serve.is_set():
+            why = "logs and exec fail until the serving certificate is approved"
+            return [*ready, objects.Condition(objects.TUNNELS_READY, False, "NoCertificate", why)]
+        missing = {each.server: each.error for each in tunnels if not each.connected}
+        return [*ready, objects.tunnel_condition(missing, len(tunnels))]
+
+    def _report(self, tunnels: list[TunnelState], capacity: CapacityState | None) -> DaemonReport:
+        error = self.health.error
+        client, serving = self.identity.client.current, self.identity.serving.current
+        # While the provider is failing its caches lag too, and the report already says why.
+        stale = cache.stale("consumer" if error else None)
+        unpeering = UNPEERING_ANNOTATION in self.registration.annotations
+        return DaemonReport(
+            version=__version__,
+            replica=self.replica,
+            distro=self.distro,
+            namespaces=dict(self.peering.namespaces),
+            servers=len(self.servers.urls),
+            tunnels=tunnels,
+            provider=ProviderState(
+                reachable=bool(self.health.cluster_id) and error is None,
+                error=str(error) if error else None,
+                version=self.provider_version.current or None,
+                reason=error.code.reason if error else None,
+            ),
+            certificates=Certificates(
+                timestamp(client.expires) if client else None,
+                timestamp(serving.expires) if serving else None,
+            ),
+            stale=stale[:MAX_STALE] or None,
+            finalizers=self.pods.finalizers_remain if unpeering else None,
+            capacity=capacity,
+        )
