@@ -124,6 +124,17 @@ async def test_a_plugin_runs_again_only_when_its_token_has_expired(save, tmp_pat
     assert (tmp_path / "runs").read_text() == "x" * runs
 
 
+async def test_a_plugin_that_asks_for_the_cluster_gets_the_ca_from_a_file_too(save, tmp_path):
+    answer = json.dumps({"status": {"token": TOKEN}})
+    script = f'echo "$KUBERNETES_EXEC_INFO" >"$0"; echo \'{answer}\''
+    arguments = ["-c", script, str(tmp_path / "info")]
+    config = with_user(exec={"command": "sh", "args": arguments, "provideClusterInfo": True})
+    save("the CA", "pki/ca.crt")
+    await kubeconfig.load("consumer", save(config), "away").credentials.get()
+    cluster = json.loads((tmp_path / "info").read_text())["spec"]["cluster"]
+    assert base64.b64decode(cluster["certificate-authority-data"]) == b"the CA"
+
+
 async def test_a_missing_plugin_is_named_with_its_install_hint(save):
     plugin = {"apiVersion": "v1", "command": "no-such-login", "installHint": "Install it."}
     access = kubeconfig.load("consumer", save(with_user(exec=plugin)))

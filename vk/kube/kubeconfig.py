@@ -75,7 +75,7 @@ class _Entry:
 def load(
     role: PeeringRole, kubeconfig: str | None = None, context: str | None = None
 ) -> ClusterAccess:
-    """The way to a cluster: from the named files, $KUBECONFIG, `default_files` or the pod.
+    """How to reach a cluster, from the named files, $KUBECONFIG, `default_files` or the pod.
 
     Raises VkError; NoKubeconfig when there is nothing to read.
     """
@@ -94,12 +94,12 @@ def load(
     context = context or next(current, None)
     if context not in contexts:
         problem = f"has no context {context!r}" if context else "has no current context"
-        way_out = (
+        advice = (
             f"Choose one with {flag}context: {', '.join(sorted(contexts))}."
             if contexts
             else f"Name another file with {flag}kubeconfig."
         )
-        raise VkError(f"the kubeconfig {where} {problem}. {way_out}")
+        raise VkError(f"the kubeconfig {where} {problem}. {advice}")
     assert context is not None
     chosen = contexts[context]
 
@@ -139,8 +139,8 @@ def default_files(role: PeeringRole) -> list[str]:
     """The readable files that may serve when none is named, in order of preference.
 
     k3s's kubectl takes its server's file ahead of ~/.kube/config. Any other kubectl knows only
-    the latter, so there a server's file is the last resort. So it is for the provider: a server's
-    own cluster is hardly that.
+    the latter, so with one of those a server's file comes last. It always comes last for the
+    provider, which is unlikely to be this server's own cluster.
     """
     k3s = _k3s_file()
     first = k3s if role == "consumer" and _kubectl_is_k3s() else None
@@ -149,20 +149,20 @@ def default_files(role: PeeringRole) -> list[str]:
 
 
 def ambiguity(kubeconfig: str | None, context: str | None) -> str | None:
-    """Why the consumer that `load` gives may not be the one of the user's kubectl."""
+    """Why `load` might choose another consumer than the user's kubectl does, or None."""
     k3s, files = _k3s_file(), default_files("consumer")
     if kubeconfig or context or not on_server() or not k3s or HOME_FILE not in files:
         return None
-    way_out = "Name the consumer's with --kubeconfig."
+    advice = "Name the consumer's with --kubeconfig."
     if k3s not in files:
         if not _kubectl_is_k3s():
             return None
-        return f"kubectl here takes {k3s} ahead of {HOME_FILE}, but vk may not read it. {way_out}"
+        return f"kubectl here takes {k3s} ahead of {HOME_FILE}, but vk may not read it. {advice}"
     # A script or a shell's alias may stand for `k3s kubectl`, and vk cannot see through either.
     if not _kubectl_is_k3s() and _authority(k3s) != _authority(HOME_FILE):
         return (
             f"{k3s} and {HOME_FILE} lead to different clusters, and `k3s kubectl` takes the first "
-            f"where other kubectls take the second. {way_out}"
+            f"where other kubectls take the second. {advice}"
         )
     return None
 
@@ -307,7 +307,10 @@ def _credentials(user: _Entry, cluster: _Entry) -> CredentialSource:
         command = str(plugin.get("command", ""))
         if os.sep in command:
             plugin = {**plugin, "command": str(user.file.parent / os.path.expanduser(command))}
-        return ExecPlugin(plugin, cluster.fields)
+        # As in kubectl, a plugin gets the CA itself, even if the kubeconfig names a file.
+        ca = cluster.pem("certificate-authority")
+        inline = {"certificate-authority-data": base64.b64encode(ca).decode()} if ca else {}
+        return ExecPlugin(plugin, cluster.fields | inline)
     if user.fields.get("auth-provider") or user.fields.get("username"):
         raise VkError(
             f"the user in the kubeconfig {user.file} signs in with an auth-provider or a password, "
