@@ -1,9 +1,15 @@
+import asyncio
+import contextlib
+import ssl
 from unittest.mock import Mock
 
 import pytest
 
+from tests.tunnel.support import write_certificate
+from vk.kube.credentials import ClusterAccess, Credential
+from vk.kube.errors import Unreachable
 from vk.kubelet.connection import Connection
-from vk.kubelet.upstream import ProviderResponse
+from vk.kubelet.upstream import ProviderResponse, Upstream
 
 CHUNKED, SIZED = (b"transfer-encoding", b"chunked"), (b"content-length", b"6")
 CHUNKS = b"6\r\nhello\n\r\n0\r\n\r\n"
@@ -33,3 +39,55 @@ async def test_a_log_reads_the_same_in_every_framing(headers, data):
 async def test_a_log_that_breaks_off_is_noticed_in_every_framing(headers, data, error):
     with pytest.raises(ValueError, match="the connection"):
         await read(headers, data, error)
+
+
+async def copy(reader, writer):
+    with contextlib.closing(writer), contextlib.suppress(OSError):
+        while data := await reader.read(1 << 16):
+            writer.write(data)
+
+
+@pytest.fixture
+async def fetch(tmp_path):
+    """`await fetch(...)` reads a log from a TLS server whose certificate is only for 127.0.0.1."""
+    certificate, key = write_certificate(tmp_path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    async def respond(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nhello\n")
+        writer.close()
+
+    async def relay(reader, writer):
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"CONNECT provider.invalid:443 ")
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    async def fetch(proxied, **options):
+        url = "https://provider.invalid" if proxied else f"https://localhost:{port}"
+        options = {"ca": certificate.read_bytes(), **options}
+        if proxied:
+            options["proxy_url"] = f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        upstream = Upstream(ClusterAccess("provider", url, Credential(), **options))
+        async with upstream.request("GET", "/log", [], repeatable=True) as response:
+            return b"".join([piece async for piece in response.body()])
+
+    server = await asyncio.start_server(respond, "127.0.0.1", 0, ssl=context)
+    proxy = await asyncio.start_server(relay, "127.0.0.1", 0)
+    port = server.sockets[0].getsockname()[1]
+    async with server, proxy:
+        yield fetch
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+async def test_the_providers_certificate_is_checked_as_its_kubeconfig_says(
+    fetch, proxied, tmp_path_factory
+):
+    other_ca = write_certificate(tmp_path_factory.mktemp("other"))[0].read_bytes()
+    assert await fetch(proxied, tls_name="127.0.0.1") == b"hello\n"
+    assert await fetch(proxied, ca=other_ca, insecure=True) == b"hello\n"
+    for options in ({}, {"tls_name": "another"}, {"tls_name": "127.0.0.1", "ca": other_ca}):
+        with pytest.raises(Unreachable, match="its certificate is not trusted"):
+            await fetch(proxied, **options)
