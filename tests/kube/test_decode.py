@@ -134,7 +134,7 @@ async def test_lists_that_hang_hold_up_another_only_briefly(monkeypatch):
             await asyncio.Event().wait()
         return b'{"metadata":{},"items":[]}'
 
-    monkeypatch.setattr(paging, "PATIENCE", 0.05)
+    monkeypatch.setattr(paging, "SLOW_PAGE", 0.05)
     pager = paging.Pager("provider", read, lambda _, data: decode(data))
     hanging = [asyncio.ensure_future(anext(pager.pages("hangs", {}))) for _ in range(40)]
     await asyncio.sleep(0)

@@ -31,10 +31,10 @@ USER_AGENT = f"vk/{__version__}"
 TIMEOUT = 30.0  # Admission webhooks alone may take this long.
 PROBE_TIMEOUT = 3.0
 CONNECT_TIMEOUT = 10.0  # With the TLS handshake, which a busy server is slow to finish.
-SLOW = 3.0  # A request that takes longer starts the search for a better server.
-WATCH_RESETS = 30.0  # The least time between two, since each adds to a slow server's load.
+SLOW_REQUEST = 3.0  # A request that takes longer starts the search for a better server.
+WATCH_RESET_INTERVAL = 30.0  # Reopening all watches more often would overload a slow server.
 THROTTLED_TRIES = 4
-WATCH_OPENING = 15.0  # A watch may be silent for minutes, but its headers come at once.
+WATCH_OPEN_TIMEOUT = 15.0  # A watch may be silent for minutes, but its headers come at once.
 OPENED = "OPENED"  # The type of a watch's first event, which is vk's own and has no object.
 
 MERGE = "application/merge-patch+json"
@@ -62,7 +62,7 @@ Params = Mapping[str, str]
 
 
 class Api:
-    """Every method raises KubeError: ApiError for an answer, Unreachable for none.
+    """Every method raises KubeError: ApiError for an error status, Unreachable for no response.
 
     Objects come without their `managedFields`.
     """
@@ -73,10 +73,11 @@ class Api:
         self.server = access.server  # The one in use.
         self.alternates: Sequence[str] = ()  # Other servers of the same cluster.
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
-        self._recovery: asyncio.Task[None] | None = None
+        self._failover: asyncio.Task[None] | None = None
         self._responses: set[aiohttp.ClientResponse] = set()
         self._watches: set[aiohttp.ClientResponse] = set()
-        self._last_heard = (0.0, 0.0)  # When the last watch to speak was opened, and when it spoke.
+        # For the latest event of any watch: when its watch was opened, and when it arrived.
+        self._last_event = (0.0, 0.0)
         self._reader = Reader()
         self._pager = Pager(self.role, self.read, self._decode)
         self._next_reset = 0.0
@@ -86,9 +87,9 @@ class Api:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._recovery:
-            self._recovery.cancel()
-            await asyncio.wait([self._recovery])
+        if self._failover:
+            self._failover.cancel()
+            await asyncio.wait([self._failover])
         await self._drop_connections()
 
     async def get(self, path: str, params: Params | None = None, **options: Any) -> Json:
@@ -186,16 +187,18 @@ class Api:
     async def watch(self, path: str, params: Params, timeout: float) -> AsyncGenerator[Json, None]:
         """OPENED, then events until the watch ends. Close it with `contextlib.aclosing`."""
         query = {**params, "watch": "true"}
-        async with self._open("GET", path, query, None, {}, timeout, WATCH_OPENING) as response:
+        async with self._open(
+            "GET", path, query, None, {}, timeout, WATCH_OPEN_TIMEOUT
+        ) as response:
             self._watches.add(response)
             opened = time.monotonic()
             try:
                 yield {"type": OPENED, "object": {}}
                 async with contextlib.aclosing(self._reader.lines(response.content)) as lines:
                     async for line in lines:
-                        self._last_heard = opened, time.monotonic()
+                        self._last_event = opened, time.monotonic()
                         yield self._decode(path, line)
-                        del line  # Or each idle watch would hold its last object.
+                        del line  # Otherwise each idle watch would keep its last object.
             except TooLarge:
                 raise Unreadable(f"a change to the {self.role}'s {path} is too large.") from None
             except aiohttp.ClientError:
@@ -235,7 +238,7 @@ class Api:
         opening: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         server, began = self.server, time.monotonic()
-        slow = asyncio.get_running_loop().call_later(SLOW, self._suspect, server)
+        slow = asyncio.get_running_loop().call_later(SLOW_REQUEST, self._consider_failover, server)
         try:
             request = await self._send(server, method, path, params, data, headers, timeout)
             async with asyncio.timeout(opening) as headers_due, request as response:
@@ -250,10 +253,10 @@ class Api:
                     self._responses.discard(response)
         except _NO_ANSWER as error:
             ERRORS.labels(self.role, "unreachable").inc()
-            self._suspect(server)
+            self._consider_failover(server)
             sent = not isinstance(error, _NOT_SENT)
             if isinstance(error, (TimeoutError, *_PROXY)):
-                self._doubt_watches(began)
+                self._reset_silent_watches(began)
             if isinstance(error, _PROXY):
                 error = OSError(f"the proxy failed: {explain(error)}")
             raise Unreachable(self.role, server, error, sent=sent) from None
@@ -288,9 +291,9 @@ class Api:
             ERRORS.labels(self.role, str(status)).inc()
         if status == 401:
             self.access.credentials.rejected()
-        # As from an API server that is stopping, or a k3s supervisor whose API server is down.
+        # These come from an API server that is stopping, or a supervisor whose API server is down.
         if status in (429, 502, 503, 504):
-            self._suspect(server)
+            self._consider_failover(server)
         wait = response.headers.get("Retry-After", "")
         kind = _Throttled if status == 429 and wait else ApiError
         return kind(self.role, status, body, wait)
@@ -298,8 +301,9 @@ class Api:
     def _session(self, server: str) -> aiohttp.ClientSession:
         proxy = dial.proxy_for(server, self.access.proxy_url)
         if proxy not in self._sessions:
-            # No limit: each caller bounds its own requests, so a Lease never queues. No shared
-            # lookups: closing the session would cancel the tasks that wait for one.
+            # Connections are not limited, so that a Lease renewal never queues: each caller bounds
+            # its own requests. The DNS cache is off because closing the session would cancel every
+            # task that waits for a shared lookup.
             options: Json = {"limit": 0, "use_dns_cache": False}
             connector = (
                 aiohttp_socks.ProxyConnector.from_url(proxy, rdns=True, **options)
@@ -313,21 +317,21 @@ class Api:
             )
         return self._sessions[proxy]
 
-    def _suspect(self, server: str) -> None:
-        idle = self._recovery is None or self._recovery.done()
+    def _consider_failover(self, server: str) -> None:
+        idle = self._failover is None or self._failover.done()
         if idle and server == self.server and self._others():
-            self._recovery = asyncio.create_task(self._recover())
+            self._failover = asyncio.create_task(self._fail_over())
 
     def _others(self) -> set[str]:
         return {self.access.server, *self.alternates} - {self.server}
 
     async def _moved_from(self, server: str) -> bool:
-        if self._recovery:
-            await asyncio.wait([self._recovery])
+        if self._failover:
+            await asyncio.wait([self._failover])
         return self.server != server
 
-    async def _recover(self) -> None:
-        """Move to a server that is ready. Requests to one that is not would hang, so end them."""
+    async def _fail_over(self) -> None:
+        """Move to a ready server, and end the requests to the old one, which would hang."""
         ready = await failover.choose(self.server, self._others(), self._probe, self._moved_at)
         if ready != self.server:
             log.info("the %s at %s is away; using %s", self.role, self.server, ready)
@@ -342,14 +346,15 @@ class Api:
                     return server
         return None
 
-    def _doubt_watches(self, since: float) -> None:
-        """Behind a proxy or a balancer, TCP keepalive does not notice a dead watch.
+    def _reset_silent_watches(self, since: float) -> None:
+        """End all watches, because a request that was sent at `since` got no response.
 
-        So a request that got no answer ends them all, unless one has outlived its start.
+        Behind a proxy or a balancer, TCP keepalive does not notice a dead watch. The watches are
+        kept if one that was already open has delivered an event since then.
         """
-        opened, spoke = self._last_heard
-        if not opened < since < spoke and time.monotonic() > self._next_reset:
-            self._next_reset = time.monotonic() + WATCH_RESETS
+        opened, arrived = self._last_event
+        if not opened < since < arrived and time.monotonic() > self._next_reset:
+            self._next_reset = time.monotonic() + WATCH_RESET_INTERVAL
             self._end_watches()
 
     def _end_watches(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-MAX_DOUBLINGS = 32  # Past any ceiling, and short of overflow.
+MAX_DOUBLINGS = 32  # Enough to reach any `longest`, and too few to overflow a float.
 MAX_SPREAD = 3.0
 
 
@@ -18,7 +18,7 @@ def at_least(seconds: float) -> float:
 
 
 class Backoff:
-    """Doubles up to `longest`, whose default finds a server soon after it returns."""
+    """A wait that doubles up to `longest`. The default is short, to notice a server's return."""
 
     def __init__(self, first: float = 0.2, longest: float = 2.0) -> None:
         self._first = first

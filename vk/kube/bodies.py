@@ -8,9 +8,9 @@ import aiohttp
 
 __all__ = ["MAX_OBJECT", "Reader", "TooLarge"]
 
-SMALL = 128 << 10  # Most pages and events are smaller, and never wait for a turn.
+SMALL = 128 << 10  # Most pages and events are smaller, and never wait for a slot.
 LARGE_AT_ONCE = 8
-MAX_OBJECT = 32 << 20  # The server takes 3 MiB, and JSON can spend six bytes on one.
+MAX_OBJECT = 32 << 20  # The server accepts 3 MiB, which JSON escapes can make six times as long.
 
 
 class TooLarge(Exception):
@@ -21,7 +21,7 @@ class Reader:
     """Lets only a few large bodies be gathered at once. The others wait in their sockets."""
 
     def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(LARGE_AT_ONCE)
+        self._slots = asyncio.Semaphore(LARGE_AT_ONCE)
 
     async def whole(self, stream: aiohttp.StreamReader, limit: int) -> bytes:
         """The body. Raises TooLarge."""
@@ -38,12 +38,12 @@ class Reader:
                 return
             lines.reverse()
             while lines:
-                yield lines.pop()  # No name holds on to it while the watch is idle.
+                yield lines.pop()  # Popped, so that an idle watch does not keep it in memory.
 
     async def _gather(
         self, stream: aiohttp.StreamReader, chunks: list[bytes], limit: int, *, until_newline: bool
     ) -> list[bytes]:
-        size, has_turn = sum(map(len, chunks)), False
+        size, has_slot = sum(map(len, chunks)), False
         async with contextlib.AsyncExitStack() as stack:
             while chunk := await stream.readany():
                 chunks.append(chunk)
@@ -52,7 +52,7 @@ class Reader:
                     raise TooLarge
                 if until_newline and b"\n" in chunk:
                     break
-                if size > SMALL and not has_turn:
-                    await stack.enter_async_context(self._turns)
-                    has_turn = True
+                if size > SMALL and not has_slot:
+                    await stack.enter_async_context(self._slots)
+                    has_slot = True
         return chunks

@@ -29,11 +29,11 @@ log = logging.getLogger(__name__)
 WATCH_SECONDS = 120  # Bounds how long a frozen server can hold a watch that nothing else notices.
 MIN_WATCH_SECONDS = 20
 WATCH_GRACE = 10.0
-SHORT_WATCH = 1.0  # One that ends sooner is a failure, or the loop would spin.
+SHORT_WATCH = 1.0  # A watch that ends sooner counts as failed, so that retries back off.
 MAX_GAP = 5.0  # Between two watches. No cluster is restored and started again this quickly.
 STALE_AFTER = 20.0  # Longer than an API server takes to restart.
-FORBIDDEN_RETRY = 10.0  # The longest wait for a right that is missing,
-OPTIONAL_RETRY = 120.0  # and for one that may never be granted.
+FORBIDDEN_RETRY = 10.0  # The longest wait between tries after a 403.
+OPTIONAL_RETRY = 120.0  # The same for an optional cache, whose right may never be granted.
 
 STALE = Gauge("vk_stale_caches", "Caches that are not following their cluster.", ["cluster"])
 
@@ -48,7 +48,10 @@ def key_of(obj: Json) -> Key:
 
 
 def next_watch(seconds: float, lasted: float, *, cut: bool) -> float:
-    """How long the next watch may be. A balancer that cuts long ones must not cause many lists."""
+    """The time limit for the next watch, after one with a limit of `seconds`.
+
+    Every watch that is cut costs a list, so the limit drops below that of a balancer that cuts.
+    """
     if cut and lasted > MIN_WATCH_SECONDS:
         return max(MIN_WATCH_SECONDS, min(seconds, lasted * 0.8))
     return min(seconds + 1, WATCH_SECONDS)
@@ -98,9 +101,9 @@ class Cache:
         self._optional = optional
         self._version = ""
         self._must_list = True
-        self._restored = False  # A list of a history that went back is under way.
+        self._restored = False  # A list is under way whose resourceVersion went backwards.
         self._watching = False
-        self._current_at = 0.0  # When it last knew that it had missed nothing.
+        self._current_at = 0.0  # When the cache was last known to be complete.
         self._latency = 0.0  # Of the last list. A slow server opens watches slowly too.
         self._watch_seconds: float = WATCH_SECONDS
         self._faults = FaultLog(log)
@@ -162,7 +165,7 @@ class Cache:
                     if not self._must_list:
                         continue
             except Unreachable as error:
-                log.debug("cannot follow %s: %s", self._what, error)  # The heartbeat says it.
+                log.debug("cannot follow %s: %s", self._what, error)  # Lease and probe report it.
             except ApiError as error:
                 self._refused(error)
                 wait = refusals.next() if error.status == 403 else at_least(error.retry_after)
@@ -172,7 +175,7 @@ class Cache:
 
     def _refused(self, error: ApiError) -> None:
         if error.status == 410 or "resource version" in error.message.lower():
-            self._must_list = True  # Too old or too new.
+            self._must_list = True  # Our resourceVersion is too old or too new.
         elif error.status != 403 or not self._optional:
             self._faults.report(f"cannot follow {self._what}: {error}", error.code)
         elif not self.forbidden:
@@ -189,7 +192,7 @@ class Cache:
                     self._latency = time.monotonic() - asked
                     self._begin_list(version)
                 unseen.difference_update(map(self._store, page["items"] or []))
-                del page  # Or each list that waits for its turn would hold a page.
+                del page  # Otherwise it stays in memory while the next page is awaited.
         except IncompleteList as error:
             unseen.difference_update(error.keys)
             for key in error.keys:
@@ -226,11 +229,12 @@ class Cache:
                 async for event in events:
                     if event["type"] != OPENED:
                         self._apply(event["type"], event["object"])
-                        del event  # Or each idle watch would hold its last object.
+                        del event  # Otherwise each idle watch would keep its last object.
                         continue
-                    opened, self._must_list, self.forbidden = time.monotonic(), True, False
+                    opened, self.forbidden = time.monotonic(), False
+                    self._must_list = True  # Unless this watch runs its full time.
                     if opened - self._current_at > MAX_GAP + min(self._latency, MAX_GAP):
-                        return 0.0
+                        return 0.0  # The gap was long enough for a restore.
                     self._watching = True
             if time.monotonic() - asked > seconds - SHORT_WATCH:
                 self._must_list = False
@@ -250,14 +254,14 @@ class Cache:
         self._faults.clear(f"following {self._what} again")
         if kind == "DELETED":
             key, last = key_of(obj), None
-            with contextlib.suppress(Exception):  # Then its last readable state has to do.
+            with contextlib.suppress(Exception):  # Fall back on its last readable state.
                 last = self._slim(obj)
             self._remove(key, last)
         elif kind != "BOOKMARK":
             self._store(obj)
 
     def _slim(self, obj: Json) -> Json:
-        # Listed items lack these two, and an object must read the same however it came.
+        # Items of a list lack these two fields, and must compare equal to those from a watch.
         obj.pop("apiVersion", None)
         obj.pop("kind", None)
         return self._trim(obj) if self._trim else obj
@@ -276,7 +280,7 @@ class Cache:
         # After a restore, one version can stand for two different states.
         if not same_version or old != new:
             self._objects[key] = version, packed
-            self._announce(key, old, new)
+            self._notify(key, old, new)
         return key
 
     def _cannot_read(self, key: Key, cause: str) -> None:
@@ -288,9 +292,9 @@ class Cache:
     def _remove(self, key: Key, last: Json | None) -> None:
         self.unreadable.discard(key)
         if stored := self._objects.pop(key, None):
-            self._announce(key, last or marshal.loads(stored[1]), None)
+            self._notify(key, last or marshal.loads(stored[1]), None)
 
-    def _announce(self, key: Key, old: Json | None, new: Json | None) -> None:
+    def _notify(self, key: Key, old: Json | None, new: Json | None) -> None:
         for listener in self._listeners:
             try:
                 listener(old, new)

@@ -1,4 +1,4 @@
-"""Where a cluster is, and what to present to it."""
+"""Where a cluster is, and how to authenticate to it."""
 
 import asyncio
 import re
@@ -31,7 +31,7 @@ class Credential:
         return self
 
     def rejected(self) -> None:
-        """A fixed secret has no fresher form."""
+        """A fixed credential cannot be refreshed."""
 
 
 class CredentialSource(Protocol):
@@ -53,18 +53,18 @@ class TokenFile:
 
     def __init__(self, path: Path, pem: bytes | None = None) -> None:
         self._path = path
-        self._secret = Credential(pem=pem)
+        self._credential = Credential(pem=pem)
         self._stale_at = 0.0
 
     async def get(self) -> Credential:
         if time.monotonic() >= self._stale_at:
             try:
-                self._secret = Credential(read_text(self._path).strip(), self._secret.pem)
+                self._credential = Credential(read_text(self._path).strip(), self._credential.pem)
             except (OSError, UnicodeError) as error:
                 cause = error.strerror if isinstance(error, OSError) else "it is not text"
                 raise KubeError(f"cannot read the token file {self._path}: {cause}.") from None
             self._stale_at = time.monotonic() + TOKEN_FILE_TTL
-        return self._secret
+        return self._credential
 
     def rejected(self) -> None:
         self._stale_at = 0.0
@@ -79,37 +79,36 @@ class ExecPlugin:
     def __init__(self, config: Json, cluster: Json) -> None:
         self._config = config
         self._cluster = cluster
-        self._secret: Credential | None = None
+        self._credential: Credential | None = None
         self._expires: datetime | None = None
-        self._run: asyncio.Task[Credential | str] | None = (
-            None  # Gives a secret, or why there is none.
-        )
+        # The latest run of the plugin. Its result is a credential or an error message.
+        self._run: asyncio.Task[Credential | str] | None = None
         self._retry_at = 0.0
 
     async def get(self) -> Credential:
         expired = self._expires and datetime.now(UTC) + PLUGIN_MARGIN > self._expires
-        if self._secret and not expired:
-            return self._secret
+        if self._credential and not expired:
+            return self._credential
         if self._run is None or (self._run.done() and time.monotonic() >= self._retry_at):
-            # Only the first run may ask: later, nobody watches the terminal of `vk run`.
-            self._run = asyncio.create_task(self._refresh(may_ask=self._run is None))
+            # Only the first run may prompt: later, nobody watches the terminal of `vk run`.
+            self._run = asyncio.create_task(self._refresh(may_prompt=self._run is None))
         outcome = await asyncio.shield(self._run)
         if isinstance(outcome, str):
             raise KubeError(outcome)
         return outcome
 
     def rejected(self) -> None:
-        self._secret = None
+        self._credential = None
 
-    async def _refresh(self, *, may_ask: bool) -> Credential | str:
+    async def _refresh(self, *, may_prompt: bool) -> Credential | str:
         try:
-            status = await plugin.run(self._config, self._cluster, may_ask=may_ask)
-            self._secret, self._expires = _from_status(status)
+            status = await plugin.run(self._config, self._cluster, may_prompt=may_prompt)
+            self._credential, self._expires = _from_status(status)
         except plugin.PluginFailed as error:
             self._retry_at = time.monotonic() + PLUGIN_RETRY
             hint = self._config.get("installHint") or "Check that kubectl works with this context."
             return f"the credential plugin {self._config.get('command')!r} failed: {error}. {hint}"
-        return self._secret
+        return self._credential
 
 
 def _from_status(status: Json) -> tuple[Credential, datetime | None]:
@@ -128,7 +127,7 @@ def _from_status(status: Json) -> tuple[Credential, datetime | None]:
 
 @dataclass
 class ClusterAccess:
-    """The way to one cluster. `ca` and `credentials` may be replaced while it is in use."""
+    """A cluster's address, CA and credentials. The last two may be replaced while in use."""
 
     role: PeeringRole
     server: str  # With a path prefix, if any, and no trailing slash.
@@ -148,15 +147,15 @@ class ClusterAccess:
         self, tls_name: str | None = None
     ) -> tuple[ssl.SSLContext, list[tuple[str, str]]]:
         """The TLS context and headers for a request made now. Raises KubeError."""
-        secret = await self.credentials.get()
+        credential = await self.credentials.get()
         headers = list(self.headers)
-        if secret.token:
-            if not _HEADER_SAFE.fullmatch(secret.token):
+        if credential.token:
+            if not _HEADER_SAFE.fullmatch(credential.token):
                 raise KubeError(
                     f"the {self.role}'s token holds a space or a line break. Copy it again."
                 )
-            headers.append(("Authorization", f"Bearer {secret.token}"))
-        return self._context(secret.pem, tls_name or self.tls_name), headers
+            headers.append(("Authorization", f"Bearer {credential.token}"))
+        return self._context(credential.pem, tls_name or self.tls_name), headers
 
     def _context(self, pem: bytes | None, name: str | None) -> ssl.SSLContext:
         inputs, context = self._contexts.get(name, (None, None))

@@ -1,4 +1,4 @@
-"""From the bytes of an answer to objects, without the part that anybody can make unreadable.
+"""Decodes API responses, leaving out `managedFields`, which any writer can make unreadable.
 
 `managedFields` holds raw JSON that its writer chooses, nested up to 10,000 deep. orjson stops at
 1,024 levels, and `json.dumps` and `copy.deepcopy` sooner. vk never needs it, and an update that

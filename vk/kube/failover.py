@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-HEAD_START = 1.0
+HEAD_START = 1.0  # How long the current server is probed before the others are.
 # A move ends every request under way. When all servers are slow, as with a struggling etcd,
-# moving on and on would let nothing finish. So the current one gets longer after a move,
+# repeated moves would let nothing finish. So for a while after a move, the head start is longer.
 SETTLING_SECONDS = 60.0
 SETTLING_HEAD_START = 6.0
-SLOWER = 3  # and it is only left for one that answers this many times faster.
+SLOWER = 3  # A server that is ready is left only for one that answers this many times faster.
 
-Probe = Callable[[str], Coroutine[Any, Any, str | None]]  # Gives back a server that is ready.
+Probe = Callable[[str], Coroutine[Any, Any, str | None]]  # Returns the server if it is ready.
 
 
 async def choose(current: str, others: Iterable[str], probe: Probe, moved_at: float) -> str:

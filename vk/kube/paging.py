@@ -1,4 +1,4 @@
-"""Lists, in pages of bounded size that step around an object that cannot be read."""
+"""Lists, in pages of bounded size that skip an object that cannot be read."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,13 @@ from vk.kube.role import PeeringRole
 
 __all__ = ["Pager"]
 
-FIRST_PAGE_SIZE = 64  # Their size is unknown as yet, and the server holds a whole page in memory.
+FIRST_PAGE_SIZE = 64  # Small, since the objects' size is not known yet.
 PAGE_SIZE = 250  # Decoding one page must not stall the streams for long.
 PAGE_BYTES = 4 << 20  # A larger page is dropped, and asked for again with fewer objects.
 PAGE_TIMEOUT = 70.0  # The server gives up on a list after 60 s.
 SHRINK = 4
 PAGES_AT_ONCE = 16
-PATIENCE = 2.0  # A page that takes longer no longer counts, so that it holds up no other list.
+SLOW_PAGE = 2.0  # A page that takes longer gives up its slot, so that it holds up no other list.
 
 _NAMES = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
@@ -41,7 +41,7 @@ class Pager:
         self._role = role
         self._read = read
         self._decode = decode
-        self._turns = asyncio.Semaphore(PAGES_AT_ONCE)
+        self._slots = asyncio.Semaphore(PAGES_AT_ONCE)
 
     async def pages(self, path: str, params: Mapping[str, str]) -> AsyncGenerator[Json, None]:
         """Every object that can be read. After the last page, raises IncompleteList for others."""
@@ -55,10 +55,10 @@ class Pager:
                 size = max(1, size // SHRINK)
                 continue
             else:
-                page = await self._step_over(path, query, unreadable)
+                page = await self._skip_one(path, query, unreadable)
             token = page["metadata"].get("continue")
             yield page
-            del page, found  # Or each list that waits for its turn would hold a page.
+            del page, found  # Otherwise it stays in memory while the next page is awaited.
             if not token:
                 break
             query["continue"] = token
@@ -68,7 +68,7 @@ class Pager:
     async def _page(self, path: str, query: Json, limit: int) -> tuple[Json, int] | None:
         """A page and its length, or None if one with fewer objects may do better."""
         try:
-            async with self._turn():
+            async with self._slot():
                 data = await self._read(
                     "GET", path, params=query, timeout=PAGE_TIMEOUT, max_bytes=limit
                 )
@@ -80,8 +80,11 @@ class Pager:
                 return None  # The server could not encode one of the objects.
             raise
 
-    async def _step_over(self, path: str, query: Json, unreadable: list[tuple[str, str]]) -> Json:
-        """An empty page in place of one object. In protobuf, the server can always name it."""
+    async def _skip_one(self, path: str, query: Json, unreadable: list[tuple[str, str]]) -> Json:
+        """Add the next object's name to `unreadable`, and return an empty page in its place.
+
+        The name is asked for in protobuf, which the server can write even when JSON fails.
+        """
         data = await self._read(
             "GET", path, params=query, headers={"Accept": _NAMES}, timeout=PAGE_TIMEOUT
         )
@@ -93,9 +96,9 @@ class Pager:
         return {"metadata": metadata, "items": []}
 
     @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        await self._turns.acquire()
-        with contextlib.ExitStack() as turn:  # Closing it a second time does nothing.
-            turn.callback(self._turns.release)
-            turn.callback(asyncio.get_running_loop().call_later(PATIENCE, turn.close).cancel)
+    async def _slot(self) -> AsyncIterator[None]:
+        await self._slots.acquire()
+        with contextlib.ExitStack() as slot:  # Closing it a second time does nothing.
+            slot.callback(self._slots.release)
+            slot.callback(asyncio.get_running_loop().call_later(SLOW_PAGE, slot.close).cancel)
             yield

@@ -17,7 +17,7 @@ __all__ = ["PluginFailed", "run"]
 DEADLINE = 20.0  # A cloud's CLI takes a few seconds.
 SIGN_IN_DEADLINE = 300.0  # For a person at a terminal, who may be sent to a browser.
 START_DEADLINE = 5.0
-LAST_WORDS = 1.0  # How long the pipes of a plugin that has exited may stay open.
+PIPE_GRACE = 1.0  # How long the pipes of a plugin that has exited may stay open.
 MAX_OUTPUT = 1 << 20
 MAX_CAUSE = 500
 STDOUT, STDERR = 1, 2
@@ -46,9 +46,9 @@ class PluginFailed(Exception):
     """The message is the cause, with no credential in it."""
 
 
-async def run(config: Json, cluster: Json, *, may_ask: bool) -> Json:
-    """The ExecCredential's `status`. With `may_ask`, the plugin gets vk's terminal, if any."""
-    attended = may_ask and sys.stdin is not None and sys.stdin.isatty()
+async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
+    """The ExecCredential's `status`. With `may_prompt`, the plugin gets vk's terminal, if any."""
+    attended = may_prompt and sys.stdin is not None and sys.stdin.isatty()
     interactive = attended and config.get("interactiveMode") != "Never"
     try:
         command = [str(config["command"]), *map(str, config.get("args") or [])]
@@ -76,21 +76,21 @@ async def run(config: Json, cluster: Json, *, may_ask: bool) -> Json:
         await asyncio.wait([output.exited], timeout=deadline)
         if output.exited.done():
             # An agent that it started may keep the pipes open for good.
-            await asyncio.wait([output.closed], timeout=LAST_WORDS)
+            await asyncio.wait([output.closed], timeout=PIPE_GRACE)
         code = process.get_returncode()
     finally:
         if not output.exited.done():
             with contextlib.suppress(OSError):
                 (os.kill if attended else os.killpg)(process.get_pid(), signal.SIGKILL)
-            await asyncio.wait([output.exited], timeout=LAST_WORDS)
+            await asyncio.wait([output.exited], timeout=PIPE_GRACE)
         process.close()
     if code == 0:
         return _status(bytes(output.data[STDOUT]))
     secrets = [value for name, value in own.items() if re.search(_SECRET_NAME, name, re.IGNORECASE)]
     secrets += re.findall(r'"token"\s*:\s*"([^"]+)', output.data[STDOUT].decode(errors="replace"))
-    said = redact(output.data[STDERR].decode(errors="replace"), secrets)
+    stderr = redact(output.data[STDERR].decode(errors="replace"), secrets)
     cause = f"it gave no answer in {deadline:g} s" if code is None else f"it exited with {code}"
-    raise PluginFailed(f"{cause}: {said}" if said else cause)
+    raise PluginFailed(f"{cause}: {stderr}" if stderr else cause)
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:

@@ -30,8 +30,8 @@ class WorkQueue(Generic[K]):
 
     A key whose handler raises is retried with backoff, for ever.
 
-    One namespace may use all the workers. When another needs some, it gets its share at once,
-    as extra workers, since the first may be stuck in requests that hang.
+    One namespace may use all the workers. When another needs some, extra workers are started
+    for its share, since those of the first may be stuck in requests that hang.
     """
 
     def __init__(self, name: str) -> None:
@@ -123,10 +123,10 @@ class WorkQueue(Generic[K]):
 
     def _retry(self, key: K, error: Exception) -> None:
         FAILURES.labels(self._name).inc()
-        backoff, said = self._failing.get(key) or (Backoff(FIRST_RETRY, LONGEST_RETRY), "")
+        backoff, last_error = self._failing.get(key) or (Backoff(FIRST_RETRY, LONGEST_RETRY), "")
         self._failing[key] = backoff, str(error)
         conflict = isinstance(error, ApiError) and error.status == 409
-        quiet = conflict or isinstance(error, Unreachable) or str(error) == said
+        quiet = conflict or isinstance(error, Unreachable) or str(error) == last_error
         log.log(
             logging.DEBUG if quiet else logging.WARNING,
             "%s: %s will be retried: %s",

@@ -1,4 +1,4 @@
-"""What every part asks of an object."""
+"""Reading an object's conditions, and whether it has finished or is being deleted."""
 
 from vk.kube.resources import Json
 

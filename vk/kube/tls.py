@@ -14,7 +14,10 @@ _HOST = re.compile(rb"[-\w:][-\w:.]*")
 
 
 class _ClientContext(ssl.SSLContext):
-    """Carries the name to verify, so that it holds through every library and proxy."""
+    """Verifies `name` in place of the URL's host, whichever library or proxy connects.
+
+    This covers the event loop's TLS. A caller of `wrap_socket` must pass the name itself.
+    """
 
     name: str | None = None
 
