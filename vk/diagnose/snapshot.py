@@ -113,10 +113,6 @@ def run_on(runtime_class: Json | None) -> PeeringRole | None:
     return parse_role(annotations_of(runtime_class).get(RUN_ON_ANNOTATION))
 
 
-def seconds_since(moment: str) -> float:
-    return (datetime.now(UTC) - datetime.fromisoformat(moment)).total_seconds()
-
-
 async def is_renewed(api: Api, lease: Json | None, *, strict: bool = False) -> bool:
     """Whether the Lease is being renewed.
 
@@ -126,7 +122,7 @@ async def is_renewed(api: Api, lease: Json | None, *, strict: bool = False) -> b
     spec = (lease or {}).get("spec") or {}
     if not lease or not spec.get("holderIdentity") or not spec.get("renewTime"):
         return False
-    age = seconds_since(spec["renewTime"])
+    age = (datetime.now(UTC) - datetime.fromisoformat(spec["renewTime"])).total_seconds()
     if 0 <= age < RENEWAL_DUE and not strict:
         return True
     # Allow time for two renewals, so that a slow one does not look like a stopped process.

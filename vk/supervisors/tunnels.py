@@ -30,7 +30,7 @@ class _Key(NamedTuple):
 
     url: str
     fallback: int = 0  # Numbers the tunnels to the shared address from 1. 0 for a server's own.
-    # When the list of servers changes, so does the key. The tunnel is then connected_at anew, which
+    # When the list of servers changes, so does the key. The tunnel is then opened anew, which
     # gives a load balancer the chance to send it to a new server.
     servers: tuple[str, ...] = ()
 
@@ -119,9 +119,8 @@ class Tunnels:
             return TunnelState(address, True)
         error = tunnel.error if tunnel and tunnel.error else "connecting"
         if shared and shared.connected:
-            known = (
-                self._behind_shared if self._identified_session == shared.connected_at else set()
-            )
+            identified = self._identified_session == shared.connected_at
+            known = self._behind_shared if identified else set()
             if known == {split_url(url)[0]} or len(self._targets()) == 1:
                 return TunnelState(address, True, via=shared.address)
             if len(known) > 1:
@@ -134,11 +133,9 @@ class Tunnels:
         while True:
             await asyncio.sleep(POLL_INTERVAL)
             tunnel = self._tunnels.get(self._first_fallback)
-            if (
-                not tunnel
-                or not tunnel.connected
-                or asked == (now := (tunnel.connected_at, self._targets()))
-            ):
+            if not tunnel or not tunnel.connected:
+                continue
+            if (now := (tunnel.connected_at, self._targets())) == asked:
                 continue
             try:
                 self._behind_shared = await self._ask_shared()
