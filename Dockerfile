@@ -9,14 +9,13 @@ RUN python3 -c 'import tomllib; print(*tomllib.load(open("/pyproject.toml", "rb"
 FROM $BASE AS dependencies
 COPY --from=requirements /requirements.txt /
 COPY constraints.txt /
-# The root filesystem is read-only at run time, so compile now: all but the kubernetes
-# package, which is larger than the rest together and serves only credential plugins.
+# The root filesystem is read-only at run time, so compile now.
 RUN python3 -m venv /opt/tools \
     && python3 -m venv --without-pip /opt/vk \
     && /opt/tools/bin/pip install --quiet --no-cache-dir --constraint /constraints.txt hatchling \
     && /opt/tools/bin/pip --python /opt/vk/bin/python install --quiet --no-cache-dir --no-compile \
         --constraint /constraints.txt --requirement /requirements.txt \
-    && python3 -m compileall -q -j0 -x /kubernetes/ /opt/vk
+    && python3 -m compileall -q -j0 /opt/vk
 
 FROM dependencies AS program
 COPY . /source

@@ -30,18 +30,26 @@ def archive():
 
 def load(lab):
     """Give both nodes an image of the source as it is now, and return its name."""
-    tar = build()
+    load_once(lab, build())
+    return IMAGE
+
+
+def load_once(lab, tar):
     if not (loaded := lab.folder / f"image-{tar.stem}").exists():
         lab.load_image(tar)
         loaded.touch()
-    return IMAGE
 
 
 def build():
     """A tar of the image, built again only if the source has changed."""
     tar = _folder() / f"{_source_digest()}.tar"
-    if tar.exists():
-        return tar
+    if not tar.exists():
+        build_from(ROOT, IMAGE, tar)
+    return tar
+
+
+def build_from(source, image, tar):
+    """Build the Dockerfile in `source` into `tar`, which replaces any other tar in its folder."""
     with (tools.cache() / ".image.lock").open("w") as lock, netns.outside():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not tar.exists():
@@ -49,10 +57,9 @@ def build():
                 host.apt_install(*missing)
             _ensure_base()
             tar.parent.mkdir(exist_ok=True)
-            _build(tar)
+            _build(source, image, tar)
             # Under sudo the archive stays its user's. Only root can read buildah's store.
             _run("chown", "-R", f"--reference={tools.cache()}", tar.parent, lock.name)
-    return tar
 
 
 def _folder():
@@ -102,17 +109,17 @@ def _ensure_base():
         _buildah("rm", container)
 
 
-def _build(tar):
-    tools.say(f"building {IMAGE}")
+def _build(source, image, tar):
+    tools.say(f"building {image}")
     name = f"localhost/{tar.parent.name}"
     with tempfile.NamedTemporaryFile("w") as settings:
         _buildah(
             *("bud", "--layers", "--isolation=chroot", "--pull-never", f"--build-arg=BASE={BASE}"),
-            *(*_pip_mounts(settings), "--tag", name, ROOT),
+            *(*_pip_mounts(settings), "--tag", name, source),
         )
     draft = tar.with_suffix(".new")
     draft.unlink(missing_ok=True)
-    _buildah("push", "--quiet", name, f"docker-archive:{draft}:{IMAGE}")
+    _buildah("push", "--quiet", name, f"docker-archive:{draft}:{image}")
     for old in tar.parent.glob("*.tar"):
         old.unlink()
     draft.rename(tar)

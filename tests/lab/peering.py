@@ -17,6 +17,8 @@ from vk import names
 class Peering:
     """`with Peering(lab, "--some-flag") as peering:` starts it, and removes what it made."""
 
+    program = "vk"
+
     def __init__(self, lab, *flags, name=None, namespace=None, context="consumer", env=None):
         self.lab, self.consumer, self.provider = lab, lab.consumer, lab.provider
         self.flags, self.context, self.env = list(flags), context, env
@@ -44,7 +46,8 @@ class Peering:
     @property
     def command(self):
         return [
-            *("vk", "run", self.name, "--context", self.context, "--remote-context", "provider"),
+            *(self.program, "run", self.name),
+            *("--context", self.context, "--remote-context", "provider"),
             *("--offload", self.namespace, "--state-dir", self.state_dir),
             *("--port", self.port, "--metrics-port", self.metrics_port, *self.flags),
         ]

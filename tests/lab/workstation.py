@@ -77,9 +77,13 @@ class Workstation:
         (folder / "helm").symlink_to(tools.helm())
         # This checkout's vk, whichever one the Python environment holds.
         for name in ("vk", "kubectl-vk"):
-            code = f"import sys; sys.path[0] = {str(ROOT)!r}; sys.argv[0] = {name!r}; "
-            code += "from vk.cli import main; sys.exit(main())"
-            (folder / name).write_text(
-                f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n'
-            )
-            (folder / name).chmod(0o755)
+            write_command(folder / name, ROOT)
+
+
+def write_command(path, source):
+    """Write a script that runs the vk in the folder `source`, with this Python's packages."""
+    code = f"import sys; sys.path[0] = {str(source)!r}; sys.argv[0] = {path.name!r}; "
+    code += "from vk.cli import main; sys.exit(main())"
+    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n')
+    path.chmod(0o755)
+    return path

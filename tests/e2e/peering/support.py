@@ -17,6 +17,8 @@ KINDS = (
 class Installed:
     """`with Installed(lab) as edge: edge.peer()`. What is left at the end is removed by force."""
 
+    program = "vk"
+
     def __init__(self, lab, *flags, run_on="consumer", **values):
         self.lab, self.consumer, self.provider = lab, lab.consumer, lab.provider
         self.name, self.run_on, self.flags = unique("edge"), run_on, list(flags)
@@ -50,7 +52,8 @@ class Installed:
     def command(self, *flags, offload=None):
         offloads = [f"--offload={each}" for each in offload or [self.namespace]]
         given = [f"--image={self.image}", f"--run-on={self.run_on}", f"--values={self.values}"]
-        return ["vk", "peer", self.name, *self.clusters, *given, *offloads, *self.flags, *flags]
+        options = [*self.clusters, *given, *offloads, *self.flags, *flags]
+        return [self.program, "peer", self.name, *options]
 
     def peer(self, *flags, offload=None, **keywords):
         command = self.command(*flags, offload=offload)

@@ -1,0 +1,50 @@
+"""The released vk, taken from git's history, for tests of an upgrade."""
+
+import shutil
+import subprocess
+
+from tests.lab import image, tools
+from tests.lab.options import ROOT, LabError
+from tests.lab.workstation import write_command
+
+COMMIT = "17e3fe6"
+IMAGE = "vk:released"
+# Built with today's dependencies, the release's image shares every layer but vk's own with today's.
+# It lacks only the kubernetes package, which the release imports for credential plugins alone.
+BUILD_FILES = ("Dockerfile", "pyproject.toml", "constraints.txt")
+
+
+class Release:
+    """The release's source, unpacked in `folder`, with its `command` and its `chart`."""
+
+    def __init__(self, folder):
+        self.source = folder / "source"
+        self.source.mkdir()
+        subprocess.run(["tar", "-x", "-C", self.source], input=_archive(), check=True)
+        self.chart = self.source / "charts/vk"
+        self.command = write_command(folder / "vk", self.source)
+
+    def load_image(self, lab):
+        """Give both nodes the release's image, and return its name."""
+        name = f"{COMMIT}.tar"
+
+        def build(folder):
+            for file in BUILD_FILES:
+                shutil.copy2(ROOT / file, self.source)
+            image.build_from(self.source, IMAGE, folder / name)
+
+        recipe = [COMMIT, *((ROOT / file).read_text() for file in BUILD_FILES)]
+        image.load_once(lab, tools.cached("released-image", recipe, build) / name)
+        return IMAGE
+
+
+def _archive():
+    # The tests run as root, and git distrusts a checkout that belongs to another user.
+    command = ["git", "-c", f"safe.directory={ROOT}", "archive", COMMIT]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if done.returncode:
+        raise LabError(
+            f"the upgrade test needs the released commit {COMMIT}, which git cannot find here: "
+            f"{done.stderr.decode().strip()}. In a shallow clone, run `git fetch --unshallow`."
+        )
+    return done.stdout
