@@ -1,10 +1,33 @@
 """Every copy of vk's rights equals the declaration in vk/install/grants.py."""
 
+import re
+
 import pytest
 
 from tests.install.rendering import essence, render
-from vk.install import grants
+from tests.lab.options import ROOT
+from vk.install import enrol, grants, helm
+from vk.install.grants import rule
+from vk.install.reviews import rights_in
 from vk.node.objects import runtime_class
+
+ROLES = ("Role", "ClusterRole")
+
+
+def rights(places):
+    """Each single right with its namespace, so that the order and grouping of rules is free."""
+    return {(namespace, right) for namespace, rules in places for right in rights_in(rules)}
+
+
+def rights_of(roles):
+    return rights((role["metadata"].get("namespace"), role["rules"]) for role in roles)
+
+
+def comparable(objects):
+    return essence(
+        each | {"rules": set(rights_in(each["rules"]))} if "rules" in each else each
+        for each in objects
+    )
 
 
 @pytest.mark.parametrize("autonomy", [False, True])
@@ -15,13 +38,75 @@ def test_the_consumers_release_grants_exactly_what_vk_run_grants_itself(autonomy
     wanted = grants.consumer_grants(
         "edge", ["default", "ci"], autonomy=autonomy, approve_serving=approve
     )
-    assert essence(rendered) == essence([runtime_class("edge"), *wanted])
+    assert comparable(rendered) == comparable([runtime_class("edge"), *wanted])
 
 
 def test_the_providers_release_grants_exactly_what_vk_run_asks_for():
-    roles = render("Role", "ClusterRole", side="provider")
-    assert {role["metadata"].get("namespace"): role["rules"] for role in roles} == {
+    wanted = {
         None: grants.PROVIDER_CLUSTER_RULES,
         "default-edge": grants.PROVIDER_NAMESPACE_RULES,
         "builds": grants.PROVIDER_NAMESPACE_RULES,
     }
+    assert rights_of(render(*ROLES, side="provider")) == rights(wanted.items())
+
+
+@pytest.mark.parametrize("side", ["consumer", "provider"])
+def test_running_vk_in_a_cluster_adds_only_the_right_to_its_own_keys(side):
+    given = {"side": side, "server": "https://192.0.2.1", "enrol": {"enabled": False}}
+    other = "provider" if side == "consumer" else "consumer"
+    here, elsewhere = (rights_of(render(*ROLES, **given, runOn=each)) for each in (side, other))
+    keys = rule("get patch", "secrets", names=["vk-edge-keys"])
+    assert here ^ elsewhere == rights([("home", [keys])])
+
+
+def test_the_enrolment_job_has_what_an_admin_needs_to_enrol_and_a_few_named_objects():
+    roles = [each for each in render(*ROLES) if each["metadata"]["name"] == "vk:edge:enrol"]
+    bundles = ["kube-root-ca.crt", "extension-apiserver-authentication"]
+    across = [
+        *enrol.RULES,
+        rule("get", "nodes", names=["edge"]),
+        rule("get", "namespaces", names=["kube-system"]),
+        rule("get", "configmaps", names=bundles),
+        rule("get", "endpointslices", "discovery.k8s.io", ["kubernetes"]),
+        rule("delete", "clusterrolebindings", "rbac.authorization.k8s.io", ["vk:edge:enrol"]),
+    ]
+    at_home = [rule("get patch", "secrets", names=["vk-edge-keys"]), rule("create", "secrets")]
+    assert rights_of(roles) == rights([(None, across), ("home", at_home)])
+
+
+def test_the_hooks_chart_grants_exactly_what_vk_liqo_checks_for():
+    roles = render(*ROLES, chart=helm.chart("vk-liqo"), base={"image": "vk:1"})
+    assert rights_of(roles) == rights(grants.hook_rules("home"))
+
+
+def test_each_optional_right_has_a_cost_and_is_not_also_needed():
+    optional = rights_in(grants.PROVIDER_OPTIONAL_RULES)
+    assert {right.resource for right in optional} == grants.COST_OF_LACKING.keys()
+    assert set(optional).isdisjoint(rights_in(grants.PROVIDER_NEEDED_RULES))
+
+
+def consumer_rules():
+    objects = grants.consumer_grants("NAME", ["default"], autonomy=True, approve_serving=True)
+    return [each for obj in objects for each in obj.get("rules", [])]
+
+
+@pytest.mark.parametrize(
+    ("heading", "rules"),
+    [
+        ("In the consumer", consumer_rules()),
+        ("In the provider", [*grants.PROVIDER_NAMESPACE_RULES, *grants.PROVIDER_CLUSTER_RULES]),
+        ("The Liqo hook", [each for _, rules in grants.hook_rules("home") for each in rules]),
+    ],
+    ids=["consumer", "provider", "hook"],
+)
+def test_the_security_page_names_every_resource_that_vk_has_a_right_on(heading, rules):
+    page = (ROOT / "docs/security.md").read_text()
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+
+    def is_named(right):
+        """By its subresource, by its resource in the singular or plural, or by the one object."""
+        words = [right.resource.rpartition("/")[2].removesuffix("s") + "s?"]
+        words += [re.escape(right.name)] if right.name else []
+        return re.search(rf"\b({'|'.join(words)})\b", section, re.IGNORECASE)
+
+    assert [str(right) for right in rights_in(rules) if not is_named(right)] == []

@@ -1,15 +1,28 @@
-"""The rights that a peering needs beyond a node's own."""
+"""The rights of a peering, beyond a node's own, and those of the hook.
+
+The charts repeat them, and tests/install/test_rights.py holds each copy equal to this one.
+"""
 
 from collections.abc import Iterable
 
 from vk.identity import authorities
 from vk.identity.csr import SERVING_SIGNER
-from vk.kube.resources import CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, ROLE_BINDINGS, ROLES, Json
+from vk.kube.resources import (
+    CLUSTER_ROLE_BINDINGS,
+    CLUSTER_ROLES,
+    PODS,
+    ROLE_BINDINGS,
+    ROLES,
+    Json,
+    Resource,
+)
 from vk.names import PEERING_LABEL, autonomy_user, node_user
+from vk.reflect import KINDS
 from vk.supervisors import discovery
 
 _RBAC = "rbac.authorization.k8s.io"
 _CERTIFICATES = "certificates.k8s.io"
+_READ_WRITE = "get list watch create update patch delete"
 
 
 def rule(verbs: str, resources: str, group: str = "", names: Iterable[str] = ()) -> Json:
@@ -17,54 +30,82 @@ def rule(verbs: str, resources: str, group: str = "", names: Iterable[str] = ())
     return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split(), **named}
 
 
-# In each mapped namespace of the provider.
-PROVIDER_NAMESPACE_RULES = [
-    rule("get list watch create update patch delete", "pods configmaps secrets services"),
-    rule("get list watch create update patch delete", "endpointslices", "discovery.k8s.io"),
-    rule("get list watch create update patch delete", "poddisruptionbudgets", "policy"),
-    rule("get", "namespaces"),  # In a Role, this covers that Role's namespace alone.
+def _rules(verbs: str, resources: Iterable[Resource]) -> list[Json]:
+    """One rule for each API group."""
+    groups: dict[str, list[str]] = {}
+    for resource in dict.fromkeys(resources):
+        groups.setdefault(resource.api_version.rpartition("/")[0], []).append(resource.plural)
+    return [rule(verbs, " ".join(plurals), group) for group, plurals in groups.items()]
+
+
+_NEEDED = [PODS, *(each for kind in KINDS if not kind.cost_of_lacking for each in kind.resources)]
+_OPTIONAL = {
+    each: kind.cost_of_lacking
+    for kind in KINDS
+    for each in kind.resources
+    if kind.cost_of_lacking and each not in _NEEDED
+}
+
+# In each mapped namespace of the provider, vk cannot run pods without these.
+PROVIDER_NEEDED_RULES = [
+    *_rules(_READ_WRITE, _NEEDED),
     rule("patch", "pods/ephemeralcontainers pods/resize"),
     rule("get", "pods/log"),
-    # A WebSocket is a GET, and newer servers ask for create as well.
+    # A WebSocket is opened with a GET, and newer servers ask for create as well.
     rule("get create", "pods/exec pods/attach pods/portforward"),
     rule("list watch", "events"),
     rule("get list", "pods", "metrics.k8s.io"),
 ]
-# The daemon runs pods without its rights on these resources.
+# Pods run without these, at the cost that COST_OF_LACKING gives for each resource.
+PROVIDER_OPTIONAL_RULES = [
+    *_rules(_READ_WRITE, _OPTIONAL),
+    rule("get", "namespaces"),  # In a Role, this covers only that Role's namespace.
+]
 COST_OF_LACKING = {
-    "endpointslices": "a Service's hand-made endpoints do not follow them",
-    "poddisruptionbudgets": "no disruption budget protects them from the provider's drain",
+    **{resource.plural: cost for resource, cost in _OPTIONAL.items()},
     "namespaces": "the provider's drain needs --force for them",
 }
-PROVIDER_OPTIONAL_RULES = [
-    each for each in PROVIDER_NAMESPACE_RULES if each["resources"][0] in COST_OF_LACKING
-]
-PROVIDER_NEEDED_RULES = [
-    each for each in PROVIDER_NAMESPACE_RULES if each not in PROVIDER_OPTIONAL_RULES
-]
-# Across the provider: its capacity, and which cluster it is.
+PROVIDER_NAMESPACE_RULES = [*PROVIDER_NEEDED_RULES, *PROVIDER_OPTIONAL_RULES]
+# Across the provider, to count its free capacity and to tell it from any other cluster.
 PROVIDER_CLUSTER_RULES = [
     rule("list watch", "nodes pods"),
     rule("get", "namespaces", names=["kube-system"]),
 ]
 # For the user whom the node impersonates, in each offloaded namespace of the consumer.
 AUTONOMY_RULES = [rule("patch", "pods")]
+# Whoever opens tunnels must read the consumer's CA bundles and its list of servers.
+_CA_BUNDLES = rule("get", "configmaps", names=[authorities.ROOT, authorities.AUTHENTICATION])
+_SERVER_LIST = rule("list watch", "endpointslices", "discovery.k8s.io", [discovery.NAME])
+
+
+def hook_rules(home: str) -> list[tuple[str | None, list[Json]]]:
+    """The rules of a hook whose Lease is in `home`, by namespace. None is the whole cluster."""
+    across = [
+        rule("list watch", "nodes"),
+        rule("create get", "certificatesigningrequests", _CERTIFICATES),
+        rule("create", "certificatesigningrequests/nodeclient", _CERTIFICATES),
+    ]
+    return [
+        (None, across),
+        (authorities.NAMESPACE, [_CA_BUNDLES]),
+        (discovery.NAMESPACE, [_SERVER_LIST]),
+        (home, [rule("create patch delete", "leases", "coordination.k8s.io")]),
+    ]
 
 
 def role_name(name: str) -> str:
-    """The colon keeps one peering's names from spelling another's."""
+    """No peering's name has a colon, so one peering's roles cannot be named like another's."""
     return f"vk:{name}"
 
 
 def consumer_grants(
     name: str, namespaces: Iterable[str], *, autonomy: bool, approve_serving: bool
 ) -> list[Json]:
-    """Roles and bindings."""
+    """The consumer's roles and bindings for the node `name`, its ClusterRole first."""
     role, node = role_name(name), node_user(name)
     across = [
         rule("create", "certificatesigningrequests/selfnodeclient", _CERTIFICATES),
-        rule("list watch", "endpointslices", "discovery.k8s.io"),
-        rule("list watch", "poddisruptionbudgets", "policy"),
+        *_rules("list watch", (each for kind in KINDS for each in kind.consumer_resources)),
     ]
     if approve_serving:
         across += [
@@ -73,12 +114,10 @@ def consumer_grants(
         ]
     if autonomy:
         across.append(rule("impersonate", "users", names=[autonomy_user(name)]))
-    bundles = rule("get", "configmaps", names=[authorities.ROOT, authorities.AUTHENTICATION])
-    servers = rule("list watch", "endpointslices", "discovery.k8s.io", [discovery.NAME])
     grants = [
         *_grant(name, role, None, node, across),
-        *_grant(name, role, authorities.NAMESPACE, node, [bundles]),
-        *_grant(name, role, discovery.NAMESPACE, node, [servers]),
+        *_grant(name, role, authorities.NAMESPACE, node, [_CA_BUNDLES]),
+        *_grant(name, role, discovery.NAMESPACE, node, [_SERVER_LIST]),
     ]
     for namespace in namespaces if autonomy else ():
         grants += _grant(name, f"{role}:autonomy", namespace, autonomy_user(name), AUTONOMY_RULES)

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from vk import __version__, serving
 from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
-from vk.identity import authorities
 from vk.install import permissions, rollout, waiting
-from vk.install.grants import rule
+from vk.install.grants import hook_rules, rule
 from vk.install.helm import Helm
 from vk.install.pod_security import ENFORCE
 from vk.kube import cluster
@@ -18,17 +17,11 @@ from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, Json, Resou
 from vk.liqo import hook as daemon
 from vk.liqo.nodes import kubelet_of
 from vk.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
-from vk.supervisors import discovery
 
 CHART = "vk-liqo"
 CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 REMOVAL_TIMEOUT = 90.0
 
-_CLUSTER_RULES = [
-    rule("list watch", "nodes"),
-    rule("create get", "certificatesigningrequests", "certificates.k8s.io"),
-    rule("create", "certificatesigningrequests/nodeclient", "certificates.k8s.io"),
-]
 _INSTALL_RULES = [
     rule("get create", "namespaces"),
     rule(
@@ -47,13 +40,8 @@ async def is_needed(api: Api, distro: str | None) -> bool:
 
 async def check_rights(api: Api, namespace: str) -> None:
     """Check that the caller may do all that a hook with its Lease in `namespace` does."""
-    bundles = rule("get", "configmaps", names=[authorities.ROOT, authorities.AUTHENTICATION])
-    servers = rule("list watch", "endpointslices", "discovery.k8s.io", [discovery.NAME])
-    report = rule("create patch delete", "leases", "coordination.k8s.io")
-    await permissions.require(api, _CLUSTER_RULES)
-    await permissions.require(api, [bundles], authorities.NAMESPACE)
-    await permissions.require(api, [servers], discovery.NAMESPACE)
-    await permissions.require(api, [report], namespace)
+    for place, rules in hook_rules(namespace):
+        await permissions.require(api, rules, place)
 
 
 async def selected(api: Api, selectors: Sequence[str]) -> dict[str, Json]:

@@ -27,36 +27,53 @@ from vk.kube.resources import (
 from vk.kube.status import deleting, finished
 from vk.layout import PeeringSide, full_name, labels_of
 from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
+from vk.reflect import KINDS, Kind
 
 JOBS = Resource("batch/v1", "Job", "jobs")
 POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
-# Argo CD and `helm template` leave no release, so this covers the chart's kinds too.
-NAMESPACED = (
-    BUDGETS,
-    POLICIES,
-    SERVICES,
-    ENDPOINT_SLICES,
-    CONFIG_MAPS,
-    SECRETS,
-    ROLE_BINDINGS,
-    ROLES,
-    SERVICE_ACCOUNTS,
-    JOBS,
-)
+# Argo CD and `helm template` leave no release to uninstall, so the chart's objects are swept too.
+_OF_THE_CHART = (BUDGETS, POLICIES, SERVICES, SECRETS, ROLE_BINDINGS, ROLES, SERVICE_ACCOUNTS, JOBS)
 CLUSTER_WIDE = (CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES)
-# The slices that Kubernetes makes for a Service inherit its labels, and go with it.
+# The slices that Kubernetes makes for a Service inherit its labels, and are deleted with it.
 _NOT_GENERATED = (
     "endpointslice.kubernetes.io/managed-by notin "
     "(endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io)"
 )
-# Somebody else's object of one of these kinds keeps a namespace.
-VALUED = (
+# A namespace is not deleted while it holds somebody else's object of one of these kinds.
+_WORTH_KEEPING = (
     Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims"),
     *(PODS, SERVICES, CONFIG_MAPS, SECRETS, DEPLOYMENTS, JOBS),
     Resource("apps/v1", "StatefulSet", "statefulsets"),
     Resource("apps/v1", "DaemonSet", "daemonsets"),
     Resource("batch/v1", "CronJob", "cronjobs"),
 )
+
+
+def never_swept(kinds: Iterable[type[Kind]]) -> list[Resource]:
+    """The resources whose copies may hold the only copy of some data."""
+    return [each for kind in kinds if not kind.disposable for each in kind.resources]
+
+
+def swept(kinds: Collection[type[Kind]]) -> list[Resource]:
+    """The namespaced resources, other than pods, whose objects are removed with a peering."""
+    found = dict.fromkeys((*_OF_THE_CHART, *(each for kind in kinds for each in kind.resources)))
+    return [each for each in found if each not in never_swept(kinds)]
+
+
+NAMESPACED = swept(KINDS)
+
+
+def keeps_namespace(
+    resource: Resource, obj: Json, *, ours: bool, kinds: Iterable[type[Kind]]
+) -> bool:
+    """Whether deleting the object's namespace would lose something that must stay."""
+    metadata = obj["metadata"]
+    # What a pod owns, such as an ephemeral volume, matters only as long as that pod does.
+    of_a_pod = any(owner["kind"] == "Pod" for owner in metadata.get("ownerReferences") or [])
+    automatic = resource is CONFIG_MAPS and metadata["name"] == ROOT
+    if deleting(obj) or of_a_pod or automatic:
+        return False
+    return not ours or resource in never_swept(kinds)
 
 
 async def find(side: PeeringSide, resource: Resource) -> list[Json]:
@@ -67,7 +84,7 @@ async def find(side: PeeringSide, resource: Resource) -> list[Json]:
 async def delete(
     side: PeeringSide, resources: Iterable[Resource], spare: Collection[str] = ()
 ) -> None:
-    """The peering's objects of these kinds, but for those in the namespaces to `spare`."""
+    """Delete the peering's objects of these kinds, except in the namespaces `spare`."""
     for resource in resources:
         found = await find(side, resource)
         doomed = [obj for obj in found if obj["metadata"].get("namespace") not in spare]
@@ -87,8 +104,8 @@ async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str
         name = namespace["metadata"]["name"]
         if name in spare or deleting(namespace) or CREATED_LABEL not in labels_of(namespace):
             return None
-        if others := await _foreign(side, name):
-            # From now on it is a namespace that was there before.
+        if others := await _must_stay(side, name):
+            # Without vk's labels, it is treated from now on like any namespace of the admin's.
             marks = dict.fromkeys(
                 (*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL)
             )
@@ -103,7 +120,8 @@ async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str
 async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
     """Clear the provider's namespaces other than `keep`, unless a pod runs there. Returns notes."""
     left = [pod for pod in await find(provider, PODS) if pod["metadata"]["namespace"] not in keep]
-    await finalizers.strip(provider.api, left)  # No vk watches these, even those that stay.
+    # No vk watches these pods any more, so nothing else would remove their finalizers.
+    await finalizers.strip(provider.api, left)
     running = [pod for pod in left if not finished(pod) and not deleting(pod)]
     spare = {*keep, *(pod["metadata"]["namespace"] for pod in running)}
     await delete(provider, (PODS, *NAMESPACED), spare)
@@ -116,16 +134,10 @@ async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
     return notes
 
 
-async def _foreign(side: PeeringSide, namespace: str) -> list[str]:
-    found = []
-    for resource in VALUED:
-        for obj in await side.api.items(resource.at(namespace)):
-            metadata = obj["metadata"]
-            # A pod's own ephemeral volume goes with it, and a pod that is not ours counts itself.
-            of_a_pod = any(
-                owner["kind"] == "Pod" for owner in metadata.get("ownerReferences") or []
-            )
-            automatic = resource is CONFIG_MAPS and metadata["name"] == ROOT
-            if not (side.owns(obj) or deleting(obj) or of_a_pod or automatic):
-                found.append(f"{resource.kind} {metadata['name']}")
-    return found
+async def _must_stay(side: PeeringSide, namespace: str) -> list[str]:
+    return [
+        f"{resource.kind} {obj['metadata']['name']}"
+        for resource in dict.fromkeys((*_WORTH_KEEPING, *never_swept(KINDS)))
+        for obj in await side.api.items(resource.at(namespace))
+        if keeps_namespace(resource, obj, ours=side.owns(obj), kinds=KINDS)
+    ]
