@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import ExitStack
 
 from tests.lab import Api, image, manifests, unique, wait_for
 from tests.lab.pki import write_json
@@ -98,6 +99,24 @@ class Installed:
             if self.name in each["metadata"]["name"]
             or self.name in each["metadata"].get("labels", {}).values()
         ]
+
+
+class Reused(ExitStack):
+    """A peering that a file's tests share, since installing one is slow.
+
+    `make()` is its context manager. A test that ends the peering calls `close()`, and the next
+    test to ask gets a new one, so the tests pass alone and in any order.
+    """
+
+    def __init__(self, make):
+        super().__init__()
+        self._make, self._current = make, None
+
+    def get(self):
+        if self._current is None:
+            self._current = self.enter_context(self._make())
+            self.callback(setattr, self, "_current", None)
+        return self._current
 
 
 def refusal(done):

@@ -1,15 +1,16 @@
-"""One peering's life with vk in the consumer. The tests follow on from each other."""
+"""A peering that `vk peer` installs, with vk in the consumer."""
 
 import base64
 import gzip
 import json
+from contextlib import contextmanager
 
 import pytest
 import yaml
 
 from tests.e2e.peering import fronts, support
 from tests.e2e.peering.promises import check_rolling_upgrade
-from tests.e2e.peering.support import Installed, acting_as, names, refusal, secret_data
+from tests.e2e.peering.support import Installed, Reused, acting_as, names, refusal, secret_data
 from tests.lab import ApiError, holds, manifests, unique, wait_for
 from tests.lab.manifests import resource
 from vk.identity import certificate, csr
@@ -40,35 +41,50 @@ def untidy_kubeconfigs(lab, folder, addresses):
     return ["--kubeconfig", folder / "k3s.yaml", "--remote-kubeconfig", folder / "provider.json"]
 
 
-@pytest.fixture(scope="module")
-def edge(lab, tmp_path_factory):
+@contextmanager
+def installed(lab, folder):
+    """With the pod `hello`, and with kube-public mapped to a namespace that vk did not make."""
     servers = lab.consumer.servers[0], lab.provider.servers[0]
+    theirs = lab.provider.create_namespace(unique("theirs"))
+    flags = "--node-label=example.com/gpu=a100", f"--offload=kube-public={theirs}"
     with (
-        Installed(lab, "--node-label=example.com/gpu=a100", podAnnotations=NOTE) as edge,
+        Installed(lab, *flags, podAnnotations=NOTE) as edge,
         fronts.loopback(lab, servers[0].ip) as consumer,
         fronts.loopback(lab, servers[1].ip) as provider,
     ):
-        tidy = edge.clusters
-        edge.clusters = untidy_kubeconfigs(lab, tmp_path_factory.mktemp("k"), [consumer, provider])
+        tidy, edge.theirs = edge.clusters, theirs
+        edge.clusters = untidy_kubeconfigs(lab, folder, [consumer, provider])
         edge.peer()
         edge.clusters = tidy
         edge.run_pod("hello", "echo hello")
         yield edge
+    lab.provider.delete("namespace", theirs)
 
 
 @pytest.fixture(scope="module")
+def reused(lab, tmp_path_factory):
+    with Reused(lambda: installed(lab, tmp_path_factory.mktemp("kubeconfigs"))) as reused:
+        yield reused
+
+
+@pytest.fixture
+def edge(reused):
+    return reused.get()
+
+
+@pytest.fixture
 def node(edge):
     """The consumer, with the node's keys."""
     return acting_as(edge.consumer, pem=edge.keys()["client.pem"])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def account(edge):
     """The consumer, with the token of vk's pods."""
     return acting_as(edge.consumer, token=edge.consumer.token(f"vk-{edge.name}", edge.home))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def guest(edge):
     """The provider, with the credentials that vk's pods have."""
     stored = secret_data(edge.consumer, f"vk-{edge.name}-provider", edge.home)["kubeconfig"]
@@ -225,22 +241,18 @@ def test_peering_again_restores_the_grants_names_a_cordon_and_restarts_nothing(e
     assert after == before
 
 
-def test_a_namespace_with_offloaded_pods_cannot_be_taken_away(edge):
-    message = refusal(edge.peer(offload=["default"], check=False))
+def test_a_namespace_with_offloaded_pods_cannot_be_taken_away(edge, namespace):
+    message = refusal(edge.peer(offload=[namespace], check=False))
     assert f"the namespace {edge.namespace} has offloaded pods: hello" in message
-    assert not edge.provider.find("namespace", f"default-{edge.name}")
+    assert not edge.provider.find("namespace", f"{namespace}-{edge.name}")
 
 
-def test_a_rolling_upgrade_fails_no_logs_request_and_keeps_the_node_ready(edge):
-    edge.provider.create_namespace(f"theirs-{edge.namespace}")
-    more = [edge.namespace, "kube-public", f"default=theirs-{edge.namespace}"]
+def test_a_rolling_upgrade_adds_a_namespace_fails_no_logs_request_and_keeps_the_node_ready(edge):
     keys = edge.keys()["client.pem"]
-    check_rolling_upgrade(edge, "hello", lambda: edge.peer("--cpu=7", offload=more))
+    edge.flags += ["--cpu=7", "--offload=default"]
+    check_rolling_upgrade(edge, "hello", edge.peer)
     assert edge.keys()["client.pem"] == keys
     assert edge.consumer.get("node", edge.name)["status"]["allocatable"]["cpu"] == "7"
-
-
-def test_a_namespace_that_was_added_works(edge):
     edge.run_pod(edge.name, "echo added", namespace="default")
     assert wait_for(lambda: edge.consumer.kubectl("logs", edge.name)) == "added\n"
 
@@ -251,8 +263,10 @@ def test_unpeer_names_the_pods_and_changes_nothing(edge):
     edge.check_streams("hello")
 
 
-def test_unpeer_removes_all_that_the_peering_made_and_nothing_else(edge):
-    provider, theirs, with_volume = edge.provider, f"theirs-{edge.namespace}", edge.remote_namespace
+def test_unpeer_removes_all_that_the_peering_made_and_nothing_else(edge, reused, request):
+    request.addfinalizer(reused.close)
+    provider, theirs, with_volume = edge.provider, edge.theirs, edge.remote_namespace
+    edge.run_pod(edge.name, namespace="kube-public")
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}
     provider.apply(resource("v1", "PersistentVolumeClaim", "data", with_volume, spec=claim))
     provider.apply(resource("v1", "ConfigMap", "settings", theirs))
@@ -265,5 +279,4 @@ def test_unpeer_removes_all_that_the_peering_made_and_nothing_else(edge):
     assert names(provider.list("configmap", theirs)) == {"kube-root-ca.crt", "settings"}
     assert provider.list("pod", theirs) == edge.consumer.list("pod", edge.namespace) == []
     assert "there is no peering" in refusal(edge.unpeer(check=False))
-    for namespace in (theirs, with_volume):
-        provider.delete("namespace", namespace)
+    provider.delete("namespace", with_volume)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.e2e.peering import support
-from tests.e2e.peering.support import Installed, names, secret_data
+from tests.e2e.peering.support import Installed, Reused, names, secret_data
 from tests.lab import CommandFailed, image, pod, tools, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
@@ -53,9 +53,9 @@ class Charted(Installed):
         return [name for name in names(bindings) if "enrol" in name]
 
 
-@pytest.fixture(scope="module", params=MAJORS)
-def edge(lab, request):
-    with Charted(lab, request.param) as edge:
+@contextmanager
+def with_providers_release(lab, major):
+    with Charted(lab, major) as edge:
         edge.install("provider")
         token = wait_for(lambda: secret_data(lab.provider, f"vk-{edge.name}-token", edge.home))
         cluster = {
@@ -70,6 +70,31 @@ def edge(lab, request):
         yield edge
 
 
+@pytest.fixture(scope="module", params=MAJORS)
+def reused(lab, request):
+    with Reused(lambda: with_providers_release(lab, request.param)) as reused:
+        yield reused
+
+
+@pytest.fixture
+def half(reused):
+    """A peering that has the provider's release, and not yet the consumer's."""
+    if reused.get().consumer.find("runtimeclass", reused.get().name):
+        reused.close()
+    return reused.get()
+
+
+@pytest.fixture
+def edge(reused):
+    """A peering that has both releases, and the pod `hello`."""
+    edge = reused.get()
+    if not edge.consumer.find("runtimeclass", edge.name):
+        edge.install("consumer", "--wait")
+        edge.consumer.wait_ready("node", edge.name)
+        edge.run_pod("hello", "echo hello")
+    return edge
+
+
 @contextmanager
 def name_taken(edge):
     edge.consumer.create(resource("v1", "Node", edge.name))
@@ -79,29 +104,26 @@ def name_taken(edge):
         edge.consumer.delete("node", edge.name)
 
 
-def test_an_enrolment_that_fails_drops_its_rights_even_with_helm_gone(edge):
+def test_an_enrolment_that_fails_drops_its_rights_even_with_helm_gone(half):
     """As under a tool that applies the manifests and knows nothing of hooks."""
     only = "--show-only=templates/enrol.yaml"
-    hooks = edge.helm("consumer", "template", "link", "charts/vk", f"--values={edge.values}", only)
-    with name_taken(edge):
-        edge.consumer.apply(hooks.stdout)
-        job = f"vk-{edge.name}-enrol"
-        wait_for(lambda: edge.consumer.get("job", job, edge.home)["status"]["failed"], timeout=240)
-    log = edge.consumer.kubectl("--namespace", edge.home, "logs", f"job/{job}")
+    hooks = half.helm("consumer", "template", "link", "charts/vk", f"--values={half.values}", only)
+    with name_taken(half):
+        half.consumer.apply(hooks.stdout)
+        job = f"vk-{half.name}-enrol"
+        wait_for(lambda: half.consumer.get("job", job, half.home)["status"]["failed"], timeout=240)
+    log = half.consumer.kubectl("--namespace", half.home, "logs", f"job/{job}")
     assert "belongs to another node" in log
-    assert edge.enrolment_rights() == []
+    assert half.enrolment_rights() == []
 
 
-def test_an_enrolment_that_never_starts_drops_its_rights(edge):
+def test_an_enrolment_that_never_starts_drops_its_rights(half):
     with pytest.raises(CommandFailed, match="pre-install"):
-        edge.install("consumer", "--set=image=localhost:1/vk:1,enrol.timeoutSeconds=1")
-    assert edge.enrolment_rights() == []
+        half.install("consumer", "--set=image=localhost:1/vk:1,enrol.timeoutSeconds=1")
+    assert half.enrolment_rights() == []
 
 
 def test_helm_alone_gives_a_working_node_and_leaves_no_right_to_enrol(edge):
-    edge.install("consumer", "--wait")
-    edge.consumer.wait_ready("node", edge.name)
-    edge.run_pod("hello", "echo hello")
     edge.check_streams("hello")
     assert edge.enrolment_rights() == []
     assert not [each for each in edge.traces() if "enrol" in each and " pod " not in each]
@@ -129,7 +151,8 @@ def test_peer_leaves_a_release_of_somebody_elses_alone(edge):
     assert f"is the Helm release {edge.home}/link" in support.refusal(done)
 
 
-def test_unpeer_removes_the_releases_and_leaves_their_namespaces(edge):
+def test_unpeer_removes_the_releases_and_leaves_their_namespaces(edge, reused, request):
+    request.addfinalizer(reused.close)
     edge.unpeer("--drain")
     assert sorted(edge.traces()) == [
         f"consumer namespace {edge.home}",
