@@ -8,7 +8,7 @@ from tests.install.rendering import essence, render
 from tests.lab.options import ROOT
 from vk.install import enrol, grants, helm
 from vk.install.grants import rule
-from vk.install.reviews import rights_in
+from vk.install.permissions import rights_in
 from vk.node.objects import runtime_class
 
 ROLES = ("Role", "ClusterRole")

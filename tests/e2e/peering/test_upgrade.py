@@ -10,7 +10,7 @@ from tests.e2e.peering.support import PEER_SECONDS, Installed, granted, names
 from tests.lab import Peering, manifests, wait_for
 from tests.lab.manifests import resource
 from tests.lab.release import Release
-from vk.install import grants, reviews
+from vk.install import grants, permissions
 from vk.node.objects import runtime_class
 
 pytestmark = pytest.mark.timeout(900)  # It may have to build both images.
@@ -138,7 +138,7 @@ def has_todays_grants(edge):
     role, *_ = grants.consumer_grants(edge.name, (), autonomy=False, approve_serving=True)
     return (
         scheduling == runtime_class(edge.name)["scheduling"],
-        set(reviews.rights_in(rules)) == set(reviews.rights_in(role["rules"])),
+        set(permissions.rights_in(rules)) == set(permissions.rights_in(role["rules"])),
     )
 
 
