@@ -167,10 +167,10 @@ def test_the_released_chart_runs_the_new_image_and_vk_peer_completes_the_upgrade
         workloads, keys = Workloads(edge), edge.keys()["client.pem"]
         check_status_and_doctor(edge)
 
-        # Only the image changes. The enrolment Job, which `vk peer` leaves out, runs it too.
+        # Only the image changes, so the new vk has the release's arguments and rights.
         lab.run(
             *("helm", "upgrade", edge.name, release.chart, f"--namespace={edge.home}", "--wait"),
-            *("--reuse-values", f"--set=image={new_image},enrol.enabled=true"),
+            *("--reuse-values", f"--set=image={new_image}"),
             timeout=PEER_SECONDS,
         )
         wait_for(
