@@ -5,16 +5,20 @@ WORKERS ?= 3
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 AS_ROOT := $(BIN)/python -m tests.lab root
-PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile
+PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 
 # RUN reaches the lab exactly as typed: neither make nor a shell expands it on the way.
 override RUN := $(value RUN)
 export RUN
 
-.PHONY: test lint demo lab soak lowest bench image
+.PHONY: test unit lint demo lab soak lowest bench image
 
 test: lint
 	$(PYTEST) $(TESTS)
+
+unit: $(VENV)/.test
+	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --no-fetch \
+		--ignore=tests/e2e --ignore=tests/interop $(TESTS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

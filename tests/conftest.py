@@ -5,11 +5,42 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.lab import Lab, Peering, host, own, unique
+from tests.lab import Lab, Peering, host, own, tools, unique
 from tests.lab.lab import FOLDER_VARIABLE
 from tests.lab.workstation import Workstation
 
 LOG_LINES = 60
+# Workers take files in this order, so that no long file starts when the others are nearly done.
+# Only one of the first three needs the image, since any other would wait idle for its build.
+STARTING_ORDER = (
+    "tests/e2e/peering/test_in_consumer.py",
+    "tests/e2e/test_main_job.py",
+    "tests/e2e/faults/",
+    "tests/e2e/peering/",
+    "tests/e2e/liqo/",
+    "tests/e2e/doctor/",
+    "tests/e2e/workloads/",
+    "tests/interop/",
+    "tests/e2e/",
+    "",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-fetch", action="store_true", help="skip tests that would download or build a tool"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("no_fetch"):
+        tools.before_fetch = lambda name: pytest.skip(f"needs {name}, which `make test` fetches")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: [item.nodeid.startswith(s) for s in STARTING_ORDER].index(True))
 
 
 @pytest.fixture(scope="session")
@@ -88,7 +119,8 @@ def peering(lab):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+    must_run = os.environ.get("CI") and not item.config.getoption("no_fetch")
+    if report.skipped and must_run and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"CI allows no skips. {report.longrepr[2]}"
     elif report.failed:
         labs = [each for each in item.funcargs.values() if isinstance(each, Workstation)]

@@ -29,12 +29,17 @@ def cache():
     return path
 
 
+def before_fetch(name):
+    """Called when a tool is not in the cache. `make unit` replaces it, to skip the test."""
+
+
 def cached(name, recipe, build):
     """The folder that `build(folder)` fills, once for each `recipe` however many labs ask."""
     folder = cache() / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
     done = folder / ".done"
     if done.exists():
         return folder
+    before_fetch(name)
     lock = cache() / f".{folder.name}.lock"
     with lock.open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
