@@ -1,0 +1,1 @@
+"""Carries Services and names between the clusters. docs/network.md describes the design."""
