@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from vk import names
 from vk.errors import VkError
 from vk.kube.resources import Json
+from vk.network import parse_expose, parse_link_address
 from vk.node import labels, placement, quantity
 from vk.node.placement import Placement
 from vk.option_kinds import Choice, Labels, List, Map, Number, Option, Switch, Text, Tolerations
@@ -233,6 +234,34 @@ class Options:
             "The provider's RuntimeClass for pods that name none.",
             metavar="NAME",
             parse=placement.parse_runtime_class,
+        ),
+    ] = None
+    network: Annotated[
+        bool,
+        Switch(
+            "--network",
+            "network",
+            "Carry Services and DNS between the clusters, through a gateway in each.",
+        ),
+    ] = False
+    expose: Annotated[
+        tuple[str, ...],
+        List(
+            "--expose",
+            "expose",
+            "With --network, also let offloaded pods reach these Services. Repeatable.",
+            metavar="NS[/SERVICE]",
+            parse=parse_expose,
+        ),
+    ] = ()
+    link_address: Annotated[
+        str | None,
+        Text(
+            "--link-address",
+            "linkAddress",
+            "With --network, dial the other cluster's gateway here, not through its API server.",
+            metavar="HOST:PORT",
+            parse=parse_link_address,
         ),
     ] = None
     routed_pod_network: Annotated[

@@ -59,7 +59,7 @@ class Pods:
         self._view = view = View(peering, consumer, provider, node)
         routed = options.routed_pod_network
         events = Events(view)
-        context = Context(view, events, routed)
+        context = Context(view, events, options)
         kinds = [kind(context) for kind in KINDS]
         copier = Copier(view, options, platform, events, kinds)
         bystanders, orphans = Bystanders(view), Orphans(view)

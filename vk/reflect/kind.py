@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from vk.config import Options
 from vk.copies.events import Events
 from vk.copies.view import View
 from vk.kube.resources import Json, Resource
@@ -16,7 +17,7 @@ class Context:
 
     view: View
     events: Events
-    routed: bool  # Whether each cluster can reach the other's pod IPs.
+    options: Options
     # A kind puts its store here if a later one needs it, so that they share one watch.
     stores: dict[Resource, CopyStore] = field(default_factory=dict)
 

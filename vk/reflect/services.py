@@ -58,7 +58,7 @@ class Services(Reflector):
     def __init__(self, context: Context) -> None:
         store = context.stores[SERVICES] = CopyStore(context.view, SERVICES, content, lasting=True)
         super().__init__(context, store)
-        self._routed = context.routed
+        self._routed = context.options.routed_pod_network
         self._pods, self._selectors = LabelIndex(), LabelIndex()
         if not self._routed:
             self.view.pods.listen(self._pod_changed)

@@ -37,7 +37,7 @@ class Slices(Reflector):
         store = CopyStore(view, ENDPOINT_SLICES, content, labels=ours, optional=True, lasting=True)
         super().__init__(context, store, labels=_NOT_FROM_A_SELECTOR)
         self._services = context.stores[SERVICES]
-        self._routed = context.routed
+        self._routed = context.options.routed_pod_network
         self._services.copies.listen(self._service_copy_changed)
 
     def can_decide(self, remote: str) -> bool:

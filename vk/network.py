@@ -1,0 +1,111 @@
+"""What the daemon, the gateways and the CLI must agree on for --network.
+
+The names are stored in users' clusters, so none of them may change.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from vk.errors import VkError
+from vk.names import check_label
+
+LINK_PORT = 8443
+STATUS_PORT = 8080
+DNS_PORT = 5353  # The Service maps 53 to it, as a pod with no capability cannot bind 53.
+
+GATEWAY_LABEL = "vk/gateway"  # On the gateways' pods. The value is the peering's name.
+SERVICE_LABEL = "kubernetes.io/service-name"
+MANAGER_LABEL = "endpointslice.kubernetes.io/managed-by"
+SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
+GATEWAY_MANAGER = "gateway.vk"  # The value of MANAGER_LABEL on all that a gateway writes.
+# On a consumer's Service, as "true": carry its traffic even if a NetworkPolicy isolates an end.
+IGNORE_POLICY_ANNOTATION = "vk/ignore-network-policy"
+# On the copy of a pod that resolves names through the gateway: the address that it asks.
+DNS_ANNOTATION = "vk/dns"
+
+API_SERVICE = ("default", "kubernetes")
+# The keys of the link's Secret, in the order of the fields of `vk.gateway.link.Keys`.
+KEY_FILES = ("tls.crt", "tls.key", "peer.crt")
+
+
+def gateway_name(name: str) -> str:
+    """Of the gateways' Deployment, Service and account, and the ConfigMap with their ports."""
+    return f"vk-{name}-gateway"
+
+
+def directory_name(name: str) -> str:
+    """Of the provider's ConfigMap that describes the consumer's Services."""
+    return f"vk-{name}-directory"
+
+
+def link_secret(name: str) -> str:
+    return f"vk-{name}-link"
+
+
+def gateway_role(name: str, consumer_id: str | None) -> str:
+    """Of the gateways' roles and bindings. `consumer_id` is given for the provider's."""
+    return f"vk:{name}:gateway" + (f":for:{consumer_id}" if consumer_id else "")
+
+
+def parse_expose(items: Iterable[str], source: str) -> tuple[str, ...]:
+    items = tuple(dict.fromkeys(items))
+    for item in items:
+        namespace, slash, service = item.partition("/")
+        check_label(namespace, f"namespace for {source}")
+        if slash:
+            check_label(service, f"Service name for {source}")
+    return items
+
+
+def parse_link_address(text: str, source: str) -> str:
+    link_address(text, source)
+    return text
+
+
+def link_address(text: str, source: str = "--link-address") -> tuple[str, int]:
+    """The host and the port. Raises VkError."""
+    try:
+        url = urlsplit(f"//{text}")
+        if re.fullmatch(r"[-\w.:\[\]]+", text, re.ASCII) and url.hostname and url.port:
+            return url.hostname, url.port
+    except ValueError:
+        pass
+    raise VkError(
+        f"{source} takes HOST:PORT and nothing else. "
+        f"Write it like 192.0.2.7:{LINK_PORT} or [2001:db8::7]:{LINK_PORT}."
+    )
+
+
+@dataclass(frozen=True)
+class DnsSettings:
+    """What the provider's gateway tells the daemon, as the `data` of the directory's ConfigMap."""
+
+    domain: str  # The consumer's cluster domain.
+    provider_domain: str
+    consumer_nameserver: str  # The address of the consumer's own cluster DNS.
+
+
+@dataclass(frozen=True)
+class GatewayStatus:
+    """A gateway's answer at /status."""
+
+    replica: str = ""
+    linked: bool = False
+    draining: bool = False  # It is stopping, and should get no new connections.
+    stale: bool = False  # It is not following its own cluster.
+    peers: list[str] = field(default_factory=list)  # The replicas at the other end of its links.
+    link_failure: str | None = None  # A `vk.gateway.link.Failure`.
+    link_error: str | None = None
+    write_error: str | None = None  # Why it cannot keep its slices or Services up to date.
+    connections: int = 0
+
+
+@dataclass(frozen=True)
+class ProbeStep:
+    """One hop of a connection that a gateway has followed for `vk doctor`."""
+
+    hop: str
+    ok: bool | None  # None if it was not tried.
+    detail: str
