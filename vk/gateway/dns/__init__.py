@@ -1,0 +1,16 @@
+"""The DNS server that offloaded pods ask. It answers as the consumer's CoreDNS would."""
+
+from vk.gateway.dns.server import Server
+from vk.gateway.dns.upstream import ResolvConf, read_resolv_conf
+from vk.gateway.dns.zone import Client, Member, Port, Service, Zone
+
+__all__ = [
+    "Client",
+    "Member",
+    "Port",
+    "ResolvConf",
+    "Server",
+    "Service",
+    "Zone",
+    "read_resolv_conf",
+]

@@ -1,0 +1,71 @@
+"""Answers one question, from the zone and from the provider's DNS, following CNAMEs across both."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import dns.exception
+import dns.name
+from dns.message import Message
+from dns.name import Name
+from dns.rdatatype import RdataType
+
+from vk.gateway.dns.answer import FAILURE, Answer
+from vk.gateway.dns.forwarding import MAX_ALIASES, Domains, passed_on
+from vk.gateway.dns.rules import Unanswered, look_up
+from vk.gateway.dns.slots import Full, Slots
+from vk.gateway.dns.zone import Client, Zone
+
+DEADLINE = 4.0  # A client's resolver gives up after 5 s.
+PENDING_SECONDS = 2.0  # A new Service's copy has its address within a round trip or two.
+POLL_SECONDS = 0.1
+# Only these two wait, so however slow they are, names that the zone holds are answered at once.
+MAX_PENDING, MAX_PENDING_EACH = 256, 64
+MAX_FORWARDED, MAX_FORWARDED_EACH = 512, 128  # Each holds a socket.
+
+Ask = Callable[[Name, RdataType], Awaitable[Message | None]]
+
+log = logging.getLogger(__name__)
+
+
+class Resolver:
+    def __init__(self, zone: Callable[[], Zone], provider_domain: str, ask: Ask) -> None:
+        self._zone = zone
+        self._provider_domain = dns.name.from_text(provider_domain)
+        self._ask = ask
+        self._pending = Slots("pending", MAX_PENDING, MAX_PENDING_EACH)
+        self._forwarded = Slots("forwarded", MAX_FORWARDED, MAX_FORWARDED_EACH)
+
+    async def resolve(self, source: str, client: Client, name: Name, kind: RdataType) -> Answer:
+        """The whole answer. Whatever goes wrong is SERVFAIL, which no client takes for absence."""
+        try:
+            async with asyncio.timeout(DEADLINE):
+                answer = await self._step(source, client, name, kind)
+                while answer.alias is not None:
+                    if len(answer.records) > MAX_ALIASES:
+                        return FAILURE
+                    rest = await self._step(source, client, answer.alias, kind)
+                    records = answer.records + rest.records
+                    answer = replace(rest, records=records, authoritative=answer.authoritative)
+                return answer
+        except (TimeoutError, Full, dns.exception.DNSException) as error:
+            log.debug("no answer to %s for %s: %r", source, name, error)
+            return FAILURE
+
+    async def _step(self, source: str, client: Client, name: Name, kind: RdataType) -> Answer:
+        zone = self._zone()
+        found = look_up(zone, client, name, kind)
+        if found is Unanswered.NOT_YET:
+            with self._pending.take(source):
+                async with asyncio.timeout(PENDING_SECONDS):
+                    while found is Unanswered.NOT_YET:
+                        await asyncio.sleep(POLL_SECONDS)
+                        zone = self._zone()
+                        found = look_up(zone, client, name, kind)
+        if isinstance(found, Answer):
+            return found
+        domains = Domains(dns.name.from_text(zone.domain), self._provider_domain)
+        with self._forwarded.take(source):
+            reply = await self._ask(domains.to_provider(name), kind)
+        return FAILURE if reply is None else passed_on(reply, name, kind, domains)

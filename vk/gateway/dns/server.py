@@ -1,0 +1,180 @@
+"""Serves DNS over UDP and TCP, to this peering's pods alone."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Awaitable, Callable
+
+import dns.rcode
+from dns.rcode import Rcode
+from prometheus_client import Counter, Histogram
+
+from vk.errors import VkError
+from vk.gateway.dns import messages
+from vk.gateway.dns.answer import Answer
+from vk.gateway.dns.resolver import POLL_SECONDS, Resolver
+from vk.gateway.dns.slots import Full, Slots
+from vk.gateway.dns.upstream import ResolvConf, Upstream
+from vk.gateway.dns.zone import Client, Zone
+from vk.logs import FaultLog
+from vk.serving import listen
+
+MAX_QUERY = 1024  # The longest name takes 255 bytes; the rest is room for EDNS options.
+# A new pod's address is reported a second or two after it starts, and its resolver waits for 5 s.
+HOLD_SECONDS = 4.0
+# Unknown sources have limits of their own, so that they cannot crowd out known pods.
+MAX_HELD, MAX_HELD_EACH = 512, 32
+MAX_UNKNOWN_CONNECTIONS, MAX_UNKNOWN_CONNECTIONS_EACH = 64, 8
+MAX_CONNECTIONS, MAX_CONNECTIONS_EACH = 512, 64
+IDLE_SECONDS = 8.0  # For a whole query to arrive over TCP, or its response to leave.
+ACCEPT_PAUSE = 0.5  # After an error, such as having no descriptor left.
+
+RESPONSES = Counter("vk_gateway_dns_responses_total", "DNS responses.", ["protocol", "rcode"])
+DURATION = Histogram(
+    "vk_gateway_dns_response_seconds",
+    "The time from a known pod's query to its response.",
+    buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 1, 2, 4),
+)
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(
+        self, zone: Callable[[], Zone], upstream: ResolvConf, upstream_port: int = 53
+    ) -> None:
+        """`zone` is called at least once for each query, and must be cheap."""
+        self._zone = zone
+        ask = Upstream(upstream.nameservers, upstream_port).ask
+        self._resolver = Resolver(zone, upstream.domain, ask)
+        self._held = Slots("held", MAX_HELD, MAX_HELD_EACH)
+        self._connections = Slots("connection", MAX_CONNECTIONS, MAX_CONNECTIONS_EACH)
+        self._unknown_connections = Slots(
+            "unknown_connection", MAX_UNKNOWN_CONNECTIONS, MAX_UNKNOWN_CONNECTIONS_EACH
+        )
+        self._faults = FaultLog(log)
+
+    async def run(self, port: int) -> None:
+        """Serve on every address until cancelled. Raises VkError if the port is taken."""
+        loop = asyncio.get_running_loop()
+        with listen(None, port, "port for DNS") as tcp, _bind_udp(tcp.family, port) as udp:
+            async with asyncio.TaskGroup() as tasks:
+                loop.add_reader(udp, self._receive, udp, tasks)
+                try:
+                    await self._accept(tcp, tasks)
+                finally:
+                    loop.remove_reader(udp)
+
+    def _receive(self, udp: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        # One datagram for each turn of the loop, so that a flood cannot starve other traffic.
+        try:
+            wire, peer = udp.recvfrom(MAX_QUERY)
+        except OSError:
+            return
+
+        async def serve() -> None:
+            if response := await self._respond(wire, _source(peer), datagram=True):
+                udp.sendto(response, peer)
+
+        tasks.create_task(self._contained(serve))
+
+    async def _accept(self, tcp: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            try:
+                connection, peer = await asyncio.get_running_loop().sock_accept(tcp)
+            except OSError as error:
+                self._faults.report(f"cannot accept a connection for DNS: {error.strerror}")
+                await asyncio.sleep(ACCEPT_PAUSE)
+                continue
+            self._faults.clear("accepting connections for DNS again")
+            self._adopt(connection, _source(peer), tasks)
+            await asyncio.sleep(0)  # sock_accept does not yield while the backlog has more.
+
+    def _adopt(self, connection: socket.socket, source: str, tasks: asyncio.TaskGroup) -> None:
+        task = tasks.create_task(self._contained(lambda: self._converse(connection, source)))
+        # A task that is cancelled before its first step never reaches a `finally`.
+        task.add_done_callback(lambda _: connection.close())
+
+    async def _contained(self, serve: Callable[[], Awaitable[None]]) -> None:
+        """One client's trouble must not end the server."""
+        try:
+            await serve()
+        except (OSError, EOFError, Full):
+            pass  # After silence a resolver asks again, and by then a new pod is known.
+        except Exception:
+            log.exception("could not answer a DNS query")
+
+    async def _converse(self, connection: socket.socket, source: str) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if source not in self._zone().clients:
+            with self._unknown_connections.take(source):
+                await self._exchange(connection, source)
+        with self._connections.take(source):
+            while source in self._zone().clients:
+                await self._exchange(connection, source)
+                await asyncio.sleep(0)  # Nothing above yields while queries keep coming.
+
+    async def _exchange(self, connection: socket.socket, source: str) -> None:
+        """Answer one query. Raises EOFError if the connection is of no more use."""
+        async with asyncio.timeout(IDLE_SECONDS):
+            length = int.from_bytes(await _read(connection, 2))
+            if length > MAX_QUERY:
+                raise EOFError
+            wire = await _read(connection, length)
+        if not (response := await self._respond(wire, source, datagram=False)):
+            raise EOFError
+        async with asyncio.timeout(IDLE_SECONDS):
+            framed = len(response).to_bytes(2) + response
+            await asyncio.get_running_loop().sock_sendall(connection, framed)
+
+    async def _respond(self, wire: bytes, source: str, *, datagram: bool) -> bytes | None:
+        client = self._zone().clients.get(source) or await self._wait_for_client(source)
+        if not (query := messages.parse(wire)):
+            return None
+        if client and query.question and query.rejection is None:
+            began, question = time.monotonic(), query.question
+            answer = await self._resolver.resolve(source, client, question.name, question.kind)
+            DURATION.observe(time.monotonic() - began)
+        else:
+            answer = Answer(query.rejection if client and query.rejection else Rcode.REFUSED)
+        RESPONSES.labels("udp" if datagram else "tcp", dns.rcode.to_text(answer.rcode)).inc()
+        return messages.render(query, answer, datagram=datagram)
+
+    async def _wait_for_client(self, source: str) -> Client | None:
+        with self._held.take(source), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HOLD_SECONDS):
+                while not (client := self._zone().clients.get(source)):
+                    await asyncio.sleep(POLL_SECONDS)
+                return client
+        return None
+
+
+def _bind_udp(family: socket.AddressFamily, port: int) -> socket.socket:
+    udp = socket.socket(family, socket.SOCK_DGRAM)
+    try:
+        if family == socket.AF_INET6:
+            udp.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        udp.bind(("", port))
+    except OSError as error:
+        udp.close()
+        raise VkError(
+            f"cannot listen on UDP port {port}: {error.strerror}. Give another port for DNS."
+        ) from None
+    udp.setblocking(False)
+    return udp
+
+
+def _source(peer: tuple[str, int]) -> str:
+    """The address as Kubernetes writes it. A dual-stack socket shows IPv4 as ::ffff:A.B.C.D."""
+    return peer[0].removeprefix("::ffff:") if "." in peer[0] else peer[0]
+
+
+async def _read(connection: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (more := await asyncio.get_running_loop().sock_recv(connection, count - len(data))):
+            raise EOFError
+        data += more
+    return data
