@@ -59,7 +59,7 @@ def build_from(source, image, tar):
             tar.parent.mkdir(exist_ok=True)
             _build(source, image, tar)
             # Under sudo the archive stays its user's. Only root can read buildah's store.
-            _run("chown", "-R", f"--reference={tools.cache()}", tar.parent, lock.name)
+            run("chown", "-R", f"--reference={tools.cache()}", tar.parent, lock.name)
 
 
 def _folder():
@@ -76,10 +76,16 @@ def _source_digest():
     return digest.hexdigest()[:12]
 
 
-def _run(*command):
+def run(*command, cwd=None):
+    """What the command printed. Raises LabError."""
     environment = os.environ | {"PATH": host.SYSTEM_PATH}
     done = subprocess.run(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command,
+        cwd=cwd,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     if done.returncode:
         raise LabError(f"{command[0]} failed:\n{done.stdout[-4000:]}")
@@ -88,7 +94,7 @@ def _run(*command):
 
 def _buildah(*arguments):
     store = tools.cache() / "buildah"
-    return _run("buildah", "--root", store / "root", "--runroot", store / "run", *arguments)
+    return run("buildah", "--root", store / "root", "--runroot", store / "run", *arguments)
 
 
 def _ensure_base():
@@ -100,7 +106,7 @@ def _ensure_base():
         root = Path(_buildah("mount", container).splitlines()[-1])
         # In namespaces of its own, so that an interrupted run leaves nothing mounted.
         debootstrap = ("unshare", "--mount", "--pid", "--fork", "--kill-child", "debootstrap")
-        _run(*debootstrap, "--variant=minbase", "--include=python3-venv", "bookworm", root)
+        run(*debootstrap, "--variant=minbase", "--include=python3-venv", "bookworm", root)
         for name in SPARE:
             shutil.rmtree(root / name, ignore_errors=True)
         _buildah("config", "--env", f"PATH={host.SYSTEM_PATH}", container)

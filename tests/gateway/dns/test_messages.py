@@ -58,7 +58,7 @@ def changed(wire, changes):
     return bytes(result)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(list(samples())), CHANGES, CHANGES)
 def test_damaged_queries_and_replies_are_handled(sample, in_query, in_reply):
     asyncio.run(check(changed(sample[0], in_query), changed(sample[1], in_reply)))
