@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 from vk.copies import eligibility, marks, placeholders
 from vk.copies.creation import remove_finalizer
-from vk.copies.events import REPEAT_AFTER, Events
+from vk.copies.events import Events
 from vk.copies.marks import Held
 from vk.copies.view import View
+from vk.copies.warnings import REPEAT_AFTER
 from vk.kube.backoff import Backoff, jitter
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
