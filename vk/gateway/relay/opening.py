@@ -1,0 +1,54 @@
+"""Opening a stream for a client: the limits, and the names that go with it."""
+
+from prometheus_client import Counter
+
+from vk.gateway.link import Links
+from vk.gateway.link.messages import MAX_LABEL, Kind, label
+from vk.gateway.link.yamux import Session
+from vk.gateway.relay import refusal
+from vk.gateway.relay.refusal import Refused
+from vk.gateway.relay.shared import Shared
+
+STARTED = Counter(
+    "vk_gateway_connections_total",
+    "Connections and flows, by whether their client is in this cluster (out) or the other (in).",
+    ["protocol", "direction"],
+)
+OUT = {kind: STARTED.labels(kind.name, "out") for kind in (Kind.TCP, Kind.UDP)}
+IN = {kind: STARTED.labels(kind.name, "in") for kind in (Kind.TCP, Kind.UDP)}
+
+# Both directions together. An idle one costs about 1 KiB here and 4 KiB in the kernel.
+MAX_CONNECTIONS = 10_000
+MAX_FLOWS = 4_096
+_SEPARATOR = "\0"
+
+
+def check_room(shared: Shared, kind: Kind) -> None:
+    """Raises Refused."""
+    if kind is Kind.TCP and len(shared.connections) >= MAX_CONNECTIONS:
+        raise Refused(refusal.TOO_MANY_CONNECTIONS)
+    if kind is Kind.UDP and len(shared.flows) >= MAX_FLOWS:
+        raise Refused(refusal.TOO_MANY_FLOWS)
+
+
+def prepare(
+    links: Links, shared: Shared, kind: Kind, target: str, client: str
+) -> tuple[Session, bytes]:
+    """Where to open the stream, and what to write to it first. Raises Refused."""
+    check_room(shared, kind)
+    if (session := links.session()) is None:
+        raise Refused(refusal.NO_LINK)
+    names = f"{target}{_SEPARATOR}{client}".encode()
+    if len(names) > MAX_LABEL or names.count(0) != 1:
+        raise Refused(refusal.BAD_NAME)
+    OUT[kind].inc()
+    return session, label(kind, names)
+
+
+def read_names(text: bytes) -> tuple[str, str]:
+    """The target and the client in a label. A later version may add more. Raises Refused."""
+    try:
+        target, client, *_ = text.decode().split(_SEPARATOR)
+    except ValueError:
+        raise Refused(refusal.BAD_NAME) from None
+    return target, client

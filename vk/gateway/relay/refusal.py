@@ -1,0 +1,30 @@
+"""Why a connection or a flow was not carried."""
+
+from prometheus_client import Counter
+
+REFUSALS = Counter(
+    "vk_gateway_refusals_total", "Connections and flows that were refused or cut off.", ["reason"]
+)
+
+NO_LINK = "NoLink"
+UNKNOWN_CLIENT = "UnknownClient"
+TOO_MANY_WAITING = "TooManyWaiting"
+TOO_MANY_CONNECTIONS = "TooManyConnections"
+TOO_MANY_FLOWS = "TooManyFlows"
+OUT_OF_MEMORY = "OutOfMemory"
+NO_ENDPOINT = "NoEndpoint"  # None of the target's addresses took the connection.
+NOT_ACCEPTED = "NotAccepted"  # The other gateway refused it, or the link failed first.
+BAD_NAME = "BadName"
+INTERNAL_ERROR = "InternalError"
+
+
+class Refused(Exception):
+    """`reason` is a short word in CamelCase, and becomes a metric's label."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def count(reason: str) -> None:
+    REFUSALS.labels(reason).inc()

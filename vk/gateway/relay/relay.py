@@ -1,0 +1,139 @@
+"""The relay: its table of listeners, the streams that the other side opens, and its timers."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from prometheus_client import Gauge
+
+from vk.gateway.link import Links
+from vk.gateway.link.messages import Kind
+from vk.gateway.link.yamux import Stream
+from vk.gateway.relay import opening, refusal, sockets
+from vk.gateway.relay.admission import Admission, Admit
+from vk.gateway.relay.listeners import Listener, TcpListener, UdpListener
+from vk.gateway.relay.refusal import Refused
+from vk.gateway.relay.shared import Shared
+from vk.gateway.relay.tcp import Connection
+from vk.gateway.relay.udp import ServerFlow
+
+log = logging.getLogger(__name__)
+
+OPEN = Gauge("vk_gateway_connections_open", "Connections and flows being carried.", ["protocol"])
+BUFFERED = Gauge("vk_gateway_buffered_bytes", "Bytes that wait for slow readers.")
+UNBOUND = Gauge("vk_gateway_unbound_ports", "Ports of the table that could not be opened.")
+
+TICK = 0.1  # One timer for all is cheaper than one for each connection.
+SWEEP_TICKS = 10
+FLOW_IDLE = 60.0  # Between conntrack's 30 s for one exchange and its 120 s for a longer one.
+_LISTENERS: dict[str, type[Listener]] = {"TCP": TcpListener, "UDP": UdpListener}
+
+Resolve = Callable[[str, str, str], Sequence[sockets.Address]]
+
+
+class Relay:
+    """Both callbacks refuse by raising Refused.
+
+    `admit(source, target)` gives the name of the client at an address, or None if that is not
+    known yet. `resolve(target, protocol, client)` gives the IP addresses and ports to try in turn.
+    """
+
+    def __init__(self, links: Links, admit: Admit, resolve: Resolve) -> None:
+        sockets.allow_many()
+        self._links = links
+        self._resolve = resolve
+        self._shared = shared = Shared()
+        self._admission = Admission(admit)
+        self._listeners: dict[tuple[str, int], Listener] = {}
+        self._unbound: set[tuple[str, int]] = set()
+        self._stopped = False
+        links.on_stream = self._stream_opened
+        OPEN.labels("TCP").set_function(lambda: len(shared.connections))
+        OPEN.labels("UDP").set_function(lambda: len(shared.flows))
+        BUFFERED.set_function(lambda: shared.budget.held)
+
+    @property
+    def connections(self) -> int:
+        """Open TCP connections. UDP flows are left out, since they end only by expiring."""
+        return len(self._shared.connections)
+
+    def set_listeners(self, listeners: Mapping[tuple[str, int], str]) -> None:
+        """Listen on just these protocols and ports, each for the target that it names."""
+        if self._stopped:
+            return
+        for key in self._listeners.keys() - listeners.keys():
+            self._listeners.pop(key).close()
+        errors = {}
+        for key, target in listeners.items():
+            if listener := self._listeners.get(key):
+                if listener.target != target:
+                    listener.retarget(target)
+                continue
+            try:
+                self._listeners[key] = self._listen(*key, target)
+            except (OSError, OverflowError) as error:
+                errors[key] = error
+        if new := sorted(errors.keys() - self._unbound):
+            more = f", nor on {len(new) - 1} more" if len(new) > 1 else ""
+            log.warning("Cannot listen on %s port %d%s: %s", *new[0], more, errors[new[0]])
+        self._unbound = set(errors)
+        UNBOUND.set(len(errors))
+
+    async def run(self) -> None:
+        loop, shared = asyncio.get_running_loop(), self._shared
+        loop.add_reader(shared.poller.fileno(), shared.poller.poll)
+        try:
+            for tick in itertools.count():
+                await asyncio.sleep(TICK)
+                now = time.monotonic()
+                self._admission.ask_again(now)
+                for deadline, expire in list(shared.deadlines.values()):
+                    if now > deadline:
+                        expire()
+                if tick % SWEEP_TICKS == 0:
+                    self._sweep(now)
+        finally:
+            loop.remove_reader(shared.poller.fileno())
+            self.set_listeners({})
+            self._stopped = True
+            self._admission.close()
+            for each in [*shared.connections, *shared.flows]:
+                each.abort()
+            shared.poller.close()
+
+    def _listen(self, protocol: str, port: int, target: str) -> Listener:
+        if protocol not in _LISTENERS:
+            raise OSError("only TCP and UDP are carried")
+        sock = sockets.listen(protocol, port)
+        return _LISTENERS[protocol](sock, target, self._links, self._shared, self._admission)
+
+    def _sweep(self, now: float) -> None:
+        self._shared.budget.release_idle(now)
+        for flow in [flow for flow, used in self._shared.flows.items() if now - used > FLOW_IDLE]:
+            flow.abort()
+
+    def _stream_opened(self, stream: Stream, kind: Kind, names: bytes) -> None:
+        if self._stopped:
+            stream.reset()
+            return
+        try:
+            opening.check_room(self._shared, kind)
+            target, client = opening.read_names(names)
+            addresses = self._resolve(target, "TCP" if kind is Kind.TCP else "UDP", client)
+        except Refused as error:
+            refusal.count(error.reason)
+            stream.reset()
+            return
+        except Exception:
+            log.exception("Cannot resolve %r.", names)
+            refusal.count(refusal.INTERNAL_ERROR)
+            stream.reset()
+            return
+        opening.IN[kind].inc()
+        if kind is Kind.TCP:
+            stream.handler = connection = Connection(self._shared)
+            connection.start_connecting(addresses, stream)
+        else:
+            stream.handler = ServerFlow(self._shared, addresses, stream)

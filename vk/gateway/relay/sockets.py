@@ -1,0 +1,102 @@
+"""The relay's sockets and their options."""
+
+import contextlib
+import errno
+import socket
+import struct
+
+Address = tuple[str, int]
+
+# A peer that vanished is noticed after 60 + 4 * 15 s. One that is only idle stays for ever.
+KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
+# The kernel's buffers count against the container too, and would grow to megabytes for each
+# reader that stalls.
+KERNEL_BACKLOG = 128 << 10
+IP_PKTINFO = 8  # Linux's value, which Python has only from 3.12.
+RESET_AFTER_ACCEPT = (errno.ECONNRESET, errno.EPIPE)  # The connection was made, then broken.
+NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)  # As ICMP reports.
+_RESET_ON_CLOSE, _FINISH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
+_TCP_OPTIONS: list[tuple[int, int, int | bytes]] = [
+    # So even a gateway that is killed cannot make half a reply look like a whole one.
+    (socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in (
+            KEEPALIVE | {"TCP_NODELAY": 1, "TCP_NOTSENT_LOWAT": KERNEL_BACKLOG}
+        ).items()
+        if hasattr(socket, name)
+    ),
+]
+
+
+def listen(protocol: str, port: int) -> socket.socket:
+    """A socket on all addresses, of both families if the kernel has IPv6. Raises OSError."""
+    kind = socket.SOCK_STREAM if protocol == "TCP" else socket.SOCK_DGRAM
+    try:
+        sock = socket.socket(socket.AF_INET6, kind | socket.SOCK_NONBLOCK)
+    except OSError as error:
+        if error.errno != errno.EAFNOSUPPORT:
+            raise
+        sock = socket.socket(socket.AF_INET, kind | socket.SOCK_NONBLOCK)
+    with contextlib.ExitStack() as unless_bound:
+        unless_bound.enter_context(sock)
+        if dual := sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        if protocol == "TCP":
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            for option in _TCP_OPTIONS:  # Accepted sockets inherit them.
+                sock.setsockopt(*option)
+        elif dual:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
+        else:
+            sock.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+        sock.bind(("", port))
+        if protocol == "TCP":
+            sock.listen(socket.SOMAXCONN)
+        unless_bound.pop_all()
+    return sock
+
+
+def connect(kind: int, address: Address) -> socket.socket:
+    """A socket that has begun to connect. Raises OSError."""
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    socket.inet_pton(family, address[0])  # A name would be looked up, and block the loop.
+    sock = socket.socket(family, kind | socket.SOCK_NONBLOCK)
+    try:
+        if kind == socket.SOCK_STREAM:
+            for option in _TCP_OPTIONS:
+                sock.setsockopt(*option)
+        if (code := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
+            raise OSError(code, errno.errorcode[code])
+    except (OSError, OverflowError) as error:
+        sock.close()
+        raise OSError(str(error)) from None
+    return sock
+
+
+def finish_on_close(sock: socket.socket) -> None:
+    """Let `close` deliver what the kernel still holds, where it would otherwise reset."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _FINISH_ON_CLOSE)
+
+
+def unmapped(host: str) -> str:
+    return host.removeprefix("::ffff:") if "." in host else host
+
+
+def reply_from(ancillary: list[tuple[int, int, bytes]]) -> tuple[int, int, bytes]:
+    """The option for `sendmsg` that replies from the address to which a datagram was sent."""
+    level, kind, info = ancillary[0]
+    # The interface is left out, since the route back may use another.
+    if level == socket.IPPROTO_IPV6:
+        return level, kind, info[:16] + bytes(4)
+    return level, kind, bytes(4) + info[4:]
+
+
+def allow_many() -> None:
+    """Raise the limit on descriptors as far as it goes. Container runtimes may start at 1,024."""
+    import resource  # Windows has none.
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
