@@ -207,6 +207,7 @@ async def test_a_corrupt_link_ends_and_the_other_goes_on(world, fault):
     await until(lambda: a.links.up and b.links.up)
     other = await world.connection(b, near)
     (bad,) = a.links._links
+    (victim,) = (each for each, peer in near.links._usable.items() if peer.replica == "a")
     if fault == "frame":
         bad._wire.send(b"\xff" * HEADER.size)
     elif fault == "record":
@@ -215,11 +216,11 @@ async def test_a_corrupt_link_ends_and_the_other_goes_on(world, fault):
         await bad.exchange(Kind.STATE, b'{"replica": 7}')
     else:
         asyncio.get_running_loop().remove_reader(bad._wire._sock.fileno())
-        while not bad.ended:
+        while not victim.ended:
             if not bad._wire.unsent:
                 bad._wire.send(HEADER.pack(0, PING, SYN, 0, 0) * 20_000)
             await asyncio.sleep(0)
-    await until(lambda: bad.ended)
+    await until(lambda: victim.ended)
     await talks(*other)
 
 
