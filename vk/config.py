@@ -342,6 +342,11 @@ class Options:
         ),
     ] = "info"
 
+    def __post_init__(self) -> None:
+        if not self.network and (self.expose or self.link_address):
+            flag = "--expose" if self.expose else "--link-address"
+            raise VkError(f"{flag} has no use without the gateways. Add --network.")
+
     @property
     def placement(self) -> Placement:
         return Placement(

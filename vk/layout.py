@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vk.kube.api import Api
-from vk.kube.resources import PODS, Json
+from vk.kube.resources import PODS, SECRETS, Json
 from vk.names import CONSUMER_LABEL, PEERING_LABEL
 
 CHART = "vk"
@@ -11,6 +11,7 @@ APP_LABELS = {"app.kubernetes.io/name": "vk"}
 # On the RuntimeClass, when the chart made it.
 RELEASE_ANNOTATION = "vk/release"
 RUN_ON_ANNOTATION = "vk/run-on"
+NETWORK_ANNOTATION = "vk/network"
 # On a Node that `vk unpeer` has cordoned, so that vk never undoes an admin's cordon.
 CORDON_ANNOTATION = "vk/cordoned"
 HELM_NAME = "meta.helm.sh/release-name"
@@ -63,6 +64,11 @@ class PeeringSide:
         # A consumer may also be somebody's provider, under the same name.
         whose = f"{CONSUMER_LABEL}={self.consumer_id}" if self.is_provider else f"!{CONSUMER_LABEL}"
         return f"{PEERING_LABEL}={self.name},{whose}"
+
+    def secret(self, name: str) -> Json:
+        """An empty Secret of the release's namespace."""
+        meta = {"namespace": self.release_namespace, "name": name, "labels": self.labels}
+        return SECRETS.new(meta)
 
     def owns(self, obj: Json) -> bool:
         labels = labels_of(obj)

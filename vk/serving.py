@@ -6,7 +6,7 @@ import ctypes
 import resource
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
@@ -42,7 +42,7 @@ def listen(address: str | None, port: int, flag: str) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def monitoring(
-    listener: socket.socket | None, ready: Callable[[], bool]
+    listener: socket.socket | None, ready: Callable[[], bool], more: Iterable[web.RouteDef] = ()
 ) -> AsyncIterator[None]:
     """Serve /metrics, /livez and /readyz. Liveness asks no cluster: a restart would not help."""
     if listener is None:
@@ -61,6 +61,7 @@ async def monitoring(
 
     app = web.Application()
     app.add_routes(web.get(f"/{route.__name__}", route) for route in (metrics, livez, readyz))
+    app.add_routes(more)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
     await runner.setup()
     try:

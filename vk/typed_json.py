@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import typing
 from enum import Enum
@@ -57,5 +58,6 @@ def _convert(kind: Any, value: object) -> Any:
     raise TypeError(f"expected {kind}")
 
 
+@functools.cache
 def _camel_case(name: str) -> str:
     return re.sub("_(.)", lambda match: match[1].upper(), name)

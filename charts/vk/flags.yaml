@@ -10,6 +10,9 @@
 - {"flag": "remote-node-selector", "path": ["remote", "nodeSelector"], "kind": "map", "default": {}}
 - {"flag": "remote-toleration", "path": ["remote", "tolerations"], "kind": "tolerations", "default": []}
 - {"flag": "remote-runtime-class", "path": ["remote", "runtimeClass"], "kind": "scalar", "default": null}
+- {"flag": "network", "path": ["network"], "kind": "switch", "default": false}
+- {"flag": "expose", "path": ["expose"], "kind": "list", "default": []}
+- {"flag": "link-address", "path": ["linkAddress"], "kind": "scalar", "default": null}
 - {"flag": "routed-pod-network", "path": ["routedPodNetwork"], "kind": "switch", "default": false}
 - {"flag": "pod-api-server", "path": ["podApiServer"], "kind": "scalar", "default": null}
 - {"flag": "autonomy", "path": ["autonomy"], "kind": "switch", "default": false}

@@ -37,6 +37,13 @@ proxy:
   noProxy: []
 env: []
 
+# The gateways of `network`. They share the other settings above.
+gateway:
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 96Mi}
+    limits: {memory: 512Mi}
+
 serviceMonitor:
   enabled: false
   labels: {}
@@ -75,6 +82,13 @@ remote:
   tolerations: []
   # --remote-runtime-class: The provider's RuntimeClass for pods that name none.
   runtimeClass: ""
+# --network: Carry Services and DNS between the clusters, through a gateway in each.
+network: false
+# --expose: With --network, also let offloaded pods reach these Services.
+expose: []
+# --link-address: With --network, dial the other cluster's gateway here, not through its API
+# server.
+linkAddress: ""
 # --routed-pod-network: The consumer can reach the provider's pod IPs, so report them.
 routedPodNetwork: false
 # --pod-api-server: The consumer's API server as offloaded pods reach it. Default: as vk does.

@@ -10,6 +10,7 @@ import click
 from vk import __version__
 from vk.cli.doctor import doctor
 from vk.cli.enrol import enrol
+from vk.cli.gateway import gateway
 from vk.cli.liqo import liqo
 from vk.cli.peer import peer
 from vk.cli.run import run
@@ -32,7 +33,7 @@ def vk() -> None:
     """
 
 
-for command in (peer, unpeer, status, doctor, liqo, run, enrol):
+for command in (peer, unpeer, status, doctor, liqo, run, enrol, gateway):
     vk.add_command(command)
 
 

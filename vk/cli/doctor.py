@@ -37,6 +37,8 @@ def doctor(
 ) -> None:
     """Follow the path of a logs request to each peering and Liqo node, or only to NAME.
 
+    With --network it also follows a connection in each direction.
+
     It names the first broken hop and whatever keeps pods from running, each with its remedy,
     and then exits with 1. It also warns of harm to other controllers. It changes nothing, and
     says so when it could not try a hop.

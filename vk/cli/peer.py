@@ -43,6 +43,7 @@ Go on only if you would let those admins add a server of their own to the consum
 )
 @options.peering(for_run=False)
 @options.chart_values
+@click.option("--rotate-link-keys", is_flag=True, help="With --network, replace the link's keys.")
 @click.option("--allow-partial", is_flag=True, help="Succeed even if some servers have no tunnel.")
 @click.option("--dry-run", is_flag=True, help="Check, print what would be applied, and stop.")
 @click.option("--yes", "-y", is_flag=True, help="Agree to the trust that --run-on provider gives.")
@@ -55,6 +56,7 @@ def peer(
     remote_server: str | None,
     given: dict[str, Any],
     files: tuple[Path, ...],
+    rotate_link_keys: bool,
     allow_partial: bool,
     dry_run: bool,
     yes: bool,
@@ -86,6 +88,7 @@ def peer(
             files=files,
             run_on=run_on,
             remote_server=remote_server,
+            rotate_link_keys=rotate_link_keys,
             allow_partial=allow_partial,
         ) as plan:
             if dry_run:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @outputs.option
 def status(name: str | None, kubeconfig: str | None, context: str | None, output: str) -> None:
     """Show each peering and Liqo node, or only NAME: readiness, the tunnel to each server, the
-    provider, pods, held pods by reason, certificates, and what would keep pods off.
+    provider, pods, held pods by reason, certificates, the link, and what would keep pods off.
 
     It needs only the consumer. To test the path of logs and exec, run `vk doctor`.
 
@@ -51,7 +51,11 @@ def status(name: str | None, kubeconfig: str | None, context: str | None, output
 
 def _show(peerings: list[PeeringStatus]) -> None:
     heads = ("NAME", "KIND", "STATUS", "TUNNELS", "PROVIDER", "PODS", "CERTIFICATE UNTIL")
-    outputs.table([heads, *map(_row, peerings)])
+    rows = [heads, *map(_row, peerings)]
+    if any(each.network for each in peerings):
+        links = [f"link {each.network.link}" if each.network else "-" for each in peerings]
+        rows = [(*row, link) for row, link in zip(rows, ["NETWORK", *links], strict=True)]
+    outputs.table(rows)
     if tunnels := [(p.name, t.server, _state(t)) for p in peerings for t in p.tunnels]:
         click.echo()
         outputs.table([("NAME", "SERVER", "TUNNEL"), *tunnels])

@@ -6,7 +6,7 @@ import dataclasses
 from datetime import UTC, datetime
 from pathlib import Path
 
-from vk.diagnose import hops, neighbours, not_running, probe, status
+from vk.diagnose import hops, neighbours, network, not_running, probe, status
 from vk.diagnose.findings import Diagnosis, Finding, Kind, Result
 from vk.diagnose.probe import Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Snapshot, VirtualNode, is_renewed, take_snapshot
@@ -33,7 +33,9 @@ async def _examine(
     api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None
 ) -> Diagnosis:
     checked = hops.check(await _observe(api, snapshot, virtual, state_dir))
-    broken = checked[-1].name if checked[-1].result is Result.BROKEN else None
+    if virtual.gateways:
+        checked += await network.follow(api, virtual.name, virtual.gateways.namespace)
+    broken = next((hop.name for hop in checked if hop.result is Result.BROKEN), None)
     problems = status.pod_problems(virtual)
     warnings = [*status.warnings(virtual), *await _harm_to_neighbours(api, snapshot, virtual)]
     return Diagnosis(virtual.name, virtual.kind, broken, checked, problems, warnings)

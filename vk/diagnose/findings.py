@@ -26,7 +26,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Hop:
-    """One step on the path of a logs request, with the verdict on it."""
+    """One step on the path of a logs request or a connection, with the verdict on it."""
 
     name: str
     result: Result
@@ -67,7 +67,8 @@ class Diagnosis:
             return f"pods may not run: {', '.join(problems)}"
         if untried := [hop.name for hop in self.hops if hop.result is Result.UNTRIED]:
             return f"no fault found, but not tried: {', '.join(untried)}"
-        return "logs work"
+        has_network = any(hop.name == "link" for hop in self.hops)
+        return "logs and the network work" if has_network else "logs work"
 
 
 def add_flags(name: str, run_on: PeeringRole | None, flags: str, values: str) -> str:

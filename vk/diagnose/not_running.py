@@ -17,6 +17,7 @@ from vk.kube.status import condition, deleting
 from vk.layout import full_name
 from vk.logs import unresolved_errors
 from vk.names import CONSUMER_LABEL, PEERING_LABEL
+from vk.network import GATEWAY_LABEL
 from vk.report import NOT_REACHED
 from vk.supervisors import discovery
 
@@ -27,8 +28,8 @@ STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
 def selector_of(name: str) -> str:
-    """Selects the peering's objects, but not those that the consumer holds as a provider."""
-    return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL}"
+    """Selects vk's objects, but no gateway's and none that the consumer holds as a provider."""
+    return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL},!{GATEWAY_LABEL}"
 
 
 async def check_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:

@@ -1,16 +1,17 @@
 """Reads what the consumer knows about its virtual nodes, for `vk status` and `vk doctor`."""
 
 import asyncio
+import time
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from vk.copies.placeholders import is_placeholder
+from vk.diagnose import network
 from vk.diagnose.findings import Kind
 from vk.diagnose.probe import pods_on
 from vk.errors import VkError, listed
 from vk.kube import cluster
 from vk.kube.api import Api
-from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json
+from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json, seconds
 from vk.kube.role import PeeringRole
 from vk.kube.status import condition
 from vk.layout import RUN_ON_ANNOTATION, annotations_of, labels_of
@@ -54,6 +55,7 @@ class VirtualNode:
     report: DaemonReport | RelayReport
     refusal: str | None = None  # Why the hook leaves it alone.
     runtime_class: Json | None = None
+    gateways: network.Gateways | None = None  # None without --network.
 
     @property
     def kind(self) -> Kind:
@@ -122,7 +124,7 @@ async def is_renewed(api: Api, lease: Json | None, *, strict: bool = False) -> b
     spec = (lease or {}).get("spec") or {}
     if not lease or not spec.get("holderIdentity") or not spec.get("renewTime"):
         return False
-    age = (datetime.now(UTC) - datetime.fromisoformat(spec["renewTime"])).total_seconds()
+    age = time.time() - seconds(spec["renewTime"])
     if 0 <= age < RENEWAL_DUE and not strict:
         return True
     # Allow time for two renewals, so that a slow one does not look like a stopped process.
@@ -185,7 +187,9 @@ async def _vk_node(
     live = node is not None and not timed_out and await is_renewed(api, lease)
     report, pods = read_report(DaemonReport, node), await pods_on(api, name)
     distro = report.distro or distro
-    return VirtualNode(name, node, pods, distro, lease, live, report, runtime_class=runtime_class)
+    namespace = network.gateway_namespace(runtime_class)
+    gateways = await network.ask_gateways(api, name, namespace) if namespace else None
+    return VirtualNode(name, node, pods, distro, lease, live, report, None, runtime_class, gateways)
 
 
 async def _liqo_node(

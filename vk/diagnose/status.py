@@ -1,15 +1,17 @@
 """What `vk status` shows. Scripts read these fields, so none may change. Pure functions."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vk.copies.marks import OFFLOADED
 from vk.diagnose import scheduling
-from vk.diagnose.findings import Finding, Kind, add_flags
+from vk.diagnose.findings import Finding, Kind, Result, add_flags
+from vk.diagnose.network import NetworkStatus, check, summarize
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
 from vk.report import Certificates, DaemonReport, RelayReport, TunnelState
+from vk.typed_json import OPTIONAL
 
 NAMED_CACHES = 3
 
@@ -32,6 +34,7 @@ class PeeringStatus:
     held: dict[str, int]  # How many pods are waiting, by reason.
     certificates: Certificates
     problems: list[str]
+    network: NetworkStatus | None = field(default=None, metadata=OPTIONAL)
 
 
 def describe(snapshot: Snapshot) -> list[PeeringStatus]:
@@ -50,7 +53,12 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
         pods=PodCounts(phases.count("Running"), len(phases)),
         held=dict(sorted(Counter(filter(None, map(held_for, virtual.workloads))).items())),
         certificates=virtual.report.certificates,
-        problems=[*_path_problems(snapshot, virtual), *map(str, pod_problems(virtual))],
+        problems=[
+            *_path_problems(snapshot, virtual),
+            *_network_problems(virtual),
+            *map(str, pod_problems(virtual)),
+        ],
+        network=summarize(virtual.gateways) if virtual.gateways else None,
     )
 
 
@@ -105,6 +113,11 @@ def too_few_tunnels(snapshot: Snapshot, virtual: VirtualNode) -> str | None:
     if 0 < known < len(snapshot.servers):
         return f"it knows {known} of the consumer's {len(snapshot.servers)} servers"
     return None
+
+
+def _network_problems(virtual: VirtualNode) -> list[str]:
+    hops = check(virtual.name, virtual.gateways) if virtual.gateways else []
+    return [hop.detail for hop in hops if hop.result is Result.BROKEN]
 
 
 def _path_problems(snapshot: Snapshot, virtual: VirtualNode) -> list[str]:

@@ -214,9 +214,10 @@ async def _kubeconfig(access: ClusterAccess) -> Json:
     return one_context(cluster, user)
 
 
-def one_context(cluster: Json, user: Json) -> Json:
+def one_context(cluster: Json, user: Json, namespace: str = "default") -> Json:
     """A kubeconfig with nothing else in it."""
-    parts = {"cluster": cluster, "user": user, "context": {"cluster": "vk", "user": "vk"}}
+    context = {"cluster": "vk", "user": "vk", "namespace": namespace}
+    parts = {"cluster": cluster, "user": user, "context": context}
     return {"apiVersion": "v1", "kind": "Config", "current-context": "vk"} | {
         f"{kind}s": [{"name": "vk", kind: fields}] for kind, fields in parts.items()
     }

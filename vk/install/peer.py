@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import hashlib
-import json
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,20 @@ from vk import config, layout
 from vk.errors import VkError, listed
 from vk.identity.store import SecretStore
 from vk.install import (
+    accounts,
     enrol,
     finalizers,
     namespaces,
+    network,
     parallel,
     rollout,
     sweep,
     values,
     verify,
-    waiting,
 )
 from vk.install import plan as planning
 from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
-from vk.install.helm import one_context
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.plan import PeerRequest, Plan, Say
 from vk.kube.api import Api
@@ -41,12 +40,11 @@ from vk.kube.resources import (
     ROLES,
     RUNTIME_CLASSES,
     SECRETS,
-    Json,
 )
 from vk.layout import PeeringSide, annotations_of
 from vk.names import CREATED_LABEL, parse_offload
+from vk.network import link_secret
 
-TOKEN_WAIT = 60.0
 # A hash of the addresses and the token, on vk's pods. They read those only when they start,
 # so a change has to replace the pods.
 ACCESS_ANNOTATION = "vk/access"
@@ -64,6 +62,7 @@ async def planned(
     files: Iterable[Path],
     run_on: str | None,
     remote_server: str | None,
+    rotate_link_keys: bool = False,
     allow_partial: bool,
 ) -> AsyncIterator[Plan]:
     """Check everything, and yield a plan to `apply` or `render`. Raises VkError.
@@ -73,11 +72,21 @@ async def planned(
     parse_offload(name, offload)  # A mistake in a flag is reported before one in a kubeconfig.
     chosen = values.combine(files, config.to_values(given) | {"image": image})
     options = config.Options(**{**given, **config.from_values(chosen)})
+    if rotate_link_keys and not options.network:
+        raise VkError("--rotate-link-keys has no use without the gateways. Add --network.")
     consumer, provider = kubeconfigs.consumer(), kubeconfigs.provider()
     kubeconfigs.require_one_named()
     mapped = parse_offload(name, offload or [consumer.namespace])
     request = PeerRequest(
-        name, mapped, chosen, options, run_on, remote_server, allow_partial, kubeconfigs.ambiguity()
+        name,
+        mapped,
+        chosen,
+        options,
+        run_on,
+        remote_server,
+        allow_partial,
+        kubeconfigs.ambiguity(),
+        rotate_link_keys,
     )
     async with Api(consumer) as admin, Api(provider) as remote:
         yield await planning.make(request, admin, remote, say)
@@ -100,6 +109,9 @@ async def apply(plan: Plan, say: Say) -> list[str]:
     say(f"Granting rights in the {other.api.role}")
     await other.install(plan.values)
     kubeconfig = await _store_kubeconfig(plan, plan.to_provider) if plan.to_provider else ""
+    if options.network:
+        say(f"Starting the gateway in the {other.api.role}")
+        kubeconfig += await _prepare_link(plan)
 
     say(f"Enrolling the node {side.name}")
     await enrol.enrol(
@@ -127,6 +139,10 @@ async def apply(plan: Plan, say: Say) -> list[str]:
     await _uncordon(plan.consumer)
 
     obstacles = await verify.verify_node(plan, say)
+    if options.network:
+        say("Sending a connection over the link")
+        await network.wait_for_gateway(side)
+        await network.verify(consumer)
     await _prune(plan, say)
     return obstacles
 
@@ -141,16 +157,13 @@ async def render(plan: Plan) -> str:
             made.append(NAMESPACES.new({"name": name, "labels": labels}))
         found = await parallel.each(side.api.find, map(NAMESPACES.of, made))
         made = [each for each, present in zip(made, found, strict=True) if present is None]
+        names = [link_secret(side.name)] if plan.request.options.network else []
         if side is plan.daemon_side:
-            names = [side.keys_secret, *([side.kubeconfig_secret] if plan.to_provider else [])]
-            made += [_secret(side, name) for name in names]
+            names += [side.keys_secret, *([side.kubeconfig_secret] if plan.to_provider else [])]
+        made += map(side.secret, names)
         parts.append(f"---\n# In the {side.api.role}, at {side.api.server}\n")
         parts += [yaml.safe_dump_all(made, sort_keys=False), await side.manifests(plan.values)]
     return "".join(parts)
-
-
-def _secret(side: PeeringSide, name: str) -> Json:
-    return SECRETS.new({"namespace": side.release_namespace, "name": name, "labels": side.labels})
 
 
 async def _adopt(side: PeeringSide) -> None:
@@ -168,32 +181,25 @@ async def _adopt(side: PeeringSide) -> None:
 async def _store_kubeconfig(plan: Plan, endpoint: ApiEndpoint) -> str:
     """Give vk in the consumer the token of its account in the provider. Returns the file."""
     provider, consumer = plan.provider, plan.consumer
-    place = (provider.release_namespace, provider.token_secret)
-    data: Json = {}
-
-    async def missing() -> set[str]:
-        secret = await provider.api.get(SECRETS.at(*place))
-        data.update(secret.get("data") or {})
-        return {"token"} - data.keys()
-
-    if await waiting.until_none(missing, TOKEN_WAIT):
-        raise VkError(
-            f"the provider puts no token in the Secret {'/'.join(place)}. "
-            "Check that its controller-manager runs, or use --run-on provider, which needs none."
-        )
-    cluster = {
-        "server": endpoint.server,
-        "certificate-authority-data": base64.b64encode(endpoint.ca).decode()
-        if endpoint.ca
-        else None,
-        "tls-server-name": endpoint.tls_name,
-        "proxy-url": endpoint.proxy_url,
-    }
-    user = {"token": base64.b64decode(data["token"]).decode()}
-    kubeconfig = json.dumps(one_context(cluster, user))
-    secret = _secret(consumer, consumer.kubeconfig_secret)
+    kubeconfig = await accounts.kubeconfig(provider, provider.token_secret, endpoint)
+    secret = consumer.secret(consumer.kubeconfig_secret)
     secret["data"] = {"kubeconfig": base64.b64encode(kubeconfig.encode()).decode()}
     await consumer.api.apply(SECRETS.of(secret), secret)
+    return kubeconfig
+
+
+async def _prepare_link(plan: Plan) -> str:
+    """Give both gateways their keys. Returns the kubeconfig of the one that dials, if any."""
+    listener, kubeconfig = plan.other_side, ""
+    if not plan.request.options.link_address:
+        token_secret = f"{link_secret(listener.name)}-token"
+        endpoint = plan.to_provider or plan.to_consumer
+        kubeconfig = await accounts.kubeconfig(listener, token_secret, endpoint)
+    await network.store_keys(
+        plan.daemon_side, listener, kubeconfig, rotate=plan.request.rotate_link_keys
+    )
+    # If this gateway cannot start, stop before vk makes new pods depend on it.
+    await network.wait_for_gateway(listener)
     return kubeconfig
 
 
@@ -209,6 +215,8 @@ async def _prune(plan: Plan, say: Say) -> None:
     consumer, other = plan.consumer, plan.other_side
     for name in (other.keys_secret, other.kubeconfig_secret):
         await other.api.delete(SECRETS.at(other.release_namespace, name))
+    for side in () if plan.request.options.network else (consumer, plan.provider):
+        await network.remove_keys(side)
     autonomous = plan.consumer.namespaces if plan.request.options.autonomy else ()
     for resource in (ROLE_BINDINGS, ROLES):
         for obj in await consumer.api.items(resource.at(), {"labelSelector": consumer.selector}):

@@ -7,7 +7,7 @@ from vk import __version__, layout
 from vk.config import Options
 from vk.errors import VkError, listed
 from vk.identity.store import SecretStore
-from vk.install import addresses, drain, enrol, permissions, preflight, waiting
+from vk.install import addresses, drain, enrol, network, permissions, preflight, waiting
 from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
 from vk.install.grants import rule
@@ -49,6 +49,7 @@ class PeerRequest:
     remote_server: str | None
     allow_partial: bool
     ambiguity: str | None  # Why the consumer may not be the cluster that the user means.
+    rotate_link_keys: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,18 @@ async def make(request: PeerRequest, admin: Api, remote: Api, say: Say) -> Plan:
     if ran_on not in (None, run_on) and not old.get("autonomy"):
         await _refuse_move(admin, name)
     side = provider if run_on == "provider" else consumer
-    await permissions.require(side.api, _DEPLOYMENT_RULES, side.release_namespace)
+    for each in (consumer, provider) if options.network else (side,):
+        await permissions.require(each.api, _DEPLOYMENT_RULES, each.release_namespace)
+    if not options.network:
+        await network.refuse_turning_off(provider)
     await enrol.check_store(
         SecretStore(side.api, side.release_namespace, side.keys_secret), name, cluster.uid
     )
     before = {**existing.namespaces, **parse_offload(name, old.get("offload", ()))}
-    warnings = await preflight.check_consumer(consumer, mapped, before, autonomy=options.autonomy)
+    warnings = await preflight.check_consumer(
+        consumer, mapped, before, autonomy=options.autonomy, network=options.network
+    )
+    warnings += await network.check_exposed(admin, options.expose)
     await consumer.check_namespace()
     warnings += await provider_half.check(provider, options)
     for warning in warnings:
@@ -117,7 +124,7 @@ async def make(request: PeerRequest, admin: Api, remote: Api, say: Say) -> Plan:
         to_provider = await addresses.for_other_cluster(
             remote, request.remote_server, "--remote-server"
         )
-        if not options.pod_api_server and not options.server:
+        if not (options.pod_api_server or options.server or options.network):
             values["podApiServer"] = await _pod_api_server(admin, say)
     elif request.remote_server:
         raise VkError("--remote-server has no use when vk runs in the provider. Leave it out.")

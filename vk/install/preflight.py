@@ -89,7 +89,12 @@ async def own_runtime_class(consumer: Api, name: str) -> Json | None:
 
 
 async def check_consumer(
-    consumer: PeeringSide, mapped: Mapping[str, str], before: Mapping[str, str], *, autonomy: bool
+    consumer: PeeringSide,
+    mapped: Mapping[str, str],
+    before: Mapping[str, str],
+    *,
+    autonomy: bool,
+    network: bool = False,
 ) -> list[str]:
     """Check that the namespaces can change from `before` to `mapped`. Returns warnings."""
     api = consumer.api
@@ -99,9 +104,10 @@ async def check_consumer(
     refuse_keys(
         mapped, in_consumer={consumer.release_namespace, *releases, *await _key_holders(api)}
     )
-    if absent and autonomy:
+    if absent and (autonomy or network):
+        flag = "--autonomy" if autonomy else "--network"
         raise VkError(
-            f"the consumer has no namespace {listed(absent)}, where --autonomy needs a grant. "
+            f"the consumer has no namespace {listed(absent)}, where {flag} needs a grant. "
             "Create it first."
         )
     refuse_stranded(await drain.bound(api, consumer.name), before, mapped)

@@ -40,6 +40,11 @@ async def run(
 
     With `state_secret`, as in the chart's pods, the peering must already be set up.
     """
+    if options.network and not state_secret:
+        raise VkError(
+            "--network needs a gateway in each cluster, which `vk run` does not install. "
+            f"Use `vk peer {name} --network`."
+        )
     serving.tune_allocator()
     mapped = parse_offload(name, offload)
     consumer = await _find_consumer(name, state_dir, kubeconfigs.file, kubeconfigs.context)

@@ -88,7 +88,8 @@ async def _remove(request: UnpeerRequest, admin: Api, remote: Api | VkError, say
             f"there is no peering {request.name}. `vk status` lists those that there are."
         )
     for side in sides:  # Somebody may have deleted the RuntimeClass.
-        if await sweep.find(side, DEPLOYMENTS):
+        deployments = await sweep.find(side, DEPLOYMENTS)
+        if any(each["metadata"]["name"] == side.deployment for each in deployments):
             run_on = side.api.role
     removal = _Removal(request, consumer, node, provider, say)
     await removal.check(run_on)

@@ -3,6 +3,7 @@
 from vk.reflect.budgets import Budgets
 from vk.reflect.config import Config
 from vk.reflect.kind import Context, Kind
+from vk.reflect.names import Names
 from vk.reflect.services import Services
 from vk.reflect.slices import Slices
 from vk.reflect.tokens import Tokens
@@ -10,4 +11,4 @@ from vk.reflect.tokens import Tokens
 __all__ = ["KINDS", "Context", "Kind"]
 
 # In the order in which they are built, and provided for a new pod.
-KINDS: tuple[type[Kind], ...] = (Config, Tokens, Services, Slices, Budgets)
+KINDS: tuple[type[Kind], ...] = (Names, Config, Tokens, Services, Slices, Budgets)

@@ -4,7 +4,7 @@ A kubelet gives them the lowest precedence. vk can only add them to `env`, which
 so it leaves out those that the container sets in any other way.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from vk.copies.references import CONFIG_MAP, SECRET, containers
 from vk.kube.dial import join_host
@@ -35,6 +35,20 @@ def with_api_variables(own: list[Json], host: str, port: int) -> list[Json]:
     return ours + own
 
 
+def point_at(spec: Json, copied: Json, host: str, port: int) -> None:
+    """Give vk's variables in `copied`, the copy of `spec`, another address."""
+    values = {each["name"]: each["value"] for each in with_api_variables([], host, port)}
+    for container, added in _added(spec, copied):
+        for variable in container["env"][:added]:
+            variable["value"] = values[variable["name"]]
+
+
+def _added(spec: Json, copied: Json) -> Iterator[tuple[Json, int]]:
+    """Each container of `copied`, with how many of its first variables are vk's."""
+    own = {container["name"]: len(container.get("env") or []) for container in containers(spec)}
+    return ((each, len(each["env"]) - own[each["name"]]) for each in containers(copied))
+
+
 def api_keys(keys: Iterable[str]) -> frozenset[str]:
     """Those of a ConfigMap's or Secret's keys that, with some prefix, name one of the variables."""
     return frozenset(key for key in keys if any(name.endswith(key) for name in _VALUES))
@@ -47,13 +61,11 @@ def yield_to_env_from(
 
     `keys` has the `api_keys` of each source, by its kind and its name in the provider.
     """
-    own = {container["name"]: len(container.get("env") or []) for container in containers(spec)}
-    for container in containers(copied):
+    for container, added in _added(spec, copied):
         given = {
             source.get("prefix", "") + key
             for source in container.get("envFrom") or []
             for field, kind in _SOURCES.items()
             for key in keys.get((kind, source.get(field, {}).get("name", "")), ())
         }
-        added = len(container["env"]) - own[container["name"]]
         container["env"][:added] = [v for v in container["env"][:added] if v["name"] not in given]

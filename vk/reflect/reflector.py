@@ -25,6 +25,7 @@ class Reflector(Kind):
     """
 
     disposable = True
+    without_pods = False  # Whether copies are made before their namespace has a pod.
 
     def __init__(self, context: Context, store: CopyStore, *, labels: str = "") -> None:
         """`labels` selects the originals."""
@@ -78,7 +79,7 @@ class Reflector(Kind):
 
     async def _reconcile(self, key: Key) -> None:
         place, watches = self.place(key), self.view.watches
-        if place[0] not in watches.users and not self._may_have_copy(place):
+        if not (self.without_pods or place[0] in watches.users or self._may_have_copy(place)):
             if key[1] not in self.names[key[0]]:
                 self._unsynced[key[0]].discard(key[1])
             return
@@ -105,12 +106,15 @@ class Reflector(Kind):
         place = self.place(key)
         if original and (body := self.copy_of(original)):
             if self.store.digest(place) != marks.digest(body):
-                await self.store.put(place, body, marks.origin_marks(original))
+                await self.put(place, body, original)
         elif self.store.known(place):
             if original or not await self._exists(key):
                 await self.store.remove(place)
             else:
                 self.queue.add_after(key, RETRY)  # The cache is behind.
+
+    async def put(self, place: Key, body: Json, original: Json) -> None:
+        await self.store.put(place, body, marks.origin_marks(original))
 
     async def _exists(self, key: Key) -> bool:
         query = {"fieldSelector": f"metadata.name={key[1]}", "labelSelector": self._labels}

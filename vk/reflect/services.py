@@ -5,9 +5,11 @@ import itertools
 from vk.copies import marks
 from vk.copies.eligibility import may_be_copied
 from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError
 from vk.kube.resources import SERVICES, Json
 from vk.kube.status import finished
 from vk.names import Peering
+from vk.network import API_SERVICE
 from vk.reflect.kind import Context
 from vk.reflect.label_index import LabelIndex
 from vk.reflect.reflector import Reflector
@@ -15,7 +17,6 @@ from vk.reflect.store import CopyStore
 
 MAX_WARNED_PODS = 20
 
-_API_SERVICE = ("default", "kubernetes")  # Pods are given the API's address in another way.
 _COPIED = (
     *("type", "selector", "externalName"),
     *("publishNotReadyAddresses", "sessionAffinity", "sessionAffinityConfig"),
@@ -58,18 +59,36 @@ class Services(Reflector):
     def __init__(self, context: Context) -> None:
         store = context.stores[SERVICES] = CopyStore(context.view, SERVICES, content, lasting=True)
         super().__init__(context, store)
-        self._routed = context.options.routed_pod_network
+        # With --network, a pod of any offloaded namespace may use the Service.
+        self._network = self.without_pods = context.options.network
+        self._reachable = context.options.routed_pod_network or self._network
         self._pods, self._selectors = LabelIndex(), LabelIndex()
-        if not self._routed:
+        if not self._reachable:
             self.view.pods.listen(self._pod_changed)
 
     def copy_of(self, original: Json) -> Json | None:
-        return None if key_of(original) == _API_SERVICE else copy_of(original, self.view.peering)
+        # Pods are given the API's address in another way.
+        return None if key_of(original) == API_SERVICE else copy_of(original, self.view.peering)
+
+    async def put(self, place: Key, body: Json, original: Json) -> None:
+        """With --network, a new copy gets the consumer's own address, where the provider allows."""
+        if self._network and not self.store.known(place):
+            spec = original["spec"]
+            address = {"clusterIP": spec["clusterIP"]} if spec.get("clusterIP") else {}
+            if len(spec.get("ipFamilies") or []) > 1:
+                body = body | {"spec": body["spec"] | {"ipFamilyPolicy": "PreferDualStack"}}
+            try:
+                await super().put(place, body | {"spec": body["spec"] | address}, original)
+                return
+            except ApiError as error:
+                if error.status != 422:  # The address is taken, or outside the provider's range.
+                    raise
+        await super().put(place, body, original)
 
     def changed(self, key: Key, original: Json | None) -> None:
         spec = original["spec"] if original else {}
         selector = {} if spec.get("type") == "ExternalName" else spec.get("selector") or {}
-        if not self._routed and selector != self._selectors.get(key):
+        if not self._reachable and selector != self._selectors.get(key):
             self._selectors.set(key, selector)
             for pod in itertools.islice(self._pods.selected_by(key[0], selector), MAX_WARNED_PODS):
                 self._warn_unreachable(key, pod)
@@ -94,11 +113,12 @@ class Services(Reflector):
             return
         message = (
             f"This Service selects pods on the virtual node {self.view.peering.name}, which the "
-            "consumer's network cannot reach. Only other offloaded pods can use them."
+            "consumer's network cannot reach. Only other offloaded pods can use them, unless "
+            "you peer with --network."
         )
         self.events.warn(service, "UnreachableFromConsumer", message, SERVICES)
         message = (
             f"The Service {service_key[1]} selects this pod, which the consumer's network cannot "
-            "reach. Only other offloaded pods can use it."
+            "reach. Only other offloaded pods can use it, unless you peer with --network."
         )
         self.events.warn(pod, "UnreachableFromConsumer", message)

@@ -2,14 +2,13 @@
 
 from vk.kube.cache import key_of
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
+from vk.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
 from vk.reflect.kind import Context
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore
 
-SERVICE_LABEL = "kubernetes.io/service-name"
-MANAGER_LABEL = "endpointslice.kubernetes.io/managed-by"
 # The provider's own controller makes these for a Service that has a selector.
-_NOT_FROM_A_SELECTOR = f"{MANAGER_LABEL}!=endpointslice-controller.k8s.io"
+_NOT_FROM_A_SELECTOR = f"{MANAGER_LABEL}!={SLICE_CONTROLLER}"
 _COPIED = ("addresses", "conditions", "hostname")
 
 
@@ -38,12 +37,15 @@ class Slices(Reflector):
         super().__init__(context, store, labels=_NOT_FROM_A_SELECTOR)
         self._services = context.stores[SERVICES]
         self._routed = context.options.routed_pod_network
+        self._network = context.options.network
         self._services.copies.listen(self._service_copy_changed)
 
     def can_decide(self, remote: str) -> bool:
         return self._services.copies.covers(remote)
 
     def copy_of(self, original: Json) -> Json | None:
+        if self._network:
+            return None  # The gateways carry these endpoints.
         # Or a slice could add endpoints to one of the provider's own Services.
         if not self._services.known(self.place((key_of(original)[0], _service_of(original)))):
             return None

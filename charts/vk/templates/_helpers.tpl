@@ -17,7 +17,7 @@ vk-{{ include "vk.name" . }}
 
 {{- define "vk.selector" -}}
 app.kubernetes.io/name: vk
-app.kubernetes.io/component: node
+app.kubernetes.io/component: {{ .component | default "node" }}
 vk/peering: {{ include "vk.name" . | quote }}
 {{- end -}}
 

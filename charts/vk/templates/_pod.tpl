@@ -1,4 +1,4 @@
-{{/* The parts of a pod's spec that the Deployment and the enrolment Job share. */}}
+{{/* The parts of a pod's spec that the Deployments and the enrolment Job share. */}}
 {{- define "vk.pod" -}}
 securityContext:
   runAsNonRoot: true  # The image names the user. OpenShift refuses a fixed one here.
@@ -39,7 +39,7 @@ name: vk
 image: {{ required "image is needed, since none is published. Build one from vk's Dockerfile and push it." .Values.image | quote }}
 imagePullPolicy: {{ .Values.imagePullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
-resources: {{ toJson .Values.resources }}
+resources: {{ toJson (.resources | default .Values.resources) }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

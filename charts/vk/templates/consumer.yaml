@@ -57,6 +57,9 @@ metadata:
   annotations:
     vk/release: {{ .Release.Namespace }}/{{ .Release.Name }}
     vk/run-on: {{ .Values.runOn }}
+    {{- if .Values.network }}
+    vk/network: "true"
+    {{- end }}
 handler: vk
 scheduling:
   nodeSelector:

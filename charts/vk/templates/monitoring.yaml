@@ -1,4 +1,4 @@
-{{- if and (include "vk.runsHere" .) .Values.serviceMonitor.enabled }}
+{{- if and (or (include "vk.runsHere" .) .Values.network) .Values.serviceMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
@@ -63,6 +63,14 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: vk is not following a cluster of {{ $name }}. Run vk doctor.
+        {{- if .Values.network }}
+        - alert: VkLinkDown
+          expr: absent(vk_gateway_links_up{job="vk-{{ $name }}-gateway",namespace={{ quote .Release.Namespace }}} > 0)
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: No Service is carried between the clusters of {{ $name }}. Run vk doctor.
+        {{- end }}
         - alert: VkRightsRefused
           expr: sum by (cluster) (rate(vk_api_errors_total{ {{- $ours -}} ,code=~"401|403"}[5m])) > 0
           for: 15m

@@ -1,0 +1,118 @@
+"""The slices that lead to remote endpoints, their ports, and who writes them."""
+
+import dataclasses
+
+import pytest
+
+from tests.gateway.support import examine, pod, replica, service
+from vk.gateway import ports, replicas, slices
+from vk.gateway.ports import MAX_PORTS, PORTS, QUARANTINE, PortTable, allocate
+from vk.gateway.writer import holds
+
+TWO = [replica("a", "10.42.0.8"), replica("b", "10.42.0.9")]
+
+
+def objects(remotes, carriers=TWO, stand_ins=None):
+    table = allocate(PortTable(), slices.targets(remotes), (), 0)
+    layout = slices.Layout("edge", "vk-edge", stand_ins or {}, table.ports, carriers)
+    return list(layout.objects(remotes))
+
+
+def twenty():
+    return examine(pods=[pod(f"far-{number}") for number in range(20)]).remotes
+
+
+def address_of(each):
+    (endpoint,) = each["endpoints"]
+    return endpoint["addresses"][0]
+
+
+def test_each_remote_pod_is_exactly_one_endpoint_with_a_port_of_its_own():
+    found = objects(twenty())
+    assert {address_of(each) for each in found} == {"10.42.0.8", "10.42.0.9"}
+    assert len({each["ports"][0]["port"] for each in found}) == len(found) == 20
+    assert {each["ports"][0]["name"] for each in found} == {"http"}
+
+
+def test_a_new_replica_takes_endpoints_and_moves_no_others():
+    before = objects(twenty())
+    after = objects(twenty(), [*TWO, replica("c", "10.42.0.10")])
+    moved = {address_of(new) for old, new in zip(before, after, strict=True) if old != new}
+    assert moved == {"10.42.0.10"}
+
+
+def test_without_a_link_the_slices_are_empty_and_keep_their_ports():
+    assert objects(twenty(), []) == [each | {"endpoints": []} for each in objects(twenty())]
+
+
+def test_a_dual_stack_service_gets_a_slice_of_each_family():
+    remotes = examine([service(ipFamilies=["IPv6", "IPv4"])], pods=[pod("far")]).remotes
+    both = dataclasses.replace(replica("a"), addresses=("10.42.0.8", "fd00::8"))
+    found = {each["addressType"]: address_of(each) for each in objects(remotes, [both])}
+    assert found == {"IPv4": "10.42.0.8", "IPv6": "fd00::8"}
+
+
+def test_a_headless_member_gets_an_address_that_leads_to_its_declared_ports():
+    headless = service(clusterIP="None", ports=[{"protocol": "UDP", "port": 7, "targetPort": 7}])
+    member = pod("web-0", ready=False, hostname="web-0", subdomain="web")
+    remotes = examine([headless], pods=[member]).remotes
+    stand_in, _ = objects(remotes)
+    assert {(p["protocol"], p["port"]) for p in stand_in["spec"]["ports"]} == {
+        ("UDP", 7),
+        ("TCP", 8080),
+    }
+    stand_in["spec"] |= {"clusterIPs": ["10.43.0.77"], "ipFamilies": ["IPv4"]}
+    _, through, listed = objects(remotes, stand_ins={stand_in["metadata"]["name"]: stand_in})
+    assert [each["conditions"]["ready"] for each in through["endpoints"]] == [True, True]
+    (entry,) = listed["endpoints"]
+    assert (entry["addresses"], entry["hostname"]) == (["10.43.0.77"], "web-0")
+    assert entry["conditions"]["ready"] is False
+
+
+def test_a_port_stays_taken_while_a_slice_has_it_and_through_its_quarantine():
+    table = allocate(PortTable(), {"old"}, (), 0)
+    (port,) = table.ports.values()
+    table = allocate(table, (), {port}, 10 * QUARANTINE)
+    table = allocate(table, (), (), 20 * QUARANTINE)
+    table = allocate(table, (), (), 21 * QUARANTINE - 1)
+    assert table.ports == {"old": port}
+    assert allocate(table, {"old"}, (), 22 * QUARANTINE) == PortTable({"old": port}, {}, port)
+    assert allocate(table, {"new"}, (), 21 * QUARANTINE).ports == {"new": port + 1}
+
+
+def test_a_lost_table_gives_out_no_port_that_a_slice_still_has():
+    assert allocate(PortTable(), {"new"}, {PORTS[0]}, 0).ports == {"new": PORTS[1]}
+
+
+def test_the_search_for_a_port_wraps_around_and_stops_at_the_limit():
+    wanted = {str(number) for number in range(MAX_PORTS + 5)}
+    given = ports.allocate(PortTable(last=PORTS[-2]), wanted, (), 0).ports.values()
+    assert len(set(given)) == len(given) == MAX_PORTS
+    assert {PORTS[-1], PORTS[0]} <= set(given) <= set(PORTS)
+
+
+@pytest.mark.parametrize("fault", [{"linked": False}, {"draining": True}, {"stale": True}])
+def test_the_oldest_replica_leads_unless_another_is_better_off(fault):
+    young = replica("a", created="2")
+    assert replicas.leader([young, replica("b")]) == "b"
+    assert replicas.leader([young, replica("b", **fault)]) == "a"
+
+
+def test_a_stopping_replica_carries_traffic_only_if_no_other_can():
+    stopping = replica("a", draining=True)
+    assert replicas.carriers([stopping, replica("b")]) == [replica("b")]
+    assert replicas.carriers([stopping, replica("b", linked=False)]) == [stopping]
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted", "same"),
+    [
+        ({"ports": [{"port": 1, "targetPort": 1}]}, {"ports": [{"port": 1, "name": ""}]}, True),
+        ({"endpoints": None}, {"endpoints": []}, True),
+        ({"clusterIP": "10.43.0.1"}, {"clusterIP": "10.43.0.2"}, True),
+        ({"endpoints": [{}, {}]}, {"endpoints": [{}]}, False),
+        ({"conditions": {}}, {"conditions": {"ready": False}}, False),
+    ],
+)
+def test_what_the_api_adds_or_leaves_out_is_no_reason_to_write(stored, wanted, same):
+    assert holds(stored, wanted) is same

@@ -1,0 +1,73 @@
+"""The DNS settings of a copy under --network."""
+
+import pytest
+
+from vk.network import DnsSettings
+from vk.reflect.environment import point_at, with_api_variables
+from vk.reflect.names import use_gateway
+
+GATEWAY = "10.43.0.99"
+SETTINGS = DnsSettings("corp.example", "cluster.local", "10.43.0.10")
+
+
+def copied(namespace="shop-edge", settings=SETTINGS, **spec):
+    spec = {"containers": [{"name": "main"}], **spec}
+    pod = {"metadata": {"namespace": "shop"}, "spec": spec}
+    copy = {"metadata": {"namespace": namespace, "annotations": {}}, "spec": dict(spec)}
+    use_gateway(pod, copy, GATEWAY, settings)
+    return copy["spec"], copy["metadata"]["annotations"]
+
+
+def test_a_pod_gets_the_consumers_search_path_with_its_own_settings_merged_in():
+    own = {
+        "nameservers": ["192.0.2.1", "192.0.2.2", "192.0.2.3"],
+        "searches": ["lab.example", "corp.example"],
+        "options": [{"name": "ndots", "value": "2"}, {"name": "edns0"}],
+    }
+    spec, annotations = copied(dnsConfig=own)
+    assert (spec["dnsPolicy"], annotations) == ("None", {"vk/dns": GATEWAY})
+    assert spec["dnsConfig"] == {
+        "nameservers": [GATEWAY, "192.0.2.1", "192.0.2.2"],
+        "searches": ["shop.svc.corp.example", "svc.corp.example", "corp.example", "lab.example"],
+        "options": own["options"],
+    }
+
+
+@pytest.mark.parametrize("policy", ["Default", "None"])
+def test_other_policies_are_left_alone(policy):
+    own = {"nameservers": ["192.0.2.1"]}
+    spec, annotations = copied(dnsPolicy=policy, dnsConfig=own)
+    assert (spec["dnsPolicy"], spec["dnsConfig"], annotations) == (policy, own, {})
+
+
+def test_the_consumers_own_nameserver_is_replaced_by_the_gateway():
+    spec, annotations = copied(dnsPolicy="None", dnsConfig={"nameservers": ["10.43.0.10"]})
+    assert (spec["dnsConfig"], annotations) == ({"nameservers": [GATEWAY]}, {"vk/dns": GATEWAY})
+
+
+def test_a_pod_with_a_subdomain_gets_hosts_without_the_providers_name():
+    own = {"name": "own", "volumeMounts": [{"name": "theirs", "mountPath": "/etc/hosts"}]}
+    spec, annotations = copied(
+        subdomain="db",
+        setHostnameAsFQDN=True,
+        hostAliases=[{"ip": "192.0.2.1", "hostnames": ["a", "b"]}],
+        containers=[{"name": "main"}, own],
+    )
+    mounted = [[mount["name"] for mount in each["volumeMounts"]] for each in spec["containers"]]
+    assert mounted == [["vk-hosts"], ["theirs"]]
+    assert annotations["vk/hosts"].endswith("\n192.0.2.1\ta\tb\n")
+    assert "setHostnameAsFQDN" not in spec
+
+
+def test_the_kubelets_own_hosts_file_stays_when_both_names_agree():
+    same = DnsSettings("cluster.local", "cluster.local", "")
+    spec, _ = copied("shop", same, subdomain="db", setHostnameAsFQDN=True)
+    assert spec["setHostnameAsFQDN"] and "volumes" not in spec
+
+
+def test_only_vks_own_variables_are_pointed_at_the_gateway():
+    own = [{"name": "KUBERNETES_SERVICE_PORT", "value": "1"}]
+    copy = {"containers": [{"name": "main", "env": with_api_variables(own, "192.0.2.1", 6443)}]}
+    point_at({"containers": [{"name": "main", "env": own}]}, copy, "api", 443)
+    values = {each["name"]: each["value"] for each in copy["containers"][0]["env"]}
+    assert (values["KUBERNETES_PORT"], values["KUBERNETES_SERVICE_PORT"]) == ("tcp://api:443", "1")

@@ -1,0 +1,157 @@
+"""The state of --network, as the consumer's gateways tell it, and the hops of a connection."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Literal
+
+from vk.diagnose.findings import Hop, Result
+from vk.gateway.link import Failure
+from vk.kube.api import Api
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import PODS, Json
+from vk.kube.status import condition, deleting
+from vk.layout import NETWORK_ANNOTATION, RELEASE_ANNOTATION, annotations_of
+from vk.network import GATEWAY_LABEL, STATUS_PORT, GatewayStatus, ProbeStep, gateway_name
+from vk.typed_json import from_json
+
+STATUS_TIMEOUT = 5.0
+PROBE_TIMEOUT = 15.0
+
+_PROVIDER_PODS = "`kubectl get pods --all-namespaces --selector {label}={name}` in the provider"
+_LINK_REMEDIES: dict[str | None, str] = {
+    Failure.UNREACHABLE: "Let the gateway's pods through to that address, or give another with "
+    "--remote-server or --link-address.",
+    Failure.FORBIDDEN: "The link's token or its grant is gone. Repeat your `vk peer {name}`.",
+    Failure.NO_GATEWAY: f"See {_PROVIDER_PODS}. Its API server must be able to reach them.",
+    Failure.WRONG_KEYS: "Repeat your `vk peer {name}`, which replaces keys that do not match.",
+    None: f"See {_PROVIDER_PODS}, and their logs. Check the network between the clusters.",
+}
+_HOP_REMEDIES = {
+    "link": _LINK_REMEDIES[None],
+    "to-pod": "Check that no NetworkPolicy of the provider keeps its gateway from offloaded pods.",
+    "dns": f"Read the logs of {_PROVIDER_PODS}.",
+    "to-consumer": f"Read the logs of {_PROVIDER_PODS}, and check that the consumer's gateway "
+    "may reach the consumer's API servers.",
+}
+
+
+@dataclass(frozen=True)
+class Gateways:
+    """The replicas in the consumer."""
+
+    namespace: str
+    ready: list[str]
+    statuses: list[GatewayStatus]
+    errors: list[KubeError]  # Of the ready replicas that did not answer.
+
+    @property
+    def forbidden(self) -> bool:
+        """Whether these credentials may not ask."""
+        return any(isinstance(each, ApiError) and each.status == 403 for each in self.errors)
+
+
+@dataclass(frozen=True)
+class NetworkStatus:
+    """Scripts read these fields in `vk status`, so none may change."""
+
+    link: Literal["up", "down", "unknown"]
+    gateways: int  # Ready replicas in the consumer.
+    links: int
+    connections: int
+
+
+def gateway_namespace(runtime_class: Json | None) -> str | None:
+    """None unless the peering has --network."""
+    marks = annotations_of(runtime_class)
+    on = marks.get(NETWORK_ANNOTATION) == "true"
+    return marks.get(RELEASE_ANNOTATION, "").partition("/")[0] or None if on else None
+
+
+async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
+    pods = await api.items(PODS.at(namespace), {"labelSelector": f"{GATEWAY_LABEL}={name}"})
+    ready = [
+        pod["metadata"]["name"]
+        for pod in pods
+        if condition(pod, "Ready").get("status") == "True" and not deleting(pod)
+    ]
+
+    async def ask(pod: str) -> GatewayStatus | KubeError:
+        try:
+            answer = await api.get(_path(namespace, pod, "status"), timeout=STATUS_TIMEOUT)
+        except KubeError as error:
+            return error
+        return from_json(GatewayStatus, answer)
+
+    answers = await asyncio.gather(*map(ask, ready))
+    statuses = [each for each in answers if isinstance(each, GatewayStatus)]
+    return Gateways(namespace, ready, statuses, [e for e in answers if isinstance(e, KubeError)])
+
+
+def _path(namespace: str, pod: str, route: str) -> str:
+    return PODS.at(namespace, f"{pod}:{STATUS_PORT}", f"proxy/{route}")
+
+
+def summarize(gateways: Gateways) -> NetworkStatus:
+    statuses = gateways.statuses
+    unknown = gateways.ready and not statuses
+    return NetworkStatus(
+        link="unknown" if unknown else "up" if any(each.linked for each in statuses) else "down",
+        gateways=len(gateways.ready),
+        links=sum(len(each.peers) for each in statuses),
+        connections=sum(each.connections for each in statuses),
+    )
+
+
+def check(name: str, gateways: Gateways) -> list[Hop]:
+    """The hops that the gateways' status can vouch for, up to the first that is not ok."""
+    place = f"--namespace {gateways.namespace}"
+    if not gateways.ready:
+        remedy = f"See `kubectl {place} describe deployment {gateway_name(name)}`, and its pods."
+        return [Hop("gateway", Result.BROKEN, "no gateway is ready in the consumer", remedy)]
+    if gateways.forbidden:
+        return [Hop("gateway", Result.UNTRIED, "you may not get pods/proxy of the gateways", None)]
+    if not gateways.statuses:
+        detail = f"the API server gets no answer from the gateways: {gateways.errors[0]}"
+        remedy = f"Let it reach port {STATUS_PORT} of the pods in {gateways.namespace}."
+        return [Hop("gateway", Result.BROKEN, detail, remedy)]
+    hops = [Hop("gateway", Result.OK, f"{len(gateways.statuses)} answer in the consumer", None)]
+    if not (links := summarize(gateways).links):
+        status = max(gateways.statuses, key=lambda each: bool(each.link_error))
+        detail = (
+            f"the link is down: {status.link_error or 'no gateway of the provider has dialled'}"
+        )
+        remedy = _LINK_REMEDIES.get(status.link_failure, _LINK_REMEDIES[None])
+        return [*hops, Hop("link", Result.BROKEN, detail.rstrip("."), _filled(remedy, name))]
+    hops.append(Hop("link", Result.OK, f"{links} to the provider's gateways", None))
+    error = next(filter(None, (each.write_error for each in gateways.statuses)), None)
+    if not error and all(each.stale for each in gateways.statuses):
+        error = "the gateways are not following the consumer's Services"
+    if error:
+        remedy = f"If the gateways have lost their rights, repeat your `vk peer {name}`."
+        return [*hops, Hop("endpoints", Result.BROKEN, error.rstrip("."), remedy)]
+    return [*hops, Hop("endpoints", Result.OK, "the gateways keep their slices current", None)]
+
+
+async def follow(api: Api, name: str, namespace: str) -> list[Hop]:
+    """Follow a connection to an offloaded pod, and one back to the consumer's API."""
+    gateways = await ask_gateways(api, name, namespace)
+    hops = check(name, gateways)
+    if hops[-1].result is not Result.OK:
+        return hops
+    replica = next(each.replica for each in gateways.statuses if each.peers)
+    try:
+        answer = await api.get(_path(namespace, replica, "probe"), timeout=PROBE_TIMEOUT)
+        steps = from_json(list[ProbeStep], answer["steps"])
+    except KubeError as error:
+        steps = [ProbeStep("link", False, f"the gateway {replica} did not finish: {error}")]
+    for step in steps:
+        if step.ok is False:
+            remedy = _filled(_HOP_REMEDIES.get(step.hop, _HOP_REMEDIES["dns"]), name)
+            earlier = [hop for hop in hops if hop.name != step.hop]
+            return [*earlier, Hop(step.hop, Result.BROKEN, step.detail, remedy)]
+        hops.append(Hop(step.hop, Result.OK if step.ok else Result.UNTRIED, step.detail, None))
+    return hops
+
+
+def _filled(remedy: str, name: str) -> str:
+    return remedy.format(name=name, label=GATEWAY_LABEL)

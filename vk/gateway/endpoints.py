@@ -1,0 +1,169 @@
+"""A consumer Service's endpoints in each cluster, from the consumer's objects. Pure functions."""
+
+import dataclasses
+import random
+from collections.abc import Iterable, Mapping
+
+from vk.copies import marks, placeholders
+from vk.gateway.directory import Endpoint, Port, Service, Target, endpoint_name
+from vk.gateway.objects import metadata, pick
+from vk.kube.resources import Json
+from vk.kube.status import condition, deleting, finished
+from vk.network import IGNORE_POLICY_ANNOTATION
+
+FALLBACKS = 2  # How many other endpoints are tried when the one that was asked for is gone.
+
+_SERVICE_FIELDS = (
+    *("type", "clusterIP", "clusterIPs", "ipFamilies", "externalName"),
+    *("selector", "ports", "publishNotReadyAddresses", "sessionAffinity"),
+)
+
+
+def trim_service(service: Json) -> Json:
+    spec = pick(service["spec"], *_SERVICE_FIELDS)
+    return {"metadata": metadata(service, IGNORE_POLICY_ANNOTATION), "spec": spec}
+
+
+def trim_slice(endpoint_slice: Json) -> Json:
+    fields = pick(endpoint_slice, "addressType", "ports", "endpoints")
+    return {"metadata": metadata(endpoint_slice), **fields}
+
+
+def trim_pod(pod: Json) -> Json:
+    """A pod of either cluster, in a shape of the gateway's own."""
+    spec = pod["spec"]
+    sidecars = [c for c in spec.get("initContainers") or [] if c.get("restartPolicy") == "Always"]
+    ports = [port for c in (*spec["containers"], *sidecars) for port in c.get("ports") or []]
+    # A finished pod still shows its address, which may be another pod's by now.
+    has_own_address = not finished(pod) and not spec.get("hostNetwork")
+    addresses = (pod.get("status") or {}).get("podIPs") or [] if has_own_address else []
+    return {
+        "metadata": metadata(pod, marks.UID, marks.NAME),
+        **pick(spec, "nodeName", "hostname", "subdomain"),
+        "ports": [(p.get("name", ""), p["protocol"], p["containerPort"]) for p in ports],
+        "addresses": [each["ip"] for each in addresses],
+        "ready": condition(pod, "Ready").get("status") == "True",
+        "offloaded": bool(marks.record_on(pod))
+        and not finished(pod)
+        and not placeholders.is_placeholder(pod),
+    }
+
+
+def ports_of(holder: Json) -> list[Port]:
+    """Of a Service's spec, or of a slice."""
+    return [
+        Port(each.get("name") or "", each.get("protocol") or "TCP", each["port"])
+        for each in holder.get("ports") or []
+        if each.get("port")
+    ]
+
+
+def describe(service: Json, endpoints: list[Endpoint]) -> Service:
+    spec = service["spec"]
+    return Service(
+        service["metadata"]["namespace"],
+        service["metadata"]["name"],
+        ports_of(spec),
+        endpoints,
+        cluster_ip=spec.get("clusterIP", ""),
+        external_name=spec.get("externalName", "") if spec["type"] == "ExternalName" else "",
+        session_affinity=spec.get("sessionAffinity") or "None",
+    )
+
+
+def of_offloaded_pod(service: Json, pod: Json) -> Endpoint:
+    """What the EndpointSlice controller would make of the pod, if it had an address."""
+    spec, meta = service["spec"], pod["metadata"]
+    named = {(name, protocol): number for name, protocol, number in pod["ports"]}
+    ports = []
+    for each in spec.get("ports") or []:
+        target = each.get("targetPort", each["port"])
+        number = named.get((target, each["protocol"])) if isinstance(target, str) else target
+        if number:
+            ports.append(Port(each.get("name", ""), each["protocol"], number))
+    is_member = pod.get("subdomain") == service["metadata"]["name"]
+    return Endpoint(
+        endpoint_name(meta["uid"]),
+        ports,
+        ready=bool(spec.get("publishNotReadyAddresses") or (pod["ready"] and not deleting(pod))),
+        serving=pod["ready"],
+        terminating=deleting(pod),
+        hostname=pod.get("hostname", "") if is_member else "",
+        other_ports=_other_ports(service, pod),
+        target_ref={"kind": "Pod", **pick(meta, "namespace", "name", "uid")},
+    )
+
+
+def in_slices(
+    service: Json, slices: Iterable[Json], pods: Mapping[str, Json], *, routed: bool
+) -> list[Endpoint]:
+    """The endpoints that the Service's slices list, with each pod once whatever its families."""
+    found: dict[str, Endpoint] = {}
+    for endpoint_slice in slices:
+        if endpoint_slice["addressType"] == "FQDN":
+            continue
+        ports = ports_of(endpoint_slice)
+        for each in endpoint_slice.get("endpoints") or []:
+            address, conditions = each["addresses"][0], each.get("conditions") or {}
+            reference = each.get("targetRef") or {}
+            is_pod = reference.get("kind") == "Pod"
+            identity = reference.get("uid", address) if is_pod else f"{address} {ports}"
+            name = endpoint_name(identity)
+            earlier = found[name].addresses if name in found else []
+            ready = conditions.get("ready") is not False
+            found[name] = Endpoint(
+                name,
+                ports,
+                ready=ready,
+                serving=conditions.get("serving", ready),
+                terminating=bool(conditions.get("terminating")),
+                hostname=each.get("hostname", ""),
+                other_ports=_other_ports(service, pods.get(reference.get("name", ""))),
+                addresses=sorted({*earlier, address}),
+                routed=routed and is_pod,
+                target_ref=pick(reference, "kind", "name") if is_pod else None,
+            )
+    return [found[name] for name in sorted(found)]
+
+
+def _other_ports(service: Json, pod: Json | None) -> list[Port]:
+    """A member of a headless Service is dialled by its address, on any port that it declares."""
+    headless = service["spec"].get("clusterIP") == "None"
+    return [Port(*each) for each in pod["ports"]] if pod and headless else []
+
+
+def for_provider(service: Service) -> Service:
+    """Without what the provider has no need to know."""
+    endpoints = [
+        dataclasses.replace(each, addresses=each.addresses if each.routed else [], target_ref=None)
+        for each in service.endpoints
+    ]
+    return dataclasses.replace(service, endpoints=endpoints)
+
+
+class Backends:
+    """Where a connection that came over the link for this Service may go."""
+
+    def __init__(self, service: Service) -> None:
+        self._headless = service.headless
+        self._named: dict[tuple[str, int, str], Endpoint] = {}
+        self._ready: dict[tuple[int, str], list[Endpoint]] = {}
+        for endpoint in service.endpoints:
+            for port in endpoint.carried:
+                self._named[endpoint.name, port.port, port.protocol] = endpoint
+                if endpoint.ready:
+                    self._ready.setdefault((port.port, port.protocol), []).append(endpoint)
+
+    def addresses(self, target: Target) -> list[tuple[str, int]]:
+        """In the order in which to try them.
+
+        The provider hears of a rollout a moment late, so others stand in for an endpoint that
+        has just gone. A member of a headless Service has no stand-in.
+        """
+        asked = self._named.get((target.endpoint, target.port, target.protocol))
+        ready = [] if self._headless else self._ready.get((target.port, target.protocol), [])
+        sampled = random.sample(ready, min(len(ready), FALLBACKS + 1))
+        order = [each for each in sampled if each is not asked][:FALLBACKS]
+        if asked:
+            order.insert(0 if asked.ready else len(order), asked)
+        return [(address, target.port) for each in order for address in each.addresses]

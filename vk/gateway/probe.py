@@ -1,0 +1,78 @@
+"""The connections that the provider's gateway tries for `vk doctor`."""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Iterable, Sequence
+
+import dns.asyncquery
+import dns.exception
+import dns.message
+
+from vk.gateway.directory import Target
+from vk.gateway.relay import Refused
+from vk.kube.errors import explain
+from vk.kube.resources import Json
+from vk.network import DNS_PORT, SERVICE_LABEL, ProbeStep
+
+TIMEOUT = 2.0
+
+Resolve = Callable[[str, str, str], Sequence[tuple[str, int]]]
+
+
+async def pod(target: str, resolve: Resolve) -> ProbeStep:
+    if not target:
+        return ProbeStep("to-pod", None, "no Service has a ready offloaded pod behind the gateway")
+    try:
+        address = resolve(target, "TCP", "")[0]
+    except Refused:
+        return ProbeStep("to-pod", False, f"the provider's gateway has no pod for {target}")
+    asked = Target.parse(target)
+    what = f"port {asked.port} of an offloaded pod of {asked.namespace}/{asked.service}"
+    try:
+        await _connect(*address)
+    except ConnectionRefusedError:
+        return ProbeStep("to-pod", True, f"reached {what}, but nothing listens there")
+    except OSError as error:
+        return ProbeStep("to-pod", False, f"the gateway cannot reach {what}: {explain(error)}")
+    return ProbeStep("to-pod", True, f"connected to {what}")
+
+
+async def names(server: str, domain: str) -> ProbeStep:
+    if not domain:
+        return ProbeStep("dns", False, "the provider holds no directory of the consumer's Services")
+    name = f"kubernetes.default.svc.{domain}"
+    try:
+        query = dns.message.make_query(name, "AAAA" if ":" in server else "A")
+        answer = await dns.asyncquery.udp(query, server, TIMEOUT, DNS_PORT)
+    except (dns.exception.DNSException, OSError) as error:
+        return ProbeStep("dns", False, f"the gateway gives no answer for {name}: {error}")
+    if not answer.answer:
+        return ProbeStep("dns", False, f"the gateway has no address for {name}")
+    return ProbeStep("dns", True, f"{name} is {answer.answer[0][0]}")
+
+
+async def consumer_api(stand_in: str, slices: Iterable[Json]) -> ProbeStep:
+    """It dials an endpoint, since a pod that reaches itself by a ClusterIP loses its address."""
+    addresses = [
+        (endpoint["addresses"][0], each["ports"][0]["port"])
+        for each in slices
+        if each["metadata"]["labels"].get(SERVICE_LABEL) == stand_in
+        for endpoint in each.get("endpoints") or []
+    ]
+    if not addresses:
+        return ProbeStep("to-consumer", False, "kubernetes.default has no endpoint in the provider")
+    # Nothing is sent after the handshake, which only shows that bytes pass both ways.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    try:
+        await _connect(*addresses[0], context)
+    except OSError as error:
+        detail = f"a connection to kubernetes.default does not get through: {explain(error)}"
+        return ProbeStep("to-consumer", False, detail)
+    return ProbeStep("to-consumer", True, "a connection from the provider reached the API")
+
+
+async def _connect(host: str, port: int, context: ssl.SSLContext | None = None) -> None:
+    async with asyncio.timeout(TIMEOUT):
+        _, writer = await asyncio.open_connection(host, port, ssl=context)
+    writer.transport.abort()

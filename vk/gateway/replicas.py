@@ -1,0 +1,178 @@
+"""The gateway's replicas in this cluster: which can carry traffic, and which one writes.
+
+A pod's status shows a dead node only after most of a minute, and never shows a lost link. So
+each replica follows its siblings' status itself.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+
+from vk.gateway.endpoints import trim_pod
+from vk.gateway.objects import Objects
+from vk.gateway.settings import Settings
+from vk.kube.api import Api
+from vk.kube.dial import join_host
+from vk.kube.resources import PODS, Json
+from vk.kube.status import deleting
+from vk.network import GATEWAY_LABEL, STATUS_PORT, GatewayStatus
+from vk.typed_json import from_json, to_json
+
+PATH = "/siblings"
+HEARTBEAT = 1.0
+SILENCE = 4.0  # A sibling that is silent for this long counts as dead.
+RETRY = 0.3
+
+
+@dataclass(frozen=True)
+class Replica:
+    name: str
+    node: str
+    addresses: tuple[str, ...]
+    created: str
+    linked: bool
+    draining: bool
+    stale: bool
+
+
+def leader(replicas: Iterable[Replica]) -> str | None:
+    """Two may lead for a moment. That is safe, as ports are given out by compare-and-swap."""
+    ranked = sorted(replicas, key=lambda r: (r.draining, r.stale, not r.linked, r.created, r.name))
+    return ranked[0].name if ranked else None
+
+
+def carriers(replicas: Iterable[Replica]) -> list[Replica]:
+    linked = [each for each in replicas if each.linked]
+    return [each for each in linked if not each.draining] or linked
+
+
+class Replicas:
+    """`status` gives this replica's own, or None until it can serve."""
+
+    def __init__(
+        self,
+        api: Api,
+        settings: Settings,
+        status: Callable[[], GatewayStatus | None],
+        changed: Callable[[], None],
+    ) -> None:
+        selector = f"{GATEWAY_LABEL}={settings.peering.name}"
+        self.pods = Objects(api, PODS, [settings.namespace], trim_pod, labels=selector)
+        self.addresses: set[str] = set()
+        self._own = settings.replica
+        self._status = status
+        self._changed = changed
+        self._known: dict[str, Json] = {}
+        self._heard: dict[str, GatewayStatus | None] = {}
+        self._pods_changed = asyncio.Event()
+        self._followers: set[asyncio.Event] = set()
+        self.pods.listen(lambda _: self._pod_changed())
+
+    def alive(self) -> list[Replica]:
+        statuses = self._heard | {self._own: self._status()}
+        return [
+            Replica(
+                name,
+                pod["nodeName"],
+                tuple(pod["addresses"]),
+                pod["metadata"]["creationTimestamp"],
+                linked=status.linked,
+                draining=status.draining or deleting(pod),
+                stale=status.stale,
+            )
+            for name, pod in sorted(self._known.items())
+            if (status := statuses.get(name))
+        ]
+
+    def behind_service(self) -> list[str]:
+        """Those that a dial to the gateway's Service may reach."""
+        return [name for name, pod in self._known.items() if pod["ready"] and not deleting(pod)]
+
+    @property
+    def leading(self) -> bool:
+        own = self._known.get(self._own)
+        untried = self._known.keys() - self._heard.keys() - {self._own}
+        # An older sibling may be leading. A younger one is no reason to wait.
+        if not own or any(_created(self._known[name]) <= _created(own) for name in untried):
+            return False
+        return leader(self.alive()) == self._own
+
+    def announce(self) -> None:
+        """Tell the siblings at once that this replica's status has changed."""
+        for follower in self._followers:
+            follower.set()
+
+    async def serve(self, request: web.Request) -> web.StreamResponse:
+        """A line of status at each change, and as a heartbeat."""
+        if (request.remote or "").removeprefix("::ffff:") not in self.addresses:
+            raise web.HTTPForbidden
+        response, due = web.StreamResponse(), asyncio.Event()
+        self._followers.add(due)
+        try:
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(request)
+                while status := self._status():
+                    due.clear()
+                    await response.write(json.dumps(to_json(status)).encode() + b"\n")
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(HEARTBEAT):
+                            await due.wait()
+        finally:
+            self._followers.discard(due)
+        return response
+
+    async def run(self) -> None:
+        tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=SILENCE, sock_read=SILENCE)
+        async with aiohttp.ClientSession(timeout=timeout) as session, asyncio.TaskGroup() as group:
+            while True:
+                self._pods_changed.clear()
+                siblings = {
+                    (name, pod["addresses"][0])
+                    for name, pod in self._known.items()
+                    if name != self._own
+                }
+                for sibling in tasks.keys() - siblings:
+                    tasks.pop(sibling).cancel()
+                    self._heard.pop(sibling[0], None)
+                for sibling in siblings - tasks.keys():
+                    tasks[sibling] = group.create_task(self._follow(session, *sibling))
+                await self._pods_changed.wait()
+
+    async def _follow(self, session: aiohttp.ClientSession, name: str, address: str) -> None:
+        url = f"http://{join_host(address, STATUS_PORT)}{PATH}"
+        while True:
+            refused = False
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError, TypeError):
+                async with session.get(url) as response:
+                    # It is alive, but has yet to see this replica's address.
+                    refused = response.status == web.HTTPForbidden.status_code
+                    if response.ok:
+                        async for line in response.content:
+                            self._hear(name, from_json(GatewayStatus, json.loads(line)))
+            if not refused or name in self._heard:
+                self._hear(name, None)
+            await asyncio.sleep(RETRY)
+
+    def _hear(self, name: str, status: GatewayStatus | None) -> None:
+        before = self.alive(), self.leading
+        self._heard[name] = status if status and status.replica == name else None
+        if (self.alive(), self.leading) != before:
+            self._changed()
+
+    def _pod_changed(self) -> None:
+        self._known = {
+            pod["metadata"]["name"]: pod for pod in self.pods.everything() if pod["addresses"]
+        }
+        self.addresses = {address for pod in self._known.values() for address in pod["addresses"]}
+        self._pods_changed.set()
+        self._changed()
+
+
+def _created(pod: Json) -> str:
+    return str(pod["metadata"]["creationTimestamp"])

@@ -1,0 +1,122 @@
+"""Brings the objects that a gateway owns in its own cluster in line with those that it wants."""
+
+import functools
+import time
+from collections.abc import Iterable
+
+from vk.gateway.objects import Objects
+from vk.gateway.settings import Settings
+from vk.kube.api import Api
+from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import ROLE_BINDINGS, Json
+
+WORKERS = 8
+REPAIR_DELAY = 1.0  # Limits the rate of a fight with another writer.
+OWNER_FRESH = 2.0
+
+_Key = tuple[str, str, str]  # Namespace, name and kind.
+# These are sent, but need not be what is stored.
+_REQUESTS = ("apiVersion", "kind", "resourceVersion", "clusterIP", "ipFamilyPolicy")
+
+
+def holds(stored: object, wanted: object) -> bool:
+    """Whether `stored` has all that `wanted` sets. The API leaves out what is empty."""
+    if isinstance(wanted, dict):
+        fields = stored if isinstance(stored, dict) else {}
+        return all(holds(fields.get(k), v) for k, v in wanted.items() if k not in _REQUESTS)
+    if isinstance(wanted, list):
+        items = stored if isinstance(stored, list) else []
+        return len(items) == len(wanted) and all(map(holds, items, wanted))
+    return stored == wanted or (wanted == "" and stored is None)
+
+
+class Writer:
+    """Each object is owned by the gateway's RoleBinding in its namespace.
+
+    So when the chart takes the gateway's rights there away, the garbage collector removes what
+    it wrote, and nothing stays on users' Services.
+    """
+
+    def __init__(self, api: Api, settings: Settings, kinds: Iterable[Objects]) -> None:
+        self.errors: dict[_Key, str] = {}
+        self._api = api
+        self._settings = settings
+        self._kinds = {each.resource.kind: each for each in kinds}
+        self._wanted: dict[_Key, Json] | None = None
+        self._owners: dict[str, tuple[float, Json]] = {}
+        self._queue: WorkQueue[_Key] = WorkQueue("gateway")
+        for kind, objects in self._kinds.items():
+            objects.listen(functools.partial(self._stored_changed, kind))
+
+    def want(self, objects: Iterable[Json]) -> None:
+        """Make these exist, and remove every other that the gateway owns."""
+        before, wanted = self._wanted, {(*key_of(each), each["kind"]): each for each in objects}
+        self._wanted = wanted
+        if before is None:
+            before = {
+                (*key_of(each), kind): {}
+                for kind, stored in self._kinds.items()
+                for each in stored.everything()
+                if self._settings.owns(each)
+            }
+        for key in before.keys() | wanted.keys():
+            if before.get(key) != wanted.get(key):
+                self._queue.add(key)
+
+    def pause(self) -> None:
+        """Write nothing until the next `want`."""
+        self._wanted = None
+        self.errors.clear()
+
+    async def run(self) -> None:
+        await self._queue.run(self._reconcile, WORKERS)
+
+    def _stored_changed(self, kind: str, key: Key) -> None:
+        if self._wanted is not None:
+            stored = self._kinds[kind].get(key)
+            if (*key, kind) in self._wanted or (stored and self._settings.owns(stored)):
+                self._queue.add_after((*key, kind), REPAIR_DELAY)
+
+    async def _reconcile(self, key: _Key) -> None:
+        if self._wanted is None:
+            return
+        objects = self._kinds[key[2]]
+        wanted, stored = self._wanted.get(key), objects.get(key[:2])
+        path = objects.resource.at(*key[:2])
+        try:
+            if wanted and not (stored and self._settings.owns(stored) and holds(stored, wanted)):
+                await self._apply(path, wanted, exists=stored is not None)
+            elif not wanted and stored and self._settings.owns(stored):
+                await self._api.delete(path, uid=stored["metadata"]["uid"])
+        except KubeError as error:
+            if not isinstance(error, ApiError) or error.status != 409:
+                self.errors[key] = f"cannot write the {key[2]} {key[0]}/{key[1]}: {error}"
+            raise
+        self.errors.pop(key, None)
+
+    async def _apply(self, path: str, wanted: Json, *, exists: bool) -> None:
+        meta = wanted["metadata"]
+        labels = meta.get("labels", {}) | self._settings.labels
+        owners = [await self._owner(meta["namespace"])]
+        body = wanted | {"metadata": meta | {"labels": labels, "ownerReferences": owners}}
+        if "clusterIP" in body.get("spec", {}):
+            try:
+                if not exists:
+                    await self._api.apply(path, body)
+                    return
+            except ApiError as error:
+                if error.status != 422:  # The address is taken, or outside this cluster's range.
+                    raise
+            body["spec"] = {k: v for k, v in body["spec"].items() if k != "clusterIP"}
+        await self._api.apply(path, body)
+
+    async def _owner(self, namespace: str) -> Json:
+        until, owner = self._owners.get(namespace, (0.0, {}))
+        if time.monotonic() > until:
+            binding = await self._api.get(ROLE_BINDINGS.at(namespace, self._settings.role))
+            owner = {"apiVersion": ROLE_BINDINGS.api_version, "kind": ROLE_BINDINGS.kind}
+            owner |= {"name": self._settings.role, "uid": binding["metadata"]["uid"]}
+            self._owners[namespace] = time.monotonic() + OWNER_FRESH, owner
+        return owner

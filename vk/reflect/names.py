@@ -1,0 +1,132 @@
+"""With --network, a copy resolves names as its pod would: it asks the provider's gateway."""
+
+import asyncio
+import time
+
+from vk.copies import marks
+from vk.copies.marks import Held
+from vk.copies.references import containers
+from vk.kube.errors import ApiError
+from vk.kube.resources import CONFIG_MAPS, SERVICES, Json
+from vk.network import DNS_ANNOTATION, DnsSettings, directory_name, gateway_name
+from vk.reflect.environment import point_at
+from vk.reflect.kind import Context, Kind
+from vk.typed_json import from_json
+
+FRESH = 5.0  # Pods that start within this time share one reading of the gateway's settings.
+MAX_NAMESERVERS = 3  # These two limits are the API's.
+MAX_SEARCHES = 32
+API_ADDRESS = ("kubernetes.default.svc", 443)
+HOSTS_ANNOTATION = "vk/hosts"
+HOSTS_VOLUME = "vk-hosts"
+HOSTS_PATH = "/etc/hosts"
+
+_LOOPBACK = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+
+
+def uses_cluster_dns(spec: Json) -> bool:
+    return spec.get("dnsPolicy", "ClusterFirst") in ("ClusterFirst", "ClusterFirstWithHostNet")
+
+
+def dns_config(pod: Json, server: str, settings: DnsSettings) -> Json | None:
+    """The copy's `dnsConfig`, merged as a kubelet would. None if it needs no gateway."""
+    own = pod["spec"].get("dnsConfig") or {}
+    asked = own.get("nameservers") or []
+    # In the provider, the address of the consumer's DNS may well be that of the provider's.
+    servers = [server if each == settings.consumer_nameserver else each for each in asked]
+    if not uses_cluster_dns(pod["spec"]):
+        return own | {"nameservers": servers} if servers != asked else None
+    domain = settings.domain
+    searches = [f"{pod['metadata']['namespace']}.svc.{domain}", f"svc.{domain}", domain]
+    options = [{"name": "ndots", "value": "5"}, *(own.get("options") or [])]
+    return {
+        "nameservers": list(dict.fromkeys([server, *servers]))[:MAX_NAMESERVERS],
+        "searches": list(dict.fromkeys([*searches, *(own.get("searches") or [])]))[:MAX_SEARCHES],
+        "options": list({option["name"]: option for option in options}.values()),
+    }
+
+
+def use_gateway(pod: Json, copy: Json, server: str, settings: DnsSettings) -> None:
+    if not (config := dns_config(pod, server, settings)):
+        return
+    spec = copy["spec"]
+    spec["dnsConfig"] = config
+    copy["metadata"]["annotations"][DNS_ANNOTATION] = server
+    if uses_cluster_dns(pod["spec"]):
+        spec["dnsPolicy"] = "None"
+        here = copy["metadata"]["namespace"], settings.provider_domain
+        if spec.get("subdomain") and here != (pod["metadata"]["namespace"], settings.domain):
+            _hide_provider_name(copy)
+
+
+def _hide_provider_name(copy: Json) -> None:
+    """The provider's kubelet would write the copy's full name there to /etc/hosts.
+
+    A file without that line makes `hostname -f` ask the gateway, which gives the consumer's.
+    """
+    spec = copy["spec"]
+    spec.pop("setHostnameAsFQDN", None)
+    aliases = [
+        [each["ip"], *(each.get("hostnames") or [])] for each in spec.get("hostAliases") or []
+    ]
+    lines = "".join("\t".join(each) + "\n" for each in aliases)
+    copy["metadata"]["annotations"][HOSTS_ANNOTATION] = _LOOPBACK + lines
+    source = {"fieldPath": f"metadata.annotations['{HOSTS_ANNOTATION}']"}
+    volume = {
+        "name": HOSTS_VOLUME,
+        "downwardAPI": {"items": [{"path": "hosts", "fieldRef": source}]},
+    }
+    spec.setdefault("volumes", []).append(volume)
+    for container in containers(spec):
+        mounts = container.setdefault("volumeMounts", [])
+        if all(mount["mountPath"] != HOSTS_PATH for mount in mounts):
+            mounts.append({"name": HOSTS_VOLUME, "mountPath": HOSTS_PATH, "subPath": "hosts"})
+
+
+class Names(Kind):
+    resources = ()
+    disposable = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._options = context.options
+        self._gateway: tuple[float, str, DnsSettings] | None = None
+        self._lock = asyncio.Lock()
+
+    async def provide(self, pod: Json, copy: Json) -> None:
+        if not self._options.network:
+            return
+        spec = pod["spec"]
+        is_new = "containers" in spec  # Otherwise an ephemeral container is being added.
+        if is_new and (uses_cluster_dns(spec) or (spec.get("dnsConfig") or {}).get("nameservers")):
+            use_gateway(pod, copy, *await self._read_gateway())
+        whole = pod if is_new else self.view.pods.get(marks.origin(copy))
+        resolves = (
+            whole and uses_cluster_dns(whole["spec"]) and marks.annotation(copy, DNS_ANNOTATION)
+        )
+        if resolves and not self._options.pod_api_server:
+            point_at(spec, copy["spec"], *API_ADDRESS)
+
+    async def _read_gateway(self) -> tuple[str, DnsSettings]:
+        """The address of the gateway's DNS, and its settings. Raises Held."""
+        async with self._lock:
+            if not self._gateway or time.monotonic() > self._gateway[0]:
+                provider, name = self.view.provider, self.view.peering.name
+                namespace = provider.access.namespace
+                try:
+                    service = await provider.get(SERVICES.at(namespace, gateway_name(name)))
+                    directory = await provider.get(CONFIG_MAPS.at(namespace, directory_name(name)))
+                except ApiError as error:
+                    if error.status not in (403, 404):
+                        raise
+                    raise Held(
+                        "NetworkNotReady",
+                        "The gateways have not linked yet, so the pod could resolve no names. "
+                        f"`vk doctor {name}` says why.",
+                    ) from None
+                settings = from_json(DnsSettings, directory["data"])
+                self._gateway = time.monotonic() + FRESH, service["spec"]["clusterIP"], settings
+            return self._gateway[1:]
+
+    async def run(self) -> None:
+        """A copy's DNS settings cannot change, so there is nothing to keep up."""
