@@ -86,7 +86,21 @@ async def test_an_idle_flow_expires_and_the_next_datagram_starts_another(world, 
         client.sendto(b"?", address)
         await datagram(server)
         await until(lambda: not any(map(flows, pair)))
-    assert len(pair[1].resolved) == 2
+
+
+async def test_a_busy_flow_leaves_an_endpoint_that_left_the_table(world, pair, monkeypatch):
+    monkeypatch.setattr(relay, "SWEEP_TICKS", 1)
+    near, far = pair
+    client, address, server = sockets(world, near, far)
+    client.sendto(b"old", address)
+    await datagram(server)
+    await until(lambda: len(far.resolved) > 2)
+    assert flows(far) == 1
+    successor = world.socket(UDP)
+    far.targets = dict.fromkeys(far.targets, (successor.getsockname(),))
+    await until(lambda: not flows(near))
+    client.sendto(b"new", address)
+    assert (await datagram(successor))[0] == b"new"
 
 
 async def test_a_flow_ends_when_its_port_leads_elsewhere(world, pair):

@@ -26,7 +26,7 @@ BUFFERED = Gauge("vk_gateway_buffered_bytes", "Bytes that wait for slow readers.
 UNBOUND = Gauge("vk_gateway_unbound_ports", "Ports of the table that could not be opened.")
 
 TICK = 0.1  # One timer for all is cheaper than one for each connection.
-SWEEP_TICKS = 10
+SWEEP_TICKS = 20
 FLOW_IDLE = 60.0  # Between conntrack's 30 s for one exchange and its 120 s for a longer one.
 _LISTENERS: dict[str, type[Listener]] = {"TCP": TcpListener, "UDP": UdpListener}
 
@@ -38,6 +38,7 @@ class Relay:
 
     `admit(source, target)` gives the name of the client at an address, or None if that is not
     known yet. `resolve(target, protocol, client)` gives the IP addresses and ports to try in turn.
+    It is asked again every few seconds for each UDP flow, which ends if its address is left out.
     """
 
     def __init__(self, links: Links, admit: Admit, resolve: Resolve) -> None:
@@ -85,7 +86,7 @@ class Relay:
         loop, shared = asyncio.get_running_loop(), self._shared
         loop.add_reader(shared.poller.fileno(), shared.poller.poll)
         try:
-            for tick in itertools.count():
+            for tick in itertools.count(1):
                 await asyncio.sleep(TICK)
                 now = time.monotonic()
                 self._admission.ask_again(now)
@@ -111,8 +112,27 @@ class Relay:
 
     def _sweep(self, now: float) -> None:
         self._shared.budget.release_idle(now)
-        for flow in [flow for flow, used in self._shared.flows.items() if now - used > FLOW_IDLE]:
-            flow.abort()
+        for flow, used_at in list(self._shared.flows.items()):
+            if now - used_at > FLOW_IDLE or (isinstance(flow, ServerFlow) and self._is_stale(flow)):
+                flow.abort()
+
+    def _is_stale(self, flow: ServerFlow) -> bool:
+        """A pod that is gone resets no flow, and its address may soon be a stranger's."""
+        try:
+            return flow.address not in self._addresses(Kind.UDP, flow.names)
+        except Refused:
+            return True
+
+    def _addresses(self, kind: Kind, names: bytes) -> Sequence[sockets.Address]:
+        """Raises Refused."""
+        target, client = opening.read_names(names)
+        try:
+            return self._resolve(target, "TCP" if kind is Kind.TCP else "UDP", client)
+        except Refused:
+            raise
+        except Exception:
+            log.exception("Cannot resolve %r.", target)
+            raise Refused(refusal.INTERNAL_ERROR) from None
 
     def _stream_opened(self, stream: Stream, kind: Kind, names: bytes) -> None:
         if self._stopped:
@@ -120,15 +140,9 @@ class Relay:
             return
         try:
             opening.check_room(self._shared, kind)
-            target, client = opening.read_names(names)
-            addresses = self._resolve(target, "TCP" if kind is Kind.TCP else "UDP", client)
+            addresses = self._addresses(kind, names)
         except Refused as error:
             refusal.count(error.reason)
-            stream.reset()
-            return
-        except Exception:
-            log.exception("Cannot resolve %r.", names)
-            refusal.count(refusal.INTERNAL_ERROR)
             stream.reset()
             return
         opening.IN[kind].inc()
@@ -136,4 +150,4 @@ class Relay:
             stream.handler = connection = Connection(self._shared)
             connection.start_connecting(addresses, stream)
         else:
-            stream.handler = ServerFlow(self._shared, addresses, stream)
+            stream.handler = ServerFlow(self._shared, addresses, stream, names)

@@ -10,8 +10,9 @@ Address = tuple[str, int]
 # A peer that vanished is noticed after 60 + 4 * 15 s. One that is only idle stays for ever.
 KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 # The kernel's buffers count against the container too, and would grow to megabytes for each
-# reader that stalls.
-KERNEL_BACKLOG = 128 << 10
+# connection that stalls. Within a cluster, round trips are too short to need that.
+KERNEL_BACKLOG = 64 << 10
+RECEIVE_BUFFER = 128 << 10  # Linux doubles this.
 IP_PKTINFO = 8  # Linux's value, which Python has only from 3.12.
 RESET_AFTER_ACCEPT = (errno.ECONNRESET, errno.EPIPE)  # The connection was made, then broken.
 NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)  # As ICMP reports.
@@ -20,6 +21,7 @@ _TCP_OPTIONS: list[tuple[int, int, int | bytes]] = [
     # So even a gateway that is killed cannot make half a reply look like a whole one.
     (socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER),
     *(
         (socket.IPPROTO_TCP, getattr(socket, name), value)
         for name, value in (

@@ -122,9 +122,14 @@ class ClientFlow(Flow):
 class ServerFlow(Flow):
     """The end that faces the server, on a socket of its own."""
 
-    def __init__(self, shared: Shared, addresses: Sequence[sockets.Address], stream: Stream):
+    address: sockets.Address
+
+    def __init__(
+        self, shared: Shared, addresses: Sequence[sockets.Address], stream: Stream, names: bytes
+    ) -> None:
         super().__init__(shared)
         self.stream = stream
+        self.names = names
         self._addresses = addresses  # Those yet to be tried.
         self._sock: socket.socket | None = None
         self._unanswered: bytes | None = None  # To send again if the next address is tried.
@@ -169,9 +174,9 @@ class ServerFlow(Flow):
 
     def _connect(self) -> None:
         while self._addresses:
-            address, self._addresses = self._addresses[0], self._addresses[1:]
+            self.address, self._addresses = self._addresses[0], self._addresses[1:]
             with contextlib.suppress(OSError):
-                self._sock = sockets.connect(socket.SOCK_DGRAM, address)
+                self._sock = sockets.connect(socket.SOCK_DGRAM, self.address)
                 self._shared.poller.add(self._sock, self)
                 return
         refusal.count(refusal.NO_ENDPOINT)
