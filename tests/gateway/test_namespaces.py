@@ -59,6 +59,7 @@ def test_an_offloaded_pod_has_the_conditions_of_a_local_one(given, publish, cond
     "other",
     [
         pod("done", phase="Succeeded"),
+        pod("on-the-host", hostNetwork=True),
         pod("elsewhere", nodeName="another-virtual-node"),
         pod("unselected", metadata={"labels": {"app": "db"}}),
     ],

@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 
 from tests.gateway.support import examine, pod, replica, service
-from vk.gateway import ports, replicas, slices
-from vk.gateway.ports import MAX_PORTS, PORTS, QUARANTINE, PortTable, allocate
+from vk.gateway import ports, replicas, shares, slices
+from vk.gateway.directory import Endpoint, Port, Service
+from vk.gateway.ports import PORTS, QUARANTINE, PortTable, allocate
 from vk.gateway.writer import holds
 
 TWO = [replica("a", "10.42.0.8"), replica("b", "10.42.0.9")]
@@ -85,10 +86,19 @@ def test_a_lost_table_gives_out_no_port_that_a_slice_still_has():
 
 
 def test_the_search_for_a_port_wraps_around_and_stops_at_the_limit():
-    wanted = {str(number) for number in range(MAX_PORTS + 5)}
+    wanted = {str(number) for number in range(len(PORTS) + 5)}
     given = ports.allocate(PortTable(last=PORTS[-2]), wanted, (), 0).ports.values()
-    assert len(set(given)) == len(given) == MAX_PORTS
-    assert {PORTS[-1], PORTS[0]} <= set(given) <= set(PORTS)
+    assert list(given) == [PORTS[-1], *PORTS[:-1]]
+
+
+def test_the_namespace_with_the_most_endpoints_gives_way_to_the_others():
+    def sized(namespace, name, count):
+        endpoints = [Endpoint(str(n), [Port("", "TCP", 80)]) for n in range(count)]
+        return Service(namespace, name, endpoints=endpoints)
+
+    services = [sized("calm", "big", 5), *(sized("busy", str(n), n) for n in range(1, 5))]
+    assert shares.excess(services, 15) == set()
+    assert shares.excess(services, 10) == {("busy", "4"), ("busy", "3")}
 
 
 @pytest.mark.parametrize("fault", [{"linked": False}, {"draining": True}, {"stale": True}])
@@ -98,10 +108,10 @@ def test_the_oldest_replica_leads_unless_another_is_better_off(fault):
     assert replicas.leader([young, replica("b", **fault)]) == "a"
 
 
-def test_a_stopping_replica_carries_traffic_only_if_no_other_can():
+def test_only_replicas_that_have_a_link_and_stay_carry_traffic():
     stopping = replica("a", draining=True)
     assert replicas.carriers([stopping, replica("b")]) == [replica("b")]
-    assert replicas.carriers([stopping, replica("b", linked=False)]) == [stopping]
+    assert replicas.carriers([stopping, replica("b", linked=False)]) == []
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ async def _examine(
 ) -> Diagnosis:
     checked = hops.check(await _observe(api, snapshot, virtual, state_dir))
     if virtual.gateways:
-        checked += await network.follow(api, virtual.name, virtual.gateways.namespace)
+        checked += await network.follow(api, virtual.name, virtual.gateways)
     broken = next((hop.name for hop in checked if hop.result is Result.BROKEN), None)
     problems = status.pod_problems(virtual)
     warnings = [*status.warnings(virtual), *await _harm_to_neighbours(api, snapshot, virtual)]

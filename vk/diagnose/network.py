@@ -132,15 +132,14 @@ def check(name: str, gateways: Gateways) -> list[Hop]:
     return [*hops, Hop("endpoints", Result.OK, "the gateways keep their slices current", None)]
 
 
-async def follow(api: Api, name: str, namespace: str) -> list[Hop]:
+async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
     """Follow a connection to an offloaded pod, and one back to the consumer's API."""
-    gateways = await ask_gateways(api, name, namespace)
     hops = check(name, gateways)
     if hops[-1].result is not Result.OK:
         return hops
     replica = next(each.replica for each in gateways.statuses if each.peers)
     try:
-        answer = await api.get(_path(namespace, replica, "probe"), timeout=PROBE_TIMEOUT)
+        answer = await api.get(_path(gateways.namespace, replica, "probe"), timeout=PROBE_TIMEOUT)
         steps = from_json(list[ProbeStep], answer["steps"])
     except KubeError as error:
         steps = [ProbeStep("link", False, f"the gateway {replica} did not finish: {error}")]

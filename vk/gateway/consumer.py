@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from vk.copies.warnings import Warnings
 from vk.errors import VkError
-from vk.gateway import endpoints, namespaces
-from vk.gateway.directory import MAX_PACKED, Directory, Target, pack
+from vk.gateway import endpoints, namespaces, shares
+from vk.gateway.directory import MAX_PACKED, Directory, Service, Target, pack
 from vk.gateway.namespaces import Namespace
 from vk.gateway.objects import Objects, metadata
 from vk.gateway.policies import NETWORK_POLICIES
@@ -74,7 +74,19 @@ class ConsumerSide(Side):
             self._egress_by_address |= each.egress_by_address
 
     def remotes(self) -> list[Remote]:
-        return [remote for each in self._namespaces.values() for remote in each.remotes]
+        remotes = [remote for each in self._namespaces.values() for remote in each.remotes]
+        left_out = self._excess([remote.service for remote in remotes])
+        return [each for each in remotes if each.service.key not in left_out]
+
+    def _excess(self, services: list[Service]) -> set[Key]:
+        left_out = shares.excess(services)
+        message = (
+            f"The gateways carry {shares.MAX_PORTS} ports of endpoints each way, and this Service "
+            "is among the largest. It is not carried between the clusters until there is room."
+        )
+        for service in filter(None, map(self.services.get, left_out)):
+            self._warnings.warn(service, "TooManyEndpoints", message, SERVICES)
+        return left_out
 
     def lead(self, leading: bool) -> list[Json]:
         directory = self._directory() if leading else None
@@ -93,6 +105,8 @@ class ConsumerSide(Side):
     def _directory(self) -> Directory:
         conf = self.parts.resolv_conf
         services = [s for _, each in sorted(self._namespaces.items()) for s in each.exported]
+        left_out = self._excess(services)
+        services = [each for each in services if each.key not in left_out]
         servers = servers_in(self.slices.get(API_SERVICE) or {})
         return Directory(conf.domain, conf.nameservers[0], servers, services)
 

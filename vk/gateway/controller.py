@@ -9,7 +9,7 @@ from prometheus_client import Gauge
 
 from vk.gateway import ports, replicas, slices
 from vk.gateway.directory import pack, unpack
-from vk.gateway.ports import MAX_PORTS, PortTable
+from vk.gateway.ports import PortTable
 from vk.gateway.relay import Relay
 from vk.gateway.side import Side
 from vk.gateway.slices import Layout
@@ -46,7 +46,7 @@ class Controller:
     @property
     def error(self) -> str | None:
         if self._lacks_ports:
-            return f"more than {MAX_PORTS} ports of endpoints are wanted. Carry fewer Services."
+            return "every port is taken or was in use too recently, so new endpoints have to wait"
         return self._side.error or next(iter(self._writer.errors.values()), None)
 
     async def run(self) -> None:

@@ -57,6 +57,10 @@ class Service:
     session_affinity: str = "None"
 
     @property
+    def key(self) -> tuple[str, str]:
+        return self.namespace, self.name
+
+    @property
     def headless(self) -> bool:
         return self.cluster_ip == "None"
 

@@ -44,7 +44,7 @@ def trim_pod(pod: Json) -> Json:
         "addresses": [each["ip"] for each in addresses],
         "ready": condition(pod, "Ready").get("status") == "True",
         "offloaded": bool(marks.record_on(pod))
-        and not finished(pod)
+        and has_own_address
         and not placeholders.is_placeholder(pod),
     }
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from vk.gateway.directory import Target
 
 PORTS = range(20000, 32768)  # Below the ports of outgoing connections.
-MAX_PORTS = 8000
 # A kube-proxy or an Ingress controller that lags may still send traffic to a released port.
 QUARANTINE = 600
 
@@ -39,7 +38,7 @@ def allocate(
     taken, last = {*ports.values(), *in_slices}, table.last
     start = PORTS.index(last) + 1 if last in PORTS else 0
     free = (port for port in itertools.chain(PORTS[start:], PORTS[:start]) if port not in taken)
-    new = sorted(name for name in wanted if name not in ports)[: max(0, MAX_PORTS - len(ports))]
+    new = sorted(name for name in wanted if name not in ports)
     for name, last in zip(new, free, strict=False):
         ports[name] = last
     return PortTable(ports, {k: v for k, v in unused_since.items() if k not in released}, last)

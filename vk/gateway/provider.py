@@ -112,7 +112,7 @@ class ProviderSide(Side):
             for local, namespace in self._namespaces.items()
             for name, copy in namespace.copies.items()
         }
-        services |= {(each.namespace, each.name): each for each in self._directory.services}
+        services |= {each.key: each for each in self._directory.services}
         self._remotes, records = [], {}
         for key, service in services.items():
             home = _Namespace() if key == API_SERVICE else self._namespaces.get(key[0])

@@ -47,8 +47,8 @@ def leader(replicas: Iterable[Replica]) -> str | None:
 
 
 def carriers(replicas: Iterable[Replica]) -> list[Replica]:
-    linked = [each for each in replicas if each.linked]
-    return [each for each in linked if not each.draining] or linked
+    """The last replica to stop also gives up its endpoints, as nobody could remove them later."""
+    return [each for each in replicas if each.linked and not each.draining]
 
 
 class Replicas:

@@ -24,6 +24,10 @@ class Settings:
         return {PEERING_LABEL: self.peering.name, MANAGER_LABEL: GATEWAY_MANAGER, **whose}
 
     def owns(self, obj: Json) -> bool:
+        namespace, mapped = obj["metadata"]["namespace"], self.peering.namespaces
+        # Elsewhere, anyone could have written these labels, and the gateway could not undo it.
+        if self.side == "consumer" and namespace != self.namespace and namespace not in mapped:
+            return False
         # A cluster may be a consumer and a provider under the same name.
         keys = (PEERING_LABEL, CONSUMER_LABEL, MANAGER_LABEL)
         return all(obj["metadata"]["labels"].get(key) == self.labels.get(key) for key in keys)

@@ -12,7 +12,7 @@ from vk.errors import VkError, listed
 from vk.gateway.link import generate_keys
 from vk.install import parallel, rollout, sweep, waiting
 from vk.kube.api import Api
-from vk.kube.resources import NAMESPACES, PODS, SECRETS, Json
+from vk.kube.resources import ENDPOINT_SLICES, NAMESPACES, PODS, SECRETS, Json
 from vk.kube.status import finished
 from vk.layout import PeeringSide
 
@@ -70,7 +70,11 @@ async def store_keys(
         await side.api.apply(SECRETS.of(secret), secret)
 
 
-async def remove_keys(side: PeeringSide) -> None:
+async def remove(side: PeeringSide) -> None:
+    """Remove the link's keys, and the gateway's slices without waiting for their collection."""
+    query = {"labelSelector": f"{side.selector},{network.MANAGER_LABEL}={network.GATEWAY_MANAGER}"}
+    slices = await side.api.items(ENDPOINT_SLICES.at(), query)
+    await parallel.each(side.api.delete, map(ENDPOINT_SLICES.of, slices))
     await side.api.delete(SECRETS.at(side.release_namespace, network.link_secret(side.name)))
 
 
@@ -84,9 +88,11 @@ async def wait_for_gateway(side: PeeringSide) -> None:
 
 async def verify(consumer: PeeringSide) -> None:
     """Returns once a connection has crossed the link. Raises VkError with the broken hop."""
+    api, name = consumer.api, consumer.name
 
     async def broken() -> list[Hop]:
-        hops = await diagnosis.follow(consumer.api, consumer.name, consumer.release_namespace)
+        gateways = await diagnosis.ask_gateways(api, name, consumer.release_namespace)
+        hops = await diagnosis.follow(api, name, gateways)
         # A user's own pod that cannot be reached is no fault of the install.
         return [hop for hop in hops if hop.result is Result.BROKEN and hop.name != "to-pod"]
 

@@ -216,7 +216,7 @@ async def _prune(plan: Plan, say: Say) -> None:
     for name in (other.keys_secret, other.kubeconfig_secret):
         await other.api.delete(SECRETS.at(other.release_namespace, name))
     for side in () if plan.request.options.network else (consumer, plan.provider):
-        await network.remove_keys(side)
+        await network.remove(side)
     autonomous = plan.consumer.namespaces if plan.request.options.autonomy else ()
     for resource in (ROLE_BINDINGS, ROLES):
         for obj in await consumer.api.items(resource.at(), {"labelSelector": consumer.selector}):

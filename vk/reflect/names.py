@@ -25,7 +25,7 @@ _LOOPBACK = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 
 
 def uses_cluster_dns(spec: Json) -> bool:
-    return spec.get("dnsPolicy", "ClusterFirst") in ("ClusterFirst", "ClusterFirstWithHostNet")
+    return str(spec.get("dnsPolicy", "ClusterFirst")).startswith("ClusterFirst")
 
 
 def dns_config(pod: Json, server: str, settings: DnsSettings) -> Json | None:
@@ -98,7 +98,13 @@ class Names(Kind):
             return
         spec = pod["spec"]
         is_new = "containers" in spec  # Otherwise an ephemeral container is being added.
-        if is_new and (uses_cluster_dns(spec) or (spec.get("dnsConfig") or {}).get("nameservers")):
+        if spec.get("hostNetwork"):
+            # The gateway cannot tell it from a stranger, and the provider's DNS would lead to one.
+            if uses_cluster_dns(spec):
+                copy["spec"]["dnsPolicy"] = "Default"
+        elif is_new and (
+            uses_cluster_dns(spec) or (spec.get("dnsConfig") or {}).get("nameservers")
+        ):
             use_gateway(pod, copy, *await self._read_gateway())
         whole = pod if is_new else self.view.pods.get(marks.origin(copy))
         resolves = (
