@@ -29,12 +29,15 @@ def record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> d
     if service.external_name:
         return dns.Service(external_name=service.external_name)
     if service.headless:
+        ready = [endpoint for endpoint in service.endpoints if endpoint.ready]
         members = [
             _member(endpoint, addresses)
-            for endpoint in service.endpoints
-            if endpoint.ready and (addresses := layout.member_addresses(service, endpoint))
+            for endpoint in ready
+            if (addresses := layout.member_addresses(service, endpoint))
         ]
-        return dns.Service(ports=_ports(service.ports), members=(*offloaded, *members))
+        # With a link, a member that has no address yet is about to get one.
+        pending = bool(layout.carriers) and len(members) < len(ready)
+        return dns.Service((), _ports(service.ports), (*offloaded, *members), pending=pending)
     addresses = cluster_ips(copy or layout.stand_ins.get(stand_in_name(service)))
     return dns.Service(tuple(addresses), _ports(service.ports), pending=not addresses)
 

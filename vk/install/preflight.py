@@ -14,6 +14,7 @@ from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, NODES, RUNTIME_CLASSES, SERVICE_ACCOUNTS, Json
+from vk.kube.role import PeeringRole
 from vk.kube.status import finished
 from vk.layout import PeeringSide, labels_of
 from vk.names import HOOK_SELECTOR, PEERING_LABEL, Peering
@@ -56,7 +57,7 @@ async def check_cluster(api: Api, rules: list[Json], *, consumer_id: str | None 
     return Cluster(uid, version)
 
 
-def check_version(role: str, version: str) -> str:
+def check_version(role: PeeringRole, version: str) -> str:
     """Returns the version without a distribution's suffix, and refuses one that is too old."""
     match = re.match(r"v?((\d+)\.(\d+)\.\d+)", version)
     if not match or (int(match[2]), int(match[3])) < OLDEST:

@@ -22,6 +22,7 @@ from vk.kube.resources import (
     RUNTIME_CLASSES,
     Json,
 )
+from vk.kube.role import PeeringRole
 from vk.layout import labels_of
 from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering, autonomy_user
 from vk.node import objects
@@ -100,7 +101,7 @@ async def _apply(admin: Api, obj: Json) -> None:
 class Drift(NamedTuple):
     """Something that a cluster lacks, after an upgrade of vk or somebody's edit."""
 
-    role: str  # Of the cluster that lacks it.
+    role: PeeringRole  # Of the cluster that lacks it.
     text: str
     essential: bool = False  # The peering was removed or changed, so it must be set up again.
 

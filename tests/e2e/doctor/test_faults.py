@@ -130,8 +130,13 @@ def test_pods_start_while_the_providers_room_cannot_be_listed_and_the_doctor_say
     consumer.delete("node", name)
     peering.wait_until_ready()
     assert selector_of("again")["kubernetes.io/arch"] == architecture
-    (problem,) = wait_for(lambda: status(lab, name)["problems"])
-    assert "cache of the provider's nodes is stale" in problem
+
+    def only_the_cache_is_stale():
+        """The Lease went with the Node, so at first vk may seem to have stopped."""
+        problems = status(lab, name)["problems"]
+        return len(problems) == 1 and "cache of the provider's nodes is stale" in problems[0]
+
+    wait_for(only_the_cache_is_stale)
     found = diagnosis(lab, name)
     assert [each["name"] for each in found["problems"] + found["warnings"]] == ["cache", "capacity"]
 

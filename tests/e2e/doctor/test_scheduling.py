@@ -184,7 +184,7 @@ def test_the_node_is_written_though_its_own_cache_has_stopped(lab, consumer):
     name, report = unique("edge"), {}
 
     def facts():
-        return objects.Facts(None, 10250, None, "", None, [], dict(report))
+        return objects.DesiredNode(None, 10250, None, "", None, [], dict(report))
 
     def written():
         node = consumer.get("node", name)

@@ -96,11 +96,11 @@ def test_expired_watches_and_slow_paged_lists_miss_no_change(scene):
     site.run_pod("unwanted")
     seen = Counter()
 
-    async def refuse_watches(call):
-        call.refusal = 503 if call.is_watch else None
+    async def refuse_watches_and_lists(call):
+        call.refusal = 503 if call.is_watch or "limit" in call.query else None
 
     async def expire_then_page(call):
-        place = call.path, call.query.get("fieldSelector")
+        place = call.path, call.query.get("fieldSelector") or call.query.get("labelSelector")
         if call.is_watch and not seen["watch", place]:
             seen["watch", place] += 1
             call.query["resourceVersion"] = "1"  # The real server then answers 410.
@@ -111,7 +111,7 @@ def test_expired_watches_and_slow_paged_lists_miss_no_change(scene):
                 seen["page", place] += 1
                 call.refusal = 410 if seen["page", place] == 1 else None  # An expired token.
 
-    meddle(meddlers, refuse_watches)
+    meddle(meddlers, refuse_watches_and_lists)
     for meddler in meddlers:
         meddler.break_watches()
     scene.consumer.delete("pod", "unwanted", site.namespace, grace=0)
@@ -120,8 +120,10 @@ def test_expired_watches_and_slow_paged_lists_miss_no_change(scene):
         meddle(meddlers, expire_then_page)
         site.wait_for_job("busy")
         scene.provider.wait_gone("pod", "unwanted", site.remote_namespace)
-    assert seen["page", ("/api/v1/pods", f"spec.nodeName={site.name}")] > 1
-    wait_for(lambda: seen["page", (f"/api/v1/namespaces/{site.remote_namespace}/pods", None)] > 1)
+    wait_for(lambda: seen["page", ("/api/v1/pods", f"spec.nodeName={site.name}")] > 1)
+    consumer_id = scene.consumer.get("namespace", "kube-system")["metadata"]["uid"]
+    copies = f"vk/peering={site.name},vk/consumer={consumer_id}"
+    wait_for(lambda: seen["page", ("/api/v1/pods", copies)] > 1)
     site.check()
 
 

@@ -35,7 +35,11 @@ async def test_a_cache_that_slept_through_a_restore_ends_up_right_though_version
     provider.advance_revision(provider.revision() + LOST_WRITES)
     provider.delete("secret", "deleted", namespace)
     write("made", "lost")
-    versions = {name: write(name, "lost") for name in twins}
+    versions = {}
+    for name in twins:
+        # With gaps, so that a controller's write after the restore spoils one twin and not all.
+        provider.advance_revision(provider.revision() + 10)
+        versions[name] = write(name, "lost")
     async with connect(provider) as api:
         cache = Cache(api, SECRETS, namespace)
         async with running(cache):

@@ -106,6 +106,7 @@ def test_kubelet_lists_pods_under_consumer_names(peering, consumer):
     ]
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(2400)  # It may have to be built first.
 def test_kubectl_top_works_with_the_real_metrics_server(peering, virtual, consumer, provider):
     proxy = f"/api/v1/nodes/{peering.name}/proxy"
