@@ -1,6 +1,7 @@
 """A TCP relay that makes its target seem far away. Arguments: HOST PORT.
 
 It prints its own port. Each line on its input then sets the round trip in seconds, and is echoed.
+A second number on the line limits each direction to so many bytes a second.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ class Relay:
     def __init__(self, target):
         self.target = target
         self.round_trip = 0.0
+        self.rate = 0.0
 
     async def serve(self, reader, writer):
         await asyncio.sleep(self.round_trip)  # TCP's handshake, which the kernel answered at once.
@@ -26,9 +28,11 @@ class Relay:
         on_the_way = asyncio.Queue(QUEUED_CHUNKS)
 
         async def take():
+            sent = 0.0  # When the narrowest hop will have passed on all that it has.
             with suppress(OSError):
                 while data := await reader.read(CHUNK):
-                    await on_the_way.put((time.monotonic() + self.round_trip / 2, data))
+                    sent = max(sent, time.monotonic()) + (len(data) / self.rate if self.rate else 0)
+                    await on_the_way.put((sent + self.round_trip / 2, data))
             await on_the_way.put((time.monotonic() + self.round_trip / 2, b""))
 
         async def give():
@@ -47,7 +51,7 @@ async def main(host, port):
     server = await asyncio.start_server(relay.serve, "127.0.0.1", 0)
     print(server.sockets[0].getsockname()[1], flush=True)
     while line := await asyncio.to_thread(sys.stdin.readline):
-        relay.round_trip = float(line)
+        relay.round_trip, relay.rate, *_ = map(float, [*line.split(), 0])
         print(relay.round_trip, flush=True)
 
 

@@ -28,6 +28,7 @@ def target(row):
         return ""
     bounds = {"≥": row.at_least, "≤": row.at_most}
     bound = ", ".join(f"{sign} {limit:.3g}" for sign, limit in bounds.items() if limit is not None)
+    bound = f"vk {bound}" if row.absolute else bound
     return f"{bound} {'met' if row.met else 'MISSED'}"
 
 

@@ -32,6 +32,8 @@ class Row:
     at_most: float | None = None
     adds: bool = False
     """Compare by the difference, and not by the ratio."""
+    absolute: bool = False
+    """The target bounds our own figure, and the baseline is only shown beside it."""
     cpu: dict[str, dict[str, float]] = field(default_factory=dict)
     """Median CPU seconds in a round, by contender and then by process."""
 
@@ -45,7 +47,7 @@ class Row:
     def met(self):
         if self.at_least is None and self.at_most is None:
             return None
-        score = statistics.median(self.compared or self.ours)
+        score = statistics.median(self.ours if self.absolute else self.compared or self.ours)
         high_enough = self.at_least is None or score >= self.at_least
         return high_enough and (self.at_most is None or score <= self.at_most)
 

@@ -27,6 +27,7 @@ def test_a_target_bounds_the_median_ratio_or_without_a_baseline_the_figure():
     assert Row("work", "s", [2, 2, 90], "other", [4, 4, 4], at_least=1).met is False
     assert Row("work", "MiB", [80, 95, 95], at_most=90).met is False
     assert Row("work", "MiB", [80]).met is None
+    assert Row("work", "s", [3], "other", [9], at_most=2, absolute=True).met is False
 
 
 def test_a_target_on_what_vk_adds_bounds_the_difference():
