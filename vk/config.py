@@ -50,6 +50,10 @@ def _parse_tls_name(text: str, source: str) -> str:
     return text and check_name(text, source)
 
 
+def _parse_storage_class(text: str, source: str) -> str | None:
+    return placement.parse_class(text, source, "StorageClass")
+
+
 def _parse_pod_api_server(text: str, source: str) -> str:
     host_and_port(text)
     return text
@@ -264,6 +268,24 @@ class Options:
             parse=parse_link_address,
         ),
     ] = None
+    volumes: Annotated[
+        bool,
+        Switch(
+            "--volumes",
+            "volumes",
+            "Add a StorageClass with the peering's name, whose claims are made in the provider.",
+        ),
+    ] = False
+    remote_storage_class: Annotated[
+        str | None,
+        Text(
+            "--remote-storage-class",
+            "remote.storageClass",
+            "With --volumes, the provider's StorageClass for new claims. Default: its default.",
+            metavar="CLASS",
+            parse=_parse_storage_class,
+        ),
+    ] = None
     routed_pod_network: Annotated[
         bool,
         Switch(
@@ -346,6 +368,8 @@ class Options:
         if not self.network and (self.expose or self.link_address):
             flag = "--expose" if self.expose else "--link-address"
             raise VkError(f"{flag} has no use without the gateways. Add --network.")
+        if self.remote_storage_class and not self.volumes:
+            raise VkError("--remote-storage-class has no use without --volumes. Give both.")
 
     @property
     def placement(self) -> Placement:

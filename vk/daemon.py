@@ -72,7 +72,7 @@ async def run(
         enrolled = await state.wait_for(store, name)
         access = enrolled.access()
         access.server = options.server or access.server
-        peering = Peering(name, enrolled.record.consumer_id, namespaces)
+        peering = Peering(name, enrolled.record.consumer_id, namespaces, options.volumes)
         async with Api(access) as consumer, Api(provider) as provider_api:
             daemon = _Daemon(options, peering, store, consumer, provider_api, listener)
             await daemon.run()

@@ -102,6 +102,7 @@ class Peering:
     name: str
     consumer_id: str
     namespaces: Mapping[str, str]  # Consumer namespace to provider namespace.
+    volumes: bool = False  # Whether volume claims follow pods.
 
     @property
     def labels(self) -> dict[str, str]:

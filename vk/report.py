@@ -75,6 +75,26 @@ class CapacityState:
     exhausted: list[str] = field(default_factory=list)  # Resources that the provider has none of.
 
 
+class LeftOver(StrEnum):
+    """Why no pod can use a claim that vk made in the provider."""
+
+    RETAINED = "Retained"  # Its volume has been released under the policy Retain.
+    NO_VOLUME = "NoVolume"  # The consumer has no volume for it, as after a restore.
+    NAMESPACE_NOT_OFFLOADED = "NamespaceNotOffloaded"
+
+
+@dataclass(frozen=True)
+class LeftOverClaim:
+    claim: str  # NAMESPACE/NAME in the provider.
+    reason: LeftOver
+
+
+@dataclass(frozen=True)
+class VolumeState:
+    left_over: list[LeftOverClaim] = field(default_factory=list)  # Only the first few.
+    left_over_total: int = 0
+
+
 @dataclass(frozen=True)
 class DaemonReport:
     version: str = ""
@@ -90,6 +110,7 @@ class DaemonReport:
     # During `vk unpeer`: whether a copy still has vk's.
     finalizers: bool | None = field(default=None, metadata=OPTIONAL)
     capacity: CapacityState | None = field(default=None, metadata=OPTIONAL)
+    volumes: VolumeState | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,19 @@ from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
 from vk.node.version import Version
 from vk.pods import Pods
-from vk.report import CapacityState, Certificates, DaemonReport, ProviderState, TunnelState
+from vk.report import (
+    CapacityState,
+    Certificates,
+    DaemonReport,
+    ProviderState,
+    TunnelState,
+    VolumeState,
+)
 from vk.supervisors.discovery import Servers
 from vk.typed_json import to_json
 
 MAX_STALE = 10  # Every namespace can have stale caches, and an annotation must stay small.
+MAX_LEFT_OVER = 50  # For the same reason.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +82,7 @@ class Reporter:
         # While the provider is failing its caches lag too, and the report already says why.
         stale = cache.stale("consumer" if error else None)
         unpeering = UNPEERING_ANNOTATION in self.registration.annotations
+        left = self.pods.left_over_claims
         return DaemonReport(
             version=__version__,
             replica=self.replica,
@@ -94,4 +103,5 @@ class Reporter:
             stale=stale[:MAX_STALE] or None,
             finalizers=self.pods.finalizers_remain if unpeering else None,
             capacity=capacity,
+            volumes=None if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
         )

@@ -13,6 +13,8 @@
 - {"flag": "network", "path": ["network"], "kind": "switch", "default": false}
 - {"flag": "expose", "path": ["expose"], "kind": "list", "default": []}
 - {"flag": "link-address", "path": ["linkAddress"], "kind": "scalar", "default": null}
+- {"flag": "volumes", "path": ["volumes"], "kind": "switch", "default": false}
+- {"flag": "remote-storage-class", "path": ["remote", "storageClass"], "kind": "scalar", "default": null}
 - {"flag": "routed-pod-network", "path": ["routedPodNetwork"], "kind": "switch", "default": false}
 - {"flag": "pod-api-server", "path": ["podApiServer"], "kind": "scalar", "default": null}
 - {"flag": "autonomy", "path": ["autonomy"], "kind": "switch", "default": false}

@@ -82,6 +82,9 @@ remote:
   tolerations: []
   # --remote-runtime-class: The provider's RuntimeClass for pods that name none.
   runtimeClass: ""
+  # --remote-storage-class: With --volumes, the provider's StorageClass for new claims. Default:
+  # its default.
+  storageClass: ""
 # --network: Carry Services and DNS between the clusters, through a gateway in each.
 network: false
 # --expose: With --network, also let offloaded pods reach these Services.
@@ -89,6 +92,8 @@ expose: []
 # --link-address: With --network, dial the other cluster's gateway here, not through its API
 # server.
 linkAddress: ""
+# --volumes: Add a StorageClass with the peering's name, whose claims are made in the provider.
+volumes: false
 # --routed-pod-network: The consumer can reach the provider's pod IPs, so report them.
 routedPodNetwork: false
 # --pod-api-server: The consumer's API server as offloaded pods reach it. Default: as vk does.

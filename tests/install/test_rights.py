@@ -86,7 +86,9 @@ def test_each_optional_right_has_a_cost_and_is_not_also_needed():
 
 
 def consumer_rules():
-    objects = grants.consumer_grants("NAME", ["default"], autonomy=True, approve_serving=True)
+    objects = grants.consumer_grants(
+        "NAME", ["default"], autonomy=True, approve_serving=True, volumes=True
+    )
     return [each for obj in objects for each in obj.get("rules", [])]
 
 
@@ -94,7 +96,14 @@ def consumer_rules():
     ("heading", "rules"),
     [
         ("In the consumer", consumer_rules()),
-        ("In the provider", [*grants.PROVIDER_NAMESPACE_RULES, *grants.PROVIDER_CLUSTER_RULES]),
+        (
+            "In the provider",
+            [
+                *grants.PROVIDER_NAMESPACE_RULES,
+                *grants.PROVIDER_CLUSTER_RULES,
+                *grants.PROVIDER_VOLUME_RULES,
+            ],
+        ),
         ("The Liqo hook", [each for _, rules in grants.hook_rules("home") for each in rules]),
     ],
     ids=["consumer", "provider", "hook"],

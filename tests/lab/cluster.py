@@ -5,7 +5,7 @@ import secrets
 import shutil
 from contextlib import suppress
 
-from tests.lab import datastore, metrics_server, tools
+from tests.lab import datastore, metrics_server, storage, tools
 from tests.lab.api import Api
 from tests.lab.manifests import resource, unique
 from tests.lab.network import OBSERVER, PODS, Host, block_range, host_port
@@ -88,6 +88,9 @@ class Cluster(Api):
     def start_metrics_server(self):
         metrics_server.start(self)
 
+    def start_local_path(self):
+        storage.start_local_path(self)
+
     def revision(self):
         """The datastore's count of writes, from which resourceVersions come."""
         return int(self.request("GET", "/api/v1/namespaces?limit=1")["metadata"]["resourceVersion"])
@@ -164,6 +167,8 @@ class Cluster(Api):
             server.wait_until_ready()
         self.node.wait_until_ready()
         self.create_namespace("default")
+        if self.name == "provider":
+            storage.start(self)
         if self.distro != "kubernetes":
             marks = {"annotations": {f"{self.distro}.io/node-args": '["server"]'}}
             self.patch("node", self.node.name, {"metadata": marks})

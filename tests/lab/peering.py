@@ -144,6 +144,7 @@ class Peering:
         with suppress(AssertionError, OSError):
             self._remove_node()
             self._remove_marked(self.consumer)
+            self._remove_storage()
         with suppress(AssertionError, OSError):
             self._remove_finalizers()
             self._remove_marked(self.provider)
@@ -166,6 +167,14 @@ class Peering:
             self.consumer.delete(
                 "pod", pod["metadata"]["name"], pod["metadata"]["namespace"], grace=0
             )
+
+    def _remove_storage(self):
+        kinds = ["persistentvolume", "storageclass"]
+        kinds += ["validatingadmissionpolicybinding", "validatingadmissionpolicy"]
+        for kind in kinds:
+            with suppress(ValueError):  # 1.29 has no policies.
+                for thing in self.consumer.list(kind, labels=f"{names.PEERING_LABEL}={self.name}"):
+                    self.consumer.delete(kind, thing["metadata"]["name"])
 
     def _remove_marked(self, cluster):
         made = f"{names.PEERING_LABEL}={self.name}"

@@ -16,6 +16,7 @@ CACHE_VARIABLE = "VK_LAB_CACHE"
 GO_TOOLCHAIN = "go1.27.3"
 HELM = {3: "kubernetes-helm 3.*", 4: "kubernetes-helm 4.*"}
 METRICS_SERVER = "sigs.k8s.io/metrics-server/cmd/metrics-server@v0.8.1"
+LOCAL_PATH_PROVISIONER = "github.com/rancher/local-path-provisioner@v0.0.37"
 
 
 def say(message):
@@ -112,13 +113,21 @@ def go_environment():
 
 
 def metrics_server():
-    def build(folder):
-        say("building metrics-server, which takes several minutes the first time")
-        environment = go_environment() | {"GOBIN": str(folder)}
-        if subprocess.run([go(), "install", METRICS_SERVER], env=environment).returncode:
-            raise LabError(f"could not build {METRICS_SERVER}; Go's message is above.")
+    return _go_install("metrics-server", METRICS_SERVER)
 
-    return cached("metrics-server", METRICS_SERVER, build) / "metrics-server"
+
+def local_path_provisioner():
+    return _go_install("local-path-provisioner", LOCAL_PATH_PROVISIONER)
+
+
+def _go_install(name, package):
+    def build(folder):
+        say(f"building {name}, which takes several minutes the first time")
+        environment = go_environment() | {"GOBIN": str(folder)}
+        if subprocess.run([go(), "install", package], env=environment).returncode:
+            raise LabError(f"could not build {package}; Go's message is above.")
+
+    return cached(name, package, build) / name
 
 
 def kine():

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 @outputs.option
 def status(name: str | None, kubeconfig: str | None, context: str | None, output: str) -> None:
     """Show each peering and Liqo node, or only NAME: readiness, the tunnel to each server, the
-    provider, pods, held pods by reason, certificates, the link, and what would keep pods off.
+    provider, pods, held pods by reason, left-over claims, certificates, the link, and what would
+    keep pods off.
 
     It needs only the consumer. To test the path of logs and exec, run `vk doctor`.
 
@@ -62,6 +63,9 @@ def _show(peerings: list[PeeringStatus]) -> None:
     if held := [(p.name, why, str(n)) for p in peerings for why, n in p.held.items()]:
         click.echo()
         outputs.table([("NAME", "HELD FOR", "PODS"), *held])
+    if left := [row for p in peerings for row in _left_over(p)]:
+        click.echo()
+        outputs.table([("NAME", "CLAIM LEFT OVER IN THE PROVIDER", "REASON"), *left])
     if problems := [f"{p.name}: {problem}" for p in peerings for problem in p.problems]:
         click.echo("\n".join(["", *map(outputs.plain, problems), "`vk doctor` gives the remedy."]))
 
@@ -77,6 +81,15 @@ def _row(peering: PeeringStatus) -> tuple[str, ...]:
         f"{peering.pods.running}/{peering.pods.total}",
         min(filter(None, (certificates.client, certificates.serving)), default="-"),
     )
+
+
+def _left_over(peering: PeeringStatus) -> list[tuple[str, str, str]]:
+    if not (volumes := peering.volumes):
+        return []
+    rows = [(peering.name, each.claim, str(each.reason)) for each in volumes.left_over]
+    if more := volumes.left_over_total - len(rows):
+        rows.append((peering.name, f"and {more} more", "-"))
+    return rows
 
 
 def _state(tunnel: TunnelState) -> str:

@@ -32,6 +32,11 @@ TIMEOUT = 300
     help="With --provider-only: whose peering, if several consumers use this name.",
 )
 @click.option(
+    "--delete-volumes",
+    is_flag=True,
+    help="Also delete the peering's volume claims in both clusters, with their data.",
+)
+@click.option(
     "--timeout",
     metavar="SECONDS",
     type=click.IntRange(1, 86400),
@@ -45,12 +50,14 @@ def unpeer(
     force: bool,
     provider_only: bool,
     consumer_id: str | None,
+    delete_volumes: bool,
     timeout: int,
 ) -> None:
     """Remove the node NAME, and all that its peering made in either cluster.
 
     While the node has pods, it names them and changes nothing. A provider namespace stays if it
-    was there before, or holds something of somebody else's, such as a volume.
+    was there before, or holds something of somebody else's. Volumes stay too, with their data
+    and their namespace, unless --delete-volumes is given.
 
     \b
     Examples:
@@ -75,7 +82,7 @@ def unpeer(
         )
     if consumer_id and not provider_only:
         raise VkError("--consumer-id has a use only with --provider-only. Leave it out.")
-    request = command.UnpeerRequest(name, drain, force, timeout)
+    request = command.UnpeerRequest(name, drain, force, timeout, delete_volumes)
     if provider_only:
         work = command.remove_from_provider(request, kubeconfigs, consumer_id, options.say)
     else:

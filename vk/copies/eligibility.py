@@ -26,6 +26,8 @@ _VOLUME_KINDS = {
     "projected",
     "secret",
 }
+# Translation drops these too. With --volumes, they are put back with the provider's names.
+_CLAIM_KINDS = {"ephemeral", "persistentVolumeClaim"}
 _PROJECTION_KINDS = {"configMap", "downwardAPI", "secret", "serviceAccountToken"}
 
 
@@ -54,10 +56,17 @@ def check(pod: Json, peering: Peering) -> None:
     mounted = mounted_volumes(spec)
     for volume in spec.get("volumes") or []:
         if volume["name"] in mounted and (kinds := unsupported_kinds(volume)):
+            remedy = "Use an emptyDir"
+            if kinds <= _CLAIM_KINDS:
+                if peering.volumes:
+                    continue
+                remedy = (
+                    f"Peer with --volumes and give its claim `storageClassName: {peering.name}`"
+                )
             raise Held(
                 "VolumeNotOffloaded",
                 f'The volume "{volume["name"]}" ({min(kinds)}) cannot follow the pod to the '
-                "provider. Use an emptyDir, or run the pod on a real node.",
+                f"provider. {remedy}, or run the pod on a real node.",
                 final=True,
             )
     if spec.get("resourceClaims"):

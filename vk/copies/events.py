@@ -7,7 +7,7 @@ from vk.copies.view import View
 from vk.copies.warnings import MAX_MESSAGE, MAX_NAME, Warnings
 from vk.kube.cache import Key, key_of
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import EVENTS, PODS, Json
+from vk.kube.resources import EVENTS, PODS, Json, Resource
 
 WORKERS = 2  # Few, so that a burst of events does not slow the pods themselves.
 COPY_LAG = 2.0  # An event can reach vk this long before the copy that it is about.
@@ -20,7 +20,7 @@ class Events(Warnings):
         super().__init__(view.consumer, view.peering.name)
         self._view = view
         self._theirs = view.watches.add(
-            EVENTS, _trim, fields="involvedObject.kind=Pod", lasting=True
+            EVENTS, trim_event, fields="involvedObject.kind=Pod", lasting=True
         )
         self._theirs.listen(self._changed)
         self._queue: WorkQueue[Key] = WorkQueue("events")
@@ -58,11 +58,15 @@ class Events(Warnings):
             return
         pod = self._view.pods.get(marks.origin(copy))
         if pod and marks.is_copy_of(copy, pod):
-            fields = {k: v for k, v in theirs.items() if k not in ("metadata", "about")}
-            event = self._about(pod, PODS, key, fields)
-            if path := theirs["about"].get("fieldPath"):
-                event["involvedObject"]["fieldPath"] = path
-            await self._write(event)
+            await self.repeat(theirs, pod, PODS)
+
+    async def repeat(self, theirs: Json, obj: Json, resource: Resource) -> None:
+        """Record the provider's event, as `trim_event` leaves it, on the consumer's `obj`."""
+        fields = {k: v for k, v in theirs.items() if k not in ("metadata", "about")}
+        event = self._about(obj, resource, key_of(theirs), fields)
+        if path := theirs["about"].get("fieldPath"):
+            event["involvedObject"]["fieldPath"] = path
+        await self._write(event)
 
     def _changed(self, _: Json | None, new: Json | None) -> None:
         # The pod already has a Scheduled event, from the consumer's scheduler.
@@ -70,7 +74,7 @@ class Events(Warnings):
             self._view.enqueue(self._queue, key_of(new))
 
 
-def _trim(event: Json) -> Json:
+def trim_event(event: Json) -> Json:
     meta, series = event["metadata"], event.get("series") or {}
     first = event.get("firstTimestamp") or meta["creationTimestamp"]
     last = series.get("lastObservedTime") or event.get("lastTimestamp") or first

@@ -10,7 +10,7 @@ from vk.diagnose.network import NetworkStatus, check, summarize
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.report import Certificates, DaemonReport, RelayReport, TunnelState
+from vk.report import Certificates, DaemonReport, RelayReport, TunnelState, VolumeState
 from vk.typed_json import OPTIONAL
 
 NAMED_CACHES = 3
@@ -35,6 +35,7 @@ class PeeringStatus:
     certificates: Certificates
     problems: list[str]
     network: NetworkStatus | None = field(default=None, metadata=OPTIONAL)
+    volumes: VolumeState | None = field(default=None, metadata=OPTIONAL)  # With --volumes.
 
 
 def describe(snapshot: Snapshot) -> list[PeeringStatus]:
@@ -59,6 +60,7 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
             *map(str, pod_problems(virtual)),
         ],
         network=summarize(virtual.gateways) if virtual.gateways else None,
+        volumes=virtual.report.volumes if isinstance(virtual.report, DaemonReport) else None,
     )
 
 

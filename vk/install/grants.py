@@ -3,7 +3,7 @@
 The charts repeat them, and tests/install/test_rights.py holds each copy equal to this one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from vk.identity import authorities
 from vk.identity.csr import SERVING_SIGNER
@@ -17,7 +17,7 @@ from vk.kube.resources import (
     Resource,
 )
 from vk.names import PEERING_LABEL, autonomy_user, node_user
-from vk.reflect import KINDS
+from vk.reflect import KINDS, Claims
 from vk.supervisors import discovery
 
 _RBAC = "rbac.authorization.k8s.io"
@@ -73,6 +73,14 @@ PROVIDER_CLUSTER_RULES = [
 ]
 # For the user whom the node impersonates, in each offloaded namespace of the consumer.
 AUTONOMY_RULES = [rule("patch", "pods")]
+# With --volumes: in each mapped namespace, across the consumer, and in each offloaded namespace.
+PROVIDER_VOLUME_RULES = _rules("get list watch create patch delete", Claims.resources)
+VOLUME_RULES = [
+    rule("get list watch create patch delete", "persistentvolumes"),
+    rule("get list watch", "persistentvolumeclaims"),
+    rule("get list watch", "storageclasses", "storage.k8s.io"),
+]
+OFFLOADED_VOLUME_RULES = [rule("patch", "persistentvolumeclaims/status"), rule("list", "pods")]
 # Whoever opens tunnels must read the consumer's CA bundles and its list of servers.
 _CA_BUNDLES = rule("get", "configmaps", names=[authorities.ROOT, authorities.AUTHENTICATION])
 _SERVER_LIST = rule("list watch", "endpointslices", "discovery.k8s.io", [discovery.NAME])
@@ -99,7 +107,12 @@ def role_name(name: str) -> str:
 
 
 def consumer_grants(
-    name: str, namespaces: Iterable[str], *, autonomy: bool, approve_serving: bool
+    name: str,
+    namespaces: Collection[str],
+    *,
+    autonomy: bool,
+    approve_serving: bool,
+    volumes: bool = False,
 ) -> list[Json]:
     """The consumer's roles and bindings for the node `name`, its ClusterRole first."""
     role, node = role_name(name), node_user(name)
@@ -114,6 +127,8 @@ def consumer_grants(
         ]
     if autonomy:
         across.append(rule("impersonate", "users", names=[autonomy_user(name)]))
+    if volumes:
+        across += VOLUME_RULES
     grants = [
         *_grant(name, role, None, node, across),
         *_grant(name, role, authorities.NAMESPACE, node, [_CA_BUNDLES]),
@@ -121,6 +136,8 @@ def consumer_grants(
     ]
     for namespace in namespaces if autonomy else ():
         grants += _grant(name, f"{role}:autonomy", namespace, autonomy_user(name), AUTONOMY_RULES)
+    for namespace in namespaces if volumes else ():
+        grants += _grant(name, f"{role}:volumes", namespace, node, OFFLOADED_VOLUME_RULES)
     return grants
 
 

@@ -16,6 +16,7 @@ from vk.install import (
     accounts,
     enrol,
     finalizers,
+    grants,
     namespaces,
     network,
     parallel,
@@ -23,6 +24,7 @@ from vk.install import (
     sweep,
     values,
     verify,
+    volume_setup,
 )
 from vk.install import plan as planning
 from vk.install import provider as provider_half
@@ -176,6 +178,7 @@ async def _adopt(side: PeeringSide) -> None:
         for obj in await side.api.items(resource.at(), {"labelSelector": side.selector}):
             if layout.HELM_NAME not in annotations_of(obj):
                 await side.api.patch(resource.of(obj), {"metadata": marks})
+    await volume_setup.adopt(side.api, side.name, marks)
 
 
 async def _store_kubeconfig(plan: Plan, endpoint: ApiEndpoint) -> str:
@@ -217,12 +220,18 @@ async def _prune(plan: Plan, say: Say) -> None:
         await other.api.delete(SECRETS.at(other.release_namespace, name))
     for side in () if plan.request.options.network else (consumer, plan.provider):
         await network.remove(side)
-    autonomous = plan.consumer.namespaces if plan.request.options.autonomy else ()
+    options = plan.request.options
+    # By the suffix of their grants' names.
+    optional = {"autonomy": options.autonomy, "volumes": options.volumes}
     for resource in (ROLE_BINDINGS, ROLES):
         for obj in await consumer.api.items(resource.at(), {"labelSelector": consumer.selector}):
             metadata = obj["metadata"]
-            if metadata["name"].endswith(":autonomy") and metadata["namespace"] not in autonomous:
+            suffix = metadata["name"].removeprefix(f"{grants.role_name(consumer.name)}:")
+            offloaded = metadata["namespace"] in consumer.namespaces
+            if suffix in optional and not (optional[suffix] and offloaded):
                 await consumer.api.delete(resource.of(obj))
+    if not options.volumes:
+        await volume_setup.remove(consumer.api, consumer.name)
     keep = {plan.provider.release_namespace, *plan.consumer.namespaces.values()}
     for note in await sweep.unmapped(plan.provider, keep):
         say(note)

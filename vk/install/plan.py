@@ -7,7 +7,17 @@ from vk import __version__, layout
 from vk.config import Options
 from vk.errors import VkError, listed
 from vk.identity.store import SecretStore
-from vk.install import addresses, drain, enrol, network, permissions, preflight, waiting
+from vk.install import (
+    addresses,
+    drain,
+    enrol,
+    network,
+    permissions,
+    preflight,
+    volume_data,
+    volume_setup,
+    waiting,
+)
 from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
 from vk.install.grants import rule
@@ -110,6 +120,11 @@ async def make(request: PeerRequest, admin: Api, remote: Api, say: Say) -> Plan:
     warnings += await network.check_exposed(admin, options.expose)
     await consumer.check_namespace()
     warnings += await provider_half.check(provider, options)
+    if options.volumes:
+        warnings += await volume_setup.check_consumer(admin, name, mapped)
+    warnings += await volume_data.stranded(
+        consumer, provider, mapped.values() if options.volumes else ()
+    )
     for warning in warnings:
         say(f"warning: {warning}")
 

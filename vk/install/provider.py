@@ -5,7 +5,7 @@ separate so that `vk peer` can check both clusters before it changes either. Eac
 """
 
 from vk.config import Options
-from vk.install import grants, namespaces, preflight
+from vk.install import grants, namespaces, preflight, volume_setup
 from vk.install.helm import Helm
 from vk.install.release import INSTALL_RULES, SideRelease
 from vk.kube.api import Api
@@ -25,7 +25,8 @@ async def check(provider: SideRelease, options: Options) -> list[str]:
     await provider.installed_values()
     await preflight.check_provider(provider, provider.namespaces)
     await provider.check_namespace()
-    return await preflight.check_placement(provider.api, options)
+    warnings = await volume_setup.check_provider(provider.api, options)
+    return warnings + await preflight.check_placement(provider.api, options)
 
 
 async def create_namespaces(provider: SideRelease, options: Options) -> None:

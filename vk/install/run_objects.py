@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vk.errors import listed
-from vk.install import grants, parallel, permissions
+from vk.install import grants, parallel, permissions, volume_setup
 from vk.install.pod_security import ENFORCE
 from vk.kube.api import Api
 from vk.kube.cache import key_of
@@ -40,6 +40,7 @@ class Scope:
     namespaces: Mapping[str, str]
     autonomy: bool
     approve_serving: bool
+    volumes: bool = False
 
     def beyond(self, other: "Scope") -> list[str]:
         """The flags that this has and `other` has not."""
@@ -47,6 +48,7 @@ class Scope:
         flags = {
             "--autonomy": self.autonomy and not other.autonomy,
             "--approve-serving": self.approve_serving and not other.approve_serving,
+            "--volumes": self.volumes and not other.volumes,
             f"--offload {listed(mapped)}": bool(mapped),
         }
         return [flag for flag, more in flags.items() if more]
@@ -56,7 +58,8 @@ async def in_force(admin: Api, name: str, offloaded: Mapping[str, str]) -> Scope
     """What the node is granted now. Another vk's state may be anywhere, so ask the cluster."""
     role = await admin.find(CLUSTER_ROLES.named(grants.role_name(name))) or {}
     verbs = {verb for rule in role.get("rules") or [] for verb in rule["verbs"]}
-    return Scope(offloaded, "impersonate" in verbs, "approve" in verbs)
+    volumes = any("persistentvolumes" in r.get("resources", ()) for r in role.get("rules") or [])
+    return Scope(offloaded, "impersonate" in verbs, "approve" in verbs, volumes)
 
 
 def runtime_class(name: str, found: Json | None) -> Json:
@@ -71,8 +74,14 @@ def runtime_class(name: str, found: Json | None) -> Json:
 async def apply(admin: Api, name: str, scope: Scope, found: Json | None) -> None:
     """Apply the grants of `scope` and remove the rest. `found` is the current RuntimeClass."""
     wanted = grants.consumer_grants(
-        name, scope.namespaces, autonomy=scope.autonomy, approve_serving=scope.approve_serving
+        name,
+        scope.namespaces,
+        autonomy=scope.autonomy,
+        approve_serving=scope.approve_serving,
+        volumes=scope.volumes,
     )
+    if scope.volumes:  # The policy comes before the right that it limits, and goes after it.
+        await volume_setup.apply(admin, name, scope.namespaces)
     # Roles go first: unless the admin may bind any role, a binding needs its role to exist.
     roles = [each for each in wanted if "rules" in each]
     await parallel.each(lambda obj: _apply(admin, obj), [runtime_class(name, found), *roles])
@@ -84,6 +93,8 @@ async def apply(admin: Api, name: str, scope: Scope, found: Json | None) -> None
         await parallel.each(
             admin.delete, [resource.of(o) for o in present if key_of(o) not in keys]
         )
+    if not scope.volumes:
+        await volume_setup.remove(admin, name)
 
 
 async def _apply(admin: Api, obj: Json) -> None:
@@ -109,7 +120,11 @@ class Drift(NamedTuple):
 async def consumer_drift(node: Api, name: str, scope: Scope) -> list[Drift]:
     drift = []
     wanted = grants.consumer_grants(
-        name, (), autonomy=scope.autonomy, approve_serving=scope.approve_serving
+        name,
+        (),
+        autonomy=scope.autonomy,
+        approve_serving=scope.approve_serving,
+        volumes=scope.volumes,
     )
     missing: list[permissions.Right] = []
     for role in (each for each in wanted if "rules" in each):
@@ -130,6 +145,11 @@ async def consumer_drift(node: Api, name: str, scope: Scope) -> list[Drift]:
             drift.append(
                 Drift("consumer", f"--autonomy lacks its grant in the namespace {found[0]}")
             )
+    if scope.volumes and not missing:
+        drift += [
+            Drift("consumer", text)
+            for text in await volume_setup.drift(node, name, scope.namespaces)
+        ]
     if text := runtime_class_drift(name, await node.find(RUNTIME_CLASSES.named(name))):
         drift.append(Drift("consumer", text))
     return drift

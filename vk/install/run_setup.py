@@ -20,6 +20,8 @@ from vk.install import (
     permissions,
     preflight,
     run_objects,
+    volume_data,
+    volume_setup,
     waiting,
 )
 from vk.install.run_objects import Drift, Scope
@@ -59,7 +61,8 @@ class RunRequest:
 
     @property
     def scope(self) -> Scope:
-        return Scope(self.namespaces, self.options.autonomy, self.options.approve_serving)
+        options = self.options
+        return Scope(self.namespaces, options.autonomy, options.approve_serving, options.volumes)
 
 
 async def prepare(
@@ -78,6 +81,8 @@ async def prepare(
         "pod_security": request.options.pod_security,
         "server": request.options.server,
     }
+    if request.options.volumes:  # Absent otherwise, so that an upgrade needs no enrolment.
+        terms["volumes"] = True
     if isinstance(admin, VkError):
         if stored is None:
             raise admin
@@ -176,6 +181,12 @@ async def _set_up(
     record = await enrol.check_store(store, name, consumer_id)
     _refuse_helm_peering(existing.runtime_class)
     warnings = await preflight.check_consumer(consumer, mapped, before, autonomy=scope.autonomy)
+    if scope.volumes:
+        await permissions.require_in_each(remote, grants.PROVIDER_VOLUME_RULES, mapped.values())
+        warnings += await volume_setup.check_consumer(admin, name, mapped)
+    warnings += await volume_data.stranded(
+        consumer, provider, mapped.values() if scope.volumes else ()
+    )
     present = await preflight.check_provider(provider, mapped)
     if any(each is None or deleting(each) for each in present.values()):
         await permissions.require(remote, [grants.rule("create patch", "namespaces")])
@@ -220,6 +231,7 @@ async def _provider_warnings(request: RunRequest, remote: Api, *, enrolled: bool
     """An enrolled node may have pods to look after, so a bad placement gets only a warning."""
     try:
         found = await preflight.check_placement(remote, request.options)
+        found += await volume_setup.check_provider(remote, request.options)
     except VkError as error:
         if not enrolled or isinstance(error, KubeError):
             raise

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable
 from vk import layout
 from vk.errors import listed
 from vk.identity.authorities import ROOT
-from vk.install import finalizers, parallel
+from vk.install import finalizers, parallel, volume_data
 from vk.install.rollout import DEPLOYMENTS
 from vk.kube.resources import (
     BUDGETS,
+    CLAIMS,
     CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
     CONFIG_MAPS,
@@ -27,7 +28,7 @@ from vk.kube.resources import (
 from vk.kube.status import deleting, finished
 from vk.layout import PeeringSide, full_name, labels_of
 from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
-from vk.reflect import KINDS, Kind
+from vk.reflect import KINDS, Claims, Kind
 
 JOBS = Resource("batch/v1", "Job", "jobs")
 POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
@@ -41,8 +42,7 @@ _NOT_GENERATED = (
 )
 # A namespace is not deleted while it holds somebody else's object of one of these kinds.
 _WORTH_KEEPING = (
-    Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims"),
-    *(PODS, SERVICES, CONFIG_MAPS, SECRETS, DEPLOYMENTS, JOBS),
+    *(CLAIMS, PODS, SERVICES, CONFIG_MAPS, SECRETS, DEPLOYMENTS, JOBS),
     Resource("apps/v1", "StatefulSet", "statefulsets"),
     Resource("apps/v1", "DaemonSet", "daemonsets"),
     Resource("batch/v1", "CronJob", "cronjobs"),
@@ -60,7 +60,8 @@ def swept(kinds: Collection[type[Kind]]) -> list[Resource]:
     return [each for each in found if each not in never_swept(kinds)]
 
 
-NAMESPACED = swept(KINDS)
+_ALL_KINDS: tuple[type[Kind], ...] = (*KINDS, Claims)
+NAMESPACED = swept(_ALL_KINDS)
 
 
 def keeps_namespace(
@@ -106,10 +107,12 @@ async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str
             return None
         if others := await _must_stay(side, name):
             # Without vk's labels, it is treated from now on like any namespace of the admin's.
+            # While it has the peering's data it keeps them, so that no other peering gets it.
             marks = dict.fromkeys(
                 (*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL)
             )
-            await side.api.patch(NAMESPACES.of(namespace), {"metadata": {"labels": marks}})
+            if not await volume_data.is_in(side, name):
+                await side.api.patch(NAMESPACES.of(namespace), {"metadata": {"labels": marks}})
             return f"The {side.api.role}'s namespace {name} stays: it holds {listed(others)}"
         await _delete(side, NAMESPACES, namespace)
         return None
@@ -137,7 +140,7 @@ async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
 async def _must_stay(side: PeeringSide, namespace: str) -> list[str]:
     return [
         f"{resource.kind} {obj['metadata']['name']}"
-        for resource in dict.fromkeys((*_WORTH_KEEPING, *never_swept(KINDS)))
+        for resource in dict.fromkeys((*_WORTH_KEEPING, *never_swept(_ALL_KINDS)))
         for obj in await side.api.items(resource.at(namespace))
-        if keeps_namespace(resource, obj, ours=side.owns(obj), kinds=KINDS)
+        if keeps_namespace(resource, obj, ours=side.owns(obj), kinds=_ALL_KINDS)
     ]

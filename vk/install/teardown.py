@@ -4,11 +4,12 @@ import contextlib
 
 from vk import layout
 from vk.errors import VkError, listed
-from vk.install import finalizers, pod_security, sweep, waiting
+from vk.install import finalizers, pod_security, sweep, volume_data, waiting
 from vk.install.helm import Helm, revisions
 from vk.install.rollout import DEPLOYMENTS
 from vk.kube.errors import KubeError
 from vk.kube.resources import CLUSTER_ROLES, NAMESPACES, PODS, Json
+from vk.kube.status import deleting
 from vk.layout import PeeringSide, annotations_of, full_name, labels_of
 from vk.names import CREATED_LABEL
 
@@ -27,6 +28,12 @@ class Teardown:
     async def helm(self) -> Helm:
         self._helm = self._helm or await Helm.find()
         return self._helm
+
+    async def delete_volumes(self, consumer: PeeringSide | None, provider: PeeringSide) -> None:
+        """For --delete-volumes. vk must have stopped, or it would make new ones."""
+        doomed = (await volume_data.find(consumer, provider, strict=True)).doomed()
+        await volume_data.delete(doomed, consumer.api if consumer else None, provider.api)
+        self.notes += volume_data.deleted_notes(doomed)
 
     async def clear_provider(self, provider: PeeringSide) -> None:
         await self.uninstall(provider)
@@ -79,7 +86,8 @@ class Teardown:
     async def wait_for_namespaces(self, side: PeeringSide) -> None:
         async def terminating() -> list[str]:
             found = await sweep.find(side, NAMESPACES)
-            return [full_name(each) for each in found if CREATED_LABEL in labels_of(each)]
+            made = (each for each in found if CREATED_LABEL in labels_of(each))
+            return [full_name(each) for each in made if deleting(each)]
 
         with contextlib.suppress(KubeError):  # The cluster finishes deleting them anyway.
             if left := await waiting.until_none(terminating, min(self._timeout, NAMESPACE_WAIT)):

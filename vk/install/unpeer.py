@@ -10,7 +10,16 @@ from vk.copies.marks import record_on
 from vk.errors import VkError, listed
 from vk.identity import state
 from vk.identity.folders import default_folder
-from vk.install import drain, finalizers, parallel, preflight, sweep, waiting
+from vk.install import (
+    drain,
+    finalizers,
+    parallel,
+    preflight,
+    sweep,
+    volume_data,
+    volume_setup,
+    waiting,
+)
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.plan import Say
 from vk.install.rollout import DEPLOYMENTS
@@ -27,6 +36,7 @@ from vk.names import (
     Peering,
     provider_id,
 )
+from vk.reflect.volumes.objects import CLAIM_OF
 
 # With --force, every wait is this short, and the provider's whole part has FORCE_BUDGET.
 FORCE_WAIT = 10.0
@@ -44,6 +54,7 @@ class UnpeerRequest:
     drain: bool
     force: bool
     timeout: float
+    delete_volumes: bool = False
 
     @property
     def longest_wait(self) -> float:
@@ -107,6 +118,7 @@ async def remove_from_provider(
         query = {"labelSelector": f"{PEERING_LABEL}={request.name},{CONSUMER_LABEL}"}
         lists = await parallel.each(lambda resource: remote.items(resource.at(), query), _KINDS)
         marked = [each for found in lists for each in found]
+        marked += await volume_data.claims_named(remote, request.name)
         provider = PeeringSide(
             remote, request.name, choose_consumer(request.name, marked, consumer_id)
         )
@@ -114,9 +126,15 @@ async def remove_from_provider(
         if any(layout.HELM_NAME in annotations_of(each) for each in marked if provider.owns(each)):
             await teardown.helm()
         say(f"Removing the pods, rights and namespaces of the consumer {provider.consumer_id}")
+        if request.delete_volumes:
+            await teardown.stop(provider)
+            await teardown.delete_volumes(None, provider)
         await teardown.clear_provider(provider)
         await teardown.wait_for_namespaces(provider)
-        return teardown.notes
+        kept = await volume_data.find(None, provider, strict=False)
+        return teardown.notes + volume_data.kept_notes(
+            kept, request.name, after_deleting=request.delete_volumes
+        )
 
 
 def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:
@@ -124,7 +142,8 @@ def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:
     places: dict[str, set[str]] = {}
     for each in marked:
         namespace = each["metadata"].get("namespace") or full_name(each)
-        places.setdefault(labels_of(each)[CONSUMER_LABEL], set()).add(namespace)
+        whose = labels_of(each).get(CONSUMER_LABEL) or labels_of(each)[CLAIM_OF]
+        places.setdefault(whose, set()).add(namespace)
     if not places:
         raise VkError(
             f"the provider holds nothing of a peering {name}. "
@@ -174,7 +193,8 @@ async def _has_objects(side: PeeringSide) -> bool:
     for resource in (RUNTIME_CLASSES, *_KINDS):
         if await sweep.find(side, resource):
             return True
-    return False
+    sides = (None, side) if side.is_provider else (side, None)
+    return bool(await volume_data.find(*sides, strict=False))
 
 
 class _Removal:
@@ -213,10 +233,15 @@ class _Removal:
         stripped = await self._ask_vk_to_strip_finalizers()
         # vk goes first, or it would put back what is removed.
         await self._teardown.stop(consumer)
+        data = await volume_data.find(consumer, None, strict=False)
         if isinstance(provider := self._provider, PeeringSide):
             self._say("Removing pods, rights and namespaces from the provider")
             async with self._on_provider():
+                if request.delete_volumes:
+                    await self._teardown.stop(provider)
+                    await self._teardown.delete_volumes(consumer, provider)
                 await self._teardown.clear_provider(provider)
+                data = await volume_data.find(consumer, provider, strict=False)
         if isinstance(self._provider, VkError):
             self._note_remains(self._provider, run_on, pods, mapped)
             if not stripped:
@@ -230,7 +255,11 @@ class _Removal:
         # The copies had to stop first, since a controller replaces a pod as soon as it is gone.
         await self._delete_bound_pods()
         await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS))
+        await volume_setup.remove(admin, request.name)
         self.notes += await sweep.namespaces(consumer)
+        self.notes += volume_data.kept_notes(
+            data, request.name, after_deleting=request.delete_volumes
+        )
         await admin.delete(NODES.named(request.name))
         await sweep.delete(consumer, (LEASES, RUNTIME_CLASSES))
         await self._delete_bound_pods()  # DaemonSets put theirs back while the Node was there.

@@ -57,6 +57,7 @@ def seconds(moment: str) -> float:
 _RBAC = "rbac.authorization.k8s.io/v1"
 _AUTHORIZATION = "authorization.k8s.io/v1"
 
+CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps")
 EVENTS = Resource("v1", "Event", "events")
 NAMESPACES = Resource("v1", "Namespace", "namespaces")
@@ -65,6 +66,8 @@ PODS = Resource("v1", "Pod", "pods")
 SECRETS = Resource("v1", "Secret", "secrets")
 SERVICES = Resource("v1", "Service", "services")
 SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
+VOLUMES = Resource("v1", "PersistentVolume", "persistentvolumes")
+STORAGE_CLASSES = Resource("storage.k8s.io/v1", "StorageClass", "storageclasses")
 CLUSTER_ROLES = Resource(_RBAC, "ClusterRole", "clusterroles")
 CLUSTER_ROLE_BINDINGS = Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindings")
 ROLES = Resource(_RBAC, "Role", "roles")

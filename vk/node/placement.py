@@ -73,11 +73,15 @@ def parse_tolerations(items: Iterable[str], source: str) -> tuple[Json, ...]:
 
 
 def parse_runtime_class(text: str | None, source: str) -> str | None:
+    return parse_class(text, source, "RuntimeClass")
+
+
+def parse_class(text: str | None, source: str, kind: str) -> str | None:
     """Raises VkError."""
     if text and not re.fullmatch(_DOMAIN, text):
         raise VkError(
-            f"{text!r} in {source} is not the name of a RuntimeClass. "
-            "`kubectl get runtimeclass` on the provider lists them."
+            f"{text!r} in {source} is not the name of a {kind}. "
+            f"`kubectl get {kind.lower()}` on the provider lists them."
         )
     return text or None
 

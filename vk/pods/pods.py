@@ -21,7 +21,8 @@ from vk.pods.lifecycle import Lifecycle
 from vk.pods.orphans import Orphans
 from vk.pods.room import Room
 from vk.pods.status import refused_containers
-from vk.reflect import KINDS, Context
+from vk.reflect import KINDS, Claims, Context
+from vk.report import LeftOverClaim
 
 NODE_INTERVAL = 1.0  # Looking at the cached Node costs no request.
 
@@ -61,6 +62,8 @@ class Pods:
         events = Events(view)
         context = Context(view, events, options)
         kinds = [kind(context) for kind in KINDS]
+        self._claims = Claims(context) if peering.volumes else None
+        kinds += filter(None, [self._claims])
         copier = Copier(view, options, platform, events, kinds)
         bystanders, orphans = Bystanders(view), Orphans(view)
         lifecycle = Lifecycle(view, copier, bystanders, events, routed=routed)
@@ -85,6 +88,11 @@ class Pods:
     def namespaces_in_use(self) -> set[str]:
         """The provider's namespaces that have a copy, or are about to."""
         return set(self._view.watches.users)
+
+    @property
+    def left_over_claims(self) -> list[LeftOverClaim] | None:
+        """None without --volumes."""
+        return self._claims.inventory.left_over() if self._claims else None
 
     def allocatable(self, offered: Mapping[str, str]) -> dict[str, str]:
         """What the Node must report for `offered` to be free for pods that run."""

@@ -71,7 +71,7 @@ def translate(pod: Json, destination: Destination) -> Json:
     spec["automountServiceAccountToken"] = False
     if runs_once(pod):
         spec["schedulingGates"] = [{"name": marks.GATE}]
-    if "volumes" in spec:  # Any of an unsupported kind is not mounted, or the pod would be held.
+    if "volumes" in spec:  # Any that is left out is not mounted, or is a claim that is added later.
         spec["volumes"] = [volume for volume in spec["volumes"] if not unsupported_kinds(volume)]
     _rewrite(spec, pod, destination.api_server)
     remote = destination.peering.namespaces[pod["metadata"]["namespace"]]

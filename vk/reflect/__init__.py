@@ -7,8 +7,9 @@ from vk.reflect.names import Names
 from vk.reflect.services import Services
 from vk.reflect.slices import Slices
 from vk.reflect.tokens import Tokens
+from vk.reflect.volumes import Claims
 
-__all__ = ["KINDS", "Context", "Kind"]
+__all__ = ["KINDS", "Claims", "Context", "Kind"]
 
 # In the order in which they are built, and provided for a new pod.
 KINDS: tuple[type[Kind], ...] = (Names, Config, Tokens, Services, Slices, Budgets)

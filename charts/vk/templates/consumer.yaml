@@ -24,6 +24,17 @@
   resourceNames: ["vk:autonomy:{{ include "vk.name" . }}"]
   verbs: [impersonate]
 {{- end }}
+{{- if .Values.volumes }}
+- apiGroups: [""]
+  resources: [persistentvolumes]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [get, list, watch]
+- apiGroups: [storage.k8s.io]
+  resources: [storageclasses]
+  verbs: [get, list, watch]
+{{- end }}
 {{- end }}
 
 {{- define "vk.rules.authorities" }}

@@ -12,6 +12,7 @@ KINDS = (
     *("node", "runtimeclass", "lease", "csr", "namespace", "pod", "deployment", "job"),
     *("clusterrole", "clusterrolebinding", "role", "rolebinding", "serviceaccount"),
     *("secret", "configmap", "service", "poddisruptionbudget", "endpointslice"),
+    *("storageclass", "persistentvolume", "persistentvolumeclaim"),
 )
 
 

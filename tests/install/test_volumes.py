@@ -1,0 +1,78 @@
+"""What --volumes installs, and what removing a peering does with its data."""
+
+import pytest
+
+from tests.install.rendering import render, template
+from tests.install.test_rights import ROLES, comparable, rights, rights_of
+from tests.volumes.support import PEERING, bound
+from vk import config
+from vk.errors import VkError
+from vk.install import grants, sweep, volume_data, volume_setup
+from vk.kube.resources import CLAIMS
+from vk.layout import PeeringSide
+from vk.node.objects import runtime_class
+from vk.reflect.volumes.objects import backing_of
+
+
+@pytest.mark.parametrize(("kube", "guarded"), [("1.29.9", False), ("1.30.2+k3s1", True)])
+def test_the_consumers_release_has_exactly_what_vk_run_makes(kube, guarded):
+    rendered = render(runOn="provider", enrol={"enabled": False}, volumes=True, kube=kube)
+    offloaded = ["default", "ci"]
+    wanted = grants.consumer_grants(
+        "edge", offloaded, autonomy=False, approve_serving=True, volumes=True
+    )
+    wanted += [runtime_class("edge"), volume_setup.storage_class("edge")]
+    wanted += volume_setup.policy("edge", offloaded) if guarded else []
+    assert comparable(rendered) == comparable(wanted)
+
+
+def test_the_provider_grants_claims_only_with_the_flag_and_only_in_mapped_namespaces():
+    off, on = (rights_of(render(*ROLES, side="provider", volumes=each)) for each in (False, True))
+    assert on ^ off == rights(
+        (ns, grants.PROVIDER_VOLUME_RULES) for ns in ("default-edge", "builds")
+    )
+
+
+def test_a_remote_class_needs_volumes():
+    with pytest.raises(VkError, match="without --volumes"):
+        config.Options(remote_storage_class="fast")
+    assert "without volumes: true" in template(remote={"storageClass": "fast"}).stderr
+    with pytest.raises(VkError, match="not the name of a StorageClass"):
+        config.from_values({"remote": {"storageClass": "No Such"}})
+
+
+def test_no_sweep_takes_a_claim_for_its_own_not_even_the_first_releases():
+    """That release deletes a namespace unless it holds something without both these labels."""
+    _, _, theirs = bound()
+    assert not PEERING.owns(theirs)
+    assert CLAIMS not in sweep.NAMESPACED
+    assert not theirs["metadata"].get("ownerReferences")
+
+
+def data(*triples):
+    volumes = [(volume, backing_of(volume, "edge")) for _, volume, _ in triples if volume]
+    return volume_data.Data(volumes, [theirs for _, _, theirs in triples if theirs])
+
+
+def test_delete_volumes_spares_what_is_retained_shared_or_not_found():
+    plain, orphan = bound("plain"), (None, None, bound("orphan")[2])
+    retained, offered = bound("retained", policy="Retain"), bound("offered")
+    offered[2]["metadata"]["labels"]["vk/shared"] = "true"
+    elsewhere, dataset = (*bound("elsewhere")[:2], None), (*bound("set", shared="x")[:2], None)
+    doomed = data(plain, orphan, retained, offered, elsewhere, dataset).doomed()
+    assert doomed.claims == [plain[2], orphan[2]]
+    assert [volume for volume, _ in doomed.volumes] == [plain[1], dataset[1]]
+
+
+def test_another_consumers_claim_is_not_this_peerings():
+    theirs = bound()[2]
+    assert volume_data.is_of(theirs, PeeringSide(None, "edge", "consumer-1"))
+    assert not volume_data.is_of(theirs, PeeringSide(None, "edge", "consumer-2"))
+    assert not volume_data.is_of(theirs, PeeringSide(None, "cloud", "consumer-1"))
+
+
+def test_every_kept_claim_is_listed_however_many_there_are():
+    triples = [bound(f"data-{number}") for number in range(30)]
+    (note,) = volume_data.kept_notes(data(*triples), "edge", after_deleting=False)
+    assert all(theirs["metadata"]["name"] in note for _, _, theirs in triples)
+    assert "--delete-volumes" in note

@@ -1,0 +1,41 @@
+from vk.kube.cache import key_of
+from vk.names import Peering
+from vk.reflect.volumes import objects
+
+PEERING = Peering("edge", "consumer-1", {"default": "default-edge"}, volumes=True)
+
+
+def storage_class(policy="Delete", **fields):
+    return {
+        "metadata": {"name": "edge"},
+        "provisioner": "edge.vk",
+        "reclaimPolicy": policy,
+        "volumeBindingMode": "WaitForFirstConsumer",
+    } | fields
+
+
+def claim(name="data", metadata=None, size="1Gi", **spec):
+    defaults = {
+        "accessModes": ["ReadWriteOnce"],
+        "volumeMode": "Filesystem",
+        "storageClassName": "edge",
+        "resources": {"requests": {"storage": size}},
+    }
+    meta = {"namespace": "default", "name": name, "uid": f"uid-{name}"} | (metadata or {})
+    return {"metadata": meta, "spec": defaults | spec, "status": {"phase": "Pending"}}
+
+
+def bound(name="data", policy="Delete", shared=None):
+    """A claim, its volume and the provider's claim, as they are once a pod has used them."""
+    ours = claim(name)
+    theirs = objects.new_claim(ours, PEERING, None)
+    theirs["metadata"]["uid"] = f"their-{name}"
+    if shared:
+        theirs["metadata"] |= {"name": shared, "labels": {"vk/shared": "true"}}
+    backing = objects.Backing(key_of(theirs), bool(shared), theirs["metadata"]["uid"])
+    volume = objects.new_volume(ours, storage_class(policy), backing, "edge")
+    volume["status"] = {"phase": "Bound"}
+    ours["spec"]["volumeName"] = volume["metadata"]["name"]
+    for each in (ours, theirs):
+        each["status"] = {"phase": "Bound", "capacity": {"storage": "1Gi"}}
+    return ours, volume, theirs

@@ -1,0 +1,136 @@
+"""The data that outlives a peering: listing it, and deleting it for --delete-volumes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from vk.install import parallel
+from vk.kube.api import Api
+from vk.kube.cache import key_of
+from vk.kube.errors import ApiError
+from vk.kube.resources import CLAIMS, VOLUMES, Json
+from vk.kube.status import deleting
+from vk.layout import PeeringSide, full_name
+from vk.names import PEERING_LABEL, Peering
+from vk.reflect.volumes import objects
+from vk.reflect.volumes.objects import CLAIM_OF, Backing
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a peering has of volumes, in whichever clusters were asked."""
+
+    volumes: list[tuple[Json, Backing]]  # The consumer's PersistentVolumes.
+    claims: list[Json]  # Those that vk made in the provider.
+
+    def __bool__(self) -> bool:
+        return bool(self.volumes or self.claims)
+
+    def doomed(self) -> "Data":
+        """What --delete-volumes deletes: all but data that is retained or has been shared."""
+        retained = {
+            backing.place
+            for volume, backing in self.volumes
+            if volume["spec"]["persistentVolumeReclaimPolicy"] != "Delete" and not backing.shared
+        }
+        claims = [c for c in self.claims if key_of(c) not in retained and not objects.is_shared(c)]
+        places = set(map(key_of, claims))
+        # A volume whose claim was not found stays, as this may be the wrong provider.
+        return Data([(v, b) for v, b in self.volumes if b.shared or b.place in places], claims)
+
+    def lines(self, except_in: Collection[str] = ()) -> list[str]:
+        """One for each of the provider's claims, apart from those in these namespaces."""
+        users = {key_of(claim): "" for claim in self.claims}
+        for volume, backing in self.volumes:
+            if not backing.shared:
+                holder = "/".join(objects.holder_of(volume)[0]).strip("/") or "no claim"
+                users[backing.place] = f" (volume {volume['metadata']['name']} of {holder})"
+        return [
+            f"  {'/'.join(place)}{users[place]}"
+            for place in sorted(users)
+            if place[0] not in except_in
+        ]
+
+
+async def find(consumer: PeeringSide | None, provider: PeeringSide | None, *, strict: bool) -> Data:
+    """Unless `strict`, an admin who may not list volumes, and so made none, finds none."""
+    volumes, claims = [], []
+    if consumer:
+        for volume in await _items(consumer.api, VOLUMES.at(), {}, strict=strict):
+            if (backing := objects.backing_of(volume, consumer.name)) and not deleting(volume):
+                volumes.append((volume, backing))
+    if provider:
+        made = await claims_named(provider.api, provider.name, strict=strict)
+        claims = [each for each in made if is_of(each, provider)]
+    return Data(volumes, claims)
+
+
+async def claims_named(provider: Api, name: str, *, strict: bool = False) -> list[Json]:
+    """The claims that peerings of this name made, for any consumer."""
+    query = {"labelSelector": f"{PEERING_LABEL}={name},{CLAIM_OF}"}
+    return [c for c in await _items(provider, CLAIMS.at(), query, strict=strict) if not deleting(c)]
+
+
+def is_of(claim: Json, provider: PeeringSide) -> bool:
+    return objects.is_labelled(claim, Peering(provider.name, provider.consumer_id, {}))
+
+
+async def is_in(provider: PeeringSide, namespace: str) -> bool:
+    claims = await provider.api.items(CLAIMS.at(namespace))
+    return any(is_of(each, provider) and not deleting(each) for each in claims)
+
+
+async def delete(data: Data, consumer: Api | None, provider: Api) -> None:
+    """The provider's claims go last, so that a second run still finds what a first one left."""
+    if consumer:
+        await parallel.each(lambda each: _delete_volume(consumer, each[0]), data.volumes)
+    await parallel.each(
+        lambda claim: provider.delete(CLAIMS.of(claim), uid=claim["metadata"]["uid"]), data.claims
+    )
+
+
+async def _delete_volume(consumer: Api, volume: Json) -> None:
+    place, uid = objects.holder_of(volume)
+    claim = await consumer.find(CLAIMS.at(*place)) if uid else None
+    if claim and objects.is_bound(volume, claim):
+        await consumer.delete(CLAIMS.of(claim), uid=uid)
+    await consumer.delete(VOLUMES.of(volume), uid=volume["metadata"]["uid"])
+
+
+def kept_notes(data: Data, name: str, *, after_deleting: bool) -> list[str]:
+    """What `vk unpeer` says of the data that stays."""
+    if not (lines := data.lines()):
+        return []
+    way_out = (
+        "--delete-volumes leaves a claim that is retained, shared or out of its reach"
+        if after_deleting
+        else f"Peering again with --volumes finds them. `vk unpeer {name} --delete-volumes` "
+        "deletes them"
+    )
+    return ["\n".join(["These claims stay in the provider, with their data:", *lines, way_out])]
+
+
+def deleted_notes(data: Data) -> list[str]:
+    names = ", ".join(map(full_name, data.claims))
+    return [f"Deleted from the provider, with their data: {names}"] if names else []
+
+
+async def stranded(
+    consumer: PeeringSide, provider: PeeringSide, served: Collection[str]
+) -> list[str]:
+    """A warning about the claims outside `served`, the provider's namespaces that get volumes."""
+    if not (lines := (await find(consumer, provider, strict=False)).lines(served)):
+        return []
+    head = (
+        "these claims stay in the provider with their data, but no new pod can mount them until "
+        "the peering has --volumes and their namespace again:"
+    )
+    return ["\n".join([head, *lines])]
+
+
+async def _items(api: Api, path: str, query: dict[str, str], *, strict: bool) -> list[Json]:
+    try:
+        return await api.items(path, query)
+    except ApiError as error:
+        if strict or error.status != 403:
+            raise
+        return []

@@ -1,0 +1,9 @@
+"""Persistent volumes, with --volumes.
+
+Three objects make one volume. The consumer's `claim` is bound to a PersistentVolume, the `volume`,
+which vk makes. The volume names the provider's claim, `theirs`, which holds the data.
+"""
+
+from vk.reflect.volumes.claims import Claims
+
+__all__ = ["Claims"]

@@ -1,0 +1,84 @@
+"""The kind that gives a copy the provider's claims, and owns the controllers of volumes."""
+
+import asyncio
+
+from vk.copies.eligibility import controller_of
+from vk.copies.marks import Held
+from vk.copies.references import is_object_name
+from vk.kube.resources import CLAIMS, VOLUMES, Json
+from vk.kube.status import deleting
+from vk.reflect.kind import Context, Kind
+from vk.reflect.volumes import objects, rules
+from vk.reflect.volumes.follower import Follower
+from vk.reflect.volumes.inventory import Inventory
+from vk.reflect.volumes.provisioner import Provisioner
+from vk.reflect.volumes.unscheduled import Unscheduled
+
+
+class Claims(Kind):
+    """It is not among KINDS: it is built, and its rights are granted, only with --volumes."""
+
+    resources = (CLAIMS,)
+    disposable = False
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        view, events = self.view, self.events
+        self.inventory = inventory = Inventory(view)
+        remote_class = context.options.remote_storage_class
+        self._provisioner = Provisioner(view, events, inventory, remote_class)
+        self._follower = Follower(view, events, inventory)
+        self._unscheduled = Unscheduled(view, events, inventory, self._provisioner.refused)
+
+    async def run(self) -> None:
+        await self.inventory.wait_synced()
+        async with asyncio.TaskGroup() as group:
+            for part in (self._provisioner, self._follower, self._unscheduled):
+                group.create_task(part.run())
+
+    async def provide(self, pod: Json, copy: Json) -> None:
+        """Add the volumes that translation left out. It reads live objects, never the caches."""
+        for source, name in rules.claim_names(pod, mounted_only=True):
+            claim = await self._claim(pod, source, name)
+            mount: Json = {"claimName": await self._their_name(claim)}
+            asked = (source.get("persistentVolumeClaim") or {}).get("readOnly")
+            if asked or claim["spec"]["accessModes"] == ["ReadOnlyMany"]:
+                mount["readOnly"] = True
+            copy["spec"]["volumes"].append({"name": source["name"], "persistentVolumeClaim": mount})
+
+    async def _claim(self, pod: Json, source: Json, name: str) -> Json:
+        path = CLAIMS.at(pod["metadata"]["namespace"], name) if is_object_name(name) else None
+        claim = await self.view.consumer.find(path) if path else None
+        if not claim or deleting(claim):
+            state = "is being deleted" if claim else "does not exist"
+            raise Held("ClaimNotBound", f"The claim {name} {state}.")
+        owner = (controller_of(claim) or {}).get("uid")
+        if "ephemeral" in source and owner != pod["metadata"]["uid"]:
+            raise Held(
+                "ClaimNotBound",
+                f"The claim {name} was not made for this pod's ephemeral volume. Rename the pod "
+                "or the volume, or wait until that claim is gone.",
+            )
+        return claim
+
+    async def _their_name(self, claim: Json) -> str:
+        view, name = self.view, claim["metadata"]["name"]
+        if rules.is_unbound(claim):  # The pod has a nodeName, so no scheduler chose the node.
+            await self._provisioner.provision(claim)
+            raise Held("ClaimNotBound", f"The claim {name} is not bound yet.")
+        wanted = claim["spec"]["volumeName"]
+        volume = await view.consumer.find(VOLUMES.named(wanted)) if is_object_name(wanted) else None
+        if not volume:
+            raise Held(
+                "VolumeLost",
+                f"The PersistentVolume {wanted} of the claim {name} does not exist. `vk status` "
+                "lists the provider's claims that have none.",
+            )
+        if not (backing := self.inventory.backing(volume)):
+            raise rules.other_class(claim, view.peering.name)
+        if not objects.is_bound(volume, claim):
+            raise Held("ClaimNotBound", f"The volume {wanted} is not bound to the claim {name}.")
+        rules.check_place(claim, backing, view.peering)
+        theirs = await view.provider.find(CLAIMS.at(*backing.place))
+        rules.check_mountable(volume, backing, theirs, view.peering)
+        return backing.place[1]

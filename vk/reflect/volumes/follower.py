@@ -1,0 +1,193 @@
+"""Keeps each volume in step with the provider's claim, and deletes both once it is released."""
+
+import logging
+
+from vk.copies import marks
+from vk.copies.creation import is_refusal
+from vk.copies.events import Events, trim_event
+from vk.copies.marks import Held
+from vk.copies.view import View
+from vk.copies.warnings import REPEAT_AFTER
+from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import CLAIMS, EVENTS, VOLUMES, Json
+from vk.layout import full_name
+from vk.node import quantity
+from vk.reflect.volumes import objects, rules
+from vk.reflect.volumes.inventory import Inventory
+from vk.reflect.volumes.objects import Backing
+from vk.reflect.volumes.rules import Reclaim
+
+log = logging.getLogger(__name__)
+
+WORKERS = 4
+RETRY = 10.0  # After a refusal, as for a held pod.
+SETTLE = 1.0  # Changes in the provider wait this long, in case a controller undoes each of vk's.
+
+
+class Follower:
+    """Its keys are a volume's provider namespace and name."""
+
+    def __init__(self, view: View, events: Events, inventory: Inventory) -> None:
+        self._view = view
+        self._events = events
+        self._inventory = inventory
+        self._queue: WorkQueue[Key] = WorkQueue("volumes")
+        self._their_events = view.watches.add(
+            EVENTS, trim_event, fields=f"involvedObject.kind={CLAIMS.kind}", lasting=True
+        )
+        # By the provider's claim: each event's name, and the UIDs of the claims that have it.
+        self._forwarded: dict[Key, dict[str, set[str]]] = {}
+        self._their_events.listen(self._event_changed)
+        inventory.volumes.listen(self._volume_changed)
+        inventory.claims.listen(self._claim_changed)
+        inventory.theirs.listen(lambda old, new: self._enqueue_for(key_of(new or old or {})))
+
+    async def run(self) -> None:
+        for volume in self._inventory.volumes.values():
+            self._volume_changed(None, volume)
+        await self._queue.run(self._reconcile, WORKERS)
+
+    async def _reconcile(self, key: Key) -> None:
+        volume = self._inventory.volumes.get(("", key[1]))
+        backing = self._inventory.backing(volume)
+        if not volume or not backing or backing.place[0] not in self._view.local:
+            return
+        if rules.may_reclaim(volume, backing):
+            await self._reclaim(key, backing)
+        elif claim := self._inventory.claim_of(volume):
+            try:
+                await self._follow(key, volume, backing, claim)
+            except Held as why:
+                self._events.warn(claim, why.reason, str(why), CLAIMS)
+                self._queue.add_after(key, REPEAT_AFTER)  # Any change queues it sooner.
+
+    async def _reclaim(self, key: Key, backing: Backing) -> None:
+        """The cache only prompts this. The consumer is asked last, just before the deletion."""
+        view = self._view
+        theirs = None if backing.shared else await view.provider.find(CLAIMS.at(*backing.place))
+        volume = await view.consumer.find(VOLUMES.named(key[1]))
+        if not volume or self._inventory.backing(volume) != backing:
+            return
+        holder = objects.holder_of(volume)[0]
+        claim = await view.consumer.find(CLAIMS.at(*holder)) if all(holder) else None
+        volumes = len(self._inventory.volumes_for(backing.place) | {key[1]})
+        step = rules.reclaim_step(volume, claim, theirs, view.peering, volumes=volumes)
+        if step is Reclaim.DELETE_VOLUME:
+            await view.consumer.delete(VOLUMES.of(volume), uid=volume["metadata"]["uid"])
+            return
+        if step is Reclaim.DELETE_THEIRS:
+            log.info("deleting the provider's claim %s, as %s is released", backing, key[1])
+            await view.provider.delete(CLAIMS.at(*backing.place), uid=backing.uid)
+        self._queue.add_after(key, RETRY)
+
+    async def _follow(self, key: Key, volume: Json, backing: Backing, claim: Json) -> None:
+        """Raises Held if the claim's pods could not mount it."""
+        view = self._view
+        rules.check_place(claim, backing, view.peering)
+        await view.watches.ready(backing.place[0])
+        theirs = self._inventory.theirs.get(backing.place)
+        try:
+            rules.check_mountable(volume, backing, theirs, view.peering)
+        except Held:  # The cache may be behind.
+            theirs = await view.provider.find(CLAIMS.at(*backing.place))
+            rules.check_mountable(volume, backing, theirs, view.peering)
+        if not theirs:
+            return
+        self._warn_of_new_annotation(claim, backing)
+        await self._forward_events(theirs, claim)
+        if size := rules.new_request(claim, theirs):
+            await self._resize(key, claim, theirs, size)
+        if not objects.is_shared(theirs) and not objects.is_labelled(theirs, view.peering):
+            # Without its labels it is safe all the same, but `vk unpeer` would not list it.
+            await self._change(theirs, {"labels": objects.labels(view.peering)})
+        await self._show_capacity(volume, claim, theirs)
+
+    def _warn_of_new_annotation(self, claim: Json, backing: Backing) -> None:
+        named = marks.annotation(claim, objects.REMOTE_CLAIM)
+        if named and named != backing.place[1]:
+            message = (
+                f"This claim stays bound to the provider's {backing}. "
+                f"{objects.REMOTE_CLAIM} counts only on a new claim."
+            )
+            self._events.warn(claim, "RemoteClaimIgnored", message, CLAIMS)
+
+    async def _resize(self, key: Key, claim: Json, theirs: Json, size: str) -> None:
+        if objects.is_shared(theirs):
+            message = (
+                f"The provider's claim {full_name(theirs)} has {objects.capacity_of(theirs)}, not "
+                f"{size}. It is shared, so only the provider's admin can expand it."
+            )
+        elif error := await self._change(theirs, {}, resources={"requests": {"storage": size}}):
+            message = f"The provider refused to expand the claim to {size}: {error.message}"
+            self._queue.add_after(key, RETRY)
+        else:
+            return
+        self._events.warn(claim, "VolumeResizeFailed", message, CLAIMS)
+
+    async def _change(self, theirs: Json, metadata: Json, **spec: Json) -> ApiError | None:
+        """Patch the provider's claim, unless it has changed. Returns the provider's refusal."""
+        patch = {"metadata": _unchanged(theirs) | metadata, "spec": spec}
+        try:
+            await self._view.provider.patch(CLAIMS.of(theirs), patch)
+        except ApiError as error:
+            if not is_refusal(error):
+                raise
+            return error
+        return None
+
+    async def _show_capacity(self, volume: Json, claim: Json, theirs: Json) -> None:
+        if not (capacity := objects.capacity_of(theirs)) or not objects.capacity_of(claim):
+            return
+        consumer = self._view.consumer
+        if quantity.stored(capacity) != quantity.stored(volume["spec"]["capacity"]["storage"]):
+            patch = {"metadata": _unchanged(volume), "spec": {"capacity": {"storage": capacity}}}
+            await consumer.patch(VOLUMES.of(volume), patch)
+        # Kubernetes copies a volume's capacity to its claim only when it binds them.
+        if status := rules.new_status(claim, theirs):
+            patch = {"metadata": _unchanged(claim), "status": status}
+            await consumer.patch(CLAIMS.of(claim, "status"), patch)
+
+    async def _forward_events(self, theirs: Json, claim: Json) -> None:
+        place, uid = key_of(theirs), claim["metadata"]["uid"]
+        for name, told in list(self._forwarded.get(place, {}).items()):
+            event = self._their_events.get((place[0], name))
+            if not event:  # It expired while the namespace was not watched.
+                self._forget_event(place, name)
+            elif uid not in told and event["about"].get("uid") == theirs["metadata"]["uid"]:
+                event["message"] = f"In the provider: {event['message']}"
+                await self._events.repeat(event, claim, CLAIMS)
+                told.add(uid)
+
+    def _event_changed(self, old: Json | None, new: Json | None) -> None:
+        event = new or old or {}
+        remote, name = key_of(event)
+        place = remote, event["about"].get("name", "")
+        if new:
+            self._forwarded.setdefault(place, {})[name] = set()
+            self._enqueue_for(place)
+        else:
+            self._forget_event(place, name)
+
+    def _forget_event(self, place: Key, name: str) -> None:
+        self._forwarded.get(place, {}).pop(name, None)
+        if not self._forwarded.get(place):
+            self._forwarded.pop(place, None)
+
+    def _enqueue_for(self, place: Key) -> None:
+        for name in self._inventory.volumes_for(place):
+            self._view.enqueue(self._queue, (place[0], name), SETTLE)
+
+    def _volume_changed(self, old: Json | None, new: Json | None) -> None:
+        if new and (backing := self._inventory.backing(new)):
+            self._view.enqueue(self._queue, (backing.place[0], new["metadata"]["name"]))
+
+    def _claim_changed(self, old: Json | None, new: Json | None) -> None:
+        name = (new or old or {})["spec"].get("volumeName", "")
+        self._volume_changed(None, self._inventory.volumes.get(("", name)))
+
+
+def _unchanged(obj: Json) -> Json:
+    """The metadata that makes a patch fail unless the object is still as it was seen."""
+    return {key: obj["metadata"][key] for key in ("uid", "resourceVersion")}

@@ -1,0 +1,125 @@
+"""The claims and volumes of both clusters, as last seen."""
+
+from collections.abc import Iterator
+
+from vk.copies import marks
+from vk.copies.view import View
+from vk.kube.cache import Cache, Key, key_of
+from vk.kube.resources import CLAIMS, STORAGE_CLASSES, VOLUMES, Json
+from vk.kube.status import deleting
+from vk.layout import annotations_of
+from vk.reflect.volumes import objects, rules
+from vk.reflect.volumes.objects import Backing
+from vk.report import LeftOver, LeftOverClaim
+
+_READ = (objects.SELECTED_NODE, objects.BETA_CLASS, objects.REMOTE_CLAIM)
+
+
+class Inventory:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.classes = Cache(view.consumer, STORAGE_CLASSES)
+        self.claims = Cache(view.consumer, CLAIMS, trim=_trim_claim)
+        self.volumes = Cache(view.consumer, VOLUMES, trim=self._trim_volume)
+        # With no selector, since shared claims have no label of vk's and its own may lose theirs.
+        self.theirs = view.watches.add(CLAIMS, lambda claim: claim)
+        self._caches = [self.classes, self.claims, self.volumes]
+        view.caches += self._caches
+        self._standing_for: dict[Key, set[str]] = {}  # Volumes' names, by the provider's claim.
+        self._left_over: list[LeftOverClaim] | None = None
+        self.volumes.listen(self._volume_changed)
+        for cache in (self.claims, self.volumes, self.theirs):
+            cache.listen(self._forget_left_over)
+
+    async def wait_synced(self) -> None:
+        for cache in self._caches:
+            await cache.synced.wait()
+
+    def storage_class(self, claim: Json) -> Json | None:
+        return self.classes.get(("", objects.class_of(claim)))
+
+    def backing(self, volume: Json | None) -> Backing | None:
+        return objects.backing_of(volume, self._view.peering.name)
+
+    def volumes_for(self, place: Key) -> set[str]:
+        return self._standing_for.get(place, set())
+
+    def claim_of(self, volume: Json) -> Json | None:
+        claim = self.claims.get(objects.holder_of(volume)[0])
+        return claim if claim and objects.is_bound(volume, claim) else None
+
+    def is_foreign(self, claim: Json) -> bool:
+        """Whether the claim is, or will be, bound to a volume that is not this peering's."""
+        if name := claim["spec"].get("volumeName"):
+            volume = self.volumes.get(("", name))
+            return volume is not None and not self.backing(volume)
+        return not rules.is_own_class(self.storage_class(claim), self._view.peering.name)
+
+    def left_over(self) -> list[LeftOverClaim]:
+        """The provider's claims that vk made, and that no pod can use as things are."""
+        if self._left_over is None and all(cache.synced.is_set() for cache in self._caches):
+            self._left_over = [
+                LeftOverClaim("/".join(place), reason) for place, reason in sorted(self._unused())
+            ]
+        return self._left_over or []
+
+    def _unused(self) -> Iterator[tuple[Key, LeftOver]]:
+        for place in self._standing_for:
+            owned = any(not backing.shared for _, backing in self._volumes(place))
+            if place[0] not in self._view.local and owned:
+                yield place, LeftOver.NAMESPACE_NOT_OFFLOADED
+        for place in self.theirs.everything():
+            theirs = self.theirs.get(place)
+            if theirs and (reason := self._why_unused(theirs)):
+                yield place, reason
+
+    def _why_unused(self, theirs: Json) -> LeftOver | None:
+        peering = self._view.peering
+        if deleting(theirs) or objects.is_shared(theirs):
+            return None
+        volumes = [
+            each
+            for each in self._volumes(key_of(theirs))
+            if rules.holds_data(theirs, each[0], peering)
+        ]
+        if volumes:
+            # One that is about to be bound, or to be deleted, is on its way.
+            waiting = (
+                volume["status"]["phase"] in ("Released", "Available", "Failed")
+                and not rules.may_reclaim(volume, backing)
+                for volume, backing in volumes
+            )
+            return LeftOver.RETAINED if all(waiting) else None
+        claim = self.claims.get(marks.origin(theirs))
+        being_made = claim and marks.is_copy_of(theirs, claim) and rules.is_unbound(claim)
+        ours = objects.is_labelled(theirs, peering)
+        return LeftOver.NO_VOLUME if ours and not being_made else None
+
+    def _volumes(self, place: Key) -> Iterator[tuple[Json, Backing]]:
+        for name in self.volumes_for(place):
+            if (volume := self.volumes.get(("", name))) and (backing := self.backing(volume)):
+                yield volume, backing
+
+    def _forget_left_over(self, old: Json | None, new: Json | None) -> None:
+        self._left_over = None
+
+    def _volume_changed(self, old: Json | None, new: Json | None) -> None:
+        name = key_of(new or old or {})[1]
+        if before := self.backing(old):
+            self._standing_for[before.place].discard(name)
+            if not self._standing_for[before.place]:
+                del self._standing_for[before.place]
+        if after := self.backing(new):
+            self._standing_for.setdefault(after.place, set()).add(name)
+
+    def _trim_volume(self, volume: Json) -> Json:
+        if self.backing(volume):
+            return volume
+        return {"metadata": {key: volume["metadata"][key] for key in ("name", "resourceVersion")}}
+
+
+def _trim_claim(claim: Json) -> Json:
+    claim["metadata"]["annotations"] = {
+        key: value for key, value in annotations_of(claim).items() if key in _READ
+    }
+    return claim

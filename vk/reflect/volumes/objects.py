@@ -1,0 +1,143 @@
+"""What a volume and the provider's claim look like. Nothing here touches a cluster.
+
+The names are stored in users' clusters, so none of them may change.
+"""
+
+from typing import NamedTuple
+
+from vk.copies import marks
+from vk.copies.references import is_object_name
+from vk.kube.cache import Key, key_of
+from vk.kube.resources import CLAIMS, VOLUMES, Json
+from vk.layout import labels_of
+from vk.names import NODE_LABEL, PEERING_LABEL, Peering
+
+# On the provider's claim, in place of vk/consumer. The first release's `vk unpeer` deletes a
+# namespace in which everything has that label, whatever its kind.
+CLAIM_OF = "vk/claim-of"
+SHARED = "vk/shared"  # The provider's admin offers a claim with this label set to "true".
+REMOTE_CLAIM = "vk/remote-claim"  # On the consumer's claim: the shared claim to use.
+REMOTE_UID = "vk/remote-uid"  # On the volume: the UID of the claim that holds its data.
+
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+# Without it, the consumer would try to delete a released volume itself, and mark it Failed.
+PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
+BETA_CLASS = "volume.beta.kubernetes.io/storage-class"
+
+MAX_STEM = 200  # Leaves room for the suffix in a name's 253 characters.
+SUFFIX_LENGTH = 12
+
+
+class Backing(NamedTuple):
+    """The provider's claim that a volume stands for."""
+
+    place: Key
+    shared: bool  # It is the provider's own, so vk only mounts it.
+    uid: str
+
+    def __str__(self) -> str:
+        return "/".join(self.place)
+
+
+def driver(name: str) -> str:
+    """The provisioner of the peering's StorageClass, and the CSI driver of its volumes."""
+    return f"{name}.vk"
+
+
+def labels(peering: Peering) -> dict[str, str]:
+    return {PEERING_LABEL: peering.name, CLAIM_OF: peering.consumer_id}
+
+
+def is_labelled(theirs: Json, peering: Peering) -> bool:
+    return labels(peering).items() <= labels_of(theirs).items()
+
+
+def is_shared(theirs: Json) -> bool:
+    return labels_of(theirs).get(SHARED) == "true"
+
+
+def class_of(claim: Json) -> str:
+    return marks.annotation(claim, BETA_CLASS) or claim["spec"].get("storageClassName") or ""
+
+
+def volume_name(claim: Json) -> str:
+    return f"vk-{claim['metadata']['uid']}"
+
+
+def suffix(volume: str, peering: Peering) -> str:
+    """Ends the name of the provider's claim, so that no later claim ever gets that name."""
+    return "-" + marks.digest([peering.consumer_id, peering.name, volume])[:SUFFIX_LENGTH]
+
+
+def backing_of(volume: Json | None, name: str) -> Backing | None:
+    """None unless this is a volume of the peering `name`."""
+    source = (volume or {}).get("spec", {}).get("csi") or {}
+    remote, _, claim = source.get("volumeHandle", "").partition("/")
+    valid = is_object_name(remote) and is_object_name(claim)
+    if not volume or source.get("driver") != driver(name) or not valid:
+        return None
+    shared = (source.get("volumeAttributes") or {}).get("shared") == "true"
+    return Backing((remote, claim), shared, marks.annotation(volume, REMOTE_UID))
+
+
+def holder_of(volume: Json) -> tuple[Key, str]:
+    """The key and the UID of the claim that the volume is or was bound to. They may be empty."""
+    ref = volume["spec"].get("claimRef") or {}
+    return (ref.get("namespace", ""), ref.get("name", "")), ref.get("uid", "")
+
+
+def is_bound(volume: Json, claim: Json) -> bool:
+    """A claim's author can name any volume, so the volume must name the claim too."""
+    named = claim["spec"].get("volumeName") == volume["metadata"]["name"]
+    return named and holder_of(volume) == (key_of(claim), claim["metadata"]["uid"])
+
+
+def request_of(claim: Json) -> str:
+    return str(claim["spec"]["resources"]["requests"]["storage"])
+
+
+def capacity_of(claim: Json) -> str | None:
+    return ((claim.get("status") or {}).get("capacity") or {}).get("storage")
+
+
+def new_claim(claim: Json, peering: Peering, storage_class: str | None) -> Json:
+    """The provider's claim. No label or annotation follows, as some choose or steer a class."""
+    namespace, name = key_of(claim)
+    meta = {
+        "namespace": peering.namespaces[namespace],
+        "name": name[:MAX_STEM].rstrip(".-") + suffix(volume_name(claim), peering),
+        "labels": labels(peering),
+        "annotations": marks.origin_marks(claim),
+    }
+    spec = _modes(claim) | {"resources": {"requests": {"storage": request_of(claim)}}}
+    if storage_class:
+        spec["storageClassName"] = storage_class
+    return CLAIMS.new(meta, spec=spec)
+
+
+def new_volume(claim: Json, storage_class: Json, backing: Backing, name: str) -> Json:
+    """A volume that only `claim` can bind, and that keeps its pods on the node `name`."""
+    annotations = {PROVISIONED_BY: driver(name)}
+    source: Json = {"driver": driver(name), "volumeHandle": str(backing)}
+    if backing.shared:
+        source["volumeAttributes"] = {"shared": "true"}
+    else:
+        annotations[REMOTE_UID] = backing.uid
+    here = {"key": NODE_LABEL, "operator": "In", "values": [name]}
+    holder = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
+    spec = _modes(claim) | {
+        "capacity": {"storage": request_of(claim)},
+        "claimRef": {"apiVersion": "v1", "kind": CLAIMS.kind, **holder},
+        "csi": source,
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
+        "persistentVolumeReclaimPolicy": (
+            "Retain" if backing.shared else storage_class["reclaimPolicy"]
+        ),
+        "storageClassName": storage_class["metadata"]["name"],
+    }
+    meta = {"name": volume_name(claim), "labels": {PEERING_LABEL: name}, "annotations": annotations}
+    return VOLUMES.new(meta, spec=spec)
+
+
+def _modes(claim: Json) -> Json:
+    return {key: claim["spec"][key] for key in ("accessModes", "volumeMode")}

@@ -1,0 +1,104 @@
+"""Makes the provider's claim and then the volume. A repeat finds both by their names."""
+
+import logging
+
+from vk.copies import marks
+from vk.copies.creation import create_if_absent, is_refusal
+from vk.copies.events import Events
+from vk.copies.marks import Held
+from vk.copies.view import View
+from vk.copies.warnings import REPEAT_AFTER
+from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import CLAIMS, STORAGE_CLASSES, VOLUMES, Json
+from vk.kube.status import deleting
+from vk.layout import full_name
+from vk.reflect.volumes import objects, rules
+from vk.reflect.volumes.inventory import Inventory
+from vk.reflect.volumes.objects import Backing
+
+log = logging.getLogger(__name__)
+
+WORKERS = 4
+RETRY = 10.0  # After a refusal, as for a held pod.
+
+
+class Provisioner:
+    def __init__(
+        self, view: View, events: Events, inventory: Inventory, remote_class: str | None
+    ) -> None:
+        self.refused: dict[Key, Held] = {}  # Why each of these claims has no volume yet.
+        self._view = view
+        self._events = events
+        self._inventory = inventory
+        self._remote_class = remote_class
+        self._queue: WorkQueue[Key] = WorkQueue("claims")
+        inventory.claims.listen(self._claim_changed)
+        inventory.classes.listen(self._class_changed)
+
+    async def run(self) -> None:
+        self._class_changed(None, None)
+        await self._queue.run(self._reconcile, WORKERS)
+
+    async def provision(self, claim: Json) -> None:
+        """Give a volume to a claim that a live answer shows to be unbound. Raises Held."""
+        view, name = self._view, self._view.peering.name
+        used = objects.class_of(claim)
+        storage_class = await view.consumer.find(STORAGE_CLASSES.named(used)) if used else None
+        if not storage_class or not rules.is_own_class(storage_class, name):
+            raise rules.other_class(claim, name)
+        rules.check_request(claim, view.peering)
+        if await view.consumer.find(VOLUMES.named(objects.volume_name(claim))):
+            return
+        try:
+            volume = objects.new_volume(claim, storage_class, await self._backing(claim), name)
+            await view.consumer.create(VOLUMES.at(), volume)
+        except ApiError as error:
+            if error.reason == "AlreadyExists":
+                return
+            if not is_refusal(error):
+                raise
+            what = "claim" if error.role == "provider" else "volume for the claim"
+            message = f"The {error.role} refused the {what} {key_of(claim)[1]}: {error.message}"
+            raise Held(f"{error.role.title()}Refused", message) from None
+        log.info("the claim %s is %s", full_name(claim), volume["spec"]["csi"]["volumeHandle"])
+
+    async def _backing(self, claim: Json) -> Backing:
+        view = self._view
+        if shared := marks.annotation(claim, objects.REMOTE_CLAIM):
+            # Its label is checked for each pod, which by then is on the node and can be told.
+            return Backing((view.peering.namespaces[key_of(claim)[0]], shared), True, "")
+        wanted = objects.new_claim(claim, view.peering, self._remote_class)
+        # Read first, since a full quota refuses even a claim that exists.
+        theirs = await view.provider.find(CLAIMS.of(wanted))
+        theirs = theirs or await create_if_absent(view.provider, CLAIMS, wanted)
+        theirs = theirs or await view.provider.get(CLAIMS.of(wanted))
+        if deleting(theirs):
+            raise Held("ClaimNotBound", f"The provider is still deleting {full_name(theirs)}.")
+        return Backing(key_of(theirs), False, theirs["metadata"]["uid"])
+
+    async def _reconcile(self, key: Key) -> None:
+        claim = self._inventory.claims.get(key)
+        if self._is_due(claim):
+            claim = await self._view.consumer.find(CLAIMS.at(*key))
+        try:
+            if claim and self._is_due(claim):
+                await self.provision(claim)
+            self.refused.pop(key, None)
+        except Held as why:
+            self.refused[key] = why
+            self._events.warn(claim or {}, "ProvisioningFailed", str(why), CLAIMS)
+            self._queue.add_after(key, REPEAT_AFTER if why.final else RETRY)
+
+    def _is_due(self, claim: Json | None) -> bool:
+        name = self._view.peering.name
+        return claim is not None and rules.is_due(claim, self._inventory.storage_class(claim), name)
+
+    def _claim_changed(self, old: Json | None, new: Json | None) -> None:
+        if (key := key_of(new or old or {})) in self.refused or self._is_due(new):
+            self._view.enqueue(self._queue, key)
+
+    def _class_changed(self, old: Json | None, new: Json | None) -> None:
+        for claim in self._inventory.claims.values():
+            self._claim_changed(None, claim)

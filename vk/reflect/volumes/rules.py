@@ -1,0 +1,207 @@
+"""When a volume is made, mounted, grown and deleted. Nothing here touches a cluster."""
+
+from enum import Enum, auto
+
+from vk.copies import marks
+from vk.copies.marks import Held
+from vk.copies.references import is_object_name, mounted_volumes
+from vk.kube.resources import Json
+from vk.kube.status import deleting
+from vk.layout import annotations_of
+from vk.names import Peering
+from vk.node import quantity
+from vk.reflect.volumes import objects
+from vk.reflect.volumes.objects import REMOTE_CLAIM, REMOTE_UID, SHARED, Backing
+
+# Ignoring one of these would give the claim another disk than it asks for, such as an empty one.
+_UNSUPPORTED = ("dataSource", "dataSourceRef", "selector", "volumeAttributesClassName")
+_RESIZING = ("Resizing", "FileSystemResizePending", "ControllerResizeError", "NodeResizeError")
+
+
+class Reclaim(Enum):
+    NOTHING = auto()
+    DELETE_THEIRS = auto()  # Delete the provider's claim, and with it the data.
+    WAIT = auto()  # The provider's claim is being deleted.
+    DELETE_VOLUME = auto()  # It stands for no data that vk may delete.
+
+
+def claim_names(pod: Json, *, mounted_only: bool) -> list[tuple[Json, str]]:
+    """Each of the pod's volumes that uses a claim, with that claim's name."""
+    mounted, found = mounted_volumes(pod["spec"]), []
+    for volume in pod["spec"].get("volumes") or []:
+        if mounted_only and volume["name"] not in mounted:
+            continue
+        if "ephemeral" in volume:
+            found.append((volume, f"{pod['metadata']['name']}-{volume['name']}"))
+        elif "persistentVolumeClaim" in volume:
+            found.append((volume, volume["persistentVolumeClaim"]["claimName"]))
+    return found
+
+
+def is_own_class(storage_class: Json | None, name: str) -> bool:
+    return bool(storage_class and storage_class["provisioner"] == objects.driver(name))
+
+
+def is_unbound(claim: Json) -> bool:
+    return not claim["spec"].get("volumeName") and not deleting(claim)
+
+
+def is_due(claim: Json, storage_class: Json | None, name: str) -> bool:
+    """Whether the claim waits for the peering `name` to give it a volume."""
+    if not storage_class or not is_own_class(storage_class, name) or not is_unbound(claim):
+        return False
+    at_once = storage_class["volumeBindingMode"] == "Immediate"
+    return at_once or marks.annotation(claim, objects.SELECTED_NODE) == name
+
+
+def check_request(claim: Json, peering: Peering) -> None:
+    """Raise Held if vk cannot give the claim what it asks for."""
+    namespace, name = claim["metadata"]["namespace"], claim["metadata"]["name"]
+    if namespace not in peering.namespaces:
+        raise Held(
+            "NamespaceNotOffloaded",
+            f"The namespace {namespace} is not offloaded to {peering.name}. "
+            f"Add --offload {namespace} to the peering.",
+            final=True,
+        )
+    if field := next((each for each in _UNSUPPORTED if claim["spec"].get(each)), None):
+        raise Held(
+            "VolumeNotOffloaded",
+            f"The claim {name} has a {field}, which cannot follow it to the provider. Create it "
+            f"again without one. To start from data that is there, use {REMOTE_CLAIM}.",
+            final=True,
+        )
+    shared = annotations_of(claim).get(REMOTE_CLAIM)
+    if shared is not None and not is_object_name(shared):
+        raise Held(
+            "VolumeNotOffloaded",
+            f"The annotation {REMOTE_CLAIM} of the claim {name} is not a claim's name. Name one "
+            f"in the provider's namespace {peering.namespaces[namespace]}, without the namespace.",
+            final=True,
+        )
+
+
+def other_class(claim: Json, name: str) -> Held:
+    """Why a claim that is not, and will not be, bound to a volume of `name` holds its pods."""
+    subject, used = f"The claim {claim['metadata']['name']}", objects.class_of(claim)
+    if used != name:
+        has = f"the storage class {used}" if used else "no storage class"
+        message = (
+            f"{subject} has {has}, so it cannot follow the pod to the provider. Write "
+            f"`storageClassName: {name}` in its spec, or in the template that it comes from. "
+            "A class cannot change, so that takes a new claim, which starts empty."
+        )
+    elif volume := claim["spec"].get("volumeName"):
+        message = (
+            f"{subject} names the volume {volume}, which is not in the provider. Create a new "
+            f"claim with `storageClassName: {name}` and no volumeName."
+        )
+    else:
+        message = (
+            f"{subject} has the storage class {name}, which is missing or is not vk's. "
+            "Peer again with --volumes."
+        )
+    return Held("VolumeNotOffloaded", message)
+
+
+def check_place(claim: Json, backing: Backing, peering: Peering) -> None:
+    """Raise Held unless the data is in the namespace in which the claim's pods run."""
+    namespace = claim["metadata"]["namespace"]
+    if peering.namespaces.get(namespace) != backing.place[0]:
+        raise Held(
+            "VolumeNotOffloaded",
+            f"The data of the claim {claim['metadata']['name']} is in the provider's claim "
+            f"{backing}, and a claim cannot be mounted from another namespace. "
+            f"It needs --offload {namespace}={backing.place[0]}.",
+        )
+
+
+def holds_data(theirs: Json, volume: Json, peering: Peering) -> bool:
+    """Whether `theirs` is the very claim that vk made for the volume."""
+    backing, meta = objects.backing_of(volume, peering.name), theirs["metadata"]
+    if not backing or backing.shared or meta["uid"] != backing.uid:
+        return False
+    # The consumer's admin can write any volume, so the claim must show that it is this peering's.
+    # Its name does that if the provider's admission has taken the labels off.
+    named = meta["name"].endswith(objects.suffix(volume["metadata"]["name"], peering))
+    return named or objects.is_labelled(theirs, peering)
+
+
+def check_mountable(volume: Json, backing: Backing, theirs: Json | None, peering: Peering) -> None:
+    """Raise Held unless a pod may mount `theirs` for the volume."""
+    if backing.shared:
+        # One message for both cases, so that it does not tell tenants which claims exist.
+        if not theirs or not objects.is_shared(theirs) or deleting(theirs):
+            raise Held(
+                "ClaimNotShared",
+                f"The provider has no claim {backing} with the label {SHARED}=true. Its admin can "
+                f"offer it with `kubectl -n {backing.place[0]} label pvc {backing.place[1]} "
+                f"{SHARED}=true`. To use another, create your claim again.",
+            )
+    elif not theirs or deleting(theirs):
+        raise Held(
+            "VolumeLost",
+            f"The provider's claim {backing}, which held the data, is "
+            f"{'being deleted' if theirs else 'gone'}, and vk does not put an empty one in its "
+            "place. Restore it, or delete your claim to start afresh.",
+        )
+    elif not holds_data(theirs, volume, peering):
+        raise Held(
+            "VolumeLost",
+            f"The provider's claim {backing} is not the one that held the data. If it is a "
+            f"restored copy, accept it with `kubectl annotate --overwrite pv "
+            f"{volume['metadata']['name']} {REMOTE_UID}={theirs['metadata']['uid']}`.",
+        )
+
+
+def may_reclaim(volume: Json, backing: Backing) -> bool:
+    """Whether the volume by itself says that it is no longer wanted."""
+    released = (volume.get("status") or {}).get("phase") == "Released"
+    # The phase lags behind an admin who clears claimRef in order to bind the volume again.
+    if not released or not objects.holder_of(volume)[1] or deleting(volume):
+        return False
+    return backing.shared or volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
+
+
+def reclaim_step(
+    volume: Json, claim: Json | None, theirs: Json | None, peering: Peering, *, volumes: int
+) -> Reclaim:
+    """What to do for a volume, given live objects. Only this lets the daemon delete data.
+
+    `claim` has the name in the volume's claimRef, and `volumes` is how many stand for `theirs`.
+    """
+    backing = objects.backing_of(volume, peering.name)
+    if not backing or not may_reclaim(volume, backing):
+        return Reclaim.NOTHING
+    still_there = claim and claim["metadata"]["uid"] == objects.holder_of(volume)[1]
+    if claim and still_there and (is_unbound(claim) or objects.is_bound(volume, claim)):
+        return Reclaim.NOTHING
+    if not theirs or not holds_data(theirs, volume, peering):
+        return Reclaim.DELETE_VOLUME
+    if objects.is_shared(theirs) or volumes > 1:
+        return Reclaim.DELETE_VOLUME
+    return Reclaim.WAIT if deleting(theirs) else Reclaim.DELETE_THEIRS
+
+
+def new_request(claim: Json, theirs: Json) -> str | None:
+    """The size to ask of the provider, if its claim should change."""
+    capacity, wanted = objects.capacity_of(theirs), objects.request_of(claim)
+    if capacity is None:
+        return None  # A claim cannot be resized before it is bound.
+    size = quantity.stored(wanted)
+    asked = size == quantity.stored(objects.request_of(theirs))
+    return wanted if size > quantity.stored(capacity) and not asked else None
+
+
+def new_status(claim: Json, theirs: Json) -> Json | None:
+    """The patch that shows the provider's capacity and resizing on the claim, if one is due."""
+    status, capacity = claim.get("status") or {}, objects.capacity_of(theirs)
+    if status.get("phase") != "Bound" or capacity is None:
+        return None
+    present = status.get("conditions") or []
+    conditions = [each for each in present if each["type"] not in _RESIZING]
+    conditions += [c for c in theirs["status"].get("conditions") or [] if c["type"] in _RESIZING]
+    same_conditions = len(conditions) == len(present) and all(c in present for c in conditions)
+    if capacity == objects.capacity_of(claim) and same_conditions:
+        return None
+    return {"capacity": {"storage": capacity}, "conditions": conditions or None}

@@ -1,0 +1,71 @@
+"""Tells a pod why its claim keeps it from reaching the node.
+
+The scheduler binds a pod only after all its claims are bound, so vk cannot hold such a pod, or
+write its status. It can only give it an event.
+"""
+
+from collections.abc import Mapping
+
+from vk.copies import marks
+from vk.copies.events import Events
+from vk.copies.marks import Held
+from vk.copies.view import View
+from vk.kube.cache import Key, key_of
+from vk.kube.queue import WorkQueue
+from vk.kube.resources import CLAIMS, PODS, Json
+from vk.names import NODE_LABEL
+from vk.reflect.volumes import objects, rules
+from vk.reflect.volumes.inventory import Inventory
+
+POLL = 15.0  # Only a namespace with a claim that vk cannot serve is polled.
+POD_LAG = 1.0  # A pod is usually made just after its claim.
+# Version 0 is answered from the API server's cache, which is recent enough for a warning.
+_UNSCHEDULED = {"fieldSelector": "spec.nodeName=,status.phase=Pending", "resourceVersion": "0"}
+
+
+class Unscheduled:
+    def __init__(
+        self, view: View, events: Events, inventory: Inventory, refused: Mapping[Key, Held]
+    ) -> None:
+        self._view = view
+        self._events = events
+        self._inventory = inventory
+        self._refused = refused
+        self._queue: WorkQueue[tuple[str]] = WorkQueue("unscheduled")
+        self._names: dict[str, set[str]] = {local: set() for local in view.peering.namespaces}
+        inventory.claims.listen(self._claim_changed)
+
+    async def run(self) -> None:
+        for namespace in self._names:
+            self._queue.add((namespace,))
+        await self._queue.run(self._reconcile, 1)
+
+    async def _reconcile(self, key: tuple[str]) -> None:
+        (namespace,), node = key, self._view.peering.name
+        found = (self._inventory.claims.get((namespace, each)) for each in self._names[namespace])
+        claims = {key_of(claim)[1]: claim for claim in found if claim}
+        stuck = {name: why for name, claim in claims.items() if (why := self._obstacle(claim))}
+        if stuck or any(map(rules.is_unbound, claims.values())):
+            self._queue.add_after(key, POLL)
+        if not stuck:
+            return
+        for pod in (await self._view.consumer.get(PODS.at(namespace), _UNSCHEDULED))["items"] or []:
+            asks = (pod["spec"].get("nodeSelector") or {}).get(NODE_LABEL) == node
+            for _, name in rules.claim_names(pod, mounted_only=False):
+                if (why := stuck.get(name)) is None:
+                    continue
+                if asks or marks.annotation(claims[name], objects.SELECTED_NODE) == node:
+                    self._events.warn(pod, why.reason, str(why))
+                    if key_of(claims[name]) not in self._refused:
+                        self._events.warn(claims[name], why.reason, str(why), CLAIMS)
+
+    def _obstacle(self, claim: Json) -> Held | None:
+        if self._inventory.is_foreign(claim):
+            return rules.other_class(claim, self._view.peering.name)
+        return self._refused.get(key_of(claim))
+
+    def _claim_changed(self, old: Json | None, new: Json | None) -> None:
+        namespace, name = key_of(new or old or {})
+        if namespace in self._names:
+            (self._names[namespace].add if new else self._names[namespace].discard)(name)
+            self._view.enqueue(self._queue, (namespace,), POD_LAG)
