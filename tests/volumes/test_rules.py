@@ -62,6 +62,12 @@ def test_a_volume_that_an_admin_has_just_given_to_a_new_claim_is_not_reclaimed()
     assert step(volume, new, theirs) is Reclaim.NOTHING
 
 
+def test_a_restored_release_does_not_delete_data_that_went_on_to_another_claim():
+    _, volume, theirs = released()
+    theirs["metadata"]["annotations"]["vk/uid"] = "the-claim-that-rescued-it"
+    assert step(volume, None, theirs) is Reclaim.DELETE_VOLUME
+
+
 def test_a_new_claim_of_the_same_name_neither_keeps_nor_shares_the_old_data():
     _, volume, theirs = released()
     new = claim(metadata={"uid": "new"})

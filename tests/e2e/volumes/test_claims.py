@@ -118,6 +118,11 @@ def test_retained_data_is_listed_is_not_given_to_a_namesake_and_can_be_bound_aga
     disks.remote.gone(namesake, CLAIM)
     assert name in disks.theirs()
     assert name not in disks.left_over()
+    again = uid(disks.get("again", CLAIM))
+    wait_for(lambda: disks.remote.get(name, CLAIM)["metadata"]["annotations"]["vk/uid"] == again)
+    disks.patch(volume, {"spec": {"persistentVolumeReclaimPolicy": "Delete"}}, VOLUME)
+    disks.delete("again", CLAIM)
+    disks.remote.gone(name, CLAIM)
 
 
 def test_a_claim_that_vanished_from_the_provider_holds_its_pods_until_it_is_restored(disks):
@@ -184,7 +189,7 @@ def test_a_claim_cannot_take_another_claims_volume_by_naming_it(disks):
 
 
 def test_a_pod_whose_claim_has_another_class_is_told_what_to_write(disks, consumer):
-    """With a provisioner, as k3s has, the pod never reaches the node. With a ready volume it does."""
+    """With a provisioner, as on k3s, the pod never reaches the node. With a volume it does."""
     dynamic, static = unique("local-path"), unique("static")
     spec = claim_spec(static, capacity={"storage": "1Gi"}, hostPath={"path": "/tmp/none"})
     del spec["resources"]

@@ -99,10 +99,17 @@ class Follower:
         await self._forward_events(theirs, claim)
         if size := rules.new_request(claim, theirs):
             await self._resize(key, claim, theirs, size)
-        if not objects.is_shared(theirs) and not objects.is_labelled(theirs, view.peering):
-            # Without its labels it is safe all the same, but `vk unpeer` would not list it.
-            await self._change(theirs, {"labels": objects.labels(view.peering)})
         await self._show_capacity(volume, claim, theirs)
+        await self._mark(theirs, claim)
+
+    async def _mark(self, theirs: Json, claim: Json) -> None:
+        """Put back labels that were taken off, and name the claim that now has the volume."""
+        # With two volumes for one claim, each would undo the other's annotations.
+        if objects.is_shared(theirs) or len(self._inventory.volumes_for(key_of(theirs))) > 1:
+            return
+        wanted = objects.new_claim(claim, self._view.peering, None)
+        if lacking := marks.lacking(theirs, wanted):
+            await self._change(theirs, dict(lacking))
 
     def _warn_of_new_annotation(self, claim: Json, backing: Backing) -> None:
         named = marks.annotation(claim, objects.REMOTE_CLAIM)

@@ -178,7 +178,9 @@ def reclaim_step(
         return Reclaim.NOTHING
     if not theirs or not holds_data(theirs, volume, peering):
         return Reclaim.DELETE_VOLUME
-    if objects.is_shared(theirs) or volumes > 1:
+    # After a restore, the consumer may have forgotten that the volume went on to another claim.
+    passed_on = marks.annotation(theirs, marks.UID) not in ("", objects.holder_of(volume)[1])
+    if objects.is_shared(theirs) or passed_on or volumes > 1:
         return Reclaim.DELETE_VOLUME
     return Reclaim.WAIT if deleting(theirs) else Reclaim.DELETE_THEIRS
 
