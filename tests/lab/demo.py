@@ -1,14 +1,18 @@
 """What `make demo` shows."""
 
+import os
 import shlex
+from functools import partial
 
-from tests.lab import tools
-from tests.lab.manifests import IMAGE, pod
+from tests.lab import image, tools
+from tests.lab.manifests import IMAGE, pod, resource
+from tests.lab.options import LabError
 from tests.lab.peering import Peering
 from tests.lab.waiting import wait_for
 
 NODE = "edge"
 POD = "hello"
+PEER_SECONDS = 400
 
 
 class DemoPeering(Peering):
@@ -21,10 +25,14 @@ class DemoPeering(Peering):
 
 
 def show(lab):
-    """Peer the clusters, and leave vk and the pod running until the lab ends."""
-    peering = DemoPeering(lab, name=NODE, namespace="default")
-    _echo(peering.command)
-    peering.start()
+    """Peer the clusters, and leave vk and the pods running until the lab ends."""
+    network = _wants_network()
+    if network:
+        _install(lab)
+    else:
+        peering = DemoPeering(lab, name=NODE, namespace="default")
+        _echo(peering.command)
+        peering.start()
     _run(lab, "get", "nodes")
 
     tools.say(f"creating the pod {POD}, from {IMAGE}, with `runtimeClassName: {NODE}`")
@@ -33,11 +41,50 @@ def show(lab):
     wait_for(lambda: lab.consumer.kubectl("logs", POD))
     columns = "--output=custom-columns=NAME:.metadata.name,STATUS:.status.phase,NODE:.spec.nodeName"
     _run(lab, "get", "pods", columns)
-    _run(lab, "--context=provider", f"--namespace={peering.remote_namespace}", "get", "pods")
+    _run(lab, "--context=provider", f"--namespace=default-{NODE}", "get", "pods")
     _run(lab, "logs", POD)
     _run(lab, "exec", POD, "--", "ps")
-    tools.say(f"vk's log is {peering.log_file}")
-    return peering
+    if network:
+        _show_network(lab)
+    else:
+        tools.say(f"vk's log is {peering.log_file}")
+
+
+def _wants_network():
+    if (value := os.environ.get("NETWORK", "")) not in ("", "0", "1"):
+        raise LabError(f"NETWORK is {value!r}. Give 1, or leave it out.")
+    return value == "1"
+
+
+def _install(lab):
+    """Gateways are pods, so this takes the image and `vk peer`."""
+    command = ["vk", "peer", NODE, "--remote-context", "provider"]
+    command += ["--image", image.load(lab), "--network"]
+    _echo(command)
+    lab.run(*command, stdout=None, stderr=None, timeout=PEER_SECONDS)
+
+
+def _show_network(lab):
+    tools.say("creating two web servers, each with a Service: near, and far, which is offloaded")
+    for name, spec in (("near", {}), ("far", {"runtimeClassName": NODE})):
+        where = "provider" if spec else "consumer"
+        script = f"echo Hello from {name}, in the {where} >/tmp/index.html; httpd -p 8000 -h /tmp"
+        labels, ports = {"demo": name}, [{"port": 80, "targetPort": 8000}]
+        lab.consumer.apply(
+            pod(name, script, metadata={"labels": labels}, **spec),
+            resource("v1", "Service", name, spec={"selector": labels, "ports": ports}),
+        )
+    for client, server in (
+        ("near", "far"),
+        ("far", "near"),
+        ("far", "near.default.svc.cluster.local"),
+    ):
+        fetch = ["wget", "-qO-", f"http://{server}"]
+        wait_for(partial(lab.consumer.kubectl, "exec", client, "--", "timeout", "5", *fetch))
+        _run(lab, "exec", client, "--", *fetch)
+    _run(lab, "exec", "far", "--", "nslookup", "-type=a", "near.default.svc.cluster.local")
+    _echo(["vk", "status"])
+    print(lab.run("vk", "status").stdout, flush=True)
 
 
 def _run(lab, *arguments):

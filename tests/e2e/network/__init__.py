@@ -1,0 +1,11 @@
+"""Services and names across the clusters, as a user sees them.
+
+Installing a peering is slow, so each `test_` file installs one and runs on it the classes of tests
+that the other modules hold.
+"""
+
+import pytest
+
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("faults", "guards", "names", "protocols", "services"))
+)

@@ -1,0 +1,206 @@
+"""Who may use the gateways, and for what."""
+
+import asyncio
+import socket
+import threading
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+
+import pytest
+
+from tests.e2e.network.program import HIDDEN_PORT, TALK_PORT
+from tests.e2e.network.scene import REFUSED, service
+from tests.lab import unique, wait_for
+from tests.lab.manifests import resource
+from tests.lab.waiting import PATIENCE
+from vk.gateway.directory import endpoint_name
+from vk.gateway.link import Direct, Failure, Keys, Links, generate_keys
+from vk.gateway.relay import Relay
+
+ALL_PROTOCOLS = socket.htons(3)  # ETH_P_ALL
+
+
+def listening_side(net):
+    return "provider" if net.run_on == "consumer" else "consumer"
+
+
+def keys_of(net, side):
+    stored = net.link_keys(side)
+    return Keys(stored["tls.crt"], stored["tls.key"], stored["peer.crt"])
+
+
+def on_listening_node(net, coroutine):
+    """Run it where the listening gateways' pods can be dialled."""
+    with net.lab.inside(getattr(net, listening_side(net)).node.name):
+        return asyncio.run(coroutine)
+
+
+@asynccontextmanager
+async def dialling(net, keys):
+    """Yields the links of a gateway that holds these keys, once it is in or turned away."""
+    links, (gateway, _) = Links("stand-in"), net.gateways(listening_side(net))
+    links.set_keys(keys)
+    links.drain()  # So that it is given none of the scene's connections.
+    async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as tasks:
+        dial = tasks.create_task(links.dial(lambda: [Direct(gateway["status"]["podIP"], 8443)]))
+        while not links.up and not links.failure:
+            await asyncio.sleep(0.05)
+        yield links
+        dial.cancel()
+
+
+def failure_with(net, keys):
+    """Why a gateway with these keys gets no link, or None if it gets one."""
+
+    async def attempt():
+        async with dialling(net, keys) as links:
+            return links.failure and links.failure[0]
+
+    return on_listening_node(net, attempt())
+
+
+@contextmanager
+def captured(lab, node):
+    """Yields the bytes that pass each interface of one of the lab's nodes, by its name."""
+    seen, done = {}, threading.Event()
+    with lab.inside(node.name):
+        tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, ALL_PROTOCOLS)
+    tap.settimeout(0.05)
+    tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
+
+    def record():
+        while not done.is_set():
+            with suppress(TimeoutError):
+                packet, (interface, *_) = tap.recvfrom(1 << 16)
+                seen.setdefault(interface, bytearray()).extend(packet)
+
+    with tap:
+        (thread := threading.Thread(target=record)).start()
+        try:
+            yield seen
+        finally:
+            done.set()
+            thread.join()
+
+
+class Strangers:
+    def test_another_tenant_of_the_provider_gets_neither_connections_nor_names(self, net):
+        copy = net.provider.get("service", "near", net.remote_namespace)["spec"]["clusterIP"]
+        nameserver = net.far.sh("grep nameserver /etc/resolv.conf").split()[1]
+        assert net.far.get(copy) == {"near": 1}
+        output = net.tenant.sh(f"""
+            dig +time=10 @{nameserver} near.{net.suffix} | grep -o 'status: [A-Z]*' &
+            dig +time=10 +tcp @{nameserver} near.{net.suffix} | grep -o 'status: [A-Z]*' &
+            python /code/program.py get '["{copy}", 80, 1, "/", 20]'
+            wait
+        """)
+        assert output.count("status: REFUSED") == 2, output
+        assert any(error in output for error in REFUSED), output
+
+    def test_a_stranger_at_the_links_port_is_turned_away(self, net):
+        own = keys_of(net, net.run_on)
+        stranger = generate_keys()[0]
+        assert failure_with(net, own) is None
+        for keys in (stranger, Keys(stranger.certificate, stranger.key, own.peer_certificate)):
+            assert failure_with(net, keys) == Failure.WRONG_KEYS
+        side = listening_side(net)
+        local = net.tenant if side == "provider" else net.near
+        for gateway in net.gateways(side):
+            assert local.get(gateway["status"]["podIP"], 8443).keys() <= REFUSED
+        assert net.far.get("near") == {"near": 1}
+
+    def test_nothing_crosses_in_the_clear(self, net):
+        secret = unique("secret")
+        # The link leaves the listening side's API server, and its TLS, before it reaches the node.
+        with captured(net.lab, getattr(net, listening_side(net)).node) as seen:
+            assert net.far.call("echo", "near", secret) == ["near", secret]
+            wait_for(lambda: any(secret.encode() in each for each in list(seen.values())))
+        assert seen["eth0"] and secret.encode() not in seen["eth0"]
+
+    @pytest.mark.parametrize("side", ["consumer", "provider"])
+    def test_gateways_pass_restricted(self, net, side):
+        name = unique("restricted")
+        strict = resource("v1", "Namespace", name)
+        strict["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "restricted"}
+        spec = net.gateways(side)[0]["spec"] | {"serviceAccountName": "default"}
+        net.consumer.apply(strict)
+        try:
+            wait_for(lambda: net.consumer.get("serviceaccount", "default", name))
+            path = net.consumer.path("pod", None, name) + "?dryRun=All"
+            assert net.consumer.request("POST", path, resource("v1", "Pod", name, spec=spec))
+        finally:
+            net.consumer.delete("namespace", name)
+
+
+class Policies:
+    @pytest.mark.parametrize("direction", ["Ingress", "Egress"])
+    @pytest.mark.parametrize("client", ["near", "far"])
+    def test_a_network_policy_on_either_end_stops_the_traffic(self, net, client, direction):
+        (shell, server), name = net.ends(client), unique("guarded")
+        isolated = {"matchLabels": {"pod": server if direction == "Ingress" else client}}
+        spec = {"podSelector": isolated, "policyTypes": [direction]}
+        policy = resource("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
+        with net.temporary(service(name, {"pod": server})):
+            shell.reaches(name, server)
+            with net.temporary(policy):
+                shell.is_refused(name)
+                warning = f"IsolatedByNetworkPolicy: The NetworkPolicy {name}"
+                wait_for(lambda: warning in " ".join(net.consumer.events(name, net.namespace)))
+                accepted = {"metadata": {"annotations": {"vk/ignore-network-policy": "true"}}}
+                net.consumer.patch("service", name, accepted, net.namespace)
+                shell.reaches(name, server)
+        net.settle()
+
+
+class Rotation:
+    def test_the_links_keys_can_be_replaced(self, net):
+        old = {side: keys_of(net, side) for side in ("consumer", "provider")}
+        net.peer("--yes", *net.network_flags, "--rotate-link-keys")
+        for side, keys in old.items():
+            assert keys_of(net, side).key != keys.key
+        net.settle()
+        assert failure_with(net, old[net.run_on]) == Failure.WRONG_KEYS
+
+
+class Table:
+    """For a peering in which the provider dials, so that a test can stand in for its gateway."""
+
+    def test_the_provider_reaches_only_what_is_in_the_consumers_table(self, net):
+        def endpoint(pod, namespace):
+            return endpoint_name(net.consumer.get("pod", pod, namespace)["metadata"]["uid"])
+
+        near, other = endpoint("near", net.namespace), endpoint("other", net.other)
+        far, address = f"{net.namespace}/far", net.near.addresses[0]
+        allowed = {
+            (f"{net.namespace}/near/{near}/8000/TCP", far): "near",
+            (f"{net.other}/exposed/{other}/8000/TCP", far): "other",
+        }
+        refused = [
+            (f"{net.other}/private/{other}/8000/TCP", far),
+            (f"{net.namespace}/near/{near}/{HIDDEN_PORT}/TCP", far),
+            (f"{net.namespace}/peers/{other}/8000/TCP", far),
+            (f"{net.namespace}/peers/{address}/8000/TCP", far),
+            (f"{net.namespace}/near/{near}/{TALK_PORT}/UDP", far),
+            (f"{address}:8000", far),
+            (f"{net.namespace}/near/{near}/8000/TCP", f"{net.other}/other"),
+        ]
+
+        async def fetch(port):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            with closing(writer), suppress(ConnectionError):
+                writer.write(b"GET / HTTP/1.0\r\n\r\n")
+                return (await reader.read()).partition(b"\r\n\r\n")[2].decode().strip() or None
+            return None
+
+        async def ask_for_each(port):
+            answers = {}
+            async with dialling(net, keys_of(net, "provider")) as links:
+                relay = Relay(links, lambda source, target: client, lambda *_: [])
+                running = asyncio.create_task(relay.run())
+                for target, client in (*allowed, *refused):
+                    relay.set_listeners({("TCP", port): target})
+                    answers[target, client] = await fetch(port)
+                running.cancel()
+            return answers
+
+        answers = on_listening_node(net, ask_for_each(net.lab.free_port()))
+        assert answers == allowed | dict.fromkeys(refused)

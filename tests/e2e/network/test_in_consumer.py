@@ -1,0 +1,42 @@
+"""vk in the consumer, in the shared lab, where both clusters use the same address ranges."""
+
+import pytest
+
+from tests.e2e.network import faults, guards, names, protocols, services
+from tests.e2e.network.scene import Scene
+
+pytestmark = pytest.mark.timeout(900)  # The first may have to build the images.
+
+
+@pytest.fixture(scope="module")
+def new_scene(lab):
+    return lambda: Scene(lab)
+
+
+class TestServices(services.Reach, services.Endpoints, services.NoRoutes):
+    pass
+
+
+class TestNames(names.Names, names.Resolvers):
+    pass
+
+
+class TestProtocols(protocols.Protocols, protocols.Applications):
+    pass
+
+
+class TestGuards(guards.Strangers, guards.Policies):
+    pass
+
+
+class TestFaults(faults.Health, faults.Faults):
+    pass
+
+
+@pytest.mark.soak
+class TestSlowFaults(faults.SlowFaults, guards.Rotation):
+    pass
+
+
+class TestEnding(faults.Ending):
+    pass
