@@ -25,6 +25,12 @@ def net(reused):
     return reused.get()
 
 
+@pytest.fixture(params=["near", "far"])
+def client(request):
+    """The pod that opens the connection: one in the consumer, or one in the provider."""
+    return request.param
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -133,7 +133,6 @@ class Strangers:
 
 class Policies:
     @pytest.mark.parametrize("direction", ["Ingress", "Egress"])
-    @pytest.mark.parametrize("client", ["near", "far"])
     def test_a_network_policy_on_either_end_stops_the_traffic(self, net, client, direction):
         (shell, server), name = net.ends(client), unique("guarded")
         isolated = {"matchLabels": {"pod": server if direction == "Ingress" else client}}

@@ -1,14 +1,11 @@
 """A carried connection behaves like a direct one, whichever side opens it."""
 
-import pytest
-
 from tests.e2e.network.scene import app_pod, service
 from tests.lab import apps, unique, wait_for
 
 ROWS = 20_000
 
 
-@pytest.mark.parametrize("client", ["near", "far"])
 class Protocols:
     def test_the_server_may_speak_first(self, net, client):
         shell, server = net.ends(client)
@@ -30,7 +27,6 @@ class Protocols:
         assert shell.call("datagrams", server, [1, 1200, 0, 9000]) == [server] * 4
 
 
-@pytest.mark.parametrize("client", ["near", "far"])
 class Applications:
     def test_postgresql_serves_the_other_cluster(self, net, client):
         shell, name = getattr(net, client), unique("db")

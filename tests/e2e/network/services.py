@@ -12,7 +12,6 @@ from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.network import host_port
 
-CLIENTS = pytest.mark.parametrize("client", ["near", "far"])
 API = """
 import http.server, os, redis
 class Counter(http.server.BaseHTTPRequestHandler):
@@ -51,7 +50,6 @@ def api_user(shell, host="kubernetes.default.svc"):
 
 
 class Reach:
-    @CLIENTS
     def test_each_pod_gets_the_same_share_wherever_it_runs(self, net, client):
         seen = getattr(net, client).get("web", count=450)
         # A fair share is 150, give or take 10. A share for each cluster would be 225.
@@ -68,7 +66,6 @@ class Reach:
         (source,) = net.far_2.get("far", path="/source")
         assert source in net.far_2.addresses
 
-    @CLIENTS
     def test_members_of_a_headless_service_answer_on_their_declared_ports(self, net, client):
         shell, member = net.ends(client)
         shell.reaches(f"{member}.peers", member, port=8000)
@@ -229,7 +226,6 @@ class NoRoutes:
     def test_an_offloaded_pod_shows_no_address_in_the_consumer(self, net):
         assert "podIP" not in net.consumer.get("pod", "far", net.namespace)["status"]
 
-    @CLIENTS
     def test_a_port_that_nothing_declares_is_not_carried(self, net, client):
         shell, member = net.ends(client)
         assert getattr(net, member).get("localhost", HIDDEN_PORT) == {member: 1}

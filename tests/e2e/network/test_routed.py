@@ -28,7 +28,6 @@ def new_scene(lab):
 
 
 class TestWhatWorks(services.Reach, names.Names, protocols.Protocols):
-    @pytest.mark.parametrize("client", ["near", "far"])
     def test_traffic_takes_the_routes_and_not_the_gateways(self, net, client):
         def carried():
             return net.metric("provider", "vk_gateway_connections_total")
