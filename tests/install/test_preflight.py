@@ -7,9 +7,10 @@ import pytest
 from vk.cli.peer import summary
 from vk.copies import marks
 from vk.errors import VkError
-from vk.install import addresses, parallel, permissions, preflight, run, run_objects, unpeer
-from vk.install.grants import rule
+from vk.grants import rule
+from vk.install import addresses, preflight, run, run_objects, unpeer
 from vk.install.run_objects import Scope
+from vk.kube import parallel, permissions
 from vk.node import objects
 from vk.node.placement import Placement
 

@@ -1,4 +1,4 @@
-"""Every copy of vk's rights equals the declaration in vk/install/grants.py."""
+"""Every copy of vk's rights equals the declaration in vk/grants.py."""
 
 import re
 
@@ -6,9 +6,10 @@ import pytest
 
 from tests.install.rendering import essence, render
 from tests.lab.options import ROOT
-from vk.install import enrol, grants, helm
-from vk.install.grants import rule
-from vk.install.permissions import rights_in
+from vk import grants
+from vk.grants import rule
+from vk.install import enrol, helm
+from vk.kube.permissions import rights_in
 from vk.node.objects import runtime_class
 
 ROLES = ("Role", "ClusterRole")

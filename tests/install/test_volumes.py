@@ -5,9 +5,9 @@ import pytest
 from tests.install.rendering import render, template
 from tests.install.test_rights import ROLES, comparable, rights, rights_of
 from tests.volumes.support import PEERING, bound
-from vk import config
+from vk import config, grants
 from vk.errors import VkError
-from vk.install import grants, sweep, volume_data, volume_setup
+from vk.install import sweep, volume_data, volume_setup
 from vk.kube.resources import CLAIMS
 from vk.layout import PeeringSide
 from vk.node.objects import runtime_class

@@ -7,15 +7,15 @@ from urllib.parse import urlsplit
 
 from vk import layout
 from vk.errors import VkError
+from vk.grants import rule
 from vk.identity import authorities, csr, state
 from vk.identity.folders import default_folder
 from vk.identity.state import Enrolment, Repairable, State
 from vk.identity.store import Folder, SecretStore, Store
-from vk.install import addresses, permissions
+from vk.install import addresses
 from vk.install.addresses import ApiEndpoint
-from vk.install.grants import rule
 from vk.install.kubeconfigs import Kubeconfigs
-from vk.kube import cluster
+from vk.kube import cluster, permissions
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import CLUSTER_ROLE_BINDINGS, NODES, RUNTIME_CLASSES, Json

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from vk.errors import VkError
 from vk.identity import state
 from vk.identity.store import Store
-from vk.install import parallel, waiting
+from vk.install import waiting
+from vk.kube import parallel
 from vk.kube.api import STRATEGIC, Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from vk import __version__, serving
 from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
-from vk.install import permissions, rollout, waiting
-from vk.install.grants import hook_rules, rule
+from vk.grants import hook_rules, rule
+from vk.install import rollout, waiting
 from vk.install.helm import Helm
 from vk.install.pod_security import ENFORCE
-from vk.kube import cluster
+from vk.kube import cluster, permissions
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError

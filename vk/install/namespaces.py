@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from vk.errors import VkError
-from vk.install import finalizers, parallel, pod_security, waiting
+from vk.install import finalizers, pod_security, waiting
 from vk.install.pod_security import CHOSEN, ENFORCE
+from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import CONFIG_MAPS, NAMESPACES, ROLE_BINDINGS, Json

@@ -10,7 +10,8 @@ from vk.diagnose import network as diagnosis
 from vk.diagnose.findings import Hop, Result
 from vk.errors import VkError, listed
 from vk.gateway.link import generate_keys
-from vk.install import parallel, rollout, sweep, waiting
+from vk.install import rollout, sweep, waiting
+from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.resources import ENDPOINT_SLICES, NAMESPACES, PODS, SECRETS, Json
 from vk.kube.status import finished

@@ -9,17 +9,15 @@ from typing import Any
 
 import yaml
 
-from vk import config, layout
+from vk import config, grants, layout
 from vk.errors import VkError, listed
 from vk.identity.store import SecretStore
 from vk.install import (
     accounts,
     enrol,
     finalizers,
-    grants,
     namespaces,
     network,
-    parallel,
     rollout,
     sweep,
     values,
@@ -31,6 +29,7 @@ from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.plan import PeerRequest, Plan, Say
+from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.resources import (
     CLUSTER_ROLE_BINDINGS,

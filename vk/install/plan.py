@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from vk import __version__, layout
 from vk.config import Options
 from vk.errors import VkError, listed
+from vk.grants import rule
 from vk.identity.store import SecretStore
 from vk.install import (
     addresses,
     drain,
     enrol,
     network,
-    permissions,
     preflight,
     volume_data,
     volume_setup,
@@ -20,9 +20,9 @@ from vk.install import (
 )
 from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
-from vk.install.grants import rule
 from vk.install.helm import Helm
 from vk.install.release import INSTALL_RULES, SideRelease
+from vk.kube import permissions
 from vk.kube.api import Api
 from vk.kube.resources import Json
 from vk.layout import PeeringSide, annotations_of

@@ -9,8 +9,8 @@ from vk.config import Options
 from vk.copies.marks import record_on
 from vk.copies.placeholders import is_placeholder
 from vk.errors import VkError, listed
-from vk.install import drain, namespaces, parallel, permissions
-from vk.kube import cluster
+from vk.install import drain, namespaces
+from vk.kube import cluster, parallel, permissions
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, NODES, RUNTIME_CLASSES, SERVICE_ACCOUNTS, Json

@@ -4,8 +4,9 @@ The steps are `connect`, `check`, `create_namespaces` and then the release's `in
 separate so that `vk peer` can check both clusters before it changes either. Each raises VkError.
 """
 
+from vk import grants
 from vk.config import Options
-from vk.install import grants, namespaces, preflight, volume_setup
+from vk.install import namespaces, preflight, volume_setup
 from vk.install.helm import Helm
 from vk.install.release import INSTALL_RULES, SideRelease
 from vk.kube.api import Api

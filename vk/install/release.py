@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vk import layout
 from vk.errors import VkError
-from vk.install.grants import rule
+from vk.grants import rule
 from vk.install.helm import Helm, Release
 from vk.install.pod_security import ENFORCE
 from vk.install.preflight import Cluster

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vk import grants
 from vk.errors import listed
-from vk.install import grants, parallel, permissions, volume_setup
+from vk.install import volume_setup
 from vk.install.pod_security import ENFORCE
+from vk.kube import parallel, permissions
 from vk.kube.api import Api
 from vk.kube.cache import key_of
 from vk.kube.errors import ApiError

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
+from vk import grants
 from vk.config import Options
 from vk.errors import VkError
 from vk.identity import state
@@ -15,9 +16,7 @@ from vk.identity.store import Store
 from vk.install import (
     enrol,
     finalizers,
-    grants,
     namespaces,
-    permissions,
     preflight,
     run_objects,
     volume_data,
@@ -25,7 +24,7 @@ from vk.install import (
     waiting,
 )
 from vk.install.run_objects import Drift, Scope
-from vk.kube import cluster
+from vk.kube import cluster, permissions
 from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import KubeError

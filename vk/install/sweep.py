@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 from vk import layout
 from vk.errors import listed
 from vk.identity.authorities import ROOT
-from vk.install import finalizers, parallel, volume_data
+from vk.install import finalizers, volume_data
 from vk.install.rollout import DEPLOYMENTS
+from vk.kube import parallel
 from vk.kube.resources import (
     BUDGETS,
     CLAIMS,

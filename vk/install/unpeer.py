@@ -10,21 +10,12 @@ from vk.copies.marks import record_on
 from vk.errors import VkError, listed
 from vk.identity import state
 from vk.identity.folders import default_folder
-from vk.install import (
-    drain,
-    finalizers,
-    parallel,
-    preflight,
-    sweep,
-    volume_data,
-    volume_setup,
-    waiting,
-)
+from vk.install import drain, finalizers, preflight, sweep, volume_data, volume_setup, waiting
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.plan import Say
 from vk.install.rollout import DEPLOYMENTS
 from vk.install.teardown import Teardown
-from vk.kube import cluster
+from vk.kube import cluster, parallel
 from vk.kube.api import Api
 from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Json
 from vk.layout import PeeringSide, annotations_of, full_name, labels_of

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from vk.install import parallel
+from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.cache import key_of
 from vk.kube.errors import ApiError

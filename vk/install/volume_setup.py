@@ -9,9 +9,8 @@ from collections.abc import Collection
 from vk import layout
 from vk.config import Options
 from vk.errors import VkError, listed
-from vk.install import parallel, permissions
-from vk.install.grants import OFFLOADED_VOLUME_RULES, rule
-from vk.kube import cluster
+from vk.grants import OFFLOADED_VOLUME_RULES, rule
+from vk.kube import cluster, parallel, permissions
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, STORAGE_CLASSES, VOLUMES, Json, Resource

@@ -9,8 +9,8 @@ from tests.e2e.doctor.support import broken_at, diagnosis, doctor, healthy, stat
 from tests.lab import pod, server, wait_for
 from tests.lab.manifests import resource
 from tests.lab.pki import write_kubeconfig
+from vk.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
 from vk.identity.state import SERVERS
-from vk.install.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
 
 RBAC = "rbac.authorization.k8s.io"
 

@@ -9,9 +9,10 @@ from tests.e2e.peering import support
 from tests.e2e.peering.support import granted, make_as_released, refusal
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import resource
-from vk.install import grants, permissions, preflight
+from vk import grants
+from vk.install import preflight
 from vk.install.pod_security import ENFORCE
-from vk.kube import kubeconfig
+from vk.kube import kubeconfig, permissions
 from vk.kube.api import Api
 from vk.layout import PeeringSide
 

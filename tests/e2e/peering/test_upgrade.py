@@ -10,7 +10,8 @@ from tests.e2e.peering.support import PEER_SECONDS, Installed, granted, names
 from tests.lab import Peering, manifests, wait_for
 from tests.lab.manifests import resource
 from tests.lab.release import Release
-from vk.install import grants, permissions
+from vk import grants
+from vk.kube import permissions
 from vk.node.objects import runtime_class
 
 pytestmark = pytest.mark.timeout(900)  # It may have to build both images.

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vk.errors import VkError, listed
-from vk.install import parallel
-from vk.kube import cluster
+from vk.kube import cluster, parallel
 from vk.kube.api import Api
 from vk.kube.resources import SELF_ACCESS_REVIEWS, Json, Resource
 
