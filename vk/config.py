@@ -5,103 +5,21 @@ schema and the arguments that it passes: after a change, run `python -m vk.insta
 `--help` loads this module, so it imports nothing that is slow to load.
 """
 
-import ipaddress
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, get_args
-from urllib.parse import urlsplit
 
-from vk import names
+from vk import names, option_parsers
 from vk.errors import VkError
 from vk.kube.resources import Json
 from vk.network import parse_expose, parse_link_address
-from vk.node import labels, placement, quantity
-from vk.node.placement import Placement
+from vk.node import labels, placement
+from vk.node.placement import Place, Placement
 from vk.option_kinds import Choice, Labels, List, Map, Number, Option, Switch, Text, Tolerations
+from vk.option_parsers import parse_ip, parse_url
 
-HTTPS_PORT = 443
 MIN_LIFETIME = 600  # The least that the CSR API grants.
 MAX_LIFETIME = 2**31 - 1
-
-_RESOURCE_FLAGS = {
-    "cpu": ("CORES", "CPU to offer. Default: what is free."),
-    "memory": ("BYTES", "Memory to offer, such as 16Gi."),
-    "pods": ("N", "Number of pods to offer."),
-}
-
-
-def parse_url(text: str, source: str) -> str:
-    from vk.kube.dial import check_url
-
-    return check_url(text, source)
-
-
-def parse_ip(text: str, source: str) -> str:
-    try:
-        return str(ipaddress.ip_address(text.strip().strip("[]")))
-    except ValueError:
-        raise VkError(f"{source} {text!r} is not an IP address. Write it like 192.0.2.7.") from None
-
-
-def _parse_tls_name(text: str, source: str) -> str:
-    from vk.kube.tls import check_name
-
-    return text and check_name(text, source)
-
-
-def _parse_storage_class(text: str, source: str) -> str | None:
-    return placement.parse_class(text, source, "StorageClass")
-
-
-def _parse_pod_api_server(text: str, source: str) -> str:
-    host_and_port(text)
-    return text
-
-
-def host_and_port(address: str) -> tuple[str, int]:
-    """Raises VkError unless `address` fits the variables that in-cluster clients read."""
-    try:
-        url = urlsplit(address if "://" in address else f"https://{address}")
-        extras = url.path.strip("/") or url.query or url.fragment or "@" in url.netloc
-        host = url.hostname or ""
-        if url.scheme == "https" and re.fullmatch(r"[-\w.:]+", host) and not extras:
-            return host, url.port or HTTPS_PORT
-    except ValueError:
-        pass
-    raise VkError(
-        "--pod-api-server takes https://HOST[:PORT], with no user or path: "
-        "in-cluster clients are given only a host and a port."
-    )
-
-
-def _parse_resources(items: Iterable[str], source: str) -> dict[str, str]:
-    resources: dict[str, str] = {}
-    for item in items:
-        name, equals, amount = item.partition("=")
-        known = name in (*_RESOURCE_FLAGS, "ephemeral-storage") or name.startswith("hugepages-")
-        if not (equals and re.fullmatch(placement.QUALIFIED_NAME, name) and (known or "/" in name)):
-            raise VkError(
-                f"{source} {item!r} does not name a resource and an amount. "
-                "Write it like nvidia.com/gpu=2 or ephemeral-storage=50Gi."
-            )
-        _check_amount(name, amount, source if source == f"--{name}" else f"{source} {name}")
-        if resources.setdefault(name, amount) != amount:
-            raise VkError(f"{name} is given as both {resources[name]} and {amount}. Keep one.")
-    return resources
-
-
-def _check_amount(name: str, text: str, source: str) -> None:
-    counted = name == "pods" or "/" in name
-    example = "8 or 500m" if name == "cpu" else "8" if counted else "512Mi or 16Gi"
-    try:
-        amount = quantity.parse(text) * (quantity.MILLI if name == "cpu" else 1)
-    except ValueError:
-        amount = None
-    # A size such as 512m is a fraction of a byte. Whoever writes that means 512M.
-    fraction = amount is not None and amount.denominator > 1 and (counted or text.endswith("m"))
-    if amount is None or fraction or amount > quantity.LARGEST:
-        raise VkError(f"{text!r} is not a valid amount for {source}. Write it like {example}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +111,7 @@ class Options:
             "supervisorTlsName",
             "The name to expect in the supervisors' certificates, instead of their addresses.",
             metavar="NAME",
-            parse=_parse_tls_name,
+            parse=option_parsers.parse_tls_name,
         ),
     ] = None
     capacity: Annotated[
@@ -203,9 +121,9 @@ class Options:
             "capacity",
             "Another resource to offer, such as nvidia.com/gpu=2. Repeatable.",
             metavar="NAME=VALUE",
-            parse=_parse_resources,
+            parse=option_parsers.parse_resources,
             value_schema={"type": ["string", "number"]},
-            key_flags=_RESOURCE_FLAGS,
+            key_flags=option_parsers.RESOURCE_FLAGS,
             chart_help="What to offer, such as {cpu: 8, nvidia.com/gpu: 2}. Default: what is free.",
         ),
     ] = field(default_factory=dict)
@@ -238,6 +156,29 @@ class Options:
             "The provider's RuntimeClass for pods that name none.",
             metavar="NAME",
             parse=placement.parse_runtime_class,
+        ),
+    ] = None
+    place: Annotated[
+        Mapping[str, str],
+        Map(
+            "--place",
+            "place",
+            "Send a namespace's new pods to the node: `always`, or on `overflow`. Repeatable.",
+            metavar="NS=MODE",
+            parse=placement.parse_places,
+            value_schema={"enum": [each.value for each in Place]},
+            chart_help="Send namespaces' new pods to the node: {shop: overflow, ci: always}.",
+        ),
+    ] = field(default_factory=dict)
+    guest: Annotated[
+        str | None,
+        Text(
+            "--guest",
+            "guest",
+            "The name that the provider has invited. `vk peer --invitation` sets it.",
+            metavar="GUEST",
+            parse=names.check_guest,
+            run_only=True,
         ),
     ] = None
     network: Annotated[
@@ -283,7 +224,7 @@ class Options:
             "remote.storageClass",
             "With --volumes, the provider's StorageClass for new claims. Default: its default.",
             metavar="CLASS",
-            parse=_parse_storage_class,
+            parse=option_parsers.parse_storage_class,
         ),
     ] = None
     routed_pod_network: Annotated[
@@ -301,7 +242,7 @@ class Options:
             "podApiServer",
             "The consumer's API server as offloaded pods reach it. Default: as vk does.",
             metavar="URL",
-            parse=_parse_pod_api_server,
+            parse=option_parsers.parse_pod_api_server,
         ),
     ] = None
     autonomy: Annotated[
@@ -371,6 +312,10 @@ class Options:
         if self.remote_storage_class and not self.volumes:
             raise VkError("--remote-storage-class has no use without --volumes. Give both.")
 
+    def placed(self, *modes: Place) -> list[str]:
+        """The namespaces that --place gives one of these modes."""
+        return [namespace for namespace, mode in self.place.items() if mode in modes]
+
     @property
     def placement(self) -> Placement:
         return Placement(
@@ -381,6 +326,15 @@ class Options:
 DEFAULTS = Options()
 # Each field's declaration, by the field's name.
 DECLARED: dict[str, Option] = {each.name: get_args(each.type)[1] for each in fields(Options)}
+
+
+def to_flags(options: Options) -> dict[str, str]:
+    """The flags that give these options, each by a key that stays when its value changes."""
+    flags: dict[str, str] = {}
+    for name, option in DECLARED.items():
+        if (value := getattr(options, name)) != getattr(DEFAULTS, name):
+            flags |= option.flags(value)
+    return flags
 
 
 def to_values(given: Mapping[str, Any]) -> Json:

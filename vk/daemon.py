@@ -13,7 +13,7 @@ from vk.errors import VkError
 from vk.identity import csr, state
 from vk.identity.renewal import Identity
 from vk.identity.state import Repairable, repair_hint
-from vk.identity.store import Store
+from vk.identity.store import SecretStore, Store
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
@@ -72,7 +72,14 @@ async def run(
         enrolled = await state.wait_for(store, name)
         access = enrolled.access()
         access.server = options.server or access.server
-        peering = Peering(name, enrolled.record.consumer_id, namespaces, options.volumes)
+        peering = Peering(
+            name,
+            enrolled.record.consumer_id,
+            namespaces,
+            options.volumes,
+            options.guest,
+            installed=isinstance(store, SecretStore),
+        )
         async with Api(access) as consumer, Api(provider) as provider_api:
             daemon = _Daemon(options, peering, store, consumer, provider_api, listener)
             await daemon.run()
@@ -115,7 +122,7 @@ class _Daemon:
         self._port: int = listener.getsockname()[1]
         self._replica = replica_name(self._port)
         self._registration = Registration(consumer, peering.name)
-        self._health = ProviderHealth(provider)
+        self._health = ProviderHealth(provider, peering.guest)
         self._consumer_version = Version(consumer)
         self._provider_version = Version(provider)
         self._capacity = Capacity(
@@ -124,8 +131,9 @@ class _Daemon:
             options.capacity,
             options.placement,
             lambda: self._registration.node,
+            lambda: self._pods.requested.by_namespace(),
         )
-        self._pods = Pods(
+        self._pods: Pods = Pods(
             peering,
             consumer,
             provider,
@@ -294,7 +302,7 @@ class _Daemon:
             replica=self._replica,
             distro=self._distro,
             port=self._port,
-            labels=self._options.node_labels,
+            options=self._options,
             ip=lambda: self._ip,
             tunnels=lambda: self._tunnels.states() if self._tunnels else [],
             servers=self._servers,

@@ -67,10 +67,12 @@ COST_OF_LACKING = {
 }
 PROVIDER_NAMESPACE_RULES = [*PROVIDER_NEEDED_RULES, *PROVIDER_OPTIONAL_RULES]
 # Across the provider, to count its free capacity and to tell it from any other cluster.
-PROVIDER_CLUSTER_RULES = [
-    rule("list watch", "nodes pods"),
-    rule("get", "namespaces", names=["kube-system"]),
-]
+_CLUSTER_ID = rule("get", "namespaces", names=["kube-system"])
+PROVIDER_CLUSTER_RULES = [rule("list watch", "nodes pods"), _CLUSTER_ID]
+# Across the provider too. Without it, the node may offer more than the quotas leave.
+QUOTA_RULES = [rule("list watch", "resourcequotas")]
+# A guest has these instead of the last two, and QUOTA_RULES in each mapped namespace.
+GUEST_CLUSTER_RULES = [rule("list watch", "nodes"), _CLUSTER_ID]
 # For the user whom the node impersonates, in each offloaded namespace of the consumer.
 AUTONOMY_RULES = [rule("patch", "pods")]
 # With --volumes: in each mapped namespace, across the consumer, and in each offloaded namespace.
@@ -84,6 +86,14 @@ OFFLOADED_VOLUME_RULES = [rule("patch", "persistentvolumeclaims/status"), rule("
 # Whoever opens tunnels must read the consumer's CA bundles and its list of servers.
 _CA_BUNDLES = rule("get", "configmaps", names=[authorities.ROOT, authorities.AUTHENTICATION])
 _SERVER_LIST = rule("list watch", "endpointslices", "discovery.k8s.io", [discovery.NAME])
+
+
+def provider_rules(*, guest: bool, volumes: bool) -> tuple[list[Json], list[Json]]:
+    """The rules of vk's account across the provider, and those in each mapped namespace."""
+    mapped = [*PROVIDER_NAMESPACE_RULES, *(PROVIDER_VOLUME_RULES if volumes else ())]
+    if guest:
+        return GUEST_CLUSTER_RULES, [*mapped, *QUOTA_RULES]
+    return [*PROVIDER_CLUSTER_RULES, *QUOTA_RULES], mapped
 
 
 def hook_rules(home: str) -> list[tuple[str | None, list[Json]]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vk.kube.api import Api
-from vk.kube.resources import PODS, SECRETS, Json
+from vk.kube.resources import PODS, SECRETS, Json, Resource
 from vk.names import CONSUMER_LABEL, PEERING_LABEL
 
 CHART = "vk"
@@ -12,6 +12,7 @@ APP_LABELS = {"app.kubernetes.io/name": "vk"}
 RELEASE_ANNOTATION = "vk/release"
 RUN_ON_ANNOTATION = "vk/run-on"
 NETWORK_ANNOTATION = "vk/network"
+GUEST_ANNOTATION = "vk/guest"
 # On a Node that `vk unpeer` has cordoned, so that vk never undoes an admin's cordon.
 CORDON_ANNOTATION = "vk/cordoned"
 HELM_NAME = "meta.helm.sh/release-name"
@@ -83,6 +84,10 @@ class PeeringSide:
     def is_own_release(self, values: Json) -> bool:
         return all(values.get(key) == value for key, value in self.identifying_values.items())
 
+    async def items(self, resource: Resource, selector: str) -> list[Json]:
+        """The objects with these labels, wherever this side's credentials can see them."""
+        return await self.api.items(resource.at(), {"labelSelector": selector})
+
     async def replicas(self, namespace: str | None) -> list[Json]:
         """vk's own pods, including those that are terminating."""
         selector = f"{self.selector},app.kubernetes.io/name=vk,app.kubernetes.io/component=node"
@@ -93,12 +98,22 @@ def provider_release_namespace(name: str, consumer_id: str) -> str:
     return f"vk-{name}-{consumer_id[:ID_PREFIX]}"
 
 
+def webhook_name(name: str) -> str:
+    """Of the Deployment, Service and Secret of --place."""
+    return f"vk-{name}-webhook"
+
+
 def labels_of(obj: Json | None) -> dict[str, str]:
     return (obj or {}).get("metadata", {}).get("labels") or {}
 
 
 def annotations_of(obj: Json | None) -> dict[str, str]:
     return (obj or {}).get("metadata", {}).get("annotations") or {}
+
+
+def release_namespace_of(runtime_class: Json | None) -> str | None:
+    """Where the consumer's release is, if the chart made this RuntimeClass."""
+    return annotations_of(runtime_class).get(RELEASE_ANNOTATION, "").partition("/")[0] or None
 
 
 def full_name(obj: Json) -> str:

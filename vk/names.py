@@ -4,6 +4,7 @@ These names are stored in users' clusters, so none of them may change.
 """
 
 import re
+import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,12 @@ CERTIFICATE_LIFETIME = 30 * 24 * 3600  # Short, since a node's certificate canno
 MAX_NAME = 40  # Leaves room for prefixes and suffixes within Helm's 53 and a label's 63.
 MAX_LABEL = 63
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
+_GUESTS = uuid.UUID("5b1f6c0e-7a43-4c57-9d2e-8f30a6b4c1d9")
+
+
+def guest_id(guest: str) -> str:
+    """A guest's value of CONSUMER_LABEL, since the provider invites a consumer it does not know."""
+    return str(uuid.uuid5(_GUESTS, guest))
 
 
 def node_user(name: str) -> str:
@@ -69,6 +76,10 @@ def check_label(text: str, what: str, limit: int = MAX_LABEL) -> str:
 
 def check_name(name: str) -> str:
     return check_label(name, "peering name", MAX_NAME)
+
+
+def check_guest(guest: str, source: str = "") -> str:
+    return check_label(guest, "guest name", MAX_NAME)
 
 
 def parse_offload(name: str, items: Iterable[str]) -> dict[str, str]:
@@ -103,11 +114,28 @@ class Peering:
     consumer_id: str
     namespaces: Mapping[str, str]  # Consumer namespace to provider namespace.
     volumes: bool = False  # Whether volume claims follow pods.
+    guest: str | None = None  # The provider's name for the consumer, if it has invited it.
+    installed: bool = False  # Whether the chart runs vk, and not a person.
+
+    @property
+    def remote_name(self) -> str:
+        """The peering's name in the provider."""
+        return self.guest or self.name
+
+    @property
+    def remote_id(self) -> str:
+        """The consumer's id in the provider."""
+        return guest_id(self.guest) if self.guest else self.consumer_id
+
+    @property
+    def watch_scopes(self) -> list[str | None]:
+        """The provider's namespaces to watch for pods and quotas. None is all of them at once."""
+        return [*self.namespaces.values()] if self.guest else [None]
 
     @property
     def labels(self) -> dict[str, str]:
         """The labels on every provider object of this peering."""
-        return {PEERING_LABEL: self.name, CONSUMER_LABEL: self.consumer_id}
+        return {PEERING_LABEL: self.remote_name, CONSUMER_LABEL: self.remote_id}
 
     @property
     def selector(self) -> str:

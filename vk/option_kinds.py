@@ -42,13 +42,17 @@ class Option:
         """What `parse` gets when the chart has this value. Raises VkError."""
         raise NotImplementedError
 
+    def flags(self, value: Any) -> dict[str, str]:
+        """The flags that give the field this value. See `config.to_flags`."""
+        return {self.flag: f"{self.flag}={value}"}
+
     def _require(self, valid: object, form: str) -> None:
         if not valid:
             raise VkError(f"{self.path} in --values must be {form}. Correct it.")
 
 
 class Switch(Option):
-    """On or off. One that is on by default also gets a `--no-` flag."""
+    """On, or off with a `--no-` flag."""
 
     kind = "switch"
 
@@ -58,6 +62,9 @@ class Switch(Option):
     def arguments(self, value: Any) -> Any:
         self._require(isinstance(value, bool), "true or false")
         return value
+
+    def flags(self, value: Any) -> dict[str, str]:
+        return {self.flag: self.flag if value else f"--no-{self.flag[2:]}"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +123,10 @@ class List(Option):
         self._require(valid, "a list of texts")
         return value
 
+    def flags(self, value: Any) -> dict[str, str]:
+        texts = [f"{self.flag}={item}" for item in self.arguments(list(value))]
+        return dict(zip(texts, texts, strict=True))
+
 
 class Tolerations(List):
     """Tolerations in the chart, as in a pod's spec. The flag takes the taints that they match."""
@@ -162,6 +173,10 @@ class Map(Option):
     def arguments(self, value: Any) -> Any:
         self._require(isinstance(value, dict), "`key: value` pairs")
         return [self._pair(key, each) for key, each in value.items() if each is not None]
+
+    def flags(self, value: Any) -> dict[str, str]:
+        keys = {key: f"--{key}" if key in self.key_flags else f"{self.flag}={key}" for key in value}
+        return {flag: f"{flag}={value[key]}" for key, flag in keys.items()}
 
     def _pair(self, key: object, value: object) -> str:
         return f"{key}={value}"

@@ -73,6 +73,8 @@ class Certificates:
 class CapacityState:
     counted: bool = True  # False until vk has listed the provider's nodes and pods.
     exhausted: list[str] = field(default_factory=list)  # Resources that the provider has none of.
+    # Resources of which the provider's quotas leave less than its nodes do.
+    under_quota: list[str] | None = field(default=None, metadata=OPTIONAL)
 
 
 class LeftOver(StrEnum):
@@ -111,6 +113,8 @@ class DaemonReport:
     finalizers: bool | None = field(default=None, metadata=OPTIONAL)
     capacity: CapacityState | None = field(default=None, metadata=OPTIONAL)
     volumes: VolumeState | None = field(default=None, metadata=OPTIONAL)
+    # The flags that differ from their defaults.
+    options: list[str] | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Turns the state of the daemon's parts into what its Node should say, the report included."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from vk import __version__
+from vk.config import Options, to_flags
 from vk.identity.renewal import Identity
 from vk.kube import cache
 from vk.kube.resources import timestamp
@@ -35,7 +36,7 @@ class Reporter:
     replica: str
     distro: str
     port: int
-    labels: Mapping[str, str]
+    options: Options
     ip: Callable[[], str | None]
     tunnels: Callable[[], list[TunnelState]]
     servers: Servers
@@ -52,7 +53,9 @@ class Reporter:
         capacity = self.capacity.status() if self.health.cluster_id else None
         if capacity:
             room = capacity["allocatable"]
-            capacity_state = CapacityState(self.capacity.synced.is_set(), exhausted(room))
+            capacity_state = CapacityState(
+                self.capacity.synced.is_set(), exhausted(room), capacity["underQuota"] or None
+            )
             # Placeholders take no room in the provider, but the consumer's scheduler counts them.
             capacity = with_allocatable(capacity, self.pods.allocatable(room))
         return objects.DesiredNode(
@@ -64,7 +67,7 @@ class Reporter:
             self._conditions(tunnels),
             to_json(self._report(tunnels, capacity_state)),
             self.consumer_version.current,
-            self.labels,
+            self.options.node_labels,
         )
 
     def _conditions(self, tunnels: list[TunnelState]) -> list[objects.Condition]:
@@ -104,4 +107,5 @@ class Reporter:
             finalizers=self.pods.finalizers_remain if unpeering else None,
             capacity=capacity,
             volumes=None if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
+            options=list(to_flags(self.options).values()),
         )

@@ -10,6 +10,8 @@
 - {"flag": "remote-node-selector", "path": ["remote", "nodeSelector"], "kind": "map", "default": {}}
 - {"flag": "remote-toleration", "path": ["remote", "tolerations"], "kind": "tolerations", "default": []}
 - {"flag": "remote-runtime-class", "path": ["remote", "runtimeClass"], "kind": "scalar", "default": null}
+- {"flag": "place", "path": ["place"], "kind": "map", "default": {}}
+- {"flag": "guest", "path": ["guest"], "kind": "scalar", "default": null}
 - {"flag": "network", "path": ["network"], "kind": "switch", "default": false}
 - {"flag": "expose", "path": ["expose"], "kind": "list", "default": []}
 - {"flag": "link-address", "path": ["linkAddress"], "kind": "scalar", "default": null}

@@ -11,7 +11,7 @@ offload: [default]
 # The UID of the consumer's kube-system namespace. Needed for the provider's release.
 consumerId: ""
 
-# No image is published: build one from the Dockerfile, and name it here.
+# A published chart names its own image here. In a checkout, build one from the Dockerfile.
 image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []  # [{name: registry}]
@@ -43,6 +43,23 @@ gateway:
   resources:
     requests: {cpu: 50m, memory: 96Mi}
     limits: {memory: 512Mi}
+
+# The admission webhook of `place`, in the consumer. It shares the other settings above.
+webhook:
+  replicas: 2
+  resources:
+    requests: {cpu: 10m, memory: 48Mi}
+    limits: {memory: 256Mi}
+  # In base64, the CA of the TLS Secret vk-NAME-webhook. `vk peer` makes both.
+  caBundle: ""
+  # Whether the API server calls it. `vk peer` turns this on once the webhook answers.
+  registered: true
+
+# `vk invite` sets these, on the provider's release.
+invitation:
+  enabled: false
+  providerId: ""
+  quota: {}
 
 serviceMonitor:
   enabled: false
@@ -85,6 +102,10 @@ remote:
   # --remote-storage-class: With --volumes, the provider's StorageClass for new claims. Default:
   # its default.
   storageClass: ""
+# --place: Send namespaces' new pods to the node: {shop: overflow, ci: always}.
+place: {}
+# --guest: The name that the provider has invited. `vk peer --invitation` sets it.
+guest: ""
 # --network: Carry Services and DNS between the clusters, through a gateway in each.
 network: false
 # --expose: With --network, also let offloaded pods reach these Services.

@@ -41,6 +41,7 @@ class Workstation:
             "PATH": os.pathsep.join(folders),
             "KUBECONFIG": str(self.kubeconfig),
             "KUBECACHEDIR": str(self.folder / "kubectl-cache"),  # Or it would be ~/.kube.
+            "XDG_STATE_HOME": str(self.folder / "state"),
         }
 
     def popen(self, *command, host=None, env=None, cwd=ROOT, **keywords):

@@ -14,13 +14,14 @@ from vk.errors import VkError
 
 if TYPE_CHECKING:
     from vk.diagnose.findings import Diagnosis, Finding, Hop
+    from vk.install.kubeconfigs import Kubeconfigs
 
 COLOURS = {"ok": "green", "broken": "red", "untried": "yellow", "warning": "yellow"}
 
 
 @click.command(short_help="Find what breaks logs, exec or scheduling.")
 @click.argument("name", required=False)
-@options.consumer
+@options.both_clusters
 @click.option(
     "--state-dir",
     metavar="DIR",
@@ -30,14 +31,14 @@ COLOURS = {"ok": "green", "broken": "red", "untried": "yellow", "warning": "yell
 @outputs.option
 def doctor(
     name: str | None,
-    kubeconfig: str | None,
-    context: str | None,
+    kubeconfigs: Kubeconfigs,
     state_dir: Path | None,
     output: str,
 ) -> None:
     """Follow the path of a logs request to each peering and Liqo node, or only to NAME.
 
-    With --network it also follows a connection in each direction.
+    With --network it also follows a connection in each direction. Given the provider too, it
+    checks the namespaces, vk's rights and vk's pods there.
 
     It names the first broken hop and whatever keeps pods from running, each with its remedy,
     and then exits with 1. It also warns of harm to other controllers. It changes nothing, and
@@ -46,26 +47,28 @@ def doctor(
     \b
     Examples:
       vk doctor
-      vk doctor edge -o json
+      vk doctor edge --remote-context cloud -o json
     """
     import asyncio
 
     from vk.diagnose.doctor import examine
-    from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
 
     if state_dir and not name:
         raise VkError("--state-dir holds the keys of one peering. Give its NAME too.")
 
     async def work() -> list[Diagnosis]:
-        async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
-            return await examine(api, name, state_dir)
+        async with Api(kubeconfigs.consumer()) as api:
+            if not kubeconfigs.names_provider:
+                return await examine(api, name, state_dir)
+            async with Api(kubeconfigs.provider()) as remote:
+                return await examine(api, name, state_dir, remote)
 
     found = asyncio.run(work())
     if output != "table":
         outputs.document(found, output)
     else:
-        click.echo("\n\n".join(map(_text, found)) or outputs.NO_PEERINGS)
+        click.echo(outputs.pastable("\n\n".join(map(_text, found))) or outputs.NO_PEERINGS)
     if any(each.failed for each in found):
         sys.exit(1)
 

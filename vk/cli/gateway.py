@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 @click.option("--consumer-id", default="", metavar="UID", help="Needed in the provider.")
 @click.option("--remote-kubeconfig", metavar="FILE", help="Dial through this API server.")
 @options.offload
-@options.declared("expose", "link_address", "routed_pod_network", "log_format", "log_level")
+@options.declared(
+    "expose", "link_address", "guest", "routed_pod_network", "log_format", "log_level"
+)
 def gateway(
     name: str,
     side: "PeeringRole",
@@ -41,5 +43,7 @@ def gateway(
 
     chosen = config.Options(network=True, **given)
     logs.configure(chosen.log_format, chosen.log_level)
-    peering = names.Peering(name, consumer_id, names.parse_offload(name, offload))
+    peering = names.Peering(
+        name, consumer_id, names.parse_offload(name, offload), guest=chosen.guest
+    )
     uvloop.run(process.run(peering, chosen, side, remote_kubeconfig))

@@ -36,9 +36,12 @@ def each(check: Callable[[str, str], Any]) -> Callable[[click.Context, click.Par
     return callback
 
 
-def declared(*fields: str) -> Callable[[F], F]:
-    """Add the flags of these fields of `Options`. The command gets each under the field's name."""
-    return together(*(flag for name in fields for flag in _flags(name)))
+def declared(*fields: str, negatable: bool = False) -> Callable[[F], F]:
+    """Add the flags of these fields of `Options`. The command gets each under the field's name.
+
+    A switch gets a `--no-` flag if it is on by default, or `negatable`.
+    """
+    return together(*(flag for name in fields for flag in _flags(name, negatable=negatable)))
 
 
 def peering(*, for_run: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -60,12 +63,12 @@ def peering(*, for_run: bool) -> Callable[[Callable[..., Any]], Callable[..., An
                     given[name] = option.parse(pairs, option.flag)
             return command(given=given, **parameters)
 
-        return declared(*fields)(with_given)
+        return declared(*fields, negatable=not for_run)(with_given)
 
     return decorate
 
 
-def _flags(name: str) -> list[Callable[[F], F]]:
+def _flags(name: str, *, negatable: bool) -> list[Callable[[F], F]]:
     option, default = config.DECLARED[name], getattr(config.DEFAULTS, name)
     spelling = option.flag
     settings: dict[str, Any] = {"metavar": option.metavar, "help": option.help}
@@ -75,7 +78,7 @@ def _flags(name: str) -> list[Callable[[F], F]]:
         settings["default"] = default
     if isinstance(option, Switch):
         settings["is_flag"] = True
-        spelling += f"/--no-{option.flag[2:]}" if default else ""
+        spelling += f"/--no-{option.flag[2:]}" if default or negatable else ""
     elif isinstance(option, Number):
         settings["type"] = click.IntRange(option.minimum, option.maximum)
     elif isinstance(option, Choice):
@@ -106,18 +109,37 @@ def _secret(text: str, flag: str) -> tuple[str, str]:
 
 name = click.argument("name", callback=each(lambda text, _: names.check_name(text)))
 
-consumer = together(
-    click.option("--kubeconfig", metavar="FILE", help="The consumer's. Default: as in kubectl."),
-    click.option("--context", metavar="NAME", help="The consumer's. Default: the current one."),
-)
-provider = together(
-    click.option(
-        "--remote-kubeconfig", metavar="FILE", help="The provider's. Default: as in kubectl."
-    ),
-    click.option(
-        "--remote-context", metavar="NAME", help="The provider's. Default: the current one."
-    ),
-)
+guest = click.argument("guest", callback=each(names.check_guest))
+
+
+def _cluster(prefix: str, whose: str) -> Callable[[F], F]:
+    def record(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+        if value:
+            context.ensure_object(dict)[parameter.opts[0]] = value  # For `output.pastable`.
+        return value
+
+    flags = (("kubeconfig", "FILE", "as in kubectl"), ("context", "NAME", "the current one"))
+    return together(
+        *(
+            click.option(
+                prefix + flag,
+                metavar=metavar,
+                callback=record,
+                help=f"The {whose}'s. Default: {default}.",
+            )
+            for flag, metavar, default in flags
+        )
+    )
+
+
+def consumer(command: F) -> F:
+    return _cluster("--", "consumer")(command)
+
+
+def provider(command: F) -> F:
+    return _cluster("--remote-", "provider")(command)
+
+
 offload = click.option(
     "--offload",
     metavar="NS[=REMOTE]",
@@ -161,13 +183,8 @@ def both_clusters(command: Callable[..., Any]) -> Callable[..., Any]:
     return consumer(provider(with_kubeconfigs))
 
 
-def say(step: str) -> None:
-    """Progress goes to standard error, which leaves standard output for the result."""
-    click.echo(step, err=True)
-
-
 image = click.option(
-    "--image", metavar="REF", help="vk's image. Default: as before, or vk:VERSION."
+    "--image", metavar="REF", help="vk's image. Default: as before, or this release's."
 )
 chart_values = click.option(
     "--values",

@@ -1,11 +1,20 @@
-"""Printing for commands that only read."""
+"""Printing results."""
 
 import json
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Mapping, Sequence
 
 import click
 
 NO_PEERINGS = "There are no peerings and no Liqo nodes. `vk peer NAME` makes one."
+
+# The commands, in backticks, that act on the consumer. Those named `changes` may need the provider.
+_SUGGESTED = re.compile(
+    r"`((?:(?P<changes>vk (?:peer|offload|unpeer) (?!NAME)[^-`])"
+    r"|vk (?:status|doctor|enrol \w|liqo \w)"
+    r"|kubectl (?:uncordon|taint|patch runtimeclass|get csr))[^`]*)`"
+)
 
 option = click.option(
     "-o",
@@ -16,13 +25,38 @@ option = click.option(
 )
 
 
-def document(peerings: Sequence[object], style: str) -> None:
+def pastable(text: str, given: Mapping[str, str] | None = None) -> str:
+    """`text`, whose suggested commands lead to the same clusters as this command does.
+
+    `given` has the flags that chose them. By default, they are the running command's.
+    """
+    context = click.get_current_context(silent=True)
+    flags = given if given is not None else (context and context.obj) or {}
+
+    def complete(command: re.Match[str]) -> str:
+        wanted = ("--kubeconfig", "--context")
+        both = command["changes"] is not None
+        added = [f" {k}={shlex.quote(v)}" for k, v in flags.items() if both or k in wanted]
+        return f"`{command[1]}{''.join(added)}`"
+
+    return _SUGGESTED.sub(complete, text)
+
+
+def _each_text(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _each_text(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_each_text, value))
+    return pastable(value) if isinstance(value, str) else value
+
+
+def document(items: Sequence[object], style: str, key: str = "peerings") -> None:
     """Prints dataclasses as JSON or YAML."""
     import yaml
 
     from vk.typed_json import to_json
 
-    value = {"peerings": [to_json(each) for each in peerings]}
+    value = {key: _each_text(to_json(list(items)))}
     text = (
         json.dumps(value, indent=2) if style == "json" else yaml.safe_dump(value, sort_keys=False)
     )

@@ -1,15 +1,17 @@
 """vk peer"""
 
-import signal
 import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from vk import config
 from vk.cli import options, output
+from vk.cli.terminal import Steps
 from vk.errors import VkError, listed
+from vk.node.placement import Place
+from vk.option_parsers import parse_url
 
 if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
@@ -27,6 +29,18 @@ Go on only if you would let those admins add a server of their own to the consum
 @click.command(short_help="Install a virtual node, or change its options.")
 @options.name
 @options.both_clusters
+@click.option(
+    "--invitation",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    help="The file from `vk invite`, instead of a kubeconfig for the provider.",
+)
+@click.option(
+    "--reuse-values",
+    "reuse",
+    is_flag=True,
+    help="Keep the options that are not given. A repeatable flag then adds to those in force.",
+)
 @options.offload
 @click.option(
     "--run-on",
@@ -38,7 +52,7 @@ Go on only if you would let those admins add a server of their own to the consum
 @click.option(
     "--remote-server",
     metavar="URL",
-    callback=options.each(config.parse_url),
+    callback=options.each(parse_url),
     help="Where vk reaches the provider's API, if not at the kubeconfig's address.",
 )
 @options.peering(for_run=False)
@@ -46,80 +60,75 @@ Go on only if you would let those admins add a server of their own to the consum
 @click.option("--rotate-link-keys", is_flag=True, help="With --network, replace the link's keys.")
 @click.option("--allow-partial", is_flag=True, help="Succeed even if some servers have no tunnel.")
 @click.option("--dry-run", is_flag=True, help="Check, print what would be applied, and stop.")
-@click.option("--yes", "-y", is_flag=True, help="Agree to the trust that --run-on provider gives.")
-def peer(
-    name: str,
-    kubeconfigs: "Kubeconfigs",
-    offload: tuple[str, ...],
-    run_on: str | None,
-    image: str | None,
-    remote_server: str | None,
-    given: dict[str, Any],
-    files: tuple[Path, ...],
-    rotate_link_keys: bool,
-    allow_partial: bool,
-    dry_run: bool,
-    yes: bool,
-) -> None:
+@click.option(
+    "--yes", "-y", is_flag=True, help="Agree to removals, and to the trust of --run-on provider."
+)
+def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **typed: Any) -> None:
     """Make the provider the node NAME of the consumer, with helm.
 
-    It needs an admin's kubeconfig for each cluster, and stores neither. It ends once a request
-    has reached the node by the path that logs take. Run it again to finish an attempt that
-    failed, or to change options: give all that should hold from then on.
+    It needs an admin's kubeconfig for each cluster, and stores neither. With --invitation it needs
+    only the consumer's. It ends once a request has reached the node by the path that logs take.
+
+    Run it again to finish an attempt that failed, or to change options: give all that should hold
+    from then on, or --reuse-values and only what changes. It prints what it will change.
 
     \b
     Examples:
       vk peer edge --remote-kubeconfig provider.yaml --image registry.example/vk:1
       vk peer edge --remote-context cloud --offload default --offload ci=builds
+      vk peer edge --reuse-values --network
+      vk peer cloud --invitation acme.json
       vk peer home --remote-kubeconfig home.yaml --run-on provider --server https://203.0.113.7:6443
     """
     import asyncio
 
     from vk.install import peer as command
+    from vk.install import planning
+    from vk.install.request import Flags
 
-    async def work() -> None:
-        async with command.planned(
-            name,
-            kubeconfigs,
-            options.say,
-            offload=offload,
-            given=given,
-            image=image,
-            files=files,
-            run_on=run_on,
-            remote_server=remote_server,
-            rotate_link_keys=rotate_link_keys,
-            allow_partial=allow_partial,
-        ) as plan:
-            if dry_run:
-                click.echo(await command.render(plan), nl=False)
-                return
-            if plan.moves_keys_to_provider:
-                _confirm(yes)
-            obstacles = await command.apply(plan, options.say)
-        click.echo(summary(name, listed(plan.request.namespaces), obstacles))
+    flags = Flags(name=name, **typed)
 
-    asyncio.run(work())
+    async def work() -> str:
+        with Steps() as say:
+            async with planning.planned(flags, kubeconfigs, say) as plan:
+                hint = "" if flags.reuse else "--reuse-values would keep what is not given"
+                say.show(plan.changes, ask=not (yes or dry_run), hint=hint)
+                if dry_run:
+                    return await command.render(plan)
+                if plan.moves_keys_to_provider:
+                    _confirm_trust(say, yes)
+                obstacles = await command.apply(plan, say)
+        asked = plan.request
+        return (
+            output.pastable(summary(name, asked.namespaces, asked.options.place, obstacles)) + "\n"
+        )
+
+    click.echo(asyncio.run(work()), nl=False)
 
 
-def summary(name: str, namespaces: str, obstacles: list[str]) -> str:
-    opt_in = f"in {namespaces} opt in with `runtimeClassName: {name}`."
+def summary(
+    name: str, namespaces: Collection[str], places: Mapping[str, str], obstacles: list[str]
+) -> str:
+    how = {
+        Place.MANUAL: f"opt in with `runtimeClassName: {name}`",
+        Place.OVERFLOW: "go to it once the real nodes are full",
+        Place.ALWAYS: "go to it from now on",
+    }
+    groups = {
+        mode: [ns for ns in namespaces if places.get(ns, Place.MANUAL) == mode] for mode in how
+    }
+    usage = "; ".join(f"in {listed(each)} {how[mode]}" for mode, each in groups.items() if each)
     if not obstacles:
-        return f"The node {name} is Ready, and logs reach it. Pods {opt_in}"
+        return f"The node {name} is Ready, and logs reach it. Pods {usage}."
     lines = [f"The peering {name} is installed, but pods cannot be scheduled to its node yet:"]
     lines += [f"  - {output.plain(each)}" for each in obstacles]
-    return "\n".join([*lines, f"After that, pods {opt_in}"])
+    return "\n".join([*lines, f"After that, pods {usage}."])
 
 
-def _confirm(yes: bool) -> None:
-    options.say(f"\n{TRUST}\n")
+def _confirm_trust(say: Steps, yes: bool) -> None:
+    say(f"\n{TRUST}\n")
     if yes:
         return
     if not sys.stdin.isatty():
         raise VkError("--run-on provider needs your consent, and there is no terminal. Give --yes.")
-    # asyncio's handler would hold a Ctrl-C back until the question is answered.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        click.confirm("Give the provider this trust?", abort=True, err=True)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    say.ask("Give the provider this trust?")

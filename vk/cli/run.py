@@ -7,6 +7,7 @@ import click
 
 from vk import config, names
 from vk.cli import options
+from vk.option_parsers import parse_ip
 
 if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 @click.option(
     "--bind",
     metavar="IP",
-    callback=options.each(config.parse_ip),
+    callback=options.each(parse_ip),
     help="Listen on this address only. Default: all.",
 )
 @click.option(

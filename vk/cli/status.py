@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @outputs.option
 def status(name: str | None, kubeconfig: str | None, context: str | None, output: str) -> None:
     """Show each peering and Liqo node, or only NAME: readiness, the tunnel to each server, the
-    provider, pods, held pods by reason, left-over claims, certificates, the link, and what would
-    keep pods off.
+    provider, namespaces, options, version, room, pods, held pods by reason, left-over claims,
+    certificates, the link, and what would keep pods off.
 
     It needs only the consumer. To test the path of logs and exec, run `vk doctor`.
 
@@ -57,6 +57,16 @@ def _show(peerings: list[PeeringStatus]) -> None:
         links = [f"link {each.network.link}" if each.network else "-" for each in peerings]
         rows = [(*row, link) for row, link in zip(rows, ["NETWORK", *links], strict=True)]
     outputs.table(rows)
+    if daemons := [each for each in peerings if each.version]:
+        click.echo()
+        outputs.table(
+            [("NAME", "VERSION", "RUNS IN", "NAMESPACES", "OPTIONS"), *map(_setup, daemons)]
+        )
+    if room := [
+        (p.name, k, r.offered, r.used, r.free) for p in peerings for k, r in p.capacity.items()
+    ]:
+        click.echo()
+        outputs.table([("NAME", "RESOURCE", "OFFERED", "USED", "FREE"), *room])
     if tunnels := [(p.name, t.server, _state(t)) for p in peerings for t in p.tunnels]:
         click.echo()
         outputs.table([("NAME", "SERVER", "TUNNEL"), *tunnels])
@@ -67,7 +77,8 @@ def _show(peerings: list[PeeringStatus]) -> None:
         click.echo()
         outputs.table([("NAME", "CLAIM LEFT OVER IN THE PROVIDER", "REASON"), *left])
     if problems := [f"{p.name}: {problem}" for p in peerings for problem in p.problems]:
-        click.echo("\n".join(["", *map(outputs.plain, problems), "`vk doctor` gives the remedy."]))
+        lines = ["", *map(outputs.plain, problems), "`vk doctor` gives the remedy."]
+        click.echo(outputs.pastable("\n".join(lines)))
 
 
 def _row(peering: PeeringStatus) -> tuple[str, ...]:
@@ -81,6 +92,12 @@ def _row(peering: PeeringStatus) -> tuple[str, ...]:
         f"{peering.pods.running}/{peering.pods.total}",
         min(filter(None, (certificates.client, certificates.serving)), default="-"),
     )
+
+
+def _setup(peering: PeeringStatus) -> tuple[str, ...]:
+    namespaces = ",".join(map("=".join, (peering.namespaces or {}).items()))
+    flags = "unknown" if peering.options is None else " ".join(peering.options)
+    return peering.name, peering.version or "-", peering.run_on or "-", namespaces, flags or "-"
 
 
 def _left_over(peering: PeeringStatus) -> list[tuple[str, str, str]]:

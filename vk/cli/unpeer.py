@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from vk.cli import options
+from vk.cli import options, output
+from vk.cli.terminal import Steps
 from vk.errors import VkError
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ def unpeer(
     import asyncio
 
     from vk.install import unpeer as command
+    from vk.install.removal import UnpeerRequest
 
     if drain and force:
         raise VkError("--drain and --force exclude each other. Give one.")
@@ -82,11 +84,13 @@ def unpeer(
         )
     if consumer_id and not provider_only:
         raise VkError("--consumer-id has a use only with --provider-only. Leave it out.")
-    request = command.UnpeerRequest(name, drain, force, timeout, delete_volumes)
-    if provider_only:
-        work = command.remove_from_provider(request, kubeconfigs, consumer_id, options.say)
-    else:
-        work = command.remove(request, kubeconfigs, options.say)
-    for note in asyncio.run(work):
-        click.echo(f"{note}.")
+    request = UnpeerRequest(name, drain, force, timeout, delete_volumes)
+    with Steps() as say:
+        if provider_only:
+            work = command.remove_from_provider(request, kubeconfigs, consumer_id, say)
+        else:
+            work = command.remove(request, kubeconfigs, say)
+        notes = asyncio.run(work)
+    for note in notes:
+        click.echo(output.pastable(f"{note}."))
     click.echo(f"The peering {name} is removed{' from the provider' if provider_only else ''}.")

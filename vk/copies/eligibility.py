@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from vk import remedies
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.placeholders import is_placeholder
@@ -48,7 +49,7 @@ def check(pod: Json, peering: Peering) -> None:
         raise Held(
             "NamespaceNotOffloaded",
             f"The namespace {meta['namespace']} is not offloaded to {peering.name}. "
-            f"Add --offload {meta['namespace']} to the peering.",
+            f"{remedies.offload(peering, meta['namespace'])}.",
             final=True,
         )
     if marks.record_on(pod):
@@ -61,7 +62,8 @@ def check(pod: Json, peering: Peering) -> None:
                 if peering.volumes:
                     continue
                 remedy = (
-                    f"Peer with --volumes and give its claim `storageClassName: {peering.name}`"
+                    f"{remedies.add_switch(peering, 'volumes')} and give its claim "
+                    f"`storageClassName: {peering.name}`"
                 )
             raise Held(
                 "VolumeNotOffloaded",

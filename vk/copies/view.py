@@ -24,27 +24,43 @@ K = TypeVar("K", bound=tuple[str, ...])
 
 
 class PodCopies:
-    """This peering's pods in the mapped namespaces, from one watch across the provider."""
+    """This peering's pods in the mapped namespaces.
+
+    One watch across the provider gives them all. A guest needs one in each namespace.
+    """
 
     def __init__(self, provider: Api, peering: Peering) -> None:
         self._mapped = set(peering.namespaces.values())
-        self.cache = Cache(provider, PODS, labels=peering.selector, trim=_trim_copy)
+        self._by_scope = {
+            scope: Cache(provider, PODS, scope, labels=peering.selector, trim=_trim_copy)
+            for scope in peering.watch_scopes
+        }
+        self.caches = list(self._by_scope.values())
+
+    @property
+    def lists(self) -> int:
+        """As `Cache.lists`."""
+        return sum(cache.lists for cache in self.caches)
+
+    def _cache(self, remote: str) -> Cache:
+        return self._by_scope[remote if remote in self._by_scope else None]
 
     def covers(self, remote: str) -> bool:
-        return remote in self._mapped and self.cache.synced.is_set()
+        return remote in self._mapped and self._cache(remote).synced.is_set()
 
     def get(self, key: Key) -> Json | None:
-        return self.cache.get(key) if key[0] in self._mapped else None
+        return self._cache(key[0]).get(key) if key[0] in self._mapped else None
 
     def everything(self) -> list[Key]:
-        return [key for key in list(self.cache.keys()) if key[0] in self._mapped]
+        return [key for each in self.caches for key in list(each.keys()) if key[0] in self._mapped]
 
     def listen(self, listener: Listener) -> None:
         def if_mapped(old: Json | None, new: Json | None) -> None:
             if key_of(new or old or {})[0] in self._mapped:
                 listener(old, new)
 
-        self.cache.listen(if_mapped)
+        for cache in self.caches:
+            cache.listen(if_mapped)
 
 
 class View:
@@ -62,7 +78,7 @@ class View:
         self.bound = f"spec.nodeName={peering.name}"
         self.pods = Cache(consumer, PODS, fields=self.bound)
         self.copies = PodCopies(provider, peering)
-        self.caches = [self.pods, self.copies.cache]
+        self.caches = [self.pods, *self.copies.caches]
         self.watches = Watches(provider, self.local)
         self.with_finalizer: set[Key] = set()  # The copies that still have vk's finalizer.
         self.unmarked: set[str] = set()  # UIDs of pods whose copies have lost vk's marks.
@@ -93,7 +109,8 @@ class View:
         await self.pods.synced.wait()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SYNC_TIMEOUT):
-                await self.copies.cache.synced.wait()
+                for cache in self.copies.caches:
+                    await cache.synced.wait()
                 for remote in list(self.watches.users):
                     await self.watches.ready(remote)
         self._handed_over_at = None

@@ -1,4 +1,4 @@
-"""Gathers what `vk doctor` needs for its verdicts. Every request that it makes is a GET."""
+"""Gathers what `vk doctor` needs for its verdicts. It changes nothing in either cluster."""
 
 import asyncio
 import contextlib
@@ -6,10 +6,11 @@ import dataclasses
 from datetime import UTC, datetime
 from pathlib import Path
 
-from vk.diagnose import hops, neighbours, network, not_running, probe, status
+from vk.diagnose import hops, neighbours, network, not_running, probe, provider, status
 from vk.diagnose.findings import Diagnosis, Finding, Kind, Result
 from vk.diagnose.probe import Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Snapshot, VirtualNode, is_renewed, take_snapshot
+from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import NODES, PODS, SERVICES, Json, Resource
@@ -20,24 +21,34 @@ from vk.report import DaemonReport, read_report
 
 
 async def examine(
-    api: Api, name: str | None = None, state_dir: Path | None = None
+    api: Api, name: str | None = None, state_dir: Path | None = None, remote: Api | None = None
 ) -> list[Diagnosis]:
-    """Diagnoses every virtual node, or the one named. Raises VkError."""
+    """Diagnoses every virtual node, or the one named. Raises VkError.
+
+    Those that stand for the provider `remote` are checked there too.
+    """
     snapshot = await take_snapshot(api, name)
+    theirs = await provider.concerning(remote, snapshot.virtual_nodes) if remote else ()
     return await asyncio.gather(
-        *(_examine(api, snapshot, each, state_dir) for each in snapshot.virtual_nodes)
+        *(
+            _examine(api, snapshot, each, state_dir, remote if each.name in theirs else None)
+            for each in snapshot.virtual_nodes
+        )
     )
 
 
 async def _examine(
-    api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None
+    api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None, remote: Api | None
 ) -> Diagnosis:
     checked = hops.check(await _observe(api, snapshot, virtual, state_dir))
     if virtual.gateways:
         checked += await network.follow(api, virtual.name, virtual.gateways)
-    broken = next((hop.name for hop in checked if hop.result is Result.BROKEN), None)
     problems = status.pod_problems(virtual)
     warnings = [*status.warnings(virtual), *await _harm_to_neighbours(api, snapshot, virtual)]
+    if remote and isinstance(report := virtual.report, DaemonReport):
+        there = await provider.examine(remote, virtual, report, await cluster.cluster_id(api))
+        checked, warnings = checked + there[0], warnings + there[1]
+    broken = next((hop.name for hop in checked if hop.result is Result.BROKEN), None)
     return Diagnosis(virtual.name, virtual.kind, broken, checked, problems, warnings)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from vk import remedies
 from vk.kube.role import PeeringRole
 
 
@@ -73,6 +74,4 @@ class Diagnosis:
 
 def add_flags(name: str, run_on: PeeringRole | None, flags: str, values: str) -> str:
     """Tells how to give vk `flags`. `run_on` is the cluster that the chart runs it in, if any."""
-    if run_on is None:
-        return f"Restart `vk run {name}` with `{flags}` added"
-    return f"Repeat your `vk peer {name}` with `{flags}` added (in the chart: {values})"
+    return remedies.add_flags(name, flags, values, installed=run_on is not None)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from vk import remedies
 from vk.diagnose import probe
 from vk.diagnose.findings import Hop, Kind, Result, Verdict
 from vk.diagnose.probe import REACHED, REMEDIES, Outcome, ProbeResult, Request
@@ -23,7 +24,8 @@ NO_POD = "Start a pod on the node, and run this again."
 HOW_TO_START: dict[PeeringRole | None, str] = {  # By the cluster that the chart runs vk in.
     None: "Start `vk run {0}`, or read its log.",
     "consumer": "It has no pod. See `kubectl describe deployments -A -l vk/peering={0}`.",
-    "provider": "Read its pods' log in the provider: `kubectl get pods -A -l vk/peering={0}`.",
+    "provider": "Read its pods' log in the provider: `kubectl get pods -A -l vk/peering={0}`. "
+    "If it has none, the provider's admin may have revoked the peering.",
 }
 
 
@@ -70,7 +72,7 @@ def certificate(seen: Observations) -> Verdict:
         return Verdict(
             BROKEN,
             f"the node's certificate expired at {client}",
-            f"Repeat your `vk peer {virtual.name}` or `helm upgrade`. No pod is restarted."
+            f"{remedies.repair(virtual.name, installed=True)}. No pod is restarted."
             if virtual.run_on
             else f"Run `vk enrol {virtual.name}` with vk's --state-dir or --state-secret. "
             "No pod is restarted.",
@@ -240,13 +242,19 @@ def provider(seen: Observations) -> Verdict:
         denied = code_from_legacy_message(answer.text) == Code(Reason.DENIED, "provider")
     if error and virtual.kind is Kind.LIQO:
         return Verdict(BROKEN, error, "The rest of the path is Liqo's: see `liqoctl info`.")
+    if error and denied and virtual.guest:
+        remedy = (
+            f"Run `vk unpeer {virtual.name} --force` to remove the node. To keep it, ask the "
+            "provider's admin for a new invitation, and give that to `vk peer` with --reuse-values."
+        )
+        return Verdict(BROKEN, error, remedy)
     if error and denied:
         return Verdict(
             BROKEN,
             error,
             "The provider has withdrawn vk's credentials or rights. "
             + (
-                f"Repeat your `vk peer {virtual.name}` or `helm upgrade` as its admin."
+                f"{remedies.repair(virtual.name, installed=True)} as its admin."
                 if virtual.run_on
                 else "Give `vk run` a --remote-kubeconfig that has them."
             ),

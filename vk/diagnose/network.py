@@ -4,13 +4,14 @@ import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
+from vk import remedies
 from vk.diagnose.findings import Hop, Result
 from vk.gateway.link import Failure
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import PODS, Json
 from vk.kube.status import condition, deleting
-from vk.layout import NETWORK_ANNOTATION, RELEASE_ANNOTATION, annotations_of
+from vk.layout import NETWORK_ANNOTATION, annotations_of, release_namespace_of
 from vk.network import GATEWAY_LABEL, STATUS_PORT, GatewayStatus, ProbeStep, gateway_name
 from vk.typed_json import from_json
 
@@ -21,9 +22,9 @@ _PROVIDER_PODS = "`kubectl get pods --all-namespaces --selector {label}={name}` 
 _LINK_REMEDIES: dict[str | None, str] = {
     Failure.UNREACHABLE: "Let the gateway's pods through to that address, or give another with "
     "--remote-server or --link-address.",
-    Failure.FORBIDDEN: "The link's token or its grant is gone. Repeat your `vk peer {name}`.",
+    Failure.FORBIDDEN: "The link's token or its grant is gone. Run {again}.",
     Failure.NO_GATEWAY: f"See {_PROVIDER_PODS}. Its API server must be able to reach them.",
-    Failure.WRONG_KEYS: "Repeat your `vk peer {name}`, which replaces keys that do not match.",
+    Failure.WRONG_KEYS: "Run {again}, which replaces keys that do not match.",
     None: f"See {_PROVIDER_PODS}, and their logs. Check the network between the clusters.",
 }
 _HOP_REMEDIES = {
@@ -62,9 +63,8 @@ class NetworkStatus:
 
 def gateway_namespace(runtime_class: Json | None) -> str | None:
     """None unless the peering has --network."""
-    marks = annotations_of(runtime_class)
-    on = marks.get(NETWORK_ANNOTATION) == "true"
-    return marks.get(RELEASE_ANNOTATION, "").partition("/")[0] or None if on else None
+    on = annotations_of(runtime_class).get(NETWORK_ANNOTATION) == "true"
+    return release_namespace_of(runtime_class) if on else None
 
 
 async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
@@ -127,7 +127,7 @@ def check(name: str, gateways: Gateways) -> list[Hop]:
     if not error and all(each.stale for each in gateways.statuses):
         error = "the gateways are not following the consumer's Services"
     if error:
-        remedy = f"If the gateways have lost their rights, repeat your `vk peer {name}`."
+        remedy = f"If the gateways have lost their rights, run {remedies.peer_again(name)}."
         return [*hops, Hop("endpoints", Result.BROKEN, error.rstrip("."), remedy)]
     return [*hops, Hop("endpoints", Result.OK, "the gateways keep their slices current", None)]
 
@@ -153,4 +153,4 @@ async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
 
 
 def _filled(remedy: str, name: str) -> str:
-    return remedy.format(name=name, label=GATEWAY_LABEL)
+    return remedy.format(name=name, label=GATEWAY_LABEL, again=remedies.peer_again(name))

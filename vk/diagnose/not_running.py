@@ -17,7 +17,6 @@ from vk.kube.status import condition, deleting
 from vk.layout import full_name
 from vk.logs import unresolved_errors
 from vk.names import CONSUMER_LABEL, PEERING_LABEL
-from vk.network import GATEWAY_LABEL
 from vk.report import NOT_REACHED
 from vk.supervisors import discovery
 
@@ -28,8 +27,9 @@ STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
 def selector_of(name: str) -> str:
-    """Selects vk's objects, but no gateway's and none that the consumer holds as a provider."""
-    return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL},!{GATEWAY_LABEL}"
+    """Selects vk's objects, but no helper's and none that the consumer holds as a provider."""
+    helpers = "app.kubernetes.io/component notin (gateway,webhook)"
+    return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL},{helpers}"
 
 
 async def check_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:

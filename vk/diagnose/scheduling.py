@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from vk import remedies
 from vk.diagnose import snapshot
 from vk.diagnose.findings import Finding, add_flags
 from vk.kube.resources import Json
@@ -46,8 +47,8 @@ def _no_runtime_class(name: str) -> Finding:
     return Finding(
         "RuntimeClass",
         f"the RuntimeClass {name} is missing, so pods that name it are refused",
-        f"Repeat your `vk peer {name}` or `helm upgrade`, or restart `vk run {name}` with an "
-        "admin's kubeconfig.",
+        f"{remedies.repair(name, installed=True)}, or restart `vk run {name}` with an admin's "
+        "kubeconfig.",
     )
 
 
@@ -57,7 +58,7 @@ def _cordon(node: Json) -> Finding:
     return Finding(
         "cordon",
         f"the node is cordoned{' by `vk unpeer`' * by_unpeer}, so no new pod is scheduled to it",
-        f"Finish `vk unpeer {name}`, or repeat your `vk peer {name}` to keep the peering."
+        f"Finish `vk unpeer {name}`, or run {remedies.peer_again(name)} to keep the peering."
         if by_unpeer
         else f"Run `kubectl uncordon {name}`.",
     )
@@ -94,6 +95,10 @@ def _exhausted_resources(node: Json) -> list[str]:
 
 
 def _no_room(node: Json, lacking: list[str], run_on: PeeringRole | None) -> Finding:
+    reported = read_report(DaemonReport, node).capacity or CapacityState()
+    if limited := [each for each in lacking if each in (reported.under_quota or ())]:
+        detail = f"the provider's quotas leave no {', no '.join(limited)}, so pods stay Pending"
+        return Finding("capacity", detail, "Ask the provider's admin to raise them.")
     flags = " ".join(f"--{each} {_EXAMPLE_ROOM[each]}" for each in lacking)
     offer = add_flags(node["metadata"]["name"], run_on, flags, "capacity")
     return Finding(

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vk.copies.placeholders import is_placeholder
-from vk.diagnose import network
-from vk.diagnose.findings import Kind
+from vk.diagnose import network, webhook
+from vk.diagnose.findings import Finding, Kind
 from vk.diagnose.probe import pods_on
 from vk.errors import VkError, listed
 from vk.kube import cluster
@@ -14,7 +15,13 @@ from vk.kube.api import Api
 from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json, seconds
 from vk.kube.role import PeeringRole
 from vk.kube.status import condition
-from vk.layout import RUN_ON_ANNOTATION, annotations_of, labels_of
+from vk.layout import (
+    GUEST_ANNOTATION,
+    RUN_ON_ANNOTATION,
+    annotations_of,
+    labels_of,
+    release_namespace_of,
+)
 from vk.liqo.nodes import is_vk_node
 from vk.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL
 from vk.node import lease as leases
@@ -56,6 +63,7 @@ class VirtualNode:
     refusal: str | None = None  # Why the hook leaves it alone.
     runtime_class: Json | None = None
     gateways: network.Gateways | None = None  # None without --network.
+    webhook_problems: Sequence[Finding] = ()
 
     @property
     def kind(self) -> Kind:
@@ -65,6 +73,11 @@ class VirtualNode:
     def run_on(self) -> PeeringRole | None:
         """The cluster that the chart runs vk in. None for `vk run`."""
         return run_on(self.runtime_class)
+
+    @property
+    def guest(self) -> str | None:
+        """The provider's name for the consumer, if it has invited it."""
+        return annotations_of(self.runtime_class).get(GUEST_ANNOTATION)
 
     @property
     def workloads(self) -> list[Json]:
@@ -189,7 +202,12 @@ async def _vk_node(
     distro = report.distro or distro
     namespace = network.gateway_namespace(runtime_class)
     gateways = await network.ask_gateways(api, name, namespace) if namespace else None
-    return VirtualNode(name, node, pods, distro, lease, live, report, None, runtime_class, gateways)
+    places = any(flag.startswith("--place=") for flag in report.options or ())
+    home = release_namespace_of(runtime_class)
+    problems = await webhook.problems(api, name, home) if places and home else []
+    return VirtualNode(
+        name, node, pods, distro, lease, live, report, None, runtime_class, gateways, problems
+    )
 
 
 async def _liqo_node(

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from vk.copies.marks import OFFLOADED
-from vk.diagnose import scheduling
+from vk.diagnose import room, scheduling
 from vk.diagnose.findings import Finding, Kind, Result, add_flags
 from vk.diagnose.network import NetworkStatus, check, summarize
 from vk.diagnose.snapshot import Snapshot, VirtualNode
@@ -34,6 +34,12 @@ class PeeringStatus:
     held: dict[str, int]  # How many pods are waiting, by reason.
     certificates: Certificates
     problems: list[str]
+    # The next three are None for a Liqo node, and `options` also for the first release's vk.
+    version: str | None
+    namespaces: dict[str, str] | None  # The consumer's to the provider's.
+    options: list[str] | None  # The flags that differ from their defaults.
+    run_on: str | None  # None unless the chart runs vk.
+    capacity: dict[str, room.Room]
     network: NetworkStatus | None = field(default=None, metadata=OPTIONAL)
     volumes: VolumeState | None = field(default=None, metadata=OPTIONAL)  # With --volumes.
 
@@ -44,6 +50,7 @@ def describe(snapshot: Snapshot) -> list[PeeringStatus]:
 
 def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
     phases = [pod["status"].get("phase") for pod in virtual.workloads]
+    daemon = virtual.report if isinstance(virtual.report, DaemonReport) else None
     return PeeringStatus(
         name=virtual.name,
         kind=virtual.kind,
@@ -59,8 +66,13 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
             *_network_problems(virtual),
             *map(str, pod_problems(virtual)),
         ],
+        version=daemon.version or None if daemon else None,
+        namespaces=daemon.namespaces if daemon else None,
+        options=daemon.options if daemon else None,
+        run_on=virtual.run_on,
+        capacity=room.of(virtual.node, virtual.pods),
         network=summarize(virtual.gateways) if virtual.gateways else None,
-        volumes=virtual.report.volumes if isinstance(virtual.report, DaemonReport) else None,
+        volumes=daemon.volumes if daemon else None,
     )
 
 
@@ -77,7 +89,7 @@ def pod_problems(virtual: VirtualNode) -> list[Finding]:
     """What keeps a peering from running pods, though its logs may work."""
     if not isinstance(virtual.report, DaemonReport) or virtual.node is None:
         return []
-    found = scheduling.obstacles(virtual.node, virtual.runtime_class)
+    found = [*scheduling.obstacles(virtual.node, virtual.runtime_class), *virtual.webhook_problems]
     if virtual.live and (stale := virtual.report.stale):
         found.append(_stale(stale))
     return found

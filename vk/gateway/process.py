@@ -134,7 +134,7 @@ class _Gateway:
     def _link_routes(self) -> Sequence[ThroughApi | Direct]:
         if not self._remote:
             return [Direct(*network.link_address(self._settings.options.link_address or ""))]
-        remote, service = self._remote, network.gateway_name(self._settings.peering.name)
+        remote, service = self._remote, network.gateway_name(self._settings.peering.remote_name)
         path = SERVICES.at(remote.namespace, f"{service}:link", "proxy/")
         # Without TLS verification, the token could reach any host that has such an address.
         servers = [] if remote.insecure else self._side.servers()
@@ -151,7 +151,7 @@ class _Gateway:
                 self._links.set_keys(Keys(*(base64.b64decode(data[k]) for k in network.KEY_FILES)))
             except (KeyError, VkError) as error:
                 name = secret["metadata"]["name"]
-                log.warning("the Secret %s has no usable keys (%s); peer again", name, error)
+                log.warning("the Secret %s has no usable keys yet: %s", name, error)
 
     def _status_changed(self) -> None:
         self._replicas.announce()

@@ -12,6 +12,9 @@ def fingerprint(access: ClusterAccess) -> str:
     return hashlib.sha256(access.server.encode() + (access.ca or b"")).hexdigest()[:12]
 
 
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "vk")
+
+
 def default_folder(name: str, consumer: ClusterAccess) -> Path:
-    home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(home, "vk", f"{name}-{fingerprint(consumer)}")
+    return state_home() / f"{name}-{fingerprint(consumer)}"

@@ -5,9 +5,10 @@ import json
 import logging
 from dataclasses import dataclass, field
 
+from vk import remedies
 from vk.errors import VkError
 from vk.identity.certificate import Certificate, check_bundle
-from vk.identity.store import Store
+from vk.identity.store import SecretStore, Store
 from vk.kube.backoff import Backoff
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import KubeError
@@ -34,10 +35,10 @@ class Repairable(VkError):
 
 
 def repair_hint(name: str, store: Store) -> str:
-    return (
-        f"Repair it with an admin's kubeconfig: `vk enrol {name} {store.flag}`. "
-        "No pod is restarted."
-    )
+    command = f"`vk enrol {name} {store.flag}`"
+    if isinstance(store, SecretStore) and store.in_provider:
+        command = f"{remedies.peer_again(name)} (with Helm alone, {command})"
+    return f"Repair it with an admin's kubeconfig: {command}. No pod is restarted."
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import shlex
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,7 +47,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.where = f"the state folder {path}"
-        self.flag = f"--state-dir {path}"
+        self.flag = f"--state-dir {shlex.quote(str(path))}"
 
     async def read(self, *names: str) -> dict[str, bytes]:
         files = {}
@@ -98,7 +99,8 @@ class SecretStore:
         self.last_seen = Memory()  # For when the right to read the Secret has been taken away.
         self.where = f"the Secret {namespace}/{name}"
         self.flag = f"--state-secret {namespace}/{name}"
-        if api.role == "provider":
+        self.in_provider = api.role == "provider"
+        if self.in_provider:
             self.flag += " --remote-kubeconfig PROVIDER_KUBECONFIG"
 
     async def read(self, *names: str) -> dict[str, bytes]:

@@ -1,6 +1,7 @@
 """A kubeconfig with which a pod in one cluster uses a ServiceAccount of the other."""
 
 import base64
+import contextlib
 import json
 
 from vk.errors import VkError
@@ -14,7 +15,11 @@ TOKEN_WAIT = 60.0
 
 
 async def kubeconfig(side: PeeringSide, token_secret: str, endpoint: ApiEndpoint) -> str:
-    """Its namespace is the release's, which is how the pod finds the gateway there."""
+    return as_kubeconfig(endpoint, await token(side, token_secret), side.release_namespace)
+
+
+async def token(side: PeeringSide, token_secret: str) -> str:
+    """Waits for the cluster to fill that Secret in. Raises VkError."""
     place = (side.release_namespace, token_secret)
     data: Json = {}
 
@@ -29,6 +34,11 @@ async def kubeconfig(side: PeeringSide, token_secret: str, endpoint: ApiEndpoint
             f"the {side.api.role} puts no token in the Secret {'/'.join(place)}. "
             f"Check that its controller-manager runs{other_way}."
         )
+    return base64.b64decode(data["token"]).decode()
+
+
+def as_kubeconfig(endpoint: ApiEndpoint, token: str, namespace: str) -> str:
+    """`namespace` is the release's, which is how the pod finds the gateway there."""
     ca = base64.b64encode(endpoint.ca).decode() if endpoint.ca else None
     cluster = {
         "server": endpoint.server,
@@ -36,5 +46,23 @@ async def kubeconfig(side: PeeringSide, token_secret: str, endpoint: ApiEndpoint
         "tls-server-name": endpoint.tls_name,
         "proxy-url": endpoint.proxy_url,
     }
-    user = {"token": base64.b64decode(data["token"]).decode()}
-    return json.dumps(one_context(cluster, user, side.release_namespace))
+    return json.dumps(one_context(cluster, {"token": token}, namespace))
+
+
+async def store(consumer: PeeringSide, kubeconfig: str) -> None:
+    """Give vk in the consumer its kubeconfig for the provider."""
+    secret = consumer.secret(consumer.kubeconfig_secret)
+    secret["data"] = {"kubeconfig": base64.b64encode(kubeconfig.encode()).decode()}
+    await consumer.api.apply(SECRETS.of(secret), secret)
+
+
+async def stored(consumer: PeeringSide) -> tuple[ApiEndpoint, str] | None:
+    """The endpoint and the token that `store` was last given, if they can be read."""
+    secret = await consumer.api.find(SECRETS.of(consumer.secret(consumer.kubeconfig_secret)))
+    with contextlib.suppress(ValueError, TypeError, LookupError):
+        file = json.loads(base64.b64decode((secret or {})["data"]["kubeconfig"]))
+        cluster, user = file["clusters"][0]["cluster"], file["users"][0]["user"]
+        ca = base64.b64decode(cluster["certificate-authority-data"] or "") or None
+        where = cluster["server"], ca, cluster["tls-server-name"], cluster["proxy-url"]
+        return ApiEndpoint(*where), user["token"]
+    return None

@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from vk.config import Options
 from vk.errors import VkError
 from vk.identity import state
 from vk.identity.store import Store
 from vk.install import waiting
 from vk.kube import parallel
 from vk.kube.api import STRATEGIC, Api
+from vk.kube.cache import key_of
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
 from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
 from vk.layout import PeeringSide, annotations_of
-from vk.names import FINALIZER, UNPEERING_ANNOTATION
+from vk.names import FINALIZER, UNPEERING_ANNOTATION, Peering
 from vk.report import DaemonReport, read_report
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ async def strip(provider: Api, copies: Iterable[Json]) -> None:
 async def strip_in(provider: PeeringSide, namespaces: Iterable[str]) -> None:
     """Remove vk's finalizer from the peering's copies in these namespaces."""
     if wanted := set(namespaces):
-        copies = await provider.api.items(PODS.at(), {"labelSelector": provider.selector})
+        copies = await provider.items(PODS, provider.selector)
         await strip(provider.api, [c for c in copies if c["metadata"]["namespace"] in wanted])
 
 
@@ -70,21 +72,24 @@ def _unpeering(value: str | None) -> Json:
 
 
 async def strip_if_uninstalled(
-    name: str, keys: Store, server: str | None, provider: ClusterAccess, namespaces: Iterable[str]
+    name: str, keys: Store, options: Options, provider: ClusterAccess, mapped: Mapping[str, str]
 ) -> None:
     """Called as a replica stops. A missing RuntimeClass shows that the release is uninstalled."""
     try:
         if (stored := await state.load(keys, name)) is None:
             return
         access = stored.access()
-        access.server = server or access.server
+        access.server = options.server or access.server
         async with (
             asyncio.timeout(SHUTDOWN_TIMEOUT),
             Api(access) as consumer,
             Api(provider) as remote,
         ):
             if await consumer.find(RUNTIME_CLASSES.named(name)) is None:
-                await strip_in(PeeringSide(remote, name, stored.record.consumer_id), namespaces)
+                peering = Peering(name, stored.record.consumer_id, mapped, guest=options.guest)
+                for scope in peering.watch_scopes:
+                    found = await remote.items(PODS.at(scope), {"labelSelector": peering.selector})
+                    await strip(remote, [c for c in found if key_of(c)[0] in mapped.values()])
                 log.info("the release is uninstalled, so the copies have lost vk's finalizer")
     except (VkError, TimeoutError) as error:
         log.info("the copies keep vk's finalizer: %s", str(error) or "no answer in time")

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from vk import __version__, serving
+from vk import serving
 from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
 from vk.grants import hook_rules, rule
-from vk.install import rollout, waiting
+from vk.install import image, rollout, waiting
 from vk.install.helm import Helm
 from vk.install.pod_security import ENFORCE
 from vk.kube import cluster, permissions
@@ -96,8 +96,9 @@ async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
                 f"the hook is already installed, as the release {other.name} in the namespace "
                 f"{other.namespace}. Change it with helm, or run `vk liqo uninstall` first."
             )
-    image = given.get("image") or (await release.values() or {}).get("image")
-    values = {**given, "image": image or f"vk:{__version__}"}
+    installed = (await release.values() or {}).get("image")
+    default = image.default(installed, image.published(), reuse=False)
+    values = {**given, "image": given.get("image") or default}
     manifests = await helm.template(CHART, HOOK, HOOK, values)  # This also checks the values.
     selectors = values.get("selectors") or [LIQO_SELECTOR]
     await selected(api, selectors)

@@ -32,10 +32,10 @@ class Kubeconfigs:
         """Why the default consumer may not be the cluster that the user means, if it may not."""
         return kubeconfig.ambiguity(self.file, self.context)
 
-    def require_one_named(self) -> None:
+    def require_one_named(self, hint: str = "") -> None:
         """On a k3s server the two defaults can differ, and would make a provider by accident."""
         if not self.names_consumer and not self.names_provider:
             raise VkError(
                 "the consumer and the provider are the same cluster, as neither is named. "
-                "Choose the provider with --remote-kubeconfig or --remote-context."
+                f"Choose the provider with --remote-kubeconfig or --remote-context. {hint}".strip()
             )

@@ -73,14 +73,18 @@ async def wait_for_deletions(side: PeeringSide, names: Iterable[str]) -> None:
         )
 
 
-async def ensure(provider: Api, peering: Peering, chosen: str | None = None) -> None:
+async def ensure(
+    provider: Api, peering: Peering, chosen: str | None = None, *, only_new: bool = False
+) -> None:
     """Create what is missing. A namespace that was there before is left exactly as it is.
 
     Those that vk makes get a Pod Security level as they are created: `chosen`, or the default.
+    With `only_new`, those that have a level keep it.
     """
     found = await check(provider, peering)
     ours = [name for name, each in found.items() if each is None or peering.owns(each)]
     due = [name for name in ours if chosen or pod_security.needs_default(found[name])]
+    due = [name for name in due if not only_new or ENFORCE not in labels_of(found[name])]
     if not due:
         return
     level = chosen or await pod_security.default_level(provider, peering.name, peering.consumer_id)

@@ -1,21 +1,20 @@
 """`vk peer`. Every step can be repeated, so a second run finishes what a first one began."""
 
-import base64
-import contextlib
+import dataclasses
 import hashlib
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 import yaml
 
-from vk import config, grants, layout
-from vk.errors import VkError, listed
+from vk import grants, layout
+from vk.errors import listed
 from vk.identity.store import SecretStore
 from vk.install import (
     accounts,
     enrol,
     finalizers,
+    guest,
+    image,
+    known_providers,
     namespaces,
     network,
     rollout,
@@ -23,14 +22,14 @@ from vk.install import (
     values,
     verify,
     volume_setup,
+    webhook,
 )
-from vk.install import plan as planning
 from vk.install import provider as provider_half
-from vk.install.addresses import ApiEndpoint
-from vk.install.kubeconfigs import Kubeconfigs
-from vk.install.plan import PeerRequest, Plan, Say
+from vk.install.guest import GuestSide
+from vk.install.plan import Plan, Say
+from vk.install.release import SideRelease
+from vk.install.values import ACCESS_ANNOTATION
 from vk.kube import parallel
-from vk.kube.api import Api
 from vk.kube.resources import (
     CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
@@ -41,56 +40,11 @@ from vk.kube.resources import (
     ROLES,
     RUNTIME_CLASSES,
     SECRETS,
+    Json,
 )
 from vk.layout import PeeringSide, annotations_of
-from vk.names import CREATED_LABEL, parse_offload
+from vk.names import CREATED_LABEL
 from vk.network import link_secret
-
-# A hash of the addresses and the token, on vk's pods. They read those only when they start,
-# so a change has to replace the pods.
-ACCESS_ANNOTATION = "vk/access"
-
-
-@contextlib.asynccontextmanager
-async def planned(
-    name: str,
-    kubeconfigs: Kubeconfigs,
-    say: Say,
-    *,
-    offload: Sequence[str],
-    given: Mapping[str, Any],
-    image: str | None,
-    files: Iterable[Path],
-    run_on: str | None,
-    remote_server: str | None,
-    rotate_link_keys: bool = False,
-    allow_partial: bool,
-) -> AsyncIterator[Plan]:
-    """Check everything, and yield a plan to `apply` or `render`. Raises VkError.
-
-    `given` holds the fields of `Options` that flags have set.
-    """
-    parse_offload(name, offload)  # A mistake in a flag is reported before one in a kubeconfig.
-    chosen = values.combine(files, config.to_values(given) | {"image": image})
-    options = config.Options(**{**given, **config.from_values(chosen)})
-    if rotate_link_keys and not options.network:
-        raise VkError("--rotate-link-keys has no use without the gateways. Add --network.")
-    consumer, provider = kubeconfigs.consumer(), kubeconfigs.provider()
-    kubeconfigs.require_one_named()
-    mapped = parse_offload(name, offload or [consumer.namespace])
-    request = PeerRequest(
-        name,
-        mapped,
-        chosen,
-        options,
-        run_on,
-        remote_server,
-        allow_partial,
-        kubeconfigs.ambiguity(),
-        rotate_link_keys,
-    )
-    async with Api(consumer) as admin, Api(provider) as remote:
-        yield await planning.make(request, admin, remote, say)
 
 
 async def apply(plan: Plan, say: Say) -> list[str]:
@@ -98,20 +52,37 @@ async def apply(plan: Plan, say: Say) -> list[str]:
 
     The result is what would still keep pods off the node, each with its remedy.
     """
-    side, other, consumer = plan.daemon_side, plan.other_side, plan.consumer
-    options = plan.request.options
+    side, consumer, options = plan.daemon_side, plan.consumer, plan.request.options
+    await _try_image(plan, say)
     say(f"Preparing namespaces: {listed(map(' -> '.join, consumer.namespaces.items()))}")
     await namespaces.wait_for_deletions(consumer, [consumer.release_namespace])
-    await provider_half.create_namespaces(plan.provider, options)
+    if isinstance(plan.provider, SideRelease):
+        keep_levels = plan.request.flags.reuse and not options.pod_security
+        level = await provider_half.chosen_level(plan.provider) if keep_levels else None
+        await provider_half.create_namespaces(
+            plan.provider, options.pod_security or level, only_new=keep_levels
+        )
+        context = plan.provider.api.access.context
+        known_providers.remember(side.name, consumer.consumer_id, plan.request.kubeconfigs, context)
     await consumer.create_namespace()
     await finalizers.withdraw_request(consumer.api, await consumer.api.find(NODES.named(side.name)))
     await _adopt(consumer)
+    chosen = values.merged(plan.values, await webhook.prepare(consumer) if options.place else {})
 
-    say(f"Granting rights in the {other.api.role}")
-    await other.install(plan.values)
-    kubeconfig = await _store_kubeconfig(plan, plan.to_provider) if plan.to_provider else ""
+    kubeconfig = ""
+    if isinstance(other := plan.other_side, GuestSide):
+        if not other.accepted:
+            say(f"Accepting the invitation of {other.name}")
+        provider, kubeconfig = await guest.accept(other, consumer)
+        plan = dataclasses.replace(plan, provider=provider)
+    else:
+        say(f"Granting rights in the {other.api.role}")
+        await other.install(chosen)
+        if plan.to_provider:
+            kubeconfig = await accounts.kubeconfig(other, other.token_secret, plan.to_provider)
+            await accounts.store(consumer, kubeconfig)
     if options.network:
-        say(f"Starting the gateway in the {other.api.role}")
+        say(f"Preparing the gateway in the {other.api.role}")
         kubeconfig += await _prepare_link(plan)
 
     say(f"Enrolling the node {side.name}")
@@ -126,17 +97,8 @@ async def apply(plan: Plan, say: Say) -> list[str]:
     say(f"Starting vk in the {side.api.role}, in the namespace {side.release_namespace}")
     to = plan.to_consumer
     access = hashlib.sha256(f"{kubeconfig} {to.server} {to.tls_name} {to.proxy_url}".encode())
-    marked = {"podAnnotations": {ACCESS_ANNOTATION: access.hexdigest()[:16]}}
-    stalled = [
-        pod for pod in await side.replicas(side.release_namespace) if rollout.is_backing_off(pod)
-    ]
-    await side.install(values.merged(plan.values, marked))
-    # What made these pods fail may be mended now, but their next retry could be minutes away.
-    for pod in stalled:
-        await side.api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])
-    if not options.approve_serving:
-        say("The node's serving certificate needs approval: see `kubectl get csr`")
-    await rollout.wait(side.api, side.release_namespace, side.deployment)
+    marked = values.merged(chosen, {"podAnnotations": {ACCESS_ANNOTATION: access.hexdigest()[:16]}})
+    await _start(side, marked, say, approve_serving=options.approve_serving)
     await _uncordon(plan.consumer)
 
     obstacles = await verify.verify_node(plan, say)
@@ -144,23 +106,58 @@ async def apply(plan: Plan, say: Say) -> list[str]:
         say("Sending a connection over the link")
         await network.wait_for_gateway(side)
         await network.verify(consumer)
+    if options.place:
+        say("Waiting for the admission webhook")
+        await _register_webhook(consumer, marked if side is consumer else chosen)
     await _prune(plan, say)
     return obstacles
 
 
+async def _try_image(plan: Plan, say: Say) -> None:
+    options, name = plan.request.options, plan.values["image"]
+    for side in plan.releases:
+        places = options.place and side is plan.consumer
+        runs_it = side is plan.daemon_side or options.network or places
+        if runs_it and not await image.is_in_use(side, name):
+            say(f"Trying the image {name} in the {side.api.role}")
+            await image.try_out(side, await side.manifests(plan.values))
+
+
+async def _start(side: SideRelease, chosen: Json, say: Say, *, approve_serving: bool) -> None:
+    stalled = [
+        pod for pod in await side.replicas(side.release_namespace) if rollout.is_backing_off(pod)
+    ]
+    await side.install(chosen)
+    # What made these pods fail may be mended now, but their next retry could be minutes away.
+    for pod in stalled:
+        await side.api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])
+    if not approve_serving:
+        say("The node's serving certificate needs approval: see `kubectl get csr`")
+    await rollout.wait(side.api, side.release_namespace, side.deployment)
+
+
+async def _register_webhook(consumer: SideRelease, installed: Json) -> None:
+    await webhook.wait_until_reached(consumer)
+    if not installed["webhook"]["registered"]:
+        await consumer.install(values.merged(installed, {"webhook": {"registered": True}}))
+    await parallel.each(lambda each: webhook.verify(consumer, each), installed["place"])
+
+
 async def render(plan: Plan) -> str:
     """What `apply` would write, as YAML. The Secrets that hold keys are shown with no data."""
-    parts = []
-    for side in (plan.other_side, plan.daemon_side):
+    parts, options = [], plan.request.options
+    for side in plan.releases:
         made = [side.namespace_manifest()]
         for name in plan.consumer.namespaces.values() if side.is_provider else ():
             labels = side.peering.labels | {CREATED_LABEL: "true"}
             made.append(NAMESPACES.new({"name": name, "labels": labels}))
         found = await parallel.each(side.api.find, map(NAMESPACES.of, made))
         made = [each for each, present in zip(made, found, strict=True) if present is None]
-        names = [link_secret(side.name)] if plan.request.options.network else []
+        names = [link_secret(side.name)] if options.network else []
         if side is plan.daemon_side:
             names += [side.keys_secret, *([side.kubeconfig_secret] if plan.to_provider else [])]
+        if side is plan.consumer and options.place:
+            names.append(layout.webhook_name(side.name))
         made += map(side.secret, names)
         parts.append(f"---\n# In the {side.api.role}, at {side.api.server}\n")
         parts += [yaml.safe_dump_all(made, sort_keys=False), await side.manifests(plan.values)]
@@ -180,16 +177,6 @@ async def _adopt(side: PeeringSide) -> None:
     await volume_setup.adopt(side.api, side.name, marks)
 
 
-async def _store_kubeconfig(plan: Plan, endpoint: ApiEndpoint) -> str:
-    """Give vk in the consumer the token of its account in the provider. Returns the file."""
-    provider, consumer = plan.provider, plan.consumer
-    kubeconfig = await accounts.kubeconfig(provider, provider.token_secret, endpoint)
-    secret = consumer.secret(consumer.kubeconfig_secret)
-    secret["data"] = {"kubeconfig": base64.b64encode(kubeconfig.encode()).decode()}
-    await consumer.api.apply(SECRETS.of(secret), secret)
-    return kubeconfig
-
-
 async def _prepare_link(plan: Plan) -> str:
     """Give both gateways their keys. Returns the kubeconfig of the one that dials, if any."""
     listener, kubeconfig = plan.other_side, ""
@@ -198,10 +185,11 @@ async def _prepare_link(plan: Plan) -> str:
         endpoint = plan.to_provider or plan.to_consumer
         kubeconfig = await accounts.kubeconfig(listener, token_secret, endpoint)
     await network.store_keys(
-        plan.daemon_side, listener, kubeconfig, rotate=plan.request.rotate_link_keys
+        plan.daemon_side, listener, kubeconfig, rotate=plan.request.flags.rotate_link_keys
     )
     # If this gateway cannot start, stop before vk makes new pods depend on it.
-    await network.wait_for_gateway(listener)
+    if isinstance(listener, SideRelease):
+        await network.wait_for_gateway(listener)
     return kubeconfig
 
 
@@ -214,12 +202,15 @@ async def _uncordon(consumer: PeeringSide) -> None:
 
 async def _prune(plan: Plan, say: Say) -> None:
     """Remove the Secrets, grants and namespaces that only the earlier options needed."""
-    consumer, other = plan.consumer, plan.other_side
-    for name in (other.keys_secret, other.kubeconfig_secret):
-        await other.api.delete(SECRETS.at(other.release_namespace, name))
-    for side in () if plan.request.options.network else (consumer, plan.provider):
-        await network.remove(side)
-    options = plan.request.options
+    consumer, options = plan.consumer, plan.request.options
+    for side in plan.releases:
+        unused = [] if side is plan.daemon_side else [side.keys_secret, side.kubeconfig_secret]
+        if side is consumer and not options.place:
+            unused.append(layout.webhook_name(side.name))
+        for name in unused:
+            await side.api.delete(SECRETS.at(side.release_namespace, name))
+        if not options.network:
+            await network.remove(side)
     # By the suffix of their grants' names.
     optional = {"autonomy": options.autonomy, "volumes": options.volumes}
     for resource in (ROLE_BINDINGS, ROLES):

@@ -3,36 +3,40 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from vk import __version__, layout
+from vk import config, layout
 from vk.config import Options
 from vk.errors import VkError, listed
 from vk.grants import rule
 from vk.identity.store import SecretStore
 from vk.install import (
+    accounts,
     addresses,
+    changes,
     drain,
     enrol,
+    image,
     network,
     preflight,
     volume_data,
     volume_setup,
     waiting,
+    webhook,
 )
 from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
+from vk.install.guest import GuestSide
 from vk.install.helm import Helm
 from vk.install.release import INSTALL_RULES, SideRelease
+from vk.install.request import PeerRequest
 from vk.kube import permissions
 from vk.kube.api import Api
 from vk.kube.resources import Json
 from vk.layout import PeeringSide, annotations_of
 from vk.names import parse_offload
 
-DEFAULT_IMAGE = f"vk:{__version__}"
-
 _WRITE = "get create patch delete"
-# What the admin must also be allowed in the cluster that vk runs in.
-_DEPLOYMENT_RULES = [
+# What the admin must also be allowed in a cluster that runs pods of vk's.
+DEPLOYMENT_RULES = [
     rule(_WRITE, "deployments", "apps"),
     rule("list", "replicasets", "apps"),
     rule(_WRITE, "poddisruptionbudgets", "policy"),
@@ -48,103 +52,153 @@ Say = Callable[[str], None]  # Prints a line of progress.
 
 
 @dataclass(frozen=True)
-class PeerRequest:
-    """What the user asked of `vk peer`."""
-
-    name: str
-    namespaces: Mapping[str, str]
-    values: Json  # For the chart, from --values and the flags.
-    options: Options  # Those in `values`, and those that are only flags.
-    run_on: str | None  # None leaves vk where it runs now.
-    remote_server: str | None
-    allow_partial: bool
-    ambiguity: str | None  # Why the consumer may not be the cluster that the user means.
-    rotate_link_keys: bool = False
-
-
-@dataclass(frozen=True)
 class Plan:
     request: PeerRequest
     consumer: SideRelease
-    provider: SideRelease
+    provider: SideRelease | GuestSide
     run_on: str
     ran_on: str | None  # None unless the chart already runs vk for this peering.
     to_consumer: ApiEndpoint
     to_provider: ApiEndpoint | None  # None when vk runs there.
     values: Json  # For both releases.
+    changes: list[changes.Change]
 
     @property
     def daemon_side(self) -> SideRelease:
         """The side that vk runs on."""
-        return self.provider if self.run_on == "provider" else self.consumer
+        if self.run_on == "provider" and isinstance(self.provider, SideRelease):
+            return self.provider
+        return self.consumer
 
     @property
-    def other_side(self) -> SideRelease:
+    def other_side(self) -> SideRelease | GuestSide:
         return self.consumer if self.run_on == "provider" else self.provider
+
+    @property
+    def releases(self) -> list[SideRelease]:
+        """In the order in which they are installed. A guest has none in the provider."""
+        return [
+            each for each in (self.other_side, self.daemon_side) if isinstance(each, SideRelease)
+        ]
 
     @property
     def moves_keys_to_provider(self) -> bool:
         return self.run_on == "provider" and self.ran_on != "provider"
 
 
-async def make(request: PeerRequest, admin: Api, remote: Api, say: Say) -> Plan:
-    """Raises VkError."""
-    name, mapped, options = request.name, request.namespaces, request.options
-    say("Checking helm and both clusters")
+async def connect_consumer(admin: Api, name: str) -> SideRelease:
+    """The consumer, so far with no namespaces. Raises VkError."""
     helm = await Helm.find()
     cluster = await preflight.check_cluster(admin, _CONSUMER_RULES)
-    consumer = SideRelease(admin, name, cluster.uid, mapped, cluster, helm)
-    provider = await provider_half.connect(helm, remote, consumer.peering)
+    return SideRelease(admin, name, cluster.uid, {}, cluster, helm)
+
+
+async def make(
+    request: PeerRequest,
+    consumer: SideRelease,
+    provider: SideRelease | GuestSide,
+    old: Json,
+    say: Say,
+) -> Plan:
+    """`old` is the values of the consumer's release. Raises VkError."""
+    name, admin, options = request.name, consumer.api, request.options
     existing = await preflight.check_name(admin, name, provider.cluster)
-    if request.ambiguity and not existing.runtime_class:
-        raise VkError(request.ambiguity)
+    if (ambiguity := request.kubeconfigs.ambiguity()) and not existing.runtime_class:
+        raise VkError(ambiguity)
 
     say(f"Checking the name {name} and its namespaces")
-    old = await consumer.installed_values()
     ran_on = await _runs_on(consumer, existing.runtime_class) or old.get("runOn")
-    run_on = request.run_on or ran_on or "consumer"
+    run_on = request.flags.run_on or ran_on or "consumer"
     if ran_on not in (None, run_on) and not old.get("autonomy"):
         await _refuse_move(admin, name)
     side = provider if run_on == "provider" else consumer
-    for each in (consumer, provider) if options.network else (side,):
-        await permissions.require(each.api, _DEPLOYMENT_RULES, each.release_namespace)
-    if not options.network:
-        await network.refuse_turning_off(provider)
+    for each in (consumer, provider):
+        runs_pods = each is side or options.network or (each is consumer and options.place)
+        if runs_pods and isinstance(each, SideRelease):
+            await permissions.require(each.api, DEPLOYMENT_RULES, each.release_namespace)
     await enrol.check_store(
-        SecretStore(side.api, side.release_namespace, side.keys_secret), name, cluster.uid
+        SecretStore(side.api, side.release_namespace, side.keys_secret), name, consumer.consumer_id
     )
     before = {**existing.namespaces, **parse_offload(name, old.get("offload", ()))}
-    warnings = await preflight.check_consumer(
-        consumer, mapped, before, autonomy=options.autonomy, network=options.network
-    )
-    warnings += await network.check_exposed(admin, options.expose)
-    await consumer.check_namespace()
-    warnings += await provider_half.check(provider, options)
-    if options.volumes:
-        warnings += await volume_setup.check_consumer(admin, name, mapped)
-    warnings += await volume_data.stranded(
-        consumer, provider, mapped.values() if options.volumes else ()
-    )
-    for warning in warnings:
+    for warning in await _check(request, consumer, provider, before):
         say(f"warning: {warning}")
 
-    values = {"image": old.get("image", DEFAULT_IMAGE)} | request.values | {"runOn": run_on}
-    to_provider = None
+    default = image.default(old.get("image"), image.published(), reuse=request.flags.reuse)
+    values = {"image": default} | request.values | {"runOn": run_on}
     if run_on == "provider" or options.server:
         to_consumer = await addresses.for_other_cluster(admin, options.server, "--server")
         values["server"] = to_consumer.server
     else:
         to_consumer = await addresses.for_own_pods(admin)
-    if run_on == "consumer":
-        to_provider = await addresses.for_other_cluster(
-            remote, request.remote_server, "--remote-server"
-        )
-        if not (options.pod_api_server or options.server or options.network):
-            values["podApiServer"] = await _pod_api_server(admin, say)
-    elif request.remote_server:
-        raise VkError("--remote-server has no use when vk runs in the provider. Leave it out.")
-    await side.manifests(values)  # Fails now if the values do not fit the chart's schema.
-    return Plan(request, consumer, provider, run_on, ran_on, to_consumer, to_provider, values)
+    stored = await accounts.stored(consumer) if ran_on == "consumer" else None
+    was_at = stored[0] if stored else None
+    to_provider = await _provider_endpoint(request, provider, run_on, was_at)
+    if to_provider and not (options.pod_api_server or options.server or options.network):
+        values["podApiServer"] = await _pod_api_server(admin, say)
+
+    level = await provider_half.chosen_level(provider)
+    new_level = options.pod_security or (level if request.flags.reuse else None)
+    difference = changes.between(
+        _settings(name, old, level, was_at) if old else {},
+        _settings(name, consumer.complete(values), new_level, to_provider),
+    )
+    plan = Plan(
+        request, consumer, provider, run_on, ran_on, to_consumer, to_provider, values, difference
+    )
+    await plan.daemon_side.manifests(values)  # Fails now if the values do not fit the schema.
+    return plan
+
+
+async def _check(
+    request: PeerRequest,
+    consumer: SideRelease,
+    provider: SideRelease | GuestSide,
+    before: Mapping[str, str],
+) -> list[str]:
+    """Check what the options need of each cluster. Returns warnings."""
+    admin, mapped, options = consumer.api, request.namespaces, request.options
+    if not options.network:
+        await network.refuse_turning_off(provider)
+    if options.place:
+        await permissions.require(admin, webhook.RULES)
+    warnings = await preflight.check_consumer(
+        consumer, mapped, before, autonomy=options.autonomy, network=options.network
+    )
+    warnings += await network.check_exposed(admin, options.expose)
+    await consumer.check_namespace()
+    if isinstance(provider, SideRelease):
+        warnings += await provider_half.check(provider, options)
+    if options.volumes:
+        warnings += await volume_setup.check_consumer(admin, consumer.name, mapped)
+    served = mapped.values() if options.volumes else ()
+    return warnings + await volume_data.stranded(consumer, provider, served)
+
+
+async def _provider_endpoint(
+    request: PeerRequest, provider: SideRelease | GuestSide, run_on: str, was_at: ApiEndpoint | None
+) -> ApiEndpoint | None:
+    given = request.flags.remote_server
+    if run_on == "provider":
+        if given:
+            raise VkError("--remote-server has no use when vk runs in the provider. Leave it out.")
+        return None
+    if isinstance(provider, GuestSide):
+        return provider.endpoint
+    if request.flags.reuse and was_at:
+        given = given or was_at.server
+    return await addresses.for_other_cluster(provider.api, given, "--remote-server")
+
+
+def _settings(
+    name: str, values: Json, level: str | None, to_provider: ApiEndpoint | None
+) -> changes.Settings:
+    options = Options(**config.from_values(values), pod_security=level)
+    flags = {
+        "--image": values.get("image"),
+        "--run-on": values.get("runOn"),
+        "--remote-server": to_provider.server if to_provider else None,
+    }
+    return changes.settings(values, options, parse_offload(name, values["offload"]), flags)
 
 
 async def _refuse_move(consumer: Api, name: str) -> None:

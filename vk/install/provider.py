@@ -8,8 +8,11 @@ from vk import grants
 from vk.config import Options
 from vk.install import namespaces, preflight, volume_setup
 from vk.install.helm import Helm
+from vk.install.pod_security import CHOSEN
 from vk.install.release import INSTALL_RULES, SideRelease
 from vk.kube.api import Api
+from vk.kube.resources import NAMESPACES
+from vk.layout import PeeringSide, annotations_of
 from vk.names import Peering
 
 _RULES = [*INSTALL_RULES, *grants.PROVIDER_CLUSTER_RULES]
@@ -30,9 +33,17 @@ async def check(provider: SideRelease, options: Options) -> list[str]:
     return warnings + await preflight.check_placement(provider.api, options)
 
 
-async def create_namespaces(provider: SideRelease, options: Options) -> None:
-    """Create the release's namespace and the offloaded ones, where they are missing."""
+async def chosen_level(provider: PeeringSide) -> str | None:
+    """The --pod-security that the peering was last given."""
+    found = await provider.items(NAMESPACES, provider.selector)
+    return next(filter(None, (annotations_of(each).get(CHOSEN) for each in found)), None)
+
+
+async def create_namespaces(
+    provider: SideRelease, level: str | None, *, only_new: bool = False
+) -> None:
+    """Create the release's namespace and the offloaded ones, as `namespaces.ensure` does."""
     names = [provider.release_namespace, *provider.namespaces.values()]
     await namespaces.wait_for_deletions(provider, names)
-    await namespaces.ensure(provider.api, provider.peering, options.pod_security)
+    await namespaces.ensure(provider.api, provider.peering, level, only_new=only_new)
     await provider.create_namespace()

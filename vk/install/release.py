@@ -9,6 +9,7 @@ from vk.grants import rule
 from vk.install.helm import Helm, Release
 from vk.install.pod_security import ENFORCE
 from vk.install.preflight import Cluster
+from vk.install.values import merged
 from vk.kube.resources import NAMESPACES, Json
 from vk.kube.status import deleting
 from vk.layout import PeeringSide, labels_of
@@ -67,15 +68,18 @@ class SideRelease(PeeringSide):
         """What `install` would apply. helm also checks the values against the chart's schema."""
         place = (self.release_namespace, self.name)
         version = self.cluster.version
-        return await self.helm.template(layout.CHART, *place, self._complete(values), version)
+        if values.get("place"):  # The webhook's certificate may be yet to be made.
+            values = merged({"webhook": {"caBundle": "Q0E="}}, values)
+        return await self.helm.template(layout.CHART, *place, self.complete(values), version)
 
     async def install(self, values: Json) -> None:
-        await self._release.install(layout.CHART, self._complete(values))
+        await self._release.install(layout.CHART, self.complete(values))
 
     @property
     def _release(self) -> Release:
         return self.helm.release(self.api, self.release_namespace, self.name)
 
-    def _complete(self, values: Json) -> Json:
+    def complete(self, values: Json) -> Json:
+        """`values`, with those that say which release this is."""
         offload = [f"{local}={remote}" for local, remote in self.namespaces.items()]
         return values | self.identifying_values | {"offload": offload}

@@ -58,6 +58,23 @@ async def wait(api: Api, namespace: str, name: str, timeout: float = TIMEOUT) ->
         await asyncio.sleep(POLL)
 
 
+async def wait_for_pod(api: Api, pod: Json) -> None:
+    """Until a pod that runs once has succeeded. Raises VkError."""
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    while (pod := await api.get(PODS.of(pod)))["status"].get("phase") != "Succeeded":
+        ends = [
+            each["state"].get("terminated") for each in pod["status"].get("containerStatuses", [])
+        ]
+        if any(end and end["exitCode"] == 0 for end in ends):
+            return  # The phase follows later.
+        await _check_pod(api, pod, {}, may_be_unscheduled=clock() - began < SCHEDULING_GRACE)
+        if clock() - began > TIMEOUT or pod["status"].get("phase") == "Failed":
+            cause = pod["status"].get("message") or f"it has not started after {TIMEOUT} s"
+            raise VkError(f"the {api.role} does not run vk's image: {cause}. Check its nodes.")
+        await asyncio.sleep(POLL)
+
+
 def is_done(deployment: Json) -> bool:
     status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
     return status.get("observedGeneration", 0) >= deployment["metadata"]["generation"] and all(

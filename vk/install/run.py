@@ -18,6 +18,7 @@ from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.names import KUBELET_PORT, parse_offload
+from vk.node.placement import Place
 
 AGENT_FOLDER = Path("/etc/rancher/node")  # Where a k3s or RKE2 node keeps its password.
 SPARE_PORTS = range(20250, 30000)  # Below the NodePorts, and the ports of outgoing connections.
@@ -40,11 +41,8 @@ async def run(
 
     With `state_secret`, as in the chart's pods, the peering must already be set up.
     """
-    if options.network and not state_secret:
-        raise VkError(
-            "--network needs a gateway in each cluster, which `vk run` does not install. "
-            f"Use `vk peer {name} --network`."
-        )
+    if not state_secret:
+        _refuse_what_needs_the_chart(options)
     serving.tune_allocator()
     mapped = parse_offload(name, offload)
     consumer = await _find_consumer(name, state_dir, kubeconfigs.file, kubeconfigs.context)
@@ -72,9 +70,17 @@ async def run(
             await run_setup.prepare(request, store, consumer, provider)
         await daemon.run(name, mapped, options, store, provider, listener, monitor)
         if isinstance(store, SecretStore):
-            await finalizers.strip_if_uninstalled(
-                name, store.last_seen, options.server, provider, mapped.values()
-            )
+            await finalizers.strip_if_uninstalled(name, store.last_seen, options, provider, mapped)
+
+
+def _refuse_what_needs_the_chart(options: Options) -> None:
+    needs = {
+        "--network needs a gateway in each cluster": options.network,
+        "--place needs an admission webhook": options.placed(Place.ALWAYS, Place.OVERFLOW),
+        "--guest needs an invitation's credentials": options.guest,
+    }
+    if need := next((text for text, given in needs.items() if given), None):
+        raise VkError(f"{need}, which `vk run` does not install. Use `vk peer` instead.")
 
 
 def _required(consumer: ClusterAccess | VkError) -> ClusterAccess:

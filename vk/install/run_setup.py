@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from vk import grants
+from vk import grants, remedies
 from vk.config import Options
 from vk.errors import VkError
 from vk.identity import state
@@ -221,8 +221,8 @@ def _refuse_helm_peering(runtime_class: Json | None) -> None:
     if runtime_class and labels_of(runtime_class).get("app.kubernetes.io/managed-by") == "Helm":
         name = runtime_class["metadata"]["name"]
         raise VkError(
-            f"the peering {name} is installed with Helm. Change it with `vk peer {name}`, "
-            "or choose another name."
+            f"the peering {name} is installed with Helm. Change it with "
+            f"{remedies.peer_again(name)}, or choose another name."
         )
 
 

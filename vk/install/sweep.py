@@ -5,16 +5,13 @@ from collections.abc import Collection, Iterable
 
 from vk import layout
 from vk.errors import listed
-from vk.identity.authorities import ROOT
-from vk.install import finalizers, volume_data
-from vk.install.rollout import DEPLOYMENTS
-from vk.kube import parallel
+from vk.install import contents, finalizers, volume_data
+from vk.kube import discovery, parallel
+from vk.kube.errors import ApiError, Unreadable
 from vk.kube.resources import (
     BUDGETS,
-    CLAIMS,
     CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
-    CONFIG_MAPS,
     ENDPOINT_SLICES,
     NAMESPACES,
     PODS,
@@ -41,13 +38,6 @@ _NOT_GENERATED = (
     "endpointslice.kubernetes.io/managed-by notin "
     "(endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io)"
 )
-# A namespace is not deleted while it holds somebody else's object of one of these kinds.
-_WORTH_KEEPING = (
-    *(CLAIMS, PODS, SERVICES, CONFIG_MAPS, SECRETS, DEPLOYMENTS, JOBS),
-    Resource("apps/v1", "StatefulSet", "statefulsets"),
-    Resource("apps/v1", "DaemonSet", "daemonsets"),
-    Resource("batch/v1", "CronJob", "cronjobs"),
-)
 
 
 def never_swept(kinds: Iterable[type[Kind]]) -> list[Resource]:
@@ -65,22 +55,9 @@ _ALL_KINDS: tuple[type[Kind], ...] = (*KINDS, Claims)
 NAMESPACED = swept(_ALL_KINDS)
 
 
-def keeps_namespace(
-    resource: Resource, obj: Json, *, ours: bool, kinds: Iterable[type[Kind]]
-) -> bool:
-    """Whether deleting the object's namespace would lose something that must stay."""
-    metadata = obj["metadata"]
-    # What a pod owns, such as an ephemeral volume, matters only as long as that pod does.
-    of_a_pod = any(owner["kind"] == "Pod" for owner in metadata.get("ownerReferences") or [])
-    automatic = resource is CONFIG_MAPS and metadata["name"] == ROOT
-    if deleting(obj) or of_a_pod or automatic:
-        return False
-    return not ours or resource in never_swept(kinds)
-
-
 async def find(side: PeeringSide, resource: Resource) -> list[Json]:
     selector = f"{side.selector},{_NOT_GENERATED}" if resource is ENDPOINT_SLICES else side.selector
-    return await side.api.items(resource.at(), {"labelSelector": selector})
+    return await side.items(resource, selector)
 
 
 async def delete(
@@ -101,24 +78,34 @@ async def _delete(side: PeeringSide, resource: Resource, obj: Json) -> None:
 
 async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str]:
     """Delete the namespaces that the peering made. Returns a note on each that has to stay."""
+    found = await find(side, NAMESPACES)
+    return await remove_namespaces(side, [each for each in found if full_name(each) not in spare])
 
-    async def remove(namespace: Json) -> str | None:
-        name = namespace["metadata"]["name"]
-        if name in spare or deleting(namespace) or CREATED_LABEL not in labels_of(namespace):
-            return None
-        if others := await _must_stay(side, name):
-            # Without vk's labels, it is treated from now on like any namespace of the admin's.
-            # While it has the peering's data it keeps them, so that no other peering gets it.
-            marks = dict.fromkeys(
-                (*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL)
-            )
-            if not await volume_data.is_in(side, name):
-                await side.api.patch(NAMESPACES.of(namespace), {"metadata": {"labels": marks}})
-            return f"The {side.api.role}'s namespace {name} stays: it holds {listed(others)}"
-        await _delete(side, NAMESPACES, namespace)
-        return None
 
-    return list(filter(None, await parallel.each(remove, await find(side, NAMESPACES))))
+async def remove_namespaces(side: PeeringSide, found: list[Json]) -> list[str]:
+    """As `namespaces`, for only these."""
+    made = [each for each in found if CREATED_LABEL in labels_of(each) and not deleting(each)]
+    notes = []
+    resources: list[Resource] = []
+    for namespace in made:
+        name = full_name(namespace)
+        stays = f"The {side.api.role}'s namespace {name} stays"
+        try:
+            resources = resources or await discovery.namespaced_resources(side.api)
+            others = await contents.reason_to_keep(side, name, resources, never_swept(_ALL_KINDS))
+        except (ApiError, Unreadable) as error:
+            notes.append(f"{stays}, as vk cannot see all that it holds: {error}")
+            continue
+        if not others:
+            await _delete(side, NAMESPACES, namespace)
+            continue
+        # Without vk's labels, it is treated from now on like any namespace of the admin's.
+        # While it has the peering's data it keeps them, so that no other peering gets it.
+        marks = dict.fromkeys((*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL))
+        if not await volume_data.is_in(side, name):
+            await side.api.patch(NAMESPACES.of(namespace), {"metadata": {"labels": marks}})
+        notes.append(f"{stays}: it holds {listed(others)}")
+    return notes
 
 
 async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
@@ -136,12 +123,3 @@ async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
             "that is no longer offloaded. Offload it again, or delete them there."
         )
     return notes
-
-
-async def _must_stay(side: PeeringSide, namespace: str) -> list[str]:
-    return [
-        f"{resource.kind} {obj['metadata']['name']}"
-        for resource in dict.fromkeys((*_WORTH_KEEPING, *never_swept(_ALL_KINDS)))
-        for obj in await side.api.items(resource.at(namespace))
-        if keeps_namespace(resource, obj, ours=side.owns(obj), kinds=_ALL_KINDS)
-    ]

@@ -5,6 +5,7 @@ import contextlib
 from vk import layout
 from vk.errors import VkError, listed
 from vk.install import finalizers, pod_security, sweep, volume_data, waiting
+from vk.install.guest import GuestSide
 from vk.install.helm import Helm, revisions
 from vk.install.rollout import DEPLOYMENTS
 from vk.kube.errors import KubeError
@@ -36,7 +37,9 @@ class Teardown:
         self.notes += volume_data.deleted_notes(doomed)
 
     async def clear_provider(self, provider: PeeringSide) -> None:
-        await self.uninstall(provider)
+        is_guest = isinstance(provider, GuestSide)  # Then the release is the provider's admin's.
+        if not is_guest:
+            await self.uninstall(provider)
 
         async def copies() -> list[Json]:
             found = await sweep.find(provider, PODS)
@@ -51,7 +54,8 @@ class Teardown:
             self.notes.append(f"warning: {problem}")
         await sweep.delete(provider, (*sweep.NAMESPACED, *sweep.CLUSTER_WIDE))
         self.notes += await sweep.namespaces(provider)
-        await pod_security.remove_probes(provider.api, provider.name, provider.consumer_id)
+        if not is_guest:
+            await pod_security.remove_probes(provider.api, provider.name, provider.consumer_id)
 
     async def uninstall(self, side: PeeringSide) -> None:
         """Remove the side's releases, wherever they were put."""

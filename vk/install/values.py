@@ -21,12 +21,38 @@ RESERVED = {
     "runOn": "--run-on",
     "offload": "--offload",
     "server": "--server",
+    "guest": "--invitation",
+    "invitation": "`vk invite`",
 }
+# A hash of the addresses and the token, on vk's pods. They read those only when they start,
+# so a change has to replace the pods.
+ACCESS_ANNOTATION = "vk/access"
+_DERIVED = (f"podAnnotations.{ACCESS_ANNOTATION}", "webhook.caBundle", "webhook.registered")
 
 
 def combine(paths: Iterable[Path], flags: Json) -> Json:
     """The files' values, with those of the flags that were given on top. Raises VkError."""
-    return merged(read(paths), _without_unset(flags))
+    return with_flags(read(paths), flags)
+
+
+def with_flags(values: Json, flags: Json) -> Json:
+    return merged(values, _without_unset(flags))
+
+
+def users_own(installed: Json) -> Json:
+    """A release's values, without those that `vk peer` works out anew at every run."""
+    for path in (*RESERVED.keys() - {"server"}, *_DERIVED):
+        installed = without(installed, path)
+    return installed
+
+
+def without(values: Json, path: str) -> Json:
+    """A copy without the value at that dotted path, nor a parent that held only that."""
+    key, _, rest = path.partition(".")
+    if rest and not isinstance(values.get(key), dict):
+        return dict(values)
+    inner = without(values[key], rest) if rest else None
+    return {k: inner if k == key else v for k, v in values.items() if k != key or inner}
 
 
 def read(paths: Iterable[Path]) -> Json:

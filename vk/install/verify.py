@@ -80,7 +80,7 @@ async def verify_node(plan: Plan, say: Say) -> list[str]:
         pods = await host.replicas(host.release_namespace)
         current = [pod["metadata"]["name"] for pod in pods if not deleting(pod)]
         node = await consumer.find(NODES.named(host.name))
-        if (found := obstacle(node, current, plan.request.allow_partial)) is None:
+        if (found := obstacle(node, current, plan.request.flags.allow_partial)) is None:
             break
         if found.timeout != timeout:
             since, timeout = clock(), found.timeout

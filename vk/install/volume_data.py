@@ -1,6 +1,6 @@
 """The data that outlives a peering: listing it, and deleting it for --delete-volumes."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from dataclasses import dataclass
 
 from vk.kube import parallel
@@ -55,19 +55,23 @@ async def find(consumer: PeeringSide | None, provider: PeeringSide | None, *, st
     """Unless `strict`, an admin who may not list volumes, and so made none, finds none."""
     volumes, claims = [], []
     if consumer:
-        for volume in await _items(consumer.api, VOLUMES.at(), {}, strict=strict):
+        for volume in await _items(consumer.api.items(VOLUMES.at()), strict=strict):
             if (backing := objects.backing_of(volume, consumer.name)) and not deleting(volume):
                 volumes.append((volume, backing))
     if provider:
-        made = await claims_named(provider.api, provider.name, strict=strict)
-        claims = [each for each in made if is_of(each, provider)]
+        made = await _items(provider.items(CLAIMS, _selector(provider.name)), strict=strict)
+        claims = [each for each in made if is_of(each, provider) and not deleting(each)]
     return Data(volumes, claims)
 
 
-async def claims_named(provider: Api, name: str, *, strict: bool = False) -> list[Json]:
+def _selector(name: str) -> str:
+    return f"{PEERING_LABEL}={name},{CLAIM_OF}"
+
+
+async def claims_named(provider: Api, name: str) -> list[Json]:
     """The claims that peerings of this name made, for any consumer."""
-    query = {"labelSelector": f"{PEERING_LABEL}={name},{CLAIM_OF}"}
-    return [c for c in await _items(provider, CLAIMS.at(), query, strict=strict) if not deleting(c)]
+    listing = provider.items(CLAIMS.at(), {"labelSelector": _selector(name)})
+    return [claim for claim in await _items(listing, strict=False) if not deleting(claim)]
 
 
 def is_of(claim: Json, provider: PeeringSide) -> bool:
@@ -127,9 +131,9 @@ async def stranded(
     return ["\n".join([head, *lines])]
 
 
-async def _items(api: Api, path: str, query: dict[str, str], *, strict: bool) -> list[Json]:
+async def _items(listing: Awaitable[list[Json]], *, strict: bool) -> list[Json]:
     try:
-        return await api.items(path, query)
+        return await listing
     except ApiError as error:
         if strict or error.status != 403:
             raise

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vk.errors import VkError, listed
 from vk.kube import cluster, parallel
 from vk.kube.api import Api
-from vk.kube.resources import SELF_ACCESS_REVIEWS, Json, Resource
+from vk.kube.resources import ACCESS_REVIEWS, SELF_ACCESS_REVIEWS, Json, Resource
 
 RULES_REVIEWS = Resource(
     "authorization.k8s.io/v1", "SelfSubjectRulesReview", "selfsubjectrulesreviews"
@@ -48,15 +48,17 @@ async def lacking(
     rights: Sequence[Right],
     namespace: str | None = None,
     headers: Mapping[str, str] | None = None,
+    user: str | None = None,
 ) -> list[Right]:
-    """The rights that the caller lacks in `namespace`, or cluster-wide if none is given."""
+    """The rights that `user`, or the caller, lacks in `namespace`, or else cluster-wide."""
+    reviews = ACCESS_REVIEWS if user else SELF_ACCESS_REVIEWS
 
     async def has(right: Right) -> bool:
         main, _, sub = right.resource.partition("/")
         asked = right._asdict() | {"resource": main, "subresource": sub}
         spec = {"resourceAttributes": asked | {"namespace": namespace or ""}}
-        body = SELF_ACCESS_REVIEWS.new({}, spec=spec)
-        review = await api.create(SELF_ACCESS_REVIEWS.at(), body, headers=headers)
+        body = reviews.new({}, spec=spec | ({"user": user} if user else {}))
+        review = await api.create(reviews.at(), body, headers=headers)
         return bool(review["status"].get("allowed"))
 
     answers = await parallel.each(has, rights)

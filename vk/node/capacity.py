@@ -13,6 +13,7 @@ from vk.kube.status import condition
 from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
 from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
 from vk.node.quantity import MILLI, from_milli, to_milli
+from vk.node.quotas import Quotas
 
 _SCHEDULED_AND_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 # A pod cannot be scheduled without some of each.
@@ -21,6 +22,7 @@ ESSENTIAL = ("cpu", "memory", "pods")
 PROVISIONAL = {"cpu": "32", "memory": "128Gi", "ephemeral-storage": "500Gi", "pods": "110"}
 # After a start, the Node keeps its last figures for up to this long while pods are being counted.
 KEEP_SECONDS = 30.0
+QUOTA_POLL = 0.1  # A cache has no event for being forbidden.
 _DEFAULT_OS, _DEFAULT_ARCH = "linux", "amd64"  # For a provider node that names none.
 # Kubernetes' own taints mark a passing condition. Other taints reserve a node for certain pods.
 _CONDITION_TAINTS = "node.kubernetes.io/"
@@ -29,10 +31,11 @@ Platform = tuple[str, str]  # The OS and the architecture, which is "" while unk
 
 
 class Capacity:
-    """The provider's usable nodes, less the requests of all pods but this peering's.
+    """The provider's usable nodes, less the requests of others' pods, and within its quotas.
 
     Until the provider's nodes are listed, it reports the Node's last figures, or PROVISIONAL
-    for a new Node. `node` returns the virtual Node.
+    for a new Node. `node` returns the virtual Node, and `requested` what this peering's pods
+    request in each of the provider's namespaces.
     """
 
     def __init__(
@@ -42,11 +45,14 @@ class Capacity:
         overrides: Mapping[str, str],
         placement: Placement | None = None,
         node: Callable[[], Json | None] = lambda: None,
+        requested: Callable[[], Mapping[str, Counter[str]]] = dict,
     ) -> None:
         self.synced = asyncio.Event()
         self._overrides = _amounts(overrides)
         self._placement = placement or Placement()
         self._node = node
+        self._requested = requested
+        self._quotas = Quotas(provider, peering)
         self._keep_until = time.monotonic() + KEEP_SECONDS
         self._nodes: dict[str, Json] = {}
         self._taken: dict[str, Counter[str]] = {}
@@ -57,10 +63,11 @@ class Capacity:
         self._caches[0].listen(self._node_changed)
         # Other pods differ in the peering's name or in its consumer. A selector has no "or", so
         # that takes two watches, which cost less than one that also decodes our own pods.
-        for others in (
+        selectors = (
             f"{PEERING_LABEL}!={peering.name}",
             f"{PEERING_LABEL}={peering.name},{CONSUMER_LABEL}!={peering.consumer_id}",
-        ):
+        )
+        for others in () if peering.guest else selectors:  # A guest may not see them.
             pods = Cache(
                 provider, PODS, labels=others, fields=_SCHEDULED_AND_UNFINISHED, trim=_trim_pod
             )
@@ -69,16 +76,19 @@ class Capacity:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for cache in self._caches:
+            for cache in (*self._caches, *self._quotas.caches):
                 group.create_task(cache.run())
             for cache in self._caches:
                 await cache.synced.wait()
+            while not all(c.synced.is_set() or c.forbidden for c in self._quotas.caches):
+                await asyncio.sleep(QUOTA_POLL)
             self.synced.set()
 
     def status(self) -> Json:
         """The Node's capacity, allocatable, architecture and operatingSystem.
 
         If `partial` is true, resources that are left out keep the values that the Node has.
+        `underQuota` names the resources of which a quota leaves less than the nodes do.
         """
         platform = self._platform()
         listed = self._listed.is_set()
@@ -91,9 +101,13 @@ class Capacity:
             capacity, free = self._add_up(platform)
         else:
             capacity = free = _amounts(PROVISIONAL)
+        offered = {**free, **self._overrides}
+        room = self._quotas.room(self._requested()) if self._quotas.everywhere else {}
+        capped = {name: left for name, left in room.items() if left < offered.get(name, 0)}
         return {
-            "capacity": _quantities({**capacity, **self._overrides}),
-            "allocatable": _quantities({**free, **self._overrides}),
+            "capacity": quantities({**capacity, **self._overrides}),
+            "allocatable": quantities(offered | capped),
+            "underQuota": sorted(capped),
             "partial": partial,
             "operatingSystem": platform[0],
             "architecture": platform[1],
@@ -197,8 +211,8 @@ def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
     capacity = _amounts(status["capacity"])
     raised = {name: max(amount, capacity[name]) for name, amount in offered.items()}
     return status | {
-        "capacity": _quantities({**capacity, **raised}),
-        "allocatable": _quantities(offered),
+        "capacity": quantities({**capacity, **raised}),
+        "allocatable": quantities(offered),
     }
 
 
@@ -231,13 +245,15 @@ def _key_metadata(obj: Json) -> Json:
     }
 
 
-def _amounts(quantities: Mapping[str, str] | None) -> Counter[str]:
-    return Counter({name: to_milli(text) for name, text in (quantities or {}).items()})
+def _amounts(texts: Mapping[str, str] | None) -> Counter[str]:
+    return Counter({name: to_milli(text) for name, text in (texts or {}).items()})
 
 
-def _quantities(amounts: Mapping[str, int]) -> dict[str, str]:
+def quantities(amounts: Mapping[str, int]) -> dict[str, str]:
     return {
-        name: from_milli(amount, binary=name.startswith(("memory", "ephemeral-", "hugepages-")))
+        name: from_milli(
+            amount, binary=name.startswith(("memory", "storage", "ephemeral-", "hugepages-"))
+        )
         for name, amount in amounts.items()
         if not name.startswith("attachable-volumes-")  # Offloaded pods attach no volumes.
     }

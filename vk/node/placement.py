@@ -1,11 +1,13 @@
-"""Where in the provider a pod may run."""
+"""Which pods come to the node, and where in the provider they may run."""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from vk.errors import VkError
 from vk.kube.resources import Json
+from vk.names import check_label
 
 ARCH_LABEL = "kubernetes.io/arch"
 OS_LABEL = "kubernetes.io/os"
@@ -17,6 +19,37 @@ _SELECTOR = re.compile(rf"({QUALIFIED_NAME})=({_VALUE})?")
 _TOLERATION = re.compile(
     rf"({QUALIFIED_NAME})(=(?:{_VALUE})?)?(?::(NoSchedule|PreferNoSchedule|NoExecute))?"
 )
+
+
+class Place(StrEnum):
+    """Which of an offloaded namespace's new pods go to the node."""
+
+    MANUAL = "manual"  # Those that ask for it.
+    OVERFLOW = "overflow"  # Also those that no real node has room for.
+    ALWAYS = "always"
+
+
+def parse_places(items: Iterable[str], source: str) -> dict[str, str]:
+    """Each namespace's `Place`, from NS=MODE items. Raises VkError."""
+    places: dict[str, str] = {}
+    for item in items:
+        namespace, _, mode = item.partition("=")
+        if mode not in list(Place):
+            raise VkError(
+                f"{source} {item!r} does not name a namespace and one of {', '.join(Place)}. "
+                "Write it like shop=overflow."
+            )
+        check_label(namespace, f"namespace for {source}")
+        if namespace == "kube-system" and mode != Place.MANUAL:
+            raise VkError(
+                f"{source} cannot take kube-system, whose pods keep the cluster running. "
+                "Let single workloads there ask for the node."
+            )
+        if places.setdefault(namespace, mode) != mode:
+            raise VkError(
+                f"{source} gives {namespace} both {places[namespace]} and {mode}. Keep one."
+            )
+    return places
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from prometheus_client import Gauge
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import jitter
-from vk.kube.errors import KubeError, Unreachable
+from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.logs import FaultLog
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,22 @@ GRACE = 30.0
 REACHABLE = Gauge("vk_provider_reachable", "1 while the provider answers vk's requests.")
 
 
+def explained(error: KubeError, guest: str | None) -> KubeError:
+    """`error`, with its usual cause if the provider has rejected vk's credentials."""
+    if not isinstance(error, ApiError) or error.status != 401:
+        return error
+    what = f"the invitation of {guest}" if guest else "vk's credentials, or they have expired"
+    rejected = KubeError(f"{error}, so it has revoked {what}")
+    rejected.code = error.code
+    return rejected
+
+
 class ProviderHealth:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, guest: str | None = None) -> None:
         self.cluster_id: str | None = None
         self.error: KubeError | None = None
         self._api = api
+        self._guest = guest
         self._failing_since = 0.0
 
     @property
@@ -49,7 +60,7 @@ class ProviderHealth:
                 self.error = None
                 faults.clear("the provider answers again")
             except KubeError as error:
-                self.error = error
-                faults.report(str(error), error.code)
+                self.error = explained(error, self._guest)
+                faults.report(str(self.error), error.code)
             REACHABLE.set(self.error is None)
             await asyncio.sleep(jitter(RETRY_INTERVAL) if self.error else PROBE_INTERVAL)

@@ -6,12 +6,12 @@ import ipaddress
 import logging
 import time
 
-from vk.config import host_and_port
 from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.dial import join_host, split_url
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import SERVICES
 from vk.logs import FaultLog
+from vk.option_parsers import host_and_port
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """Keeps pods bound to the node while it is unreachable or not ready, for any length of time."""
 
+from vk import remedies
 from vk.copies import marks
 from vk.copies.events import Events
 from vk.copies.view import View
@@ -71,10 +72,9 @@ class Autonomy:
             await self._view.consumer.patch(PODS.of(pod), patch, headers=headers)
         except ApiError as error:
             if error.status == 403:
-                message = (
-                    f"A long outage would evict this pod, as {error}. "
-                    "Enrol the node again with --autonomy."
-                )
+                peering = self._view.peering
+                remedy = remedies.repair(peering.name, installed=peering.installed)
+                message = f"A long outage would evict this pod, as {error}. {remedy}."
                 self._events.warn(pod, "AutonomyRefused", message)
             if error.status != 404:
                 raise

@@ -5,6 +5,9 @@ that. A preferred term steers away the pods of namespaces that are not offloaded
 required one: a pod there that does ask for the node must arrive, to be told why it cannot run.
 When a bystander arrives all the same, its workload gets a required term and the pod is deleted,
 for its controller to replace.
+
+The preferred term also covers the namespaces of `--place overflow`. Their pods prefer real nodes
+themselves, but that alone scores less than spreading a Deployment does.
 """
 
 import asyncio
@@ -12,6 +15,7 @@ import contextlib
 import json
 import logging
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from vk.copies import marks
@@ -70,12 +74,17 @@ def with_workload(workloads: list[Workload], pod: Json, now: float) -> list[Work
     return [*workloads, Workload(identity, meta["namespace"], labels, now)]
 
 
-def mirror_pod(peering: Peering, node_uid: str, workloads: list[Workload]) -> Json:
+def mirror_pod(
+    peering: Peering, node_uid: str, workloads: list[Workload], overflow: Collection[str] = ()
+) -> Json:
     """A pod's affinity cannot change, so each new set of terms has a new name."""
     name = peering.name
-    offloaded = sorted(peering.namespaces)
-    others = {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": offloaded}
-    steer = {"labelSelector": {}, "namespaceSelector": {"matchExpressions": [others]}}
+    welcome = sorted(set(peering.namespaces) - set(overflow))
+    others = {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": welcome}
+    steer = {
+        "labelSelector": {},
+        "namespaceSelector": {"matchExpressions": [others]} if welcome else {},
+    }
     terms = {
         "preferredDuringSchedulingIgnoredDuringExecution": [
             {"weight": 100, "podAffinityTerm": steer | {"topologyKey": NODE_LABEL}}
@@ -92,7 +101,7 @@ def mirror_pod(peering: Peering, node_uid: str, workloads: list[Workload]) -> Js
             for each in workloads
         ],
     }
-    digest = marks.digest([node_uid, offloaded, workloads])[:10]
+    digest = marks.digest([node_uid, welcome, workloads])[:10]
     owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid, "controller": True}
     meta = {
         "namespace": NAMESPACE,
@@ -120,8 +129,9 @@ def mirror_pod(peering: Peering, node_uid: str, workloads: list[Workload]) -> Js
 
 
 class Bystanders:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, overflow: Collection[str]) -> None:
         self._view = view
+        self._overflow = overflow
         self._queue: WorkQueue[Key] = WorkQueue("bystanders")
         self._mirrors: set[Key] = set()
         self._current: Json | None = None  # The cache may have yet to show it.
@@ -167,7 +177,7 @@ class Bystanders:
         view = self._view
         if not (node := view.node()):
             return None
-        wanted = mirror_pod(view.peering, node["metadata"]["uid"], workloads)
+        wanted = mirror_pod(view.peering, node["metadata"]["uid"], workloads, self._overflow)
         stored = self._newest()
         if not stored or key_of(stored) != key_of(wanted):
             try:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from vk import remedies
 from vk.config import Options
 from vk.copies import eligibility, marks
 from vk.copies.creation import Creator, clash, is_refusal
@@ -15,7 +16,7 @@ from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, PODS, Json
 from vk.kube.status import deleting
-from vk.names import FINALIZER
+from vk.names import FINALIZER, Peering
 from vk.pods import changes, translate
 from vk.pods.api_address import ApiAddress
 from vk.pods.steps import Step, next_step
@@ -34,13 +35,14 @@ class Update:
     refused: dict[str, str] = field(default_factory=dict)  # Why, by ephemeral container.
 
 
-def refusal(error: ApiError, remote: str) -> Held | None:
+def refusal(error: ApiError, remote: str, peering: Peering) -> Held | None:
     """The provider's refusal as a reason to hold the pod. None for a failure that will pass."""
     if error.role != "provider" or not is_refusal(error):
         return None
     message = f"The provider refused the pod: {error.message}"
     if error.status == 404 or "being terminated" in error.message or " cannot " in error.message:
-        message += f". If the namespace {remote} or vk's rights in it are gone, peer again."
+        remedy = remedies.repair(peering.name, installed=peering.installed)
+        message += f". {remedy} if the namespace {remote} or vk's rights in it are gone."
     return Held("ProviderRefused", message)
 
 
@@ -87,7 +89,7 @@ class Copier:
             if not await self._creator.create(copy):
                 await self._handle_taken_name(pod, copy)
         except ApiError as error:
-            raise refusal(error, remote) or error from None
+            raise refusal(error, remote, self._view.peering) or error from None
 
     async def _provide(self, pod: Json, copy: Json) -> None:
         for kind in self._kinds:

@@ -8,6 +8,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from vk import remedies
 from vk.copies import eligibility, marks, placeholders
 from vk.copies.creation import remove_finalizer
 from vk.copies.events import Events
@@ -265,7 +266,7 @@ class Lifecycle:
     async def _pass_on(self, pod: Json, copy: Json, progress: _Progress) -> None:
         """Start the copy and pass on the pod's changes, once the pod has its record."""
         view, key, remote = self._view, key_of(pod), copy["metadata"]["namespace"]
-        if marks.gated(copy) and progress.ungated != (lists := view.copies.cache.lists):
+        if marks.gated(copy) and progress.ungated != (lists := view.copies.lists):
             if refused := await self._copier.ungate(copy):
                 self._queue.add_after(key, progress.next_retry())
                 progress.gate_refusal = progress.gate_refusal or refused
@@ -321,20 +322,22 @@ class Lifecycle:
                     "%s is deleted, but its copy %s/%s remains: %s", _name(pod), *place, error
                 )
             await self._finish(pod, None, progress)
-        elif not steps.may_have_run(pod) and (why := refusal(error, place[0])):
+        elif not steps.may_have_run(pod) and (why := refusal(error, place[0], self._view.peering)):
             await self._hold(pod, why, progress)
         elif unmapped:
             self._warn_unmapped(pod, place[0])
         else:
-            message = f"vk cannot follow the pod: {error}. Run `vk peer` again."
+            peering = self._view.peering
+            remedy = remedies.repair(peering.name, installed=peering.installed)
+            message = f"vk cannot follow the pod: {error}. {remedy}."
             self._events.warn(pod, "ProviderRefused", message)
             self._queue.add_after(key_of(pod), progress.next_retry())
 
     def _warn_unmapped(self, pod: Json, remote: str) -> None:
+        remedy = remedies.offload(self._view.peering, f"{pod['metadata']['namespace']}={remote}")
         message = (
             f"The pod runs in the provider's namespace {remote}, to which its own is no longer "
-            "offloaded. Its tokens and configuration are not kept up. Delete the pod, or restore "
-            f"--offload {pod['metadata']['namespace']}={remote}."
+            f"offloaded. Its tokens and configuration are not kept up. {remedy}, or delete the pod."
         )
         self._events.warn(pod, "NamespaceNotOffloaded", message)
 

@@ -14,11 +14,13 @@ from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json
 from vk.kube.status import condition
 from vk.names import Peering
+from vk.node.placement import Place
 from vk.pods.autonomy import Autonomy
 from vk.pods.bystanders import Bystanders
 from vk.pods.copier import Copier, Platform
 from vk.pods.lifecycle import Lifecycle
 from vk.pods.orphans import Orphans
+from vk.pods.requested import Requested
 from vk.pods.room import Room
 from vk.pods.status import refused_containers
 from vk.reflect import KINDS, Claims, Context
@@ -65,9 +67,10 @@ class Pods:
         self._claims = Claims(context) if peering.volumes else None
         kinds += filter(None, [self._claims])
         copier = Copier(view, options, platform, events, kinds)
-        bystanders, orphans = Bystanders(view), Orphans(view)
+        bystanders, orphans = Bystanders(view, options.placed(Place.OVERFLOW)), Orphans(view)
         lifecycle = Lifecycle(view, copier, bystanders, events, routed=routed)
         self._room = Room(view.pods)
+        self.requested = Requested(view)
         self._node_listeners = [each.node_changed for each in (lifecycle, orphans, bystanders)]
         self._loops = [lifecycle.run, orphans.run, bystanders.run, events.run, view.watches.sweep]
         self._loops += [self._watch_node, *(kind.run for kind in kinds)]
@@ -82,7 +85,8 @@ class Pods:
     @property
     def finalizers_remain(self) -> bool:
         """Whether any copy may still have vk's finalizer."""
-        return bool(self._view.with_finalizer) or not self._view.copies.cache.synced.is_set()
+        listed = all(cache.synced.is_set() for cache in self._view.copies.caches)
+        return bool(self._view.with_finalizer) or not listed
 
     @property
     def namespaces_in_use(self) -> set[str]:

@@ -117,7 +117,7 @@ class Names(Kind):
         """The address of the gateway's DNS, and its settings. Raises Held."""
         async with self._lock:
             if not self._gateway or time.monotonic() > self._gateway[0]:
-                provider, name = self.view.provider, self.view.peering.name
+                provider, name = self.view.provider, self.view.peering.remote_name
                 namespace = provider.access.namespace
                 try:
                     service = await provider.get(SERVICES.at(namespace, gateway_name(name)))
@@ -128,7 +128,7 @@ class Names(Kind):
                     raise Held(
                         "NetworkNotReady",
                         "The gateways have not linked yet, so the pod could resolve no names. "
-                        f"`vk doctor {name}` says why.",
+                        f"`vk doctor {self.view.peering.name}` says why.",
                     ) from None
                 settings = from_json(DnsSettings, directory["data"])
                 self._gateway = time.monotonic() + FRESH, service["spec"]["clusterIP"], settings

@@ -2,6 +2,7 @@
 
 import itertools
 
+from vk import remedies
 from vk.copies import marks
 from vk.copies.eligibility import may_be_copied
 from vk.kube.cache import Key, key_of
@@ -111,14 +112,19 @@ class Services(Reflector):
         service, pod = self.original(service_key), self.view.pods.get(pod_key)
         if not self.view.leading or not service or not pod:
             return
+        peering = self.view.peering
+        remedy = (
+            f"{remedies.add_switch(peering, 'network')} to change that."
+            if peering.installed
+            else "Install the peering with `vk peer` and --network to change that."
+        )
         message = (
-            f"This Service selects pods on the virtual node {self.view.peering.name}, which the "
-            "consumer's network cannot reach. Only other offloaded pods can use them, unless "
-            "you peer with --network."
+            f"This Service selects pods on the virtual node {peering.name}, which the consumer's "
+            f"network cannot reach. Only other offloaded pods can use them. {remedy}"
         )
         self.events.warn(service, "UnreachableFromConsumer", message, SERVICES)
         message = (
             f"The Service {service_key[1]} selects this pod, which the consumer's network cannot "
-            "reach. Only other offloaded pods can use it, unless you peer with --network."
+            f"reach. Only other offloaded pods can use it. {remedy}"
         )
         self.events.warn(pod, "UnreachableFromConsumer", message)

@@ -68,6 +68,9 @@ metadata:
   annotations:
     vk/release: {{ .Release.Namespace }}/{{ .Release.Name }}
     vk/run-on: {{ .Values.runOn }}
+    {{- with .Values.guest }}
+    vk/guest: {{ quote . }}
+    {{- end }}
     {{- if .Values.network }}
     vk/network: "true"
     {{- end }}

@@ -45,6 +45,9 @@ spec:
             {{- range .Values.expose }}
             - {{ printf "--expose=%s" . | quote }}
             {{- end }}
+            {{- with .Values.guest }}
+            - {{ printf "--guest=%s" . | quote }}
+            {{- end }}
             {{- end }}
             {{- if .Values.routedPodNetwork }}
             - --routed-pod-network

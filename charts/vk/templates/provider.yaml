@@ -26,6 +26,11 @@
 - apiGroups: [metrics.k8s.io]
   resources: [pods]
   verbs: [get, list]
+{{- if .Values.invitation.enabled }}
+- apiGroups: [""]
+  resources: [resourcequotas]
+  verbs: [list, watch]
+{{- end }}
 {{- if .Values.volumes }}
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
@@ -35,7 +40,7 @@
 
 {{- define "vk.rules.capacity" }}
 - apiGroups: [""]
-  resources: [nodes, pods]
+  resources: {{ ternary "[nodes]" "[nodes, pods, resourcequotas]" .Values.invitation.enabled }}
   verbs: [list, watch]
 - apiGroups: [""]
   resources: [namespaces]
@@ -51,9 +56,9 @@
 {{- range include "vk.namespaces" . | fromJson }}
 {{- include "vk.grant" (dict "root" $ "name" $role "namespace" . "account" $fullname "rules" "vk.rules.workloads") }}
 {{- end }}
-{{- if eq .Values.runOn "consumer" }}
+{{- if and (eq .Values.runOn "consumer") (not .Values.invitation.enabled) }}
 ---
-# The provider fills in the token. Deleting this Secret revokes it.
+# The provider fills in the token. Deleting the ServiceAccount revokes it for good.
 apiVersion: v1
 kind: Secret
 type: kubernetes.io/service-account-token

@@ -31,7 +31,8 @@ class Names:
     def test_answers_agree_with_the_consumers_coredns(self, net):
         questions = [
             *(f"{name}.{net.suffix} SRV" for name in ("near", "_http._tcp.web", "_no._tcp.web")),
-            *(f"{name}.{net.suffix} TXT" for name in ("near", "peers", "missing")),
+            *(f"{name}.{net.suffix} TXT" for name in ("near", "peers")),
+            f"missing.{net.suffix} A",
             *(f"{name}.{net.domain} A" for name in ("missing.svc", "svc", "a.missing.svc", "x")),
             f"nobody.peers.{net.suffix} A",
             f"{net.suffix} A",

@@ -20,10 +20,7 @@ class LinkError(Exception):
 
 
 def wrong_keys() -> LinkError:
-    return LinkError(
-        Failure.WRONG_KEYS,
-        "the two gateways hold keys that do not belong together. If that lasts, run vk peer again.",
-    )
+    return LinkError(Failure.WRONG_KEYS, "the two gateways hold keys that do not belong together.")
 
 
 def cause(error: BaseException) -> str:

@@ -4,19 +4,13 @@ import hashlib
 import secrets
 import ssl
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from vk.errors import VkError
+from vk.identity import self_signed
 from vk.kube import tls
-
-# Valid whatever a node's clock says. Trust ends when the keys are replaced.
-NOT_BEFORE = datetime(1970, 1, 1, tzinfo=UTC)
-NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)  # RFC 5280's "no expiry".
 
 
 @dataclass(frozen=True)
@@ -35,18 +29,7 @@ def generate_keys() -> tuple[Keys, Keys]:
 
 
 def _self_signed() -> tuple[bytes, bytes]:
-    key = ec.generate_private_key(ec.SECP256R1())
-    common_name = f"vk-gateway-{secrets.token_hex(8)}"
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-        .not_valid_before(NOT_BEFORE)
-        .not_valid_after(NOT_AFTER)
-        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .sign(key, hashes.SHA256())
-    )
-    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    return certificate.public_bytes(Encoding.PEM), private
+    return self_signed.generate(f"vk-gateway-{secrets.token_hex(8)}")
 
 
 class Trust:
@@ -63,7 +46,7 @@ class Trust:
         except (ValueError, ssl.SSLError):
             raise VkError(
                 "the link's certificates or key are not usable PEM, or the key does not match "
-                "its certificate. Run vk peer again to replace them."
+                "its certificate. `vk peer` with --rotate-link-keys replaces them."
             ) from None
         for context in (self.client, self.server):
             context.check_hostname = False

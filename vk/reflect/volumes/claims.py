@@ -75,7 +75,7 @@ class Claims(Kind):
                 "lists the provider's claims that have none.",
             )
         if not (backing := self.inventory.backing(volume)):
-            raise rules.other_class(claim, view.peering.name)
+            raise rules.other_class(claim, view.peering)
         if not objects.is_bound(volume, claim):
             raise Held("ClaimNotBound", f"The volume {wanted} is not bound to the claim {name}.")
         rules.check_place(claim, backing, view.peering)

@@ -45,7 +45,7 @@ def driver(name: str) -> str:
 
 
 def labels(peering: Peering) -> dict[str, str]:
-    return {PEERING_LABEL: peering.name, CLAIM_OF: peering.consumer_id}
+    return {PEERING_LABEL: peering.remote_name, CLAIM_OF: peering.remote_id}
 
 
 def is_labelled(theirs: Json, peering: Peering) -> bool:
@@ -66,7 +66,7 @@ def volume_name(claim: Json) -> str:
 
 def suffix(volume: str, peering: Peering) -> str:
     """Ends the name of the provider's claim, so that no later claim ever gets that name."""
-    return "-" + marks.digest([peering.consumer_id, peering.name, volume])[:SUFFIX_LENGTH]
+    return "-" + marks.digest([peering.remote_id, peering.remote_name, volume])[:SUFFIX_LENGTH]
 
 
 def backing_of(volume: Json | None, name: str) -> Backing | None:

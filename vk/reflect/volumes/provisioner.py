@@ -47,7 +47,7 @@ class Provisioner:
         used = objects.class_of(claim)
         storage_class = await view.consumer.find(STORAGE_CLASSES.named(used)) if used else None
         if not storage_class or not rules.is_own_class(storage_class, name):
-            raise rules.other_class(claim, name)
+            raise rules.other_class(claim, view.peering)
         rules.check_request(claim, view.peering)
         if await view.consumer.find(VOLUMES.named(objects.volume_name(claim))):
             return

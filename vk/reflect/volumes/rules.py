@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 
+from vk import remedies
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.references import is_object_name, mounted_volumes
@@ -61,7 +62,7 @@ def check_request(claim: Json, peering: Peering) -> None:
         raise Held(
             "NamespaceNotOffloaded",
             f"The namespace {namespace} is not offloaded to {peering.name}. "
-            f"Add --offload {namespace} to the peering.",
+            f"{remedies.offload(peering, namespace)}.",
             final=True,
         )
     if field := next((each for each in _UNSUPPORTED if claim["spec"].get(each)), None):
@@ -81,8 +82,9 @@ def check_request(claim: Json, peering: Peering) -> None:
         )
 
 
-def other_class(claim: Json, name: str) -> Held:
-    """Why a claim that is not, and will not be, bound to a volume of `name` holds its pods."""
+def other_class(claim: Json, peering: Peering) -> Held:
+    """Why a claim that is not, and will not be, bound to a volume of vk's holds its pods."""
+    name = peering.name
     subject, used = f"The claim {claim['metadata']['name']}", objects.class_of(claim)
     if used != name:
         has = f"the storage class {used}" if used else "no storage class"
@@ -99,7 +101,7 @@ def other_class(claim: Json, name: str) -> Held:
     else:
         message = (
             f"{subject} has the storage class {name}, which is missing or is not vk's. "
-            "Peer again with --volumes."
+            f"{remedies.repair(name, installed=peering.installed)}."
         )
     return Held("VolumeNotOffloaded", message)
 
@@ -108,11 +110,11 @@ def check_place(claim: Json, backing: Backing, peering: Peering) -> None:
     """Raise Held unless the data is in the namespace in which the claim's pods run."""
     namespace = claim["metadata"]["namespace"]
     if peering.namespaces.get(namespace) != backing.place[0]:
+        remedy = remedies.offload(peering, f"{namespace}={backing.place[0]}")
         raise Held(
             "VolumeNotOffloaded",
             f"The data of the claim {claim['metadata']['name']} is in the provider's claim "
-            f"{backing}, and a claim cannot be mounted from another namespace. "
-            f"It needs --offload {namespace}={backing.place[0]}.",
+            f"{backing}, and a claim cannot be mounted from another namespace. {remedy}.",
         )
 
 

@@ -61,7 +61,7 @@ class Unscheduled:
 
     def _obstacle(self, claim: Json) -> Held | None:
         if self._inventory.is_foreign(claim):
-            return rules.other_class(claim, self._view.peering.name)
+            return rules.other_class(claim, self._view.peering)
         return self._refused.get(key_of(claim))
 
     def _claim_changed(self, old: Json | None, new: Json | None) -> None:

@@ -1,0 +1,128 @@
+"""vk invite"""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vk import config
+from vk.cli import options
+from vk.cli.terminal import Steps
+from vk.errors import VkError
+from vk.option_parsers import parse_url
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+MAX_DAYS = 30
+
+
+def _duration(text: str, flag: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9})([smhd]?)", text)
+    seconds = int(match[1]) * _SECONDS[match[2]] if match else 0
+    if not 0 < seconds <= MAX_DAYS * _SECONDS["d"]:
+        raise VkError(
+            f"{flag} {text!r} is not a time of up to {MAX_DAYS}d. Write it like 30m or 7d."
+        )
+    return seconds
+
+
+@click.command(short_help="As the provider's admin, invite a consumer.")
+@options.guest
+@options.provider
+@click.option(
+    "--offload",
+    metavar="NS[=REMOTE]",
+    multiple=True,
+    required=True,
+    help="Run the pods of the guest's namespace NS here, in REMOTE or else NS-GUEST. Repeatable.",
+)
+@click.option(
+    "--quota",
+    metavar="RESOURCE=VALUE",
+    multiple=True,
+    help="A limit of each namespace's ResourceQuota, such as cpu=4 or pods=20. Repeatable.",
+)
+@options.declared("pod_security")
+@click.option("--network", is_flag=True, help="Allow --network, and run its gateway here.")
+@click.option("--volumes", is_flag=True, help="Allow --volumes.")
+@click.option(
+    "--output",
+    "-o",
+    "file",
+    metavar="FILE",
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+    help="Where to write the invitation. Only you can read it.",
+)
+@click.option(
+    "--expires",
+    "lifetime",
+    metavar="TIME",
+    default="3d",
+    callback=options.each(_duration),
+    help="How long it can be accepted, such as 30m or 12h. Default: 3d.",
+)
+@click.option(
+    "--remote-server",
+    metavar="URL",
+    callback=options.each(parse_url),
+    help="Where the guest reaches this cluster's API, if not at the kubeconfig's address.",
+)
+@options.image
+@options.chart_values
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before anything is removed.")
+def invite(
+    guest: str,
+    remote_kubeconfig: str | None,
+    remote_context: str | None,
+    quota: tuple[str, ...],
+    pod_security: str | None,
+    network: bool,
+    volumes: bool,
+    file: Path,
+    yes: bool,
+    **given: Any,
+) -> None:
+    """Make namespaces, quotas and a narrow account for GUEST, and a file that lets it peer once.
+
+    It needs an admin's kubeconfig for the provider, and none for the consumer. Send the file as you
+    would a password. Run it again to change the terms: give all that should hold from then on.
+
+    \b
+    Examples:
+      vk invite acme --offload ci --quota cpu=8 --quota memory=32Gi --output acme.json
+      vk invite lab --offload default=lab --volumes --expires 12h --output lab.json
+    """
+    import asyncio
+
+    from vk.install import invitation
+    from vk.install import invite as command
+    from vk.kube import kubeconfig
+
+    request = command.InviteRequest(
+        guest=guest,
+        quota=command.parse_quota(quota),
+        options=config.Options(pod_security=pod_security, network=network, volumes=volumes),
+        **given,
+    )
+    access = kubeconfig.load("provider", remote_kubeconfig, remote_context)
+
+    async def work() -> tuple[invitation.Invitation, bool]:
+        with Steps() as say:
+            async with command.planned(request, access, say) as plan:
+                say.show(plan.changes, ask=not yes)
+                return await command.apply(plan, say)
+
+    with invitation.writing(file) as write:
+        made, accepted = asyncio.run(work())
+        write(made)
+    if accepted:
+        click.echo(
+            f"The new terms hold for {guest}. It has accepted before, and needs no new file."
+        )
+        return
+    click.echo(
+        f"Send {file} to {guest}, as you would a password. Until {made.expires}, it can run:"
+    )
+    click.echo(f"  vk peer NAME --invitation {shlex.quote(file.name)}")

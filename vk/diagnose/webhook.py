@@ -1,0 +1,30 @@
+"""Whether --place is in force."""
+
+import contextlib
+
+from vk import remedies
+from vk.diagnose.findings import Finding
+from vk.kube.api import Api
+from vk.kube.errors import ApiError
+from vk.kube.resources import PODS, WEBHOOKS
+from vk.kube.status import condition, deleting
+from vk.layout import webhook_name
+from vk.names import PEERING_LABEL
+
+
+async def problems(api: Api, name: str, namespace: str) -> list[Finding]:
+    """For a peering that has --place. Empty if these credentials cannot tell."""
+    with contextlib.suppress(ApiError):
+        if not await api.find(WEBHOOKS.named(f"vk-{name}")):
+            detail = "--place is not in force, as its webhook is not registered"
+            return [Finding("webhook", detail, f"{remedies.repair(name, installed=True)}.")]
+        selector = f"{PEERING_LABEL}={name},app.kubernetes.io/component=webhook"
+        pods = await api.items(PODS.at(namespace), {"labelSelector": selector})
+        if not any(condition(p, "Ready").get("status") == "True" and not deleting(p) for p in pods):
+            detail = (
+                "the webhook of --place has no ready pod, so new pods are refused under `always`, "
+                "and keep to real nodes under `overflow`"
+            )
+            described = f"kubectl --namespace {namespace} describe deployment {webhook_name(name)}"
+            return [Finding("webhook", detail, f"See `{described}`, and its pods.")]
+    return []

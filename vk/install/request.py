@@ -1,0 +1,111 @@
+"""What `vk peer` and `vk offload` are asked for, once flags, files and earlier values are joined.
+
+Nothing here touches a cluster.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vk import config
+from vk.config import Options
+from vk.errors import VkError
+from vk.install import values
+from vk.install.kubeconfigs import Kubeconfigs
+from vk.kube.resources import Json
+from vk.names import parse_offload
+from vk.node.placement import Place
+
+# Turning a switch off with --reuse-values also drops the options that need it.
+_NEEDED_BY = {"network": ("expose", "link_address"), "volumes": ("remote_storage_class",)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """What the user typed."""
+
+    name: str
+    offload: Sequence[str] = ()
+    remove: Sequence[str] = ()  # Namespaces to take away from those that are reused.
+    given: Mapping[str, Any] = field(default_factory=dict)  # The fields of `Options`.
+    image: str | None = None
+    files: Sequence[Path] = ()
+    run_on: str | None = None  # None leaves vk where it runs now.
+    remote_server: str | None = None
+    invitation: Path | None = None
+    reuse: bool = False
+    rotate_link_keys: bool = False
+    allow_partial: bool = False
+
+
+@dataclass(frozen=True)
+class PeerRequest:
+    flags: Flags
+    namespaces: Mapping[str, str]
+    values: Json  # For the chart.
+    options: Options  # Those in `values`, and those that are only flags.
+    kubeconfigs: Kubeconfigs
+
+    @property
+    def name(self) -> str:
+        return self.flags.name
+
+
+def choose_values(flags: Flags, from_files: Json, old: Json) -> tuple[Json, Options]:
+    """The chart's values and the options. `old` is the installed release's. Raises VkError."""
+    given, kept = dict(flags.given), values.users_own(old) if flags.reuse else {}
+    if flags.run_on not in (None, old.get("runOn")):
+        kept.pop("server", None)  # It suited the other cluster's pods.
+    chosen = values.merged(kept, from_files)
+    if flags.reuse:
+        before = config.from_values(chosen)
+        for name, value in given.items():
+            if isinstance(value, tuple):
+                earlier = before.get(name, ())
+                given[name] = (*earlier, *(each for each in value if each not in earlier))
+            for dependent in _NEEDED_BY.get(name, ()) if value is False else ():
+                chosen = values.without(chosen, config.DECLARED[dependent].path or "")
+    chosen = values.with_flags(chosen, config.to_values(given) | {"image": flags.image})
+    places = config.from_values({"place": chosen.pop("place", None)}).get("place", {})
+    places = {k: v for k, v in places.items() if v != Place.MANUAL and k not in flags.remove}
+    chosen |= {"place": places} if places else {}
+    options = Options(**{**given, "place": {}, **config.from_values(chosen)})
+    if flags.rotate_link_keys and not options.network:
+        raise VkError("--rotate-link-keys has no use without the gateways. Add --network.")
+    return chosen, options
+
+
+def choose_namespaces(
+    flags: Flags, old: Json, default: Sequence[str], invited: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """The namespaces to offload. `invited` are those that an invitation allows. Raises VkError."""
+    kept = parse_offload(flags.name, old.get("offload", ())) if flags.reuse else {}
+    known = {**(invited or {}), **kept}
+    # A namespace that is named without a REMOTE keeps the one that it has.
+    items = [f"{each}={known[each]}" if each in known else each for each in flags.offload]
+    added = parse_offload(flags.name, items or (() if kept else default))
+    mapped = {k: v for k, v in (kept | added).items() if k not in flags.remove}
+    if not mapped:
+        raise VkError(
+            f"a peering needs a namespace, and {flags.remove[0]} is the last of {flags.name}. "
+            f"`vk unpeer {flags.name}` removes the peering."
+        )
+    return parse_offload(flags.name, map("=".join, mapped.items()))
+
+
+def check_places(options: Options, mapped: Mapping[str, str]) -> None:
+    for namespace in options.place.keys() - mapped.keys():
+        raise VkError(
+            f"--place names the namespace {namespace}, which is not offloaded. "
+            f"Add --offload {namespace}."
+        )
+
+
+def nothing_to_reuse(name: str, *, has_node: bool) -> VkError:
+    if has_node:
+        return VkError(
+            f"`vk peer` did not install {name}, so it cannot keep its options. If `vk run` has it, "
+            "restart that with other flags. If Helm alone has it, change its values."
+        )
+    return VkError(f"there is no peering {name}. `vk status` lists those that there are.")

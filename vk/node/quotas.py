@@ -1,0 +1,75 @@
+"""How much the provider's ResourceQuotas leave for a peering's pods."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from vk.kube.api import Api
+from vk.kube.cache import Cache, key_of
+from vk.kube.resources import QUOTAS, Json
+from vk.names import Peering
+from vk.node.quantity import to_milli
+
+Amounts = Mapping[str, int]  # In thousandths, by a node's name for each resource.
+
+
+def node_resource(key: str) -> str | None:
+    """The resource of a node that this key of a quota limits, if any."""
+    if key in ("pods", "count/pods"):
+        return "pods"
+    prefix, _, rest = key.partition(".")
+    name = rest if prefix in ("requests", "limits") else key
+    standard = name in ("cpu", "memory", "ephemeral-storage") or name.startswith("hugepages-")
+    return name if standard or (prefix == "requests" and "/" in name) else None
+
+
+def room_in(quotas: Iterable[Json], ours: Amounts) -> dict[str, int]:
+    """What one namespace's quotas leave, counting as free what this peering's pods request.
+
+    The consumer's scheduler subtracts those requests itself.
+    """
+    room: dict[str, int] = {}
+    for quota in quotas:
+        spec, used = quota["spec"], (quota.get("status") or {}).get("used") or {}
+        if spec.get("scopes") or spec.get("scopeSelector"):
+            continue  # It limits only some pods, and a node has one figure for all.
+        for key, text in (spec.get("hard") or {}).items():
+            if name := node_resource(key):
+                others = max(0, to_milli(used.get(key, "0")) - ours.get(name, 0))
+                left = max(0, to_milli(text) - others)
+                room[name] = min(left, room.get(name, left))
+    return room
+
+
+def total_room(rooms: list[dict[str, int]]) -> dict[str, int]:
+    """The sum, of each resource that is limited in every namespace."""
+    limited = set.intersection(*map(set, rooms)) if rooms else set()
+    return {name: sum(room[name] for room in rooms) for name in limited}
+
+
+class Quotas:
+    def __init__(self, provider: Api, peering: Peering) -> None:
+        self._quotas: dict[str, dict[str, Json]] = {ns: {} for ns in peering.namespaces.values()}
+        # They are optional, as the first release granted no right to quotas.
+        self.caches = [
+            Cache(provider, QUOTAS, namespace, optional=True) for namespace in peering.watch_scopes
+        ]
+        for cache in self.caches:
+            cache.listen(self._changed)
+
+    @property
+    def everywhere(self) -> bool:
+        """Whether each mapped namespace has one. If not, pods have somewhere with no limit."""
+        return all(self._quotas.values())
+
+    def room(self, ours: Mapping[str, Counter[str]]) -> dict[str, int]:
+        """`ours` is what this peering's pods request in each of the provider's namespaces."""
+        return total_room(
+            [room_in(each.values(), ours.get(ns, {})) for ns, each in self._quotas.items()]
+        )
+
+    def _changed(self, old: Json | None, new: Json | None) -> None:
+        namespace, name = key_of(new or old or {})
+        if new and namespace in self._quotas:
+            self._quotas[namespace][name] = new
+        else:
+            self._quotas.get(namespace, {}).pop(name, None)

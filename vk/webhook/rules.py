@@ -1,0 +1,51 @@
+"""What the webhook adds to a new pod. Pure functions."""
+
+from vk.copies.eligibility import unsupported_kinds
+from vk.kube.resources import Json
+from vk.names import NODE_LABEL
+from vk.node.objects import runtime_class
+from vk.node.placement import Place
+
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_ON_A_REAL_NODE = {
+    "weight": 100,
+    "preference": {"matchExpressions": [{"key": NODE_LABEL, "operator": "DoesNotExist"}]},
+}
+_OF_THE_HOST = ("hostNetwork", "hostPID", "hostIPC")
+
+
+def patch(spec: Json, name: str, place: Place) -> list[Json]:
+    """The JSON patch for a pod's spec. It only adds, so whatever the pod asks for still holds."""
+    selector = spec.get("nodeSelector") or {}
+    if NODE_LABEL in selector or (place is Place.OVERFLOW and _needs_a_real_node(spec)):
+        return []
+    scheduling = runtime_class(name)["scheduling"]
+    fields: Json = {"tolerations": _with(spec.get("tolerations"), *scheduling["tolerations"])}
+    if place is Place.ALWAYS:
+        fields["nodeSelector"] = selector | scheduling["nodeSelector"]
+    else:
+        affinity = spec.get("affinity") or {}
+        terms = affinity.get("nodeAffinity") or {}
+        terms = terms | {_PREFERRED: _with(terms.get(_PREFERRED), _ON_A_REAL_NODE)}
+        fields["affinity"] = affinity | {"nodeAffinity": terms}
+    return [
+        {"op": "add", "path": f"/spec/{field}", "value": value}
+        for field, value in fields.items()
+        if value != spec.get(field)
+    ]
+
+
+def _needs_a_real_node(spec: Json) -> bool:
+    """Such a pod should wait for room, as on the virtual node it could be held for ever.
+
+    That includes a pod with a volume claim, whose class cannot be seen from here.
+    """
+    volumes = spec.get("volumes") or []
+    local = any("hostPath" in volume or unsupported_kinds(volume) for volume in volumes)
+    return local or any(map(spec.get, (*_OF_THE_HOST, "resourceClaims")))
+
+
+def _with(present: list[Json] | None, *wanted: Json) -> list[Json]:
+    """A pod that is restored or cloned has been through the webhook before."""
+    present = present or []
+    return [*present, *(each for each in wanted if each not in present)]
