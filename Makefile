@@ -11,7 +11,7 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-lo
 override RUN := $(value RUN)
 export RUN
 
-.PHONY: test unit lint demo lab soak lowest bench image
+.PHONY: test unit lint demo lab soak lowest newest bench image
 
 test: lint
 	$(PYTEST) $(TESTS)
@@ -39,11 +39,16 @@ soak: $(VENV)/.test
 	KUBE=1.34 PROVIDER_KUBE=1.31 $(PYTEST) tests/e2e
 	DATASTORE=kine $(PYTEST) -m 'soak or not soak' tests/e2e/test_cache.py tests/e2e/faults/test_restores.py
 	$(MAKE) lowest
+	$(MAKE) newest
 	$(PYTEST) -m 'soak or not soak' tests/e2e/faults
 
 lowest: $(VENV)/lowest.txt
 	$(MAKE) VENV=$(VENV)/lowest CONSTRAINTS=$< $(VENV)/lowest/.test
 	$(subst $(BIN),$(VENV)/lowest/bin,$(PYTEST)) $(TESTS)
+
+newest: $(VENV)/.lab
+	$(MAKE) unit VENV=$(VENV)/newest \
+		PYTHON="$$($(BIN)/python -c 'from tests.lab import tools; print(tools.newest_python())')"
 
 $(VENV)/lowest.txt: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -I tests/lab/lowest.py >$@

@@ -1,4 +1,4 @@
-# No image is published: build one from vk's Dockerfile, and name it here.
+# A published chart names its own image here. In a checkout, build one from vk's Dockerfile.
 image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []  # [{name: registry}]

@@ -67,10 +67,13 @@ def test_a_missing_runtime_class_is_named_once():
     assert [each.name for each in scheduling.obstacles(node(), None)] == ["RuntimeClass"]
 
 
-@pytest.mark.parametrize(("runtime_class", "command"), [(CLASS, "run"), (CHART_CLASS, "peer")])
+@pytest.mark.parametrize(
+    ("runtime_class", "command"),
+    [(CLASS, "run edge` with `"), (CHART_CLASS, "peer edge --reuse-values ")],
+)
 def test_no_room_points_to_the_flags_of_the_command_in_use(runtime_class, command):
     (found,) = scheduling.obstacles(node(cpu="0", pods="0"), runtime_class)
-    assert f"`vk {command} edge` with `--cpu 8 --pods 110`" in found.remedy
+    assert f"`vk {command}--cpu 8 --pods 110`" in found.remedy
 
 
 def test_room_that_only_placeholders_have_is_no_room():

@@ -78,7 +78,11 @@ def check(verdict, result, words):
 @cases(
     (seen(), "ok", f"valid until {SOON}"),
     (seen(expiring(PAST, SOON)), "broken", "`vk enrol edge`"),
-    (seen(expiring(PAST, SOON), runtime_class=BY_CHART, live=False), "broken", "`vk peer edge`"),
+    (
+        seen(expiring(PAST, SOON), runtime_class=BY_CHART, live=False),
+        "broken",
+        "`vk peer edge --reuse-values`",
+    ),
     (seen(expiring(SOON, PAST)), "broken", f"serving certificate expired at {PAST}"),
     (seen(expiring(SOON, None)), "broken", "no serving certificate"),
     (seen(live=False), "untried", "--state-dir"),
@@ -160,7 +164,11 @@ def test_the_kubelet_hop(observed, result, words):
     (seen(found=logs(Outcome.ANSWERED, "waiting")), "untried", "gave no logs: waiting"),
     (seen(failing(Reason.UNREACHABLE)), "broken", "that vk can reach it"),
     (seen(failing(Reason.DENIED)), "broken", "--remote-kubeconfig"),
-    (seen(failing(Reason.DENIED), runtime_class=BY_CHART), "broken", "`vk peer edge`"),
+    (
+        seen(failing(Reason.DENIED), runtime_class=BY_CHART),
+        "broken",
+        "`vk peer edge --reuse-values`",
+    ),
     (seen(found=logs(Outcome.NO_LOGS, "EOF")), "broken", "cannot be had: EOF Check"),
     # The kubelet API passes on the text of this error.
     (seen(found=logs(Outcome.NO_LOGS, str(ApiError("provider", 403, b"")))), "broken", "withdrawn"),

@@ -108,8 +108,8 @@ def test_a_providers_part_is_removed_only_for_a_consumer_that_is_certain():
 
 
 def test_peer_calls_the_node_ready_only_if_nothing_keeps_pods_off():
-    assert "is Ready" in summary("edge", "ci", [])
-    said = summary("edge", "ci", ["the node is cordoned. Uncordon it."])
+    assert "is Ready" in summary("edge", ["ci"], {}, [])
+    said = summary("edge", ["ci"], {}, ["the node is cordoned. Uncordon it."])
     assert "Uncordon it." in said and "Ready" not in said
 
 

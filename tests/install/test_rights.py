@@ -42,13 +42,29 @@ def test_the_consumers_release_grants_exactly_what_vk_run_grants_itself(autonomy
     assert comparable(rendered) == comparable([runtime_class("edge"), *wanted])
 
 
-def test_the_providers_release_grants_exactly_what_vk_run_asks_for():
-    wanted = {
-        None: grants.PROVIDER_CLUSTER_RULES,
-        "default-edge": grants.PROVIDER_NAMESPACE_RULES,
-        "builds": grants.PROVIDER_NAMESPACE_RULES,
+@pytest.mark.parametrize("guest", [False, True])
+def test_the_providers_release_grants_exactly_what_is_declared(guest):
+    across, mapped = grants.provider_rules(guest=guest, volumes=False)
+    wanted = {None: across, "default-edge": mapped, "builds": mapped}
+    roles = render(*ROLES, side="provider", invitation={"enabled": guest})
+    outside = [each for each in roles if each["metadata"].get("namespace") != "home"]
+    assert rights_of(outside) == rights(wanted.items())
+
+
+def test_an_invitations_accounts_have_only_named_objects_at_home():
+    roles = render("Role", side="provider", invitation={"enabled": True})
+    at_home = {r["metadata"]["name"]: r for r in roles if r["metadata"]["namespace"] == "home"}
+    terms = rule("get", "configmaps", names=["vk-edge-invitation"])
+    guest = [terms, rule("delete", "serviceaccounts", names=["vk-edge"])]
+    accepting = [
+        terms,
+        rule("get create patch", "secrets", names=["vk-edge-token"]),
+        rule("delete", "rolebindings", "rbac.authorization.k8s.io", ["vk-edge-invitation"]),
+    ]
+    assert {name: rights_of([role]) for name, role in at_home.items()} == {
+        "vk:edge:guest": rights([("home", guest)]),
+        "vk-edge-invitation": rights([("home", accepting)]),
     }
-    assert rights_of(render(*ROLES, side="provider")) == rights(wanted.items())
 
 
 @pytest.mark.parametrize("side", ["consumer", "provider"])
@@ -103,6 +119,7 @@ def consumer_rules():
                 *grants.PROVIDER_NAMESPACE_RULES,
                 *grants.PROVIDER_CLUSTER_RULES,
                 *grants.PROVIDER_VOLUME_RULES,
+                *grants.QUOTA_RULES,
             ],
         ),
         ("The Liqo hook", [each for _, rules in grants.hook_rules("home") for each in rules]),

@@ -1,10 +1,13 @@
 """What is removed with a peering, and what keeps its namespace."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.install.rendering import render
-from vk.install import sweep
-from vk.kube.resources import CONFIG_MAPS, SECRETS, Resource
+from vk.install import contents, sweep
+from vk.kube.resources import CONFIG_MAPS, EVENTS, QUOTAS, SECRETS, SERVICE_ACCOUNTS, Resource
+from vk.layout import PeeringSide
 from vk.reflect import KINDS, Kind
 
 CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
@@ -34,19 +37,39 @@ def test_what_the_chart_makes_is_removed_even_with_no_release_to_uninstall():
     assert made - swept == {"Deployment", "RuntimeClass"}  # Each has a step of its own.
 
 
+SIDE = PeeringSide(SimpleNamespace(role="provider"), "edge", "consumer-1")
+OURS = {"labels": SIDE.labels}
+
+
+def owned_by(kind, uid="gone"):
+    return {"ownerReferences": [{"kind": kind, "uid": uid}]}
+
+
 @pytest.mark.parametrize(
-    ("resource", "metadata", "ours", "keeps"),
+    ("resource", "metadata", "keeps"),
     [
-        (SECRETS, {}, True, False),
-        (SECRETS, {}, False, True),
-        (SECRETS, {"deletionTimestamp": "2026-01-01T00:00:00Z"}, False, False),
-        (CONFIG_MAPS, {"name": "kube-root-ca.crt"}, False, False),
-        (CLAIMS, {}, True, True),
-        (CLAIMS, {"ownerReferences": [{"kind": "Pod"}]}, False, False),
+        (SECRETS, OURS, False),
+        (SECRETS, {}, True),
+        (SECRETS, {"labels": SIDE.labels | {"vk/consumer": "another"}}, True),
+        (SECRETS, {"deletionTimestamp": "2026-01-01T00:00:00Z"}, False),
+        (SECRETS, owned_by("Secret", "owner"), False),
+        (SECRETS, {"name": "kube-root-ca.crt"}, True),
+        (CONFIG_MAPS, {"name": "kube-root-ca.crt"}, False),
+        (SERVICE_ACCOUNTS, {"name": "default"}, False),
+        (SERVICE_ACCOUNTS, {}, True),
+        (EVENTS, {}, False),
+        (QUOTAS, {}, True),
+        (QUOTAS, owned_by("Tenant"), True),
+        (Resource("example.com/v1", "Backup", "backups"), {}, True),
+        (CLAIMS, OURS, True),
+        (CLAIMS, owned_by("Secret", "owner"), True),
+        (CLAIMS, owned_by("Pod"), False),
     ],
 )
 def test_a_namespace_is_kept_by_others_objects_and_by_copies_that_hold_data(
-    resource, metadata, ours, keeps
+    resource, metadata, keeps
 ):
-    obj = {"metadata": {"name": "it"} | metadata}
-    assert sweep.keeps_namespace(resource, obj, ours=ours, kinds=[*KINDS, Claims]) is keeps
+    owner = {"metadata": {"name": "owner", "uid": "owner"} | OURS}
+    obj = {"metadata": {"name": "it", "uid": "it"} | metadata}
+    kept = contents.must_stay([(SECRETS, owner), (resource, obj)], SIDE, [CLAIMS])
+    assert kept == [f"{resource.kind} {obj['metadata']['name']}"] * keeps

@@ -42,7 +42,7 @@ def load_once(lab, tar):
 
 def build():
     """A tar of the image, built again only if the source has changed."""
-    tar = _folder() / f"{_source_digest()}.tar"
+    tar = _folder() / f"{source_digest()}.tar"
     if not tar.exists():
         build_from(ROOT, IMAGE, tar)
     return tar
@@ -53,8 +53,7 @@ def build_from(source, image, tar):
     with (tools.cache() / ".image.lock").open("w") as lock, netns.outside():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not tar.exists():
-            if missing := [name for name in ("buildah", "debootstrap") if not host.which(name)]:
-                host.apt_install(*missing)
+            install_tools()
             _ensure_base()
             tar.parent.mkdir(exist_ok=True)
             _build(source, image, tar)
@@ -62,11 +61,16 @@ def build_from(source, image, tar):
             run("chown", "-R", f"--reference={tools.cache()}", tar.parent, lock.name)
 
 
+def install_tools():
+    if missing := [name for name in ("buildah", "debootstrap") if not host.which(name)]:
+        host.apt_install(*missing)
+
+
 def _folder():
     return tools.cache() / f"image-{hashlib.sha256(bytes(ROOT)).hexdigest()[:8]}"
 
 
-def _source_digest():
+def source_digest():
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     digest = hashlib.sha256()
     for name in ["Dockerfile", *(line[1:] for line in lines if line.startswith("!"))]:
@@ -121,7 +125,7 @@ def _build(source, image, tar):
     with tempfile.NamedTemporaryFile("w") as settings:
         _buildah(
             *("bud", "--layers", "--isolation=chroot", "--pull-never", f"--build-arg=BASE={BASE}"),
-            *(*_pip_mounts(settings), "--tag", name, source),
+            *(*pip_mounts(settings), "--tag", name, source),
         )
     draft = tar.with_suffix(".new")
     draft.unlink(missing_ok=True)
@@ -131,7 +135,7 @@ def _build(source, image, tar):
     draft.rename(tar)
 
 
-def _pip_mounts(file):
+def pip_mounts(file):
     """Lends the build this machine's package index and CA bundle. Neither stays in the image."""
     listed = subprocess.run(
         [sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True

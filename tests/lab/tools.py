@@ -103,6 +103,10 @@ def helm(major=4):
     return conda(f"helm-{major}", HELM[major]) / "helm"
 
 
+def newest_python():
+    return conda("python", "python >=3.13") / "python3"
+
+
 def go():
     """The machine's Go, or else conda-forge's. Run it with `go_environment()`."""
     return Path(shutil.which("go") or conda("go", "go-nocgo >=1.24") / "go")

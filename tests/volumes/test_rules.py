@@ -196,7 +196,7 @@ def test_a_claim_that_would_get_something_else_than_it_asks_for_is_refused(ours,
 @pytest.mark.parametrize("used", ["local-path", "", None])
 def test_another_class_is_told_what_to_write(used):
     assert "`storageClassName: edge`" in str(
-        rules.other_class(claim(storageClassName=used), "edge")
+        rules.other_class(claim(storageClassName=used), PEERING)
     )
 
 
@@ -235,5 +235,5 @@ def test_translation_never_passes_on_a_claims_name():
     pod = mounting({"name": "data", "persistentVolumeClaim": {"claimName": "payroll"}})
     eligibility.check(pod, PEERING)
     assert translate(pod, DESTINATION)["spec"]["volumes"] == []
-    with pytest.raises(Held, match=r"--volumes .*`storageClassName: edge`"):
+    with pytest.raises(Held, match=r"--volumes` .*`storageClassName: edge`"):
         eligibility.check(pod, WITHOUT_VOLUMES)

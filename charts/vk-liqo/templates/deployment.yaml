@@ -47,7 +47,7 @@ spec:
                   matchLabels: {vk/hook: liqo}
       containers:
         - name: hook
-          image: {{ required "image is needed, since none is published. Build one from vk's Dockerfile and push it." $v.image | quote }}
+          image: {{ required "image is needed, since this chart is not a published one. Build one from vk's Dockerfile and push it." $v.image | quote }}
           imagePullPolicy: {{ $v.imagePullPolicy }}
           args:
             - liqo

@@ -36,7 +36,7 @@ affinity:
 
 {{- define "vk.container" -}}
 name: vk
-image: {{ required "image is needed, since none is published. Build one from vk's Dockerfile and push it." .Values.image | quote }}
+image: {{ required "image is needed, since this chart is not a published one. Build one from vk's Dockerfile and push it." .Values.image | quote }}
 imagePullPolicy: {{ .Values.imagePullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 resources: {{ toJson (.resources | default .Values.resources) }}

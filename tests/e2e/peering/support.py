@@ -2,6 +2,8 @@
 
 import base64
 import json
+import re
+import shlex
 from contextlib import ExitStack
 
 from tests.lab import Api, image, manifests, unique, wait_for
@@ -12,7 +14,7 @@ KINDS = (
     *("node", "runtimeclass", "lease", "csr", "namespace", "pod", "deployment", "job"),
     *("clusterrole", "clusterrolebinding", "role", "rolebinding", "serviceaccount"),
     *("secret", "configmap", "service", "poddisruptionbudget", "endpointslice"),
-    *("storageclass", "persistentvolume", "persistentvolumeclaim"),
+    *("storageclass", "persistentvolume", "persistentvolumeclaim", "mutatingwebhookconfiguration"),
 )
 
 
@@ -125,6 +127,12 @@ def refusal(done):
     assert done.returncode == 1, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done.stderr.partition("error: ")[2]
+
+
+def paste(lab, text, **keywords):
+    """Run the first vk command that `text` suggests, as a user would paste it."""
+    command = re.search(r"`(vk [^`]+)`", text)[1]
+    return lab.run(*shlex.split(command), timeout=PEER_SECONDS, **keywords)
 
 
 def make_as_released(consumer, name):

@@ -1,0 +1,69 @@
+"""A guest and its provider's admin, each with a kubeconfig for only their own cluster."""
+
+import json
+
+from tests.e2e.changing.support import LIGHT
+from tests.e2e.peering.support import (
+    PEER_SECONDS,
+    Installed,
+    acting_as,
+    context_of,
+    kubeconfig,
+    secret_data,
+)
+from tests.lab import unique
+from tests.lab.pki import write_json
+
+
+class Invited(Installed):
+    def __init__(self, lab, *flags):
+        super().__init__(lab, *flags, **LIGHT)
+        self.guest = unique("acme")
+        self.remote_namespace = f"{self.namespace}-{self.guest}"
+        self.file = lab.folder / f"{self.guest}.invitation"
+        self._kubeconfigs = {
+            side: write_json(lab.folder / unique(side), kubeconfig(*context_of(lab, side)))
+            for side in ("consumer", "provider")
+        }
+
+    def __exit__(self, *error):
+        self.as_admin("revoke", self.guest, "--force", check=False)
+        super().__exit__(*error)
+        self.provider.delete("namespace", self.remote_namespace)
+
+    def _vk(self, side, *words, **keywords):
+        only = {"KUBECONFIG": str(self._kubeconfigs[side])}
+        return self.lab.run("vk", *words, env=only, timeout=PEER_SECONDS, **keywords)
+
+    def as_admin(self, *words, **keywords):
+        return self._vk("provider", *words, **keywords)
+
+    def as_guest(self, *words, **keywords):
+        return self._vk("consumer", *words, **keywords)
+
+    def invite(self, *flags, **keywords):
+        given = [f"--offload={self.namespace}", f"--image={self.image}", f"--values={self.values}"]
+        return self.as_admin(
+            "invite", self.guest, *given, f"--output={self.file}", *flags, **keywords
+        )
+
+    def peer(self, *flags, name=None, **keywords):
+        given = [f"--invitation={self.file}", f"--image={self.image}", f"--values={self.values}"]
+        return self.as_guest("peer", name or self.name, *given, *self.flags, *flags, **keywords)
+
+    def unpeer(self, *flags, **keywords):
+        return self.as_guest("unpeer", self.name, *flags, **keywords)
+
+    def listed(self):
+        """What `vk invitations` says of each, by name."""
+        found = json.loads(self.as_admin("invitations", "--output=json").stdout)["guests"]
+        return {each["name"]: each for each in found}
+
+    def with_its_token(self):
+        """The provider, through the credentials that the guest's vk holds."""
+        stored = secret_data(self.consumer, f"vk-{self.name}-provider", self.homes["consumer"])
+        token = json.loads(stored["kubeconfig"])["users"][0]["user"]["token"]
+        return acting_as(self.provider, token=token)
+
+    def with_the_file(self):
+        return acting_as(self.provider, token=json.loads(self.file.read_text())["token"])

@@ -1,0 +1,172 @@
+"""A guest with --network and --volumes, from its invitation to its revocation."""
+
+import stat
+from contextlib import contextmanager
+
+import pytest
+
+from tests.e2e.doctor import support as doctor
+from tests.e2e.invitations.support import Invited
+from tests.e2e.peering.support import Reused, paste, refusal
+from tests.e2e.volumes.support import Disks
+from tests.e2e.workloads.support import Side
+from tests.e2e.workloads.webhooks import webhook
+from tests.lab import apps, manifests, unique, wait_for
+from tests.lab.api import ApiError
+from tests.lab.manifests import resource
+
+pytestmark = pytest.mark.timeout(900)
+BOTH = ["--network", "--volumes"]
+QUOTA = ["--quota=cpu=600m", "--quota=pods=9"]
+NGINX = """
+echo 'daemon off; user root; events {} http { server { return 200; } }' >/tmp/nginx.conf
+exec nginx -e stderr -c /tmp/nginx.conf
+"""
+
+
+@pytest.fixture(scope="module")
+def reused(lab):
+    @contextmanager
+    def accepted():
+        with Invited(lab, *BOTH) as edge:
+            edge.invite(*BOTH, *QUOTA)
+            assert stat.S_IMODE(edge.file.stat().st_mode) == 0o600
+            assert edge.listed()[edge.guest]["state"] == "Open"
+            edge.peer(f"--place={edge.namespace}=always")
+            edge.run_pod(
+                "hello", "echo hello", container={"resources": {"requests": {"cpu": "100m"}}}
+            )
+            yield edge
+
+    with Reused(accepted) as reused:
+        yield reused
+
+
+@pytest.fixture
+def edge(reused):
+    return reused.get()
+
+
+def forbidden(call, *arguments):
+    __tracebackhide__ = True
+    with pytest.raises(ApiError, match=r"(?i)forbidden"):
+        call(*arguments)
+
+
+def test_a_guests_pods_run_within_its_quota_and_both_sides_see_them(lab, edge, provider, peering):
+    edge.check_streams("hello")
+    room = doctor.status(lab, edge.name)["capacity"]
+    assert room["cpu"] == {"offered": "600m", "used": "100m", "free": "500m"}
+    assert room["pods"]["offered"] == "9"
+    assert doctor.healthy(lab, edge.name, "--remote-context=provider")["rights"]["result"] == "ok"
+    level = provider.get("namespace", edge.remote_namespace)["metadata"]["labels"]
+    assert level["pod-security.kubernetes.io/enforce"] == "baseline"
+
+    peering.run_pod("uninvited")
+    listed = edge.listed()
+    guest, other = listed[edge.guest], listed[peering.name]
+    assert (guest["state"], guest["node"], guest["consumer"]) == (
+        "Accepted",
+        edge.name,
+        edge.consumer_id,
+    )
+    assert (guest["pods"], guest["requests"]["cpu"]) == ([f"{edge.remote_namespace}/hello"], "100m")
+    assert (other["state"], other["pods"]) == (
+        "NoInvitation",
+        [f"{peering.remote_namespace}/uninvited"],
+    )
+    assert "cpu=600m,pods=9" in edge.as_admin("invitations").stdout
+
+
+def test_the_chart_of_helm_create_passes_its_own_test_unedited(lab, edge, provider, tmp_path):
+    def mirror(pod):
+        """The lab has no registry, so the provider stands in for the two images of the chart."""
+        nginx = {"image": apps.IMAGE, "command": ["sh", "-c", NGINX]}
+        is_nginx = pod["spec"]["containers"][0]["image"].startswith("nginx:")
+        fields = (nginx if is_nginx else {"image": manifests.IMAGE}) | {"imagePullPolicy": "Never"}
+        return [
+            {"op": "add", "path": f"/spec/containers/0/{k}", "value": v} for k, v in fields.items()
+        ]
+
+    apps.load(lab)
+    place, chart = f"--namespace={edge.namespace}", tmp_path / "shop"
+    lab.run("helm", "create", chart)
+    with webhook(lab, Side(provider, edge.remote_namespace), mirror):
+        lab.run("helm", "install", "shop", chart, place, "--wait")
+        assert "Succeeded" in lab.run("helm", "test", "shop", place).stdout
+    pods = edge.consumer.list("pod", edge.namespace, labels="app.kubernetes.io/instance=shop")
+    assert [pod["spec"]["nodeName"] for pod in pods] == [edge.name] * 2
+    lab.run("helm", "uninstall", "shop", place, "--wait")
+    edge.kubectl("delete", "pod", "--selector=app.kubernetes.io/instance=shop")
+
+
+def test_a_guests_own_credentials_reach_no_further_than_its_namespaces(lab, edge, provider):
+    guest, own = edge.with_its_token(), edge.remote_namespace
+    assert guest.get("pod", "hello", own)
+    forbidden(guest.list, "pod")
+    forbidden(guest.list, "pod", "kube-system")
+    forbidden(guest.list, "namespace")
+    quota = f"vk-{edge.guest}"
+    forbidden(guest.patch, "resourcequota", quota, {"spec": {"hard": {"cpu": "99"}}}, own)
+    for kind in ("resourcequota", "limitrange", "networkpolicy"):
+        forbidden(guest.delete, kind, quota, own)
+    forbidden(guest.patch, "namespace", own, {"metadata": {"labels": None}})
+    forbidden(guest.create, manifests.pod("host", hostPID=True), own)
+    forbidden(
+        guest.create, manifests.pod("big", container={"resources": {"requests": {"cpu": "1"}}}), own
+    )
+    if provider.version >= "1.30":
+        thief = resource(
+            "v1", "Service", "thief", spec={"ports": [{"port": 53}], "externalIPs": ["10.43.0.10"]}
+        )
+        with pytest.raises(ApiError, match="no external IP"):
+            guest.create(thief, own)
+
+    with Invited(lab) as other:
+        other.invite()
+        (home,) = provider.list("configmap", labels=f"vk/peering={other.guest}")
+        for namespace in (other.remote_namespace, home["metadata"]["namespace"]):
+            for kind in ("pod", "secret", "configmap"):
+                forbidden(guest.list, kind, namespace)
+            forbidden(guest.create, manifests.pod("intruder"), namespace)
+        taken = other.invite(f"--offload=more={own}", check=False)
+        assert f"belongs to the peering {edge.guest}" in refusal(taken)
+
+
+def test_a_used_invitation_opens_nothing_and_its_guest_can_give_it_again(edge, provider):
+    assert "has been used already" in refusal(edge.peer(name=unique("second"), check=False))
+    (token,) = provider.list("secret", fields=f"metadata.name=vk-{edge.guest}-token")
+    forbidden(
+        edge.with_the_file().get, "secret", *(token["metadata"][k] for k in ("name", "namespace"))
+    )
+    assert "changes no option" in edge.peer("--reuse-values", "--dry-run").stderr
+
+
+def test_revoking_stops_at_running_pods_keeps_volumes_and_shows_in_the_consumer(
+    lab, edge, provider, reused, request
+):
+    request.addfinalizer(reused.close)
+    disks, guest = Disks(edge), edge.with_its_token()
+    (claim,) = disks.fill("data")
+    assert f"{edge.remote_namespace}/hello" in refusal(
+        edge.as_admin("revoke", edge.guest, check=False)
+    )
+    edge.check_streams("hello")
+
+    assert (
+        f"{edge.remote_namespace}/{claim}" in edge.as_admin("revoke", edge.guest, "--force").stdout
+    )
+    assert (provider.list("pod", edge.remote_namespace), disks.theirs()) == ([], {claim})
+    assert edge.listed()[edge.guest]["state"] == "Ended"
+    wait_for(
+        lambda: (
+            f"revoked the invitation of {edge.guest}" in edge.as_guest("status", edge.name).stdout
+        )
+    )
+    with pytest.raises(ApiError, match="Unauthorized"):
+        guest.list("pod", edge.remote_namespace)
+    assert "has revoked" in refusal(edge.peer(check=False))
+
+    hops = wait_for(lambda: (found := doctor.doctor(lab, edge.name))[1] == "provider" and found[0])
+    assert f"vk revoke {edge.guest}" in paste(lab, hops["provider"]["remedy"]).stdout
+    assert not edge.consumer.find("node", edge.name) and disks.theirs() == {claim}

@@ -1,0 +1,184 @@
+"""What a second `vk peer` keeps, what it says it changes, and the commands that vk suggests."""
+
+import re
+import shlex
+from dataclasses import replace
+
+import click
+import pytest
+
+from tests.lab.options import ROOT
+from vk import config, remedies
+from vk.cli import output, vk
+from vk.errors import VkError
+from vk.install import changes, known_providers, request
+from vk.install.kubeconfigs import Kubeconfigs
+from vk.install.request import Flags
+from vk.names import Peering, parse_offload
+
+OLD = {
+    "side": "consumer",
+    "consumerId": "1",
+    "enrol": {"enabled": False},
+    "runOn": "consumer",
+    "image": "vk:1",
+    "offload": ["default=default-edge", "ci=builds"],
+    "podAnnotations": {"vk/access": "hash", "team": "a"},
+    "webhook": {"caBundle": "Q0E=", "registered": True},
+    "env": [{"name": "HTTPS_PROXY", "value": "http://user:hunter2@proxy"}],
+    "network": True,
+    "expose": ["db"],
+    "place": {"ci": "always"},
+    "capacity": {"cpu": "8"},
+    "remote": {"tolerations": [{"key": "gpu", "operator": "Exists"}]},
+}
+KEPT = {
+    "podAnnotations": {"team": "a"},
+    **{
+        key: OLD[key]
+        for key in ("image", "env", "network", "expose", "place", "capacity", "remote")
+    },
+}
+
+
+def reused(files=None, **fields):
+    return request.choose_values(Flags(name="edge", reuse=True, **fields), files or {}, OLD)[0]
+
+
+def namespaces(**fields):
+    return request.choose_namespaces(Flags(name="edge", **fields), OLD, ["context"])
+
+
+def test_reusing_keeps_every_choice_and_nothing_that_vk_works_out():
+    assert reused() == KEPT
+
+
+def test_without_reuse_only_what_is_given_holds():
+    flags = Flags(name="edge", given={"autonomy": True})
+    assert request.choose_values(flags, {}, OLD)[0] == {"autonomy": True}
+    assert namespaces() == {"context": "context-edge"}
+    assert namespaces(offload=["ci"]) == {"ci": "ci-edge"}
+
+
+def test_with_reuse_a_repeatable_flag_adds_and_a_file_replaces():
+    given = {"expose": ("cache", "db"), "capacity": {"pods": "5"}}
+    assert reused(given=given) == KEPT | {
+        "expose": ["db", "cache"],
+        "capacity": {"cpu": "8", "pods": "5"},
+    }
+    assert reused({"expose": ["cache"]})["expose"] == ["cache"]
+    assert config.from_values(reused({"capacity": {"cpu": None}}))["capacity"] == {}
+
+
+def test_turning_a_switch_off_drops_what_needs_it():
+    chosen = reused(given={"network": False})
+    assert chosen["network"] is False and "expose" not in chosen
+
+
+def test_a_place_goes_with_manual_or_with_its_namespace():
+    assert "place" not in reused(given={"place": {"ci": "manual"}})
+    assert "place" not in reused(remove=["ci"])
+    with pytest.raises(VkError, match="ci, which is not offloaded"):
+        request.check_places(config.Options(place={"ci": "always"}), {"default": "x"})
+
+
+def test_one_namespace_comes_or_goes_and_the_others_keep_their_mapping():
+    both = {"default": "default-edge", "ci": "builds"}
+    assert namespaces(reuse=True) == namespaces(reuse=True, offload=["ci"]) == both
+    assert namespaces(reuse=True, offload=["ops"]) == both | {"ops": "ops-edge"}
+    assert namespaces(reuse=True, remove=["default"]) == {"ci": "builds"}
+    with pytest.raises(VkError, match="two namespaces to builds"):
+        namespaces(reuse=True, offload=["ops=builds"])
+    with pytest.raises(VkError, match="vk unpeer edge"):
+        namespaces(reuse=True, remove=["ci", "default"])
+
+
+def settings(values):
+    options = config.Options(**config.from_values(values))
+    mapped = parse_offload("edge", values["offload"])
+    return changes.settings(values, options, mapped, {"--image": values["image"]})
+
+
+def test_the_same_choices_are_no_change_whatever_vk_has_worked_out():
+    assert changes.between(settings(OLD), settings(KEPT | {"offload": OLD["offload"]})) == []
+
+
+def test_each_change_is_named_by_its_flag_and_no_other_value_is_shown():
+    new = {"image": "vk:2", "offload": ["default", "ops"], "capacity": {"cpu": "4"}, "env": []}
+    found = changes.between(settings(OLD), settings(new))
+    assert {" ".join(each.text.split()) for each in found} == {
+        "add --offload=ops=ops-edge",
+        "change --image=vk:2 (was --image=vk:1)",
+        "change --cpu=4 (was --cpu=8)",
+        "change the value env",
+        "remove --offload=ci=builds",
+        "remove --network",
+        "remove --expose=db",
+        "remove --place=ci=always",
+        "remove --remote-toleration=gpu",
+        "remove the value podAnnotations.team",
+    }
+    assert all(each.removes == each.text.startswith("remove") for each in found)
+
+
+def parsed(command):
+    """The parameters that the real command line makes of it. Raises if it would not run."""
+    _, *words = shlex.split(command)
+    found = vk
+    while isinstance(found, click.Group) and words:
+        found = found.commands[words.pop(0)]
+    return found.make_context("vk", words).params
+
+
+def test_the_flags_that_status_shows_give_the_same_options():
+    options = config.Options(**config.from_values(OLD), approve_serving=False)
+    given = parsed(shlex.join(["vk", "peer", "edge", *config.to_flags(options).values()]))
+    assert (given["cpu"], given["approve_serving"], given["network"]) == ("cpu=8", False, True)
+    for name in ("expose", "place", "remote_tolerations"):
+        assert given[name] == getattr(options, name)
+
+
+def test_no_message_suggests_a_vk_peer_that_would_drop_options():
+    sources = "\n".join(path.read_text() for path in (ROOT / "vk").rglob("*.py"))
+    assert (
+        re.findall(r"`vk peer \{(?![^`]*--reuse-values)[^`]*`|Add --offload \{meta", sources) == []
+    )
+
+
+def test_a_remedy_for_a_vk_run_keeps_its_default_namespace():
+    by_hand = Peering("edge", "1", {"default": "default-edge"})
+    assert "`--offload default=default-edge --offload ops`" in remedies.offload(by_hand, "ops")
+    assert "`vk offload edge ops`" in remedies.offload(replace(by_hand, installed=True), "ops")
+
+
+@pytest.mark.parametrize(
+    ("command", "added"),
+    [
+        ("vk peer edge --reuse-values", " --context='my home' --remote-context=cloud"),
+        ("vk doctor", " --context='my home'"),
+        ("kubectl uncordon edge", " --context='my home'"),
+        *(
+            (text, "")
+            for text in ("vk peer", "vk peer NAME", "vk peer --invitation", "vk revoke a")
+        ),
+    ],
+)
+def test_a_suggested_command_goes_to_the_clusters_that_the_user_chose(command, added):
+    given = {"--context": "my home", "--remote-context": "cloud"}
+    assert output.pastable(f"Run `{command}`.", given) == f"Run `{command}{added}`."
+
+
+def test_the_provider_is_remembered_for_one_peering_and_never_overrides_a_flag(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    bare, named = Kubeconfigs(None, None), Kubeconfigs(None, None, None, "other")
+    known_providers.remember("edge", "1", Kubeconfigs(None, None, "cloud.yaml"), "admin")
+    assert known_providers.recall("edge", "1", bare) == Kubeconfigs(
+        None, None, str(tmp_path / "cloud.yaml"), "admin"
+    )
+    assert known_providers.recall("edge", "1", named) == named
+    assert known_providers.recall("edge", "2", bare) == bare
+    known_providers.forget("edge", "1")
+    assert known_providers.recall("edge", "1", bare) == bare

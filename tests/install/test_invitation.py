@@ -1,0 +1,155 @@
+"""An invitation's file and terms, and what the provider's chart makes for a guest."""
+
+import json
+import stat
+from dataclasses import replace
+
+import pytest
+
+from tests.install.rendering import render
+from vk.config import Options
+from vk.errors import VkError
+from vk.install import guest, invitation, revoke
+from vk.install.invitation import Invitation, Terms
+from vk.install.invite import parse_quota
+from vk.names import FINALIZER, Peering, guest_id
+
+TOKEN = "secret.token.text"
+MADE = Invitation("acme", "2030-01-01T00:00:00Z", "https://192.0.2.1:6443", "PEM\n", None, TOKEN)
+TEXT = invitation.to_text(MADE)
+TERMS = Terms({"ci": "ci-acme"}, network=True, volumes=False)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "acme.json"
+
+
+def test_the_stored_names_and_format_stay():
+    assert guest_id("acme") == "fbace438-f339-564b-b069-c1310bc31992"
+    assert json.loads(TEXT) == {
+        "kind": "VkInvitation",
+        "format": 1,
+        "guest": "acme",
+        "expires": "2030-01-01T00:00:00Z",
+        "server": "https://192.0.2.1:6443",
+        "ca": "PEM\n",
+        "tlsName": None,
+        "token": TOKEN,
+        "checksum": "e6a9e5b01e240537",
+    }
+
+
+def test_a_guests_labels_in_the_provider_do_not_depend_on_its_own_names():
+    labels = Peering("cloud", "consumer-1", {}, guest="acme").labels
+    assert labels == {"vk/peering": "acme", "vk/consumer": guest_id("acme")}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        json.dumps(json.loads(TEXT), sort_keys=True).encode(),
+    ],
+    ids=["clean", "windows", "utf-16", "reformatted"],
+)
+def test_a_file_as_people_pass_it_on_reads_the_same(file, data):
+    file.write_bytes(data)
+    assert invitation.read(file) == MADE
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is damaged"),
+        (TEXT[:-20], "is damaged"),
+        (TEXT.replace("token.text", "token.next"), "is damaged"),
+        (TEXT.replace("2030", "2040"), "is damaged"),
+        ("[" * 100_000, "is damaged"),
+        ('{"kind": "Config"}', "not an invitation"),
+        (" " * (2 << 20), "over 1 MiB"),
+        (invitation.to_text(replace(MADE, guest="../x")), "not a valid guest name"),
+        (invitation.to_text(replace(MADE, expires="soon")), "is damaged"),
+        (invitation.to_text(replace(MADE, token=7)), "is damaged"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_is_refused_without_showing_its_token(file, text, message):
+    file.write_text(text)
+    with pytest.raises(VkError, match=message) as raised:
+        invitation.read(file)
+    assert "secret" not in str(raised.value)
+
+
+def test_the_file_is_private_and_replaces_nothing_but_an_invitation(file):
+    file.write_text(TEXT)
+    file.chmod(0o644)
+    with invitation.writing(file) as write:
+        write(replace(MADE, guest="other"))
+    assert (invitation.read(file).guest, stat.S_IMODE(file.stat().st_mode)) == ("other", 0o600)
+    file.write_text("kind: Config")
+    for path, message in ((file, "is not an invitation"), (file / "below", "cannot write")):
+        with pytest.raises(VkError, match=message), invitation.writing(path):
+            pytest.fail("the provider would have been changed")
+    assert (file.read_text(), list(file.parent.iterdir())) == ("kind: Config", [file])
+
+
+def test_a_quota_takes_kubernetes_names_and_a_plain_extended_resource():
+    given = [
+        "cpu=4",
+        "limits.memory=1Gi",
+        "nvidia.com/gpu=1",
+        "count/secrets=9",
+        "requests.storage=1Ti",
+    ]
+    assert list(parse_quota(given)) == [
+        *("cpu", "limits.memory", "requests.nvidia.com/gpu", "count/secrets", "requests.storage")
+    ]
+
+
+@pytest.mark.parametrize("item", ["cpu", "cpu=", "cpu=lots", "cpu=-1", "cpus=1", "a b/c=1", "=1"])
+def test_a_quota_that_would_limit_nothing_is_refused(item):
+    with pytest.raises(VkError, match="Write it like"):
+        parse_quota([item])
+
+
+@pytest.mark.parametrize(
+    ("mapped", "options", "run_on", "message"),
+    [
+        ({"ops": "ops-acme"}, {}, None, "allows --offload ci=ci-acme, and no other"),
+        ({"ci": "elsewhere"}, {}, None, "allows --offload ci=ci-acme, and no other"),
+        ({}, {"volumes": True}, None, "does not allow --volumes"),
+        ({}, {"pod_security": "privileged"}, None, "a guest cannot"),
+        ({}, {}, "provider", "a guest cannot"),
+    ],
+)
+def test_a_guest_is_told_what_its_invitation_does_not_allow(mapped, options, run_on, message):
+    guest.check(TERMS, TERMS.namespaces, Options(network=True), "consumer")
+    with pytest.raises(VkError, match=message):
+        guest.check(TERMS, mapped, Options(**options), run_on)
+
+
+def test_a_result_that_the_consumer_lacks_stops_a_revocation_as_a_running_pod_does():
+    def pod(name, phase, *finalizers):
+        metadata = {"namespace": "ci", "name": name, "finalizers": finalizers}
+        return {"metadata": metadata, "status": {"phase": phase}}
+
+    pods = [pod("a", "Running"), pod("b", "Succeeded"), pod("c", "Succeeded", FINALIZER)]
+    assert revoke.at_stake(pods) == ["ci/a", "ci/c"]
+
+
+def test_no_lasting_token_exists_before_acceptance_and_each_namespace_is_closed_to_others():
+    made = render(side="provider", invitation={"enabled": True, "quota": {"cpu": "1"}})
+    assert not [each for each in made if each["kind"] == "Secret"]
+    for kind in ("ResourceQuota", "LimitRange", "NetworkPolicy"):
+        places = {each["metadata"]["namespace"] for each in made if each["kind"] == kind}
+        assert places == {"default-edge", "builds"}
+    policy = next(each["spec"] for each in made if each["kind"] == "NetworkPolicy")
+    ((source,),) = (rule["from"] for rule in policy["ingress"])
+    assert source["namespaceSelector"]["matchExpressions"][0]["values"] == [
+        "builds",
+        "default-edge",
+        "home",
+    ]
