@@ -10,6 +10,7 @@ from vk.errors import VkError
 from vk.grants import rule
 from vk.install import addresses, preflight, run, run_objects, unpeer
 from vk.install.run_objects import Scope
+from vk.install.verify import Verified
 from vk.kube import parallel, permissions
 from vk.node import objects
 from vk.node.placement import Placement
@@ -108,8 +109,8 @@ def test_a_providers_part_is_removed_only_for_a_consumer_that_is_certain():
 
 
 def test_peer_calls_the_node_ready_only_if_nothing_keeps_pods_off():
-    assert "is Ready" in summary("edge", ["ci"], {}, [])
-    said = summary("edge", ["ci"], {}, ["the node is cordoned. Uncordon it."])
+    assert "is Ready" in summary("edge", ["ci"], {}, Verified([]))
+    said = summary("edge", ["ci"], {}, Verified(["the node is cordoned. Uncordon it."]))
     assert "Uncordon it." in said and "Ready" not in said
 
 

@@ -67,9 +67,9 @@ def offload(
         with Steps() as say:
             async with planning.planned(flags, kubeconfigs, say) as plan:
                 say.show(plan.changes, ask=remove and not yes)
-                obstacles = await peer.apply(plan, say)
+                verified = await peer.apply(plan, say)
         if remove:
             return f"The namespace {local} is not offloaded to {name}."
-        return summary(name, [local], plan.request.options.place, obstacles)
+        return summary(name, [local], plan.request.options.place, verified)
 
     click.echo(output.pastable(asyncio.run(work())))

@@ -15,6 +15,7 @@ from vk.option_parsers import parse_url
 
 if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
+    from vk.install.verify import Verified
 
 TRUST = """\
 With --run-on provider, the provider's admins can read this node's key. It is as good as
@@ -58,7 +59,9 @@ Go on only if you would let those admins add a server of their own to the consum
 @options.peering(for_run=False)
 @options.chart_values
 @click.option("--rotate-link-keys", is_flag=True, help="With --network, replace the link's keys.")
-@click.option("--allow-partial", is_flag=True, help="Succeed even if some servers have no tunnel.")
+@click.option(
+    "--allow-partial", is_flag=True, help="Succeed even if logs fail through some servers."
+)
 @click.option("--dry-run", is_flag=True, help="Check, print what would be applied, and stop.")
 @click.option(
     "--yes", "-y", is_flag=True, help="Agree to removals, and to the trust of --run-on provider."
@@ -97,17 +100,17 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
                     return await command.render(plan)
                 if plan.moves_keys_to_provider:
                     _confirm_trust(say, yes)
-                obstacles = await command.apply(plan, say)
+                verified = await command.apply(plan, say)
         asked = plan.request
         return (
-            output.pastable(summary(name, asked.namespaces, asked.options.place, obstacles)) + "\n"
+            output.pastable(summary(name, asked.namespaces, asked.options.place, verified)) + "\n"
         )
 
     click.echo(asyncio.run(work()), nl=False)
 
 
 def summary(
-    name: str, namespaces: Collection[str], places: Mapping[str, str], obstacles: list[str]
+    name: str, namespaces: Collection[str], places: Mapping[str, str], verified: "Verified"
 ) -> str:
     how = {
         Place.MANUAL: f"opt in with `runtimeClassName: {name}`",
@@ -118,10 +121,11 @@ def summary(
         mode: [ns for ns in namespaces if places.get(ns, Place.MANUAL) == mode] for mode in how
     }
     usage = "; ".join(f"in {listed(each)} {how[mode]}" for mode, each in groups.items() if each)
-    if not obstacles:
-        return f"The node {name} is Ready, and logs reach it. Pods {usage}."
+    if not verified.obstacles:
+        logs = "and logs reach it" if verified.has_logs else "but logs do not reach it"
+        return f"The node {name} is Ready, {logs}. Pods {usage}."
     lines = [f"The peering {name} is installed, but pods cannot be scheduled to its node yet:"]
-    lines += [f"  - {output.plain(each)}" for each in obstacles]
+    lines += [f"  - {output.plain(each)}" for each in verified.obstacles]
     return "\n".join([*lines, f"After that, pods {usage}."])
 
 

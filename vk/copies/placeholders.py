@@ -22,6 +22,17 @@ def is_placeholder(pod: Json) -> bool:
     return is_mirror(pod) or reported or ("DaemonSet" in owners and not asked)
 
 
+def idle_container(name: str) -> Json:
+    """For a pod that never runs. Every Pod Security level admits it."""
+    restricted = {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    return {"name": name, "image": f"vk.invalid/{name}:1", "securityContext": restricted}
+
+
 def is_mirror(pod: Json) -> bool:
     return MIRROR_ANNOTATION in (pod["metadata"].get("annotations") or {})
 

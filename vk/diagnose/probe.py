@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from vk.copies.placeholders import is_placeholder
+from vk.copies.placeholders import idle_container, is_placeholder
 from vk.diagnose.findings import add_flags
 from vk.errors import VkError
 from vk.kube.api import Api
@@ -199,13 +199,7 @@ async def _probe_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
     free = [each for each in PROBE_NAMESPACES if each not in offloaded]
     if not free:
         raise VkError(NOTHING_TO_ASK.format(name))
-    restricted = {
-        "runAsNonRoot": True,
-        "allowPrivilegeEscalation": False,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    }
-    container = {"name": "probe", "image": "vk.invalid/probe:1", "securityContext": restricted}
+    container = idle_container("probe")
     pod = PODS.new(
         {"namespace": free[0], "name": f"vk-probe-{name}", "labels": {PEERING_LABEL: name}},
         spec={"nodeName": name, "automountServiceAccountToken": False, "containers": [container]},

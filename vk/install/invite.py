@@ -109,8 +109,11 @@ async def planned(
     """Check everything, and yield a plan to `apply`. Raises VkError."""
     guest, options = request.guest, request.options
     mapped, from_files = parse_offload(guest, request.offload), values.read(request.files)
-    if config.from_values(from_files):
-        raise VkError("--values sets an option of the peering, which is the guest's. Take it out.")
+    options_set = (config.DECLARED[name] for name in config.from_values(from_files))
+    if path := next((each.path for each in options_set if not each.run_only), None):
+        raise VkError(
+            f"--values sets {path}, which is for a flag or the guest to set. Take it out."
+        )
     async with Api(access) as api:
         say("Checking helm and the provider")
         peering = Peering(guest, guest_id(guest), mapped)

@@ -47,11 +47,8 @@ from vk.names import CREATED_LABEL
 from vk.network import link_secret
 
 
-async def apply(plan: Plan, say: Say) -> list[str]:
-    """Returns once the node is Ready and a request has reached it. Raises VkError.
-
-    The result is what would still keep pods off the node, each with its remedy.
-    """
+async def apply(plan: Plan, say: Say) -> verify.Verified:
+    """Returns once the node is Ready and a request has reached it. Raises VkError."""
     side, consumer, options = plan.daemon_side, plan.consumer, plan.request.options
     await _try_image(plan, say)
     say(f"Preparing namespaces: {listed(map(' -> '.join, consumer.namespaces.items()))}")
@@ -101,7 +98,7 @@ async def apply(plan: Plan, say: Say) -> list[str]:
     await _start(side, marked, say, approve_serving=options.approve_serving)
     await _uncordon(plan.consumer)
 
-    obstacles = await verify.verify_node(plan, say)
+    verified = await verify.verify_node(plan, say)
     if options.network:
         say("Sending a connection over the link")
         await network.wait_for_gateway(side)
@@ -110,7 +107,7 @@ async def apply(plan: Plan, say: Say) -> list[str]:
         say("Waiting for the admission webhook")
         await _register_webhook(consumer, marked if side is consumer else chosen)
     await _prune(plan, say)
-    return obstacles
+    return verified
 
 
 async def _try_image(plan: Plan, say: Say) -> None:

@@ -66,11 +66,14 @@ def obstacle(node: Json | None, replicas: Collection[str], allow_partial: bool) 
     return None
 
 
-async def verify_node(plan: Plan, say: Say) -> list[str]:
-    """Returns what would keep pods off the node, each with its remedy.
+@dataclass(frozen=True)
+class Verified:
+    obstacles: list[str]  # What would keep pods off the node, each with its remedy.
+    has_logs: bool = True
 
-    Raises VkError with the cause if the node is not Ready, or no request reaches it.
-    """
+
+async def verify_node(plan: Plan, say: Say) -> Verified:
+    """Raises VkError with the cause if the node is not Ready, or no request reaches it."""
     host, consumer = plan.daemon_side, plan.consumer.api
     say("Waiting for the node and its tunnels")
     clock = asyncio.get_running_loop().time
@@ -98,15 +101,25 @@ async def verify_node(plan: Plan, say: Say) -> list[str]:
         await waiting.until_none(old_replicas, HANDOVER_TIMEOUT)
 
     say("Sending a request by the path that logs take")
-    report = read_report(DaemonReport, node)
+    report, has_logs = read_report(DaemonReport, node), True
     if missing := _missing_tunnels(report):
         say(f"warning: logs and exec fail through {listed(missing)}")
     if not missing or not await _reached_through_a_tunnel(consumer, host.name, report):
-        await probe.reach_node(consumer, host.name, may_create=True, run_on=host.api.role)
+        try:
+            await probe.reach_node(consumer, host.name, may_create=True, run_on=host.api.role)
+        except VkError as error:
+            if report.tunnels:
+                raise
+            if not plan.request.flags.allow_partial:
+                raise VkError(
+                    f"{error} Or do without logs and exec: give --allow-partial."
+                ) from None
+            say(f"warning: logs and exec fail, as {error}")
+            has_logs = False
 
     node = await consumer.get(NODES.named(host.name))
     runtime_class = await consumer.find(RUNTIME_CLASSES.named(host.name))
-    return [str(each) for each in scheduling.obstacles(node, runtime_class)]
+    return Verified([str(each) for each in scheduling.obstacles(node, runtime_class)], has_logs)
 
 
 async def _reached_through_a_tunnel(consumer: Api, name: str, report: DaemonReport) -> bool:

@@ -3,6 +3,7 @@
 import base64
 
 from vk import layout
+from vk.copies.placeholders import idle_container
 from vk.errors import VkError
 from vk.grants import rule
 from vk.identity import self_signed
@@ -56,13 +57,7 @@ async def wait_until_reached(consumer: PeeringSide) -> None:
 
 async def verify(consumer: PeeringSide, namespace: str) -> None:
     """Returns once a dry run shows that the namespace's pods are placed. Raises VkError."""
-    restricted = {
-        "runAsNonRoot": True,
-        "allowPrivilegeEscalation": False,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    }
-    container = {"name": "none", "image": "vk.invalid/none:1", "securityContext": restricted}
+    container = idle_container("none")
     pod = PODS.new({"generateName": "vk-dry-run-"}, spec={"containers": [container]})
 
     async def failures() -> list[str]:

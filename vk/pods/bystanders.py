@@ -21,7 +21,7 @@ from typing import NamedTuple
 from vk.copies import marks
 from vk.copies.creation import create_if_absent, is_refusal
 from vk.copies.eligibility import controller_of
-from vk.copies.placeholders import MIRROR_ANNOTATION, is_mirror
+from vk.copies.placeholders import MIRROR_ANNOTATION, idle_container, is_mirror
 from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError
@@ -110,20 +110,12 @@ def mirror_pod(
         "annotations": {MIRROR_ANNOTATION: digest, WORKLOADS_ANNOTATION: json.dumps(workloads)},
         "ownerReferences": [owner],
     }
-    restricted = {
-        "runAsNonRoot": True,
-        "allowPrivilegeEscalation": False,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    }
     spec = {
         "nodeName": name,
         "priorityClassName": "system-node-critical",  # Or a bystander could preempt it.
         "tolerations": [{"operator": "Exists"}],
         "affinity": {"podAntiAffinity": terms},
-        "containers": [
-            {"name": "none", "image": "vk.invalid/none:1", "securityContext": restricted}
-        ],
+        "containers": [idle_container("none")],
     }
     return PODS.new(meta, spec=spec)
 

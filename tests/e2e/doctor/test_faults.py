@@ -9,6 +9,7 @@ from tests.e2e.doctor.support import broken_at, diagnosis, doctor, healthy, stat
 from tests.lab import pod, server, wait_for
 from tests.lab.manifests import resource
 from tests.lab.pki import write_kubeconfig
+from vk import __version__
 from vk.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
 from vk.identity.state import SERVERS
 
@@ -57,6 +58,7 @@ def test_status_is_the_same_as_a_table_json_and_yaml(lab, consumer, peering):
     (found,) = shown["peerings"]
     until = min(found.pop("certificates").values())
     address = f"{consumer.servers[0].ip}:6443"
+    assert found.pop("capacity")["pods"]["used"] == "1"
     assert found == {
         "name": peering.name,
         "kind": "vk",
@@ -67,6 +69,10 @@ def test_status_is_the_same_as_a_table_json_and_yaml(lab, consumer, peering):
         "pods": {"running": 1, "total": 1},
         "held": {},
         "problems": [],
+        "version": __version__,
+        "namespaces": {peering.namespace: peering.remote_namespace},
+        "options": [],
+        "runOn": None,
     }
     rows = [line.split() for line in lab.run("vk", "status").stdout.splitlines()]
     assert [peering.name, "vk", "Ready", "1/1", "reachable", "1/1", until] in rows

@@ -42,8 +42,10 @@ def lab(new_lab, kind):
 
 @pytest.fixture(scope="module")
 def new_scene(lab, kind):
-    run_on, _, domain, _ = kind
-    return lambda: Scene(lab, run_on=run_on, domain=domain)
+    run_on, options, domain, _ = kind
+    # With no tunnel and no way into the provider, there are no logs. The network needs neither.
+    flags = ["--allow-partial"] * (run_on == "provider" and options["distro"] == "kubernetes")
+    return lambda: Scene(lab, *flags, run_on=run_on, domain=domain)
 
 
 class TestWhatWorks(services.Reach, names.Names, protocols.Protocols):

@@ -25,7 +25,7 @@ async def test_the_providers_half_installs_with_no_consumer(lab, provider):
         with pytest.raises(VkError, match="has no RuntimeClass absent"):
             await provider_half.check(release, Options(remote_runtime_class="absent"))
         assert await provider_half.check(release, options) == []
-        await provider_half.create_namespaces(release, options)
+        await provider_half.create_namespaces(release, options.pod_security)
         await release.install({})
 
     labels = provider.get("namespace", theirs)["metadata"]["labels"]
