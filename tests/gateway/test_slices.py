@@ -1,12 +1,13 @@
 """The slices that lead to remote endpoints, their ports, and who writes them."""
 
 import dataclasses
+import random
 
 import pytest
 
 from tests.gateway.support import examine, pod, replica, service
-from vk.gateway import ports, replicas, shares, slices
-from vk.gateway.directory import Endpoint, Port, Service
+from vk.gateway import directory, ports, replicas, shares, slices
+from vk.gateway.directory import Directory, Endpoint, Port, Service, unpack
 from vk.gateway.ports import PORTS, QUARANTINE, PortTable, allocate
 from vk.gateway.writer import holds
 
@@ -99,6 +100,46 @@ def test_the_namespace_with_the_most_endpoints_gives_way_to_the_others():
     services = [sized("calm", "big", 5), *(sized("busy", str(n), n) for n in range(1, 5))]
     assert shares.excess(services, 15) == set()
     assert shares.excess(services, 10) == {("busy", "4"), ("busy", "3")}
+
+
+def test_one_namespace_cannot_put_every_port_in_quarantine():
+    table = PortTable()
+    for pod_name in ("first", "second"):
+        table = allocate(table, {f"busy/s/{pod_name}/{n}/TCP" for n in range(6500)}, (), 0)
+    assert "calm/s/x/80/TCP" in allocate(table, {"calm/s/x/80/TCP"}, (), 0).ports
+
+
+@pytest.mark.parametrize("compressible", [False, True])
+def test_services_that_are_large_to_describe_cost_only_their_own_namespace(
+    compressible, monkeypatch
+):
+    monkeypatch.setattr(directory, "MAX_PACKED", 10_000)
+    monkeypatch.setattr(directory, "MAX_UNPACKED", 80_000)
+    chance = random.Random(0)
+
+    def wide(name):
+        names = ("a" * 60 if compressible else chance.randbytes(30).hex() for _ in range(200))
+        return Service("busy", name, [Port(each, "SCTP", 1) for each in names])
+
+    services = [Service("calm", "web"), *map(wide, "abcde")]
+    packed, left_out = shares.pack_what_fits(Directory(services=services))
+    assert {namespace for namespace, _ in left_out} == {"busy"} and len(packed) <= 10_000
+    assert unpack(Directory, packed).services[0].key == ("calm", "web")
+
+
+def test_a_gateway_takes_a_bounded_number_of_addresses_whatever_it_is_sent():
+    endpoints = [Endpoint(str(n), []) for n in range(shares.MAX_ADDRESSES + 1)]
+    crowd = Service("busy", "ring", endpoints=endpoints, cluster_ip="None")
+    assert shares.too_many([crowd, Service("calm", "web")]) == {crowd.key}
+    exposed = [slices.Remote(Service("many", str(n)), None) for n in range(len(endpoints))]
+    kept = shares.within_addresses([slices.Remote(crowd, None), *exposed])
+    assert 0 < len(kept) <= shares.MAX_ADDRESSES and crowd not in [each.service for each in kept]
+
+
+def test_a_port_that_is_no_port_gets_no_place_in_the_table():
+    odd = Endpoint("x", [Port("a", "TCP", 70_000), Port("b", "TCP", -1), Port("c", "TCP", 80)])
+    wanted = slices.targets([slices.Remote(Service("shop", "web", endpoints=[odd]), None)])
+    assert list(allocate(PortTable(), wanted, (), 0).listeners().values()) == ["shop/web/x/80/TCP"]
 
 
 @pytest.mark.parametrize("fault", [{"linked": False}, {"draining": True}, {"stale": True}])

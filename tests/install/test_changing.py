@@ -75,6 +75,14 @@ def test_turning_a_switch_off_drops_what_needs_it():
     assert chosen["network"] is False and "expose" not in chosen
 
 
+def test_an_api_address_that_vk_chose_gives_way_to_the_network_and_the_users_own_does_not():
+    old, flags = {"runOn": "consumer", "podApiServer": "https://lb"}, Flags(name="edge")
+    adding = replace(flags, given={"network": True})
+    assert request.without_derived(adding, old, "https://lb") == {"runOn": "consumer"}
+    assert request.without_derived(adding, old, "https://other") == old
+    assert request.without_derived(flags, old, "https://lb") == old
+
+
 def test_a_place_goes_with_manual_or_with_its_namespace():
     assert "place" not in reused(given={"place": {"ci": "manual"}})
     assert "place" not in reused(remove=["ci"])

@@ -69,6 +69,11 @@ def _duration(text: str, flag: str) -> int:
     callback=options.each(parse_url),
     help="Where the guest reaches this cluster's API, if not at the kubeconfig's address.",
 )
+@click.option(
+    "--reissue",
+    is_flag=True,
+    help="Withdraw the credentials of a guest that has accepted, so that it can accept again.",
+)
 @options.image
 @options.chart_values
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before anything is removed.")

@@ -66,7 +66,7 @@ def offload(
     async def work() -> str:
         with Steps() as say:
             async with planning.planned(flags, kubeconfigs, say) as plan:
-                say.show(plan.changes, ask=remove and not yes)
+                say.show(plan.changes, ask=not yes and (remove or "=" in namespace))
                 verified = await peer.apply(plan, say)
         if remove:
             return f"The namespace {local} is not offloaded to {name}."

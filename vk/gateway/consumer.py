@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vk.copies.warnings import Warnings
 from vk.errors import VkError
 from vk.gateway import endpoints, namespaces, shares
-from vk.gateway.directory import MAX_PACKED, Directory, Service, Target, pack
+from vk.gateway.directory import Directory, Service, Target
 from vk.gateway.namespaces import Namespace
 from vk.gateway.objects import Objects, metadata
 from vk.gateway.policies import NETWORK_POLICIES
@@ -18,6 +18,9 @@ from vk.kube.resources import ENDPOINT_SLICES, PODS, SERVICES, Json
 from vk.network import API_SERVICE, IGNORE_POLICY_ANNOTATION, ProbeStep
 from vk.supervisors.discovery import servers_in
 from vk.typed_json import from_json
+
+_EGRESS = "{} limits the egress of a client of this Service"
+_INGRESS = "{} limits ingress to pods of this Service"
 
 
 def _trim_policy(policy: Json) -> Json:
@@ -40,6 +43,7 @@ class ConsumerSide(Side):
         self._warnings = Warnings(api, settings.peering.name)
         self._namespaces: dict[str, Namespace] = {}
         self._egress_by_address: dict[str, str] = {}
+        self._ingress: dict[str, str] = {}
         self._outdated: set[str] = set()
         self._published: Directory | None = None
         for each in kinds:
@@ -69,9 +73,10 @@ class ConsumerSide(Side):
             self._namespaces[name] = namespaces.examine(
                 self.settings, services, slices, pods, policies
             )
-        self._egress_by_address = {}
+        self._egress_by_address, self._ingress = {}, {}
         for each in self._namespaces.values():
             self._egress_by_address |= each.egress_by_address
+            self._ingress |= each.ingress
 
     def remotes(self) -> list[Remote]:
         remotes = [remote for each in self._namespaces.values() for remote in each.remotes]
@@ -79,27 +84,28 @@ class ConsumerSide(Side):
         return [each for each in remotes if each.service.key not in left_out]
 
     def _excess(self, services: list[Service]) -> set[Key]:
-        left_out = shares.excess(services)
+        self._warn_of_size(left_out := shares.too_many(services))
+        return left_out
+
+    def _warn_of_size(self, left_out: set[Key]) -> None:
         message = (
-            f"The gateways carry {shares.MAX_PORTS} ports of endpoints each way, and this Service "
-            "is among the largest. It is not carried between the clusters until there is room."
+            f"The gateways carry {shares.MAX_PORTS} ports of endpoints, {shares.MAX_ADDRESSES} "
+            "members of headless Services and 1 MB of their descriptions. This Service is among "
+            "the largest, and is not carried between the clusters until there is room."
         )
         for service in filter(None, map(self.services.get, left_out)):
             self._warnings.warn(service, "TooManyEndpoints", message, SERVICES)
-        return left_out
 
     def lead(self, leading: bool) -> list[Json]:
         directory = self._directory() if leading else None
         if directory != self._published:
-            self._published, packed = directory, pack(directory).encode() if directory else None
-            self.error = None
-            if packed and len(packed) > MAX_PACKED:
-                self.error = "the Services and endpoints to carry take over 1 MB. Expose fewer."
-            else:
-                self.parts.links.publish(packed)
+            self._published = directory
+            packed, left_out = shares.pack_what_fits(directory) if directory else ("", set())
+            self._warn_of_size(left_out)
+            self.parts.links.publish(packed.encode() or None)
         for namespace in self._namespaces.values() if leading else ():
             for service, policy in namespace.isolated:
-                self._warn(service, f"{policy} limits ingress to pods of this Service")
+                self._warn(service, _INGRESS.format(policy))
         return []
 
     def _directory(self) -> Directory:
@@ -112,7 +118,10 @@ class ConsumerSide(Side):
 
     def admit(self, source: str, target: str) -> str:
         if policy := self._egress_by_address.get(source):
-            self._refuse_client(Target.parse(target), policy)
+            self._refuse(Target.parse(target), _EGRESS.format(policy))
+        # The pod's slice has gone, but its port stays open through its quarantine.
+        if self._ingress and (policy := self._ingress.get(Target.parse(target).endpoint)):
+            self._refuse(Target.parse(target), _INGRESS.format(policy))
         return ""
 
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
@@ -127,15 +136,18 @@ class ConsumerSide(Side):
                 raise Refused("UnknownClient")
             home = self._namespaces[name]
             if policy := home.egress.get(pod, home.egress_if_unknown):
-                self._refuse_client(asked, policy)
+                self._refuse(asked, _EGRESS.format(policy))
+        # A hand-made endpoint may have the address of another namespace's pod.
+        if policy := next(filter(None, (self._ingress.get(each) for each, _ in addresses)), None):
+            self._refuse(asked, _INGRESS.format(policy))
         return addresses
 
-    def _refuse_client(self, target: Target, policy: str) -> None:
+    def _refuse(self, target: Target, cause: str) -> None:
         """Raises Refused, unless the Service accepts that policies are not applied."""
         service = self.services.get((target.namespace, target.service))
         if not namespaces.ignores_policies(service):
             if service:
-                self._warn(service, f"{policy} limits the egress of a client of this Service")
+                self._warn(service, cause)
             raise Refused("IsolatedByNetworkPolicy")
 
     def _warn(self, service: Json, cause: str) -> None:

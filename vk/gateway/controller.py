@@ -7,7 +7,7 @@ import time
 
 from prometheus_client import Gauge
 
-from vk.gateway import ports, replicas, slices
+from vk.gateway import ports, replicas, shares, slices
 from vk.gateway.directory import pack, unpack
 from vk.gateway.ports import PortTable
 from vk.gateway.relay import Relay
@@ -38,16 +38,14 @@ class Controller:
         self._changed = changed
         self._place = parts.settings.namespace, gateway_name(parts.settings.peering.name)
         self._table = PortTable()
-        self._lacks_ports = False
+        self._lack: str | None = None
         kinds = (side.services, side.slices, parts.config_maps)
         self._writer = Writer(parts.api, parts.settings, kinds)
         parts.config_maps.listen(self._config_map_changed)
 
     @property
     def error(self) -> str | None:
-        if self._lacks_ports:
-            return "every port is taken or was in use too recently, so new endpoints have to wait"
-        return self._side.error or next(iter(self._writer.errors.values()), None)
+        return self._lack or next(iter(self._writer.errors.values()), None)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -84,13 +82,17 @@ class Controller:
         leading = self._parts.replicas.leading
         objects = self._side.lead(leading)
         if not leading:
-            self._lacks_ports = False
+            self._lack = None
             self._writer.pause()
             return
-        remotes = self._side.remotes()
+        remotes = shares.within_addresses(everything := self._side.remotes())
         wanted = slices.targets(remotes)
         table = ports.allocate(self._table, wanted, self._ports_in_slices(), int(time.time()))
-        self._lacks_ports = not wanted <= table.ports.keys()
+        self._lack = None
+        if len(remotes) < len(everything):
+            self._lack = f"the Services need over {shares.MAX_ADDRESSES} addresses. Expose fewer"
+        elif not wanted <= table.ports.keys():
+            self._lack = "the ports are taken or were in use too recently, so new endpoints wait"
         # The slices use a new port only once the stored table has it, so all replicas agree.
         self._writer.want([*objects, self._config_map(table), *layout.objects(remotes)])
 

@@ -11,6 +11,7 @@ from vk.copies.marks import digest
 from vk.typed_json import from_json, to_json
 
 PROTOCOLS = ("TCP", "UDP")
+MAX_PORT = 65535
 MAX_PACKED = 1_000_000  # A document on the link, like a ConfigMap, holds at most 1 MiB.
 MAX_UNPACKED = 8 << 20
 
@@ -41,7 +42,8 @@ class Endpoint:
     def carried(self) -> list[Port]:
         """Each port that a gateway carries, once."""
         ports = {(p.protocol, p.port): p for p in (*self.other_ports, *self.ports)}
-        return [p for p in ports.values() if p.protocol in PROTOCOLS and not self.routed]
+        usable = (p for p in ports.values() if p.protocol in PROTOCOLS and 0 < p.port <= MAX_PORT)
+        return [] if self.routed else list(usable)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Target(NamedTuple):
     def parse(cls, text: str) -> "Target":
         """Raises ValueError."""
         namespace, service, endpoint, port, protocol = text.split("/")
-        if not 0 < int(port) < 65536 or protocol not in PROTOCOLS:
+        if not 0 < int(port) <= MAX_PORT or protocol not in PROTOCOLS:
             raise ValueError("not a port")
         return cls(namespace, service, endpoint, int(port), protocol)
 
@@ -107,7 +109,14 @@ def endpoint_name(identity: str) -> str:
 
 def pack(value: object) -> str:
     """A dataclass, compressed, as a ConfigMap's `binaryData` holds it."""
-    return base64.b64encode(zlib.compress(orjson.dumps(to_json(value)))).decode()
+    return measure(value)[0]
+
+
+def measure(value: object) -> tuple[str, float]:
+    """What `pack` gives, and how much of one document that takes. Over 1, it does not fit."""
+    text = orjson.dumps(to_json(value))
+    packed = base64.b64encode(zlib.compress(text)).decode()
+    return packed, max(len(packed) / MAX_PACKED, len(text) / MAX_UNPACKED)
 
 
 def unpack(kind: type[T], packed: str | bytes) -> T:

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterable, Mapping
 
 from vk.copies import marks, placeholders
-from vk.gateway.directory import Endpoint, Port, Service, Target, endpoint_name
+from vk.gateway.directory import MAX_PORT, Endpoint, Port, Service, Target, endpoint_name
 from vk.gateway.objects import metadata, pick
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
@@ -54,7 +54,7 @@ def ports_of(holder: Json) -> list[Port]:
     return [
         Port(each.get("name") or "", each.get("protocol") or "TCP", each["port"])
         for each in holder.get("ports") or []
-        if each.get("port")
+        if 0 < (each.get("port") or 0) <= MAX_PORT  # The API takes any number in a slice.
     ]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from vk.copies import marks
 from vk.gateway import endpoints
-from vk.gateway.directory import Endpoint, Service
+from vk.gateway.directory import Endpoint, Service, endpoint_name
 from vk.gateway.endpoints import Backends
 from vk.gateway.policies import isolating
 from vk.gateway.settings import Settings
@@ -25,6 +25,8 @@ class Namespace:
     egress: dict[str, str | None] = field(default_factory=dict)
     egress_by_address: dict[str, str] = field(default_factory=dict)
     egress_if_unknown: str | None = None
+    # The policy that limits a pod's ingress, by its name as an endpoint and by its address.
+    ingress: dict[str, str] = field(default_factory=dict)
 
 
 def is_exported(settings: Settings, namespace: str, name: str) -> bool:
@@ -49,6 +51,10 @@ def examine(
     for name, pod in by_name.items() if found.egress_if_unknown else ():
         if policy := found.egress.setdefault(name, isolating(policies, pod, "Egress")):
             found.egress_by_address |= dict.fromkeys(pod["addresses"], policy)
+    for pod in pods if policies else ():
+        if policy := isolating(policies, pod, "Ingress"):
+            names = endpoint_name(pod["metadata"]["uid"]), *pod["addresses"]
+            found.ingress |= dict.fromkeys(names, policy)
     slices_of: dict[str, list[Json]] = {}
     for each in slices:
         if not settings.owns(each):

@@ -4,6 +4,7 @@ Every replica listens on every port of the table, which is kept in a ConfigMap.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ from vk.gateway.directory import Target
 PORTS = range(20000, 32768)  # Below the ports of outgoing connections.
 # A kube-proxy or an Ingress controller that lags may still send traffic to a released port.
 QUARANTINE = 600
+# By one namespace, in use or in quarantine. Otherwise replacing its pods could use up every port.
+MAX_HELD = 9000
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class PortTable:
 
     def listeners(self) -> dict[tuple[str, int], str]:
         return {(Target.parse(name).protocol, port): name for name, port in self.ports.items()}
+
+
+def _namespace(target: str) -> str:
+    return target.partition("/")[0]
 
 
 def allocate(
@@ -38,7 +45,11 @@ def allocate(
     taken, last = {*ports.values(), *in_slices}, table.last
     start = PORTS.index(last) + 1 if last in PORTS else 0
     free = (port for port in itertools.chain(PORTS[start:], PORTS[:start]) if port not in taken)
-    new = sorted(name for name in wanted if name not in ports)
+    held, new = Counter(map(_namespace, ports)), []
+    for name in sorted(name for name in wanted if name not in ports):
+        held[_namespace(name)] += 1
+        if held[_namespace(name)] <= MAX_HELD:
+            new.append(name)
     for name, last in zip(new, free, strict=False):
         ports[name] = last
     return PortTable(ports, {k: v for k, v in unused_since.items() if k not in released}, last)

@@ -53,6 +53,7 @@ class ProviderSide(Side):
         self._place = self.settings.namespace, directory_name(peering.name)
         self._namespaces = {local: _Namespace() for local in peering.namespaces}
         self._outdated: set[str] = set()
+        self._forbidden: set[str] = set()
         self._received: tuple[str, Directory] | None = None  # Packed and unpacked.
         self._stored: tuple[str, Directory] | None = None
         self._remotes: list[Remote] = []
@@ -103,6 +104,9 @@ class ProviderSide(Side):
         return all(cache.synced.is_set() or cache.forbidden for cache in self.caches)
 
     def refresh(self, layout: Layout) -> None:
+        forbidden = {str(name) for name, cache in self._pods.caches.items() if cache.forbidden}
+        self._outdated |= forbidden ^ self._forbidden
+        self._forbidden = forbidden
         while self._outdated:
             remote = self._outdated.pop()
             self._namespaces[self._local[remote]] = self._examine(remote)
@@ -149,7 +153,8 @@ class ProviderSide(Side):
         slices = self.slices.in_namespace(remote) if headless else []
         for copy in headless:
             found.members[copy["metadata"]["name"]] = zone.offloaded_members(copy, slices)
-        for pod in self._pods.in_namespace(remote):
+        # Pods that it can no longer follow may have gone, and their addresses be a stranger's.
+        for pod in () if remote in self._forbidden else self._pods.in_namespace(remote):
             found.addresses[endpoint_name(marks.annotation(pod, marks.UID))] = pod["addresses"]
             for address in pod["addresses"]:
                 found.clients[address] = zone.client(local, pod)

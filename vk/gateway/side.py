@@ -40,7 +40,6 @@ class Side(ABC):
     services: Objects
     slices: Objects
     caches: list[Cache]  # All that it follows, those two kinds included.
-    error: str | None = None  # Why it cannot do its part.
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts

@@ -108,8 +108,8 @@ async def connect(
                 return
     if not file or not offered:
         raise VkError(
-            f"the provider has revoked the invitation of {guest}, or its token is lost. {_ASK}, "
-            "and give the new file with --invitation."
+            f"the provider has revoked the invitation of {guest}, or its token is lost. {_ASK} "
+            "with --reissue, and give the new file with --invitation."
         )
     if seconds(file.expires) < time.time():
         raise VkError(f"the invitation of {guest} expired at {file.expires}. {_ASK}.")

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import StrEnum
 
+from vk.copies import marks
 from vk.install import invitation
 from vk.install.invitation import ACCEPTED_AS, ACCEPTED_BY, EXPIRES_ANNOTATION
 from vk.kube import cluster, parallel
@@ -88,12 +89,17 @@ def is_guest(side: PeeringSide) -> bool:
 
 
 async def workloads(side: PeeringSide, namespaces: list[str]) -> list[Json]:
-    """The peering's pods. A guest's are all in its namespaces, as it could leave the labels off."""
-    query = {} if is_guest(side) else {"labelSelector": side.selector}
-    pods = [pod for each in namespaces for pod in await side.api.items(PODS.at(each), query)]
-    return [
-        pod for pod in pods if not APP_LABELS.items() <= labels_of(pod).items() or is_guest(side)
-    ]
+    """The peering's pods. A guest could leave the labels off, so its own namespaces count whole."""
+    pods = []
+    for name in namespaces:
+        whole = is_guest(side) and side.owns(await side.api.find(NAMESPACES.named(name)) or {})
+        found = await side.api.items(PODS.at(name))
+        pods += [pod for pod in found if whole or (side.owns(pod) and not _is_vk_itself(pod))]
+    return pods
+
+
+def _is_vk_itself(pod: Json) -> bool:
+    return APP_LABELS.items() <= labels_of(pod).items() and not marks.annotation(pod, marks.UID)
 
 
 async def _describe(side: PeeringSide, namespaces: list[str]) -> Guest:
@@ -128,8 +134,8 @@ async def _state(side: PeeringSide) -> tuple[State, str | None, str | None, str 
         return State.NOT_INVITED, None, side.consumer_id, side.name
     home = side.release_namespace
     if token := await side.api.metadata(SECRETS.at(home, side.token_secret)):
-        marks = annotations_of(token)
-        return State.ACCEPTED, None, marks.get(ACCEPTED_BY), marks.get(ACCEPTED_AS)
+        said = annotations_of(token)
+        return State.ACCEPTED, None, said.get(ACCEPTED_BY), said.get(ACCEPTED_AS)
     binding = await side.api.find(ROLE_BINDINGS.at(home, invitation.object_name(side.name)))
     if expires := annotations_of(binding).get(EXPIRES_ANNOTATION):
         return State.OPEN if seconds(expires) > time.time() else State.EXPIRED, expires, None, None

@@ -8,7 +8,7 @@ invitation is accepted, and that Secret records who accepted it.
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +16,18 @@ from pathlib import Path
 from vk import config, grants
 from vk.config import Options
 from vk.errors import VkError, listed
-from vk.install import addresses, changes, image, invitation, network, preflight, sweep, values
+from vk.install import (
+    addresses,
+    changes,
+    guests,
+    image,
+    invitation,
+    network,
+    preflight,
+    revoke,
+    sweep,
+    values,
+)
 from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
 from vk.install.helm import Helm
@@ -28,7 +39,6 @@ from vk.kube import permissions
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import (
-    PODS,
     ROLE_BINDINGS,
     SECRETS,
     SERVICE_ACCOUNTS,
@@ -36,8 +46,8 @@ from vk.kube.resources import (
     seconds,
     timestamp,
 )
-from vk.kube.status import deleting, finished
-from vk.layout import full_name, labels_of
+from vk.kube.status import deleting
+from vk.layout import labels_of
 from vk.names import Peering, guest_id, parse_offload
 from vk.network import link_secret
 from vk.node import quantity
@@ -65,6 +75,7 @@ class InviteRequest:
     quota: Mapping[str, str]
     options: Options
     lifetime: int  # Seconds in which it can be accepted.
+    reissue: bool
     remote_server: str | None
     image: str | None
     files: Sequence[Path]
@@ -77,7 +88,6 @@ class InvitePlan:
     endpoint: ApiEndpoint
     values: Json
     changes: list[changes.Change]
-    is_new: bool
 
 
 def parse_quota(items: Iterable[str]) -> dict[str, str]:
@@ -122,9 +132,10 @@ async def planned(
         old = await provider.installed_values()
         warnings = await provider_half.check(provider, options)
         warnings += await _check_existing(provider)
-        await _refuse_stranded(provider)
+        before = parse_offload(guest, old.get("offload", ())).values()
+        await _refuse_stranded(provider, before)
         if not options.network:
-            await network.refuse_turning_off(provider)
+            await network.refuse_turning_off(provider, before)
         if options.pod_security == "privileged":
             warnings.append("under `privileged`, the guest's pods can take over the nodes")
         for warning in warnings:
@@ -148,7 +159,7 @@ async def planned(
             _settings(guest, old, level),
             _settings(guest, provider.complete(chosen), options.pod_security),
         )
-        yield InvitePlan(request, provider, endpoint, chosen, difference, not old)
+        yield InvitePlan(request, provider, endpoint, chosen, difference)
 
 
 def _settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
@@ -172,21 +183,17 @@ async def _check_existing(provider: SideRelease) -> list[str]:
                 f"{ENFORCE}=baseline."
             )
         warnings.append(
-            f"the guest can read and change every Secret and pod in the existing {name}"
+            f"in the existing namespace {name}, the guest can use every Secret, pod and "
+            "ServiceAccount, and its quota binds your own pods too"
         )
     return warnings
 
 
-async def _refuse_stranded(provider: SideRelease) -> None:
-    kept = {provider.release_namespace, *provider.namespaces.values()}
-    pods = [
-        full_name(pod)
-        for pod in await sweep.find(provider, PODS)
-        if pod["metadata"]["namespace"] not in kept and not finished(pod)
-    ]
-    if pods:
+async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> None:
+    dropped = sorted(set(before) - set(provider.namespaces.values()))
+    if pods := revoke.at_stake(await guests.workloads(provider, dropped)):
         raise VkError(
-            f"the guest runs {listed(pods)} in a namespace that this invitation leaves out. "
+            f"the guest has {listed(pods)} in a namespace that this invitation leaves out. "
             "Give its --offload again, or have the guest delete those pods first."
         )
 
@@ -199,7 +206,7 @@ async def apply(plan: InvitePlan, say: Say) -> tuple[Invitation, bool]:
         await image.try_out(provider, await provider.manifests(plan.values))
     say(f"Preparing namespaces: {listed(provider.namespaces.values())}")
     await provider_half.create_namespaces(provider, options.pod_security)
-    accepted = await _withdraw_earlier(provider)
+    accepted = await _withdraw_earlier(provider, reissue=plan.request.reissue)
     say("Granting rights, and setting quotas")
     await provider.install(plan.values)
     if options.network:
@@ -212,7 +219,7 @@ async def apply(plan: InvitePlan, say: Say) -> tuple[Invitation, bool]:
     return await _issue(plan, may_accept=not accepted), accepted
 
 
-async def _withdraw_earlier(provider: SideRelease) -> bool:
+async def _withdraw_earlier(provider: SideRelease, *, reissue: bool) -> bool:
     """Make every earlier file useless. Returns whether one has been accepted."""
     api, home, name = (
         provider.api,
@@ -221,11 +228,11 @@ async def _withdraw_earlier(provider: SideRelease) -> bool:
     )
     await api.delete(SERVICE_ACCOUNTS.at(home, name))
     await api.delete(ROLE_BINDINGS.at(home, name))
-    if await api.find(SECRETS.at(home, provider.token_secret)):
+    if not reissue and await api.find(SECRETS.at(home, provider.token_secret)):
         return True
     # Whoever was the guest before must keep nothing. The same account would get the same token.
     link = link_secret(provider.name)
-    for secret in (link, f"{link}-token"):
+    for secret in (provider.token_secret, link, f"{link}-token"):
         await api.delete(SECRETS.at(home, secret))
     for account in (provider.deployment, link):
         await api.delete(SERVICE_ACCOUNTS.at(home, account))

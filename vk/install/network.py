@@ -2,7 +2,7 @@
 
 import base64
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vk import network
 from vk.copies import marks
@@ -28,12 +28,13 @@ async def check_exposed(consumer: Api, expose: Sequence[str]) -> list[str]:
     return [f"the consumer has no namespace {listed(absent)} to expose yet"] if absent else []
 
 
-async def refuse_turning_off(provider: PeeringSide) -> None:
-    """A pod keeps its nameserver for life."""
+async def refuse_turning_off(provider: PeeringSide, namespaces: Collection[str]) -> None:
+    """A pod keeps its nameserver for life. Outside `namespaces`, anyone can forge the labels."""
     pods = [
         "/".join(marks.origin(copy))
         for copy in await sweep.find(provider, PODS)
         if marks.annotation(copy, network.DNS_ANNOTATION) and not finished(copy)
+        if copy["metadata"]["namespace"] in namespaces
     ]
     if pods:
         raise VkError(

@@ -116,7 +116,7 @@ async def make(
         runs_pods = each is side or options.network or (each is consumer and options.place)
         if runs_pods and isinstance(each, SideRelease):
             await permissions.require(each.api, DEPLOYMENT_RULES, each.release_namespace)
-    await enrol.check_store(
+    record = await enrol.check_store(
         SecretStore(side.api, side.release_namespace, side.keys_secret), name, consumer.consumer_id
     )
     before = {**existing.namespaces, **parse_offload(name, old.get("offload", ()))}
@@ -125,7 +125,10 @@ async def make(
 
     default = image.default(old.get("image"), image.published(), reuse=request.flags.reuse)
     values = {"image": default} | request.values | {"runOn": run_on}
-    if run_on == "provider" or options.server:
+    if request.flags.reuse and record and record.server == options.server:
+        # This admin's kubeconfig may lack the proxy or the TLS name that vk's pods need.
+        to_consumer = ApiEndpoint(record.server, None, record.tls_name, record.proxy_url)
+    elif run_on == "provider" or options.server:
         to_consumer = await addresses.for_other_cluster(admin, options.server, "--server")
         values["server"] = to_consumer.server
     else:
@@ -158,7 +161,7 @@ async def _check(
     """Check what the options need of each cluster. Returns warnings."""
     admin, mapped, options = consumer.api, request.namespaces, request.options
     if not options.network:
-        await network.refuse_turning_off(provider)
+        await network.refuse_turning_off(provider, {*before.values(), *mapped.values()})
     if options.place:
         await permissions.require(admin, webhook.RULES)
     warnings = await preflight.check_consumer(
@@ -184,8 +187,8 @@ async def _provider_endpoint(
         return None
     if isinstance(provider, GuestSide):
         return provider.endpoint
-    if request.flags.reuse and was_at:
-        given = given or was_at.server
+    if request.flags.reuse and was_at and not given:
+        return was_at
     return await addresses.for_other_cluster(provider.api, given, "--remote-server")
 
 

@@ -43,7 +43,8 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
         consumer = await plan.connect_consumer(await stack.enter_async_context(Api(access)), name)
         old = await consumer.installed_values()
         await _check_origin(flags, consumer, old, file, kubeconfigs)
-        chosen, options = request.choose_values(flags, from_files, old)
+        reusable = request.without_derived(flags, old, access.server)
+        chosen, options = request.choose_values(flags, from_files, reusable)
         provider: SideRelease | GuestSide
         if invited := file.guest if file else old.get("guest"):
             connecting = guest.connect(consumer, invited, file, flags.remote_server)

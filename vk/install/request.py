@@ -76,6 +76,14 @@ def choose_values(flags: Flags, from_files: Json, old: Json) -> tuple[Json, Opti
     return chosen, options
 
 
+def without_derived(flags: Flags, old: Json, consumer_server: str) -> Json:
+    """`old`, without a podApiServer that came from the kubeconfig and may no longer fit."""
+    was_derived = old.get("podApiServer") == consumer_server and old.get("runOn") == "consumer"
+    was_derived = was_derived and not (old.get("network") or old.get("server"))
+    moves = flags.run_on == "provider" or flags.given.get("network") or flags.given.get("server")
+    return values.without(old, "podApiServer") if was_derived and moves else old
+
+
 def choose_namespaces(
     flags: Flags, old: Json, default: Sequence[str], invited: Mapping[str, str] | None = None
 ) -> dict[str, str]:

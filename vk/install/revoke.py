@@ -5,9 +5,10 @@ from vk.errors import VkError, listed
 from vk.install import guests, invitation, volume_data
 from vk.install.plan import Say
 from vk.install.teardown import Teardown
+from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
-from vk.kube.resources import SECRETS, SERVICE_ACCOUNTS, Json
+from vk.kube.resources import PODS, SECRETS, SERVICE_ACCOUNTS, Json
 from vk.kube.status import finished
 from vk.layout import PeeringSide, full_name
 
@@ -38,7 +39,14 @@ async def revoke(
         for account in (invitation.object_name(name), side.deployment):
             await api.delete(SERVICE_ACCOUNTS.at(home, account))
         await api.delete(SECRETS.at(home, side.token_secret))
+        left = await guests.workloads(side, guest.namespaces)
+        if not force and (pods := at_stake(left)):
+            raise VkError(
+                f"{name} has lost its credentials, but had just started {listed(pods)}. "
+                "Delete them with --force."
+            )
         say("Removing its pods, rights and namespaces")
+        await parallel.each(lambda pod: api.delete(PODS.of(pod), uid=pod["metadata"]["uid"]), left)
         await teardown.clear_provider(side)
         await teardown.wait_for_namespaces(side)
         kept = await volume_data.find(None, side, strict=False)
@@ -56,17 +64,8 @@ def _choose(
     if not named:
         others = f"It has: {listed(g.name for _, g in found)}." if found else "It has none."
         raise VkError(f"the provider has no guest or peering {name}. {others}")
-    # Without --consumer-id, a guest comes before peerings that happen to have its name.
-    chosen = [
-        (side, guest)
-        for side, guest in named
-        if (
-            consumer_id in (side.consumer_id, guest.consumer)
-            if consumer_id
-            else guests.is_guest(side)
-        )
-    ]
-    if len(chosen := chosen or ([] if consumer_id else named)) != 1:
-        known = listed(guest.consumer or side.consumer_id for side, guest in named)
-        raise VkError(f"these consumers have a peering {name}: {known}. Choose with --consumer-id.")
+    chosen = [each for each in named if consumer_id in (None, each[0].consumer_id)]
+    if len(chosen) != 1:
+        known = listed(f"{side.consumer_id} ({guest.state})" for side, guest in named)
+        raise VkError(f"the name {name} belongs to: {known}. Choose one with --consumer-id.")
     return chosen[0]

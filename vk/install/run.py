@@ -1,7 +1,9 @@
 """`vk run`: find the clusters, the keys and a port, set the peering up, and start the daemon."""
 
 import contextlib
+import dataclasses
 import hashlib
+import logging
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +18,15 @@ from vk.install import finalizers, preflight, run_setup
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.kube import kubeconfig
 from vk.kube.api import Api
+from vk.kube.backoff import Backoff
 from vk.kube.credentials import ClusterAccess
+from vk.kube.errors import KubeError
+from vk.kube.resources import SERVICES
+from vk.logs import FaultLog
 from vk.names import KUBELET_PORT, parse_offload
 from vk.node.placement import Place
+
+log = logging.getLogger(__name__)
 
 AGENT_FOLDER = Path("/etc/rancher/node")  # Where a k3s or RKE2 node keeps its password.
 SPARE_PORTS = range(20250, 30000)  # Below the NodePorts, and the ports of outgoing connections.
@@ -63,6 +71,9 @@ async def run(
                 preflight.refuse_keys(mapped, in_provider=state_secret[:1])
             else:
                 preflight.refuse_keys(mapped, in_consumer=state_secret[:1])
+                if options.network and not options.service_ip:
+                    address = await _own_service_ip(api, state_secret[0], name)
+                    options = dataclasses.replace(options, service_ip=address)
         else:
             store = Folder(state_dir or default_folder(name, _required(consumer)))
             mapped = mapped or await _default_namespaces(name, store, consumer)
@@ -81,6 +92,18 @@ def _refuse_what_needs_the_chart(options: Options) -> None:
     }
     if need := next((text for text, given in needs.items() if given), None):
         raise VkError(f"{need}, which `vk run` does not install. Use `vk peer` instead.")
+
+
+async def _own_service_ip(consumer: Api, namespace: str, name: str) -> str:
+    """With --network, the chart cannot pass it in the environment."""
+    faults, backoff = FaultLog(log), Backoff()
+    while True:
+        try:
+            service = await consumer.get(SERVICES.at(namespace, f"vk-{name}"))
+            return str(service["spec"]["clusterIP"])
+        except KubeError as error:
+            faults.report(str(error), error.code)
+        await backoff.wait()
 
 
 def _required(consumer: ClusterAccess | VkError) -> ClusterAccess:

@@ -56,7 +56,9 @@ async def find(consumer: PeeringSide | None, provider: PeeringSide | None, *, st
     volumes, claims = [], []
     if consumer:
         for volume in await _items(consumer.api.items(VOLUMES.at()), strict=strict):
-            if (backing := objects.backing_of(volume, consumer.name)) and not deleting(volume):
+            # A deleted volume stays in use for as long as its claim does.
+            going = deleting(volume) and volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
+            if (backing := objects.backing_of(volume, consumer.name)) and not going:
                 volumes.append((volume, backing))
     if provider:
         made = await _items(provider.items(CLAIMS, _selector(provider.name)), strict=strict)

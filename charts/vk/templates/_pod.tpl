@@ -65,7 +65,9 @@ env:
 {{- $args = append $args (printf "--state-secret=%s/%s-keys" .Release.Namespace $fullname) -}}
 {{- if eq $v.runOn "consumer" -}}
 {{- $args = append $args "--remote-kubeconfig=/etc/vk/provider/kubeconfig" -}}
+{{- if not $v.network -}}
 {{- $args = append $args (printf "--service-ip=$(%s_SERVICE_HOST)" ($fullname | upper | replace "-" "_")) -}}
+{{- end -}}
 {{- else -}}
 {{- $_ := required "server is needed with runOn: provider. Give the consumer's API address as the provider's pods reach it." $v.server -}}
 {{- end -}}

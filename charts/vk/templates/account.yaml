@@ -3,6 +3,12 @@
   resources: [secrets]
   resourceNames: [{{ include "vk.fullname" . }}-keys]
   verbs: [get, patch]
+{{- if and .Values.network (eq .Values.side "consumer") }}
+- apiGroups: [""]
+  resources: [services]
+  resourceNames: [{{ include "vk.fullname" . }}]
+  verbs: [get]
+{{- end }}
 {{- end }}
 
 {{- $fullname := include "vk.fullname" . }}

@@ -20,7 +20,8 @@ spec:
       {{- include "vk.pod" . | nindent 6 }}
       serviceAccountName: {{ include "vk.fullname" . }}
       automountServiceAccountToken: true
-      enableServiceLinks: true  # They tell vk its Service's address.
+      {{- /* They tell vk its Service's address. A gateway's Services would overfill the environment. */}}
+      enableServiceLinks: {{ not .Values.network }}
       terminationGracePeriodSeconds: {{ add .Values.lingerSeconds 20 }}
       containers:
         - {{- include "vk.container" . | nindent 10 }}

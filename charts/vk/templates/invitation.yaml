@@ -112,7 +112,7 @@ spec:
 {{- end }}
 {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 ---
-# With these fields, a Service could take another tenant's traffic or a port of the nodes.
+# What RBAC cannot forbid, and vk itself never asks for.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -123,12 +123,39 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [services], operations: [CREATE, UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [secrets]
+        resourceNames: [{{ $fullname }}-token]
+        operations: [CREATE, UPDATE]
+    namespaceSelector:
+      matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: In
+          values: {{ append (values $namespaces | sortAlpha) $home | toJson }}
   matchConditions:
     - name: guest
       expression: request.userInfo.username.startsWith('system:serviceaccount:{{ $home }}:')
   validations:
     - message: a guest's Service may have no external IP, node port or load balancer
-      expression: "!has(object.spec.externalIPs) && object.spec.type in ['ClusterIP', 'ExternalName']"
+      expression: >-
+        request.kind.kind != 'Service' ||
+        (!has(object.spec.externalIPs) && object.spec.type in ['ClusterIP', 'ExternalName'])
+    - message: a guest's pod may have no nodeName and no system priority
+      expression: >-
+        request.kind.kind != 'Pod' || (!has(object.spec.nodeName) &&
+        !(has(object.spec.priorityClassName) && object.spec.priorityClassName.startsWith('system-')))
+    {{- if not .Values.volumes }}
+    - message: this invitation allows no volume claims
+      expression: >-
+        request.kind.kind != 'Pod' || !has(object.spec.volumes) ||
+        object.spec.volumes.all(v, !has(v.ephemeral) && !has(v.persistentVolumeClaim))
+    {{- end }}
+    - message: an invitation gives a token of the guest's own account only
+      expression: >-
+        request.kind.kind != 'Secret' || request.namespace != '{{ $home }}' ||
+        object.metadata.annotations['kubernetes.io/service-account.name'] == '{{ $fullname }}'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -14,6 +14,7 @@ from tests.e2e.workloads.webhooks import webhook
 from tests.lab import apps, manifests, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import resource
+from vk.names import Peering
 
 pytestmark = pytest.mark.timeout(900)
 BOTH = ["--network", "--volumes"]
@@ -121,9 +122,19 @@ def test_a_guests_own_credentials_reach_no_further_than_its_namespaces(lab, edge
         )
         with pytest.raises(ApiError, match="no external IP"):
             guest.create(thief, own)
+        for fields in (
+            {"nodeName": provider.node.name},
+            {"priorityClassName": "system-node-critical"},
+        ):
+            with pytest.raises(ApiError, match="no nodeName and no system priority"):
+                guest.create(manifests.pod("pushy", **fields), own)
 
     with Invited(lab) as other:
+        forged = {"labels": Peering("", "", {}, guest=other.guest).labels}
+        guest.create(manifests.pod("forged", metadata=forged, schedulingGates=[{"name": "x"}]), own)
         other.invite()
+        assert edge.listed()[other.guest]["namespaces"] == [other.remote_namespace]
+        guest.delete("pod", "forged", own)
         (home,) = provider.list("configmap", labels=f"vk/peering={other.guest}")
         for namespace in (other.remote_namespace, home["metadata"]["namespace"]):
             for kind in ("pod", "secret", "configmap"):
@@ -152,11 +163,13 @@ def test_revoking_stops_at_running_pods_keeps_volumes_and_shows_in_the_consumer(
         edge.as_admin("revoke", edge.guest, check=False)
     )
     edge.check_streams("hello")
+    guest.create(manifests.pod("unlabelled"), edge.remote_namespace)
 
     assert (
         f"{edge.remote_namespace}/{claim}" in edge.as_admin("revoke", edge.guest, "--force").stdout
     )
-    assert (provider.list("pod", edge.remote_namespace), disks.theirs()) == ([], {claim})
+    wait_for(lambda: not provider.list("pod", edge.remote_namespace))
+    assert disks.theirs() == {claim}
     assert edge.listed()[edge.guest]["state"] == "Ended"
     wait_for(
         lambda: (

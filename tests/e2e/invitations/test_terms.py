@@ -1,5 +1,6 @@
 """Invitations that cannot be accepted, new terms, and a guest that leaves and returns."""
 
+import json
 import shutil
 
 import pytest
@@ -8,11 +9,14 @@ from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
 from tests.e2e.invitations.support import Invited
 from tests.e2e.peering.support import Installed, refusal
-from tests.e2e.volumes.support import Disks
+from tests.e2e.volumes.support import Disks, claim_spec
+from tests.e2e.workloads.support import mounted
 from tests.lab import wait_for
 from tests.lab.api import ApiError
+from tests.lab.manifests import pod, resource
 
 pytestmark = pytest.mark.timeout(900)
+TOKEN_TYPE = "kubernetes.io/service-account-token"
 
 
 @pytest.fixture
@@ -46,6 +50,37 @@ def test_an_invitation_that_is_no_good_says_why_and_changes_nothing(edge, provid
     assert not [each for each in provider.list("namespace") if edge.guest in str(each)]
 
 
+def test_the_file_gives_no_other_account_and_no_volume_unless_that_is_allowed(edge, provider):
+    edge.invite()
+    (terms,) = provider.list("configmap", labels=f"vk/peering={edge.guest}")
+    home, file = terms["metadata"]["namespace"], edge.with_the_file()
+
+    def token_of(account):
+        made = resource("v1", "Secret", f"vk-{edge.guest}-token", home, type=TOKEN_TYPE)
+        made["metadata"]["annotations"] = {"kubernetes.io/service-account.name": account}
+        return file.try_kubectl(
+            "apply", "--server-side", "--validate=false", "-f-", input=json.dumps(made)
+        )
+
+    if provider.version < "1.30":
+        assert token_of(f"vk-{edge.guest}").returncode == 0
+        return
+    scratch = mounted(data={"ephemeral": {"volumeClaimTemplate": {"spec": claim_spec(None)}}})
+    as_guest = [
+        "create",
+        "-f-",
+        "--dry-run=server",
+        f"--as=system:serviceaccount:{home}:vk-{edge.guest}",
+    ]
+    greedy = json.dumps(pod("greedy", namespace=edge.remote_namespace, **scratch))
+    wait_for(
+        lambda: "allows no volume claims" in provider.try_kubectl(*as_guest, input=greedy).stderr
+    )
+    assert "own account only" in token_of("default").stderr
+    assert token_of(f"vk-{edge.guest}").returncode == 0
+    assert "has been used already" in refusal(edge.peer(check=False))
+
+
 def test_a_namespace_that_would_let_a_guest_take_a_node_is_refused(edge, provider):
     provider.create_namespace(edge.remote_namespace)
     assert "take over a node" in refusal(edge.invite(check=False))
@@ -77,7 +112,15 @@ def test_new_terms_reach_a_guest_and_one_that_returns_finds_its_data(lab, edge, 
     edge.consumer.wait_gone("pod", "more", namespace)
     edge.as_guest("offload", edge.name, namespace, "--remove")
     wait_for(lambda: cpu() == "390m")  # The provider gives the pod a default request.
+
+    edge.consumer.delete("secret", f"vk-{edge.name}-provider", edge.homes["consumer"])
+    assert "--reissue" in refusal(edge.as_guest("peer", edge.name, "--reuse-values", check=False))
+    edge.invite("--volumes", "--reissue")
+    edge.peer("--reuse-values")
     assert edge.copy_uid("steady") == copy
+    with pytest.raises(ApiError, match="Unauthorized"):
+        first.list("pod", edge.remote_namespace)
+    first = edge.with_its_token()
 
     edge.unpeer("--drain")
     wait_for(lambda: edge.listed()[edge.guest]["state"] == "Ended")

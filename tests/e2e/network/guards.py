@@ -9,6 +9,7 @@ import pytest
 
 from tests.e2e.network.program import HIDDEN_PORT, TALK_PORT
 from tests.e2e.network.scene import REFUSED, service
+from tests.e2e.network.services import leading_to_other
 from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.waiting import PATIENCE
@@ -135,9 +136,7 @@ class Policies:
     @pytest.mark.parametrize("direction", ["Ingress", "Egress"])
     def test_a_network_policy_on_either_end_stops_the_traffic(self, net, client, direction):
         (shell, server), name = net.ends(client), unique("guarded")
-        isolated = {"matchLabels": {"pod": server if direction == "Ingress" else client}}
-        spec = {"podSelector": isolated, "policyTypes": [direction]}
-        policy = resource("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
+        policy = _isolating(name, server if direction == "Ingress" else client, direction)
         with net.temporary(service(name, {"pod": server})):
             shell.reaches(name, server)
             with net.temporary(policy):
@@ -148,6 +147,30 @@ class Policies:
                 net.consumer.patch("service", name, accepted, net.namespace)
                 shell.reaches(name, server)
         net.settle()
+
+    def test_a_new_policy_closes_the_port_that_stood_for_its_pod(self, net):
+        (found, *_) = net.slices("far")
+        (port,) = (each["port"] for each in found["ports"] if each["name"] == "http")
+        gateway = found["endpoints"][0]["addresses"][0]
+        assert net.near.get(gateway, port) == {"far": 1}
+        with net.temporary(_isolating(unique("late"), "far")):
+            net.near.is_refused(gateway, port)
+        net.settle()
+
+    def test_a_hand_made_endpoint_does_not_get_round_another_namespaces_policy(self, net):
+        name = unique("sly")
+        with net.temporary(*leading_to_other(net, name)):
+            net.far.reaches(name, "other")
+            net.consumer.apply(_isolating(name, "other"), namespace=net.other)
+            try:
+                net.far.is_refused(name)
+            finally:
+                net.consumer.delete("networkpolicy", name, net.other)
+
+
+def _isolating(name, pod, direction="Ingress"):
+    spec = {"podSelector": {"matchLabels": {"pod": pod}}, "policyTypes": [direction]}
+    return resource("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
 
 
 class Rotation:

@@ -41,6 +41,8 @@ class Names:
 
         def answers(shell):
             output = shell.sh(f"dig +noall +comments +answer +nottlid {' '.join(questions)}")
+            # With two families, CoreDNS halves each weight.
+            output = re.sub(r"(SRV\s0) \d+", r"\1", output)
             return [
                 (re.search(r"status: (\w+)", each)[1], sorted(re.findall(r"\sIN\s.*", each)))
                 for each in output.split("Got answer:")[1:]

@@ -49,6 +49,17 @@ def api_user(shell, host="kubernetes.default.svc"):
     return json.loads(shell.sh(WHO_AM_I.format(host=host)))["status"]["userInfo"]["username"]
 
 
+def leading_to_other(net, name):
+    """A Service with no selector, and its slice. That also has a number that is no port."""
+    pod = net.consumer.wait_ready("pod", "other", net.other)
+    (address,) = [each["ip"] for each in pod["status"]["podIPs"] if "." in each["ip"]]
+    ports = [{"name": "http", "port": 8000}, {"name": "odd", "port": 70_000}]
+    fields = {"addressType": "IPv4", "endpoints": [{"addresses": [address]}], "ports": ports}
+    made = resource("discovery.k8s.io/v1", "EndpointSlice", name, **fields)
+    made["metadata"]["labels"] = {"kubernetes.io/service-name": name}
+    return service(name, None, HTTP, ipFamilies=["IPv4"]), made
+
+
 class Reach:
     def test_each_pod_gets_the_same_share_wherever_it_runs(self, net, client):
         seen = getattr(net, client).get("web", count=450)
@@ -210,15 +221,7 @@ class Endpoints:
 
     def test_a_service_without_a_selector_leads_to_its_hand_made_endpoints(self, net):
         name = unique("legacy")
-        pod = net.consumer.wait_ready("pod", "other", net.other)
-        (address,) = [each["ip"] for each in pod["status"]["podIPs"] if "." in each["ip"]]
-        fields = {
-            "endpoints": [{"addresses": [address]}],
-            "ports": [{"name": "http", "port": 8000}],
-        }
-        made = resource("discovery.k8s.io/v1", "EndpointSlice", name, addressType="IPv4", **fields)
-        made["metadata"]["labels"] = {"kubernetes.io/service-name": name}
-        with net.temporary(service(name, None, HTTP, ipFamilies=["IPv4"]), made):
+        with net.temporary(*leading_to_other(net, name)):
             net.far.reaches(name, "other")
 
 

@@ -1,5 +1,7 @@
 """Claims of the peering's class, from their first pod to their deletion."""
 
+import re
+
 import pytest
 
 from tests.e2e.peering.support import acting_as
@@ -140,6 +142,21 @@ def test_a_claim_that_vanished_from_the_provider_holds_its_pods_until_it_is_rest
         "annotate", "--overwrite", VOLUME, disks.volume("lost")["metadata"]["name"], accepted
     )
     disks.ready("lost")
+
+
+def test_a_claim_that_is_restored_with_a_new_uid_keeps_its_data(lab, disks):
+    (name,) = disks.fill("restored")
+    volume = disks.volume("restored")["metadata"]["name"]
+    disks.peering.stop()
+    disks.delete("restored", CLAIM)
+    disks.gone("restored", CLAIM)
+    disks.apply(claim("restored", disks.runtime_class, volumeName=volume))
+    disks.peering.start()
+    disks.event("restored", "VolumeReleased")
+    assert name in disks.theirs()
+    events = " ".join(disks.api.events("restored", disks.namespace))
+    lab.run("sh", "-c", re.search(r"`(kubectl patch pv .*?)`", events)[1])
+    assert disks.read("restored") == ["restored"]
 
 
 def test_a_volume_that_is_merely_missing_deletes_nothing(disks):

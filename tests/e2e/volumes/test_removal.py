@@ -23,7 +23,7 @@ def test_every_unpeer_keeps_the_data_and_peering_again_finds_it(lab, peer, consu
     edge = peer("--volumes")
     disks = Disks(edge)
     names = disks.fill("plain", "precious")
-    disks.retain("precious")
+    disks.delete(disks.retain("precious"), VOLUME)  # It stays, as its claim is bound to it.
     disks.start("running", **using("plain"))
     disks.ready("running")
     edge.stop()

@@ -1,5 +1,6 @@
 """Keeps each volume in step with the provider's claim, and deletes both once it is released."""
 
+import json
 import logging
 
 from vk.copies import marks
@@ -77,6 +78,13 @@ class Follower:
         if step is Reclaim.DELETE_VOLUME:
             await view.consumer.delete(VOLUMES.of(volume), uid=volume["metadata"]["uid"])
             return
+        if claim and rules.names(claim, volume) and not objects.is_bound(volume, claim):
+            patch = json.dumps({"spec": {"claimRef": {"uid": claim["metadata"]["uid"]}}})
+            message = (
+                f"The volume {key[1]} was bound to an earlier claim of this name. Its data stays "
+                f"while this one exists. To use it, run `kubectl patch pv {key[1]} -p '{patch}'`."
+            )
+            self._events.warn(claim, "VolumeReleased", message, CLAIMS)
         if step is Reclaim.DELETE_THEIRS:
             log.info("deleting the provider's claim %s, as %s is released", backing, key[1])
             await view.provider.delete(CLAIMS.at(*backing.place), uid=backing.uid)

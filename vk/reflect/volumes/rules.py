@@ -165,6 +165,11 @@ def may_reclaim(volume: Json, backing: Backing) -> bool:
     return backing.shared or volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
 
 
+def names(claim: Json, volume: Json) -> bool:
+    """A claim that is restored from a backup still does, although it has a new UID."""
+    return bool(claim["spec"].get("volumeName") == volume["metadata"]["name"])
+
+
 def reclaim_step(
     volume: Json, claim: Json | None, theirs: Json | None, peering: Peering, *, volumes: int
 ) -> Reclaim:
@@ -176,7 +181,7 @@ def reclaim_step(
     if not backing or not may_reclaim(volume, backing):
         return Reclaim.NOTHING
     still_there = claim and claim["metadata"]["uid"] == objects.holder_of(volume)[1]
-    if claim and still_there and (is_unbound(claim) or objects.is_bound(volume, claim)):
+    if claim and ((still_there and is_unbound(claim)) or names(claim, volume)):
         return Reclaim.NOTHING
     if not theirs or not holds_data(theirs, volume, peering):
         return Reclaim.DELETE_VOLUME
