@@ -27,7 +27,7 @@ from vk.kube.resources import (
     Resource,
     seconds,
 )
-from vk.layout import PeeringSide
+from vk.layout import PeeringSide, annotations_of
 from vk.names import guest_id, parse_offload
 from vk.typed_json import from_json
 
@@ -198,6 +198,10 @@ async def _create_token(provider: GuestSide, consumer: PeeringSide) -> None:
     }
     manager = {"fieldManager": f"vk-{consumer.name}-{consumer.consumer_id}"}
     try:
+        # Somebody who took the token without vk has left no annotations to conflict with.
+        found = await provider.api.find(SECRETS.of(secret))
+        if found and not annotations_of(secret).items() <= annotations_of(found).items():
+            raise _used(provider.name)
         await provider.api.patch(SECRETS.of(secret), secret, APPLY, params=manager)
     except ApiError as error:
         raise _used(provider.name) if error.status in (403, 409) else error from None
