@@ -73,6 +73,8 @@ def test_another_consumers_claim_is_not_this_peerings():
 
 def test_every_kept_claim_is_listed_however_many_there_are():
     triples = [bound(f"data-{number}") for number in range(30)]
-    (note,) = volume_data.kept_notes(data(*triples), "edge", after_deleting=False)
+    (note,) = volume_data.kept_notes(
+        data(*triples), volume_data.after_unpeer("edge", deleted=False)
+    )
     assert all(theirs["metadata"]["name"] in note for _, _, theirs in triples)
     assert "--delete-volumes" in note

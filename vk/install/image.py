@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable, Iterable
 
 import yaml
 
@@ -51,31 +52,43 @@ def trial_pod(deployment: Json, namespace: str) -> Json:
     )
 
 
-async def is_in_use(side: SideRelease, image: str) -> bool:
+async def try_out(sides: Iterable[SideRelease], values: Json, say: Callable[[str], None]) -> None:
+    """Run the image once on each side that does not run it yet.
+
+    Raises VkError, and then leaves nothing behind.
+    """
+    made = []
+    try:
+        for side in sides:
+            if await _is_in_use(side, values["image"]):
+                continue
+            say(f"Trying the image {values['image']} in the {side.api.role}")
+            await namespaces.wait_for_deletions(side, [side.release_namespace])
+            if await side.api.find(NAMESPACES.named(side.release_namespace)) is None:
+                await side.create_namespace()
+                made.append(side)
+            await _run_once(side, values)
+    except VkError as error:
+        for side in made:
+            home = await side.api.get(NAMESPACES.named(side.release_namespace))
+            await sweep.remove_namespaces(side, [home])
+        raise VkError(f"{error} Nothing was changed.") from None
+
+
+async def _is_in_use(side: SideRelease, image: str) -> bool:
     pods = await side.api.items(PODS.at(side.release_namespace), {"labelSelector": side.selector})
     running = (pod for pod in pods if pod["status"].get("phase") == "Running")
     return any(pod["spec"]["containers"][0]["image"] == image for pod in running)
 
 
-async def try_out(side: SideRelease, manifests: str) -> None:
-    """Run the image once, if `manifests` run it. Raises VkError, and then leaves nothing behind."""
-    objects = filter(None, yaml.safe_load_all(manifests))
-    if not (deployment := next((each for each in objects if each["kind"] == "Deployment"), None)):
-        return
-    api, home = side.api, side.release_namespace
-    await namespaces.wait_for_deletions(side, [home])
-    is_new = await api.find(NAMESPACES.named(home)) is None
-    await side.create_namespace()
-    try:
-        if pod := await _start(side, trial_pod(deployment, home)):
-            try:
-                await rollout.wait_for_pod(api, pod)
-            finally:
-                await api.delete(PODS.of(pod), grace=0)
-    except VkError as error:
-        if is_new:
-            await sweep.remove_namespaces(side, [await api.get(NAMESPACES.named(home))])
-        raise VkError(f"{error} Nothing was changed.") from None
+async def _run_once(side: SideRelease, values: Json) -> None:
+    objects = filter(None, yaml.safe_load_all(await side.manifests(values)))
+    deployment = next(each for each in objects if each["kind"] == "Deployment")
+    if pod := await _start(side, trial_pod(deployment, side.release_namespace)):
+        try:
+            await rollout.wait_for_pod(side.api, pod)
+        finally:
+            await side.api.delete(PODS.of(pod), grace=0)
 
 
 async def _start(side: SideRelease, pod: Json) -> Json | None:

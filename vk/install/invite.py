@@ -201,9 +201,8 @@ async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> No
 async def apply(plan: InvitePlan, say: Say) -> tuple[Invitation, bool]:
     """Returns the invitation, and whether the guest had accepted an earlier one. Raises VkError."""
     provider, options = plan.provider, plan.request.options
-    if options.network and not await image.is_in_use(provider, plan.values["image"]):
-        say(f"Trying the image {plan.values['image']}")
-        await image.try_out(provider, await provider.manifests(plan.values))
+    if options.network:
+        await image.try_out([provider], plan.values, say)
     say(f"Preparing namespaces: {listed(provider.namespaces.values())}")
     await provider_half.create_namespaces(provider, options.pod_security)
     accepted = await _withdraw_earlier(provider, reissue=plan.request.reissue)

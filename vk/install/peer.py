@@ -50,17 +50,11 @@ from vk.network import link_secret
 async def apply(plan: Plan, say: Say) -> verify.Verified:
     """Returns once the node is Ready and a request has reached it. Raises VkError."""
     side, consumer, options = plan.daemon_side, plan.consumer, plan.request.options
-    await _try_image(plan, say)
+    await image.try_out(plan.releases_with_pods, plan.values, say)
     say(f"Preparing namespaces: {listed(map(' -> '.join, consumer.namespaces.items()))}")
     await namespaces.wait_for_deletions(consumer, [consumer.release_namespace])
     if isinstance(plan.provider, SideRelease):
-        keep_levels = plan.request.flags.reuse and not options.pod_security
-        level = await provider_half.chosen_level(plan.provider) if keep_levels else None
-        await provider_half.create_namespaces(
-            plan.provider, options.pod_security or level, only_new=keep_levels
-        )
-        context = plan.provider.api.access.context
-        known_providers.remember(side.name, consumer.consumer_id, plan.request.kubeconfigs, context)
+        await _prepare_provider(plan, plan.provider)
     await consumer.create_namespace()
     await finalizers.withdraw_request(consumer.api, await consumer.api.find(NODES.named(side.name)))
     await _adopt(consumer)
@@ -110,14 +104,15 @@ async def apply(plan: Plan, say: Say) -> verify.Verified:
     return verified
 
 
-async def _try_image(plan: Plan, say: Say) -> None:
-    options, name = plan.request.options, plan.values["image"]
-    for side in plan.releases:
-        places = options.place and side is plan.consumer
-        runs_it = side is plan.daemon_side or options.network or places
-        if runs_it and not await image.is_in_use(side, name):
-            say(f"Trying the image {name} in the {side.api.role}")
-            await image.try_out(side, await side.manifests(plan.values))
+async def _prepare_provider(plan: Plan, provider: SideRelease) -> None:
+    request, level = plan.request, plan.request.options.pod_security
+    # With --reuse-values, only a new namespace gets the level that was given before.
+    keep_levels = request.flags.reuse and not level
+    if keep_levels:
+        level = await provider_half.chosen_level(provider)
+    await provider_half.create_namespaces(provider, level, only_new=keep_levels)
+    context = provider.api.access.context
+    known_providers.remember(provider.name, provider.consumer_id, request.kubeconfigs, context)
 
 
 async def _start(side: SideRelease, chosen: Json, say: Say, *, approve_serving: bool) -> None:

@@ -82,8 +82,20 @@ class Plan:
         ]
 
     @property
+    def releases_with_pods(self) -> list[SideRelease]:
+        return [
+            each for each in self.releases if _runs_pods(each, self.run_on, self.request.options)
+        ]
+
+    @property
     def moves_keys_to_provider(self) -> bool:
         return self.run_on == "provider" and self.ran_on != "provider"
+
+
+def _runs_pods(side: SideRelease, run_on: str, options: Options) -> bool:
+    """Whether it has vk, a gateway or the webhook."""
+    has_webhook = bool(options.place) and not side.is_provider
+    return side.api.role == run_on or options.network or has_webhook
 
 
 async def connect_consumer(admin: Api, name: str) -> SideRelease:
@@ -113,8 +125,7 @@ async def make(
         await _refuse_move(admin, name)
     side = provider if run_on == "provider" else consumer
     for each in (consumer, provider):
-        runs_pods = each is side or options.network or (each is consumer and options.place)
-        if runs_pods and isinstance(each, SideRelease):
+        if isinstance(each, SideRelease) and _runs_pods(each, run_on, options):
             await permissions.require(each.api, DEPLOYMENT_RULES, each.release_namespace)
     record = await enrol.check_store(
         SecretStore(side.api, side.release_namespace, side.keys_secret), name, consumer.consumer_id

@@ -135,8 +135,9 @@ class Removal:
         await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS))
         await volume_setup.remove(admin, request.name)
         self.notes += await sweep.namespaces(consumer)
+        way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
         self.notes += volume_data.kept_notes(
-            data, request.name, after_deleting=request.delete_volumes
+            data, volume_data.FOR_A_GUEST if self._guest else way_out
         )
         await admin.delete(NODES.named(request.name))
         await sweep.delete(consumer, (LEASES, RUNTIME_CLASSES))

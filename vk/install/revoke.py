@@ -50,11 +50,8 @@ async def revoke(
         await teardown.clear_provider(side)
         await teardown.wait_for_namespaces(side)
         kept = await volume_data.find(None, side, strict=False)
-        if lines := kept.lines():
-            way_out = "They are yours to delete, and the same guest finds them if invited again"
-            head = "These claims stay, with their data:"
-            teardown.notes.append("\n".join([head, *lines, way_out]))
-        return teardown.notes
+        way_out = volume_data.FOR_A_GUEST if guests.is_guest(side) else "They are yours to delete"
+        return teardown.notes + volume_data.kept_notes(kept, way_out)
 
 
 def _choose(

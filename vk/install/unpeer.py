@@ -111,9 +111,8 @@ async def remove_from_provider(
         await teardown.clear_provider(provider)
         await teardown.wait_for_namespaces(provider)
         kept = await volume_data.find(None, provider, strict=False)
-        return teardown.notes + volume_data.kept_notes(
-            kept, request.name, after_deleting=request.delete_volumes
-        )
+        way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
+        return teardown.notes + volume_data.kept_notes(kept, way_out)
 
 
 def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:

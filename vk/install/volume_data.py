@@ -14,6 +14,8 @@ from vk.names import PEERING_LABEL, Peering
 from vk.reflect.volumes import objects
 from vk.reflect.volumes.objects import CLAIM_OF, Backing
 
+FOR_A_GUEST = "The provider's admin can delete them, and a new invitation of that guest finds them"
+
 
 @dataclass(frozen=True)
 class Data:
@@ -102,17 +104,20 @@ async def _delete_volume(consumer: Api, volume: Json) -> None:
     await consumer.delete(VOLUMES.of(volume), uid=volume["metadata"]["uid"])
 
 
-def kept_notes(data: Data, name: str, *, after_deleting: bool) -> list[str]:
-    """What `vk unpeer` says of the data that stays."""
+def kept_notes(data: Data, way_out: str) -> list[str]:
+    """What a command that ends a peering says of the data that stays."""
     if not (lines := data.lines()):
         return []
-    way_out = (
-        "--delete-volumes leaves a claim that is retained, shared or out of its reach"
-        if after_deleting
-        else f"Peering again with --volumes finds them. `vk unpeer {name} --delete-volumes` "
-        "deletes them"
-    )
     return ["\n".join(["These claims stay in the provider, with their data:", *lines, way_out])]
+
+
+def after_unpeer(name: str, *, deleted: bool) -> str:
+    """The `way_out` for an admin of the provider. `deleted` stands for --delete-volumes."""
+    if deleted:
+        return "--delete-volumes leaves a claim that is retained, shared or out of its reach"
+    return (
+        f"Peering again with --volumes finds them. `vk unpeer {name} --delete-volumes` deletes them"
+    )
 
 
 def deleted_notes(data: Data) -> list[str]:

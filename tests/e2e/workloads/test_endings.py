@@ -151,7 +151,7 @@ def test_deleted_provider_namespace_fails_its_pods_and_holds_new_ones(peering, v
     remote.delete(remote.namespace, "namespace")
     assert virtual.phase("doomed", "Failed")["status"]["reason"] == "ProviderPodDeleted"
     virtual.start("homeless", "true", idle=False)
-    virtual.event("homeless", "ProviderRefused", "peer again")
+    virtual.event("homeless", "ProviderRefused", f"Restart `vk run {peering.name}`")
     assert virtual.get("homeless")["status"]["phase"] == "Pending"
 
 
