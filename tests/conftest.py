@@ -17,6 +17,8 @@ STARTING_ORDER = (
     "tests/e2e/test_main_job.py",
     "tests/e2e/faults/",
     "tests/e2e/peering/",
+    "tests/e2e/network/",
+    "tests/e2e/invitations/",
     "tests/e2e/liqo/",
     "tests/e2e/doctor/",
     "tests/e2e/workloads/",

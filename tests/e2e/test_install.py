@@ -23,7 +23,7 @@ def environment(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_an_installed_vk_does_the_main_job(lab, environment, source, tmp_path):
     pip = (environment / "bin/pip", "--quiet")
     package = f"git+file://{ROOT}"

@@ -73,6 +73,17 @@ def test_demo_shows_logs_and_exec_then_runs_the_command_as_typed(can_boot):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(1800)  # It may have to build the image.
+def test_the_demo_shows_services_and_names_in_both_directions(can_boot):
+    with make("demo", "NETWORK=1", "RUN=vk doctor") as process:
+        output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert output.count("Hello from near, in the consumer") == 2
+    assert "Hello from far, in the provider" in output
+    assert "logs and the network work" in output
+
+
+@pytest.mark.soak
 def test_on_a_terminal_the_demo_ends_in_a_shell_that_survives_ctrl_c(can_boot):
     keyboard, terminal = pty.openpty()
     seen = bytearray()
@@ -105,6 +116,7 @@ def test_a_lab_ends_when_make_alone_is_killed(can_boot):
         wait_for(lambda: not folder.exists())
 
 
+@pytest.mark.soak
 def test_two_labs_run_at_once_and_neither_ctrl_c_nor_sigkill_leaves_anything(can_boot):
     run = """RUN=kubectl run idle --image=busybox:lab -- sleep 600 >&2
         kubectl wait --for=condition=Ready --timeout=200s pod/idle >&2 || exit

@@ -111,6 +111,7 @@ def test_revoked_provider_rights_are_named(lab, provider, peer, tmp_path):
     assert "withdrawn" in broken_at(lab, "tenant", "provider", saying='"namespaces"')["remedy"]
 
 
+@pytest.mark.soak
 def test_pods_start_while_the_providers_room_cannot_be_listed_and_the_doctor_says_so(
     lab, consumer, provider, peer, tmp_path
 ):

@@ -26,6 +26,7 @@ def broken_service_routing(lab):
         lab.sandbox.shell(f"{nft} delete table ip host")
 
 
+@pytest.mark.soak
 def test_pod_that_cannot_reach_the_kubernetes_service_is_named(lab, consumer, tmp_path):
     (values := tmp_path / "values.yaml").write_text("{replicas: 1, lingerSeconds: 0}")
     flags = "--remote-context", "provider", "--image", image.load(lab), "--values", values

@@ -48,6 +48,7 @@ def test_ten_minute_certificates_renew_twice_under_an_open_stream(scene):
     site.check()
 
 
+@pytest.mark.soak
 def test_a_new_address_gets_a_new_serving_certificate(scene):
     site = scene.start()
     site.flags += ["--node-ip", site.ip]

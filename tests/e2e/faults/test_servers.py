@@ -42,6 +42,7 @@ def wait_for_one_tunnel_each(site):
     wait_for(lambda: {server.sessions().count(site.name) for server in servers} == {1})
 
 
+@pytest.mark.soak
 def test_servers_out_of_reach_are_named_and_one_is_served_through_the_shared_address(scene):
     lab, consumer, machine = scene.lab, scene.consumer, scene.machine()
     site = scene.start(machine=machine, context="consumer-vip")

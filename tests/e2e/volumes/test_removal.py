@@ -117,6 +117,7 @@ def test_two_peerings_keep_to_their_own_claims(peer, namespace):
     assert first.read("one") == ["one"]
 
 
+@pytest.mark.soak
 def test_an_installed_peering_has_the_rights_and_loses_no_data_as_it_changes(lab, namespace):
     with Installed(lab, replicas=1, lingerSeconds=0) as edge:
         edge.peer("--volumes")
