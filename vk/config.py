@@ -13,8 +13,15 @@ from vk import names, option_parsers
 from vk.errors import VkError
 from vk.kube.resources import Json
 from vk.network import parse_expose, parse_link_address
-from vk.node import labels, placement
-from vk.node.placement import Place, Placement
+from vk.node import labels
+from vk.node.placement import (
+    Place,
+    Placement,
+    parse_places,
+    parse_runtime_class,
+    parse_selector,
+    parse_tolerations,
+)
 from vk.option_kinds import Choice, Labels, List, Map, Number, Option, Switch, Text, Tolerations
 from vk.option_parsers import parse_ip, parse_url
 
@@ -134,7 +141,7 @@ class Options:
             "remote.nodeSelector",
             "Use only the provider's nodes with this label. Repeatable.",
             metavar="KEY=VALUE",
-            parse=placement.parse_selector,
+            parse=parse_selector,
         ),
     ] = field(default_factory=dict)
     remote_tolerations: Annotated[
@@ -144,7 +151,7 @@ class Options:
             "remote.tolerations",
             "Also use the provider's nodes with this taint. Repeatable.",
             metavar="KEY[=VALUE][:EFFECT]",
-            parse=placement.parse_tolerations,
+            parse=parse_tolerations,
             chart_help="For offloaded pods, such as [{key: gpu, operator: Exists}].",
         ),
     ] = ()
@@ -155,7 +162,7 @@ class Options:
             "remote.runtimeClass",
             "The provider's RuntimeClass for pods that name none.",
             metavar="NAME",
-            parse=placement.parse_runtime_class,
+            parse=parse_runtime_class,
         ),
     ] = None
     place: Annotated[
@@ -165,7 +172,7 @@ class Options:
             "place",
             "Send a namespace's new pods to the node: `always`, or on `overflow`. Repeatable.",
             metavar="NS=MODE",
-            parse=placement.parse_places,
+            parse=parse_places,
             value_schema={"enum": [each.value for each in Place]},
             chart_help="Send namespaces' new pods to the node: {shop: overflow, ci: always}.",
         ),

@@ -50,7 +50,8 @@ def _base():
         for package in packages:  # Python needs none of their scripts.
             unpacked = 'dpkg-deb --fsys-tarfile "$0" | tar -x --keep-directory-symlink -C "$1"'
             image.run("sh", "-c", unpacked, package, root)
-        image.run("rm", "-r", root / "dev", root / "var/cache/apt")
+        # debootstrap leaves devices, which a user namespace cannot copy, and a link for /proc.
+        image.run("rm", "-r", root / "dev", root / "proc", root / "var/cache/apt")
 
     return tools.cached("arm64-base", "bookworm", unpack) / "root"
 

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -225,8 +224,8 @@ def one_context(cluster: Json, user: Json, namespace: str = "default") -> Json:
 
 @contextlib.contextmanager
 def _private_file(content: bytes) -> Iterator[tuple[str, list[int]]]:
-    """A file's path, and the descriptors a child needs to read it. On Linux it is in memory."""
-    if sys.platform == "linux":
+    """A file's path, and the descriptors a child needs to read it. It is in memory if that can be."""
+    if hasattr(os, "memfd_create"):  # Only on Linux, and not in conda's Python.
         with open(os.memfd_create("vk-kubeconfig"), "wb", buffering=0) as memory:
             os.fchmod(memory.fileno(), 0o600)
             memory.write(content)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import ssl
-import sys
 import tempfile
 from typing import Any
 
@@ -80,7 +79,7 @@ def _trust(context: ssl.SSLContext, ca: bytes) -> None:
 def _present(context: ssl.SSLContext, pem: bytes) -> None:
     # The ssl module reads keys from paths only. On Linux this path never touches a disk.
     # The empty password makes an encrypted key fail instead of prompting.
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # Only on Linux, and not in conda's Python.
         with open(os.memfd_create("vk-key"), "wb", buffering=0) as memory:
             memory.write(pem)
             context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password="")
