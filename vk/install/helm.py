@@ -224,7 +224,7 @@ def one_context(cluster: Json, user: Json, namespace: str = "default") -> Json:
 
 @contextlib.contextmanager
 def _private_file(content: bytes) -> Iterator[tuple[str, list[int]]]:
-    """A file's path, and the descriptors a child needs to read it. It is in memory if that can be."""
+    """A file's path, and the descriptors that a child needs for it. It is in memory if possible."""
     if hasattr(os, "memfd_create"):  # Only on Linux, and not in conda's Python.
         with open(os.memfd_create("vk-kubeconfig"), "wb", buffering=0) as memory:
             os.fchmod(memory.fileno(), 0o600)
