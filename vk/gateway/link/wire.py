@@ -17,6 +17,7 @@ RECORD = 16 << 10  # The most that one TLS record holds.
 # The kernel takes no more than this beyond what is in flight. The rest waits in the streams'
 # own sockets, where it is in nobody's way.
 KERNEL_BACKLOG = 128 << 10
+TCP_NOTSENT_LOWAT = 25  # Linux's value, which conda's Python lacks.
 
 
 class _Tls:
@@ -103,7 +104,7 @@ class Wire:
         self._received, self._drained, self._lost = received, drained, lost
         self._buffer = memoryview(bytearray(READ_SIZE))
         self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
+        self._sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)  # Pings decide.
         self._loop.add_reader(self._sock.fileno(), self._readable)
         self._attached = True
