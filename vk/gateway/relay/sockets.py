@@ -13,6 +13,7 @@ KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 # connection that stalls. Within a cluster, round trips are too short to need that.
 KERNEL_BACKLOG = 64 << 10
 RECEIVE_BUFFER = 128 << 10  # Linux doubles this.
+ACCEPT_BACKLOG = 4096  # Linux's default limit. Some builds of Python have a SOMAXCONN of 128.
 IP_PKTINFO = 8  # Linux's value, which Python has only from 3.12.
 RESET_AFTER_ACCEPT = (errno.ECONNRESET, errno.EPIPE)  # The connection was made, then broken.
 NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)  # As ICMP reports.
@@ -55,7 +56,7 @@ def listen(protocol: str, port: int) -> socket.socket:
             sock.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
         sock.bind(("", port))
         if protocol == "TCP":
-            sock.listen(socket.SOMAXCONN)
+            sock.listen(ACCEPT_BACKLOG)
         unless_bound.pop_all()
     return sock
 
