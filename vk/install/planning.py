@@ -42,7 +42,7 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
         say("Checking helm and both clusters")
         consumer = await plan.connect_consumer(await stack.enter_async_context(Api(access)), name)
         old = await consumer.installed_values()
-        await _check_origin(flags, consumer, old, file, kubeconfigs)
+        await _check_origin(flags, consumer, old, file)
         reusable = request.without_derived(flags, old, access.server)
         chosen, options = request.choose_values(flags, from_files, reusable)
         provider: SideRelease | GuestSide
@@ -60,7 +60,11 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
             consumer = dataclasses.replace(consumer, namespaces=mapped)
             if flags.reuse:
                 kubeconfigs = known_providers.recall(name, consumer.consumer_id, kubeconfigs)
-                kubeconfigs.require_one_named("vk remembers it only where `vk peer` has been run.")
+                if not (kubeconfigs.names_provider or kubeconfigs.names_consumer):
+                    raise VkError(
+                        f"this machine does not know the provider of {name}. Name it once, with "
+                        "--remote-kubeconfig or --remote-context."
+                    )
             remote = await stack.enter_async_context(Api(kubeconfigs.provider()))
             provider = await provider_half.connect(consumer.helm, remote, consumer.peering)
         request.check_places(options, mapped)
@@ -69,16 +73,12 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
 
 
 async def _check_origin(
-    flags: Flags,
-    consumer: SideRelease,
-    old: Json,
-    file: Invitation | None,
-    kubeconfigs: Kubeconfigs,
+    flags: Flags, consumer: SideRelease, old: Json, file: Invitation | None
 ) -> None:
     """Refuse to reuse what is not there, or to change whose name the pods in the provider bear."""
     name, was = flags.name, old.get("guest")
     if old:
-        now = file.guest if file else None if kubeconfigs.names_provider else was
+        now = file.guest if file else was if flags.reuse else None
         is_foreign = now != was
     elif flags.reuse or file:
         paths = (NODES.named(name), RUNTIME_CLASSES.named(name))

@@ -151,6 +151,11 @@ def test_a_used_invitation_opens_nothing_and_its_guest_can_give_it_again(edge, p
         edge.with_the_file().get, "secret", *(token["metadata"][k] for k in ("name", "namespace"))
     )
     assert "changes no option" in edge.peer("--reuse-values", "--dry-run").stderr
+    as_admin_of_both = edge.lab.run(
+        "vk", "peer", edge.name, "--remote-context=provider", check=False
+    )
+    pasted = refusal(as_admin_of_both).replace("--reuse-values", "--reuse-values --dry-run")
+    assert "changes no option" in paste(edge.lab, pasted).stderr
 
 
 def test_revoking_stops_at_running_pods_keeps_volumes_and_shows_in_the_consumer(
