@@ -49,12 +49,14 @@ def advertised(cluster):
     return {endpoint["addresses"][0] for endpoint in endpoints}
 
 
+@pytest.mark.soak
 def test_every_server_is_advertised_and_has_a_context(lab, consumer):
     wait_for(lambda: advertised(consumer) == {server.ip for server in consumer.servers})
     for context in ("consumer-1", "consumer-2", "consumer-vip"):
         assert lab.run("kubectl", "--context", context, "get", "--raw", "/readyz").stdout == "ok"
 
 
+@pytest.mark.soak
 def test_certificates_last_no_longer_than_asked(consumer, tmp_path):
     subject = x509.Name.from_rfc4514_string("CN=system:node:brief,O=system:nodes")
     builder = x509.CertificateSigningRequestBuilder(subject)
@@ -71,12 +73,14 @@ def test_certificates_last_no_longer_than_asked(consumer, tmp_path):
     assert certificate.not_valid_after_utc <= datetime.now(UTC) + timedelta(seconds=600)
 
 
+@pytest.mark.soak
 def test_the_provider_enforces_its_default_pod_security_and_audits(provider):
     with pytest.raises(ApiError, match='violates PodSecurity "baseline'):
         provider.apply(pod("nosy", hostPID=True))
     wait_for(lambda: any("/pods/nosy" in each["requestURI"] for each in provider.audit_events()))
 
 
+@pytest.mark.soak
 def test_a_cut_silences_one_server_or_one_port_until_it_ends(lab, consumer):
     first, second = consumer.servers
     with lab.cut(lab.workstation, second):
@@ -88,6 +92,7 @@ def test_a_cut_silences_one_server_or_one_port_until_it_ends(lab, consumer):
         assert connects(second.ip, 6443)
 
 
+@pytest.mark.soak
 def test_a_cut_holds_open_connections_without_closing_them(lab, provider):
     with socket.create_server((lab.workstation_ip, 0), family=family(lab)) as listener:
         with lab.inside(provider.node.name):
@@ -107,6 +112,7 @@ def family(lab):
     return socket.AF_INET6 if lab.options.ipv6 else socket.AF_INET
 
 
+@pytest.mark.soak
 def test_the_firewall_stops_connections_one_way_only(lab, consumer, provider):
     with lab.firewall(consumer, provider):
         with lab.inside(consumer.node.name):
@@ -115,6 +121,7 @@ def test_the_firewall_stops_connections_one_way_only(lab, consumer, provider):
             assert connects(consumer.servers[0].ip, 6443)
 
 
+@pytest.mark.soak
 def test_a_frozen_server_accepts_connections_and_says_nothing(consumer):
     server = consumer.servers[1]
     context = consumer.server_ca.client_context()
@@ -125,6 +132,7 @@ def test_a_frozen_server_accepts_connections_and_says_nothing(consumer):
     assert server.request("GET", "/readyz") == "ok"
 
 
+@pytest.mark.soak
 def test_containers_run_again_after_their_node_restarts(provider):
     provider.apply(pod("survivor"))
     provider.wait_ready("pod", "survivor")

@@ -37,6 +37,7 @@ def kubeconfig(cluster, path, user, *groups):
     return write_kubeconfig(path, {cluster.name: access})
 
 
+@pytest.mark.soak
 def test_doctor_only_reads_and_says_what_it_could_not_try(lab, consumer, peering, tmp_path):
     file = kubeconfig(consumer, tmp_path / "config", "doctor", "system:masters")
     # The mirror pod's logs show that the kubelet API is reached, and nothing of the provider.
@@ -153,6 +154,7 @@ def test_pods_start_while_the_providers_room_cannot_be_listed_and_the_doctor_say
     wait_for(lambda: consumer.get("node", name)["status"]["capacity"]["cpu"] == cpu)
 
 
+@pytest.mark.soak
 def test_node_is_ready_and_runs_pods_without_the_list_of_servers(lab, consumer, peer, tmp_path):
     peering = peer()
     peering.stop()
@@ -191,6 +193,7 @@ def test_address_that_clashes_with_a_pods_or_another_nodes_is_named(lab, consume
     consumer.delete("node", "leftover")
 
 
+@pytest.mark.soak
 def test_dead_vk_has_no_tunnels_and_its_keys_say_why_it_cannot_return(lab, consumer, peer):
     peering = peer()
     peering.kill()

@@ -102,6 +102,7 @@ def pool(provider):
     provider.delete("node", name)
 
 
+@pytest.mark.soak
 def test_provider_with_no_usable_node_sees_a_pending_pod_once_room_is_offered(
     lab, consumer, provider, peer, pool
 ):
@@ -156,6 +157,7 @@ def plan(consumer):
     consumer.kubectl("delete", "crd", name)
 
 
+@pytest.mark.soak
 def test_the_label_that_stops_an_upgrade_plan_lasts_as_long_as_it_is_given(
     lab, consumer, peer, plan
 ):

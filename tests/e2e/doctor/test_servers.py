@@ -36,6 +36,7 @@ def connected(lab, name):
     return [tunnel["connected"] for tunnel in status(lab, name)["tunnels"]]
 
 
+@pytest.mark.soak
 def test_blocked_supervisor_port_on_one_server_of_three_is_named(lab, consumer, start):
     blocked = consumer.servers[1]
     with lab.firewall(lab.workstation, blocked, port=PORT):
@@ -48,6 +49,7 @@ def test_blocked_supervisor_port_on_one_server_of_three_is_named(lab, consumer, 
     assert all(server.ip in kubelet for server in consumer.servers) and "not tried" not in kubelet
 
 
+@pytest.mark.soak
 def test_server_with_no_session_is_found_though_every_reported_tunnel_is_up(lab, consumer, start):
     *given, forgotten = consumer.servers
     name = start(*(f"--supervisor={server.ip}:{PORT}" for server in given)).name
@@ -55,6 +57,7 @@ def test_server_with_no_session_is_found_though_every_reported_tunnel_is_up(lab,
     assert status(lab, name)["problems"] == ["it knows 2 of the consumer's 3 servers"]
 
 
+@pytest.mark.soak
 def test_servers_behind_one_address_are_named(lab, consumer, start):
     first, second, third = consumer.servers
     consumer.move_vip(second)
@@ -72,6 +75,7 @@ def test_servers_behind_one_address_are_named(lab, consumer, start):
         assert f"no tunnel to {first.ip}:{PORT}, {third.ip}:{PORT}" in table
 
 
+@pytest.mark.soak
 def test_hook_serves_rke2(lab, consumer):
     with VirtualNode(lab) as node, Hook(lab):
         assert node.sessions() == [1, 1, 1]

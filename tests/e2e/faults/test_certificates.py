@@ -82,6 +82,7 @@ def damage_record(site):
     (site.state_dir / "peering.json").write_text('{"format": 1, "na')
 
 
+@pytest.mark.soak
 def test_damaged_or_expired_state_gives_a_command_that_repairs_it(scene):
     site = scene.start()
     site.stop()

@@ -45,6 +45,7 @@ def come_and_go(site):
         site.wait_for_job(job)
 
 
+@pytest.mark.soak
 def test_work_goes_on_through_429s_and_5xx(scene):
     site, meddlers = start_behind_meddlers(scene)
     dice, refused = random.Random(5), Counter()

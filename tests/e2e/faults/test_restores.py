@@ -16,6 +16,7 @@ from vk.kube.resources import SECRETS
 LOST_WRITES = 400  # More than a cluster makes while it starts again.
 
 
+@pytest.mark.soak
 async def test_a_cache_that_slept_through_a_restore_ends_up_right_though_versions_repeat(
     provider, monkeypatch
 ):

@@ -75,6 +75,7 @@ def test_servers_behind_a_balancer_are_all_served(scene):
     site.check()
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("fault", ["cut", pytest.param("frozen", marks=SOAK)])
 def test_work_goes_on_while_the_server_in_use_is_silent(scene, fault):
     server, *others = scene.consumer.servers

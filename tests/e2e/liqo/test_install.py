@@ -26,6 +26,7 @@ def remains(consumer):
     ]
 
 
+@pytest.mark.soak
 def test_dry_run_shows_the_release_and_changes_nothing(lab, consumer, tmp_path):
     (values := tmp_path / "values.yaml").write_bytes(b"\xef\xbb\xbfreplicas: 2\r\n")
     selector = "type in (a, b),!c"
@@ -38,6 +39,7 @@ def test_dry_run_shows_the_release_and_changes_nothing(lab, consumer, tmp_path):
     assert remains(consumer) == []
 
 
+@pytest.mark.soak
 def test_install_mends_the_502_and_uninstall_leaves_nothing(lab, consumer):
     with VirtualNode(lab) as node:
         pod = node.run_pod()

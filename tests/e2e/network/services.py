@@ -9,7 +9,7 @@ from tests.e2e.network.program import HIDDEN_PORT
 from tests.e2e.network.scene import HTTP, Shell, app_pod, controller, service, web_pod
 from tests.e2e.peering.support import names
 from tests.lab import unique, wait_for
-from tests.lab.manifests import resource
+from tests.lab.manifests import condition, resource
 from tests.lab.network import host_port
 
 API = """
@@ -140,8 +140,16 @@ class Endpoints:
 
         with net.temporary(pod, service(name, {"spare": "true"})):
             net.consumer.wait_phase(name, "Running", net.namespace)
+            wait_for(
+                lambda: (
+                    condition(net.consumer.get("pod", name, net.namespace), "ContainersReady")[
+                        "status"
+                    ]
+                    == "True"
+                )
+            )
             wait_for(lambda: net.slices(name))
-            only("near")
+            net.near.reaches(name, "near")  # A gate holds back only the consumer's traffic.
             opened = {"status": {"conditions": [{"type": gate, "status": "True"}]}}
             net.consumer.patch(
                 "pod", name, opened, net.namespace, subresource="status", type="strategic"

@@ -78,6 +78,7 @@ def test_the_provider_alone_is_cleared_only_on_explicit_words(lab, stopped, prov
     provider.delete("namespace", theirs)
 
 
+@pytest.mark.soak
 def test_with_the_consumer_alone_vk_is_asked_to_take_it_off(lab, peer, provider):
     peering = peer()
     peering.run_pod("once", restartPolicy="Never")
@@ -89,6 +90,7 @@ def test_with_the_consumer_alone_vk_is_asked_to_take_it_off(lab, peer, provider)
     assert not any(each["metadata"].get("finalizers") for each in provider.list("pod", copy[2]))
 
 
+@pytest.mark.soak
 def test_with_no_vk_to_ask_that_is_said_and_the_manuals_line_takes_it_off(lab, stopped):
     copy = leave_copy(stopped)
     flags = ("--force", "--remote-kubeconfig=/missing", "--timeout=1")

@@ -22,7 +22,7 @@ from tests.lab.manifests import resource
 SCRAPED = ("metrics", "metrics/cadvisor", "metrics/probes")
 
 
-@pytest.fixture(scope="module", params=["k3s", "rke2"])
+@pytest.fixture(scope="module", params=["k3s", pytest.param("rke2", marks=pytest.mark.soak)])
 def lab(new_lab, request):
     with new_lab(distro=request.param) as lab:
         yield lab

@@ -104,6 +104,7 @@ def name_taken(edge):
         edge.consumer.delete("node", edge.name)
 
 
+@pytest.mark.soak
 def test_an_enrolment_that_fails_drops_its_rights_even_with_helm_gone(half):
     """As under a tool that applies the manifests and knows nothing of hooks."""
     only = "--show-only=templates/enrol.yaml"
@@ -117,18 +118,21 @@ def test_an_enrolment_that_fails_drops_its_rights_even_with_helm_gone(half):
     assert half.enrolment_rights() == []
 
 
+@pytest.mark.soak
 def test_an_enrolment_that_never_starts_drops_its_rights(half):
     with pytest.raises(CommandFailed, match="pre-install"):
         half.install("consumer", "--set=image=localhost:1/vk:1,enrol.timeoutSeconds=1")
     assert half.enrolment_rights() == []
 
 
+@pytest.mark.soak
 def test_helm_alone_gives_a_working_node_and_leaves_no_right_to_enrol(edge):
     edge.check_streams("hello")
     assert edge.enrolment_rights() == []
     assert not [each for each in edge.traces() if "enrol" in each and " pod " not in each]
 
 
+@pytest.mark.soak
 def test_upgrade_and_rollback_keep_the_nodes_keys(edge):
     keys, copy = edge.keys()["client.pem"], edge.copy_uid("hello")
 
@@ -146,11 +150,13 @@ def test_upgrade_and_rollback_keep_the_nodes_keys(edge):
     edge.check_streams("hello")
 
 
+@pytest.mark.soak
 def test_peer_leaves_a_release_of_somebody_elses_alone(edge):
     done = edge.lab.run("vk", "peer", edge.name, *edge.clusters, check=False)
     assert f"is the Helm release {edge.home}/link" in support.refusal(done)
 
 
+@pytest.mark.soak
 def test_unpeer_removes_the_releases_and_leaves_their_namespaces(edge, reused, request):
     request.addfinalizer(reused.close)
     edge.unpeer("--drain")

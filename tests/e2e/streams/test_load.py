@@ -54,6 +54,7 @@ def memory(peering):
     return peering.metric("process_resident_memory_bytes") / MIB
 
 
+@pytest.mark.soak
 @sizes(50, 500)
 def test_many_followers_each_get_every_line(peering, ask, size):
     with ExitStack() as stack:
@@ -65,6 +66,7 @@ def test_many_followers_each_get_every_line(peering, ask, size):
         assert sum(line in iter(log.readline, b"") for log in logs) == size
 
 
+@pytest.mark.soak
 @sizes(100, 1000)
 def test_abandoned_streams_leave_nothing_behind(peering, ask, size):
     def abandon(count):
@@ -93,6 +95,7 @@ def test_abandoned_streams_leave_nothing_behind(peering, ask, size):
     assert memory(peering) < before + 10
 
 
+@pytest.mark.soak
 @sizes(48, 1024)
 def test_an_echo_with_a_slow_reader_is_whole_and_memory_stays_bounded(peering, busy, size):
     block = random.Random(size).randbytes(MIB)
@@ -119,6 +122,7 @@ def test_an_echo_with_a_slow_reader_is_whole_and_memory_stays_bounded(peering, b
     assert peak < before + 64
 
 
+@pytest.mark.soak
 def test_strangers_who_say_nothing_push_out_only_each_other(peering, kubelet, admin, busy):
     log = kubelet(admin).ask(f"/containerLogs/{peering.namespace}/{busy}/main?follow=true")
     with ExitStack() as stack:

@@ -56,6 +56,7 @@ def settled(peering, at_least):
     return held
 
 
+@pytest.mark.soak
 def test_stalled_uploads_wait_are_counted_and_go_when_their_client_does(peering, admin, deaf):
     before = memory(peering)
     with ExitStack() as stack:
@@ -71,6 +72,7 @@ def test_stalled_uploads_wait_are_counted_and_go_when_their_client_does(peering,
     wait_for(lambda: peering.metric("vk_streams_buffered_bytes") == 0)
 
 
+@pytest.mark.soak
 def test_a_killed_clients_stalled_upload_is_released_once_the_container_writes(
     peering, kubelet, admin, deaf
 ):
@@ -85,6 +87,7 @@ def test_a_killed_clients_stalled_upload_is_released_once_the_container_writes(
     wait_for(lambda: peering.metric("vk_streams_open") == 0, timeout=LAST_INPUT_SECONDS - 1)
 
 
+@pytest.mark.soak
 def test_when_memory_is_short_kubectl_is_told_why_and_other_streams_still_open(
     peering, consumer, admin, deaf
 ):

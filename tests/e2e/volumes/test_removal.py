@@ -47,6 +47,7 @@ def test_every_unpeer_keeps_the_data_and_peering_again_finds_it(lab, peer, consu
     disks.remote.gone(edge.remote_namespace, "namespace")
 
 
+@pytest.mark.soak
 def test_the_first_releases_unpeer_keeps_the_data_too(lab, peer, tmp_path):
     edge = peer("--volumes")
     disks = Disks(edge)
@@ -57,6 +58,7 @@ def test_the_first_releases_unpeer_keeps_the_data_too(lab, peer, tmp_path):
     lab.provider.delete("namespace", edge.remote_namespace)  # It has lost vk's labels.
 
 
+@pytest.mark.soak
 def test_vk_run_without_the_flag_gives_up_the_rights_and_keeps_the_data(peer, consumer, provider):
     fixed = provider.apply(storage.storage_class(unique("fixed")))["metadata"]["name"]
     edge = peer("--volumes", f"--remote-storage-class={fixed}")

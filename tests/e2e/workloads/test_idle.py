@@ -1,5 +1,7 @@
 """A namespace with no pods is not watched, and still nothing is left behind in it."""
 
+import pytest
+
 from tests.e2e.workloads.support import Side, secret, sides_of
 from tests.lab import wait_for
 from tests.lab.manifests import resource
@@ -12,6 +14,7 @@ def watches(provider):
     return sum(float(line.split()[-1]) for line in lines if all(each in line for each in wanted))
 
 
+@pytest.mark.soak
 def test_idle_namespaces_are_not_watched_and_still_follow(lab, peer, provider, namespace):
     before = watches(provider)
     peering = peer("--offload", namespace)

@@ -12,6 +12,7 @@ def lab(new_lab):
         yield lab
 
 
+@pytest.mark.soak
 def test_restored_consumer_is_told_how_its_pods_ended(lab, peer):
     virtual, remote = sides_of(peering := peer())
     virtual.start("ran", "until test -e /done; do sleep 0.2; done", idle=False)
@@ -32,6 +33,7 @@ def test_restored_consumer_is_told_how_its_pods_ended(lab, peer):
     assert not remote.api.list("pod", remote.namespace)
 
 
+@pytest.mark.soak
 def test_restored_provider_does_not_start_a_finished_pod_again(lab, peer):
     virtual, remote = sides_of(peering := peer())
     virtual.start("once", "true", idle=False, metadata={"annotations": {"vk/node-selector": "a=b"}})
