@@ -60,7 +60,9 @@ def test_the_node_is_ready_and_takes_only_pods_that_ask_for_it(peering, consumer
     assert node["spec"]["taints"] == [
         {"key": "vk/virtual-node", "value": peering.name, "effect": "NoSchedule"}
     ]
-    assert condition(node, "TunnelsReady")["status"] == "True"
+    wait_for(
+        lambda: condition(consumer.get("node", peering.name), "TunnelsReady")["status"] == "True"
+    )
     version = consumer.request("GET", "/version")["gitVersion"]
     assert node["status"]["nodeInfo"]["kubeletVersion"] == version
     assert consumer.get("lease", peering.name, "kube-node-lease")["spec"]["renewTime"]

@@ -138,7 +138,8 @@ def test_given_supervisors_and_a_tls_name_replace_discovery(peer, consumer):
         pytest.skip("plain Kubernetes has no tunnel")
     address = f"{consumer.vip}:{server.supervisor_port}"
     peering = peer("--supervisor", address, "--supervisor-tls-name", "kubernetes")
-    assert f"to {address} is up" in peering.log() and f"to {server.ip}:" not in peering.log()
+    wait_for(lambda: f"to {address} is up" in peering.log())
+    assert f"to {server.ip}:" not in peering.log()
     peering.flags[-1] = "not-its-name"
     peering.restart(wait=False)
     assert wait_for(lambda: "not valid for 'not-its-name'" in peering.log())

@@ -84,7 +84,9 @@ class Site(Peering):
         self.consumer.apply(resource("v1", "ConfigMap", "steady", self.namespace))
         self.start_job("busy", UNTIL_TOLD)
         self.run_pod("steady", "echo steady", **self.mounting("steady"))
-        wait_for(lambda: {pod["status"]["phase"] for pod in self.pods().values()} == {"Running"})
+        wait_for(
+            lambda: [pod["status"]["phase"] for pod in self.pods().values()] == ["Running"] * 2
+        )
         self._compare_copies()
 
     def mounting(self, config_map):

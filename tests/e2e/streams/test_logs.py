@@ -1,6 +1,7 @@
 import pytest
 
 from tests.lab import pod, wait_for
+from tests.lab.manifests import condition
 
 # Bytes that are not UTF-8, a line longer than a runtime's buffer, and no final newline.
 AWKWARD = r"seq 3000; printf 'caf\351\r\n\0'; head -c 40000 /dev/zero | tr '\0' x; printf '\nend'"
@@ -65,5 +66,6 @@ def test_the_providers_errors_reach_the_user_as_text(peering, consumer, finished
 
 def test_a_pod_that_has_no_copy_says_so(peering, consumer, namespace):
     consumer.apply(pod("stray", namespace=namespace, nodeName=peering.name))
+    wait_for(lambda: condition(consumer.get("pod", "stray", namespace), "vk/Offloaded"))
     failed = consumer.try_kubectl("logs", "-n", namespace, "stray")
     assert failed.returncode and "not offloaded" in failed.stderr

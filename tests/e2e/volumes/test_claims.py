@@ -220,7 +220,7 @@ def test_a_pod_whose_claim_has_another_class_is_told_what_to_write(disks, consum
     advice = f"`storageClassName: {disks.runtime_class}`"
     disks.held(static, "VolumeNotOffloaded", static, advice)
     wait_for(lambda: advice in disks.kubectl("describe", "pod", dynamic), interval=1)
-    assert advice in disks.kubectl("describe", CLAIM, dynamic)
+    wait_for(lambda: advice in disks.kubectl("describe", CLAIM, dynamic), interval=1)
     assert not [name for name in disks.theirs() if name.startswith((dynamic, static))]
     consumer.delete("storageclass", dynamic)
     consumer.delete(VOLUME, static)

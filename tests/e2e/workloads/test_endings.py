@@ -97,7 +97,8 @@ def test_restart_by_sigkill_changes_only_what_changed_meanwhile(peering, virtual
     virtual.delete("abandoned", grace=0)
     peering.start()
     assert virtual.phase("lost", "Failed")["status"]["reason"] == "ProviderPodDeleted"
-    remote.gone("abandoned")
+    for name in ("abandoned", "lost", "finished"):
+        remote.gone(name)  # Its finalizer comes off in a step of its own.
     virtual.start("later")
     virtual.ready("later")
     assert (virtual.get("steady"), remote.get("steady")) == steady

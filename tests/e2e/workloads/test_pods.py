@@ -34,11 +34,12 @@ def _all_at_once(real, virtual):
         side.start("overdue", restartPolicy="Never", activeDeadlineSeconds=2)
         side.start("gated", readinessGates=[{"conditionType": GATE}])
         side.start(LONG_NAME, "hostname")
+        # A probe that times out has failed, and the default of 1 s is short for a busy machine.
+        timing = {"periodSeconds": 1, "timeoutSeconds": 30}
         probes = {
             "lifecycle": {"postStart": run("touch", "/hooked")},
-            "readinessProbe": run("test", "-e", "/ready") | {"periodSeconds": 1},
-            "livenessProbe": run("test", "!", "-e", "/dead")
-            | {"periodSeconds": 1, "failureThreshold": 1},
+            "readinessProbe": run("test", "-e", "/ready") | timing,
+            "livenessProbe": run("test", "!", "-e", "/dead") | timing | {"failureThreshold": 1},
         }
         side.start("probed", container=probes)
         limits = {"resources": {"requests": {"cpu": "10m"}, "limits": {"cpu": "500m"}}}
@@ -108,7 +109,7 @@ def test_kubectl_debug_adds_containers(side):
         flags = f"--image={IMAGE}", "--profile=baseline", f"--container={name}"
         side.kubectl("debug", "changing", *flags, "--", "echo", name)
         assert wait_for(lambda name=name: side.logs("changing", name)) == f"{name}\n"
-    assert len(side.get("changing")["status"]["ephemeralContainerStatuses"]) == 2
+    wait_for(lambda: len(side.get("changing")["status"]["ephemeralContainerStatuses"]) == 2)
 
 
 def test_resize_needs_no_restart(side, consumer, provider):
