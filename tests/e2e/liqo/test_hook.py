@@ -81,6 +81,7 @@ def test_later_node_is_served_and_leaves_nothing_when_it_goes(lab, consumer):
 def test_large_output_arrives_whole_although_liqo_ends_it_with_a_reset(lab, consumer):
     size = 4 << 20
     with VirtualNode(lab) as node, Hook(lab):
+        node.wait_until_served()
         command = ("exec", node.run_pod(), "--", "head", "-c", str(size), "/dev/zero")
         for _ in range(14):
             assert len(consumer.kubectl(*command, text=False)) == size
@@ -88,6 +89,7 @@ def test_large_output_arrives_whole_although_liqo_ends_it_with_a_reset(lab, cons
 
 def test_liqos_own_errors_reach_the_user(lab, consumer):
     with VirtualNode(lab) as node, Hook(lab):
+        node.wait_until_served()
         for pod in (node.waiting_pod(), node.refused_pod()):
             assert "error getting container logs?): " in consumer.try_kubectl("logs", pod).stderr
         health = consumer.try_kubectl("get", "--raw", f"/api/v1/nodes/{node.name}/proxy/healthz")
@@ -96,6 +98,7 @@ def test_liqos_own_errors_reach_the_user(lab, consumer):
 
 def test_doctor_calls_a_node_healthy_although_none_of_its_pods_runs(lab):
     with VirtualNode(lab) as node, Hook(lab):
+        node.wait_until_served()
         for add_pod in (node.refused_pod, node.waiting_pod):
             add_pod()
             assert healthy(lab, node.name)["kubelet"]["result"] == "ok"
@@ -117,6 +120,7 @@ def test_selector_serves_other_virtual_kubelets_but_no_agent_and_none_of_vks(lab
         VirtualNode(lab, labels=labels) as other,
         Hook(lab, "--selector", "type=virtual-kubelet") as hook,
     ):
+        other.wait_until_served()
         assert other.sessions() == [1, 1, 1]
         for server in consumer.servers:
             assert sorted(server.sessions()) == sorted([own.name, other.name])
@@ -138,9 +142,10 @@ def test_tunnel_leads_to_the_kubelet_port_and_nowhere_else(lab, consumer):
         VirtualNode(lab) as node,
         Hook(lab) as hook,
         socket.create_server(("127.0.0.1", 0)) as local,
-        dial(consumer, f"{node.name}:{local.getsockname()[1]}") as supervisor,
     ):
-        with suppress(ConnectionError):
+        node.wait_until_served()
+        target = f"{node.name}:{local.getsockname()[1]}"
+        with dial(consumer, target) as supervisor, suppress(ConnectionError):
             while supervisor.recv(4096):
                 pass
         assert 'vk_liqo_dials_total{result="refused"} 1' in hook.page("metrics")

@@ -33,9 +33,9 @@ class Applications:
         user = {"securityContext": {"runAsUser": apps.POSTGRES_UID}}
         placement = net.offloaded if client == "near" else {}
         database = app_pod(name, ["start-postgres"], {"app": name}, user, **placement)
-        psql = f"PGCONNECT_TIMEOUT=3 psql --host={name} --username=postgres --quiet -tA --command"
+        psql = f"psql --host={name} --username=postgres --quiet -tA --command"
         with net.temporary(database, service(name, {"app": name}, {"port": 5432})):
-            wait_for(lambda: shell.sh(f"{psql} 'select 1'"), interval=1)
+            wait_for(lambda: shell.sh(f"PGCONNECT_TIMEOUT=3 {psql} 'select 1'"), interval=1)
             shell.sh(f"{psql} 'create table t (n int)'; seq {ROWS} | {psql} 'copy t from stdin'")
             assert shell.sh(f"{psql} 'select n from t'").split() == [
                 str(n + 1) for n in range(ROWS)

@@ -62,7 +62,8 @@ def check_repair(edge, pod):
         (status,) = edge.replicas()[0]["status"]["containerStatuses"]
         return (status["lastState"] | status["state"])["terminated"]["message"]
 
-    command = re.search(r"`(vk enrol .*?)`", wait_for(last_words))[1]
+    # The deleted replica is listed until it has stopped, and may have other last words.
+    command = wait_for(lambda: re.search(r"`(vk enrol .*?)`", last_words()))[1]
     provider = str(host.write_kubeconfig(edge.lab.folder / f"{edge.name}.kubeconfig", "admin"))
     edge.lab.run(*shlex.split(command.replace("PROVIDER_KUBECONFIG", provider)))
 
