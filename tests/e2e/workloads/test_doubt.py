@@ -141,6 +141,8 @@ def test_leader_that_missed_a_pods_whole_life_does_not_run_it_again(world, polic
     world.local.ready("once")
     world.remote.delete("once", grace=0)
     world.local.phase("once", "Failed")
+    world.remote.gone("once")  # Its finalizer outlasts the pod's last status.
+    wait_for(lambda: not stale.pods.count)
     first.stop()
     stale.leading.set()
     if policy == "Never":

@@ -154,7 +154,9 @@ def test_namespace_that_is_not_offloaded_is_named(peering, real):
 
 
 def test_job_refused_by_quota_waits_and_then_runs_once(virtual, remote):
-    remote.apply(resource("v1", "ResourceQuota", "none", spec={"hard": {"pods": "0"}}))
+    # With a scope, since any other quota would keep the pod off the node in the first place.
+    spec = {"hard": {"pods": "0"}, "scopes": ["BestEffort"]}
+    remote.apply(resource("v1", "ResourceQuota", "none", spec=spec))
     wait_for(lambda: remote.get("none", "resourcequota")["status"]["used"])
     virtual.control("Job", "job", "true", backoffLimit=0)
     name = wait_for(lambda: virtual.pods("job"))[0]["metadata"]["name"]
