@@ -154,6 +154,8 @@ class Cluster(Api):
     def boot(self, servers, images):
         self.network.add(self._etcd)
         self.datastore.start()
+        if self.options.aged:
+            self.datastore.age()
         self.node.create()
         first = self.add_server(wait=False)
         for image in images:
@@ -172,9 +174,6 @@ class Cluster(Api):
         if self.distro != "kubernetes":
             marks = {"annotations": {f"{self.distro}.io/node-args": '["server"]'}}
             self.patch("node", self.node.name, {"metadata": marks})
-
-    def _age_etcd(self):
-        return self.datastore.answers()
 
     def _start_controllers(self):
         signers = {

@@ -27,6 +27,9 @@ class Datastore:
         self.sandbox.spawn(self.name, self.name, *self._command())
         self.sandbox.wait_for(self.answers, f"{self.name} to answer", self.name)
 
+    def age(self):
+        """Write before any apiserver starts, so that a watch from version 1 has always expired."""
+
     def restore(self, snapshot):
         self.sandbox.end(self.name)
         self._run("rm", "-rf", self.data)
@@ -45,8 +48,12 @@ class Datastore:
 
 class Etcd(Datastore):
     def answers(self):
-        """With a write before any apiserver starts, a watch from version 1 has always expired."""
-        return self.put(b"lab", b"")
+        with self._connect() as etcd:
+            etcd.request("GET", "/health")
+            return etcd.getresponse().status == 200
+
+    def age(self):
+        self.sandbox.wait_for(lambda: self.put(b"lab", b""), f"{self.name} to write", self.name)
 
     def put(self, key, value):
         """Write behind the apiservers' backs."""

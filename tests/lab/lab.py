@@ -7,6 +7,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
+from itertools import permutations
 from pathlib import Path
 
 from tests.lab import busybox, host, netns, tools
@@ -65,6 +66,8 @@ class Lab(Workstation):
                 ]
                 for boot in as_completed(boots):
                     boot.result()
+                if self.options.routed:
+                    self._route_pods()
             except BaseException:
                 self.stop()  # Which also ends the other boot.
                 raise
@@ -127,6 +130,11 @@ class Lab(Workstation):
         self.stranger_ca.create()
         self.consumer.create_keys()
         self.provider.create_keys()
+
+    def _route_pods(self):
+        for here, there in permutations((self.consumer, self.provider)):
+            for machine in (here.node, *here.servers):
+                self.network.route_pods(machine.host, there.node)
 
 
 def _vk_image():

@@ -78,6 +78,12 @@ class Network:
                 via = "dev eth0" if host == node else f"via {node.ip(family)}"
                 self.sandbox.shell(f"ip -n {host.name} route add {prefix} {via}")
 
+    def route_pods(self, host, node):
+        """Give a host the way to the pods of the other cluster's node."""
+        for family in self.families:
+            route = f"{node.pod_ranges[family]} via {node.host.ip(family)}"
+            self.sandbox.shell(f"ip -n {host.name} route add {route}")
+
     def move(self, floating, source, target):
         """Move the addresses of `floating` between two hosts, either of which may be None."""
         script = [self._assign(source.name, floating, "del")] if source else []

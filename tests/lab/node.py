@@ -13,6 +13,7 @@ from tests.lab.pki import write_json
 
 DNS_IP = "10.43.0.10"
 NODE_PODS = {4: "10.42.0.0/24", 6: "fd42::/64"}
+ROUTED_PROVIDER_PODS = {4: "10.42.128.0/24", 6: "fd42:0:0:80::/64"}
 EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
 
 CONTAINERD = """
@@ -52,6 +53,8 @@ class Node:
         self.host = Host(self.name, cluster.block, 2)
         self.addresses = self.host.addresses
         self.ip = self.host.ip(cluster.family)
+        distinct = cluster.options.routed and cluster.name == "provider"
+        self.pod_ranges = ROUTED_PROVIDER_PODS if distinct else NODE_PODS
         self.folder = cluster.folder / "node"
         self.socket = self.folder / "containerd.sock"
         self._disk = self.sandbox.folder / "data" / self.name
@@ -131,12 +134,14 @@ class Node:
         families = sorted(self.cluster.network.families)
         addresses = {
             "type": "host-local",
-            "ranges": [[{"subnet": NODE_PODS[family]}] for family in families],
+            "ranges": [[{"subnet": self.pod_ranges[family]}] for family in families],
             "routes": [{"dst": EVERYWHERE[family]} for family in families],
         }
         # Routed: on a bridge, Services would need br_netfilter loaded into the machine's kernel.
-        plugin = {"type": "ptp", "ipam": addresses}
-        cni = {"cniVersion": "0.4.0", "name": "lab", "plugins": [plugin]}
+        plugins = [{"type": "ptp", "ipam": addresses}]
+        if self.cluster.options.host_ports:
+            plugins.append({"type": "portmap", "capabilities": {"portMappings": True}})
+        cni = {"cniVersion": "0.4.0", "name": "lab", "plugins": plugins}
         write_json(self.folder / "cni/lab.conflist", cni)
         (self.folder / "containerd.toml").write_text(
             CONTAINERD.format(

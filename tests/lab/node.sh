@@ -22,7 +22,8 @@ for pair in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/pani
 done
 mount --make-rshared /
 
-containerd --config "$settings/containerd.toml" &>>"$logs-containerd.log" &
+# Every pull goes to a closed local port, whichever registry it names.
+HTTP_PROXY=http://127.0.0.1:9 HTTPS_PROXY=http://127.0.0.1:9 containerd --config "$settings/containerd.toml" &>>"$logs-containerd.log" &
 until [ -e "$settings/go" ]; do sleep 0.1; done
 # A kubelet gives up if containerd is still recovering its containers.
 for _ in {1..20}; do

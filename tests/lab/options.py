@@ -29,6 +29,9 @@ class Options:
     provider_pod_security: str | None = None
     audit: bool = False
     datastore: str = "etcd"
+    aged: bool = True
+    routed: bool = False
+    host_ports: bool = False
 
     def __post_init__(self):
         _one_of("DISTRO", self.distro, DISTROS)

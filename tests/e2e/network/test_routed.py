@@ -4,21 +4,13 @@ import pytest
 
 from tests.e2e.network import names, protocols, services
 from tests.e2e.network.scene import Scene
-from tests.lab.node import NODE_PODS
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
-PROVIDERS_PODS = "10.42.1.0/24"
 
 
 @pytest.fixture(scope="module")
 def lab(new_lab):
-    with new_lab() as lab:
-        here, there = lab.consumer.node, lab.provider.node
-        settings = there.folder / "cni/lab.conflist"
-        settings.write_text(settings.read_text().replace(NODE_PODS[4], PROVIDERS_PODS))
-        there.restart()
-        lab.run("ip", "route", "add", PROVIDERS_PODS, "via", there.ip, host=here.name)
-        lab.run("ip", "route", "add", NODE_PODS[4], "via", here.ip, host=there.name)
+    with new_lab(routed=True) as lab:
         yield lab
 
 
