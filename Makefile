@@ -11,7 +11,7 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-lo
 override RUN := $(value RUN)
 export RUN
 
-.PHONY: test unit lint demo lab soak lowest newest bench image
+.PHONY: test unit lint demo lab soak lowest newest bench image conformance
 
 test: lint
 	$(PYTEST) $(TESTS)
@@ -55,6 +55,9 @@ $(VENV)/lowest.txt: pyproject.toml | $(BIN)/pip
 
 bench: $(VENV)/.test
 	$(AS_ROOT) -m tests.bench $(BENCH)
+
+conformance: $(VENV)/.test
+	@$(AS_ROOT) -m tests.conformance $(CONFORMANCE)
 
 $(VENV)/.lab $(VENV)/.test: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	@echo "Installing Python packages into $(VENV)"
