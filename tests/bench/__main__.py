@@ -4,9 +4,11 @@ import json
 import os
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.bench import report
 from tests.lab.options import LabError
+from tests.lab.release import Release
 
 SCENARIOS = sorted(
     path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
@@ -18,6 +20,7 @@ def parse_options():
         prog="python -m tests.bench", description="Measure vk beside its alternatives."
     )
     parser.add_argument("--only", action="append", choices=SCENARIOS, help="repeatable")
+    parser.add_argument("--against", metavar="COMMIT", help="also measure this commit of vk")
     parser.add_argument(
         "--json",
         type=Path,
@@ -43,20 +46,26 @@ def parse_options():
     return options
 
 
+def measure(options):
+    with TemporaryDirectory() as folder:
+        options.other = options.against and Release(Path(folder), options.against)
+        for name in options.only or SCENARIOS:
+            yield from importlib.import_module(f"tests.bench.bench_{name}").run(options)
+
+
 def main():
     options = parse_options()
     rows, load = [], os.getloadavg()[0]
     print(f"The load is {load:.1f}. Figures mean little on a busy machine.", file=sys.stderr)
     try:
-        for name in options.only or SCENARIOS:
-            for row in importlib.import_module(f"tests.bench.bench_{name}").run(options):
-                print(f"measured: {row.work}", file=sys.stderr)
-                rows.append(row)
+        for row in measure(options):
+            print(f"measured: {row.work}", file=sys.stderr)
+            rows.append(row)
     except LabError as error:
         sys.exit(f"error: {error}")
     finally:  # A scenario that fails does not cost the figures before it.
         if rows:
-            report.show(rows)
+            report.show(rows, options.against)
             figures = report.as_json(rows, options, load)
             options.json.write_text(json.dumps(figures, indent=1) + "\n")
 

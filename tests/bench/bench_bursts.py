@@ -9,14 +9,16 @@ import json
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from statistics import median
 
 import uvloop
 
 from tests.bench.crowd import CROWD, Crowd, background, for_each, hollow_provider, until_zero
-from tests.bench.rig import SHELL, Measured, fast_lab, samples
-from tests.bench.scenario import Row, cpu_seconds, percentile
+from tests.bench.rig import SHELL, Measured, fast_lab, programs, samples
+from tests.bench.scenario import OTHER, Row, cpu_seconds, percentile, turns
 from tests.interop.peer import running
 from tests.lab import wait_for
 from vk.kube.cache import Cache
@@ -24,6 +26,8 @@ from vk.kube.resources import LEASES, SECRETS
 from vk.node.lease import NAMESPACE as LEASE_NAMESPACE
 
 REST = 20.0
+POD_CPU = 0.75  # The most, as a multiple of the other commit's.
+MOST_ROUNDS = 2  # Of the middle size. The others run once.
 KUBELET_RENEWAL = 10  # Seconds between a kubelet's renewals of its Lease.
 LOOK_INTERVAL = 0.5  # Each look at the metrics costs vk a little CPU, which counts.
 READS = ("GET", "LIST", "WATCH", "CONNECT")
@@ -137,43 +141,68 @@ class Burst:
         used = sum(self.cpu[phase]["vk"] for phase in ("create", "restart", "delete"))
         return used * 1000 / self.size
 
+    @property
+    def percent_at_rest(self):
+        return 100 * self.cpu["rest"]["vk"] / self.seconds["rest"]
+
+    @property
+    def longest_gap(self):
+        return max(later - earlier for earlier, later in pairwise(self.renewals))
+
+    def echo(self, route="vk", *, percent):
+        return percentile(self.keystrokes[route], percent)
+
 
 def total(metrics, name, matches=lambda labels: True):
     return sum(each.value for each in metrics if each.name == name and matches(each.labels))
 
 
-def measure(lab, size, rest=0):
-    with Measured(lab) as peering:
-        peering.run_pod(SHELL)
-        burst = Burst(peering, size)
-        uvloop.run(burst.run(rest))
-    return burst
+def measure(lab, size, commands, rounds=1, rest=0):
+    """Each contender's bursts. They take turns, each with a new vk."""
+    bursts = {name: [] for name in commands}
+    for name in turns(rounds, commands):
+        with Measured(lab, program=commands[name]) as peering:
+            peering.run_pod(SHELL)
+            bursts[name].append(burst := Burst(peering, size))
+            uvloop.run(burst.run(rest))
+    return bursts
 
 
-def costs(burst):
-    work = f"{burst.size} pods"
+def row(bursts, what, unit, figure, **fields):
+    ours, other = ([figure(each) for each in bursts.get(name, [])] for name in ("vk", OTHER))
+    return Row(f"{bursts['vk'][0].size} pods{what}", unit, ours, other=other, **fields)
+
+
+def memory(bursts, limit):
+    return row(bursts, ", peak memory", "MiB", attrgetter("peak_mib"), at_most=limit)
+
+
+def costs(bursts):
     for phase in ("create", "restart", "delete"):
-        yield Row(f"{work}, {phase}", "s", [burst.seconds[phase]], cpu={"vk": burst.cpu[phase]})
-    yield Row(f"{work}, CPU per pod for all three", "ms", [burst.ms_per_pod], at_most=10)
+        cpu = {name: each[0].cpu[phase] for name, each in bursts.items()}
+        yield row(bursts, f", {phase}", "s", lambda it, phase=phase: it.seconds[phase], cpu=cpu)
+    per_pod = attrgetter("ms_per_pod")
+    yield row(bursts, ", CPU per pod for all three", "ms", per_pod, of_other=POD_CPU)
 
 
 def run(options):
+    commands, sizes = programs(options), options.pods
     with fast_lab() as lab:
-        few = measure(lab, options.pods[0])
-        yield Row(f"{few.size} pods, peak memory", "MiB", [few.peak_mib], at_most=90)
-        some = measure(lab, options.pods[1])
+        yield memory(measure(lab, sizes[0], commands), 90)
+        some = measure(lab, sizes[1], commands, min(options.rounds, MOST_ROUNDS))
         yield from costs(some)
-        many = measure(lab, options.pods[2], REST * options.scale)
+        many = measure(lab, sizes[2], commands, rest=REST * options.scale)
     yield from costs(many)
-    work = f"{many.size} pods"
-    per_pod = [many.ms_per_pod], f"{some.size} pods", [some.ms_per_pod]
-    yield Row(f"{work}, CPU per pod", "ms", *per_pod, at_least=1 / 1.2, at_most=1.2)
-    yield Row(f"{work}, peak memory", "MiB", [many.peak_mib], at_most=250)
-    at_rest = 100 * many.cpu["rest"]["vk"] / many.seconds["rest"]
-    yield Row(f"{work}, at rest", "% of a core", [at_rest], at_most=2)
-    yield Row(f"{work}, writes to pods in a restart", "requests", [many.writes], at_most=0)
-    gap = max(later - earlier for earlier, later in pairwise(many.renewals))
-    yield Row(f"{work} arriving, longest Lease gap", "s", [gap], at_most=KUBELET_RENEWAL)
-    for name, figure in {"median": median, "p99": lambda waits: percentile(waits, 99)}.items():
-        ours, direct = ([figure(waits)] for waits in many.keystrokes.values())
-        yield Row(f"{work} arriving, keystroke {name}", "ms", ours, "direct", direct, adds=True)
+    [ours] = many["vk"]
+    work = f"{ours.size} pods"
+    per_pod = [ours.ms_per_pod], f"{sizes[1]} pods", [median(b.ms_per_pod for b in some["vk"])]
+    yield Row(f"{work}, CPU per pod", "ms", *per_pod, at_most=1.2)
+    yield memory(many, 250)
+    yield row(many, ", at rest", "% of a core", attrgetter("percent_at_rest"), at_most=2)
+    yield Row(f"{work}, writes to pods in a restart", "requests", [ours.writes], at_most=0)
+    gap = attrgetter("longest_gap")
+    yield row(many, " arriving, longest Lease gap", "s", gap, at_most=KUBELET_RENEWAL)
+    for name, percent in {"median": 50, "p99": 99}.items():
+        echo = partial(Burst.echo, percent=percent)
+        direct = {"beside": "direct", "baseline": [echo(ours, "direct")], "adds": True}
+        yield row(many, f" arriving, keystroke {name}", "ms", echo, **direct)

@@ -4,15 +4,15 @@ import subprocess
 import sys
 from functools import partial
 
-from tests.bench.scenario import interleave, timed
+from tests.bench.scenario import OTHER, interleave, timed
 from tests.lab.options import ROOT
 
 REPEATS = 4  # Of the rounds, which are short.
 
 
-def python(*arguments):
+def python(*arguments, source=ROOT):
     command = [sys.executable, *arguments]
-    return timed(partial(subprocess.run, command, cwd=ROOT, check=True, capture_output=True))
+    return timed(partial(subprocess.run, command, cwd=source, check=True, capture_output=True))
 
 
 def run(options):
@@ -20,5 +20,7 @@ def run(options):
         "vk": partial(python, "-m", "vk", "--help"),
         "python -c pass": partial(python, "-c", "pass"),
     }
+    if options.other:
+        contenders[OTHER] = partial(contenders["vk"], source=options.other.source)
     rounds = interleave(options.rounds * REPEATS, contenders)
     yield rounds.row("vk --help", "ms", "ms", adds=True, at_most=150)

@@ -8,8 +8,8 @@ import random
 import sys
 from functools import partial
 
-from tests.bench.rig import SHELL, Measured, fast_lab
-from tests.bench.scenario import MIB, Row, interleave, timed, with_cpu
+from tests.bench.rig import SHELL, Measured, fast_lab, peerings
+from tests.bench.scenario import MIB, NO_WORSE, Rounds, Row, interleave, timed, with_cpu
 from tests.interop.peer import running
 from tests.lab import wait_for
 from tests.lab.pki import write_kubeconfig
@@ -20,6 +20,7 @@ LOG = 8 * MIB
 LINE = 128
 REPEATS = 4  # Of the rounds, for commands that are short.
 ROUND_TRIP = 0.05
+STREAM_CPU, TAIL_CPU = 0.8, 0.5  # The most, as multiples of the other commit's.
 EXEC, TAIL = ("exec", SHELL, "--", "true"), ("logs", SHELL, "--tail=1")
 # With the round trips that each needs on an open connection. An apiserver speaks SPDY to a node:
 # after the upgrade it opens the error, stdout and stderr streams, and waits for each in turn.
@@ -44,7 +45,7 @@ class Commands:
     def short(self, arguments, route):
         sample = self.measure(route, *arguments)
         assert self.output.read_bytes() == (self.log[-LINE:] if arguments == TAIL else b"")
-        return sample
+        return sample | {"cpu_ms": sample["cpu:vk"] * 1000}
 
     def make_file(self, size):
         noise = random.Random(1)
@@ -72,39 +73,45 @@ class Commands:
     def in_pod(self, *command):
         return self.lab.run(*self.routes["direct"], "exec", SHELL, "--", *command).stdout
 
-    def compare(self, rounds, work):
-        return interleave(rounds, {route: partial(work, route) for route in self.routes})
-
 
 def with_throughput(sample, size):
-    return sample | {"throughput": size / MIB / (sample["ms"] / 1000), "gib": size / MIB / 1024}
+    throughput = size / MIB / (sample["ms"] / 1000)
+    return sample | {"throughput": throughput, "cpu_per_gib": sample["cpu:vk"] * 1024 * MIB / size}
 
 
-def cpu_per_gib(samples, process):
-    return [each[f"cpu:{process}"] / each["gib"] for each in samples]
+def compare(sides, rounds, work):
+    """`work(commands, route)` through each commit of vk, and straight to the provider."""
+    contenders = {name: partial(work, commands, route="vk") for name, commands in sides.items()}
+    return interleave(rounds, contenders | {"direct": partial(work, sides["vk"], route="direct")})
+
+
+def cpu_row(rounds, work, figure, unit, **target):
+    """vk's own CPU, of which the direct route takes none."""
+    through_vk = {name: each for name, each in rounds.samples.items() if name != "direct"}
+    return Rounds(through_vk).row(f"{work}, vk's CPU", figure, unit, **target)
 
 
 def nearby(lab, options):
-    with Measured(lab) as peering:
-        commands = Commands(peering, max(1, int(LOG * options.scale) // LINE))
-        commands.make_file(int(FILE * options.scale))
+    with peerings(lab, options) as running_sides:
+        lines = max(1, int(LOG * options.scale) // LINE)
+        sides = {name: Commands(peering, lines) for name, peering in running_sides.items()}
+        for commands in sides.values():
+            commands.make_file(int(FILE * options.scale))
         streams = {
-            "kubectl cp upload": commands.upload,
-            "kubectl exec output": commands.download,
-            "kubectl logs, large": commands.whole_log,
+            "kubectl cp upload": (Commands.upload, STREAM_CPU),
+            "kubectl exec output": (Commands.download, STREAM_CPU),
+            "kubectl logs, large": (Commands.whole_log, NO_WORSE),
         }
-        for name, work in streams.items():
-            rounds = commands.compare(options.rounds, work)
+        for name, (work, of_other) in streams.items():
+            rounds = compare(sides, options.rounds, work)
             yield rounds.row(name, "throughput", "MiB/s", at_least=0.5)
-            ours = cpu_per_gib(rounds.samples["vk"], "vk")
-            same, direct = (
-                cpu_per_gib(each, "provider apiserver") for each in rounds.samples.values()
-            )
-            yield Row(f"{name}, CPU", "s/GiB", ours, "provider apiserver", same, at_most=1)
-            yield Row(f"{name}, CPU", "s/GiB", ours, "provider apiserver, direct", direct)
+            yield cpu_row(rounds, name, "cpu_per_gib", "s/GiB", of_other=of_other)
         for name, (arguments, _) in SHORT.items():
-            rounds = commands.compare(options.rounds * REPEATS, partial(commands.short, arguments))
+            work = partial(Commands.short, arguments=arguments)
+            rounds = compare(sides, options.rounds * REPEATS, work)
             yield rounds.row(name, "ms", "ms", at_most=1.3)
+            of_other = TAIL_CPU if arguments == TAIL else NO_WORSE
+            yield cpu_row(rounds, name, "cpu_ms", "ms", of_other=of_other)
 
 
 def far_away(lab, options):

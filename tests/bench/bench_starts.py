@@ -11,7 +11,7 @@ from statistics import median
 import uvloop
 
 from tests.bench.crowd import CROWD, Crowd, background, hollow_provider
-from tests.bench.rig import Measured, fast_lab
+from tests.bench.rig import fast_lab, peerings
 from tests.bench.scenario import interleave, percentile, with_cpu
 from tests.lab import pod, unique
 
@@ -33,29 +33,27 @@ async def start_pods(crowd, manifest, count):
     return {"median": median(waits), "p99": percentile(waits, 99)}
 
 
-async def compare(peering, options):
+async def compare(sides, options):
     loop, count = asyncio.get_running_loop(), max(2, int(PODS * options.scale))
 
-    def measure(crowd, manifest):
+    def measure(peering, crowd, manifest):
         started = start_pods(crowd, manifest, count)
         return with_cpu(
             peering.pids, lambda: asyncio.run_coroutine_threadsafe(started, loop).result()
         )
 
-    async with hollow_provider(peering) as (consumer, provider):
-        ours = Crowd(consumer, peering.namespace)
-        direct = Crowd(provider, peering.provider.create_namespace(unique("direct")))
-        contenders = {
-            "vk": partial(measure, ours, peering.pod),
-            "direct": partial(measure, direct, pod),
-        }
-        async with background(ours.cache.run(), direct.cache.run()):
+    async with hollow_provider(*sides.values()) as (consumer, provider):
+        ways = {name: (at, Crowd(consumer, at.namespace), at.pod) for name, at in sides.items()}
+        namespace = sides["vk"].provider.create_namespace(unique("direct"))
+        ways["direct"] = sides["vk"], Crowd(provider, namespace), pod
+        contenders = {name: partial(measure, *way) for name, way in ways.items()}
+        async with background(*(crowd.cache.run() for _, crowd, _ in ways.values())):
             return await asyncio.to_thread(interleave, options.rounds, contenders)
 
 
 def run(options):
-    with fast_lab() as lab, Measured(lab) as peering:
-        rounds = uvloop.run(compare(peering, options))
+    with fast_lab() as lab, peerings(lab, options) as sides:
+        rounds = uvloop.run(compare(sides, options))
     work = f"Pod created until Running, {RATE} a second"
     yield rounds.row(f"{work}, median", "median", "ms", adds=True)
     yield rounds.row(f"{work}, p99", "p99", "ms", adds=True, at_most=250)

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tests.bench.scenario import MIB, go_peer, interleave, percentile, with_cpu
+from tests.bench.scenario import MIB, OTHER, go_peer, interleave, percentile, with_cpu
 from tests.interop.peer import running
 from tests.tunnel.support import write_certificate
 
@@ -23,15 +23,15 @@ DIRECTIONS = {"d": "client to server", "u": "server to client"}
 
 
 class Rig(ExitStack):
-    def start(self):
+    def start(self, other):
         peer = go_peer()
         certificate, key = write_certificate(Path(self.enter_context(TemporaryDirectory())))
         self.server, (address, _) = self.enter_context(running(peer, "server", certificate, key))
         self.target, (self.target_address,) = self.enter_context(running(peer, "target"))
-        commands = {
-            "vk": (sys.executable, "-m", "tests.bench.tunnel_client"),
-            "Go": (peer, "client"),
-        }
+        ours = sys.executable, "-m", "tests.bench.tunnel_client"
+        commands = {"vk": ours, "Go": (peer, "client")}
+        if other:
+            commands[OTHER] = ("env", f"--chdir={other.source}", *ours)
         self.clients = {
             name: self.enter_context(running(*command, f"wss://{address}/", name, certificate))[0]
             for name, command in commands.items()
@@ -65,7 +65,7 @@ def run(options):
     echoes = {"Echoes": max(2, int(ECHOES * options.scale)), "Interval": ECHO_INTERVAL}
     paced = {"Size": int(BULK_RATE * echoes["Echoes"] * ECHO_INTERVAL), "Rate": BULK_RATE}
     with Rig() as rig:
-        rig.start()
+        rig.start(options.other)
         for mode, direction in DIRECTIONS.items():
             bulk = rig.compare(options.rounds, Mode=mode, Size=int(BULK * options.scale))
             yield bulk.row(f"Tunnel bulk, {direction}", "throughput", "MiB/s", at_least=1)

@@ -141,9 +141,9 @@ def _status(pod, running):
 
 
 @asynccontextmanager
-async def hollow_provider(peering):
+async def hollow_provider(*peerings):
     """Send the provider's new pods to the hollow node. Yields clients of consumer and provider."""
-    lab, provider = peering.lab, peering.provider
+    lab, provider = peerings[0].lab, peerings[0].provider
     ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": timestamp()}
     status = {"capacity": ROOM, "allocatable": ROOM, "conditions": [ready]}
     node = resource("v1", "Node", NODE, status=status)
@@ -151,11 +151,12 @@ async def hollow_provider(peering):
     provider.create(node)
     provider.patch("node", NODE, {"spec": {"taints": None}})
     provider.patch("node", provider.node.name, {"spec": {"unschedulable": True}})
-    wait_for(
-        lambda: (
-            lab.consumer.get("node", peering.name)["status"]["capacity"]["memory"] == ROOM["memory"]
-        )
-    )
+
+    def memory():
+        nodes = (lab.consumer.get("node", peering.name) for peering in peerings)
+        return {node["status"]["capacity"]["memory"] for node in nodes}
+
+    wait_for(lambda: memory() == {ROOM["memory"]})
     near, far = (
         Api(kubeconfig.load(role, str(lab.kubeconfig), role)) for role in ("consumer", "provider")
     )

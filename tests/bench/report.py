@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 WIDTH = 220  # When the output is not a terminal.
+RESULTS = ("compared", "met", "cost_ratios", "met_against")
 
 
 def number(value):
@@ -32,7 +33,17 @@ def target(row):
     return f"{bound} {'met' if row.met else 'MISSED'}"
 
 
-def show(rows):
+def against_table(rows, commit):
+    table = Table("Work", "Unit", "vk", commit, "Cost, as a ratio", "Target", box=box.SIMPLE)
+    for row in rows:
+        if row.other:
+            verdict = f"≤ {row.of_other} {'met' if row.met_against else 'MISSED'}"
+            cells = map(spread, (row.ours, row.other, row.cost_ratios))
+            table.add_row(row.work, row.unit, *cells, verdict)
+    return table
+
+
+def show(rows, commit=None):
     figures = Table("Work", "Unit", "vk", "Beside", "", "Compared", "Target", box=box.SIMPLE)
     figures.caption = "Medians over the rounds, with the lowest and the highest."
     cpu = Table("Work", "With", "CPU seconds in a round", box=box.SIMPLE)
@@ -50,6 +61,8 @@ def show(rows):
     if not console.is_terminal:
         console.width = WIDTH
     console.print(figures, cpu)
+    if commit:
+        console.print(against_table(rows, commit))
 
 
 def as_json(rows, options, load):
@@ -64,5 +77,6 @@ def as_json(rows, options, load):
         "rounds": options.rounds,
         "scale": options.scale,
         "pods": options.pods,
-        "rows": [asdict(row) | {"compared": row.compared, "met": row.met} for row in rows],
+        "against": options.against,
+        "rows": [asdict(row) | {key: getattr(row, key) for key in RESULTS} for row in rows],
     }

@@ -1,11 +1,11 @@
 """The lab as the benchmark uses it: RKE2's layout, with the Go library's server as supervisor."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.bench.scenario import go_peer
+from tests.bench.scenario import OTHER, go_peer
 from tests.interop.peer import running
 from tests.lab import wait_for
 from tests.lab.lab import Lab
@@ -43,6 +43,10 @@ def fast_lab():
 class Measured(Peering):
     """A peering in that lab."""
 
+    def __init__(self, lab, *flags, program="vk", **keywords):
+        super().__init__(lab, *flags, **keywords)
+        self.program = program
+
     def wait_until_ready(self):
         def ready():
             node = self.consumer.get("node", self.name)
@@ -72,6 +76,21 @@ class Measured(Peering):
         """The most resident memory that the process has had."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def programs(options):
+    """The command of each commit that is measured, by contender."""
+    return {"vk": "vk"} | ({OTHER: options.other.command} if options.other else {})
+
+
+@contextmanager
+def peerings(lab, options, *flags):
+    """A peering for each of those."""
+    with ExitStack() as stack:
+        yield {
+            name: stack.enter_context(Measured(lab, *flags, program=program))
+            for name, program in programs(options).items()
+        }
 
 
 def samples(text):

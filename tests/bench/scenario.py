@@ -1,8 +1,10 @@
 """What a scenario is made of.
 
 A scenario is a module of this package named `bench_NAME.py`, with a function `run(options)` that
-yields a Row for each figure. `options` are those of the command line.
-It checks the data that it moves, and raises if that differs.
+yields a Row for each figure. It checks the data that it moves, and raises if that differs.
+
+`options` are those of the command line. With --against, `options.other` is that commit's Release,
+which a scenario measures as the contender OTHER.
 """
 
 import ctypes
@@ -15,6 +17,8 @@ from dataclasses import dataclass, field
 from tests.interop.peer import NoGo, build
 
 MIB = 1 << 20
+OTHER = "other commit"
+NO_WORSE = 1.1
 
 Sample = dict[str, float]
 
@@ -36,6 +40,20 @@ class Row:
     """The target bounds our own figure, and the baseline is only shown beside it."""
     cpu: dict[str, dict[str, float]] = field(default_factory=dict)
     """Median CPU seconds in a round, by contender and then by process."""
+    other: list[float] = field(default_factory=list)
+    """The same figure for the commit given with --against."""
+    of_other: float = NO_WORSE
+    """The most that the work may cost, as a multiple of what it costs that commit."""
+
+    @property
+    def cost_ratios(self):
+        """Ours over the other commit's, round by round. The cost of a throughput is its time."""
+        pairs = zip(self.ours, self.other, strict=False)
+        return [b / a if self.unit == "MiB/s" else a / b for a, b in pairs]
+
+    @property
+    def met_against(self):
+        return statistics.median(self.cost_ratios) <= self.of_other if self.other else None
 
     @property
     def compared(self):
@@ -59,8 +77,10 @@ class Rounds:
     samples: dict[str, list[Sample]]
 
     def row(self, work, figure, unit, **target):
-        ours, *others = ([each[figure] for each in rounds] for rounds in self.samples.values())
-        beside = (list(self.samples)[1], others[0]) if others else ()
+        figures = {name: [each[figure] for each in rounds] for name, rounds in self.samples.items()}
+        other = figures.pop(OTHER, [])
+        (_, ours), *rest = figures.items()
+        beside = rest[0] if rest else ()
         cpu = {
             contender: {
                 key.removeprefix("cpu:"): statistics.median(each[key] for each in rounds)
@@ -69,18 +89,22 @@ class Rounds:
             }
             for contender, rounds in self.samples.items()
         }
-        return Row(work, unit, ours, *beside, cpu=cpu, **target)
+        return Row(work, unit, ours, *beside, cpu=cpu, other=other, **target)
 
 
 def interleave(rounds: int, contenders: dict[str, Callable[[], Sample]]) -> Rounds:
-    """Run each once to warm up, then in turns, with the order reversed every other round."""
+    """Run each once to warm up, then in turns."""
     for measure in contenders.values():
         measure()
     samples = {name: [] for name in contenders}
-    for index in range(rounds):
-        for name in list(contenders)[:: -1 if index % 2 else 1]:
-            samples[name].append(contenders[name]())
+    for name in turns(rounds, contenders):
+        samples[name].append(contenders[name]())
     return Rounds(samples)
+
+
+def turns(rounds, names):
+    """Each name once in each round, with the order reversed every other round."""
+    return [name for index in range(rounds) for name in list(names)[:: -1 if index % 2 else 1]]
 
 
 def with_cpu(pids: dict[str, int], work: Callable[[], Sample]) -> Sample:

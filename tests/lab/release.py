@@ -1,4 +1,4 @@
-"""The released vk, taken from git's history, for tests of an upgrade."""
+"""An earlier vk, taken from git's history, for tests of an upgrade and for the benchmark."""
 
 import shutil
 import subprocess
@@ -17,34 +17,35 @@ BUILD_FILES = ("Dockerfile", "pyproject.toml", "constraints.txt")
 class Release:
     """The release's source, unpacked in `folder`, with its `command` and its `chart`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, commit=COMMIT):
+        self.commit = commit
         self.source = folder / "source"
         self.source.mkdir()
-        subprocess.run(["tar", "-x", "-C", self.source], input=_archive(), check=True)
+        subprocess.run(["tar", "-x", "-C", self.source], input=_archive(commit), check=True)
         self.chart = self.source / "charts/vk"
         self.command = write_command(folder / "vk", self.source)
 
     def load_image(self, lab):
         """Give both nodes the release's image, and return its name."""
-        name = f"{COMMIT}.tar"
+        name = f"{self.commit}.tar"
 
         def build(folder):
             for file in BUILD_FILES:
                 shutil.copy2(ROOT / file, self.source)
             image.build_from(self.source, IMAGE, folder / name)
 
-        recipe = [COMMIT, *((ROOT / file).read_text() for file in BUILD_FILES)]
+        recipe = [self.commit, *((ROOT / file).read_text() for file in BUILD_FILES)]
         image.load_once(lab, tools.cached("released-image", recipe, build) / name)
         return IMAGE
 
 
-def _archive():
+def _archive(commit):
     # The tests run as root, and git distrusts a checkout that belongs to another user.
-    command = ["git", "-c", f"safe.directory={ROOT}", "archive", COMMIT]
+    command = ["git", "-c", f"safe.directory={ROOT}", "archive", "--end-of-options", commit]
     done = subprocess.run(command, cwd=ROOT, capture_output=True)
     if done.returncode:
         raise LabError(
-            f"the upgrade test needs the released commit {COMMIT}, which git cannot find here: "
-            f"{done.stderr.decode().strip()}. In a shallow clone, run `git fetch --unshallow`."
+            f"git cannot find the commit {commit}: {done.stderr.decode().strip()}. "
+            "In a shallow clone, run `git fetch --unshallow`."
         )
     return done.stdout
