@@ -69,9 +69,19 @@ class Events(Warnings):
         await self._write(event)
 
     def _changed(self, _: Json | None, new: Json | None) -> None:
-        # The pod already has a Scheduled event, from the consumer's scheduler.
-        if new and new["reason"] != "Scheduled":
+        if new and is_news(new):
             self._view.enqueue(self._queue, key_of(new))
+
+
+def is_news(event: Json) -> bool:
+    """Whether the provider's event is worth a write to the consumer.
+
+    The pod has its own scheduler's Scheduled. Created is always followed by Started or a warning,
+    and an image that was already there has not been pulled.
+    """
+    not_pulled = event["reason"] == "Pulled" and "already present on machine" in event["message"]
+    routine = not_pulled or event["reason"] in ("Scheduled", "Created")
+    return event["type"] != "Normal" or not routine
 
 
 def trim_event(event: Json) -> Json:

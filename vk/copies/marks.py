@@ -2,8 +2,8 @@
 
 They are stored in users' clusters, so none of them may change.
 
-Users cannot forge it. On the provider, their own keys under `vk/` are never copied. On the
-consumer, the record is a condition, which a new pod cannot bring and an edit cannot touch.
+A pod's author cannot forge a mark. A pod's own keys under `vk/` are never copied to the provider.
+On the consumer, the record is a condition, which a new pod cannot bring and an edit cannot touch.
 """
 
 import hashlib

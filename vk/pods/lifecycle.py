@@ -24,6 +24,7 @@ from vk.kube.status import deleting, finished
 from vk.pods import changes, status, steps
 from vk.pods.bystanders import Bystanders
 from vk.pods.copier import Copier, earlier_copy, refusal
+from vk.pods.host_ports import HostPorts
 from vk.pods.results import Results
 from vk.pods.status_writer import StatusWriter
 from vk.pods.steps import Step
@@ -35,7 +36,7 @@ WORKERS = 16
 FIRST_RETRY = 0.5
 LONGEST_RETRY = 10.0
 POLL = 10.0  # How often to ask for a copy that the watch does not show.
-FIRST_REPORT = 1.0  # Waiting this long for the copy's first status saves a write.
+FIRST_REPORT = 2.0  # A copy that starts within this time needs no status that says it will.
 AUTHORIZER_LAG = 5.0  # For this long after a pod arrives, the consumer's 403 means "not yet".
 
 
@@ -76,6 +77,7 @@ class Lifecycle:
         self._routed = routed
         self._statuses = StatusWriter(view, events)
         self._results = Results(view.pods)
+        self._host_ports = HostPorts(view)
         self._queue: WorkQueue[Key] = WorkQueue("pods")
         self._progress: dict[str, _Progress] = {}  # By the pod's UID.
         view.pods.listen(self._pod_changed)
@@ -188,7 +190,7 @@ class Lifecycle:
             self._queue.add_after(key_of(pod), wait)
             return
         try:
-            if await self._delete_bystander(pod):
+            if await self._delete_bystander(pod) or await self._reject(pod):
                 return
             if earlier and marks.origin(earlier) == key_of(pod):
                 if finished(earlier) and age < AUTHORIZER_LAG:
@@ -206,6 +208,15 @@ class Lifecycle:
                 self._queue.add_after(key_of(pod), max(age, 0.02))
             else:
                 await self._hold(pod, Held("ConsumerRefused", error.message), progress)
+
+    async def _reject(self, pod: Json) -> bool:
+        """Fail the pod, as a kubelet does, if another has its host port."""
+        if not (port := await self._host_ports.taken(pod)):
+            return False
+        message = f"Pod was rejected: another pod on the node has the host port {port}."
+        if await self._statuses.write(pod, status.rejected(pod, "NodePorts", message)):
+            self._events.warn(pod, "NodePorts", message)
+        return True
 
     async def _delete_bystander(self, pod: Json) -> bool:
         """Whether the pod was a bystander, and is now deleted. Raises Held if it cannot be."""
@@ -246,7 +257,7 @@ class Lifecycle:
     async def _sync(self, pod: Json, copy: Json, progress: _Progress) -> None:
         key = key_of(pod)
         wait = progress.since + FIRST_REPORT - time.monotonic()
-        if wait > 0 and not (runs_once(pod) or copy["status"].get("containerStatuses")):
+        if wait > 0 and not runs_once(pod) and copy["status"].get("phase") == "Pending":
             self._queue.add_after(key, wait)
             return
         wanted = self._status(pod, copy, progress)

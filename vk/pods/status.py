@@ -105,6 +105,12 @@ def placeholder(pod: Json, reason: str, message: str, now: str) -> Json:
     return status
 
 
+def rejected(pod: Json, reason: str, message: str) -> Json:
+    """Failed before any container was made."""
+    status = {key: value for key, value in _start(pod).items() if key not in _LISTS.values()}
+    return status | {"phase": "Failed", "reason": reason, "message": message}
+
+
 def on_host(status: Json, address: str | None) -> Json:
     """`status`, for a pod on a node with that address."""
     status = {key: value for key, value in status.items() if key not in ("hostIP", "hostIPs")}

@@ -1,0 +1,21 @@
+import pytest
+
+from vk.copies.events import is_news
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason", "message", "forwarded"),
+    [
+        ("Normal", "Scheduled", "Successfully assigned a/b to c", False),
+        ("Normal", "Created", "Created container: main", False),
+        ("Normal", "Pulled", 'Container image "a:1" already present on machine', False),
+        ("Normal", "Pulling", 'Pulling image "a:1"', True),
+        ("Normal", "Pulled", 'Successfully pulled image "a:1" in 2s', True),
+        ("Normal", "Started", "Started container main", True),
+        ("Normal", "Killing", "Stopping container main", True),
+        ("Warning", "Failed", "Error: failed to create containerd task", True),
+        ("Warning", "Created", "Another controller's word", True),
+    ],
+)
+def test_only_events_that_add_nothing_are_left_out(kind, reason, message, forwarded):
+    assert is_news({"type": kind, "reason": reason, "message": message}) == forwarded
