@@ -12,6 +12,11 @@ class Chunks:
         self._left = 0  # Bytes still to come of the current chunk.
         self._rest = b"\r\n"  # Later size lines follow a CRLF, so the first is given one too.
 
+    @property
+    def ended_exactly(self) -> bool:
+        """Whether the body has ended, with no trailer, and nothing has followed it."""
+        return self.ended and self._rest == b"\r\n"
+
     def unpack(self, data: bytes) -> bytes:
         """The content in the body's next bytes. Raises ValueError."""
         data, at, left, pieces = self._rest + data, 0, self._left, []

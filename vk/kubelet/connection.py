@@ -52,6 +52,10 @@ class Connection(asyncio.Protocol):
         """Make bytes that were read too early the next ones to be read."""
         self._received[:0] = data
 
+    def is_idle(self) -> bool:
+        """Whether it is open, with nothing waiting to be read."""
+        return not self._received and not self.transport.is_closing()
+
     def held(self) -> int:
         """The bytes that wait in either direction, those in the kernel included."""
         return len(self._received) + self.transport.held()

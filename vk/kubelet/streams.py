@@ -64,7 +64,7 @@ class Streams:
     ) -> None:
         client = stream.client
         is_log = call.subresource == "log"
-        headers = [(b"connection", b"close")] if is_log else upgrade_headers(list(request.headers))
+        headers = [] if is_log else upgrade_headers(list(request.headers))
         if not is_log and b"upgrade" not in dict(headers):
             raise Refusal(400, "this needs an upgrade to SPDY or WebSocket")
         container = dict(call.query).get("container", "")

@@ -1,4 +1,4 @@
-"""Connections to the provider for logs and streams. Each carries one request."""
+"""Connections to the provider for logs and streams. One that carried a whole log is used again."""
 
 import asyncio
 import contextlib
@@ -20,19 +20,23 @@ from vk.kubelet.transport import start_tls
 
 SPARES = 2  # Connections opened ahead, so that a request costs one round trip and no handshake.
 SPARE_SECONDS = 20.0  # An API server hangs up on a silent connection after 32 s.
+MAX_IDLE = 8  # Connections kept after a log.
+IDLE_SECONDS = 20.0  # Shorter than the time for which balancers keep an idle connection.
 RESPONSE_TIMEOUT = 45.0  # Longer than the provider's own 30 s to reach a kubelet.
 MAX_ERROR_BODY = 64 << 10
 
 Headers = list[tuple[bytes, bytes]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class ProviderResponse:
     """The status and headers with which the provider accepted. The body is still unread."""
 
     status: int
     headers: Headers
     connection: Connection
+    keep_alive: bool = False  # The provider will take another request on the connection.
+    complete: bool = False  # The body has been read to its last byte, and no further.
 
     async def body(self) -> AsyncIterator[bytes]:
         """The body, in pieces as it arrives. Raises ValueError if it breaks off."""
@@ -41,12 +45,14 @@ class ProviderResponse:
             chunks = Chunks()
             while not chunks.ended:
                 yield chunks.unpack(await self._more())
+            self.complete = chunks.ended_exactly
         elif b"content-length" in headers:
             left = int(headers[b"content-length"])
             while left > 0:
                 data = await self._more()
                 yield data[:left]
                 left -= len(data)
+            self.complete = left == 0
         else:  # Some proxies mark the end only by closing.
             while data := await self.connection.read():
                 yield data
@@ -63,20 +69,25 @@ class Upstream:
     def __init__(self, access: ClusterAccess) -> None:
         self._access = access
         self._spares: dict[Connection, tuple[ssl.SSLContext, asyncio.Event]] = {}
+        self._idle: dict[Connection, tuple[ssl.SSLContext, asyncio.TimerHandle]] = {}
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(SPARES):
-                group.create_task(self._keep_spare())
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(SPARES):
+                    group.create_task(self._keep_spare())
+        finally:
+            for connection in list(self._idle):
+                self._close_idle(connection)
 
     @contextlib.asynccontextmanager
     async def request(
         self, method: str, target: str, headers: Headers, *, repeatable: bool
     ) -> AsyncIterator[ProviderResponse]:
-        """Send a request, whose connection ends with the block. Raises KubeError.
+        """Send a request. The response's connection is the caller's until the block ends.
 
-        A spare connection may have died unnoticed. If one gives no response, a `repeatable`
-        request is sent again on a new connection.
+        An open connection may have died unnoticed. If one gives no response, a `repeatable`
+        request is sent again on a new connection. Raises KubeError.
         """
         context, credentials = await self._access.present()
         server = urlsplit(self._access.server)
@@ -92,13 +103,15 @@ class Upstream:
             response = None
             try:
                 async with asyncio.timeout(RESPONSE_TIMEOUT):
-                    if connection := self._take_spare(context):
+                    used = self._take_idle(context) if repeatable else None
+                    if connection := used or self._take_spare(context):
                         stack.callback(connection.transport.abort)
                         try:
                             response = await self._ask(connection, head)
                         except h11.RemoteProtocolError:
                             if not repeatable:
                                 raise
+                            stack.close()
                     if response is None:
                         connection = await self._connect(context)
                         stack.callback(connection.transport.abort)
@@ -106,6 +119,9 @@ class Upstream:
             except (OSError, h11.RemoteProtocolError) as error:
                 raise Unreachable(self._access.role, self._access.server, error) from None
             yield response
+            if response.keep_alive and response.complete and len(self._idle) < MAX_IDLE:
+                stack.pop_all()
+                self._keep_idle(response.connection, context)
 
     async def _ask(self, connection: Connection, head: h11.Request) -> ProviderResponse:
         http = h11.Connection(h11.CLIENT)
@@ -115,7 +131,10 @@ class Upstream:
             assert isinstance(reply, h11.Response | h11.InformationalResponse)
             if reply.status_code in (101, 200):
                 connection.put_back(http.trailing_data[0])
-                return ProviderResponse(reply.status_code, list(reply.headers), connection)
+                keep_alive = http.our_state is h11.DONE  # Else it is MUST_CLOSE, or upgraded.
+                return ProviderResponse(
+                    reply.status_code, list(reply.headers), connection, keep_alive
+                )
             if isinstance(reply, h11.Response):
                 break
         body = b""
@@ -134,6 +153,23 @@ class Upstream:
         name = self._access.tls_name or split_url(self._access.server)[0]
         await start_tls(sock, context, connection, server_hostname=name)
         return connection
+
+    def _keep_idle(self, connection: Connection, context: ssl.SSLContext) -> None:
+        expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._close_idle, connection)
+        self._idle[connection] = context, expiry
+
+    def _close_idle(self, connection: Connection) -> None:
+        self._idle.pop(connection)[1].cancel()
+        connection.transport.abort()
+
+    def _take_idle(self, context: ssl.SSLContext) -> Connection | None:
+        while self._idle:
+            connection, (made_with, expiry) = self._idle.popitem()
+            expiry.cancel()
+            if made_with is context and connection.is_idle():
+                return connection
+            connection.transport.abort()
+        return None
 
     def _take_spare(self, context: ssl.SSLContext) -> Connection | None:
         for connection, (made_with, taken) in self._spares.items():
