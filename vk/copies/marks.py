@@ -29,6 +29,7 @@ APPLIED = "vk/applied"
 LABELS_FILE = "vk/labels"
 ANNOTATIONS_FILE = "vk/annotations"
 RENEW_AT = "vk/renew-at"
+CLUSTER_IP = "vk/cluster-ip"  # The consumer's, which a Service's copy may not have been given.
 
 # Annotations that users put on a pod.
 NODE_SELECTOR = "vk/node-selector"

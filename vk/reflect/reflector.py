@@ -105,13 +105,16 @@ class Reflector(Kind):
     async def _sync(self, key: Key, original: Json | None) -> None:
         place = self.place(key)
         if original and (body := self.copy_of(original)):
-            if self.store.digest(place) != marks.digest(body):
+            if self.is_outdated(place, body, original):
                 await self.put(place, body, original)
         elif self.store.known(place):
             if original or not await self._exists(key):
                 await self.store.remove(place)
             else:
                 self.queue.add_after(key, RETRY)  # The cache is behind.
+
+    def is_outdated(self, place: Key, body: Json, original: Json) -> bool:
+        return self.store.digest(place) != marks.digest(body)
 
     async def put(self, place: Key, body: Json, original: Json) -> None:
         await self.store.put(place, body, marks.origin_marks(original))

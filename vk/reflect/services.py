@@ -45,6 +45,17 @@ def copy_of(service: Json, peering: Peering) -> Json:
     return {"spec": spec}
 
 
+def address_of(service: Json) -> str:
+    """Empty for a headless Service and for an external name."""
+    return str(service["spec"].get("clusterIP", "")).removeprefix("None")
+
+
+def has_moved(copy: Json, original: Json) -> bool:
+    """Whether the original has another address than when the copy was written."""
+    before, now = marks.annotation(copy, marks.CLUSTER_IP), address_of(original)
+    return bool(before and now) and before != now
+
+
 def _in_provider(host: str, peering: Peering) -> str:
     """The full name of an offloaded namespace's Service has the provider's namespace in it."""
     head, svc, domain = host.partition(".svc.")
@@ -71,20 +82,33 @@ class Services(Reflector):
         # Pods are given the API's address in another way.
         return None if key_of(original) == API_SERVICE else copy_of(original, self.view.peering)
 
+    def is_outdated(self, place: Key, body: Json, original: Json) -> bool:
+        copy = self.store.known(place) if self._network else None
+        moved = copy is not None and has_moved(copy, original)
+        return moved or super().is_outdated(place, body, original)
+
     async def put(self, place: Key, body: Json, original: Json) -> None:
-        """With --network, a new copy gets the consumer's own address, where the provider allows."""
-        if self._network and not self.store.known(place):
-            spec = original["spec"]
-            address = {"clusterIP": spec["clusterIP"]} if spec.get("clusterIP") else {}
-            if len(spec.get("ipFamilies") or []) > 1:
+        """With --network, the copy gets the consumer's own address, where the provider allows."""
+        if not self._network:
+            await super().put(place, body, original)
+            return
+        address = address_of(original)
+        notes = marks.origin_marks(original) | ({marks.CLUSTER_IP: address} if address else {})
+        copy = await self.store.find(place) if self.store.known(place) else None
+        if copy and address_of(copy) and has_moved(copy, original):
+            await self.store.remove(place)  # A Service's address cannot be changed.
+            copy = None
+        if not copy or not address_of(copy):
+            if len(original["spec"].get("ipFamilies") or []) > 1:
                 body = body | {"spec": body["spec"] | {"ipFamilyPolicy": "PreferDualStack"}}
+            asked = {"clusterIP": address} if address else {}
             try:
-                await super().put(place, body | {"spec": body["spec"] | address}, original)
+                await self.store.put(place, body | {"spec": body["spec"] | asked}, notes)
                 return
             except ApiError as error:
                 if error.status != 422:  # The address is taken, or outside the provider's range.
                     raise
-        await super().put(place, body, original)
+        await self.store.put(place, body, notes)
 
     def changed(self, key: Key, original: Json | None) -> None:
         spec = original["spec"] if original else {}

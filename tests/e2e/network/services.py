@@ -99,6 +99,30 @@ class Reach:
 
 
 class Endpoints:
+    @pytest.mark.parametrize("before", ["external name", "headless", "another address"])
+    def test_the_copy_follows_a_service_to_its_new_address(self, net, before):
+        def holders(address):
+            found = net.provider.list("service")
+            return [s["metadata"]["name"] for s in found if s["spec"].get("clusterIP") == address]
+
+        name, selector = unique("moving"), {"pod": "far"}
+        first = {
+            "external name": {"type": "ExternalName", "externalName": "db.example"},
+            "headless": {"clusterIP": "None"},
+            "another address": {},
+        }[before]
+        with net.temporary(service(name, selector, **first)):
+            wait_for(lambda: net.provider.get("service", name, net.remote_namespace))
+            if before == "external name":
+                change = {"spec": {"type": "ClusterIP", "externalName": None}}
+                net.consumer.patch("service", name, change, net.namespace)
+            else:
+                net.consumer.delete("service", name, net.namespace)
+                net.apply(service(name, selector))
+            wanted = net.consumer.get("service", name, net.namespace)["spec"]["clusterIP"]
+            if wait_for(lambda: holders(wanted)) == [name]:  # Or another had it first.
+                wait_for(lambda: net.far.get(wanted, timeout=2) == {"far": 1})
+
     @pytest.mark.parametrize("kind", ["NodePort", "LoadBalancer"])
     def test_traffic_from_outside_the_consumer_reaches_an_offloaded_pod(self, net, kind):
         name = unique("front")
