@@ -5,6 +5,7 @@ agnhost and nonewprivs are upstream's own programs. nginx also plays httpd, and 
 
 import platform
 import shutil
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -63,18 +64,27 @@ def _build(folder, programs):
     tools.say("building stand-ins for the suite's images")
     with tempfile.TemporaryDirectory(dir=folder) as work:
         base = debian.pack(_root(Path(work), programs))
-        pages = {
+        own = {
             name: debian.pack(shutil.copytree(programs / "files" / name / "html", Path(work, name)))
             for name in WITH_PAGES
         }
+        own["busybox"] = _busybox_shell(Path(work, "shell.tar"))
         images = {}
         for tag in image.run(programs / "e2e.test", "--list-images").split():
             name = tag.rpartition("/")[2].partition(":")[0]
             if name in CONFIGS:
                 # The label gives each its own ID, as specs that change an image compare them.
                 config = {"Env": [f"PATH={host.SYSTEM_PATH}"], "Labels": {"stands-for": tag}}
-                images[tag] = [base, *filter(None, [pages.get(name)])], config | CONFIGS[name]
+                images[tag] = [base, *filter(None, [own.get(name)])], config | CONFIGS[name]
         archives.save(folder / "conformance.tar", images)
+
+
+def _busybox_shell(layer):
+    """One spec expects the wording of busybox's /bin/sh. The `sh` on PATH stays bash."""
+    with tarfile.open(layer, "w") as tar:
+        archives.add(tar, "usr/bin/sh", type=tarfile.SYMTYPE, linkname="busybox")
+        archives.add(tar, "usr/local/bin/sh", type=tarfile.SYMTYPE, linkname="/usr/bin/bash")
+    return layer
 
 
 def _root(work, programs):

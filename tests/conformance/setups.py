@@ -15,8 +15,8 @@ DEFAULT_CLASS = {"annotations": {"storageclass.kubernetes.io/is-default-class": 
 
 
 def lab_options(setup):
-    # One spec watches from resourceVersion 1, and others use host ports.
-    return {"aged": False, "host_ports": True, "routed": setup == "routed"}
+    # One spec watches with no resourceVersion, and others use host ports.
+    return {"progress_notify": True, "host_ports": True, "routed": setup == "routed"}
 
 
 def prepare(lab, setup, pool):

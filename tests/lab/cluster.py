@@ -39,7 +39,7 @@ class Cluster(Api):
         self.vip = self.vip_host.ip(self.family)
         self.control_host = Host("control", BACKSTAGE + block, 1)
         self._etcd = Host(f"{name}-etcd", BACKSTAGE + block, 2)
-        self.datastore = datastore.KINDS[options.datastore](self.sandbox, self._etcd)
+        self.datastore = datastore.KINDS[options.datastore](self.sandbox, self._etcd, options)
         self.etcd_url = self.datastore.url
         self.node = Node(self)
         self.daemons = [self._etcd.name, f"{name}-controllers", f"{name}-scheduler", self.node.name]
@@ -154,8 +154,6 @@ class Cluster(Api):
     def boot(self, servers, images):
         self.network.add(self._etcd)
         self.datastore.start()
-        if self.options.aged:
-            self.datastore.age()
         self.node.create()
         first = self.add_server(wait=False)
         for image in images:

@@ -16,8 +16,8 @@ PORT = 2379
 class Datastore:
     """A daemon with its host's name. Its data is in memory, among the lab's mounts."""
 
-    def __init__(self, sandbox, host):
-        self.sandbox, self.name = sandbox, host.name
+    def __init__(self, sandbox, host, options):
+        self.sandbox, self.name, self.options = sandbox, host.name, options
         self.address = f"{host.ip()}:{PORT}"
         self.url = f"http://{self.address}"
         self.data = sandbox.folder / "data" / self.name
@@ -26,9 +26,6 @@ class Datastore:
         self._run("mkdir", "-p", self.data)
         self.sandbox.spawn(self.name, self.name, *self._command())
         self.sandbox.wait_for(self.answers, f"{self.name} to answer", self.name)
-
-    def age(self):
-        """Write before any apiserver starts, so that a watch from version 1 has always expired."""
 
     def restore(self, snapshot):
         self.sandbox.end(self.name)
@@ -48,12 +45,8 @@ class Datastore:
 
 class Etcd(Datastore):
     def answers(self):
-        with self._connect() as etcd:
-            etcd.request("GET", "/health")
-            return etcd.getresponse().status == 200
-
-    def age(self):
-        self.sandbox.wait_for(lambda: self.put(b"lab", b""), f"{self.name} to write", self.name)
+        """With a write before any apiserver starts, a watch from version 1 has always expired."""
+        return self.put(b"lab", b"")
 
     def put(self, key, value):
         """Write behind the apiservers' backs."""
@@ -72,7 +65,10 @@ class Etcd(Datastore):
         self._run(tools.etcd().with_name("etcdctl"), *arguments)
 
     def _command(self):
+        # An apiserver asks a newer etcd for its progress. With this one, its caches must wait.
+        progress = "1s" if self.options.progress_notify else "10m"
         return tools.etcd(), *flags(
+            experimental_watch_progress_notify_interval=progress,
             data_dir=self.data,
             listen_client_urls=self.url,
             advertise_client_urls=self.url,

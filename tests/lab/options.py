@@ -29,7 +29,7 @@ class Options:
     provider_pod_security: str | None = None
     audit: bool = False
     datastore: str = "etcd"
-    aged: bool = True
+    progress_notify: bool = False
     routed: bool = False
     host_ports: bool = False
 
