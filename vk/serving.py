@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import resource
 import signal
 import socket
@@ -19,6 +20,8 @@ BACKLOG = 1024
 OPEN_FILES = 65536  # Each stream takes three descriptors, and the default limit is often 1,024.
 # By default glibc returns each stream buffer to the kernel, and faults it in again for the next.
 MALLOC_OPTIONS = {-1: 32 << 20, -3: 4 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+# Python looks for cycles after 700 new objects, which decoding a few pods exceeds.
+GC_THRESHOLDS = (7000, 5, 2)
 
 TASKS = Gauge("vk_tasks", "Running asyncio tasks. Growth at rest is a leak.")
 
@@ -87,6 +90,8 @@ def allow_many_files() -> None:
 
 
 def tune_allocator() -> None:
+    gc.freeze()  # What the imports made stays, so the collector need never walk it.
+    gc.set_threshold(*GC_THRESHOLDS)
     with contextlib.suppress(AttributeError):  # Not glibc.
         for option, value in MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)

@@ -13,13 +13,12 @@ DAEMON_SET_REASON = "DaemonSetNotOffloaded"
 
 def is_placeholder(pod: Json) -> bool:
     """Whether it is vk's own mirror pod, or of a DaemonSet that did not ask for the node."""
-    if marks.record_on(pod):
-        return False
     owners = {owner["kind"] for owner in pod["metadata"].get("ownerReferences") or []}
     asked = NODE_LABEL in (pod["spec"].get("nodeSelector") or {})
     # The reason outlasts the owner, which `kubectl delete --cascade=orphan` removes.
     reported = (pod.get("status") or {}).get("reason") == DAEMON_SET_REASON
-    return is_mirror(pod) or reported or ("DaemonSet" in owners and not asked)
+    idle = is_mirror(pod) or reported or ("DaemonSet" in owners and not asked)
+    return idle and not marks.record_on(pod)
 
 
 def idle_container(name: str) -> Json:

@@ -70,7 +70,7 @@ def references(spec: Json) -> list[Reference]:
 
     for volume in spec.get("volumes") or []:
         look(volume, "configMap", "secret", "secretName", volume=volume["name"])
-        for source in projections({"volumes": [volume]}):
+        for source in (volume.get("projected") or {}).get("sources") or []:
             look(source, "configMap", "secret", volume=volume["name"])
     for container in containers(spec):
         for source in container.get("envFrom") or []:

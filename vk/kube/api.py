@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import math
 import time
@@ -11,6 +10,7 @@ from typing import Any, Self
 
 import aiohttp
 import aiohttp_socks
+import orjson
 from prometheus_client import Counter
 from yarl import URL
 
@@ -127,12 +127,13 @@ class Api:
         if grace is not None:
             body["gracePeriodSeconds"] = grace
         try:
-            with contextlib.suppress(Unreadable):  # It is deleted all the same.
-                await self.request("DELETE", path, body)
+            answer = await self.read("DELETE", path, body)
         except ApiError as error:
             if _absent(error) or (uid and error.status == 409 and "UID" in error.message):
                 return False
             raise
+        if not is_from_kubernetes(answer):
+            self._decode(path, answer)  # Raises if something else has answered.
         return True
 
     def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
@@ -165,7 +166,7 @@ class Api:
 
         Raises TooLarge for an answer of more than `max_bytes`.
         """
-        data = None if body is None else json.dumps(body, separators=(",", ":")).encode()
+        data = None if body is None else orjson.dumps(body)
         sent = {**({"Content-Type": content_type} if data else {}), **(headers or {})}
         request = (method, path, params, data, sent, timeout)
         deadline = time.monotonic() + timeout

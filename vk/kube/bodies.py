@@ -1,7 +1,6 @@
 """Reading lists and watches in bounded memory, whatever the objects' sizes."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncGenerator
 
 import aiohttp
@@ -44,7 +43,7 @@ class Reader:
         self, stream: aiohttp.StreamReader, chunks: list[bytes], limit: int, *, until_newline: bool
     ) -> list[bytes]:
         size, has_slot = sum(map(len, chunks)), False
-        async with contextlib.AsyncExitStack() as stack:
+        try:
             while chunk := await stream.readany():
                 chunks.append(chunk)
                 size += len(chunk)
@@ -53,6 +52,8 @@ class Reader:
                 if until_newline and b"\n" in chunk:
                     break
                 if size > SMALL and not has_slot:
-                    await stack.enter_async_context(self._slots)
-                    has_slot = True
+                    has_slot = await self._slots.acquire()
+        finally:
+            if has_slot:
+                self._slots.release()
         return chunks

@@ -13,5 +13,8 @@ def finished(pod: Json) -> bool:
 
 def condition(obj: Json | None, kind: str) -> Json:
     """The condition of that type, or an empty one."""
-    conditions = ((obj or {}).get("status") or {}).get("conditions") or []
-    return next((each for each in conditions if each["type"] == kind), {})
+    conditions: list[Json] = ((obj or {}).get("status") or {}).get("conditions") or []
+    for each in conditions:
+        if each["type"] == kind:
+            return each
+    return {}

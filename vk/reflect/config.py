@@ -291,6 +291,8 @@ class Config(Kind):
                 self.view.enqueue(self._queue, item)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+        if old and new and old["uses"] == new["uses"]:
+            return
         key = key_of(new or old or {})
         before = self._mounted_by.pop(key, [])
         if new:

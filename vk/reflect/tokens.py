@@ -65,11 +65,11 @@ class Tokens(Kind):
 
     async def _issue(self, pod: Json) -> None:
         """See that the pod's tokens are there and fresh. Raises Held."""
-        key, wanted = self._key(pod), wanted_tokens(pod)
-        if not key or not wanted:
+        key = self._key(pod)
+        if not key or self._is_fresh(key) or not (wanted := wanted_tokens(pod)):
             return
         async with self._secrets.lock(key):
-            if _renew_at(self._secrets.known(key)) > time.time():
+            if self._is_fresh(key):
                 return
             data, life = {}, LONGEST_USE / RENEW_BETWEEN[1]
             for name, spec in wanted.items():
@@ -82,6 +82,9 @@ class Tokens(Kind):
             due = time.time() + max(life * random.uniform(*RENEW_BETWEEN), RECHECK)
             notes = marks.origin_marks(pod) | {marks.RENEW_AT: str(int(due))}
             await self._secrets.put(key, {"type": "Opaque", "data": data}, notes)
+
+    def _is_fresh(self, key: Key) -> bool:
+        return _renew_at(self._secrets.known(key)) > time.time()
 
     async def _request(self, pod: Json, spec: Json) -> Json:
         account = pod["spec"].get("serviceAccountName") or "default"
