@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import importlib
 import json
 import os
@@ -7,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.bench import report
-from tests.lab.options import LabError
+from tests.lab.options import ROOT, LabError
 from tests.lab.release import Release
 
 SCENARIOS = sorted(
@@ -49,6 +50,10 @@ def parse_options():
 def measure(options):
     with TemporaryDirectory() as folder:
         options.other = options.against and Release(Path(folder), options.against)
+        # As an installation does. Otherwise each start of vk might be timed with its compilation.
+        for source in (ROOT, *([options.other.source] if options.other else [])):
+            for package in ("vk", "tunnel"):
+                compileall.compile_dir(source / package, quiet=1)
         for name in options.only or SCENARIOS:
             yield from importlib.import_module(f"tests.bench.bench_{name}").run(options)
 

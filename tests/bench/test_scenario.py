@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from tests.bench.scenario import Row, interleave
-from tests.lab import host
+from tests.bench.scenario import OTHER, Row, interleave
+from tests.lab import host, release
 from tests.lab.options import ROOT
 
 
@@ -41,7 +41,17 @@ def test_every_scenario_runs_and_writes_its_figures(tmp_path):
         pytest.skip(reason)
     figures = tmp_path / "figures.json"
     options = ["--rounds=1", "--scale=0.02", "--pods", "2", "4", "8", f"--json={figures}"]
+    options.append(f"--against={release.COMMIT}")
     subprocess.run([sys.executable, "-m", "tests.bench", *options], cwd=ROOT, check=True)
     rows = {row["work"]: row for row in json.loads(figures.read_text())["rows"]}
     assert all(row["ours"] for row in rows.values())
     assert rows["8 pods, writes to pods in a restart"]["ours"] == [0]
+
+
+def test_another_commit_is_compared_by_cost_and_is_not_the_baseline():
+    figures = {"vk": 2, OTHER: 4, "direct": 1}
+    rounds = interleave(1, {name: partial(dict, figure=value) for name, value in figures.items()})
+    time, rate = (rounds.row("work", "figure", unit, of_other=0.5) for unit in ("s", "MiB/s"))
+    assert (time.beside, time.compared) == ("direct", [2])
+    assert (time.cost_ratios, time.met_against) == ([0.5], True)
+    assert (rate.cost_ratios, rate.met_against) == ([2], False)
