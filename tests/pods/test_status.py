@@ -7,7 +7,14 @@ from vk.kube.status import condition
 from vk.names import FINALIZER
 from vk.pods import status, steps
 from vk.pods.autonomy import without_time_limits
-from vk.pods.steps import DEAD_NODE_WAIT, Step, next_step, seconds, was_interrupted
+from vk.pods.steps import (
+    DEAD_NODE_WAIT,
+    Step,
+    next_step,
+    outcome_needs_events,
+    seconds,
+    was_interrupted,
+)
 
 RUNNING = {"running": {"startedAt": NOW}}
 DELETING = {"deletionTimestamp": NOW, "deletionGracePeriodSeconds": 30}
@@ -150,6 +157,8 @@ def test_copy_that_finished_before_its_deletion_keeps_its_result(ended, grace, i
     done = report("Succeeded", {"terminated": {"exitCode": 0, "finishedAt": ended}})
     deleted = {"deletionTimestamp": LATER, "deletionGracePeriodSeconds": grace}
     assert was_interrupted(recorded(), copy_of(pod(), deleted, done)) is interrupted
+    assert outcome_needs_events(recorded(), copy_of(pod(), deleted, done)) is not interrupted
+    assert not outcome_needs_events(recorded(), copy_of(pod(), status=done))
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,11 @@ class Events(Warnings):
             group.create_task(self._queue.run(self._forward, WORKERS))
             group.create_task(super().run())
 
+    def is_listing(self, remote: str) -> bool:
+        """Whether the namespace's events are still on their way."""
+        cache = self._theirs.caches.get(remote)
+        return cache is not None and not cache.synced.is_set() and not cache.forbidden
+
     def saw_container_stopped(self, copy: Json) -> bool:
         """Whether the provider's kubelet says that it stopped one of the copy's main containers."""
         remote, name = key_of(copy)

@@ -37,6 +37,7 @@ FIRST_RETRY = 0.5
 LONGEST_RETRY = 10.0
 POLL = 10.0  # How often to ask for a copy that the watch does not show.
 FIRST_REPORT = 2.0  # A copy that starts within this time needs no status that says it will.
+EVENTS_WAIT = 120.0  # After a start, how long a result may wait for a slow list of events.
 AUTHORIZER_LAG = 5.0  # For this long after a pod arrives, the consumer's 403 means "not yet".
 
 
@@ -123,12 +124,22 @@ class Lifecycle:
             return
         try:
             copy = await self._find_copy(pod, progress)
+            if copy and self._awaits_events(pod, copy, progress):
+                self._queue.add_after(key, progress.next_retry())
+                return
             await self._take(steps.next_step(pod, copy, time.time()), pod, copy, progress)
         except ApiError as error:
             place = self._view.place(pod)
             if not place or (error.role, error.status) != ("provider", 403):
                 raise
             await self._forbidden(pod, place, error, progress)
+
+    def _awaits_events(self, pod: Json, copy: Json, progress: _Progress) -> bool:
+        return (
+            steps.outcome_needs_events(pod, copy)
+            and self._events.is_listing(copy["metadata"]["namespace"])
+            and time.monotonic() < progress.since + EVENTS_WAIT
+        )
 
     async def _find_copy(self, pod: Json, progress: _Progress) -> Json | None:
         """The pod's copy. If the cache lacks it because its marks are gone, they are put back."""

@@ -105,6 +105,13 @@ def was_interrupted(pod: Json, copy: Json) -> bool:
     return any((end.get("finishedAt") or "") > meta["deletionTimestamp"] for end in ends)
 
 
+def outcome_needs_events(pod: Json, copy: Json) -> bool:
+    """Whether only the provider's events can tell finished work from a clean exit on SIGTERM."""
+    if not deleting(copy) or deleting(pod) or finished(pod):
+        return False
+    return copy["status"].get("phase") == "Succeeded" and not was_interrupted(pod, copy)
+
+
 def only_readiness_returns(pod: Json, wanted: Json) -> bool:
     """Whether `wanted` undoes what the consumer does to the pods of a node that is not Ready."""
 
