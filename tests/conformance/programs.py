@@ -26,7 +26,7 @@ def build():
 
 
 def _build(folder):
-    tools.say("building Kubernetes' e2e suite, which takes about ten minutes the first time")
+    tools.say("building Kubernetes' e2e suite, which takes five to ten minutes the first time")
     _go("test", "-c", "-vet=off", *FLAGS, "-o", folder / "e2e.test", ".")
     _go("build", "-buildvcs=false", *FLAGS, "-o", f"{folder}/", *PROGRAMS)
     kubernetes = Path(_go("list", "-m", "-f", "{{.Dir}}", "k8s.io/kubernetes").strip())
