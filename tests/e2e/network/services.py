@@ -106,8 +106,9 @@ class Endpoints:
             return [s["metadata"]["name"] for s in found if s["spec"].get("clusterIP") == address]
 
         name, selector = unique("moving"), {"pod": "far"}
+        external = {"type": "ExternalName", "externalName": "db.example", "ipFamilyPolicy": None}
         first = {
-            "external name": {"type": "ExternalName", "externalName": "db.example"},
+            "external name": external,
             "headless": {"clusterIP": "None"},
             "another address": {},
         }[before]
