@@ -3,6 +3,7 @@ import logging
 import subprocess
 import sys
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -12,7 +13,8 @@ from vk.cli import vk
 
 
 def commands(group, path=()):
-    for name, command in group.commands.items():
+    for name in group.commands:
+        _, command, _ = group.resolve_command(click.Context(group), [name])
         if hasattr(command, "commands"):
             yield from commands(command, (*path, name))
         else:
@@ -36,9 +38,14 @@ def test_a_shell_can_complete_options():
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
-        ("vk.cli", {"aiohttp", "cryptography", "kubernetes", "rich", "yaml"}),
+        ("vk.cli", {"vk.config"}),
+        (
+            ", ".join(f"vk.cli.{name}" for name in vk.commands),
+            {"aiohttp", "cryptography", "kubernetes", "rich", "yaml"},
+        ),
         ("vk.install.run", {"kubernetes", "rich"}),
     ],
+    ids=["vk --help", "a command's --help", "vk run"],
 )
 def test_heavy_packages_load_only_when_they_are_needed(module, heavy):
     code = f"import sys, {module}; print(*sys.modules)"

@@ -134,7 +134,7 @@ def parsed(command):
     _, *words = shlex.split(command)
     found = vk
     while isinstance(found, click.Group) and words:
-        found = found.commands[words.pop(0)]
+        _, found, words = found.resolve_command(click.Context(found), words)
     return found.make_context("vk", words).params
 
 

@@ -11,7 +11,8 @@ from tests.lab import tools
 from tests.lab.options import ROOT
 from tests.test_config import parse
 from vk import __version__, config, names
-from vk.cli import vk
+from vk.cli.enrol import enrol
+from vk.cli.run import run
 from vk.install import chart_files, helm, values
 
 EVERYTHING = {
@@ -27,7 +28,7 @@ def parse_run(arguments):
     """What `vk run` makes of the chart's arguments, as a kubelet would pass them."""
     assert arguments[0] == "run"
     expanded = [each.replace("$(VK_EDGE_SERVICE_HOST)", "10.43.0.9") for each in arguments[1:]]
-    return vk.commands["run"].make_context("run", expanded).params
+    return run.make_context("run", expanded).params
 
 
 @pytest.mark.parametrize("run_on", ["consumer", "provider"])
@@ -148,9 +149,7 @@ def test_the_released_charts_arguments_mean_what_its_values_mean_now():
 
 def test_the_released_charts_job_still_parses():
     arguments = ["edge", "--state-secret=home/vk-edge-keys", "--certificate-lifetime=2592000"]
-    context = vk.commands["enrol"].make_context(
-        "enrol", [*arguments, "--drop-binding=vk:edge:enrol"]
-    )
+    context = enrol.make_context("enrol", [*arguments, "--drop-binding=vk:edge:enrol"])
     assert context.params["drop_binding"] == "vk:edge:enrol"
 
 

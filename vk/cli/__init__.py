@@ -1,33 +1,57 @@
 """The command line: one file a command, which parses, calls and prints.
 
-Commands import the rest of vk only when they run, so that `--help` stays quick.
+A command's file is imported only when it is named, and imports the rest of vk only when it runs, so
+that `--help` stays quick.
 """
 
+import importlib
 import sys
 
 import click
 
 from vk import __version__
 from vk.cli import output
-from vk.cli.doctor import doctor
-from vk.cli.enrol import enrol
-from vk.cli.gateway import gateway
-from vk.cli.invitations import invitations
-from vk.cli.invite import invite
-from vk.cli.liqo import liqo
-from vk.cli.offload import offload
-from vk.cli.peer import peer
-from vk.cli.revoke import revoke
-from vk.cli.run import run
-from vk.cli.status import status
-from vk.cli.unpeer import unpeer
-from vk.cli.webhook import webhook
 from vk.errors import VkError
 
 __all__ = ["main"]
 
+# Each command's line in `vk --help`. Those with none are run only by the charts.
+SUMMARIES = {
+    "doctor": "Find what breaks logs, exec or scheduling.",
+    "enrol": "Give a node keys, or repair them.",
+    "gateway": None,
+    "invitations": "As the provider's admin, list who uses the cluster.",
+    "invite": "As the provider's admin, invite a consumer.",
+    "liqo": "Make logs and exec work on Liqo's nodes.",
+    "offload": "Add or remove one namespace of a peering.",
+    "peer": "Install a virtual node, or change its options.",
+    "revoke": "As the provider's admin, end an invitation or a peering.",
+    "run": "Run the virtual node in the foreground.",
+    "status": "Show each peering and its tunnels.",
+    "unpeer": "Remove a peering from both clusters.",
+    "webhook": None,
+}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _LazyGroup(click.Group):
+    """Lists placeholders, and replaces the one that is named with `vk.cli.NAME.NAME`."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if name:
+            command = getattr(importlib.import_module(f"vk.cli.{name}"), name)
+        return name, command, rest
+
+
+@click.group(
+    cls=_LazyGroup,
+    commands=[
+        click.Command(name, short_help=line, hidden=not line) for name, line in SUMMARIES.items()
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, message="vk %(version)s")
 def vk() -> None:
     """Make another Kubernetes cluster (the provider) a node of yours (the consumer).
@@ -37,24 +61,6 @@ def vk() -> None:
       vk peer edge --remote-kubeconfig provider.yaml --image registry.example/vk:1
       vk run edge --remote-kubeconfig provider.yaml
     """
-
-
-for command in (
-    peer,
-    offload,
-    unpeer,
-    status,
-    doctor,
-    invite,
-    invitations,
-    revoke,
-    liqo,
-    run,
-    enrol,
-    gateway,
-    webhook,
-):
-    vk.add_command(command)
 
 
 def main() -> None:

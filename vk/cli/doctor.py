@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 COLOURS = {"ok": "green", "broken": "red", "untried": "yellow", "warning": "yellow"}
 
 
-@click.command(short_help="Find what breaks logs, exec or scheduling.")
+@click.command()
 @click.argument("name", required=False)
 @options.both_clusters
 @click.option(

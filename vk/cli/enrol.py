@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
 
 
-@click.command(short_help="Give a node keys, or repair them.")
+@click.command()
 @options.name
 @options.both_clusters
 @options.declared("server")

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from vk.kube.role import PeeringRole
 
 
-@click.command(hidden=True)
+@click.command()
 @options.name
 @click.option("--side", type=click.Choice(["consumer", "provider"]), required=True)
 @click.option("--consumer-id", default="", metavar="UID", help="Needed in the provider.")

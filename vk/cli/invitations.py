@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vk.install.guests import Guest
 
 
-@click.command(short_help="As the provider's admin, list who uses the cluster.")
+@click.command()
 @options.provider
 @outputs.option
 def invitations(remote_kubeconfig: str | None, remote_context: str | None, output: str) -> None:

@@ -27,7 +27,7 @@ def _duration(text: str, flag: str) -> int:
     return seconds
 
 
-@click.command(short_help="As the provider's admin, invite a consumer.")
+@click.command()
 @options.guest
 @options.provider
 @click.option(

@@ -39,7 +39,7 @@ hook_options = options.together(
 )
 
 
-@click.group(short_help="Make logs and exec work on Liqo's nodes.")
+@click.group()
 def liqo() -> None:
     """Mend `proxy error ... code 502` from logs and exec on Liqo's nodes, on k3s and RKE2.
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
 
 
-@click.command(short_help="Add or remove one namespace of a peering.")
+@click.command()
 @options.name
 @click.argument("namespace", metavar="NS[=REMOTE]")
 @options.both_clusters

@@ -27,7 +27,7 @@ any real node's in the consumer:
 Go on only if you would let those admins add a server of their own to the consumer."""
 
 
-@click.command(short_help="Install a virtual node, or change its options.")
+@click.command()
 @options.name
 @options.both_clusters
 @click.option(

@@ -6,7 +6,7 @@ from vk.cli import options
 from vk.cli.terminal import Steps
 
 
-@click.command(short_help="As the provider's admin, end an invitation or a peering.")
+@click.command()
 @options.guest
 @options.provider
 @click.option("--force", is_flag=True, help="Delete its pods too.")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
 
 
-@click.command(short_help="Run the virtual node in the foreground.")
+@click.command()
 @options.name
 @options.both_clusters
 @options.offload

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vk.report import TunnelState
 
 
-@click.command(short_help="Show each peering and its tunnels.")
+@click.command()
 @click.argument("name", required=False)
 @options.consumer
 @outputs.option

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 TIMEOUT = 300
 
 
-@click.command(short_help="Remove a peering from both clusters.")
+@click.command()
 @options.name
 @options.both_clusters
 @click.option("--drain", is_flag=True, help="Evict the node's pods, within their budgets.")

@@ -7,7 +7,7 @@ import click
 from vk.cli import options
 
 
-@click.command(hidden=True)
+@click.command()
 @options.name
 @click.option(
     "--keys",
