@@ -34,6 +34,7 @@ def stored(text: str) -> Fraction:
         return Fraction(0 if "-" in text or text.startswith(("0e", "0E")) else LARGEST)
 
 
+@functools.lru_cache(maxsize=1024)
 def to_milli(text: str) -> int:
     return math.ceil(stored(text) * MILLI)
 

@@ -31,6 +31,7 @@ class Registration:
         self._changes = 0
         # The value of `_changes` when the last GET was sent, and the Node that it returned.
         self._direct: tuple[int, Json | None] | None = None
+        self._in_sync: tuple[Json, DesiredNode] | None = None  # The last pair that needed no write.
 
     @property
     def node(self) -> Json | None:
@@ -97,12 +98,16 @@ class Registration:
             await self._api.create(NODES.at(), new)
             log.info("registered the Node %s", self._name)
             return
+        if (node, desired) == self._in_sync:
+            return
         new = objects.updated(node, desired, timestamp())
-        if new != node:
-            # Not a PUT: a stale one would be refused for changing taints, and not with a 409.
-            fields = {f"/metadata/{key}": new["metadata"][key] for key in _METADATA}
-            patch = [
-                {"op": "add", "path": path, "value": value}
-                for path, value in {**fields, "/status": new["status"]}.items()
-            ]
-            await self._api.patch(NODES.of(new, "status"), patch, JSON_PATCH)
+        if new == node:
+            self._in_sync = node, desired
+            return
+        # Not a PUT: a stale one would be refused for changing taints, and not with a 409.
+        fields = {f"/metadata/{key}": new["metadata"][key] for key in _METADATA}
+        patch = [
+            {"op": "add", "path": path, "value": value}
+            for path, value in {**fields, "/status": new["status"]}.items()
+        ]
+        await self._api.patch(NODES.of(new, "status"), patch, JSON_PATCH)
