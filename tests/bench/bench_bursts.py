@@ -30,6 +30,7 @@ POD_CPU = 0.75  # The most, as a multiple of the other commit's.
 MOST_ROUNDS = 2  # Of the middle size. The others run once.
 KUBELET_RENEWAL = 10  # Seconds between a kubelet's renewals of its Lease.
 LOOK_INTERVAL = 0.5  # Each look at the metrics costs vk a little CPU, which counts.
+TIMING_INTERVAL = 0.05
 READS = ("GET", "LIST", "WATCH", "CONNECT")
 
 
@@ -71,19 +72,24 @@ class Burst:
     def restart(self):
         wait_for(self.earlier_bursts_are_gone)  # Or their last deletions would count as writes.
         before = self.pod_writes()
+        # Once for the time, which takes frequent looks, and once for the CPU, which they add to.
+        self.seconds["restart"] = self.timed_restart(TIMING_INTERVAL)
+        self.timed_restart(LOOK_INTERVAL)
+        self.cpu["restart"] = {"vk": cpu_seconds(self.peering.process.pid)}
+        self.writes = self.pod_writes() - before
+
+    def timed_restart(self, interval):
         self.peering.stop()
         start = time.monotonic()
         self.peering.start(wait=False)
-        self.wait_until_idle()
-        self.seconds["restart"] = time.monotonic() - start
-        self.cpu["restart"] = {"vk": cpu_seconds(self.peering.process.pid)}
-        self.writes = self.pod_writes() - before
+        self.wait_until_idle(interval)
+        return time.monotonic() - start
 
     def earlier_bursts_are_gone(self):
         namespaces = self.peering.consumer.list("ns") + self.peering.provider.list("ns")
         return all(each["status"]["phase"] == "Active" for each in namespaces)
 
-    def wait_until_idle(self):
+    def wait_until_idle(self, interval=LOOK_INTERVAL):
         """Until vk has looked at every pod and has nothing queued."""
 
         def idle():
@@ -91,7 +97,7 @@ class Burst:
             looks = total(metrics, "vk_reconcile_seconds_count", lambda of: of["queue"] == "pods")
             return looks >= self.size and not total(metrics, "vk_reconcile_queue_depth")
 
-        wait_for(idle, "vk to finish its work", interval=LOOK_INTERVAL)
+        wait_for(idle, "vk to finish its work", interval=interval)
 
     def pod_writes(self):
         """As both apiservers count them, so that one which changes nothing counts too."""
