@@ -72,14 +72,14 @@ class Api:
         query = urlencode({"labelSelector": labels, "fieldSelector": fields})
         return self.request("GET", f"{self.path(kind, None, namespace)}?{query}")["items"]
 
-    def apply(self, *manifests, namespace="default"):
+    def apply(self, *manifests, namespace="default", manager="lab"):
         """Apply dicts or YAML text on the server's side, and return the last object."""
         for given in manifests:
             for each in (
                 filter(None, yaml.safe_load_all(given)) if isinstance(given, str) else [given]
             ):
                 path = self._path_of(each, each["metadata"]["name"], namespace)
-                query = "?fieldManager=lab&force=true"
+                query = f"?fieldManager={manager}&force=true"
                 result = self.request("PATCH", path + query, each, "apply-patch+yaml")
         return result
 

@@ -137,11 +137,16 @@ def paste(lab, text, **keywords):
 
 def make_as_released(consumer, name):
     """Take from a peering what the first release did not give it."""
-    tolerations = consumer.get("runtimeclass", name)["scheduling"]["tolerations"]
-    consumer.patch("runtimeclass", name, {"scheduling": {"tolerations": tolerations[:1]}})
-    rules = consumer.get("clusterrole", f"vk:{name}")["rules"]
-    kept = [each for each in rules if each["apiGroups"][0] not in ("discovery.k8s.io", "policy")]
-    consumer.patch("clusterrole", f"vk:{name}", {"rules": kept})
+    runtime_class = consumer.get("runtimeclass", name)
+    del runtime_class["scheduling"]["tolerations"][1:]
+    role = consumer.get("clusterrole", f"vk:{name}")
+    role["rules"] = [
+        each for each in role["rules"] if each["apiGroups"][0] not in ("discovery.k8s.io", "policy")
+    ]
+    for each in (runtime_class, role):
+        del each["metadata"]["managedFields"]
+        # Helm 4 refuses to change a field that another manager has set.
+        consumer.apply(each, manager="helm")
 
 
 def granted(consumer, name):
