@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import socket
 import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+from tests import ports
 from tests.lab import tools
 from tests.lab.api import Api, CommandFailed
 from tests.lab.options import ROOT
@@ -64,12 +64,8 @@ class Workstation:
         return done
 
     def free_port(self):
-        """A port below the ephemeral range, so no outgoing connection takes it meanwhile."""
-        while True:
-            port = 12000 + int.from_bytes(os.urandom(2)) % 18000
-            with self.inside(), socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)):
-                    return port
+        with self.inside():
+            return ports.free_port()
 
     def install_commands(self, version):
         folder = self.folder / "bin"

@@ -13,6 +13,7 @@ from dns.rcode import Rcode
 from prometheus_client import REGISTRY
 
 from tests.gateway.dns.support import PLAIN, SERVICES, STATEFUL, ZONE, data, lines, reply_to
+from tests.ports import free_port
 from tests.tunnel.support import until
 from vk.errors import VkError
 from vk.gateway.dns import Member, ResolvConf, Server, Service, server, upstream
@@ -22,16 +23,6 @@ MANY = "many.shop.svc.cluster.local."
 ADDRESSES = sorted(f"10.42.1.{number}" for number in range(200))
 POD, MEMBER, NEW, STRANGER = "127.0.0.1", "127.0.0.2", "127.0.0.3", "127.0.0.4"
 PROTOCOLS = pytest.mark.parametrize("protocol", ["udp", "tcp"])
-
-
-def free_port():
-    """One that is free for both protocols."""
-    while True:
-        with socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
-            tcp.bind(("", 0))
-            with contextlib.suppress(OSError):
-                udp.bind(tcp.getsockname())
-                return tcp.getsockname()[1]
 
 
 class Running:

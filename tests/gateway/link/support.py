@@ -8,6 +8,7 @@ import struct
 
 from prometheus_client import REGISTRY
 
+from tests.ports import free_port
 from vk.gateway.link import Direct, Links, generate_keys
 from vk.gateway.relay import Refused, Relay
 
@@ -24,12 +25,6 @@ async def until(condition):
 
 def refusals(reason):
     return REGISTRY.get_sample_value("vk_gateway_refusals_total", {"reason": reason}) or 0
-
-
-def free_port(kind=socket.SOCK_STREAM):
-    with socket.socket(type=kind) as sock:
-        sock.bind((HOST, 0))
-        return sock.getsockname()[1]
 
 
 class Peer:
@@ -102,7 +97,7 @@ class Gateway:
 
     def forward(self, far, *addresses, protocol="TCP"):
         """A port here that leads to `addresses` through the gateways `far`."""
-        port = free_port(socket.SOCK_STREAM if protocol == "TCP" else socket.SOCK_DGRAM)
+        port = free_port()
         self.listeners[protocol, port] = target = f"shop/db:{port}"
         self.relay.set_listeners(self.listeners)
         for gateway in far if isinstance(far, list) else [far]:

@@ -6,7 +6,8 @@ import ssl
 import pytest
 from cryptography import x509
 
-from tests.gateway.link.support import HOST, KEYS, Peer, free_port, talks, until
+from tests.gateway.link.support import HOST, KEYS, Peer, talks, until
+from tests.ports import free_port
 from vk.errors import VkError
 from vk.gateway.link import Failure, Keys, Links, ThroughApi, generate_keys, handshake, listener
 from vk.gateway.link.keys import Trust

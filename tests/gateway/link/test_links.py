@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from tests.gateway.link.support import KEYS, Cable, free_port, talks, until
+from tests.gateway.link.support import KEYS, Cable, talks, until
+from tests.ports import free_port
 from vk.errors import VkError
 from vk.gateway.link import Failure, generate_keys, link, pulse, redial
 from vk.gateway.link.messages import MAX_MESSAGE, Kind, State, label

@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from tests.gateway.link.support import HOST, KEYS, free_port, refusals, talks, until
+from tests.gateway.link.support import HOST, KEYS, refusals, talks, until
+from tests.ports import free_port
 from vk.gateway.relay import Refused, admission, budget, opening, tcp
 
 

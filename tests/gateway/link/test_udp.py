@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from tests.gateway.link.support import HOST, datagram, free_port, refusals, until
+from tests.gateway.link.support import HOST, datagram, refusals, until
+from tests.ports import free_port
 from vk.gateway.relay import opening, relay
 
 UDP = socket.SOCK_DGRAM
@@ -56,7 +57,7 @@ async def test_a_reply_comes_from_the_address_that_was_asked(world, pair, host):
 async def test_the_next_address_gets_a_datagram_that_was_refused(world, pair):
     near, far = pair
     server = world.socket(UDP)
-    port = near.forward(far, (HOST, free_port(UDP)), server.getsockname(), protocol="UDP")
+    port = near.forward(far, (HOST, free_port()), server.getsockname(), protocol="UDP")
     world.socket(UDP).sendto(b"once", (HOST, port))
     assert (await datagram(server))[0] == b"once"
 
@@ -64,7 +65,7 @@ async def test_the_next_address_gets_a_datagram_that_was_refused(world, pair):
 async def test_a_flow_that_nobody_takes_ends(world, pair):
     near, far = pair
     before = refusals("NoEndpoint")
-    port = near.forward(far, (HOST, free_port(UDP)), protocol="UDP")
+    port = near.forward(far, (HOST, free_port()), protocol="UDP")
     world.socket(UDP).sendto(b"?", (HOST, port))
     await until(lambda: refusals("NoEndpoint") > before and not flows(near) and not flows(far))
 
