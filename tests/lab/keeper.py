@@ -32,8 +32,9 @@ def janitor(folder):
     with suppress(KeyboardInterrupt):
         sys.stdin.read()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    with suppress(OSError):
-        end_visitors(folder, owner)
+    if child.poll() is None:  # Once init has ended, its PID may be another's.
+        with suppress(OSError):
+            end_visitors(folder, owner)
     child.stdin.close()
     child.wait()
     remove(folder)
