@@ -1,11 +1,12 @@
 import argparse
 import compileall
 import importlib
-import json
 import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import orjson
 
 from tests.bench import report
 from tests.lab.options import ROOT, LabError
@@ -72,7 +73,8 @@ def main():
         if rows:
             report.show(rows, options.against)
             figures = report.as_json(rows, options, load)
-            options.json.write_text(json.dumps(figures, indent=1) + "\n")
+            # orjson writes an infinite ratio as null, where json would write invalid JSON.
+            options.json.write_bytes(orjson.dumps(figures, option=orjson.OPT_INDENT_2) + b"\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ which a scenario measures as the contender OTHER.
 """
 
 import ctypes
+import math
 import statistics
 import sys
 import time
@@ -21,6 +22,13 @@ OTHER = "other commit"
 NO_WORSE = 1.1
 
 Sample = dict[str, float]
+
+
+def ratio(figure, base):
+    """A base of zero is a real result, such as the CPU of a process at rest."""
+    if base == 0:
+        return math.inf if figure else 1.0
+    return figure / base
 
 
 @dataclass
@@ -49,7 +57,7 @@ class Row:
     def cost_ratios(self):
         """Ours over the other commit's, round by round. The cost of a throughput is its time."""
         pairs = zip(self.ours, self.other, strict=False)
-        return [b / a if self.unit == "MiB/s" else a / b for a, b in pairs]
+        return [ratio(b, a) if self.unit == "MiB/s" else ratio(a, b) for a, b in pairs]
 
     @property
     def met_against(self):
@@ -59,7 +67,7 @@ class Row:
     def compared(self):
         """Round by round, since neighbours in time shared the same noise."""
         pairs = zip(self.ours, self.baseline, strict=False)
-        return [a - b if self.adds else a / b for a, b in pairs]
+        return [a - b if self.adds else ratio(a, b) for a, b in pairs]
 
     @property
     def met(self):

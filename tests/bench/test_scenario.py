@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from functools import partial
@@ -33,6 +34,13 @@ def test_a_target_bounds_the_median_ratio_or_without_a_baseline_the_figure():
 def test_a_target_on_what_vk_adds_bounds_the_difference():
     assert Row("work", "ms", [110], "other", [10], adds=True, at_most=100).met is True
     assert Row("work", "ms", [1101], "other", [1000], adds=True, at_most=100).met is False
+
+
+@pytest.mark.parametrize(("ours", "ratio", "met"), [(0, 1, True), (0.6, math.inf, False)])
+def test_beside_a_figure_of_zero_only_zero_is_no_worse(ours, ratio, met):
+    row = Row("work", "s", [ours], "other", [0], at_most=1, other=[0])
+    assert (row.compared, row.met) == ([ratio], met)
+    assert (row.cost_ratios, row.met_against) == ([ratio], met)
 
 
 @pytest.mark.soak
