@@ -15,6 +15,8 @@ class Channel:
         self.scratch = memoryview(bytearray(CHUNK))
         """For reading from a socket; valid until control returns to the event loop."""
         self._waiting: dict[Callable[[], None], None] = {}  # An ordered set.
+        self._waiting_for_pong: dict[Callable[[], None], None] = {}
+        self._pongs_seen = 0
         self._last_id = 0
 
     def send(self, conn_id: int, type: Type, payload: Bytes = b"") -> None:
@@ -28,8 +30,20 @@ class Channel:
         """Call back once the link has room and those who asked earlier have had their turn."""
         self._waiting[callback] = None
 
+    def wait_pong(self, callback: Callable[[], None]) -> None:
+        self._waiting_for_pong[callback] = None
+
     def forget(self, callback: Callable[[], None]) -> None:
         self._waiting.pop(callback, None)
+        self._waiting_for_pong.pop(callback, None)
+
+    def on_batch_end(self) -> None:
+        """Call back after a pong, once the messages that came with it have been handled."""
+        if self._pongs_seen != self.link.pongs_received:
+            self._pongs_seen = self.link.pongs_received
+            waiting, self._waiting_for_pong = self._waiting_for_pong, {}
+            for callback in waiting:
+                callback()
 
     def give_turns(self) -> None:
         while self._waiting and self.link.writable:

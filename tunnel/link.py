@@ -17,6 +17,7 @@ from tunnel.message import Bytes
 WRITE_BUFFER = 64 << 10  # Above this, streams wait their turn.
 # Streams stop at WRITE_BUFFER, so only replies to a peer that never reads can pile up this high.
 MAX_WRITE_BUFFER = 8 * MIB
+READS_PER_CHECK = 16  # Of the kernel's receive buffer, which grows only as data is read.
 PONG = bytes([0x80 | Opcode.PONG])  # How a serialized pong begins.
 MAX_CLOSE_REASON = 123  # What fits in a control frame.
 
@@ -77,6 +78,16 @@ class WebSocketLink(asyncio.Protocol):
         for data in self._websocket.data_to_send():
             self._write(data)
 
+    def write_before_reading(self) -> None:
+        """End this turn's reading. uvloop reads up to 8 MiB before it writes what was sent."""
+        if self.transport is not None and not self.transport.is_closing():
+            self.transport.pause_reading()
+            self._loop.call_soon(self._resume_reading)
+
+    def _resume_reading(self) -> None:
+        if self.transport is not None and not self.transport.is_closing():
+            self.transport.resume_reading()
+
     def close(
         self, reason: str, code: CloseCode = CloseCode.NORMAL_CLOSURE, *, fault: bool = False
     ) -> None:
@@ -119,6 +130,9 @@ class WebSocketLink(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.reads += 1
+        if self.reads % READS_PER_CHECK == 0 and self.socket is not None:
+            # All that waits in the kernel when a stream pauses its peer may be for that stream.
+            sockets.cap_receive_buffer(self.socket, self._limits.stream_buffer // 4)
         websocket = self._websocket
         websocket.receive_data(data)
         for reply in websocket.data_to_send():

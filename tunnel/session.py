@@ -150,6 +150,7 @@ class Multiplexer(Session):
     def on_batch_end(self) -> None:
         while self._undelivered:
             self._undelivered.pop().deliver()
+        self._channel.on_batch_end()
 
     def on_writable(self) -> None:
         self._channel.give_turns()

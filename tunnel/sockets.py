@@ -18,6 +18,18 @@ def keep_queue_short(sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_LIMIT)
 
 
+def cap_receive_buffer(sock: socket.socket, size: int) -> None:
+    """Stop the kernel's tuning of a receive buffer that it has grown past `size`."""
+    option = (socket.SOL_SOCKET, socket.SO_RCVBUF)
+    with suppress(OSError):
+        if sock.getsockopt(*option) > size:
+            # Linux doubles the value. A low net.core.rmem_max would grant far less, for good.
+            with socket.socket() as trial:
+                trial.setsockopt(*option, size // 2)
+                if trial.getsockopt(*option) >= size - 1:
+                    sock.setsockopt(*option, size // 2)
+
+
 def send_promptly(sock: socket.socket) -> None:
     if sock.family != socket.AF_UNIX:
         with suppress(OSError):

@@ -8,6 +8,9 @@ Go keeps a single pause flag for both directions of a connection, which shapes e
   held back during a pause and released in batches. It cannot simply be left unread, since a
   program like `cat` takes no input until its output has been taken.
 - While our Pause stands it cannot pause us, so now and then we lift it for one message.
+
+Held output goes in portions, each once the peer has read the last. Sent all at once it would outrun
+the peer's Pause, and could overflow the peer's buffer.
 """
 
 import asyncio
@@ -56,10 +59,12 @@ class Stream:
         self._held_size = 0
         self._in_kernel = 0  # As last measured.
         self._releasing = False  # The held output is being sent.
+        self._portion = 0  # How much of it has gone since the last wait for the peer.
+        self._portion_ping: int | None = None  # The ping that followed a full portion.
 
         self._pausing = False  # We have asked the peer to stop.
         self._paused = False  # The peer has asked us to.
-        self._sent_while_pausing: int | None = None  # The peer cannot pause us during these bytes.
+        self._pause_stands = False  # No Resume has passed since our Pause, so Go cannot pause us.
         self._fresh_data = False
         self._resume_ping = 0  # The ping that followed our last Resume.
 
@@ -103,7 +108,7 @@ class Stream:
         if self._paused and not self._pausing:
             self._send_resume()  # To wake the peer's writer.
         self._paused = False
-        self._sent_while_pausing = None
+        self._pause_stands = False
         self._pump()
 
     def on_end(self) -> None:
@@ -172,6 +177,8 @@ class Stream:
             if fresh_data:  # Repeat the Pause while data comes, as our Data may have erased it.
                 self._pausing = True
                 self._start_ticking()
+                if not self._pause_stands:
+                    self._channel.link.write_before_reading()
                 self._send_pause()
         elif self._pausing and backlog <= pause_above // 4:
             self._pausing = False
@@ -179,12 +186,12 @@ class Stream:
             self._pump()
 
     def _send_pause(self) -> None:
-        self._sent_while_pausing = self._sent_while_pausing or 0
+        self._pause_stands = True
         self._channel.send(self.conn_id, Type.PAUSE)
 
     def _send_resume(self) -> None:
         self._paused = False
-        self._sent_while_pausing = None
+        self._pause_stands = False
         self._channel.send(self.conn_id, Type.RESUME)
         self._channel.link.ping()
         self._resume_ping = self._channel.link.pings_sent
@@ -237,11 +244,17 @@ class Stream:
 
     def _send_held(self) -> None:
         while self._held and self._channel.link.writable:
+            lift_pause = False
+            if self._portion >= self._limits.stream_buffer // 16:
+                if not self._peer_has_read_portion():
+                    self._local.watch_reads(False)
+                    self._channel.wait_pong(self._pump)
+                    return
+                self._portion, self._portion_ping = 0, None
+                lift_pause = self._pause_stands
             data = self._held.popleft()
             self._held_size -= len(data)
-            if self._sent_while_pausing is not None:
-                self._sent_while_pausing += len(data)
-            lift_pause = (self._sent_while_pausing or 0) > self._limits.stream_buffer // 16
+            self._portion += len(data)
             if lift_pause:
                 self._send_resume()
             self._channel.send(self.conn_id, Type.DATA, data)
@@ -252,6 +265,14 @@ class Stream:
         else:
             self._releasing = False
             self._local.watch_reads(True)
+
+    def _peer_has_read_portion(self) -> bool:
+        """The first call sends a ping, whose pong will tell."""
+        link = self._channel.link
+        if self._portion_ping is None:
+            link.ping()
+            self._portion_ping = link.pings_sent
+        return link.pongs_received >= self._portion_ping
 
     def _discard_output(self) -> None:
         """Unread output would block a program like `cat`, and make closing reset the socket."""

@@ -2,15 +2,19 @@
 
 import asyncio
 import socket
+import sys
 from dataclasses import replace
 
 import pytest
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import Frame, Opcode
 
 from tests.tunnel.promises import fill, together
 from tests.tunnel.support import DEFAULTS, SMALL, Sockets, puppet_server, receive, send, until
 from tunnel import message
+from tunnel.channel import CHUNK
 from tunnel.limits import MIB
+from tunnel.link import READS_PER_CHECK
 from tunnel.message import Type
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
@@ -211,6 +215,49 @@ async def test_our_pause_is_lifted_for_a_message_so_that_go_can_pause_us():
         await send(local, bytes(MIB))
         await server.skip_to(Type.RESUME)
         assert [(await server.next())[1] for _ in "ab"] == [Type.DATA, Type.PAUSE]
+
+
+async def test_our_pause_is_not_lifted_until_the_peer_has_had_time_to_pause_us():
+    async with puppet_server(SMALL) as server:
+        local = await make_client_pause(server)
+        transport = server.websocket.transport
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * MIB)
+        transport.pause_reading()  # A peer that is short of CPU, so its Pause comes late.
+        written = await fill(local)
+        await server.send(2, Type.PAUSE)
+        transport.resume_reading()
+        await server.settle()
+        await server.send(3, Type.DATA, b"marker")
+        arrived = 0
+        while (found := await server.next())[0] == 2:
+            assert found[1] == Type.DATA
+            arrived += len(found[2])
+        assert arrived < SMALL.stream_buffer // 16 + CHUNK < written
+        await server.send(2, Type.RESUME)
+        while arrived < written:
+            arrived += len((await server.skip_to(Type.DATA))[2])
+
+
+async def test_a_pause_leaves_before_all_that_waits_has_been_read():
+    async with puppet_server(SMALL) as server:
+        await server.open(2)
+        link = server.session.link
+        flood = message.encode(1, 2, Type.DATA, bytes(MIB))
+        link.data_received(Frame(Opcode.BINARY, flood).serialize(mask=False))
+        assert not link.transport.is_reading()
+        assert await server.next() == (2, Type.PAUSE, b"")
+        await assert_session_works(server)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux's buffer is capped")
+@pytest.mark.parametrize(("grown", "left"), [(400 << 10, 256 << 10), (200 << 10, 200 << 10)])
+async def test_the_kernel_may_hold_no_more_than_a_quarter_of_a_streams_buffer(grown, left):
+    async with puppet_server(replace(SMALL, stream_buffer=MIB)) as server:
+        sock = server.session.link.socket
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, grown // 2)
+        for _ in range(READS_PER_CHECK):
+            await server.settle()
+        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) == left
 
 
 async def test_a_paused_stream_sends_nothing_until_resumed():

@@ -130,7 +130,8 @@ async def test_a_given_socket_is_used_and_the_environments_proxy_is_not(monkeypa
                 assert server.has_session(KEY)
 
 
-async def test_tls_carries_bulk_and_checks_the_servers_name(contexts):
+@pytest.mark.parametrize("delay", [0, 0.001], ids=["quick readers", "slow readers"])
+async def test_tls_carries_bulk_and_checks_the_servers_name(contexts, delay):
     serving, trusting = contexts
     with Pair() as ends:
         async with tunnel.Server() as ends.server:
@@ -139,7 +140,7 @@ async def test_tls_carries_bulk_and_checks_the_servers_name(contexts):
             with pytest.raises(ssl.SSLCertVerificationError):
                 await tunnel.connect(url, ends.dial, server_hostname="other", **options)
             async with await tunnel.connect(url, ends.dial, **options):
-                await promises.bulk_both_ways(ends, 16, 0, 0)
+                await promises.bulk_both_ways(ends, 16, delay, delay)
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
