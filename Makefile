@@ -11,7 +11,10 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-lo
 override RUN := $(value RUN)
 export RUN
 
-.PHONY: test unit lint demo lab soak lowest newest bench image conformance
+ALL_STAGES := soak-slow soak-1.29 soak-1.31 soak-skew soak-kine lowest newest soak-faults
+STAGES := $(ALL_STAGES)
+
+.PHONY: test unit lint demo lab soak $(ALL_STAGES) bench image conformance
 
 test: lint
 	$(PYTEST) $(TESTS)
@@ -32,15 +35,24 @@ demo lab: $(VENV)/.lab
 image: $(VENV)/.lab
 	@$(BIN)/python -m tests.lab.image
 
-soak: $(VENV)/.test
-	$(PYTEST) -m soak -rP --ignore=tests/e2e/faults
-	KUBE=1.29 $(PYTEST) tests/e2e
-	KUBE=1.31 $(PYTEST) tests/e2e
-	KUBE=1.34 PROVIDER_KUBE=1.31 $(PYTEST) tests/e2e
-	DATASTORE=kine $(PYTEST) -m 'soak or not soak' tests/e2e/test_cache.py tests/e2e/faults/test_restores.py
-	$(MAKE) lowest
-	$(MAKE) newest
+# A stage that fails does not stop the rest: the soak takes hours.
+soak:
+	@$(MAKE) --keep-going --jobs=1 --no-print-directory $(STAGES)
+
+soak-faults: $(VENV)/.test
 	$(PYTEST) -m 'soak or not soak' tests/e2e/faults
+
+soak-slow: $(VENV)/.test
+	$(PYTEST) -m soak -rP --ignore=tests/e2e/faults
+
+soak-1.29 soak-1.31: soak-%: $(VENV)/.test
+	KUBE=$* $(PYTEST) tests/e2e
+
+soak-skew: $(VENV)/.test
+	KUBE=1.34 PROVIDER_KUBE=1.31 $(PYTEST) tests/e2e
+
+soak-kine: $(VENV)/.test
+	DATASTORE=kine $(PYTEST) -m 'soak or not soak' tests/e2e/test_cache.py tests/e2e/faults/test_restores.py
 
 lowest: $(VENV)/lowest.txt
 	$(MAKE) VENV=$(VENV)/lowest CONSTRAINTS=$< $(VENV)/lowest/.test

@@ -1,4 +1,4 @@
-"""`make lab` and `make demo`, as a user runs them."""
+"""`make lab`, `make demo` and `make soak`, as a user runs them."""
 
 import fcntl
 import os
@@ -58,6 +58,15 @@ def test_a_wrong_variable_is_refused_with_the_choices():
     assert process.returncode
     assert "error: DISTRO is 'k8s'. Give one of: k3s, rke2, kubernetes." in errors
     assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize("stage", ["soak-1.30", "soak-slwo"])
+def test_a_soak_stage_that_does_not_exist_fails_and_the_next_still_runs(stage):
+    with make("--dry-run", "soak", f"STAGES={stage} soak-kine") as process:
+        output, errors = process.communicate()
+    assert process.returncode
+    assert stage in errors
+    assert "DATASTORE=kine" in output
 
 
 def test_demo_shows_logs_and_exec_then_runs_the_command_as_typed(can_boot):
