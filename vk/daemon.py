@@ -17,7 +17,6 @@ from vk.identity.store import SecretStore, Store
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
-from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError, KubeError
 from vk.kubelet.activity import Activity
 from vk.kubelet.auth import DelegatedAuth
@@ -58,7 +57,7 @@ async def run(
     namespaces: Mapping[str, str],
     options: Options,
     store: Store,
-    provider: ClusterAccess,
+    provider: Api,
     listener: socket.socket,
     monitor: socket.socket | None,
 ) -> None:
@@ -80,8 +79,8 @@ async def run(
             options.guest,
             installed=isinstance(store, SecretStore),
         )
-        async with Api(access) as consumer, Api(provider) as provider_api:
-            daemon = _Daemon(options, peering, store, consumer, provider_api, listener)
+        async with Api(access) as consumer:
+            daemon = _Daemon(options, peering, store, consumer, provider, listener)
             await daemon.run()
 
     async with (

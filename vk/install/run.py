@@ -60,6 +60,8 @@ async def run(
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(name, bind, port))
         monitor = serving.listen(bind, metrics_port, "--metrics-port") if metrics_port else None
+        # Shared, so that the daemon starts on the connections that the checks have opened.
+        remote = await stack.enter_async_context(Api(provider))
         store: Store
         if state_secret:
             # In a pod of the provider, both clusters default to that pod's own account.
@@ -78,8 +80,8 @@ async def run(
             store = Folder(state_dir or default_folder(name, _required(consumer)))
             mapped = mapped or await _default_namespaces(name, store, consumer)
             request = run_setup.RunRequest(name, mapped, options, kubeconfigs.ambiguity())
-            await run_setup.prepare(request, store, consumer, provider)
-        await daemon.run(name, mapped, options, store, provider, listener, monitor)
+            await run_setup.prepare(request, store, consumer, remote)
+        await daemon.run(name, mapped, options, store, remote, listener, monitor)
         if isinstance(store, SecretStore):
             await finalizers.strip_if_uninstalled(name, store.last_seen, options, provider, mapped)
 

@@ -65,7 +65,7 @@ class RunRequest:
 
 
 async def prepare(
-    request: RunRequest, store: Store, admin: ClusterAccess | VkError, provider: ClusterAccess
+    request: RunRequest, store: Store, admin: ClusterAccess | VkError, remote: Api
 ) -> None:
     """Enrol the node, or mend what has drifted if it is enrolled with the same options.
 
@@ -87,14 +87,11 @@ async def prepare(
             raise admin
         if any(stored.record.terms.get(key, value) != value for key, value in terms.items()):
             raise VkError(f"changed options need a new enrolment, but there is {admin}")
-        async with Api(provider) as remote:
-            for drift in await _inspect(request, stored, remote):
-                log.warning(
-                    "%s. To mend that, start vk once with an admin's --kubeconfig", drift.text
-                )
+        for drift in await _inspect(request, stored, remote):
+            log.warning("%s. To mend that, start vk once with an admin's --kubeconfig", drift.text)
         return
-    terms |= {"consumer": fingerprint(admin), "provider": fingerprint(provider)}
-    async with Api(admin) as admin_api, Api(provider) as remote:
+    terms |= {"consumer": fingerprint(admin), "provider": fingerprint(remote.access)}
+    async with Api(admin) as admin_api:
         if stored is None or stored.record.terms != terms:
             await _set_up(request, store, admin_api, remote, terms, enrolled=stored is not None)
         elif found := await _inspect(request, stored, remote):
