@@ -185,15 +185,15 @@ class World:
         await until(lambda: near.links.up and far.links.up)
         return near, far
 
-    def socket(self, kind=socket.SOCK_STREAM, host=HOST):
+    def socket(self, kind=socket.SOCK_STREAM, host=HOST, port=0):
         sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, kind)
         self._sockets.enter_context(sock)
         sock.setblocking(False)
-        sock.bind((host, 0))
+        sock.bind((host, port))
         return sock
 
-    def listener(self, backlog=512):
-        sock = self.socket()
+    def listener(self, backlog=512, port=0):
+        sock = self.socket(port=port)
         sock.listen(backlog)
         return sock
 

@@ -203,8 +203,9 @@ async def test_a_connection_outlives_its_listener(world, pair):
 
 async def test_a_port_that_is_taken_is_logged_once_and_tried_again(world, pair, caplog):
     near, far = pair
-    squatter, server = world.listener(), world.listener()
-    port = squatter.getsockname()[1]
+    # The relay binds every address, and an ephemeral port may be in use on another of them.
+    port = free_port()
+    squatter, server = world.listener(port=port), world.listener()
     far.targets["db"] = [server.getsockname()]
     for _ in range(2):
         near.relay.set_listeners({("TCP", port): "db"})
