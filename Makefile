@@ -11,7 +11,7 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-lo
 override RUN := $(value RUN)
 export RUN
 
-ALL_STAGES := soak-slow soak-1.29 soak-1.31 soak-skew soak-kine lowest newest soak-faults
+ALL_STAGES := soak-slow soak-1.30 soak-1.31 soak-skew soak-kine lowest newest soak-faults
 STAGES := $(ALL_STAGES)
 
 .PHONY: test unit lint demo lab soak $(ALL_STAGES) bench image conformance
@@ -45,7 +45,7 @@ soak-faults: $(VENV)/.test
 soak-slow: $(VENV)/.test
 	$(PYTEST) -m soak -rP --ignore=tests/e2e/faults
 
-soak-1.29 soak-1.31: soak-%: $(VENV)/.test
+soak-1.30 soak-1.31: soak-%: $(VENV)/.test
 	KUBE=$* $(PYTEST) tests/e2e
 
 soak-skew: $(VENV)/.test

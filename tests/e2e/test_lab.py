@@ -113,12 +113,12 @@ def test_metrics_server_measures_pods_in_both_clusters(new_lab):
 @pytest.mark.parametrize(
     ("options", "version"),
     [
-        ({"kube": "1.29", "provider_kube": "1.31", "distro": "k3s"}, r"v1\.29\.\d+\+k3s1"),
+        ({"kube": "1.31", "provider_kube": "1.30", "distro": "k3s"}, r"v1\.31\.\d+\+k3s1"),
         ({"kube": "1.30", "provider_kube": "1.32", "distro": "rke2"}, r"v1\.30\.\d+\+rke2r1"),
         ({"kube": "1.33", "provider_kube": "1.34", "distro": "kubernetes"}, r"v1\.33\.\d+"),
         ({"kube": "1.34", "ipv6": True, "distro": "k3s"}, r"v1\.34\.\d+\+k3s1"),
     ],
-    ids=["1.29", "1.30", "1.33", "ipv6"],
+    ids=["1.31", "1.30", "1.33", "ipv6"],
 )
 def test_every_version_and_address_family_boots_and_runs_pods(new_lab, options, version):
     with new_lab(**options) as lab:

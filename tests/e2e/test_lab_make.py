@@ -60,7 +60,7 @@ def test_a_wrong_variable_is_refused_with_the_choices():
     assert "Traceback" not in errors
 
 
-@pytest.mark.parametrize("stage", ["soak-1.30", "soak-slwo"])
+@pytest.mark.parametrize("stage", ["soak-1.29", "soak-slwo"])
 def test_a_soak_stage_that_does_not_exist_fails_and_the_next_still_runs(stage):
     with make("--dry-run", "soak", f"STAGES={stage} soak-kine") as process:
         output, errors = process.communicate()

@@ -12,7 +12,7 @@ CHART = helm.chart("vk")
 BASE = {"image": "vk:1", "consumerId": "0123abcd", "offload": ["default", "ci=builds"]}
 
 
-def template(name="edge", major=4, chart=CHART, base=BASE, kube="1.29.0", **given):
+def template(name="edge", major=4, chart=CHART, base=BASE, kube="1.30.0", **given):
     command = [tools.helm(major), "template", name, chart, "--namespace=home", "--values=-"]
     command.append(f"--kube-version={kube}")
     return subprocess.run(command, input=json.dumps(base | given), capture_output=True, text=True)

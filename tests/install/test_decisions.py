@@ -41,14 +41,14 @@ def test_a_ready_node_with_the_tunnels_that_were_asked_for_is_done(tunnels, part
     assert verify.obstacle(node(tunnels=tunnels), ["vk-edge-1"], partial) is None
 
 
-@pytest.mark.parametrize("version", ["v1.29.4", "v1.29.4+k3s1", "v1.29.4-eks-036c24b"])
+@pytest.mark.parametrize("version", ["v1.30.4", "v1.30.4+k3s1", "v1.30.4-eks-036c24b"])
 def test_a_distributions_suffix_is_no_part_of_the_version(version):
-    assert preflight.check_version("provider", version) == "1.29.4"
+    assert preflight.check_version("provider", version) == "1.30.4"
 
 
-@pytest.mark.parametrize("version", ["v1.28.15+rke2r1", "v1.9.0", ""])
+@pytest.mark.parametrize("version", ["v1.29.15+rke2r1", "v1.9.0", ""])
 def test_an_old_cluster_is_refused(version):
-    with pytest.raises(VkError, match=r"needs 1\.29 or later"):
+    with pytest.raises(VkError, match=r"needs 1\.30 or later"):
         preflight.check_version("provider", version)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 DISTROS = ("k3s", "rke2", "kubernetes")
 DATASTORES = ("etcd", "kine")
-KUBE_VERSIONS = ("1.29", "1.30", "1.31", "1.32", "1.33", "1.34")
+KUBE_VERSIONS = ("1.30", "1.31", "1.32", "1.33", "1.34")
 MAX_SERVERS = 9  # An apiserver takes about 300 MB.
 
 

@@ -22,7 +22,7 @@ from vk.node.objects import check_ours
 from vk.node.placement import Placement
 from vk.report import DaemonReport, read_report
 
-OLDEST = (1, 29)
+OLDEST = (1, 30)  # The first with ValidatingAdmissionPolicy, on which the guards rest.
 # These select the charts' ServiceAccounts, which are in the same namespaces as vk's keys.
 _KEY_HOLDERS = (f"app.kubernetes.io/name=vk,{PEERING_LABEL}", HOOK_SELECTOR)
 

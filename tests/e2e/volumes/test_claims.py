@@ -264,9 +264,6 @@ def test_a_claim_works_and_goes_although_the_providers_admission_strips_its_mark
 
 
 def test_the_node_may_write_only_its_own_kind_of_volume(peering, consumer):
-    if not consumer.version >= "1.30":
-        assert "no ValidatingAdmissionPolicy" in peering.log()
-        return
     node = acting_as(consumer, pem=(peering.state_dir / "client.pem").read_bytes())
     csi = {"driver": f"{peering.name}.vk", "volumeHandle": "a/b"}
 

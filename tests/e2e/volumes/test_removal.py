@@ -83,8 +83,7 @@ def test_vk_run_without_the_flag_gives_up_the_rights_and_keeps_the_data(peer, co
     assert disks.shell("waiting", "cat /data/file") == "data\n"
 
     policy = f"vk-{edge.name}-volumes"
-    guards = {"storageclass": edge.name}
-    guards |= {"validatingadmissionpolicybinding": policy} if consumer.version >= "1.30" else {}
+    guards = {"storageclass": edge.name, "validatingadmissionpolicybinding": policy}
     for kind, name in guards.items():
         consumer.delete(kind, name)
     edge.restart()
