@@ -190,3 +190,33 @@ def test_the_provider_is_remembered_for_one_peering_and_never_overrides_a_flag(
     assert known_providers.recall("edge", "2", bare) == bare
     known_providers.forget("edge", "1")
     assert known_providers.recall("edge", "1", bare) == bare
+
+
+INVITED = {"ci": "builds", "kube-system": "loot"}
+
+
+def invited(old=None, **fields):
+    return request.choose_invited(Flags(name="edge", **fields), old or {}, INVITED)
+
+
+def test_a_script_must_name_the_namespaces_that_an_invitation_offloads():
+    with pytest.raises(VkError, match=r"Name each with --offload NS\. .* allows ci, kube-system"):
+        invited()
+    assert invited(offload=["ci"]) == ({"ci": "builds"}, False)
+
+
+def test_a_person_who_names_no_namespace_is_asked_about_the_whole_list():
+    assert invited(can_ask=True) == (INVITED, True)
+    assert invited(can_ask=True, reuse=True) == (INVITED, True)
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("can_ask", [False, True])
+def test_a_later_invitation_adds_no_namespace(reuse, can_ask):
+    old = {"offload": ["ci=builds"]}
+    assert invited(old, reuse=reuse, can_ask=can_ask) == ({"ci": "builds"}, False)
+
+
+def test_a_later_invitation_for_other_namespaces_alone_needs_consent_again():
+    with pytest.raises(VkError, match="--offload NS"):
+        invited({"offload": ["shop=shop"]})

@@ -34,7 +34,8 @@ Go on only if you would let those admins add a server of their own to the consum
     "--invitation",
     metavar="FILE",
     type=click.Path(path_type=Path, readable=False),
-    help="The file from `vk invite`, instead of a kubeconfig for the provider.",
+    help="The file from `vk invite`, instead of a kubeconfig for the provider. Name the "
+    "namespaces with --offload, or agree to its list on a terminal.",
 )
 @click.option(
     "--reuse-values",
@@ -80,7 +81,7 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
       vk peer edge --remote-kubeconfig provider.yaml --image registry.example/vk:1
       vk peer edge --remote-context cloud --offload default --offload ci=builds
       vk peer edge --reuse-values --network
-      vk peer cloud --invitation acme.json
+      vk peer cloud --invitation acme.json --offload ci
       vk peer home --remote-kubeconfig home.yaml --run-on provider --server https://203.0.113.7:6443
     """
     import asyncio
@@ -89,7 +90,7 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
     from vk.install import planning
     from vk.install.request import Flags
 
-    flags = Flags(name=name, **typed)
+    flags = Flags(name=name, can_ask=sys.stdin.isatty() and not yes, **typed)
 
     async def work() -> str:
         with Steps() as say:
@@ -98,6 +99,8 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
                 say.show(plan.changes, ask=not (yes or dry_run), hint=hint)
                 if dry_run:
                     return await command.render(plan)
+                if plan.request.needs_consent:
+                    _confirm_namespaces(say, plan.request.namespaces)
                 if plan.moves_keys_to_provider:
                     _confirm_trust(say, yes)
                 verified = await command.apply(plan, say)
@@ -127,6 +130,16 @@ def summary(
     lines = [f"The peering {name} is installed, but pods cannot be scheduled to its node yet:"]
     lines += [f"  - {output.plain(each)}" for each in verified.obstacles]
     return "\n".join([*lines, f"After that, pods {usage}."])
+
+
+def _confirm_namespaces(say: Steps, namespaces: Collection[str]) -> None:
+    lines = "".join(f"  {each}\n" for each in namespaces)  # All of them, however many.
+    say(
+        f"\nThe invitation proposes these namespaces of yours:\n{lines}"
+        "The provider's admins can read the Secrets and tokens of any pod in them that comes to "
+        "the node.\nTo offload only some, answer no and name each with --offload.\n"
+    )
+    say.ask("Offload all of them?")
 
 
 def _confirm_trust(say: Steps, yes: bool) -> None:

@@ -46,12 +46,11 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
         reusable = request.without_derived(flags, old, access.server)
         chosen, options = request.choose_values(flags, from_files, reusable)
         provider: SideRelease | GuestSide
+        needs_consent = False
         if invited := file.guest if file else old.get("guest"):
             connecting = guest.connect(consumer, invited, file, flags.remote_server)
             provider = await stack.enter_async_context(connecting)
-            allowed = provider.terms.namespaces
-            default = list(map("=".join, allowed.items()))
-            mapped = request.choose_namespaces(flags, old, default, allowed)
+            mapped, needs_consent = request.choose_invited(flags, old, provider.terms.namespaces)
             guest.check(provider.terms, mapped, options, flags.run_on)
             chosen |= {"guest": invited}
             consumer = dataclasses.replace(consumer, namespaces=mapped)
@@ -68,7 +67,7 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
             remote = await stack.enter_async_context(Api(kubeconfigs.provider()))
             provider = await provider_half.connect(consumer.helm, remote, consumer.peering)
         request.check_places(options, mapped)
-        asked = PeerRequest(flags, mapped, chosen, options, kubeconfigs)
+        asked = PeerRequest(flags, mapped, chosen, options, kubeconfigs, needs_consent)
         yield await plan.make(asked, consumer, provider, old, say)
 
 

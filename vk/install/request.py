@@ -10,7 +10,7 @@ from typing import Any
 
 from vk import config
 from vk.config import Options
-from vk.errors import VkError
+from vk.errors import VkError, listed
 from vk.install import values
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.kube.resources import Json
@@ -37,6 +37,7 @@ class Flags:
     reuse: bool = False
     rotate_link_keys: bool = False
     allow_partial: bool = False
+    can_ask: bool = False  # A person is at a terminal, and has not turned questions off.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class PeerRequest:
     values: Json  # For the chart.
     options: Options  # Those in `values`, and those that are only flags.
     kubeconfigs: Kubeconfigs
+    needs_consent: bool = False  # An invitation chose `namespaces`, so the admin must agree.
 
     @property
     def name(self) -> str:
@@ -100,6 +102,25 @@ def choose_namespaces(
             f"`vk unpeer {flags.name}` removes the peering."
         )
     return parse_offload(flags.name, map("=".join, mapped.items()))
+
+
+def choose_invited(
+    flags: Flags, old: Json, invited: Mapping[str, str]
+) -> tuple[dict[str, str], bool]:
+    """The namespaces that a guest offloads, and whether its admin has yet to agree to them.
+
+    The provider writes `invited`, and gets the Secrets of what is offloaded. So that list only
+    limits what the admin names or has offloaded before. Raises VkError.
+    """
+    before = [each for each in parse_offload(flags.name, old.get("offload", ())) if each in invited]
+    needs_consent = not (flags.offload or before or (flags.reuse and old))
+    if needs_consent and not flags.can_ask:
+        raise VkError(
+            "the provider gets the Secrets and tokens that offloaded pods use, so you choose the "
+            f"namespaces. Name each with --offload NS. The invitation allows {listed(invited)}."
+        )
+    default = [f"{each}={invited[each]}" for each in before or invited]
+    return choose_namespaces(flags, old, default, invited), needs_consent
 
 
 def check_places(options: Options, mapped: Mapping[str, str]) -> None:
