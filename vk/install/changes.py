@@ -53,3 +53,8 @@ def between(old: Settings, new: Settings) -> list[Change]:
             was = "" if old[key][0] == text else f" (was {old[key][0]})"
             changes.append(Change(f"change  {text}{was}"))
     return changes + [Change(f"remove  {old[key][0]}", True) for key in old if key not in new]
+
+
+def relabelling(claim: str) -> Change:
+    """The change that keeps one of the provider's shared claims writable."""
+    return Change(f"relabel the provider's claim {claim} vk/shared=read-write, to keep it writable")

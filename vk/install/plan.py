@@ -156,6 +156,9 @@ async def make(
         _settings(name, old, level, was_at) if old else {},
         _settings(name, consumer.complete(values), new_level, to_provider),
     )
+    if options.volumes:
+        claims = await volume_data.to_relabel(consumer, provider, request.namespaces.values())
+        difference = [*map(changes.relabelling, claims), *difference]
     plan = Plan(
         request, consumer, provider, run_on, ran_on, to_consumer, to_provider, values, difference
     )

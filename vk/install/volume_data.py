@@ -11,7 +11,7 @@ from vk.kube.resources import CLAIMS, VOLUMES, Json
 from vk.kube.status import deleting
 from vk.layout import PeeringSide, full_name
 from vk.names import PEERING_LABEL, Peering
-from vk.reflect.volumes import objects
+from vk.reflect.volumes import migration, objects
 from vk.reflect.volumes.objects import CLAIM_OF, Backing
 
 FOR_A_GUEST = "The provider's admin can delete them, and a new invitation of that guest finds them"
@@ -136,6 +136,20 @@ async def stranded(
         "the peering has --volumes and their namespace again:"
     )
     return ["\n".join([head, *lines])]
+
+
+async def to_relabel(
+    consumer: PeeringSide, provider: PeeringSide, served: Collection[str]
+) -> list[str]:
+    """The claims in the provider's namespaces `served` that a new vk relabels as writable."""
+    volumes = [
+        (volume, backing)
+        for volume, backing in (await find(consumer, None, strict=False)).volumes
+        if migration.is_due(volume) and backing.place[0] in served
+    ]
+    claims = await parallel.each(lambda each: provider.api.find(CLAIMS.at(*each[1].place)), volumes)
+    pairs = zip(volumes, claims, strict=True)
+    return sorted({str(at) for (volume, at), claim in pairs if migration.relabels(volume, claim)})
 
 
 async def _items(listing: Awaitable[list[Json]], *, strict: bool) -> list[Json]:

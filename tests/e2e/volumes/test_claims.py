@@ -167,9 +167,10 @@ def test_a_volume_that_is_merely_missing_deletes_nothing(disks):
     disks.delete("orphan", CLAIM)
     wait_for(lambda: disks.left_over().get(name) == "NoVolume")
 
-    disks.remote.patch(name, {"metadata": {"labels": {"vk/shared": "true"}}}, CLAIM)
-    disks.apply(claim("found", disks.runtime_class, {"annotations": {"vk/remote-claim": name}}))
-    assert disks.read("found") == ["orphan"]
+    disks.remote.patch(name, {"metadata": {"labels": {"vk/shared": "read-write"}}}, CLAIM)
+    disks.ask("found", metadata={"annotations": {"vk/remote-claim": name}})
+    disks.ready("found")
+    assert disks.shell("found", "echo again >>/data/file; cat /data/file") == "orphan\nagain\n"
 
 
 def test_the_providers_claim_is_mounted_only_while_it_is_shared_and_is_never_changed(disks):
@@ -178,8 +179,8 @@ def test_the_providers_claim_is_mounted_only_while_it_is_shared_and_is_never_cha
     remote.start("loader", "echo cats >/data/file", idle=False, **using("imagenet"))
     remote.phase("loader", "Succeeded")
     remote.delete("loader")
-    forged = {"annotations": {"vk/remote-claim": "imagenet"}, "labels": {"vk/shared": "true"}}
-    disks.ask("set", metadata=forged, accessModes=["ReadOnlyMany"], size="1")
+    forged = {"annotations": {"vk/remote-claim": "imagenet"}, "labels": {"vk/shared": "read-write"}}
+    disks.ask("set", metadata=forged, size="1")
     disks.held("set", "ClaimNotShared", "vk/shared=true")
 
     offered = remote.patch("imagenet", {"metadata": {"labels": {"vk/shared": "true"}}}, CLAIM)
@@ -187,6 +188,7 @@ def test_the_providers_claim_is_mounted_only_while_it_is_shared_and_is_never_cha
     assert (
         disks.shell("set", "cat /data/file; touch /data/x || echo read-only") == "cats\nread-only\n"
     )
+    disks.event("set", "ClaimReadOnly", "vk/shared=read-write")
     wait_for(lambda: disks.get("set", CLAIM)["status"]["capacity"] == {"storage": "1Gi"})
     disks.patch("set", {"spec": {"resources": {"requests": {"storage": "9Gi"}}}}, CLAIM)
     disks.event("set", "VolumeResizeFailed", "only the provider's admin")

@@ -8,7 +8,7 @@ from vk.copies.references import is_object_name
 from vk.kube.resources import CLAIMS, VOLUMES, Json
 from vk.kube.status import deleting
 from vk.reflect.kind import Context, Kind
-from vk.reflect.volumes import objects, rules
+from vk.reflect.volumes import migration, objects, rules
 from vk.reflect.volumes.follower import Follower
 from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.provisioner import Provisioner
@@ -40,10 +40,13 @@ class Claims(Kind):
         """Add the volumes that translation left out. It reads live objects, never the caches."""
         for source, name in rules.claim_names(pod, mounted_only=True):
             claim = await self._claim(pod, source, name)
-            mount: Json = {"claimName": await self._their_name(claim)}
-            asked = (source.get("persistentVolumeClaim") or {}).get("readOnly")
-            if asked or claim["spec"]["accessModes"] == ["ReadOnlyMany"]:
+            remote_claim = await self._remote_claim(claim)
+            mount: Json = {"claimName": remote_claim["metadata"]["name"]}
+            if not rules.wants_to_write(source, claim):
                 mount["readOnly"] = True
+            elif objects.is_offered_read_only(remote_claim):
+                mount["readOnly"] = True
+                self.events.warn(pod, "ClaimReadOnly", rules.read_only_message(remote_claim))
             copy["spec"]["volumes"].append({"name": source["name"], "persistentVolumeClaim": mount})
 
     async def _claim(self, pod: Json, source: Json, name: str) -> Json:
@@ -61,7 +64,8 @@ class Claims(Kind):
             )
         return claim
 
-    async def _their_name(self, claim: Json) -> str:
+    async def _remote_claim(self, claim: Json) -> Json:
+        """The provider's claim that holds the data of the consumer's. Raises Held."""
         view, name = self.view, claim["metadata"]["name"]
         if rules.is_unbound(claim):  # The pod has a nodeName, so no scheduler chose the node.
             await self._provisioner.provision(claim)
@@ -79,6 +83,6 @@ class Claims(Kind):
         if not objects.is_bound(volume, claim):
             raise Held("ClaimNotBound", f"The volume {wanted} is not bound to the claim {name}.")
         rules.check_place(claim, backing, view.peering)
-        theirs = await view.provider.find(CLAIMS.at(*backing.place))
-        rules.check_mountable(volume, backing, theirs, view.peering)
-        return backing.place[1]
+        await migration.migrate(view, self.events, volume, backing)
+        remote_claim = await view.provider.find(CLAIMS.at(*backing.place))
+        return rules.check_mountable(volume, backing, remote_claim, view.peering)

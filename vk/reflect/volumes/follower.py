@@ -15,7 +15,7 @@ from vk.kube.queue import WorkQueue
 from vk.kube.resources import CLAIMS, EVENTS, VOLUMES, Json
 from vk.layout import full_name
 from vk.node import quantity
-from vk.reflect.volumes import objects, rules
+from vk.reflect.volumes import migration, objects, rules
 from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.objects import Backing
 from vk.reflect.volumes.rules import Reclaim
@@ -55,6 +55,7 @@ class Follower:
         backing = self._inventory.backing(volume)
         if not volume or not backing or backing.place[0] not in self._view.local:
             return
+        await migration.migrate(self._view, self._events, volume, backing)
         if rules.may_reclaim(volume, backing):
             await self._reclaim(key, backing)
         elif claim := self._inventory.claim_of(volume):
@@ -97,12 +98,10 @@ class Follower:
         await view.watches.ready(backing.place[0])
         theirs = self._inventory.theirs.get(backing.place)
         try:
-            rules.check_mountable(volume, backing, theirs, view.peering)
+            theirs = rules.check_mountable(volume, backing, theirs, view.peering)
         except Held:  # The cache may be behind.
             theirs = await view.provider.find(CLAIMS.at(*backing.place))
-            rules.check_mountable(volume, backing, theirs, view.peering)
-        if not theirs:
-            return
+            theirs = rules.check_mountable(volume, backing, theirs, view.peering)
         self._warn_of_new_annotation(claim, backing)
         await self._forward_events(theirs, claim)
         if size := rules.new_request(claim, theirs):

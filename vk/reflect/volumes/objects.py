@@ -15,7 +15,10 @@ from vk.names import NODE_LABEL, PEERING_LABEL, Peering
 # On the provider's claim, in place of vk/consumer. The first release's `vk unpeer` deletes a
 # namespace in which everything has that label, whatever its kind.
 CLAIM_OF = "vk/claim-of"
-SHARED = "vk/shared"  # The provider's admin offers a claim with this label set to "true".
+SHARED = "vk/shared"  # The provider's admin offers a claim by giving this label one of two values.
+READ_ONLY, READ_WRITE = "true", "read-write"
+# On a volume, as "true": SHARED decides whether its pods may write. migration.py adds it to others.
+ACCESS_BY_LABEL = "vk/access-by-label"
 REMOTE_CLAIM = "vk/remote-claim"  # On the consumer's claim: the shared claim to use.
 REMOTE_UID = "vk/remote-uid"  # On the volume: the UID of the claim that holds its data.
 
@@ -53,7 +56,15 @@ def is_labelled(theirs: Json, peering: Peering) -> bool:
 
 
 def is_shared(theirs: Json) -> bool:
-    return labels_of(theirs).get(SHARED) == "true"
+    return labels_of(theirs).get(SHARED) in (READ_ONLY, READ_WRITE)
+
+
+def is_offered_read_only(remote_claim: Json) -> bool:
+    return labels_of(remote_claim).get(SHARED) == READ_ONLY
+
+
+def asks_to_write(claim_or_volume: Json) -> bool:
+    return bool(claim_or_volume["spec"]["accessModes"] != ["ReadOnlyMany"])
 
 
 def class_of(claim: Json) -> str:
@@ -117,7 +128,7 @@ def new_claim(claim: Json, peering: Peering, storage_class: str | None) -> Json:
 
 def new_volume(claim: Json, storage_class: Json, backing: Backing, name: str) -> Json:
     """A volume that only `claim` can bind, and that keeps its pods on the node `name`."""
-    annotations = {PROVISIONED_BY: driver(name)}
+    annotations = {PROVISIONED_BY: driver(name), ACCESS_BY_LABEL: "true"}
     source: Json = {"driver": driver(name), "volumeHandle": str(backing)}
     if backing.shared:
         source["volumeAttributes"] = {"shared": "true"}

@@ -6,6 +6,7 @@ from vk import remedies
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.references import is_object_name, mounted_volumes
+from vk.kube.cache import key_of
 from vk.kube.resources import Json
 from vk.kube.status import deleting
 from vk.layout import annotations_of
@@ -129,8 +130,8 @@ def holds_data(theirs: Json, volume: Json, peering: Peering) -> bool:
     return named or objects.is_labelled(theirs, peering)
 
 
-def check_mountable(volume: Json, backing: Backing, theirs: Json | None, peering: Peering) -> None:
-    """Raise Held unless a pod may mount `theirs` for the volume."""
+def check_mountable(volume: Json, backing: Backing, theirs: Json | None, peering: Peering) -> Json:
+    """Return the provider's claim if a pod may mount it for the volume, or else raise Held."""
     if backing.shared:
         # One message for both cases, so that it does not tell tenants which claims exist.
         if not theirs or not objects.is_shared(theirs) or deleting(theirs):
@@ -138,7 +139,8 @@ def check_mountable(volume: Json, backing: Backing, theirs: Json | None, peering
                 "ClaimNotShared",
                 f"The provider has no claim {backing} with the label {SHARED}=true. Its admin can "
                 f"offer it with `kubectl -n {backing.place[0]} label pvc {backing.place[1]} "
-                f"{SHARED}=true`. To use another, create your claim again.",
+                f"{SHARED}=true`, or {SHARED}={objects.READ_WRITE} to let pods write. To use "
+                "another, create your claim again.",
             )
     elif not theirs or deleting(theirs):
         raise Held(
@@ -154,6 +156,22 @@ def check_mountable(volume: Json, backing: Backing, theirs: Json | None, peering
             f"restored copy, accept it with `kubectl annotate --overwrite pv "
             f"{volume['metadata']['name']} {REMOTE_UID}={theirs['metadata']['uid']}`.",
         )
+    return theirs
+
+
+def wants_to_write(pod_volume: Json, claim: Json) -> bool:
+    """Whether neither the pod's volume nor its claim asks for a read-only mount."""
+    read_only = (pod_volume.get("persistentVolumeClaim") or {}).get("readOnly")
+    return not read_only and objects.asks_to_write(claim)
+
+
+def read_only_message(remote_claim: Json) -> str:
+    namespace, name = key_of(remote_claim)
+    return (
+        f"The provider offers its claim {namespace}/{name} for reading, so it is mounted "
+        f"read-only. Its admin can let new pods write with `kubectl -n {namespace} label "
+        f"--overwrite pvc {name} {SHARED}={objects.READ_WRITE}`."
+    )
 
 
 def may_reclaim(volume: Json, backing: Backing) -> bool:
