@@ -4,8 +4,10 @@ import pytest
 
 from tests.pods.support import PEERING
 from vk.reflect import services, slices
-from vk.reflect.budgets import SETTLE, min_available, next_figure, selects
+from vk.reflect.budgets import SETTLE, copied_spec, min_available, next_figure, selects
 from vk.reflect.label_index import LabelIndex
+
+DOMAINS = ["cluster.local", "corp.internal"]
 
 
 def test_copied_service_selects_only_this_peerings_pods_and_stays_inside():
@@ -18,7 +20,7 @@ def test_copied_service_selects_only_this_peerings_pods_and_stays_inside():
     }
     selector = {"app": "web", **PEERING.labels}
     wanted = {"type": "ClusterIP", "selector": selector, "ports": [{"port": 80}]}
-    assert services.copy_of({"spec": spec}, PEERING) == {"spec": wanted}
+    assert services.copy_of({"spec": spec}, PEERING, DOMAINS) == {"spec": wanted}
 
 
 def test_label_index_matches_whole_selectors_within_a_namespace():
@@ -34,7 +36,10 @@ def test_label_index_matches_whole_selectors_within_a_namespace():
 
 
 def test_service_with_no_selector_gets_none():
-    assert "selector" not in services.copy_of({"spec": {"type": "ClusterIP"}}, PEERING)["spec"]
+    assert (
+        "selector"
+        not in services.copy_of({"spec": {"type": "ClusterIP"}}, PEERING, DOMAINS)["spec"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,10 +49,17 @@ def test_service_with_no_selector_gets_none():
         ("db.default.svc.cluster.local", "db.default-edge.svc.cluster.local"),
         ("db-0.db.default.svc.cluster.local.", "db-0.db.default-edge.svc.cluster.local."),
         ("db.other.svc.cluster.local", "db.other.svc.cluster.local"),
+        ("db.default.svc.corp.internal", "db.default-edge.svc.corp.internal"),
+        ("svc.default.svc.cluster.local", "svc.default-edge.svc.cluster.local"),
+        ("api.default.svc.partner.example.com", "api.default.svc.partner.example.com"),
+        ("api.default.svc.cluster.local.example", "api.default.svc.cluster.local.example"),
+        ("a.b.c.default.svc.cluster.local", "a.b.c.default.svc.cluster.local"),
     ],
 )
 def test_external_name_of_an_offloaded_service_leads_to_its_copy(host, copied):
-    spec = services.copy_of({"spec": {"type": "ExternalName", "externalName": host}}, PEERING)
+    spec = services.copy_of(
+        {"spec": {"type": "ExternalName", "externalName": host}}, PEERING, DOMAINS
+    )
     assert (spec["spec"]["type"], spec["spec"]["externalName"]) == ("ExternalName", copied)
 
 
@@ -107,3 +119,10 @@ def test_label_selector_follows_the_apis_rules():
     assert matches("a", "In", "1") and not matches("a", "In", "2")
     assert matches("b", "NotIn", "1") and not matches("a", "NotIn", "1")
     assert matches("a", "Exists") and not matches("a", "DoesNotExist")
+
+
+def test_budgets_copy_selects_only_this_peerings_pods_and_leaves_the_original_alone():
+    budget = {"spec": {"selector": {"matchLabels": {"app": "web"}}, "maxUnavailable": 1}}
+    wanted = {"selector": {"matchLabels": {"app": "web", **PEERING.labels}}, "minAvailable": 2}
+    assert copied_spec(budget, PEERING, 2) == wanted
+    assert budget == {"spec": {"selector": {"matchLabels": {"app": "web"}}, "maxUnavailable": 1}}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import BUDGETS, Json
 from vk.kube.status import condition, deleting, finished
+from vk.names import Peering
 from vk.reflect.kind import Context
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore
@@ -34,6 +35,16 @@ class Figure(NamedTuple):
 
 def content(budget: Json) -> Json:
     return {"spec": {key: budget["spec"][key] for key in _COPIED if key in budget["spec"]}}
+
+
+def copied_spec(budget: Json, peering: Peering, available: int) -> Json:
+    """The spec of the budget's copy, which keeps that many of the peering's pods available."""
+    spec: Json = content(budget)["spec"]
+    labels = spec["selector"].get("matchLabels", {}) | peering.labels
+    return spec | {
+        "selector": spec["selector"] | {"matchLabels": labels},
+        "minAvailable": available,
+    }
 
 
 def min_available(budget: Json, ready: int) -> int:
@@ -84,20 +95,18 @@ class Budgets(Reflector):
         return self.view.copies.covers(remote)
 
     def copy_of(self, original: Json) -> Json | None:
-        key, spec = key_of(original), content(original)["spec"]
+        key, selector = key_of(original), original["spec"].get("selector")
         pods = self._pods.get(key[0], {}).values()
-        readiness = [ready for labels, ready in pods if selects(spec.get("selector"), labels)]
+        readiness = [ready for labels, ready in pods if selects(selector, labels)]
         if not readiness:
             self._figures.pop(key, None)
             return None
-        labels = spec["selector"].get("matchLabels", {}) | self.view.peering.labels
-        spec["selector"] |= {"matchLabels": labels}
         now = time.monotonic()
         figure = next_figure(self._figures.get(key), original, sum(readiness), now)
         self._figures[key] = figure
         if figure.written != figure.proposed:
             self.queue.add_after(key, figure.since + SETTLE - now)
-        return {"spec": spec | {"minAvailable": figure.written}}
+        return {"spec": copied_spec(original, self.view.peering, figure.written)}
 
     def changed(self, key: Key, original: Json | None) -> None:
         if not original:

@@ -1,6 +1,7 @@
 """Keeps copies of a kind that belongs to a namespace, and that vk can watch on the consumer."""
 
 from abc import abstractmethod
+from collections.abc import Collection
 
 from vk.copies import marks
 from vk.copies.marks import Held
@@ -25,7 +26,7 @@ class Reflector(Kind):
     """
 
     disposable = True
-    without_pods = False  # Whether copies are made before their namespace has a pod.
+    without_pods: Collection[str] = ()  # The namespaces that get their copies before any pod.
 
     def __init__(self, context: Context, store: CopyStore, *, labels: str = "") -> None:
         """`labels` selects the originals."""
@@ -37,15 +38,15 @@ class Reflector(Kind):
         self._resource = resource
         self._labels = labels
         self._unsynced: dict[str, set[str]] = {local: set() for local in self.names}
-        self._originals = Cache(
+        self.originals = Cache(
             view.consumer,
             resource,
             labels=labels,
             trim=self._trim,
             optional=store.copies.optional,
         )
-        self._originals.listen(self._original_changed)
-        view.caches.append(self._originals)
+        self.originals.listen(self._original_changed)
+        view.caches.append(self.originals)
         view.watches.listen(self._namespace_watched)
         store.copies.listen(self._copy_changed)
 
@@ -58,7 +59,7 @@ class Reflector(Kind):
         return True
 
     def original(self, key: Key) -> Json | None:
-        return self._originals.get(key)
+        return self.originals.get(key)
 
     def place(self, key: Key) -> Key:
         return self.view.peering.namespaces[key[0]], key[1]
@@ -70,16 +71,20 @@ class Reflector(Kind):
 
     async def provide(self, pod: Json, copy: Json) -> None:
         """Bring the namespace's copies up to date ahead of the pod. It runs without them too."""
-        namespace = pod["metadata"]["namespace"]
         if not self.cost_of_lacking:
-            await wait_synced([self._originals])
+            await wait_synced([self.originals])
+        await self.catch_up(pod["metadata"]["namespace"])
+
+    async def catch_up(self, namespace: str) -> None:
+        """Write those of the namespace's copies that are still waiting in the queue."""
         for name in sorted(self._unsynced[namespace]):
             if name in self._unsynced[namespace]:
                 await self._reconcile((namespace, name))
 
     async def _reconcile(self, key: Key) -> None:
         place, watches = self.place(key), self.view.watches
-        if not (self.without_pods or place[0] in watches.users or self._may_have_copy(place)):
+        is_wanted = key[0] in self.without_pods or place[0] in watches.users
+        if not (is_wanted or self._may_have_copy(place)):
             if key[1] not in self.names[key[0]]:
                 self._unsynced[key[0]].discard(key[1])
             return
@@ -142,7 +147,10 @@ class Reflector(Kind):
         namespace, name = key = key_of(new or old or {})
         if namespace in self.names:
             (self.names[namespace].add if new else self.names[namespace].discard)(name)
-            self._unsynced[namespace].add(name)
+            if new or self.view.leading:
+                self._unsynced[namespace].add(name)
+            else:  # A replica that takes over finds the copies of deleted originals by itself.
+                self._unsynced[namespace].discard(name)
             self.changed(key, new)
             self.view.enqueue(self.queue, key)
 

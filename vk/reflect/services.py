@@ -1,16 +1,21 @@
 """Copies of an offloaded namespace's Services, for its pods' names, addresses and variables."""
 
 import itertools
+from collections.abc import Collection
 
 from vk import remedies
 from vk.copies import marks
 from vk.copies.eligibility import may_be_copied
+from vk.copies.marks import Held
+from vk.kube import domain
 from vk.kube.cache import Key, key_of
+from vk.kube.domain import ClusterDomains
 from vk.kube.errors import ApiError
 from vk.kube.resources import SERVICES, Json
 from vk.kube.status import finished
 from vk.names import Peering
 from vk.network import API_SERVICE
+from vk.reflect.hosts import HiddenNames
 from vk.reflect.kind import Context
 from vk.reflect.label_index import LabelIndex
 from vk.reflect.reflector import Reflector
@@ -34,12 +39,13 @@ def content(service: Json) -> Json:
     }
 
 
-def copy_of(service: Json, peering: Peering) -> Json:
+def copy_of(service: Json, peering: Peering, domains: Collection[str]) -> Json:
+    """The content of the Service's copy. `domains` are the consumer's cluster domains."""
     spec = content(service)["spec"]
     if "selector" in spec:
         spec["selector"] = spec["selector"] | peering.labels
     if spec.get("type") == "ExternalName":
-        spec["externalName"] = _in_provider(spec["externalName"], peering)
+        spec["externalName"] = _in_provider(spec["externalName"], peering, domains)
     else:
         spec["type"] = "ClusterIP"
     return {"spec": spec}
@@ -56,13 +62,22 @@ def has_moved(copy: Json, original: Json) -> bool:
     return bool(before and now) and before != now
 
 
-def _in_provider(host: str, peering: Peering) -> str:
-    """The full name of an offloaded namespace's Service has the provider's namespace in it."""
-    head, svc, domain = host.partition(".svc.")
-    service, _, namespace = head.rpartition(".")
-    if svc and service and (remote := peering.namespaces.get(namespace)):
-        return f"{service}.{remote}{svc}{domain}"
-    return host
+def service_named(host: str, domains: Collection[str]) -> Key | None:
+    """The Service of which `host` is the full name, or a member's. None for any other host."""
+    head, _, rest = host.removesuffix(".").rpartition(".svc.")
+    match head.split("."):
+        case [service, namespace] | [_, service, namespace] if rest in domains:
+            return namespace, service
+    return None
+
+
+def _in_provider(host: str, peering: Peering, domains: Collection[str]) -> str:
+    """Put the provider's namespace into the full name of an offloaded namespace's Service."""
+    named = service_named(host, domains)
+    if not named or not (remote := peering.namespaces.get(named[0])):
+        return host
+    head, _, tail = host.rpartition(f".{named[0]}.svc.")
+    return f"{head}.{remote}.svc.{tail}"
 
 
 class Services(Reflector):
@@ -71,16 +86,68 @@ class Services(Reflector):
     def __init__(self, context: Context) -> None:
         store = context.stores[SERVICES] = CopyStore(context.view, SERVICES, content, lasting=True)
         super().__init__(context, store)
-        # With --network, a pod of any offloaded namespace may use the Service.
-        self._network = self.without_pods = context.options.network
+        self._network = context.options.network
+        # Pods of other namespaces can use a Service through the gateway, or by an unchanged name.
+        mapped = self.view.peering.namespaces
+        self.without_pods = {each for each in mapped if self._network or mapped[each] == each}
+        self._domains = ClusterDomains(self.view.consumer)
+        self._external_names: dict[Key, str] = {}
+        self._clashing: set[Key] = set()  # The provider has a Service of its own in their place.
+        self._hidden: HiddenNames | None = None
+        if not self._network:
+            self._hidden = HiddenNames(
+                self.view, self.events, self.originals, self._domains, self._has_copy
+            )
+            self.originals.listen(self._any_service_changed)
         self._reachable = context.options.routed_pod_network or self._network
         self._pods, self._selectors = LabelIndex(), LabelIndex()
         if not self._reachable:
             self.view.pods.listen(self._pod_changed)
 
+    @property
+    def _consumer_domains(self) -> Collection[str]:
+        return self._domains.known or [domain.DEFAULT]
+
+    async def run(self) -> None:
+        await self._domains.learn()
+        await super().run()
+
     def copy_of(self, original: Json) -> Json | None:
         # Pods are given the API's address in another way.
-        return None if key_of(original) == API_SERVICE else copy_of(original, self.view.peering)
+        if key_of(original) == API_SERVICE or self._leads_to_stranger(original):
+            return None
+        return copy_of(original, self.view.peering, self._consumer_domains)
+
+    def _leads_to_stranger(self, original: Json) -> bool:
+        """Whether this is an external name for one of the consumer's Services that has no copy."""
+        named = service_named(original["spec"].get("externalName", ""), self._consumer_domains)
+        if self._network or not named or named not in self.originals:
+            return False
+        return named[0] not in self.names or named == API_SERVICE or named in self._clashing
+
+    def _any_service_changed(self, old: Json | None, new: Json | None) -> None:
+        if not old or not new:
+            self._clashing.discard(key := key_of(new or old or {}))
+            self._requeue_external_names(key)
+
+    def _note_clash(self, key: Key, *, clashes: bool) -> None:
+        if clashes != (key in self._clashing):
+            (self._clashing.add if clashes else self._clashing.remove)(key)
+            self._requeue_external_names(key)
+
+    def _requeue_external_names(self, target: Key) -> None:
+        """Look again at the external names that lead to the Service `target`."""
+        for key, host in self._external_names.items():
+            if service_named(host, self._consumer_domains) == target:
+                self.view.enqueue(self.queue, key)
+
+    def _has_copy(self, key: Key) -> bool | None:
+        """True if vk has copied the Service, False if the provider has its own, or else None."""
+        if key in self._clashing or (key == API_SERVICE and self.place(key) == key):
+            return False
+        place = self.place(key)
+        is_idle = place[0] in self.store.copies.left_in  # Its copies stay, though unwatched.
+        return True if is_idle or self.store.known(place) else None
 
     def is_outdated(self, place: Key, body: Json, original: Json) -> bool:
         copy = self.store.known(place) if self._network else None
@@ -88,10 +155,18 @@ class Services(Reflector):
         return moved or super().is_outdated(place, body, original)
 
     async def put(self, place: Key, body: Json, original: Json) -> None:
-        """With --network, the copy gets the consumer's own address, where the provider allows."""
-        if not self._network:
-            await super().put(place, body, original)
+        if self._network:
+            await self._put_at_same_address(place, body, original)
             return
+        try:
+            await super().put(place, body, original)
+        except Held as why:
+            self._note_clash(key_of(original), clashes=why.reason == "NameClash")
+            raise
+        self._note_clash(key_of(original), clashes=False)
+
+    async def _put_at_same_address(self, place: Key, body: Json, original: Json) -> None:
+        """Write the copy with the consumer's own ClusterIP, where the provider allows that."""
         address = address_of(original)
         notes = marks.origin_marks(original) | ({marks.CLUSTER_IP: address} if address else {})
         copy = await self.store.find(place) if self.store.known(place) else None
@@ -112,6 +187,10 @@ class Services(Reflector):
 
     def changed(self, key: Key, original: Json | None) -> None:
         spec = original["spec"] if original else {}
+        if spec.get("type") == "ExternalName":
+            self._external_names[key] = spec["externalName"]
+        else:
+            self._external_names.pop(key, None)
         selector = {} if spec.get("type") == "ExternalName" else spec.get("selector") or {}
         if not self._reachable and selector != self._selectors.get(key):
             self._selectors.set(key, selector)
@@ -127,7 +206,12 @@ class Services(Reflector):
                 self._warn_unreachable(service, key)
 
     async def provide(self, pod: Json, copy: Json) -> None:
+        await self._domains.learn()
         await super().provide(pod, copy)
+        if self._hidden and "containers" in pod["spec"]:  # Not for an ephemeral container.
+            for namespace in self.without_pods:
+                await self.catch_up(namespace)
+            await self._hidden.hide(pod, copy)
         key = key_of(pod)  # It may have arrived while no replica led.
         for service in self._selectors.selecting(key[0], self._pods.get(key)):
             self._warn_unreachable(service, key)

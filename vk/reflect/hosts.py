@@ -1,0 +1,195 @@
+"""Without --network, keeps the names of the consumer's Services from leading to strangers.
+
+A copy asks the provider's DNS, for which `db.shop.svc.cluster.local` is the provider's own `db`.
+No `dnsConfig` can take a full name away, but /etc/hosts is read first. So a copy has each such
+name in `hostAliases`, with an address to which every connection fails at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from vk.copies.events import Events
+from vk.copies.marks import Held
+from vk.copies.view import View
+from vk.copies.watches import wait_synced
+from vk.kube import domain
+from vk.kube.cache import Cache, Key, key_of
+from vk.kube.domain import ClusterDomains
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import ENDPOINT_SLICES, NODES, Json
+from vk.network import SERVICE_LABEL
+
+# The kernel refuses TCP to both, and sends no datagram to either out of the pod.
+NOWHERE_IPV4, NOWHERE_IPV6 = "255.255.255.255", "ff01::ffff"
+MAX_LINE = 480  # musl reads /etc/hosts in lines of at most 511 bytes, the address included.
+MAX_NAME = 253  # The API refuses a longer one, and DNS has none.
+MAX_BYTES = 512 * 1024  # Of names in one copy: with IPv6 too, they still fit etcd's 1.5 MiB.
+MAX_BYTES_EACH = 128 * 1024  # From each other namespace, so that no tenant can hold all pods.
+SAMPLED_NODES = 10
+_HEADLESS = "service.kubernetes.io/headless"
+
+# A Service's namespace, its name, and the host name of one of its members or "".
+Host = tuple[str, str, str]
+
+
+def spellings(host: Host, domains: Collection[str], *, in_own_namespace: bool = False) -> list[str]:
+    """The names by which a pod can ask for the host. Its own namespace adds the shortest."""
+    namespace, service, member = host
+    short = f"{member}.{service}" if member else service
+    names = [short] if in_own_namespace else []
+    names += [f"{short}.{namespace}", f"{short}.{namespace}.svc"]
+    names += [f"{short}.{namespace}.svc.{each}" for each in sorted(domains)]
+    return [name for name in names if len(name) <= MAX_NAME]
+
+
+def choose(by_namespace: Mapping[str, list[str]], own: str) -> tuple[list[str], list[str]]:
+    """The names to hide from a pod in `own`, and the namespaces with too many. Raises Held."""
+    sizes = {namespace: sum(map(len, names)) for namespace, names in by_namespace.items()}
+    left_out = [each for each, size in sizes.items() if size > MAX_BYTES_EACH and each != own]
+    taken = [each for each in by_namespace if each not in left_out]
+    if sum(sizes[each] for each in taken) > MAX_BYTES:
+        raise Held(
+            "TooManyServices",
+            f"The names of the consumer's Services take over {MAX_BYTES // 1024} KiB, which is "
+            "too much to keep from the provider's DNS. Give the peering --network.",
+        )
+    return [name for each in taken for name in by_namespace[each]], left_out
+
+
+def host_aliases(names: Iterable[str], own: list[Json], *, ipv6: bool) -> list[Json]:
+    """A pod's `own` hostAliases, followed by those that lead its other `names` nowhere."""
+    taken = {name for alias in own for name in alias.get("hostnames") or []}
+    lines: list[list[str]] = []
+    room = 0
+    for name in (each for each in names if each not in taken):
+        if len(name) >= room:
+            lines.append([])
+            room = MAX_LINE
+        lines[-1].append(name)
+        room -= len(name) + 1
+    addresses = [NOWHERE_IPV4, NOWHERE_IPV6] if ipv6 else [NOWHERE_IPV4]
+    return own + [{"ip": address, "hostnames": line} for address in addresses for line in lines]
+
+
+def may_ask_cluster_dns(spec: Json) -> bool:
+    """Whether the pod's resolver could be the provider's cluster DNS."""
+    policy = spec.get("dnsPolicy", "ClusterFirst")
+    uses_nodes_resolver = policy == "Default" or (
+        policy == "ClusterFirst" and spec.get("hostNetwork")
+    )
+    return not uses_nodes_resolver or bool((spec.get("dnsConfig") or {}).get("nameservers"))
+
+
+def pod_host(pod: Json | None) -> Host | None:
+    """The pod as a member of a headless Service, if it has a subdomain."""
+    if not pod or not (subdomain := pod["spec"].get("subdomain")):
+        return None
+    namespace, name = key_of(pod)
+    return namespace, subdomain, pod["spec"].get("hostname") or name
+
+
+class HiddenNames:
+    """Gives each new copy its hostAliases.
+
+    `services` has the consumer's Services. `has_copy` tells whether the provider's Service at the
+    place of one is its copy (True), somebody else's (False), or not there (None).
+    """
+
+    def __init__(
+        self,
+        view: View,
+        events: Events,
+        services: Cache,
+        domains: ClusterDomains,
+        has_copy: Callable[[Key], bool | None],
+    ) -> None:
+        self._view = view
+        self._events = events
+        self._services = services
+        self._has_copy = has_copy
+        self._domains = domains, ClusterDomains(view.provider)
+        self._ipv6: bool | None = None
+        self._slices = Cache(
+            view.consumer, ENDPOINT_SLICES, labels=_HEADLESS, trim=_trim_slice, optional=True
+        )
+        # The members that each slice lists. A pod on this node has no IP, and so is in none.
+        self._members: dict[tuple[str, Key], list[Host]] = {}
+        self._slices.listen(self._slice_changed)
+        view.pods.listen(self._pod_changed)
+        view.caches.append(self._slices)
+
+    async def hide(self, pod: Json, copy: Json) -> None:
+        """Add the aliases to the copy. Raises Held, or KubeError if the names are not known."""
+        if not may_ask_cluster_dns(pod["spec"]):
+            return
+        await wait_synced([] if self._slices.forbidden else [self._slices])
+        if not self._services.synced.is_set() or self._services.stale:
+            raise KubeError("the list of the consumer's Services is not current")
+        for each in self._domains:
+            await each.learn()
+        own = pod["metadata"]["namespace"]
+        names, left_out = choose(self._names(own), own)
+        for namespace in left_out:
+            message = (
+                f"The namespace {namespace} has too many Services for their names to be kept from "
+                "the provider's DNS. Before this pod uses one, give the peering --network."
+            )
+            self._events.warn(pod, "TooManyServices", message)
+        spec, ipv6 = copy["spec"], await self._provider_has_ipv6()
+        if aliases := host_aliases(names, spec.get("hostAliases") or [], ipv6=ipv6):
+            spec["hostAliases"] = aliases
+
+    def _names(self, own: str) -> dict[str, list[str]]:
+        """By namespace, the names that the provider's DNS would not answer rightly."""
+        consumers, providers = (each.known for each in self._domains)
+        domains = consumers or frozenset([domain.DEFAULT])
+        domains &= providers or domains  # The provider has no stranger under another domain.
+        mapped = self._view.peering.namespaces
+        hosts = {(namespace, name, "") for namespace, name in self._services.keys()}  # noqa: SIM118
+        hosts.update(
+            host for each in self._members.values() for host in each if host[:2] in self._services
+        )
+        found: dict[str, list[str]] = defaultdict(list)
+        for host in sorted(hosts):
+            namespace = host[0]
+            has_copy = self._has_copy(host[:2]) if namespace in mapped else None
+            if not (has_copy and mapped[namespace] == namespace):
+                is_taken = namespace == own and has_copy is False
+                found[namespace] += spellings(host, domains, in_own_namespace=is_taken)
+        return found
+
+    async def _provider_has_ipv6(self) -> bool:
+        """Whether the provider's nodes have IPv6, where glibc may ask DNS for that alone."""
+        if self._ipv6 is None:
+            try:
+                listed = await self._view.provider.get(NODES.at(), {"limit": str(SAMPLED_NODES)})
+            except ApiError:
+                return True
+            nodes = listed["items"] or []
+            if not (addresses := [a for n in nodes for a in n["status"].get("addresses") or []]):
+                return True
+            self._ipv6 = any(":" in each["address"] for each in addresses)
+        return self._ipv6
+
+    def _slice_changed(self, old: Json | None, new: Json | None) -> None:
+        self._set_members(("slice", key_of(new or old or {})), new["members"] if new else [])
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        host = pod_host(new)
+        self._set_members(("pod", key_of(new or old or {})), [host] if host else [])
+
+    def _set_members(self, source: tuple[str, Key], hosts: list[Host]) -> None:
+        if hosts:
+            self._members[source] = hosts
+        else:
+            self._members.pop(source, None)
+
+
+def _trim_slice(endpoint_slice: Json) -> Json:
+    meta = endpoint_slice["metadata"]
+    service = meta["labels"].get(SERVICE_LABEL, "")
+    names = (each.get("hostname") for each in endpoint_slice.get("endpoints") or [])
+    return {
+        "metadata": {key: meta[key] for key in ("namespace", "name", "resourceVersion")},
+        "members": [(meta["namespace"], service, name) for name in names if name],
+    }
