@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, get_args
 
-from vk import names, option_parsers
+from vk import limits, names, option_parsers
 from vk.errors import VkError
 from vk.kube.resources import Json
 from vk.network import parse_expose, parse_link_address
@@ -27,6 +27,7 @@ from vk.option_parsers import parse_ip, parse_url
 
 MIN_LIFETIME = 600  # The least that the CSR API grants.
 MAX_LIFETIME = 2**31 - 1
+MAX_IP = 64  # An IPv6 address has 45 characters at most, without brackets and a zone.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,7 @@ class Options:
             "Where vk reaches the consumer's API, if not at the kubeconfig's address.",
             metavar="URL",
             parse=parse_url,
+            max_length=limits.MAX_URL,
             chart_help="Where vk reaches the consumer's API. Needed with runOn: provider.",
         ),
     ] = None
@@ -62,6 +64,7 @@ class Options:
             "The Node's address, which must lead to vk. Default: vk finds one, if it needs any.",
             metavar="IP",
             parse=parse_ip,
+            max_length=MAX_IP,
             pattern=r"^\[?[0-9a-fA-F:.]*\]?$",
         ),
     ] = None
@@ -73,6 +76,7 @@ class Options:
             "The Node's address on k3s and RKE2 only: a ClusterIP that leads to vk.",
             metavar="IP",
             parse=parse_ip,
+            max_length=MAX_IP,
             run_only=True,
         ),
     ] = None
@@ -85,10 +89,10 @@ class Options:
             metavar="KEY=VALUE",
             parse=labels.parse,
             chart_help="Labels for the Node, such as {topology.kubernetes.io/zone: home}.",
-            value_schema={
-                "type": "string",
-                "pattern": "^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$",
-            },
+            max_items=limits.MAX_ENTRIES,
+            value_schema=limits.text(
+                names.MAX_LABEL, "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"
+            ),
         ),
     ] = field(default_factory=dict)
     distro: Annotated[
@@ -109,6 +113,8 @@ class Options:
             "A server's supervisor, instead of the discovered ones. Give it once for each server.",
             metavar="HOST:PORT",
             parse=lambda items, source: tuple(parse_url(item, source) for item in items),
+            max_items=limits.MAX_ENTRIES,
+            max_length=limits.MAX_URL,
         ),
     ] = ()
     supervisor_tls_name: Annotated[
@@ -119,6 +125,7 @@ class Options:
             "The name to expect in the supervisors' certificates, instead of their addresses.",
             metavar="NAME",
             parse=option_parsers.parse_tls_name,
+            max_length=limits.MAX_DNS_NAME,
         ),
     ] = None
     capacity: Annotated[
@@ -129,7 +136,9 @@ class Options:
             "Another resource to offer, such as nvidia.com/gpu=2. Repeatable.",
             metavar="NAME=VALUE",
             parse=option_parsers.parse_resources,
-            value_schema={"type": ["string", "number"]},
+            max_items=limits.MAX_ENTRIES,
+            value_schema=limits.AMOUNT,
+            key_schemas={"cpu": limits.COUNT, "pods": limits.COUNT},
             key_flags=option_parsers.RESOURCE_FLAGS,
             chart_help="What to offer, such as {cpu: 8, nvidia.com/gpu: 2}. Default: what is free.",
         ),
@@ -142,6 +151,8 @@ class Options:
             "Use only the provider's nodes with this label. Repeatable.",
             metavar="KEY=VALUE",
             parse=parse_selector,
+            max_items=limits.MAX_ENTRIES,
+            value_schema=limits.text(names.MAX_LABEL),
         ),
     ] = field(default_factory=dict)
     remote_tolerations: Annotated[
@@ -152,6 +163,7 @@ class Options:
             "Also use the provider's nodes with this taint. Repeatable.",
             metavar="KEY[=VALUE][:EFFECT]",
             parse=parse_tolerations,
+            max_items=limits.MAX_ENTRIES,
             chart_help="For offloaded pods, such as [{key: gpu, operator: Exists}].",
         ),
     ] = ()
@@ -163,6 +175,7 @@ class Options:
             "The provider's RuntimeClass for pods that name none.",
             metavar="NAME",
             parse=parse_runtime_class,
+            max_length=limits.MAX_DNS_NAME,
         ),
     ] = None
     place: Annotated[
@@ -173,6 +186,8 @@ class Options:
             "Send a namespace's new pods to the node: `always`, or on `overflow`. Repeatable.",
             metavar="NS=MODE",
             parse=parse_places,
+            max_items=limits.MAX_NAMESPACES,
+            max_length=names.MAX_LABEL,
             value_schema={"enum": [each.value for each in Place]},
             chart_help="Send namespaces' new pods to the node: {shop: overflow, ci: always}.",
         ),
@@ -185,6 +200,7 @@ class Options:
             "The name that the provider has invited. `vk peer --invitation` sets it.",
             metavar="GUEST",
             parse=names.check_guest,
+            max_length=names.MAX_NAME,
             run_only=True,
         ),
     ] = None
@@ -204,6 +220,8 @@ class Options:
             "With --network, also let offloaded pods reach these Services. Repeatable.",
             metavar="NS[/SERVICE]",
             parse=parse_expose,
+            max_items=limits.MAX_NAMESPACES,
+            max_length=2 * names.MAX_LABEL + 1,
         ),
     ] = ()
     link_address: Annotated[
@@ -214,6 +232,7 @@ class Options:
             "With --network, dial the other cluster's gateway here, not through its API server.",
             metavar="HOST:PORT",
             parse=parse_link_address,
+            max_length=limits.MAX_DNS_NAME + len(":65535"),
         ),
     ] = None
     volumes: Annotated[
@@ -232,6 +251,7 @@ class Options:
             "With --volumes, the provider's StorageClass for new claims. Default: its default.",
             metavar="CLASS",
             parse=option_parsers.parse_storage_class,
+            max_length=limits.MAX_DNS_NAME,
         ),
     ] = None
     routed_pod_network: Annotated[
@@ -250,6 +270,7 @@ class Options:
             "The consumer's API server as offloaded pods reach it. Default: as vk does.",
             metavar="URL",
             parse=option_parsers.parse_pod_api_server,
+            max_length=limits.MAX_URL,
         ),
     ] = None
     autonomy: Annotated[

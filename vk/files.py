@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vk.errors import VkError
 
-__all__ = ["in_units", "read_bytes", "read_text"]
+__all__ = ["PastLimit", "in_units", "read_bytes", "read_text"]
 
 # Seconds for a pipe, such as `<(sops -d values.yaml)`, to end. At a terminal its writer may first
 # ask for a passphrase.
@@ -16,36 +16,42 @@ PIPE_WAIT = 10
 ATTENDED_PIPE_WAIT = 60
 
 
+class PastLimit(VkError):
+    """The file is too large, or does not end."""
+
+
 def read_text(path: Path, what: str, limit: int, *, wait: bool = True) -> str:
-    """As `read_bytes`, but decoded from UTF-8 or, as PowerShell saves it, UTF-16."""
-    data = read_bytes(path, what, limit, wait=wait)
+    """Return the text of a file in UTF-8 or, as PowerShell saves it, UTF-16.
+
+    The arguments are those of `read_bytes`. Every failure is a VkError.
+    """
     try:
+        data = read_bytes(path, what, limit, wait=wait)
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeError:
+    except UnicodeDecodeError:
         raise VkError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError) as error:  # The latter for a path with a NUL.
+        cause = getattr(error, "strerror", error)
+        raise VkError(f"cannot read the {what} {path}: {cause}. Check the path.") from None
 
 
 def read_bytes(path: Path, what: str, limit: int, *, wait: bool = True) -> bytes:
     """Return the file's content. `what`, such as "kubeconfig", names it in an error.
 
-    Raises VkError if it cannot be read, has over `limit` bytes, or is a pipe that does not end in
+    Raises OSError, or PastLimit if it has over `limit` bytes or is a pipe that does not end in
     time. Code on a running vk's event loop passes `wait=False`, so that a pipe gets no time at all.
     """
     seconds = 0 if not wait else ATTENDED_PIPE_WAIT if os.isatty(0) else PIPE_WAIT
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
-            data = _read(descriptor, limit + 1, time.monotonic() + seconds)
-        finally:
-            os.close(descriptor)
+        data = _read(descriptor, limit + 1, time.monotonic() + seconds)
     except TimeoutError:
-        cause = f"did not end within {seconds} s" if wait else "is a pipe or a device"
-        raise VkError(f"the {what} {path} {cause}. Give an ordinary file.") from None
-    except (OSError, ValueError) as error:  # The latter for a path with a NUL.
-        cause = getattr(error, "strerror", None) or str(error)
-        raise VkError(f"cannot read the {what} {path}: {cause}. Check the path.") from error
+        cause = f"did not end within {seconds} s" if wait else "is a pipe or a terminal"
+        raise PastLimit(f"the {what} {path} {cause}. Give an ordinary file.") from None
+    finally:
+        os.close(descriptor)
     if len(data) > limit:
-        raise VkError(f"the {what} {path} is over {in_units(limit)}. Check the path.")
+        raise PastLimit(f"the {what} {path} is over {in_units(limit)}. Check the path.")
     return data
 
 

@@ -85,6 +85,7 @@ def check_guest(guest: str, source: str = "") -> str:
 def parse_offload(name: str, items: Iterable[str]) -> dict[str, str]:
     """Map consumer namespaces to provider ones, from `NS[=REMOTE]` items. Raises VkError."""
     mapped: dict[str, str] = {}
+    owners: dict[str, str] = {}
     for item in items:
         local, explicit, remote = item.partition("=")
         check_label(local, "namespace for --offload")
@@ -98,7 +99,7 @@ def parse_offload(name: str, items: Iterable[str]) -> dict[str, str]:
         check_label(remote, "provider namespace for --offload")
         if mapped.setdefault(local, remote) != remote:
             raise VkError(f"--offload maps {local} to both {mapped[local]} and {remote}. Keep one.")
-        if list(mapped.values()).count(remote) > 1:
+        if owners.setdefault(remote, local) != local:
             raise VkError(
                 f"--offload maps two namespaces to {remote}, where their names could clash. "
                 "Give each its own."

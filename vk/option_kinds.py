@@ -1,18 +1,22 @@
 """The kinds of option that vk/config.py declares. Each is both a flag and a value of the chart.
 
-A kind knows its part of the chart's schema, and how the chart turns its value into the flag's
-arguments. `vk peer` reads values the same way, so it refuses any that would stop vk's pods.
+A kind knows its part of the chart's schema, whose limits hold for the flag too, and how the chart
+turns its value into the flag's arguments. `vk peer` reads values the same way, so it refuses any
+that would stop vk's pods.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
+from vk import limits
 from vk.errors import VkError
 from vk.kube.resources import Json
+from vk.names import MAX_LABEL
+from vk.node.placement import split_commas
 
 # A kubelet expands `$(NAME)` in an argument, and `@` would put a password in the pod's spec.
-_SAFE_TEXT = r"^[^\s$@]*$"
+SAFE_TEXT = r"^[^\s$@]*$"
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Option:
     def arguments(self, value: Any) -> Any:
         """What `parse` gets when the chart has this value. Raises VkError."""
         raise NotImplementedError
+
+    def as_value(self, arguments: Any) -> Any:
+        """The flag's unchecked arguments in the shape of the chart's value, to check its limits."""
+        return arguments
 
     def flags(self, value: Any) -> dict[str, str]:
         """The flags that give the field this value. See `config.to_flags`."""
@@ -73,7 +81,7 @@ class Number(Option):
     maximum: int
 
     def schema(self) -> Json:
-        return {"type": "integer", "minimum": self.minimum, "maximum": self.maximum}
+        return limits.whole(self.minimum, self.maximum)
 
     def arguments(self, value: Any) -> Any:
         valid = isinstance(value, int | float) and self.minimum <= value <= self.maximum
@@ -84,10 +92,11 @@ class Number(Option):
 
 @dataclass(frozen=True, kw_only=True)
 class Text(Option):
-    pattern: str = _SAFE_TEXT
+    max_length: int
+    pattern: str = SAFE_TEXT
 
     def schema(self) -> Json:
-        return {"type": "string", "pattern": self.pattern}
+        return limits.text(self.max_length, self.pattern)
 
     def arguments(self, value: Any) -> Any:
         self._require(isinstance(value, str), "text")
@@ -107,13 +116,16 @@ class Choice(Option):
         return value
 
 
+@dataclass(frozen=True, kw_only=True)
 class List(Option):
     """A flag that is given once for each item."""
 
     kind = "list"
+    max_items: int
+    max_length: int  # Of each item.
 
     def schema(self) -> Json:
-        return {"type": "array", "items": {"type": "string", "pattern": _SAFE_TEXT}}
+        return limits.items(self.max_items, limits.text(self.max_length, SAFE_TEXT))
 
     def empty(self) -> Any:
         return []
@@ -128,20 +140,25 @@ class List(Option):
         return dict(zip(texts, texts, strict=True))
 
 
+@dataclass(frozen=True, kw_only=True)
 class Tolerations(List):
     """Tolerations in the chart, as in a pod's spec. The flag takes the taints that they match."""
 
     kind = "tolerations"
+    max_length: int = limits.MAX_KEY  # Of each key.
 
     def schema(self) -> Json:
         properties = {
-            "key": {"type": "string"},
+            "key": limits.text(self.max_length),
             "operator": {"enum": ["Equal", "Exists"]},
-            "value": {"type": "string"},
+            "value": limits.text(MAX_LABEL),
             "effect": {"enum": ["NoSchedule", "PreferNoSchedule", "NoExecute"]},
         }
-        item = {"type": "object", "additionalProperties": False, "properties": properties}
-        return {"type": "array", "items": item | {"required": ["key"]}}
+        return limits.items(self.max_items, limits.record(properties) | {"required": ["key"]})
+
+    def as_value(self, arguments: Any) -> Any:
+        taints = (each.partition(":")[0].partition("=") for each in split_commas(arguments))
+        return [{"key": key, "value": value} for key, _, value in taints]
 
     def arguments(self, value: Any) -> Any:
         valid = isinstance(value, list) and all(isinstance(t, dict) and "key" in t for t in value)
@@ -160,12 +177,19 @@ class Map(Option):
     """A flag that is given once for each KEY=VALUE."""
 
     kind = "map"
-    value_schema: Json = field(default_factory=lambda: {"type": "string"})
+    max_items: int
+    max_length: int = limits.MAX_KEY  # Of each key.
+    value_schema: Json
+    key_schemas: Mapping[str, Json] = field(default_factory=dict)  # For keys whose values differ.
     # Keys that also have a flag of their own, `--KEY VALUE`, with its metavar and its help.
     key_flags: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     def schema(self) -> Json:
-        return {"type": "object", "additionalProperties": self.value_schema}
+        special = {"properties": dict(self.key_schemas)} if self.key_schemas else {}
+        return limits.pairs(self.max_items, self.value_schema, self.max_length) | special
+
+    def as_value(self, arguments: Any) -> Any:
+        return {key: value for key, _, value in (each.partition("=") for each in arguments)}
 
     def empty(self) -> Any:
         return {}
@@ -183,6 +207,9 @@ class Map(Option):
 
 
 class Labels(Map):
+    def as_value(self, arguments: Any) -> Any:
+        return super().as_value(split_commas(arguments))
+
     def _pair(self, key: object, value: object) -> str:
         if not isinstance(key, str) or not isinstance(value, str):
             raise VkError(

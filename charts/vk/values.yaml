@@ -55,11 +55,36 @@ webhook:
   # Whether the API server calls it. `vk peer` turns this on once the webhook answers.
   registered: true
 
-# `vk invite` sets these, on the provider's release.
+# A guest's terms. `vk invite` sets these, on the provider's release.
 invitation:
   enabled: false
   providerId: ""
+  # Limits of each namespace's ResourceQuota, on top of those in guest-quota.yaml.
   quota: {}
+  # By provider namespace: limits that replace both, as the namespace uses more already.
+  namespaceQuota: {}
+  # Mapped namespaces that are the provider's own. There, only what has vk's labels is the guest's.
+  existingNamespaces: []
+  # What the guest may use beyond the defaults.
+  allow:
+    tolerations: []  # KEY[=VALUE][:EFFECT]
+    priorityClasses: []
+    runtimeClasses: []
+    schedulers: []
+    finalizers: []
+    storageClasses: []
+    volumes: []  # Kinds of volume, such as nfs.
+    namespaces: []  # The provider's namespaces that its pods may connect to.
+    egress: []  # [{cidr: 10.1.0.0/16}, {cidr: 10.2.0.5/32, port: 443}]
+    gracePeriodSeconds: 3600
+    ephemeralStorage: 20Gi  # For each container.
+  # Address ranges to close, besides the private ones and the provider's own.
+  denyEgress: []
+  # What `vk invite` has found in the provider.
+  provider:
+    ranges: []  # Of its nodes, API servers, pods and Services.
+    dns: []  # The ClusterIPs of its DNS.
+    defaultStorageClasses: []
 
 serviceMonitor:
   enabled: false

@@ -74,12 +74,12 @@ def test_later_values_files_and_then_flags_win(tmp_path):
     ("content", "cause"),
     [
         (None, "cannot read"),
-        (b"a: b\n  c: d", "not valid YAML at line 2"),
-        (b"\xff\x00\xfe", "not valid YAML"),
+        (b"a: b\n  c: d", "not valid YAML or JSON at line 2"),
+        (b"\xff\x00\xfe", "not UTF-8"),
         (b"a: !!binary aGk=", "not valid YAML"),
         (b"- a", "does not hold chart values"),
         (b"offload: [ci]", "comes from --offload"),
-        (b"#" * (values.MAX_BYTES + 1), "over 1 MiB"),
+        (b"#" * ((1 << 20) + 1), "over 1 MiB"),
     ],
     ids=lambda given: str(given)[:30],
 )

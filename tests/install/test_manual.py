@@ -28,4 +28,10 @@ def documented():
 
 
 def test_the_manual_lists_exactly_the_charts_values():
-    assert set(documented()) == set(paths(yaml.safe_load((CHART / "values.yaml").read_text())))
+    """A guest's terms have one row, since `vk invite` sets them and they have their own page."""
+    in_chart = paths(yaml.safe_load((CHART / "values.yaml").read_text()))
+    listed, existing = (
+        {re.sub(r"^invitation\..*", "invitation", name) for name in names}
+        for names in (documented(), in_chart)
+    )
+    assert listed == existing

@@ -4,14 +4,17 @@ A command's file is imported only when it is named, and imports the rest of vk o
 that `--help` stays quick.
 """
 
+import contextlib
 import importlib
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
 from vk import __version__
 from vk.cli import output
-from vk.errors import VkError
+from vk.errors import VkError, brief
 
 __all__ = ["main"]
 
@@ -42,7 +45,30 @@ class _LazyGroup(click.Group):
         name, command, rest = super().resolve_command(ctx, args)
         if name:
             command = getattr(importlib.import_module(f"vk.cli.{name}"), name)
+        if command and not ctx.resilient_parsing:
+            from vk.cli import limits
+
+            limits.check(command, rest)
         return name, command, rest
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _brief_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _brief_usage_errors():
+            return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _brief_usage_errors() -> Iterator[None]:
+    """click quotes an unknown flag or a bad value in full."""
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        raise click.UsageError(brief(error.format_message()), error.ctx) from None
 
 
 @click.group(

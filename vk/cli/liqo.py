@@ -81,7 +81,7 @@ def install(
     """
     import asyncio
 
-    from vk.install import hook, values
+    from vk.install import chart_values, hook, values
     from vk.kube import kubeconfig as kubeconfigs
 
     flags = {
@@ -92,7 +92,7 @@ def install(
         "supervisorTlsName": supervisor_tls_name,
         "certificateLifetime": certificate_lifetime,
     }
-    chosen = values.combine(files, flags)
+    chosen = values.combine(files, flags, chart_values.HOOK_CHART)
     access = kubeconfigs.load("consumer", kubeconfig, context)
     asyncio.run(hook.install(access, chosen, _say, dry_run=dry_run))
 

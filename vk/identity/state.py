@@ -83,7 +83,7 @@ async def load_record(store: Store, name: str) -> Enrolment | None:
         texts = (record.name, record.consumer_id, record.server)
         if not all(isinstance(text, str) for text in texts) or not isinstance(record.terms, dict):
             raise TypeError
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise Repairable(f"{RECORD} in {store.where} is damaged", name, store) from None
     if record.name != name:
         raise VkError(

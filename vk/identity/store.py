@@ -1,6 +1,7 @@
 """Where a node's files are kept: a folder, or a Secret that replicas share."""
 
 import base64
+import logging
 import os
 import shlex
 import tempfile
@@ -9,9 +10,12 @@ from pathlib import Path
 from typing import Protocol
 
 from vk.errors import VkError
+from vk.files import PastLimit, read_bytes
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import SECRETS
+
+log = logging.getLogger(__name__)
 
 MAX_FILE = 1 << 20  # The most that a Secret can hold.
 
@@ -53,8 +57,10 @@ class Folder:
         files = {}
         for name in names:
             try:
-                with open(self._path / name, "rb") as file:
-                    files[name] = file.read(MAX_FILE)
+                files[name] = read_bytes(self._path / name, "state file", MAX_FILE, wait=False)
+            except PastLimit as error:
+                log.warning("%s", error)
+                files[name] = b""  # So it counts as damaged, and can be replaced.
             except FileNotFoundError:
                 pass
             except OSError as error:

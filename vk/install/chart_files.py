@@ -1,4 +1,7 @@
-"""Writes the parts of charts/vk that follow from vk/config.py. Run it with `python -m`."""
+"""Writes the parts of the charts that follow from vk/config.py and vk/install/chart_values.py.
+
+Run it with `python -m`.
+"""
 
 import json
 import textwrap
@@ -6,27 +9,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vk import config, layout
-from vk.install import helm
+from vk import config, layout, limits
+from vk.files import in_units
+from vk.install import chart_values, helm
 from vk.kube.resources import Json
-from vk.option_kinds import Choice, Map, Option
+from vk.option_kinds import Map, Option
 
-# In each file, everything after the line with this text is replaced.
+# In a file that is partly written by hand, everything after the line with this text is replaced.
 MARKER = "What follows is generated from vk/config.py"
+GENERATED = "Generated from vk/install/chart_values.py by `python -m vk.install.chart_files`."
 
 
 def wanted() -> dict[Path, str]:
     """What each of the files should hold."""
-    generated = {
-        "values.yaml": "".join(_values()),
-        "values.schema.json": _schema(),
-        "flags.yaml": "".join(_flags()),
-    }
     files = {}
-    for name, text in generated.items():
+    for name, lines in (("values.yaml", _values()), ("flags.yaml", _flags())):
         path = helm.chart(layout.CHART) / name
         old = path.read_text()
-        files[path] = old[: old.index("\n", old.index(MARKER)) + 1] + text
+        files[path] = old[: old.index("\n", old.index(MARKER)) + 1] + "".join(lines)
+    for chart, schema in chart_values.SCHEMAS.items():
+        files[helm.chart(chart) / "values.schema.json"] = _schema_file(schema)
+        files[helm.chart(chart) / "templates/limits.yaml"] = "".join(_totals(chart))
     return files
 
 
@@ -67,19 +70,48 @@ def _values(tree: Json | None = None, indent: str = "") -> Iterator[str]:
         yield f"{indent}{key}: {json.dumps(default)}\n"
 
 
-def _schema() -> str:
-    lines = [f'    "{key}": {json.dumps(_schema_of(entry))}' for key, entry in _tree().items()]
-    return ",\n".join(lines) + "\n  }\n}\n"
+def _schema_file(schema: Json) -> str:
+    """The schema as JSON, with a line for each value."""
+    document = {"$comment": GENERATED, **_for_helm(schema), "definitions": limits.DEFINITIONS}
+
+    def block(entries: Json, indent: str) -> str:
+        lines = [
+            f'{indent}  "{key}": '
+            + (block(each, "  ") if key in ("properties", "definitions") else json.dumps(each))
+            for key, each in entries.items()
+        ]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+    return block(document, "") + "\n"
 
 
-def _schema_of(entry: Json | tuple[Option, Any]) -> Json:
-    if isinstance(entry, dict):
-        properties = {key: _schema_of(each) for key, each in entry.items()}
-        return {"type": "object", "additionalProperties": False, "properties": properties}
-    option, default = entry
-    if isinstance(option, Choice) and default is None:
-        return {"enum": [option.empty(), *option.choices]}
-    return option.schema()
+def _for_helm(schema: Json) -> Json:
+    """The same schema, arranged so that helm refuses a value past its limit in one short line.
+
+    helm quotes a text that misses its pattern or an unknown key, and has a line for each bad item.
+    So the form is checked only within the limits. Past them, a `const` that no such value equals
+    makes helm print "value must be", followed by the limit in words.
+    """
+    if schema.get("additionalProperties") is False:
+        fields = {name: _for_helm(each) for name, each in schema["properties"].items()}
+        known = {"properties": {name: {} for name in fields}, "additionalProperties": False}
+        return {"type": "object", **_within(limits.FIELDS, known), "properties": fields}
+    return _within(schema, schema) if limits.describe(schema) else schema
+
+
+def _within(sizes: Json, form: Json) -> Json:
+    # helm reads 1e400 as text, which has to get the limit of a number too.
+    condition = sizes if sizes.get("type") == "integer" else limits.only_limits(sizes)
+    return {"if": condition, "then": form, "else": {"const": limits.describe(sizes)}}
+
+
+def _totals(chart: str) -> Iterator[str]:
+    """A template that checks the limits which a schema cannot express."""
+    yield f"{{{{- /* {GENERATED} */ -}}}}\n"
+    for total in chart_values.TOTALS[chart]:
+        message = f"{total.name} are past their limit: {in_units(total.most)} in all. Give fewer."
+        yield f"{{{{- if gt (len ({total.text})) {total.most} }}}}\n"
+        yield f"{{{{- fail {json.dumps(message)} }}}}\n{{{{- end }}}}\n"
 
 
 def _flags() -> Iterator[str]:

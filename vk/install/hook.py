@@ -7,6 +7,7 @@ from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
 from vk.grants import hook_rules, rule
 from vk.install import image, rollout, waiting
+from vk.install.chart_values import HOOK_CHART
 from vk.install.helm import Helm
 from vk.install.pod_security import ENFORCE
 from vk.kube import cluster, permissions
@@ -18,7 +19,6 @@ from vk.liqo import hook as daemon
 from vk.liqo.nodes import kubelet_of
 from vk.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
 
-CHART = "vk-liqo"
 CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 REMOVAL_TIMEOUT = 90.0
 
@@ -90,7 +90,7 @@ async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
     release = helm.release(api, HOOK, HOOK)
     await permissions.require(api, _INSTALL_RULES)
     await check_rights(api, HOOK)  # RBAC lets the admin grant only rights that the admin has.
-    for other in await helm.releases(api, CHART):
+    for other in await helm.releases(api, HOOK_CHART):
         if (other.namespace, other.name) != (HOOK, HOOK):
             raise VkError(
                 f"the hook is already installed, as the release {other.name} in the namespace "
@@ -99,7 +99,7 @@ async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
     installed = (await release.values() or {}).get("image")
     default = image.default(installed, image.published(), reuse=False)
     values = {**given, "image": given.get("image") or default}
-    manifests = await helm.template(CHART, HOOK, HOOK, values)  # This also checks the values.
+    manifests = await helm.template(HOOK_CHART, HOOK, HOOK, values)  # This also checks the values.
     selectors = values.get("selectors") or [LIQO_SELECTOR]
     await selected(api, selectors)
     if dry_run:
@@ -108,7 +108,7 @@ async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
         return
     await _ensure_namespace(api)
     say(f"Installing the release {HOOK} in the namespace {HOOK}")
-    await release.install(CHART, values)
+    await release.install(HOOK_CHART, values)
     await rollout.wait(api, HOOK, HOOK)
     say("The hook is running. It serves later peerings by itself.")
     for name, node in sorted((await selected(api, selectors)).items()):
@@ -147,7 +147,7 @@ async def uninstall(access: ClusterAccess, say: Say) -> None:
 
 async def _uninstall(api: Api, say: Say) -> None:
     await cluster.reach(api)
-    releases = await (await Helm.find()).releases(api, CHART)
+    releases = await (await Helm.find()).releases(api, HOOK_CHART)
     for release in releases:
         say(f"Removing the release {release.name} from the namespace {release.namespace}")
         await release.uninstall()

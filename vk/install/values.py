@@ -1,17 +1,17 @@
 """The chart's values, from flags and from the user's files."""
 
-import contextlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
 
+from vk import documents, layout, limits
 from vk.errors import VkError
-from vk.kube.credentials import read_text
+from vk.install import chart_values
 from vk.kube.resources import Json
 
-MAX_BYTES = 1 << 20  # helm keeps the values in a Secret, which holds no more.
+MAX_NUMBER_LENGTH = 64  # A longer run of digits is text. Converting one can take minutes.
 # Values that a file may not set, because `vk peer` sets them, and where it takes each from.
 RESERVED = {
     "side": "the release's cluster",
@@ -30,9 +30,9 @@ ACCESS_ANNOTATION = "vk/access"
 _DERIVED = (f"podAnnotations.{ACCESS_ANNOTATION}", "webhook.caBundle", "webhook.registered")
 
 
-def combine(paths: Iterable[Path], flags: Json) -> Json:
+def combine(paths: Iterable[Path], flags: Json, chart: str = layout.CHART) -> Json:
     """The files' values, with those of the flags that were given on top. Raises VkError."""
-    return with_flags(read(paths), flags)
+    return with_flags(read(paths, chart), flags)
 
 
 def with_flags(values: Json, flags: Json) -> Json:
@@ -55,45 +55,44 @@ def without(values: Json, path: str) -> Json:
     return {k: inner if k == key else v for k, v in values.items() if k != key or inner}
 
 
-def read(paths: Iterable[Path]) -> Json:
+def read(paths: Iterable[Path], chart: str = layout.CHART) -> Json:
     """The files' values, where a later file overrides an earlier one. Raises VkError."""
     values: Json = {}
     for path in paths:
-        try:
-            if path.stat().st_size > MAX_BYTES:
-                raise VkError(f"the values file {path} is over 1 MiB. Check the path.")
-            document = _parse(read_text(path))
-            json.dumps(document)  # helm gets JSON, so refuse what JSON cannot hold.
-        except OSError as error:
-            raise VkError(f"cannot read {path}: {error.strerror}. Check --values.") from None
-        except (ValueError, TypeError, yaml.YAMLError) as error:
-            mark = getattr(error, "problem_mark", None)
-            place = f" at line {mark.line + 1}" if mark else ""
-            raise VkError(f"{path} is not valid YAML{place}. Correct it.") from None
-        if not isinstance(document, dict | None):
-            raise VkError(f"{path} does not hold chart values, as `key: value`. Check --values.")
-        for key in RESERVED.keys() & (document or {}).keys():
-            raise VkError(f"{path} sets {key}, which comes from {RESERVED[key]}. Take it out.")
-        values = merged(values, document or {})
+        for document in documents.read(path, "values file", limits.MAX_VALUES, _Loader):
+            _check(document, path, chart)
+            values = merged(values, document)
     return values
 
 
-def _parse(text: str) -> object:
-    with contextlib.suppress(ValueError):
-        text = json.dumps(json.loads(text))  # JSON may be indented with tabs, and YAML may not.
-    return yaml.load(text, _Loader)
+def _check(document: object, path: Path, chart: str) -> None:
+    if not isinstance(document, dict):
+        raise VkError(f"{path} does not hold chart values, as `key: value`. Check --values.")
+    limits.check(chart_values.SCHEMAS[chart], document, "", f" in {path}")
+    for key in RESERVED.keys() & document.keys():
+        raise VkError(f"{path} sets {key}, which comes from {RESERVED[key]}. Take it out.")
+    try:
+        json.dumps(document, allow_nan=False, ensure_ascii=False).encode()  # helm gets JSON.
+    except (ValueError, TypeError):
+        raise VkError(
+            f"{path} is not valid YAML for helm: it holds what JSON cannot, such as .inf or "
+            "!!binary. Put that value in quotes."
+        ) from None
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves a date as text, as helm does, and reads an emoji that JSON escaped as two halves."""
+class _Loader(documents.Loader):
+    """Leaves a date or a time of day as text, as helm does."""
 
 
-def _text(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> str:
-    return loader.construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
+def _number(loader: _Loader, node: yaml.ScalarNode) -> object:
+    if ":" in node.value or len(node.value) > MAX_NUMBER_LENGTH:
+        return node.value
+    return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _text)
-_Loader.add_constructor("tag:yaml.org,2002:str", _text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", documents.as_text)
+_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
 
 
 def merged(base: Json, over: Json) -> Json:

@@ -9,6 +9,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Protocol
 
+from vk import files
+from vk.errors import VkError
 from vk.kube import plugin, tls
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json
@@ -17,6 +19,7 @@ from vk.kube.role import PeeringRole
 TOKEN_FILE_TTL = 10.0  # A kubelet rotates a projected token minutes before it expires.
 PLUGIN_MARGIN = timedelta(seconds=10)  # A request must not outlive its credentials.
 PLUGIN_RETRY = 2.0  # Until then, requests share a failure and do not run the plugin again.
+MAX_TOKEN = 128 << 10  # One that lists hundreds of groups has some 16 KiB.
 _HEADER_SAFE = re.compile(r"[\x21-\x7e]+")
 
 
@@ -59,10 +62,10 @@ class TokenFile:
     async def get(self) -> Credential:
         if time.monotonic() >= self._stale_at:
             try:
-                self._credential = Credential(read_text(self._path).strip(), self._credential.pem)
-            except (OSError, UnicodeError) as error:
-                cause = error.strerror if isinstance(error, OSError) else "it is not text"
-                raise KubeError(f"cannot read the token file {self._path}: {cause}.") from None
+                token = files.read_text(self._path, "token file", MAX_TOKEN, wait=False)
+            except VkError as error:
+                raise KubeError(str(error)) from None
+            self._credential = Credential(token.strip(), self._credential.pem)
             self._stale_at = time.monotonic() + TOKEN_FILE_TTL
         return self._credential
 
@@ -150,6 +153,10 @@ class ClusterAccess:
         credential = await self.credentials.get()
         headers = list(self.headers)
         if credential.token:
+            if len(credential.token) > MAX_TOKEN:
+                raise KubeError(
+                    f"the {self.role}'s token is over {files.in_units(MAX_TOKEN)}. Copy it again."
+                )
             if not _HEADER_SAFE.fullmatch(credential.token):
                 raise KubeError(
                     f"the {self.role}'s token holds a space or a line break. Copy it again."

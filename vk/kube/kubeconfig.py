@@ -7,23 +7,23 @@ token file once, and carries on without credentials when a plugin fails.
 import base64
 import binascii
 import contextlib
-import json
 import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from vk.errors import VkError
+from vk import documents, limits
+from vk.errors import VkError, listed
+from vk.files import read_text
 from vk.kube.credentials import (
+    MAX_TOKEN,
     ClusterAccess,
     Credential,
     CredentialSource,
     ExecPlugin,
     TokenFile,
-    read_text,
 )
 from vk.kube.dial import check_proxy, check_url, join_host
 from vk.kube.resources import Json
@@ -36,6 +36,10 @@ K3S_FILE = "/etc/rancher/k3s/k3s.yaml"
 ROOTLESS_K3S_FILE = "~/.kube/k3s.yaml"
 RKE2_FILE = "/etc/rancher/rke2/rke2.yaml"
 MAX_BYTES = 16 << 20  # Thousands of contexts fit.
+MAX_FILES = 1000  # In one list, such as $KUBECONFIG. Some users have a file for each cluster.
+MAX_PEM = 1 << 20  # It goes into a Secret, which holds no more. All public CAs take 0.2 MiB.
+MAX_FIELD = limits.MAX_PATH  # Of a name, an address or a path.
+GROUPS = limits.items(1000, limits.text(MAX_FIELD))  # To impersonate.
 
 
 class NoKubeconfig(VkError):
@@ -49,10 +53,11 @@ class _Entry:
     fields: Json
     file: Path
 
-    def text(self, key: str) -> str | None:
+    def text(self, key: str, most: int = MAX_FIELD) -> str | None:
         value = self.fields.get(key)
         if isinstance(value, dict | list):
             raise VkError(f"{key} in the kubeconfig {self.file} must be text. Correct it.")
+        limits.check(limits.text(most), value, key, f" in the kubeconfig {self.file}")
         return None if value in (None, "") else str(value).strip()
 
     def path(self, key: str) -> Path | None:
@@ -61,7 +66,7 @@ class _Entry:
 
     def pem(self, key: str) -> bytes | None:
         """The value of `KEY-data`, or else of the file that `KEY` names."""
-        if data := self.text(f"{key}-data"):
+        if data := self.text(f"{key}-data", MAX_PEM):
             try:
                 return base64.b64decode("".join(data.split()), validate=True)
             except (binascii.Error, ValueError):
@@ -69,7 +74,7 @@ class _Entry:
                     f"{key}-data in the kubeconfig {self.file} is not base64. Copy it again."
                 ) from None
         path = self.path(key)
-        return _read(path, f"{key} file").encode() if path else None
+        return read_text(path, f"{key} file", MAX_PEM).encode() if path else None
 
 
 def load(
@@ -87,15 +92,15 @@ def load(
         raise NoKubeconfig(
             f"no kubeconfig for the {role} at {looked}. Name one with {flag}kubeconfig."
         )
-    documents = [(file, _parse(file)) for file in files]
-    where = ", ".join(map(str, files))
-    contexts = _merge(documents, "context")
-    current = (str(d["current-context"]) for _, d in documents if d.get("current-context"))
+    parsed = [(file, _parse(file)) for file in files]
+    where = listed(map(str, files))
+    contexts = _merge(parsed, "context")
+    current = (str(d["current-context"]) for _, d in parsed if d.get("current-context"))
     context = context or next(current, None)
     if context not in contexts:
         problem = f"has no context {context!r}" if context else "has no current context"
         advice = (
-            f"Choose one with {flag}context: {', '.join(sorted(contexts))}."
+            f"Choose one with {flag}context: {listed(sorted(contexts))}."
             if contexts
             else f"Name another file with {flag}kubeconfig."
         )
@@ -107,7 +112,7 @@ def load(
         name = chosen.text(kind)
         if kind == "user" and name is None:
             return _Entry({}, chosen.file)
-        if found := _merge(documents, kind).get(name or ""):
+        if found := _merge(parsed, kind).get(name or ""):
             return found
         raise VkError(
             f"the context {context!r} names the {kind} {name!r}, which is not in {where}. "
@@ -215,54 +220,32 @@ def in_cluster(role: PeeringRole) -> ClusterAccess | None:
         role,
         f"https://{join_host(host, port)}",
         TokenFile(token),
-        ca=_read(SERVICE_ACCOUNT / "ca.crt", "service account's CA").encode(),
-        namespace=_read(SERVICE_ACCOUNT / "namespace", "service account's namespace").strip(),
+        ca=read_text(SERVICE_ACCOUNT / "ca.crt", "service account's CA", MAX_PEM).encode(),
+        namespace=read_text(SERVICE_ACCOUNT / "namespace", "namespace file", MAX_FIELD).strip(),
     )
 
 
 def _files(text: str) -> list[Path]:
     """The files of a path or a list of paths. As in kubectl, missing ones are passed over."""
     names = [text] if os.path.exists(text) else map(os.path.expanduser, text.split(os.pathsep))
-    return [Path(name).absolute() for name in names if os.path.exists(name)]
-
-
-def _read(path: Path, what: str) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise VkError(f"the {what} {path} is over {MAX_BYTES >> 20} MiB. Check the path.")
-        return read_text(path)
-    except OSError as error:
-        raise VkError(f"cannot read the {what} {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise VkError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    files = list(dict.fromkeys(Path(name).absolute() for name in names if os.path.exists(name)))
+    if len(files) > MAX_FILES:
+        raise VkError(f"a list of kubeconfigs has more than {MAX_FILES:,} files. Name fewer.")
+    return files
 
 
 def _parse(file: Path) -> Json:
-    text = _read(file, "kubeconfig")
-    document: Any
-    try:
-        document = json.loads(text)  # First, since JSON may hold tabs and YAML may not.
-    except ValueError:
-        try:
-            # Every scalar stays text: a context may be called `no`, a namespace `007`.
-            documents = yaml.load_all(text, _TextLoader)
-            document = next((d for d in documents if d), None)
-        except yaml.YAMLError as error:
-            # The parser's own message quotes the line, which may hold a key.
-            mark = getattr(error, "problem_mark", None)
-            place = f" at line {mark.line + 1}" if mark else ""
-            raise VkError(
-                f"the kubeconfig {file} is not valid YAML or JSON{place}. "
-                "Correct it, or get it again."
-            ) from None
-    if not isinstance(document, dict | None):
+    # Every scalar stays text: a context may be called `no`, a namespace `007`.
+    found = documents.read(file, "kubeconfig", MAX_BYTES, _TextLoader)
+    document: object = next(filter(None, found), {})
+    if not isinstance(document, dict):
         raise VkError(
             f"{file} is not a kubeconfig: it has no clusters or contexts. Check the path."
         )
-    return document or {}
+    return document
 
 
-class _TextLoader(yaml.SafeLoader):
+class _TextLoader(documents.Loader):
     """Resolves only null, booleans spelled true or false, and merge keys."""
 
 
@@ -274,12 +257,15 @@ _TextLoader.yaml_implicit_resolvers = {
     ]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
+# Also under an explicit tag, as converting a long run of digits can take minutes.
+_TextLoader.add_constructor("tag:yaml.org,2002:int", documents.as_text)
+_TextLoader.add_constructor("tag:yaml.org,2002:float", documents.as_text)
 
 
-def _merge(documents: list[tuple[Path, Json]], kind: str) -> dict[str, _Entry]:
+def _merge(parsed: list[tuple[Path, Json]], kind: str) -> dict[str, _Entry]:
     """Entries by name. The first file to define a name wins."""
     merged: dict[str, _Entry] = {}
-    for file, document in documents:
+    for file, document in parsed:
         try:
             for item in document.get(f"{kind}s") or []:
                 merged.setdefault(str(item["name"]), _Entry({**(item.get(kind) or {})}, file))
@@ -300,7 +286,7 @@ def _credentials(user: _Entry, cluster: _Entry) -> CredentialSource:
     pem = certificate + b"\n" + key if certificate and key else None
     if token_file := user.path("tokenFile"):
         return TokenFile(token_file, pem)
-    token = user.text("token")
+    token = user.text("token", MAX_TOKEN)
     if token or pem:
         return Credential(token, pem)
     if isinstance(plugin := user.fields.get("exec"), dict):
@@ -323,4 +309,10 @@ def _impersonation(user: _Entry) -> tuple[tuple[str, str], ...]:
     if not (name := user.text("as")):
         return ()
     groups = user.fields.get("as-groups") or []
+    limits.check(GROUPS, groups, "as-groups", f" in the kubeconfig {user.file}")
+    if not isinstance(groups, list) or not all(str(each).isprintable() for each in (name, *groups)):
+        raise VkError(
+            f"in the kubeconfig {user.file}, `as` must be a name on one line, and as-groups a "
+            "list of such names. Correct it."
+        )
     return (("Impersonate-User", name), *(("Impersonate-Group", str(g)) for g in groups))

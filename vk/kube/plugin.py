@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 
+from vk.files import in_units
 from vk.kube.resources import Json
 
 __all__ = ["PluginFailed", "run"]
@@ -18,7 +19,7 @@ DEADLINE = 20.0  # A cloud's CLI takes a few seconds.
 SIGN_IN_DEADLINE = 300.0  # For a person at a terminal, who may be sent to a browser.
 START_DEADLINE = 5.0
 PIPE_GRACE = 1.0  # How long the pipes of a plugin that has exited may stay open.
-MAX_OUTPUT = 1 << 20
+MAX_OUTPUT = 1 << 20  # A credential has some kilobytes.
 MAX_CAUSE = 500
 STDOUT, STDERR = 1, 2
 
@@ -73,7 +74,8 @@ async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
         raise PluginFailed(f"it cannot be run ({getattr(error, 'strerror', error)})") from None
     deadline = SIGN_IN_DEADLINE if attended else DEADLINE
     try:
-        await asyncio.wait([output.exited], timeout=deadline)
+        ends = [output.exited, output.overflowed]
+        await asyncio.wait(ends, timeout=deadline, return_when=asyncio.FIRST_COMPLETED)
         if output.exited.done():
             # An agent that it started may keep the pipes open for good.
             await asyncio.wait([output.closed], timeout=PIPE_GRACE)
@@ -84,6 +86,8 @@ async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
                 (os.kill if attended else os.killpg)(process.get_pid(), signal.SIGKILL)
             await asyncio.wait([output.exited], timeout=PIPE_GRACE)
         process.close()
+    if output.overflowed.done():
+        raise PluginFailed(f"it printed more than {in_units(MAX_OUTPUT)}")
     if code == 0:
         return _status(bytes(output.data[STDOUT]))
     secrets = [value for name, value in own.items() if re.search(_SECRET_NAME, name, re.IGNORECASE)]
@@ -124,11 +128,14 @@ class _Output(asyncio.SubprocessProtocol):
         loop = asyncio.get_running_loop()
         self.data = {STDOUT: bytearray(), STDERR: bytearray()}
         self.exited: asyncio.Future[None] = loop.create_future()
+        self.overflowed: asyncio.Future[None] = loop.create_future()  # Its standard output.
         self.closed: asyncio.Future[None] = loop.create_future()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        if len(self.data[fd]) < MAX_OUTPUT:
+        if len(self.data[fd]) <= MAX_OUTPUT:
             self.data[fd] += data
+            if fd == STDOUT and len(self.data[fd]) > MAX_OUTPUT:
+                self.overflowed.set_result(None)
 
     def process_exited(self) -> None:
         self.exited.set_result(None)

@@ -81,7 +81,7 @@ def tolerates(toleration: Json, taint: Json) -> bool:
 def parse_selector(items: Iterable[str], source: str) -> dict[str, str]:
     """From lists of `KEY=VALUE`. Raises VkError, which names `source`."""
     selector: dict[str, str] = {}
-    for item in _split(items):
+    for item in split_commas(items):
         if not (match := _SELECTOR.fullmatch(item)):
             raise VkError(f"{item!r} in {source} is not a node label. Write KEY=VALUE.")
         key, value = match[1], match[2] or ""
@@ -93,7 +93,7 @@ def parse_selector(items: Iterable[str], source: str) -> dict[str, str]:
 def parse_tolerations(items: Iterable[str], source: str) -> tuple[Json, ...]:
     """From lists of taints as `kubectl taint` writes them. Raises VkError."""
     tolerations = []
-    for item in _split(items):
+    for item in split_commas(items):
         if not (match := _TOLERATION.fullmatch(item)):
             raise VkError(
                 f"{item!r} in {source} is not a taint. Write KEY[=VALUE][:EFFECT], where EFFECT "
@@ -119,5 +119,5 @@ def parse_class(text: str | None, source: str, kind: str) -> str | None:
     return text or None
 
 
-def _split(items: Iterable[str]) -> list[str]:
+def split_commas(items: Iterable[str]) -> list[str]:
     return [part.strip() for item in items for part in item.split(",") if part.strip()]

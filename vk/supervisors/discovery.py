@@ -68,7 +68,7 @@ async def recall(store: Store) -> list[str]:
     try:
         stored = json.loads((await store.read(SERVERS))[SERVERS])
         return [check_url(url, "a server") for url in stored]
-    except (VkError, KeyError, ValueError, TypeError):
+    except (VkError, KeyError, ValueError, TypeError, AttributeError, RecursionError):
         return []
 
 

@@ -71,15 +71,21 @@ env:
 {{- else -}}
 {{- $_ := required "server is needed with runOn: provider. Give the consumer's API address as the provider's pods reach it." $v.server -}}
 {{- end -}}
+{{- concat $args (include "vk.optionArguments" . | fromJsonArray) | toYaml -}}
+{{- end -}}
+
+{{/* Those of its arguments that the namespaces and the options become, as a JSON array. */}}
+{{- define "vk.optionArguments" -}}
+{{- $args := list -}}
 {{- range $local, $remote := include "vk.namespaces" . | fromJson -}}
 {{- $args = append $args (printf "--offload=%s=%s" $local $remote) -}}
 {{- end -}}
 {{- range $option := .Files.Get "flags.yaml" | fromYamlArray -}}
-{{- $value := $v -}}
+{{- $value := $.Values -}}
 {{- range $option.path }}{{ $value = get ($value | default dict) . }}{{ end -}}
 {{- $args = concat $args (include "vk.flags" (dict "option" $option "value" $value) | fromJsonArray) -}}
 {{- end -}}
-{{- toYaml $args -}}
+{{- toJson $args -}}
 {{- end -}}
 
 {{/* The flags for one option's value, as a JSON array. A flag's own default gives none, so that

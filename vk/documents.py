@@ -1,0 +1,114 @@
+"""Parses the YAML or JSON of a user's file, and refuses what would take too long to expand."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import yaml
+
+from vk import files
+from vk.errors import VkError
+
+__all__ = ["Loader", "as_text", "read"]
+
+MAX_DEPTH = 32  # A kubeconfig has 7 levels. Parsers recurse, and overflow at some hundreds.
+MAX_NODES = 250_000  # Keys, values and items. A kubeconfig has about 40 for each cluster.
+
+# libyaml is many times quicker, and helm and kubectl use a port of it. PyYAML may come without.
+Loader: TypeAlias = yaml.SafeLoader
+if yaml.__with_libyaml__:
+    Loader = yaml.CSafeLoader  # type: ignore[misc, assignment]
+
+
+class _PastLimit(Exception):
+    """The message says what the document has too much of."""
+
+
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_TOO_MANY = f"has more than {MAX_NODES:,} keys and values, with its aliases written out"
+
+
+def read(path: Path, what: str, limit: int, loader: type[Loader]) -> list[Any]:
+    """Return the file's documents, without the empty ones. Raises VkError, which names `what`.
+
+    `limit` is the most bytes that the file may have, also with its aliases written out.
+    """
+    text = files.read_text(path, what, limit)
+    try:
+        documents = _parse(text, limit, loader)
+        _check_nesting(documents)
+    except _PastLimit as error:
+        raise VkError(f"the {what} {path} {error}. Check the path, or simplify it.") from None
+    # A tag such as `!!bool maybe` makes PyYAML raise whatever the conversion does.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        # The parser's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        raise VkError(f"the {what} {path} is not valid YAML or JSON{place}. Correct it.") from None
+    return [each for each in documents if each is not None]
+
+
+def as_text(loader: Loader, node: yaml.ScalarNode) -> str:
+    """A constructor for a loader that should leave some tag's scalars as they were written."""
+    return loader.construct_scalar(node)
+
+
+def _parse(text: str, limit: int, loader: type[Loader]) -> list[Any]:
+    # JSON first, since it may be indented with tabs and YAML may not. What is too deep for JSON's
+    # parser is refused as YAML.
+    with contextlib.suppress(ValueError, RecursionError):
+        return [json.loads(text)]
+    _check_expansion(yaml.parse(text, loader), limit)
+    return list(yaml.load_all(text, loader))
+
+
+@dataclass(frozen=True)
+class _Size:
+    nodes: int = 0
+    characters: int = 0
+
+
+def _check_expansion(events: Iterator[yaml.Event], limit: int) -> None:
+    """Add up the size that YAML would have with its aliases written out, without building it."""
+    nodes = characters = 0
+    anchored: dict[str | None, _Size] = {}
+    unfinished: list[tuple[str | None, _Size]] = []  # Each collection's anchor, and where it began.
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, _Size(nodes, characters)))
+            anchored[event.anchor] = _Size(MAX_NODES)  # Inside itself, its alias has no end.
+            nodes += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unfinished.pop()
+            anchored[anchor] = _Size(nodes - start.nodes, characters - start.characters)
+        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
+            if isinstance(event, yaml.ScalarEvent):
+                anchored[event.anchor] = _Size(1, len(event.value))
+            size = anchored.get(event.anchor, _Size())  # The loader reports an unknown alias.
+            nodes, characters = nodes + size.nodes, characters + size.characters
+        if len(unfinished) > MAX_DEPTH:
+            raise _PastLimit(_TOO_DEEP)
+        if nodes > MAX_NODES:
+            raise _PastLimit(_TOO_MANY)
+        if characters > limit:
+            raise _PastLimit(f"is over {files.in_units(limit)} with its aliases written out")
+
+
+def _check_nesting(documents: list[Any]) -> None:
+    """Check what was built: JSON has had no check yet, and aliases can add levels to YAML."""
+    level, nodes = documents, 0
+    for _ in range(MAX_DEPTH):
+        level = [child for each in level for child in _children(each)]
+        if (nodes := nodes + len(level)) > MAX_NODES:
+            raise _PastLimit(_TOO_MANY)
+    if any(isinstance(each, dict | list | tuple) for each in level):
+        raise _PastLimit(_TOO_DEEP)
+
+
+def _children(value: object) -> list[Any]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return list(value) if isinstance(value, list | tuple) else []
