@@ -246,10 +246,3 @@ async def test_a_stream_of_an_unknown_kind_is_reset_and_the_link_stays(pair):
 )
 def test_which_replicas_still_need_a_link(linked, missing):
     assert redial.missing(linked) == missing
-
-
-def test_dials_slow_down_only_for_a_replica_that_is_never_reached():
-    assert redial.pause(1, 0, reached_gateway=False) < 1
-    assert redial.pause(3, 0, reached_gateway=False) * 3 < 1
-    pauses = [redial.pause(1, duplicates, reached_gateway=True) for duplicates in (1, 50, 500)]
-    assert pauses == [0.02, 0.2, 2.0]

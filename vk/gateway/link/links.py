@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -50,8 +51,8 @@ class Links:
         self._error: LinkError | None = None
         self._faults = FaultLog(log)
         self._missing: frozenset[str] | None = None
-        self._duplicates = 0  # Since `_usable` last changed.
-        self._reached_gateway = False  # Since the last attempt began.
+        self._usable_since: dict[Link, float] = {}
+        self._schedule = redial.Schedule()
         self._redial = asyncio.Event()
 
     @property
@@ -79,6 +80,7 @@ class Links:
         self._trust = Trust(keys)
         for link in list(self._links):
             link.end(LinkError(Failure.WRONG_KEYS, "the link's keys were replaced."))
+        self._schedule.reset()
         self._redial.set()
 
     def set_replicas(self, names: Collection[str]) -> None:
@@ -119,21 +121,17 @@ class Links:
 
     async def dial(self, routes: Callable[[], Sequence[Route]]) -> None:
         """Keep a link to each replica of the listening side. `routes` are alternatives."""
-        loop = asyncio.get_running_loop()
         attempts: set[asyncio.Task[None]] = set()
-        count, last_start = 0, -redial.LONGEST_PAUSE
+        count = 0
         async with asyncio.TaskGroup() as group:
             while True:
                 self._redial.clear()
                 wait = None
                 if self._trust and self._missing != frozenset():
-                    choices = routes()
-                    pause = redial.pause(
-                        len(choices), self._duplicates, reached_gateway=self._reached_gateway
-                    )
-                    wait = last_start + pause - loop.time()
+                    choices, now = routes(), time.monotonic()
+                    wait = self._schedule.next_dial(max(len(choices), 1)) - now
                     if wait <= 0:
-                        last_start, self._reached_gateway = loop.time(), False
+                        self._schedule.dialled(now)
                         if choices and len(attempts) < redial.MAX_ATTEMPTS:
                             attempt = self._attempt(choices[count % len(choices)], self._trust)
                             attempts.add(task := group.create_task(attempt))
@@ -179,11 +177,10 @@ class Links:
     def adopt(self, link: Link, replica: str) -> bool:
         if not link.dialled:
             return True
-        self._reached_gateway = True
-        self._redial.set()
         twins = [each for each in self._links if each.peer and each.peer.replica == replica]
         if any(twin.usable for twin in twins):
-            self._duplicates += 1
+            self._schedule.reached_linked_replica()
+            self._redial.set()
             return False
         for twin in twins:
             twin.session.go_away()  # If it comes back to life, it only finishes its streams.
@@ -196,14 +193,20 @@ class Links:
         if error:
             self._failed(error)
         if self._usable != before:
-            self._missing, self._duplicates = redial.missing(self._usable.values()), 0
-            self._redial.set()
+            self._plan_dials()
         if self.up != was_up:
             if self.up:
                 self._error = None
                 self._faults.clear("The link to the other gateway is up.")
             for changed in self._listeners:
                 changed()
+
+    def _plan_dials(self) -> None:
+        now, since = time.monotonic(), self._usable_since
+        self._usable_since = {link: since.pop(link, now) for link in self._usable}
+        self._schedule.links_changed(now, [now - began for began in since.values()])
+        self._missing = redial.missing(self._usable.values())
+        self._redial.set()
 
     def _failed(self, error: LinkError) -> None:
         FAILURES.labels(error.failure).inc()
