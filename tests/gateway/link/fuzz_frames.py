@@ -13,10 +13,10 @@ import atheris
 
 with atheris.instrument_imports(include=["vk.gateway"]):
     from vk.gateway.link import Links, links
-    from vk.gateway.relay import Refused, Relay, budget, opening
+    from vk.gateway.relay import Refused, Relay, budget, limits
 
 # All within an input's reach.
-links.MAX_STREAMS, opening.MAX_CONNECTIONS, opening.MAX_FLOWS, budget.MAX_HELD = 6, 2, 2, 100
+links.MAX_STREAMS, limits.MAX_CONNECTIONS, limits.MAX_FLOWS, budget.MAX_HELD = 6, 2, 2, 100
 
 
 class Wire:
@@ -62,8 +62,8 @@ async def check_link(gateway, shared, reads):
             shared.poller.poll()
             await asyncio.sleep(0)
         assert len(link.session.streams) <= links.MAX_STREAMS
-        assert len(shared.connections) <= opening.MAX_CONNECTIONS
-        assert len(shared.flows) <= opening.MAX_FLOWS
+        assert len(shared.connections) <= limits.MAX_CONNECTIONS
+        assert len(shared.flows) <= limits.MAX_FLOWS
         assert 0 <= shared.budget.held <= budget.MAX_HELD
     wire.lost(ConnectionError())
     await running

@@ -15,7 +15,8 @@ MIB = 1 << 20
 
 
 class Holder:
-    evicted = False
+    def __init__(self, *tenant):
+        self.tenant, self.evicted = tenant, False
 
     def evict(self):
         self.evicted = True

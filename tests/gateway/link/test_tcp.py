@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway.link.support import HOST, KEYS, refusals, talks, until
 from tests.ports import free_port
-from vk.gateway.relay import Refused, admission, budget, opening, tcp
+from vk.gateway.relay import Refused, admission, budget, limits, tcp
 
 
 async def is_reset(peer):
@@ -160,7 +160,7 @@ async def test_with_no_link_a_connection_is_reset(world):
 
 
 async def test_past_the_limit_a_connection_is_reset(world, pair, monkeypatch):
-    monkeypatch.setattr(opening, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 1)
     near, far = pair
     first = await world.connection(near, far)
     before = refusals("TooManyConnections")

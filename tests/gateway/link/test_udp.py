@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway.link.support import HOST, datagram, refusals, until
 from tests.ports import free_port
-from vk.gateway.relay import opening, relay
+from vk.gateway.relay import limits, relay
 
 UDP = socket.SOCK_DGRAM
 
@@ -117,7 +117,7 @@ async def test_a_flow_ends_when_its_port_leads_elsewhere(world, pair):
 
 
 async def test_past_the_limit_a_flow_is_refused(world, pair, monkeypatch):
-    monkeypatch.setattr(opening, "MAX_FLOWS", 1)
+    monkeypatch.setattr(limits, "MAX_FLOWS", 1)
     client, address, _ = sockets(world, *pair)
     before = refusals("TooManyFlows")
     for sock in (client, world.socket(UDP)):

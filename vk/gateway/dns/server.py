@@ -6,6 +6,7 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import dns.rcode
 from dns.rcode import Rcode
@@ -13,9 +14,10 @@ from prometheus_client import Counter, Histogram
 
 from vk.errors import VkError
 from vk.gateway.dns import messages
-from vk.gateway.dns.answer import Answer
+from vk.gateway.dns.answer import FAILURE, Answer
+from vk.gateway.dns.pacing import Pacer
 from vk.gateway.dns.resolver import POLL_SECONDS, Resolver
-from vk.gateway.dns.slots import Full, Slots
+from vk.gateway.dns.slots import Full, Slots, UnknownSourceSlots
 from vk.gateway.dns.upstream import ResolvConf, Upstream
 from vk.gateway.dns.zone import Client, Zone
 from vk.logs import FaultLog
@@ -28,6 +30,12 @@ HOLD_SECONDS = 4.0
 MAX_HELD, MAX_HELD_EACH = 512, 32
 MAX_UNKNOWN_CONNECTIONS, MAX_UNKNOWN_CONNECTIONS_EACH = 64, 8
 MAX_CONNECTIONS, MAX_CONNECTIONS_EACH = 512, 64
+# Queries of known pods that are being answered or wait their turn: under a second's work.
+MAX_QUERIES, MAX_QUERIES_EACH = 2048, 1024
+# Datagrams are read far faster than they are answered, so that it is the sender of a flood who
+# loses them. A full socket would drop anyone's.
+READ_BATCH = 256
+RECEIVE_BUFFER = 1 << 20  # The kernel may allow less.
 IDLE_SECONDS = 8.0  # For a whole query to arrive over TCP, or its response to leave.
 ACCEPT_PAUSE = 0.5  # After an error, such as having no descriptor left.
 
@@ -49,9 +57,11 @@ class Server:
         self._zone = zone
         ask = Upstream(upstream.nameservers, upstream_port).ask
         self._resolver = Resolver(zone, upstream.domain, ask)
-        self._held = Slots("held", MAX_HELD, MAX_HELD_EACH)
+        self._held = UnknownSourceSlots("held", MAX_HELD, MAX_HELD_EACH)
+        self._queries = Slots("query", MAX_QUERIES, MAX_QUERIES_EACH)
+        self._pacer = Pacer()
         self._connections = Slots("connection", MAX_CONNECTIONS, MAX_CONNECTIONS_EACH)
-        self._unknown_connections = Slots(
+        self._unknown_connections = UnknownSourceSlots(
             "unknown_connection", MAX_UNKNOWN_CONNECTIONS, MAX_UNKNOWN_CONNECTIONS_EACH
         )
         self._faults = FaultLog(log)
@@ -68,17 +78,23 @@ class Server:
                     loop.remove_reader(udp)
 
     def _receive(self, udp: socket.socket, tasks: asyncio.TaskGroup) -> None:
-        # One datagram for each turn of the loop, so that a flood cannot starve other traffic.
-        try:
-            wire, peer = udp.recvfrom(MAX_QUERY)
-        except OSError:
-            return
+        clients = self._zone().clients
+        for _ in range(READ_BATCH):
+            try:
+                wire, peer = udp.recvfrom(MAX_QUERY)
+                if client := clients.get(source := _source(peer)):
+                    self._queries.check(source, client.namespace)
+                else:
+                    self._held.check(source)
+            except OSError:
+                return
+            except Full:
+                continue
+            tasks.create_task(self._contained(partial(self._serve_datagram, udp, wire, peer)))
 
-        async def serve() -> None:
-            if response := await self._respond(wire, _source(peer), datagram=True):
-                udp.sendto(response, peer)
-
-        tasks.create_task(self._contained(serve))
+    async def _serve_datagram(self, udp: socket.socket, wire: bytes, peer: tuple[str, int]) -> None:
+        if response := await self._respond(wire, _source(peer), datagram=True):
+            udp.sendto(response, peer)
 
     async def _accept(self, tcp: socket.socket, tasks: asyncio.TaskGroup) -> None:
         while True:
@@ -111,7 +127,9 @@ class Server:
         if source not in self._zone().clients:
             with self._unknown_connections.take(source):
                 await self._exchange(connection, source)
-        with self._connections.take(source):
+        if not (client := self._zone().clients.get(source)):
+            return
+        with self._connections.take(source, client.namespace):
             while source in self._zone().clients:
                 await self._exchange(connection, source)
                 await asyncio.sleep(0)  # Nothing above yields while queries keep coming.
@@ -131,16 +149,28 @@ class Server:
 
     async def _respond(self, wire: bytes, source: str, *, datagram: bool) -> bytes | None:
         client = self._zone().clients.get(source) or await self._wait_for_client(source)
+        namespace = client.namespace if client else ""
+        with self._queries.take(source, namespace):
+            answering = self._answer(wire, source, client, time.monotonic(), datagram=datagram)
+            return await self._pacer.run((namespace, source), answering)
+
+    async def _answer(
+        self, wire: bytes, source: str, client: Client | None, began: float, *, datagram: bool
+    ) -> bytes | None:
         if not (query := messages.parse(wire)):
             return None
-        if client and query.question and query.rejection is None:
-            began, question = time.monotonic(), query.question
-            answer = await self._resolver.resolve(source, client, question.name, question.kind)
-            DURATION.observe(time.monotonic() - began)
-        else:
-            answer = Answer(query.rejection if client and query.rejection else Rcode.REFUSED)
+        try:
+            if client and (question := query.question) and query.rejection is None:
+                answer = await self._resolver.resolve(source, client, question.name, question.kind)
+                DURATION.observe(time.monotonic() - began)
+            else:
+                answer = Answer(query.rejection if client and query.rejection else Rcode.REFUSED)
+            response = messages.render(query, answer, datagram=datagram)
+        except Exception:
+            log.exception("could not answer a DNS query")
+            answer, response = FAILURE, messages.render(query, FAILURE, datagram=datagram)
         RESPONSES.labels("udp" if datagram else "tcp", dns.rcode.to_text(answer.rcode)).inc()
-        return messages.render(query, answer, datagram=datagram)
+        return response
 
     async def _wait_for_client(self, source: str) -> Client | None:
         with self._held.take(source), contextlib.suppress(TimeoutError):
@@ -156,6 +186,7 @@ def _bind_udp(family: socket.AddressFamily, port: int) -> socket.socket:
     try:
         if family == socket.AF_INET6:
             udp.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        udp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER)
         udp.bind(("", port))
     except OSError as error:
         udp.close()

@@ -1,10 +1,13 @@
-"""A bound on what waits, in all and for each source address."""
+"""A bound on what waits, divided among namespaces and their pods."""
 
-import collections
+import asyncio
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client import Counter, Gauge
+
+from vk.gateway.fairness import Tenant, Usage
 
 TAKEN = Gauge("vk_gateway_dns_in_progress", "Waiting queries and open connections.", ["kind"])
 SHED = Counter("vk_gateway_dns_shed_total", "Queries and connections over a limit.", ["kind"])
@@ -15,27 +18,46 @@ class Full(Exception):
 
 
 class Slots:
+    """For known pods. Each gets its share of `total`, and at most `each`."""
+
     def __init__(self, kind: str, total: int, each: int) -> None:
         self._total, self._each = total, each
-        self._taken = 0
-        self._by_source: collections.Counter[str] = collections.Counter()
+        self._taken: Usage[asyncio.Task[Any]] = Usage()
         self._gauge, self._shed = TAKEN.labels(kind), SHED.labels(kind)
 
-    @contextlib.contextmanager
-    def take(self, source: str) -> Iterator[None]:
-        """Hold a slot for the block. Raises Full."""
-        if self._taken >= self._total or self._by_source[source] >= self._each:
+    def check(self, source: str, namespace: str = "") -> None:
+        """Raise Full if `take` would."""
+        tenant = namespace, source
+        if self._taken.held_by(tenant) >= self._each or not self._has_room(tenant):
             self._shed.inc()
             raise Full
-        self._count(source, 1)
+
+    @contextlib.contextmanager
+    def take(self, source: str, namespace: str = "") -> Iterator[None]:
+        """Hold a slot for the block, which is the task's only one of this kind. Raises Full."""
+        self.check(source, namespace)
+        task = asyncio.current_task()
+        assert task
+        self._taken.hold(task, (namespace, source))
+        if len(self._taken) > self._total:
+            self._shed.inc()
+            self._taken.pop_heaviest().cancel()
+        self._gauge.set(len(self._taken))
         try:
             yield
         finally:
-            self._count(source, -1)
+            self._taken.release(task)
+            self._gauge.set(len(self._taken))
 
-    def _count(self, source: str, change: int) -> None:
-        self._taken += change
-        self._gauge.inc(change)
-        self._by_source[source] += change
-        if not self._by_source[source]:
-            del self._by_source[source]
+    def _has_room(self, tenant: Tenant) -> bool:
+        return self._taken.room(tenant, self._total) > 0
+
+
+class UnknownSourceSlots(Slots):
+    """For addresses of no known namespace, of which strangers may have many.
+
+    A newcomer always gets a slot, and the oldest task of the address that has most is cancelled.
+    """
+
+    def _has_room(self, tenant: Tenant) -> bool:
+        return True

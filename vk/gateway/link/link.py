@@ -195,7 +195,7 @@ class Link:
         except Exception as error:
             self._crashed(error)
         self._flush_due = False
-        session.backlog = len(wire.unsent)
+        session.still_holds(len(wire.unsent))
         if session.backlog > MAX_BACKLOG:
             self.end(_broken("it does not read what it asks for"))
         elif session.waiting and not wire.unsent:
@@ -216,7 +216,7 @@ class Link:
             self._report_change()
 
     def _crashed(self, error: Exception) -> None:
-        """A handler failed part-way through a batch of frames, so the session cannot go on."""
+        """The session itself failed part-way through a batch of frames, so it cannot go on."""
         log.error("A link failed unexpectedly.", exc_info=error)
         self.end(_broken(cause(error)))
 

@@ -1,11 +1,11 @@
 """The listening side's port, which strangers may reach."""
 
 import asyncio
-import collections
 import logging
 import socket
 from collections.abc import Awaitable, Callable
 
+from vk.gateway.fairness import Usage
 from vk.gateway.link import handshake
 from vk.gateway.link.failure import LinkError
 from vk.gateway.link.keys import Trust
@@ -18,23 +18,20 @@ MAX_HANDSHAKES = 64  # Those that named our keys, and have yet to prove that the
 ACCEPT_RETRY = 0.1
 
 
-class Lobby:
-    """Unfinished handshakes. When it is full, the busiest address loses its oldest."""
+class PendingHandshakes:
+    """When there are too many, the address that has the most loses its oldest."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._sources: dict[asyncio.Task[None], str] = {}
+        self._tasks: Usage[asyncio.Task[None]] = Usage()
 
     def enter(self, task: asyncio.Task[None], source: str) -> None:
-        self._sources[task] = source
-        if len(self._sources) > self._size:
-            busiest = collections.Counter(self._sources.values()).most_common(1)[0][0]
-            oldest = next(each for each, its in self._sources.items() if its == busiest)
-            self.leave(oldest)
-            oldest.cancel()
+        self._tasks.hold(task, (source,))
+        if len(self._tasks) > self._size:
+            self._tasks.pop_heaviest().cancel()
 
     def leave(self, task: asyncio.Task[None]) -> None:
-        self._sources.pop(task, None)
+        self._tasks.release(task)
 
 
 class Listener:
@@ -47,8 +44,8 @@ class Listener:
         self._trust = trust
         self._run_link = run_link
         self._failed = failed
-        self._unknown = Lobby(MAX_UNKNOWN)
-        self._proving = Lobby(MAX_HANDSHAKES)
+        self._unknown = PendingHandshakes(MAX_UNKNOWN)
+        self._proving = PendingHandshakes(MAX_HANDSHAKES)
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -74,6 +71,8 @@ class Listener:
             self._failed(error)
         except OSError as error:
             log.debug("A handshake with %s failed: %r", source, error)
+        except Exception:
+            log.exception("A link from %s failed unexpectedly.", source)
         finally:
             wire.close()
 

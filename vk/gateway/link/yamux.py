@@ -4,15 +4,19 @@ The owner of a Session passes it the bytes that arrive, and sends what `take` re
 
 Nothing here buffers a stream's data. What arrives goes straight to the stream's handler, which
 grants more once it has passed that on. A handler writes only what `room` allows, and otherwise
-leaves its data where it is and waits for its turn.
+leaves its data where it is and waits for its turn. Turns go round by tenant, and so does what may
+be written out of turn. A handler that fails loses its own stream, and the session goes on.
 """
 
+import logging
 import struct
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol
 
+from vk.gateway.fairness import GATEWAY, Tenant, Turns, Usage
 from vk.gateway.link.pulse import Pulse
+
+log = logging.getLogger(__name__)
 
 HEADER = struct.Struct(">BBHII")  # Version, type, flags, stream, length.
 VERSION = 0
@@ -25,6 +29,9 @@ MAX_UINT32 = (1 << 32) - 1
 TURN = 128 << 10  # What one stream may write at a time, and the backlog at which turns stop.
 SMALL_WRITE = 4 << 10  # So much may be written out of turn, so that requests pass bulk data.
 FULL_BACKLOG = 1 << 20  # From here on, not even that.
+# What all tenants may write out of turn until the wire is next empty, since turns come only then.
+# The frames that open streams may take as much again.
+OUT_OF_TURN = FULL_BACKLOG // 2
 
 Bytes = bytes | bytearray | memoryview
 
@@ -59,11 +66,13 @@ class Stream:
         "id",
         "send_window",
         "session",
+        "tenant",
     )
     handler: Handler
 
-    def __init__(self, session: "Session", stream_id: int) -> None:
+    def __init__(self, session: "Session", stream_id: int, tenant: Tenant = GATEWAY) -> None:
         self.session = session
+        self.tenant = tenant
         self.id = stream_id
         self.send_window = self._receive_window = INITIAL_WINDOW
         self.acknowledged = self.closed = False
@@ -71,23 +80,27 @@ class Stream:
 
     def room(self) -> int:
         """How much to write now, at most."""
-        backlog = self.session.backlog
-        if backlog < TURN:
+        session = self.session
+        if session.backlog < TURN and not session.unsent:
             return min(self.send_window, TURN)
-        return min(self.send_window, SMALL_WRITE) if backlog < FULL_BACKLOG else 0
+        most = TURN if session.backlog < TURN else SMALL_WRITE
+        return min(self.send_window, most, session.room_out_of_turn(self.tenant))
 
     def wait_for_turn(self) -> None:
         """Have `turn_came` called once there is room and those who asked earlier had theirs."""
         self._wants_window = not self.send_window
         if self.send_window and not self.closed:
-            self.session.waiting[self] = None
+            self.session.waiting.add(self, self.tenant)
             self.session.wake()
 
     def write(self, data: bytes) -> None:
         """`data` must fit `send_window`."""
         if not self.closed:
+            session = self.session
+            if session.unsent or session.backlog >= TURN:
+                _add(session._out_of_turn, self.tenant, HEADER.size + len(data))
             self.send_window -= len(data)
-            self.session.send(DATA, 0, self.id, len(data), data)
+            session.send(DATA, 0, self.id, len(data), data)
 
     def write_eof(self) -> None:
         if not (self.closed or self._sent_fin):
@@ -117,13 +130,26 @@ class Stream:
     def give_up(self) -> None:
         """Reset the stream, and tell its handler too."""
         if not self.closed:
-            self.reset()
+            self._abandon()
+
+    def _abandon(self) -> None:
+        self.reset()
+        try:
             self.handler.reset_received()
+        except Exception:
+            log.exception("Cannot clean up after a stream.")
+
+    def _handler_failed(self, error: Exception) -> None:
+        """End this stream alone. Raises `error` if it is a ProtocolError, which ends them all."""
+        if isinstance(error, ProtocolError):
+            raise error
+        log.error("A stream failed unexpectedly.", exc_info=error)
+        self._abandon()
 
     def _forget(self) -> None:
         self.closed = True
         del self.session.streams[self.id]
-        self.session.waiting.pop(self, None)
+        self.session.waiting.discard(self)
 
     def _data_announced(self, size: int) -> None:
         if size > self._receive_window:
@@ -144,12 +170,15 @@ class Stream:
             return
         if flags & RST:
             self._forget()
-            self.handler.reset_received()
+            self._abandon()
         elif not self._got_fin:
             self._got_fin = True
             if self._sent_fin:
                 self._forget()
-            self.handler.eof_received()
+            try:
+                self.handler.eof_received()
+            except Exception as error:
+                self._handler_failed(error)
 
 
 class Session:
@@ -167,8 +196,9 @@ class Session:
         pong: Callable[[int], None],
     ) -> None:
         self.streams: dict[int, Stream] = {}
-        self.waiting: OrderedDict[Stream, None] = OrderedDict()
-        self.backlog = 0  # Bytes not yet sent. After `take`, the owner sets it to what it holds.
+        self.waiting: Turns[Stream] = Turns(TURN)
+        self.unsent = 0  # Bytes that the owner has taken and still holds.
+        self.backlog = 0  # Those, and the bytes not yet taken.
         self.going_away = False
         self.pulse = Pulse()
         self.wake = wake
@@ -176,21 +206,38 @@ class Session:
         self._pong = pong
         self._next_id = 1 if client else 2
         self._output: list[bytes] = []
+        self._out_of_turn: Usage[Tenant] = Usage()
+        self._openings: Usage[Tenant] = Usage()
         self._partial_header = bytearray()
         # The data frame that is arriving: its stream if that is known, its flags, and its rest.
         self._arriving: Stream | None = None
         self._arriving_flags = 0
         self._arriving_size = 0
 
-    def open(self, handler: Handler) -> Stream:
-        """A new stream, which may be written to at once. Not for a session that is going away."""
-        stream = self.streams[self._next_id] = Stream(self, self._next_id)
+    def open(self, handler: Handler, tenant: Tenant = GATEWAY, label: bytes = b"") -> Stream:
+        """A new stream that starts with `label`. Not for a session that is going away."""
+        stream = self.streams[self._next_id] = Stream(self, self._next_id, tenant)
         stream.handler = handler
+        if self.unsent or self.backlog >= TURN:
+            _add(self._openings, tenant, 2 * HEADER.size + len(label))
         self.send(WINDOW_UPDATE, SYN, stream.id, 0)
+        if label:
+            stream.send_window -= len(label)
+            self.send(DATA, 0, stream.id, len(label), label)
         self._next_id += 2
         if self._next_id > MAX_UINT32:
             self.go_away()
         return stream
+
+    def room_out_of_turn(self, tenant: Tenant) -> int:
+        """How much more `tenant` may write before the wire is next empty."""
+        if self.backlog >= FULL_BACKLOG:
+            return 0
+        return max(0, self._out_of_turn.room(tenant, OUT_OF_TURN))
+
+    def may_open(self, tenant: Tenant) -> bool:
+        """False if `tenant` may open no more streams before the wire is next empty."""
+        return not self._openings or self._openings.room(tenant, OUT_OF_TURN) > 0
 
     def ping(self, value: int) -> None:
         self.send(PING, SYN, 0, value)
@@ -221,16 +268,22 @@ class Session:
 
         If that is nothing, waiting streams get their turns, whatever others wrote out of turn.
         """
-        if self.waiting and not unsent:
-            self.backlog = 0
+        if not unsent:
+            self.still_holds(0)
+            if self._out_of_turn or self._openings:
+                self._out_of_turn, self._openings = Usage(), Usage()
             for _ in range(len(self.waiting)):
                 if self.backlog >= TURN or not self.waiting:
                     break
-                self.waiting.popitem(last=False)[0].handler.turn_came()
+                self._give_turn()
         output = b"".join(self._output)
         self._output.clear()
-        self.backlog = unsent
+        self.still_holds(unsent)
         return output
+
+    def still_holds(self, unsent: int) -> None:
+        """The owner says how much of all that it has taken it could not send yet."""
+        self.backlog = self.unsent = unsent
 
     def receive(self, data: memoryview) -> None:
         """Raises ProtocolError."""
@@ -241,7 +294,10 @@ class Session:
                 at += len(piece)
                 self._arriving_size -= len(piece)
                 if (stream := self._arriving) and not stream.closed:
-                    stream.handler.data_received(piece)
+                    try:
+                        stream.handler.data_received(piece)
+                    except Exception as error:
+                        stream._handler_failed(error)
                     if self._arriving_flags & (FIN | RST) and not self._arriving_size:
                         stream._end_received(self._arriving_flags)
             elif self._partial_header or end - at < HEADER.size:
@@ -255,6 +311,14 @@ class Session:
             else:
                 self._header_received(*HEADER.unpack_from(data, at))
                 at += HEADER.size
+
+    def _give_turn(self) -> None:
+        (stream, tenant), before = self.waiting.pop(), self.backlog
+        try:
+            stream.handler.turn_came()
+        except Exception as error:
+            stream._handler_failed(error)
+        self.waiting.charge(tenant, self.backlog - before)
 
     def _header_received(
         self, version: int, kind: int, flags: int, stream_id: int, length: int
@@ -297,3 +361,7 @@ class Session:
 
     def _is_ours(self, stream_id: int) -> bool:
         return stream_id % 2 == self._next_id % 2
+
+
+def _add(written: Usage[Tenant], tenant: Tenant, size: int) -> None:
+    written.hold(tenant, tenant, written.size_of(tenant) + size)

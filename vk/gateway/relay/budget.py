@@ -2,11 +2,13 @@
 
 yamux starts every stream with 256 KiB, which for thousands of streams is no bound. So there are
 two. A window that is in use is sized from a shared allowance, and shrinks as that runs out. If
-what is held for slow readers still passes its limit, the stream that holds most is reset.
+what is held for slow readers still passes its limit, the tenant that holds most loses its
+largest stream.
 """
 
 from typing import Protocol
 
+from vk.gateway.fairness import Tenant, Usage
 from vk.gateway.link.yamux import INITIAL_WINDOW
 
 MAX_HELD = 64 << 20  # With 10,000 connections and the interpreter, this fits in 256 MiB.
@@ -23,6 +25,8 @@ IDLE = 2.0  # After this many seconds, a window that holds nothing gives its sha
 
 
 class Holder(Protocol):
+    tenant: Tenant
+
     def evict(self) -> None:
         """End at once, and hold nothing."""
 
@@ -35,41 +39,51 @@ def next_size(size: int, taken: int, seconds: float, round_trip: float) -> int:
 
 class Budget:
     def __init__(self) -> None:
-        self.held = 0
-        self.reserved = 0
-        self._holders: dict[Holder, int] = {}
-        self._shares: dict[Holder, tuple[int, float]] = {}  # With the time of the last use.
+        self._held: Usage[Holder] = Usage()
+        self._reserved: Usage[Holder] = Usage()
+        self._used_at: dict[Holder, float] = {}  # For each window.
+
+    @property
+    def held(self) -> int:
+        return self._held.total
+
+    @property
+    def reserved(self) -> int:
+        return self._reserved.total
 
     def hold(self, holder: Holder, size: int) -> None:
         """Note that `holder` now holds `size` bytes. This may evict any holder."""
-        self.held += size - self._holders.pop(holder, 0)
-        if size:
-            self._holders[holder] = size
-        while self.held > MAX_HELD:
-            largest = max(self._holders, key=self._holders.__getitem__)
-            self.release(largest)
-            largest.evict()
+        self._held.hold(holder, holder.tenant, size)
+        while size and self.held > MAX_HELD:
+            heaviest = self._held.pop_heaviest()
+            self._unreserve(heaviest)
+            heaviest.evict()
 
     def reserve(self, holder: Holder, wanted: int, now: float) -> int:
         """The size that `holder`'s window may have, up to `wanted`."""
-        self._unreserve(holder)
-        share = min(wanted - SMALLEST_WINDOW, (ALLOWANCE - self.reserved) // SHARE)
-        self._shares[holder] = share, now
-        self.reserved += share
+        reserved = self._reserved
+        own = reserved.size_of(holder)
+        share = min(
+            wanted - SMALLEST_WINDOW,
+            (ALLOWANCE - reserved.total + own) // SHARE,
+            max(0, own + reserved.room(holder.tenant, ALLOWANCE)),
+        )
+        reserved.hold(holder, holder.tenant, share)
+        self._used_at[holder] = now
         return SMALLEST_WINDOW + share
 
     def release(self, holder: Holder) -> None:
-        self.held -= self._holders.pop(holder, 0)
+        self._held.release(holder)
         self._unreserve(holder)
 
     def release_idle(self, now: float) -> None:
-        for holder, (_, used_at) in list(self._shares.items()):
-            if now - used_at > IDLE and holder not in self._holders:
+        for holder, used_at in list(self._used_at.items()):
+            if now - used_at > IDLE and not self._held.size_of(holder):
                 self._unreserve(holder)
 
     def _unreserve(self, holder: Holder) -> None:
-        if share := self._shares.pop(holder, None):
-            self.reserved -= share[0]
+        if self._used_at.pop(holder, None) is not None:
+            self._reserved.release(holder)
 
 
 class Window:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 
+from vk.gateway.fairness import tenant_of
 from vk.gateway.link import Links
 from vk.gateway.link.messages import Kind
 from vk.gateway.relay import sockets
@@ -26,6 +27,7 @@ class Listener:
     ) -> None:
         self.sock = sock
         self.target = target
+        self.tenant = tenant_of("", target)  # Who the clients are is not known until they are read.
         self.links = links
         self.shared = shared
         self._admission = admission
@@ -42,12 +44,15 @@ class Listener:
             return
         except OSError as error:
             log.debug("Cannot take a client of %s: %s", self.target, error)
-            asyncio.get_running_loop().call_later(ACCEPT_RETRY, self._remind)
+            self.failed()
         else:
             self._remind()
 
+    def failed(self) -> None:
+        asyncio.get_running_loop().call_later(ACCEPT_RETRY, self._remind)
+
     def retarget(self, target: str) -> None:
-        self.target = target
+        self.target, self.tenant = target, tenant_of("", target)
 
     def close(self) -> None:
         self.closed = True
@@ -77,11 +82,9 @@ class _Accepted:
 
     def admitted(self, client: str) -> None:
         links, shared = self._listener.links, self._listener.shared
-        session, label = prepare(links, shared, Kind.TCP, self._target, client)
-        connection = Connection(shared)
-        stream = session.open(connection)
-        stream.write(label)
-        connection.start_accepted(self._sock, stream)
+        session, tenant, label = prepare(links, shared, Kind.TCP, self._target, client)
+        connection = Connection(shared, tenant)
+        connection.start_accepted(self._sock, session.open(connection, tenant, label))
 
     def refused(self) -> None:
         self._sock.close()
@@ -146,12 +149,12 @@ class _EarlyDatagrams:
         listener, key = self._listener, self._key
         if listener.early.get(key) is not self:
             return  # The listener has closed, or leads elsewhere now.
-        session, label = prepare(listener.links, listener.shared, Kind.UDP, listener.target, client)
+        shared = listener.shared
+        session, tenant, label = prepare(listener.links, shared, Kind.UDP, listener.target, client)
         del listener.early[key]
-        flow = ClientFlow(listener.shared, listener.sock, key, listener.flows.pop)
+        flow = ClientFlow(shared, tenant, listener.sock, key, listener.flows.pop)
         listener.flows[key] = flow
-        flow.stream = session.open(flow)
-        flow.stream.write(label)
+        flow.stream = session.open(flow, tenant, label)
         for datagram in self._datagrams:
             flow.forward(datagram)
 

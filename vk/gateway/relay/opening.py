@@ -2,6 +2,7 @@
 
 from prometheus_client import Counter
 
+from vk.gateway.fairness import Tenant, tenant_of
 from vk.gateway.link import Links
 from vk.gateway.link.messages import MAX_LABEL, Kind, label
 from vk.gateway.link.yamux import Session
@@ -17,32 +18,31 @@ STARTED = Counter(
 OUT = {kind: STARTED.labels(kind.name, "out") for kind in (Kind.TCP, Kind.UDP)}
 IN = {kind: STARTED.labels(kind.name, "in") for kind in (Kind.TCP, Kind.UDP)}
 
-# Both directions together. An idle one costs about 1 KiB here and 4 KiB in the kernel.
-MAX_CONNECTIONS = 10_000
-MAX_FLOWS = 4_096
 _SEPARATOR = "\0"
 
 
-def check_room(shared: Shared, kind: Kind) -> None:
-    """Raises Refused."""
-    if kind is Kind.TCP and len(shared.connections) >= MAX_CONNECTIONS:
+def check_room(shared: Shared, kind: Kind, tenant: Tenant) -> None:
+    """Raise Refused if `tenant` has its whole share of connections, or of flows."""
+    if kind is Kind.TCP and shared.connections.room(tenant, shared.limits.connections) <= 0:
         raise Refused(refusal.TOO_MANY_CONNECTIONS)
-    if kind is Kind.UDP and len(shared.flows) >= MAX_FLOWS:
+    if kind is Kind.UDP and shared.flows.room(tenant, shared.limits.flows) <= 0:
         raise Refused(refusal.TOO_MANY_FLOWS)
 
 
 def prepare(
     links: Links, shared: Shared, kind: Kind, target: str, client: str
-) -> tuple[Session, bytes]:
-    """Where to open the stream, and what to write to it first. Raises Refused."""
-    check_room(shared, kind)
+) -> tuple[Session, Tenant, bytes]:
+    """Where to open the stream, whom to charge, and what to write first. Raises Refused."""
+    check_room(shared, kind, tenant := tenant_of(client, target))
     if (session := links.session()) is None:
         raise Refused(refusal.NO_LINK)
+    if not session.may_open(tenant):
+        raise Refused(refusal.LINK_BUSY)
     names = f"{target}{_SEPARATOR}{client}".encode()
     if len(names) > MAX_LABEL or names.count(0) != 1:
         raise Refused(refusal.BAD_NAME)
     OUT[kind].inc()
-    return session, label(kind, names)
+    return session, tenant, label(kind, names)
 
 
 def read_names(text: bytes) -> tuple[str, str]:

@@ -11,6 +11,7 @@ UNKNOWN_CLIENT = "UnknownClient"
 TOO_MANY_WAITING = "TooManyWaiting"
 TOO_MANY_CONNECTIONS = "TooManyConnections"
 TOO_MANY_FLOWS = "TooManyFlows"
+LINK_BUSY = "LinkBusy"  # The client opens streams faster than its share of the link carries.
 OUT_OF_MEMORY = "OutOfMemory"
 NO_ENDPOINT = "NoEndpoint"  # None of the target's addresses took the connection.
 NOT_ACCEPTED = "NotAccepted"  # The other gateway refused it, or the link failed first.

@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from prometheus_client import Gauge
 
+from vk.gateway.fairness import Usage, tenant_of
 from vk.gateway.link import Links
 from vk.gateway.link.messages import Kind
 from vk.gateway.link.yamux import Stream
-from vk.gateway.relay import opening, refusal, sockets
+from vk.gateway.relay import limits, opening, refusal, sockets
 from vk.gateway.relay.admission import Admission, Admit
 from vk.gateway.relay.listeners import Listener, TcpListener, UdpListener
 from vk.gateway.relay.refusal import Refused
-from vk.gateway.relay.shared import Shared
+from vk.gateway.relay.shared import Carried, Shared
 from vk.gateway.relay.tcp import Connection
 from vk.gateway.relay.udp import ServerFlow
 
@@ -39,15 +40,19 @@ class Relay:
     `admit(source, target)` gives the name of the client at an address, or None if that is not
     known yet. `resolve(target, protocol, client)` gives the IP addresses and ports to try in turn.
     It is asked again every few seconds for each UDP flow, which ends if its address is left out.
+
+    The names of targets and of clients start with `NAMESPACE/`. Both ends divide all that they
+    have by those names, as `tenant_of` says.
     """
 
     def __init__(self, links: Links, admit: Admit, resolve: Resolve) -> None:
-        sockets.allow_many()
+        self._descriptors = sockets.allow_many()
         self._links = links
         self._resolve = resolve
-        self._shared = shared = Shared()
+        self._shared = shared = Shared(limits.within(self._descriptors, 0))
         self._admission = Admission(admit)
         self._listeners: dict[tuple[str, int], Listener] = {}
+        self._ports: Usage[tuple[str, int]] = Usage()  # The listeners, by namespace.
         self._unbound: set[tuple[str, int]] = set()
         self._stopped = False
         links.on_stream = self._stream_opened
@@ -66,14 +71,19 @@ class Relay:
             return
         for key in self._listeners.keys() - listeners.keys():
             self._listeners.pop(key).close()
+            self._ports.release(key)
+        self._shared.limits = limits.within(self._descriptors, len(listeners))
         errors = {}
         for key, target in listeners.items():
             if listener := self._listeners.get(key):
                 if listener.target != target:
                     listener.retarget(target)
+                    self._ports.release(key)
+                    self._ports.hold(key, _namespace(target))
                 continue
             try:
                 self._listeners[key] = self._listen(*key, target)
+                self._ports.hold(key, _namespace(target))
             except (OSError, OverflowError) as error:
                 errors[key] = error
         if new := sorted(errors.keys() - self._unbound):
@@ -90,9 +100,9 @@ class Relay:
                 await asyncio.sleep(TICK)
                 now = time.monotonic()
                 self._admission.ask_again(now)
-                for deadline, expire in list(shared.deadlines.values()):
+                for connection, (deadline, expire) in list(shared.deadlines.items()):
                     if now > deadline:
-                        expire()
+                        _expire(connection, expire)
                 if tick % SWEEP_TICKS == 0:
                     self._sweep(now)
         finally:
@@ -107,25 +117,29 @@ class Relay:
     def _listen(self, protocol: str, port: int, target: str) -> Listener:
         if protocol not in _LISTENERS:
             raise OSError("only TCP and UDP are carried")
+        if self._ports.room(_namespace(target), self._shared.limits.listeners) <= 0:
+            raise OSError(
+                f"its namespace has its share of the {self._descriptors} files that the gateway "
+                "may open. Raise the container runtime's limit (nofile)"
+            )
         sock = sockets.listen(protocol, port)
         return _LISTENERS[protocol](sock, target, self._links, self._shared, self._admission)
 
     def _sweep(self, now: float) -> None:
         self._shared.budget.release_idle(now)
-        for flow, used_at in list(self._shared.flows.items()):
+        for flow, used_at in list(self._shared.last_datagram.items()):
             if now - used_at > FLOW_IDLE or (isinstance(flow, ServerFlow) and self._is_stale(flow)):
                 flow.abort()
 
     def _is_stale(self, flow: ServerFlow) -> bool:
         """A pod that is gone resets no flow, and its address may soon be a stranger's."""
         try:
-            return flow.address not in self._addresses(Kind.UDP, flow.names)
+            return flow.address not in self._addresses(Kind.UDP, *opening.read_names(flow.names))
         except Refused:
             return True
 
-    def _addresses(self, kind: Kind, names: bytes) -> Sequence[sockets.Address]:
-        """Raises Refused."""
-        target, client = opening.read_names(names)
+    def _addresses(self, kind: Kind, target: str, client: str) -> Sequence[sockets.Address]:
+        """Where the client's connection or flow may go. Raises Refused."""
         try:
             return self._resolve(target, "TCP" if kind is Kind.TCP else "UDP", client)
         except Refused:
@@ -139,15 +153,29 @@ class Relay:
             stream.reset()
             return
         try:
-            opening.check_room(self._shared, kind)
-            addresses = self._addresses(kind, names)
+            target, client = opening.read_names(names)
+            stream.tenant = tenant_of(client, target)
+            opening.check_room(self._shared, kind, stream.tenant)
+            addresses = self._addresses(kind, target, client)
         except Refused as error:
             refusal.count(error.reason)
             stream.reset()
             return
         opening.IN[kind].inc()
         if kind is Kind.TCP:
-            stream.handler = connection = Connection(self._shared)
+            stream.handler = connection = Connection(self._shared, stream.tenant)
             connection.start_connecting(addresses, stream)
         else:
             stream.handler = ServerFlow(self._shared, addresses, stream, names)
+
+
+def _namespace(target: str) -> tuple[str]:
+    return (target.partition("/")[0],)
+
+
+def _expire(connection: Carried, expire: Callable[[], None]) -> None:
+    try:
+        expire()
+    except Exception:
+        log.exception("Cannot try a connection's next address.")
+        connection.abort()

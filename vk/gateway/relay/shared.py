@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from vk.gateway.fairness import Usage
 from vk.gateway.link.yamux import TURN
 from vk.gateway.relay.budget import Budget
+from vk.gateway.relay.limits import Limits
 from vk.gateway.relay.poller import Poller
 
 
@@ -13,11 +15,13 @@ class Carried(Protocol):
 
 
 class Shared:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self.poller = Poller()
         self.budget = Budget()
         self.buffer = memoryview(bytearray(TURN))  # Every read goes here first.
-        self.connections: set[Carried] = set()
-        self.flows: dict[Carried, float] = {}  # With the time of the last datagram.
+        self.connections: Usage[Carried] = Usage()
+        self.flows: Usage[Carried] = Usage()
+        self.last_datagram: dict[Carried, float] = {}  # Its time, for each flow.
         # Connections being made: until when, and what to do then.
         self.deadlines: dict[Carried, tuple[float, Callable[[], None]]] = {}

@@ -64,15 +64,15 @@ def listen(protocol: str, port: int) -> socket.socket:
 def connect(kind: int, address: Address) -> socket.socket:
     """A socket that has begun to connect. Raises OSError."""
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    socket.inet_pton(family, address[0])  # A name would be looked up, and block the loop.
     sock = socket.socket(family, kind | socket.SOCK_NONBLOCK)
     try:
+        socket.inet_pton(family, address[0])  # A name would be looked up, and block the loop.
         if kind == socket.SOCK_STREAM:
             for option in _TCP_OPTIONS:
                 sock.setsockopt(*option)
         if (code := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
             raise OSError(code, errno.errorcode[code])
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, ValueError) as error:
         sock.close()
         raise OSError(str(error)) from None
     return sock
@@ -96,10 +96,11 @@ def reply_from(ancillary: list[tuple[int, int, bytes]]) -> tuple[int, int, bytes
     return level, kind, bytes(4) + info[4:]
 
 
-def allow_many() -> None:
-    """Raise the limit on descriptors as far as it goes. Container runtimes may start at 1,024."""
+def allow_many() -> int:
+    """Raise the limit on descriptors as far as it goes, and return it. It may start at 1,024."""
     import resource  # Windows has none.
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -9,7 +9,8 @@ import socket
 import time
 from collections.abc import Sequence
 
-from vk.gateway.link.yamux import FULL_BACKLOG, INITIAL_WINDOW, Stream
+from vk.gateway.fairness import Tenant
+from vk.gateway.link.yamux import INITIAL_WINDOW, Stream
 from vk.gateway.relay import refusal, sockets
 from vk.gateway.relay.budget import GRANTS_PER_WINDOW, Window
 from vk.gateway.relay.poller import ERROR, HUNG_UP, PEER_CLOSED, READABLE, URGENT, WRITABLE
@@ -36,11 +37,13 @@ class Connection:
         "_waiting",
         "_window",
         "_wrote_all",
+        "tenant",
     )
     _sock: socket.socket
     _stream: Stream
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, tenant: Tenant) -> None:
+        self.tenant = tenant
         self._shared = shared
         self._addresses: Sequence[sockets.Address] = ()  # Those yet to be tried.
         self._backlog = bytearray()  # From the stream, for the socket.
@@ -53,7 +56,7 @@ class Connection:
         self._read_on = False
         self._read_all = False  # From the socket to the stream.
         self._stream_ended = self._wrote_all = False  # The other way.
-        shared.connections.add(self)
+        shared.connections.hold(self, tenant)
 
     def start_accepted(self, sock: socket.socket, stream: Stream) -> None:
         self._sock, self._stream, self._connected = sock, stream, True
@@ -71,6 +74,9 @@ class Connection:
     def abort(self) -> None:
         self._stream.reset()
         self._end()
+
+    def failed(self) -> None:
+        self.abort()
 
     def evict(self) -> None:
         refusal.count(refusal.OUT_OF_MEMORY)
@@ -206,8 +212,8 @@ class Connection:
         with contextlib.suppress(OSError):
             while (
                 not self._read_all
-                and stream.session.backlog < FULL_BACKLOG
-                and (room := min(stream.send_window, len(buffer)))
+                and (share := stream.session.room_out_of_turn(self.tenant))
+                and (room := min(stream.send_window, len(buffer), share))
                 and (size := self._sock.recv_into(buffer, room))
             ):
                 stream.write(buffer[:size].tobytes())
@@ -228,4 +234,4 @@ class Connection:
         self._backlog = bytearray()
         shared.budget.release(self)
         shared.deadlines.pop(self, None)
-        shared.connections.discard(self)
+        shared.connections.release(self)

@@ -8,7 +8,8 @@ from typing import Any
 
 from prometheus_client import Counter
 
-from vk.gateway.link.yamux import FULL_BACKLOG, INITIAL_WINDOW, Stream
+from vk.gateway.fairness import Tenant
+from vk.gateway.link.yamux import INITIAL_WINDOW, Stream
 from vk.gateway.relay import refusal, sockets
 from vk.gateway.relay.shared import Shared
 
@@ -18,7 +19,6 @@ LENGTH = 2
 MAX_DATAGRAM = 0xFFFF
 BATCH = 64  # Datagrams read from one socket before others get a turn.
 GRANT_STEP = INITIAL_WINDOW // 8
-MAX_LINK_BACKLOG = FULL_BACKLOG // 2  # Datagrams wait for no turn, so they must leave TCP room.
 
 
 class Flow:
@@ -26,23 +26,26 @@ class Flow:
 
     stream: Stream
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, tenant: Tenant) -> None:
+        self.tenant = tenant
         self._shared = shared
         self._partial = bytearray()
         self._taken = 0
         self.ended = False
-        shared.flows[self] = time.monotonic()
+        shared.flows.hold(self, tenant)
+        shared.last_datagram[self] = time.monotonic()
 
     def forward(self, datagram: bytes | memoryview) -> None:
         stream = self.stream
-        self._shared.flows[self] = time.monotonic()
-        if LENGTH + len(datagram) > stream.send_window or stream.session.backlog > MAX_LINK_BACKLOG:
+        self._shared.last_datagram[self] = time.monotonic()
+        # A datagram waits for no turn. It goes whole if its tenant has any room on the link.
+        if LENGTH + len(datagram) > stream.send_window or not stream.room():
             DROPPED.inc()
         else:
             stream.write(len(datagram).to_bytes(LENGTH) + datagram)
 
     def data_received(self, data: memoryview) -> None:
-        self._shared.flows[self] = time.monotonic()
+        self._shared.last_datagram[self] = time.monotonic()
         self._taken += len(data)
         if self._taken >= GRANT_STEP:
             self.stream.grant(self._taken)
@@ -75,7 +78,8 @@ class Flow:
             self.ended = True
             self.stream.reset()
             self._shared.budget.release(self)
-            del self._shared.flows[self]
+            self._shared.flows.release(self)
+            del self._shared.last_datagram[self]
             self._close()
 
     def _held(self) -> int:
@@ -96,9 +100,14 @@ class ClientFlow(Flow):
     """The end that faces the client, on a listener's socket."""
 
     def __init__(
-        self, shared: Shared, sock: socket.socket, key: FlowKey, forget: Callable[[FlowKey], object]
+        self,
+        shared: Shared,
+        tenant: Tenant,
+        sock: socket.socket,
+        key: FlowKey,
+        forget: Callable[[FlowKey], object],
     ) -> None:
-        super().__init__(shared)
+        super().__init__(shared, tenant)
         self._sock = sock
         self._key = key
         self._forget = forget
@@ -127,7 +136,7 @@ class ServerFlow(Flow):
     def __init__(
         self, shared: Shared, addresses: Sequence[sockets.Address], stream: Stream, names: bytes
     ) -> None:
-        super().__init__(shared)
+        super().__init__(shared, stream.tenant)
         self.stream = stream
         self.names = names
         self._addresses = addresses  # Those yet to be tried.
@@ -154,6 +163,9 @@ class ServerFlow(Flow):
             self.forward(buffer[:size])
         if self._sock:
             self._shared.poller.remind(self._sock)
+
+    def failed(self) -> None:
+        self.abort()
 
     def _deliver(self, datagram: bytes) -> None:
         assert self._sock
