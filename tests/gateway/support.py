@@ -3,8 +3,12 @@
 from vk.config import Options
 from vk.copies import marks
 from vk.gateway import endpoints, namespaces
+from vk.gateway.access import Access
+from vk.gateway.addresses import Addresses
+from vk.gateway.relay import Refused
 from vk.gateway.replicas import Replica
 from vk.gateway.settings import Settings
+from vk.kube.cache import key_of
 from vk.names import Peering
 
 PEERING = Peering("edge", "c1", {"shop": "shop-edge"})
@@ -22,7 +26,7 @@ def meta(name, labels=None, **more):
     return {"namespace": "shop", "name": name, "uid": f"uid-{name}", "labels": labels or {}, **more}
 
 
-def service(name="web", annotations=None, **spec):
+def service(name="web", annotations=None, status=None, **spec):
     defaults = {
         "type": "ClusterIP",
         "clusterIP": "10.43.0.5",
@@ -31,7 +35,7 @@ def service(name="web", annotations=None, **spec):
         "ports": [{"name": "http", "protocol": "TCP", "port": 80, "targetPort": "web"}],
     }
     return endpoints.trim_service(
-        {"metadata": meta(name, annotations=annotations), "spec": defaults | spec}
+        {"metadata": meta(name, annotations=annotations), "spec": defaults | spec, "status": status}
     )
 
 
@@ -71,3 +75,46 @@ def policy(direction, selector=None, rules=(), name="deny"):
 def examine(services=None, slices=(), pods=(), policies=(), **options):
     given = services or [service()], slices, list(pods), list(policies)
     return namespaces.examine(settings(**options), *given)
+
+
+GATEWAY, NODE = "10.42.0.9", "192.0.2.10"
+
+
+def moved(obj, namespace):
+    """The same object in another namespace."""
+    uid = f"{namespace}-{obj['metadata']['uid']}"
+    return obj | {"metadata": obj["metadata"] | {"namespace": namespace, "uid": uid}}
+
+
+class Consumer:
+    """The consumer's gateway in a cluster with one node and these trimmed objects."""
+
+    def __init__(self, services=(), slices=(), pods=(), policies=(), given=None, **options):
+        self.reported = []
+        addresses, tables = Addresses(), {}
+        given = given or settings(**options)
+        status = {"addresses": [{"address": NODE}, {"address": "real"}]}
+        spec = {"podCIDRs": ["10.42.0.0/24", "fd42::/64"]}
+        node = endpoints.trim_node({"metadata": {"name": "real"}, "spec": spec, "status": status})
+        addresses.set_node(key_of(node), node)
+        for each in services:
+            addresses.set_service(key_of(each), each)
+        for each in pods:
+            addresses.set_pod(key_of(each), each)
+        exported = [each for each in services if namespaces.is_exported(given, *key_of(each))]
+        for name in {*given.peering.namespaces, *(key_of(o)[0] for o in (*exported, *policies))}:
+            kinds = (exported, slices, pods, policies)
+            own = ([each for each in kind if key_of(each)[0] == name] for kind in kinds)
+            tables[name] = namespaces.examine(given, *own)
+        self.addresses = addresses
+        self.access = Access(
+            given, addresses, tables, lambda: {GATEWAY}, lambda: {"vk-other"}, self.reported.append
+        )
+        self.exported, self.remotes, self.problems = self.access.carried()
+
+    def reaches(self, target, client="shop/far"):
+        """The addresses that the gateway would dial, or why it refuses."""
+        try:
+            return [each for each, _ in self.access.resolve(str(target), target.protocol, client)]
+        except Refused as error:
+            return error.reason

@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.gateway.support import endpoint_slice, examine, listed, pod, policy, service, settings
+from tests.gateway.support import (
+    Consumer,
+    endpoint_slice,
+    examine,
+    listed,
+    moved,
+    pod,
+    policy,
+    service,
+    settings,
+)
 from vk.gateway.directory import Directory, Port, Target, endpoint_name, pack, unpack
 from vk.gateway.namespaces import is_exported
 from vk.gateway.policies import isolating
@@ -69,7 +79,7 @@ def test_other_pods_are_no_endpoints(other):
 
 
 def test_the_provider_learns_no_address_and_no_pod_name():
-    exported = examine(**BOTH).exported
+    exported = Consumer([service()], **BOTH).exported
     (endpoint,) = exported[0].endpoints
     assert (endpoint.addresses, endpoint.target_ref) == ([], None)
     assert unpack(Directory, pack(Directory(services=exported))).services == exported
@@ -88,7 +98,7 @@ def test_a_dual_stack_pod_is_one_endpoint():
 
 def test_with_routes_only_endpoints_that_are_no_pods_go_through_the_gateway():
     entries = listed("near", "10.42.0.7"), listed("far", "10.44.0.2"), listed("", "192.0.2.1")
-    found = examine(slices=[endpoint_slice(*entries)], pods=BOTH["pods"], routed_pod_network=True)
+    found = Consumer([service()], [endpoint_slice(*entries)], BOTH["pods"], routed_pod_network=True)
     assert found.remotes == []
     sent = sorted((each.addresses, len(each.carried)) for each in found.exported[0].endpoints)
     assert sent == [([], 1), (["10.42.0.7"], 0)]
@@ -109,28 +119,105 @@ def test_an_ingress_policy_stops_both_directions_and_is_reported():
     found = examine(**BOTH, policies=[policy("Ingress")])
     assert found.remotes == found.exported[0].endpoints == []
     assert found.backends["web"].addresses(target("near")) == []
-    assert {name for _, name in found.isolated} == {"deny"}
+    assert {each.message.split()[2] for each in found.problems} == {"deny"}
 
 
 def test_a_hand_made_endpoint_does_not_get_round_a_policy():
     slices = [endpoint_slice(listed("", "10.42.0.7"), listed("", "192.0.2.1"))]
-    found = examine(slices=slices, pods=BOTH["pods"], policies=[policy("Ingress")])
-    assert found.backends["web"].addresses(target("any")) == [("192.0.2.1", 8080)]
+    found = Consumer([service()], slices, BOTH["pods"], [policy("Ingress")])
+    assert found.reaches(target("any")) == ["192.0.2.1"]
 
 
 def test_a_service_can_accept_that_policies_are_not_applied():
     services = [service(annotations={"vk/ignore-network-policy": "true"})]
     found = examine(services, **BOTH, policies=[policy("Ingress")])
-    assert (len(offloaded(found)), len(found.exported[0].endpoints), found.isolated) == (1, 1, [])
+    assert (len(offloaded(found)), len(found.exported[0].endpoints), found.problems) == (1, 1, [])
 
 
-def test_clients_that_an_egress_policy_limits_are_known_by_name_and_address():
+def test_clients_that_an_egress_policy_limits_are_known_by_name_and_uid():
     free = pod("free", "10.42.0.8", metadata={"labels": {}})
     policies = [policy("Egress", {"matchLabels": {"app": "web"}})]
     found = examine(pods=[*BOTH["pods"], free], policies=policies)
-    assert found.egress == {"near": "deny", "far": "deny", "free": None}
-    assert found.egress_by_address == {"10.42.0.7": "deny"}
-    assert found.egress_if_unknown == "deny"
+    assert [found.egress.of_name(each) for each in ("far", "free", "new")] == ["deny", None, "deny"]
+    by_uid = [found.egress.of_endpoint(endpoint_name(each)) for each in ("uid-free", "uid-new")]
+    assert by_uid == [None, "deny"]
+
+
+def test_where_policies_are_too_many_to_try_every_pod_counts_as_isolated(monkeypatch):
+    monkeypatch.setattr("vk.gateway.policies.MAX_COMPARISONS", 3)
+    found = examine(**BOTH, policies=[policy("Ingress", {"matchLabels": {"app": "db"}})])
+    assert found.remotes == found.exported[0].endpoints == []
+    assert "too many" in found.problems[0].message
+
+
+def test_a_reference_to_a_pod_needs_no_name():
+    nameless = {"addresses": ["10.42.0.7"], "targetRef": {"kind": "Pod"}}
+    found = examine(slices=[endpoint_slice(nameless)], pods=BOTH["pods"])
+    assert found.backends["web"].addresses(target("any")) == [("10.42.0.7", 8080)]
+
+
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [
+        (endpoint_slice(listed("", "db.example"), family="FQDN"), "lists names"),
+        (endpoint_slice(listed("", "10.42.0")), "no IP address"),
+        (endpoint_slice({"addresses": []}), "no IP address"),
+        (endpoint_slice() | {"ports": [{"name": "http", "protocol": "TCP"}]}, "without a number"),
+        (endpoint_slice() | {"ports": [{"protocol": "TCP", "port": 70_000}]}, "without a number"),
+    ],
+)
+def test_what_a_slice_cannot_mean_is_set_aside_with_an_event(odd, cause):
+    found = examine(slices=[odd, *LOCAL["slices"]])
+    assert [each.addresses for each in found.exported[0].endpoints] == [["10.42.0.7"]]
+    (problem,) = found.problems
+    assert problem.reason == "EndpointNotCarried" and cause in problem.message
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        service("odd", ports=[{"port": 80}]),
+        service("odd", type="ExternalName", externalName="x" * 64 + ".example"),
+    ],
+)
+def test_a_service_that_cannot_be_handled_costs_its_namespace_no_other(odd):
+    found = examine([odd, service()], **BOTH)
+    assert [each.name for each in found.exported] == ["web"] and len(offloaded(found)) == 1
+    assert [each[:2] for each in found.problems] == [(("shop", "odd"), "ServiceNotCarried")]
+
+
+@pytest.mark.parametrize("protocol", ["TCP", "SCTP"])
+@pytest.mark.parametrize("routed", [False, True])
+def test_ports_times_endpoints_are_counted_before_any_is_made(protocol, routed, monkeypatch):
+    ports = [{"name": f"p{n}", "protocol": protocol, "port": n} for n in range(1, 3001)]
+    wide = endpoint_slice(*(listed(f"p{n}", f"10.1.0.{n}") for n in range(200))) | {"ports": ports}
+    pods = [pod(f"far-{n}") for n in range(200)]
+    made = []
+    monkeypatch.setattr("vk.gateway.endpoints.Endpoint", lambda *given, **_: made.append(given))
+    services = [service(ports=ports), service("small", selector={})]
+    found = examine(services, [wide], pods, routed_pod_network=routed)
+    assert made == found.remotes == [] and [each.name for each in found.exported] == ["small"]
+    assert (("shop", "web"), "TooManyEndpoints") in [each[:2] for each in found.problems]
+
+
+def test_a_service_with_more_records_than_an_answer_holds_is_carried_and_told_so():
+    ports = [{"name": f"p{n}", "protocol": "TCP", "port": n} for n in range(1, 3001)]
+    found = examine([service(ports=ports)])
+    assert len(found.exported) == 1 and [each.reason for each in found.problems] == [
+        "TooManyRecords"
+    ]
+
+
+def test_a_tenant_of_default_cannot_add_endpoints_to_the_api():
+    def of_api(name, address):
+        made = endpoint_slice(
+            listed("", address), labels={"kubernetes.io/service-name": "kubernetes"}
+        )
+        return made | {"metadata": made["metadata"] | {"namespace": "default", "name": name}}
+
+    slices = [of_api("kubernetes", "192.0.2.1"), of_api("extra", "192.0.2.2")]
+    (api,) = examine([moved(service("kubernetes"), "default")], slices).exported
+    assert [each.addresses for each in api.endpoints] == [["192.0.2.1"]]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The slices that lead to remote endpoints, their ports, and who writes them."""
 
 import dataclasses
+import json
 import random
 
 import pytest
@@ -8,8 +9,10 @@ import pytest
 from tests.gateway.support import examine, pod, replica, service
 from vk.gateway import directory, ports, replicas, shares, slices
 from vk.gateway.directory import Directory, Endpoint, Port, Service, unpack
+from vk.gateway.plan import plan
 from vk.gateway.ports import PORTS, QUARANTINE, PortTable, allocate
-from vk.gateway.writer import holds
+from vk.gateway.writer import holds, is_about_the_object
+from vk.kube.errors import ApiError
 
 TWO = [replica("a", "10.42.0.8"), replica("b", "10.42.0.9")]
 
@@ -74,7 +77,7 @@ def test_a_headless_member_gets_an_address_that_leads_to_its_declared_ports():
 def test_a_port_stays_taken_while_a_slice_has_it_and_through_its_quarantine():
     table = allocate(PortTable(), {"old"}, (), 0)
     (port,) = table.ports.values()
-    table = allocate(table, (), {port}, 10 * QUARANTINE)
+    table = allocate(table, (), {("old", port)}, 10 * QUARANTINE)
     table = allocate(table, (), (), 20 * QUARANTINE)
     table = allocate(table, (), (), 21 * QUARANTINE - 1)
     assert table.ports == {"old": port}
@@ -83,7 +86,7 @@ def test_a_port_stays_taken_while_a_slice_has_it_and_through_its_quarantine():
 
 
 def test_a_lost_table_gives_out_no_port_that_a_slice_still_has():
-    assert allocate(PortTable(), {"new"}, {PORTS[0]}, 0).ports == {"new": PORTS[1]}
+    assert allocate(PortTable(), {"new"}, {("shop", PORTS[0])}, 0).ports == {"new": PORTS[1]}
 
 
 def test_the_search_for_a_port_wraps_around_and_stops_at_the_limit():
@@ -109,6 +112,56 @@ def test_one_namespace_cannot_put_every_port_in_quarantine():
     assert "calm/s/x/80/TCP" in allocate(table, {"calm/s/x/80/TCP"}, (), 0).ports
 
 
+def test_greedy_namespaces_leave_ports_to_the_next():
+    table = PortTable()
+    for name in ("a", "b", "c"):
+        table = allocate(table, {f"{name}/s/x/{n}/TCP" for n in range(1, len(PORTS))}, (), 0)
+    assert sum(name.startswith("a/") for name in table.ports) > shares.MAX_PORTS
+    calm = {f"calm/s/x/{n}/TCP" for n in range(1, 200)}
+    assert calm <= allocate(table, calm, (), 0).ports.keys()
+
+
+def test_forged_slices_neither_take_ports_nor_keep_another_namespaces():
+    forged = {("busy", port) for port in PORTS}
+    table = allocate(PortTable(), {"calm/s/x/80/TCP"}, forged, 0)
+    assert len(table.ports) == 1
+    assert allocate(allocate(table, (), forged, 0), (), forged, QUARANTINE).ports == {}
+
+
+def test_a_released_table_keeps_its_ports_and_ends_its_quarantines():
+    stored = PortTable({"shop/a/x/80/TCP": 20000, "shop/b/x/80/TCP": 20001}, {"shop/b/x/80/TCP": 5})
+    table = allocate(stored, {"shop/a/x/80/TCP"}, (), 10)
+    assert table.ports == stored.ports
+    assert allocate(table, {"shop/a/x/80/TCP"}, (), 10 + QUARANTINE).ports == {
+        "shop/a/x/80/TCP": 20000
+    }
+
+
+def test_a_service_that_gets_no_port_is_told_so():
+    full = PortTable({f"shop/old/x/{port}/TCP": port for port in PORTS[:9500]})
+    made = plan(twenty(), slices.Layout("edge", "vk-edge", {}, {}, TWO), full, (), 0)
+    assert [each[:2] for each in made.problems] == [(("shop", "web"), "TooManyEndpoints")]
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "at_home", "tenants"),
+    [
+        (422, "is invalid", True, True),
+        (403, "exceeded quota: slices", False, True),
+        (403, "exceeded quota: services", True, False),
+        (403, 'User "gateway" cannot patch resource', False, False),
+        (500, "etcd is away", False, False),
+    ],
+)
+def test_a_write_that_a_tenant_has_spoilt_is_no_fault_of_the_gateway(
+    status, message, at_home, tenants
+):
+    error = ApiError(
+        "consumer", status, json.dumps({"kind": "Status", "message": message}).encode()
+    )
+    assert is_about_the_object(error, at_home=at_home) is tenants
+
+
 @pytest.mark.parametrize("compressible", [False, True])
 def test_services_that_are_large_to_describe_cost_only_their_own_namespace(
     compressible, monkeypatch
@@ -131,9 +184,14 @@ def test_a_gateway_takes_a_bounded_number_of_addresses_whatever_it_is_sent():
     endpoints = [Endpoint(str(n), []) for n in range(shares.MAX_ADDRESSES + 1)]
     crowd = Service("busy", "ring", endpoints=endpoints, cluster_ip="None")
     assert shares.too_many([crowd, Service("calm", "web")]) == {crowd.key}
-    exposed = [slices.Remote(Service("many", str(n)), None) for n in range(len(endpoints))]
-    kept = shares.within_addresses([slices.Remote(crowd, None), *exposed])
-    assert 0 < len(kept) <= shares.MAX_ADDRESSES and crowd not in [each.service for each in kept]
+    exposed = [Service("many", str(n)) for n in range(len(endpoints))]
+    left_out = shares.too_many([crowd, *exposed], {each.key for each in exposed})
+    assert crowd.key in left_out and 1 < len(left_out) < len(exposed)
+
+
+def test_the_api_does_not_give_way_to_the_other_services_of_default():
+    sizes = {("default", "kubernetes"): 3} | {("default", str(n)): 1 for n in range(20)}
+    assert ("default", "kubernetes") not in shares.largest(sizes, 10)
 
 
 def test_a_port_that_is_no_port_gets_no_place_in_the_table():

@@ -30,6 +30,8 @@ _LINK_REMEDIES: dict[str | None, str] = {
 _HOP_REMEDIES = {
     "link": _LINK_REMEDIES[None],
     "to-pod": "Check that no NetworkPolicy of the provider keeps its gateway from offloaded pods.",
+    "nameserver": "The gateway restores its Service by itself. If this lasts, run {again}. "
+    "If another Service has taken the address, delete that one, or the pods that ask it.",
     "dns": f"Read the logs of {_PROVIDER_PODS}.",
     "to-consumer": f"Read the logs of {_PROVIDER_PODS}, and check that the consumer's gateway "
     "may reach the consumer's API servers.",

@@ -1,162 +1,143 @@
 """The consumer's gateway: it tells the provider what may be reached, and holds it to that."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from vk.copies.warnings import Warnings
 from vk.errors import VkError
 from vk.gateway import endpoints, namespaces, shares
-from vk.gateway.directory import Directory, Service, Target
+from vk.gateway.access import Access
+from vk.gateway.addresses import Addresses
+from vk.gateway.background import PerNamespace
+from vk.gateway.directory import Directory, Target
 from vk.gateway.namespaces import Namespace
-from vk.gateway.objects import Objects, metadata
+from vk.gateway.objects import Objects, metadata, pick
 from vk.gateway.policies import NETWORK_POLICIES
-from vk.gateway.relay import Refused
-from vk.gateway.side import GATEWAY_CLIENT, Parts, Side, parse_target
+from vk.gateway.problems import Events, Problem
+from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote
 from vk.kube.cache import Key
-from vk.kube.resources import ENDPOINT_SLICES, PODS, SERVICES, Json
-from vk.network import API_SERVICE, IGNORE_POLICY_ANNOTATION, ProbeStep
+from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, RUNTIME_CLASSES, SERVICES, Json
+from vk.layout import RELEASE_ANNOTATION, release_namespace_of
+from vk.network import API_SERVICE, ProbeStep
 from vk.supervisors.discovery import servers_in
 from vk.typed_json import from_json
 
-_EGRESS = "{} limits the egress of a client of this Service"
-_INGRESS = "{} limits ingress to pods of this Service"
+MAX_SERVERS = 16  # The link tries each. No cluster has so many API servers.
 
 
 def _trim_policy(policy: Json) -> Json:
     return {"metadata": metadata(policy), "spec": policy["spec"]}
 
 
+def _trim_runtime_class(runtime_class: Json) -> Json:
+    return {"metadata": metadata(runtime_class, RELEASE_ANNOTATION)}
+
+
 class ConsumerSide(Side):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         api, settings = parts.api, parts.settings
+        exposed = (item.partition("/")[0] for item in settings.options.expose)
+        self._with_services = {*settings.peering.namespaces, *exposed, API_SERVICE[0]}
         self.services = Objects(api, SERVICES, [None], endpoints.trim_service)
-        self.slices = Objects(api, ENDPOINT_SLICES, [None], endpoints.trim_slice)
+        self.slices = Objects(api, ENDPOINT_SLICES, [None], self._trim_slice)
         # Any pod may be a client, and any namespace may have a policy that limits it.
         self._pods = Objects(api, PODS, [None], endpoints.trim_pod)
         self._policies = Objects(api, NETWORK_POLICIES, [None], _trim_policy)
-        kinds = (self.services, self.slices, self._pods, self._policies)
+        nodes = Objects(api, NODES, [None], endpoints.trim_node)
+        self._classes = Objects(api, RUNTIME_CLASSES, [None], _trim_runtime_class)
+        kinds = (self.services, self.slices, self._pods, self._policies, nodes, self._classes)
         self.caches = [cache for each in kinds for cache in each.caches.values()]
-        exposed = (item.partition("/")[0] for item in settings.options.expose)
-        self._with_services = {*settings.peering.namespaces, *exposed, API_SERVICE[0]}
-        self._warnings = Warnings(api, settings.peering.name)
-        self._namespaces: dict[str, Namespace] = {}
-        self._egress_by_address: dict[str, str] = {}
-        self._ingress: dict[str, str] = {}
-        self._outdated: set[str] = set()
-        self._published: Directory | None = None
-        for each in kinds:
-            each.listen(self._changed)
+        self.events = Events(parts.warnings, self.services.get)
+        self._namespaces = self.namespaces = PerNamespace(self._examine, parts.changed)
+        self._other_releases: set[str] = set()
+        self._published: tuple[Directory | None, bytes | None, set[Key]] = None, None, set()
+        addresses = Addresses()
+        self._access = Access(
+            settings,
+            addresses,
+            self._namespaces.tables,
+            lambda: parts.replicas.addresses,
+            lambda: self._other_releases,
+            self.events.report,
+        )
+        for objects, index in (
+            (self.services, addresses.set_service),
+            (self._pods, addresses.set_pod),
+            (nodes, addresses.set_node),
+        ):
+            objects.listen(functools.partial(self._index, objects, index))
+        for objects in (self.services, self.slices, self._pods):
+            objects.listen(self._changed)
+        self._policies.listen(lambda key: self._namespaces.outdate(key[0]))
+        self._classes.listen(self._class_changed)
+
+    def _trim_slice(self, endpoint_slice: Json) -> Json:
+        namespace = endpoint_slice["metadata"]["namespace"]
+        if namespace in self._with_services or namespace == self.settings.namespace:
+            return endpoints.trim_slice(endpoint_slice)
+        meta = pick(endpoint_slice["metadata"], "namespace", "name", "resourceVersion")
+        return {"metadata": meta | {"labels": {}}}
+
+    def _index(self, objects: Objects, index: Callable[[Key, Json | None], None], key: Key) -> None:
+        index(key, objects.get(key))
+        self.parts.changed()
 
     def _changed(self, key: Key) -> None:
-        self._outdated.add(key[0])
+        if key[0] in self._with_services or self._policies.any_in(key[0]):
+            self._namespaces.outdate(key[0])
+
+    def _class_changed(self, _: Key) -> None:
+        found = set(filter(None, map(release_namespace_of, self._classes.everything())))
+        self._other_releases = found - {self.settings.namespace}
         self.parts.changed()
 
     def is_synced(self) -> bool:
         return all(cache.synced.is_set() for cache in self.caches)
 
-    def refresh(self, layout: Layout) -> None:
-        while self._outdated:
-            name = self._outdated.pop()
-            policies = self._policies.in_namespace(name)
-            if not policies and name not in self._with_services:
-                self._namespaces.pop(name, None)
-                continue
-            services = [
-                each
-                for each in self.services.in_namespace(name)
-                if namespaces.is_exported(self.settings, name, each["metadata"]["name"])
-            ]
-            slices = self.slices.in_namespace(name) if services else []
-            pods = self._pods.in_namespace(name)
-            self._namespaces[name] = namespaces.examine(
-                self.settings, services, slices, pods, policies
-            )
-        self._egress_by_address, self._ingress = {}, {}
-        for each in self._namespaces.values():
-            self._egress_by_address |= each.egress_by_address
-            self._ingress |= each.ingress
+    def _examine(self, name: str) -> Namespace | None:
+        policies = self._policies.in_namespace(name)
+        if not policies and name not in self._with_services:
+            return None
+        services = [
+            each
+            for each in self.services.in_namespace(name)
+            if namespaces.is_exported(self.settings, name, each["metadata"]["name"])
+        ]
+        slices = self.slices.in_namespace(name) if services else []
+        pods = self._pods.in_namespace(name)
+        return namespaces.examine(self.settings, services, slices, pods, policies)
 
-    def remotes(self) -> list[Remote]:
-        remotes = [remote for each in self._namespaces.values() for remote in each.remotes]
-        left_out = self._excess([remote.service for remote in remotes])
-        return [each for each in remotes if each.service.key not in left_out]
+    def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
+        if not leading:
+            self._published = None, None, set()
+            return [], []
+        services, remotes, found = self._access.carried()
+        conf = self.parts.resolv_conf
+        directory = Directory(conf.domain, conf.nameservers[0], self._api_servers(), services)
+        if directory != self._published[0]:
+            packed, left_out = shares.pack_what_fits(directory)
+            self._published = directory, packed.encode(), left_out
+        return remotes, [*found, *map(shares.too_large, self._published[2])]
 
-    def _excess(self, services: list[Service]) -> set[Key]:
-        self._warn_of_size(left_out := shares.too_many(services))
-        return left_out
-
-    def _warn_of_size(self, left_out: set[Key]) -> None:
-        message = (
-            f"The gateways carry {shares.MAX_PORTS} ports of endpoints, {shares.MAX_ADDRESSES} "
-            "members of headless Services and 1 MB of their descriptions. This Service is among "
-            "the largest, and is not carried between the clusters until there is room."
-        )
-        for service in filter(None, map(self.services.get, left_out)):
-            self._warnings.warn(service, "TooManyEndpoints", message, SERVICES)
+    def _api_servers(self) -> list[str]:
+        try:
+            return servers_in(self.slices.get(API_SERVICE) or {})[:MAX_SERVERS]
+        except (KeyError, IndexError):  # Whoever may write slices in `default` can edit this one.
+            return []
 
     def lead(self, leading: bool) -> list[Json]:
-        directory = self._directory() if leading else None
-        if directory != self._published:
-            self._published = directory
-            packed, left_out = shares.pack_what_fits(directory) if directory else ("", set())
-            self._warn_of_size(left_out)
-            self.parts.links.publish(packed.encode() or None)
-        for namespace in self._namespaces.values() if leading else ():
-            for service, policy in namespace.isolated:
-                self._warn(service, _INGRESS.format(policy))
+        document = self._published[1] if leading else None
+        if document != self.parts.links.document:
+            self.parts.links.publish(document)
         return []
 
-    def _directory(self) -> Directory:
-        conf = self.parts.resolv_conf
-        services = [s for _, each in sorted(self._namespaces.items()) for s in each.exported]
-        left_out = self._excess(services)
-        services = [each for each in services if each.key not in left_out]
-        servers = servers_in(self.slices.get(API_SERVICE) or {})
-        return Directory(conf.domain, conf.nameservers[0], servers, services)
-
     def admit(self, source: str, target: str) -> str:
-        if policy := self._egress_by_address.get(source):
-            self._refuse(Target.parse(target), _EGRESS.format(policy))
-        # The pod's slice has gone, but its port stays open through its quarantine.
-        if self._ingress and (policy := self._ingress.get(Target.parse(target).endpoint)):
-            self._refuse(Target.parse(target), _INGRESS.format(policy))
-        return ""
+        return self._access.admit(source, target)
 
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
-        asked = parse_target(target, protocol)
-        namespace = self._namespaces.get(asked.namespace)
-        backends = namespace.backends.get(asked.service) if namespace else None
-        if not backends or not (addresses := backends.addresses(asked)):
-            raise Refused("UnknownTarget")
-        if client != GATEWAY_CLIENT or asked[:2] != API_SERVICE:
-            name, _, pod = client.partition("/")
-            if name not in self.settings.peering.namespaces or name not in self._namespaces:
-                raise Refused("UnknownClient")
-            home = self._namespaces[name]
-            if policy := home.egress.get(pod, home.egress_if_unknown):
-                self._refuse(asked, _EGRESS.format(policy))
-        # A hand-made endpoint may have the address of another namespace's pod.
-        if policy := next(filter(None, (self._ingress.get(each) for each, _ in addresses)), None):
-            self._refuse(asked, _INGRESS.format(policy))
-        return addresses
-
-    def _refuse(self, target: Target, cause: str) -> None:
-        """Raises Refused, unless the Service accepts that policies are not applied."""
-        service = self.services.get((target.namespace, target.service))
-        if not namespaces.ignores_policies(service):
-            if service:
-                self._warn(service, cause)
-            raise Refused("IsolatedByNetworkPolicy")
-
-    def _warn(self, service: Json, cause: str) -> None:
-        message = (
-            f"The NetworkPolicy {cause}. It would see only vk's gateway, so that traffic is not "
-            f"carried between the clusters. To carry it unchecked, annotate the Service "
-            f"{IGNORE_POLICY_ANNOTATION}=true."
-        )
-        self._warnings.warn(service, "IsolatedByNetworkPolicy", message, SERVICES)
+        return self._access.resolve(target, protocol, client)
 
     def servers(self) -> list[str]:
         return []
@@ -165,7 +146,8 @@ class ConsumerSide(Side):
         """The provider's gateway does the dialling, of a ready pod and of the consumer's API."""
         candidates = (
             Target.of(service, endpoint, port)
-            for service, _ in self.remotes()
+            for namespace in self._namespaces.tables.values()
+            for service, _ in namespace.remotes
             for endpoint in service.endpoints
             for port in endpoint.carried
             if endpoint.ready and port.protocol == "TCP"
@@ -177,4 +159,4 @@ class ConsumerSide(Side):
             return [ProbeStep("link", False, f"the provider's gateway does not answer: {error}")]
 
     async def run(self) -> None:
-        await self._warnings.run()
+        """The consumer's gateway serves nothing but connections."""

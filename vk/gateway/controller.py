@@ -7,13 +7,16 @@ import time
 
 from prometheus_client import Gauge
 
-from vk.gateway import ports, replicas, shares, slices
+from vk.gateway import replicas
+from vk.gateway.background import in_thread
 from vk.gateway.directory import pack, unpack
-from vk.gateway.ports import PortTable
+from vk.gateway.plan import plan
+from vk.gateway.ports import PORTS, PortTable
+from vk.gateway.problems import Problem
 from vk.gateway.relay import Relay
 from vk.gateway.side import Side
 from vk.gateway.slices import Layout
-from vk.gateway.writer import Writer
+from vk.gateway.writer import Wanted, Writer
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, Json
 from vk.network import gateway_name
@@ -22,10 +25,10 @@ log = logging.getLogger(__name__)
 
 RESYNC = 10.0  # Quarantines end and caches go stale with no event.
 MIN_PAUSE = 0.02
-# A pass blocks the traffic, so the pause after it is this many times as long as the pass.
-PAUSE_FACTOR = 4
+MAX_PAUSE = 1.0  # Every namespace's changes wait for the next pass.
 
-_KEY = "ports"
+_PORTS_KEY = "ports"
+_SERVICE_KEY = "service"
 
 PORTS_IN_USE = Gauge("vk_gateway_ports", "Ports that stand for endpoints in the other cluster.")
 
@@ -38,79 +41,103 @@ class Controller:
         self._changed = changed
         self._place = parts.settings.namespace, gateway_name(parts.settings.peering.name)
         self._table = PortTable()
-        self._lack: str | None = None
+        self._listeners: dict[tuple[str, int], str] = {}
+        self._listed: dict[Key, tuple[int, ...]] = {}  # The ports in each of the gateway's slices.
         kinds = (side.services, side.slices, parts.config_maps)
-        self._writer = Writer(parts.api, parts.settings, kinds)
+        self._writer = Writer(parts.api, parts.settings, kinds, side.events.report)
         parts.config_maps.listen(self._config_map_changed)
+        side.slices.listen(self._slice_changed)
 
     @property
     def error(self) -> str | None:
-        return self._lack or next(iter(self._writer.errors.values()), None)
+        if len(self._table.ports) >= len(PORTS):
+            return "the ports are taken or were in use too recently, so new endpoints wait"
+        return next(iter(self._writer.errors.values()), None)
 
     async def run(self) -> None:
+        home = self._place[0]
         async with asyncio.TaskGroup() as group:
             group.create_task(self._writer.run())
+            group.create_task(
+                self._parts.own_service.run(self._leads_and_stays, lambda: self._writer.owner(home))
+            )
             while True:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(RESYNC):
                         await self._changed.wait()
                 self._changed.clear()
-                began = time.process_time()
-                try:
-                    self._lead(self.refresh())
-                except Exception:  # A restart would cut every connection, and meet the same fault.
-                    log.exception("cannot bring the gateway up to date")
-                await asyncio.sleep(max(MIN_PAUSE, PAUSE_FACTOR * (time.process_time() - began)))
+                await asyncio.sleep(min(MAX_PAUSE, max(MIN_PAUSE, await self.refresh())))
 
-    def refresh(self) -> Layout:
-        parts, settings = self._parts, self._parts.settings
-        own = filter(settings.owns, self._side.services.in_namespace(settings.namespace))
-        layout = Layout(
-            settings.peering.name,
-            settings.namespace,
-            {service["metadata"]["name"]: service for service in own},
-            self._table.ports,
-            replicas.carriers(parts.replicas.alive()),
-        )
-        self._side.refresh(layout)
-        self._relay.set_listeners(self._table.listeners())
+    async def refresh(self) -> float:
+        """Make one pass, and say for how many seconds to rest after it."""
+        try:
+            return await self._refresh()
+        except Exception:  # A restart would cut every connection, and meet the same fault.
+            log.exception("cannot bring the gateway up to date")
+            return MAX_PAUSE
+
+    async def _refresh(self) -> float:
+        parts, settings, side = self._parts, self._parts.settings, self._side
+        self._relay.set_listeners(self._listeners)
         parts.links.set_replicas(parts.replicas.behind_service())
-        PORTS_IN_USE.set(len(self._table.ports))
-        return layout
+        # Read together, so that the new table replaces only the one that it was made from.
+        table, stored = self._table, parts.config_maps.get(self._place)
+        leading, carriers = parts.replicas.leading, replicas.carriers(parts.replicas.alive())
+        listed = dict(self._listed)
 
-    def _lead(self, layout: Layout) -> None:
-        leading = self._parts.replicas.leading
-        objects = self._side.lead(leading)
-        if not leading:
-            self._lack = None
+        def work() -> tuple[list[Wanted], list[Problem]]:
+            own = filter(settings.owns, side.services.in_namespace(settings.namespace))
+            stand_ins = {service["metadata"]["name"]: service for service in own}
+            layout = Layout(settings.peering.name, self._place[0], stand_ins, table.ports, carriers)
+            remotes, found = side.refresh(layout, leading)
+            if not leading:
+                return [], []
+            in_slices = {
+                (settings.tenant_of(namespace), port)
+                for (namespace, _), numbers in listed.items()
+                for port in numbers
+            }
+            made = plan(remotes, layout, table, in_slices, int(time.time()))
+            return [
+                (None, self._config_map(made.table, stored)),
+                *made.objects,
+            ], found + made.problems
+
+        (objects, found), rest = await in_thread(work)
+        leading = leading and parts.replicas.leading
+        more = side.lead(leading)
+        if leading:
+            self._writer.want([*((None, each) for each in more), *objects])
+            for problem in found:
+                side.events.report(problem)
+        else:
             self._writer.pause()
-            return
-        remotes = shares.within_addresses(everything := self._side.remotes())
-        wanted = slices.targets(remotes)
-        table = ports.allocate(self._table, wanted, self._ports_in_slices(), int(time.time()))
-        self._lack = None
-        if len(remotes) < len(everything):
-            self._lack = f"the Services need over {shares.MAX_ADDRESSES} addresses. Expose fewer"
-        elif not wanted <= table.ports.keys():
-            self._lack = "the ports are taken or were in use too recently, so new endpoints wait"
-        # The slices use a new port only once the stored table has it, so all replicas agree.
-        self._writer.want([*objects, self._config_map(table), *layout.objects(remotes)])
+        return rest
 
-    def _ports_in_slices(self) -> set[int]:
-        own = filter(self._parts.settings.owns, self._side.slices.everything())
-        return {port["port"] for each in own for port in each.get("ports") or []}
+    def _leads_and_stays(self) -> bool:
+        siblings = self._parts.replicas
+        return siblings.leading and not all(each.draining for each in siblings.alive())
 
-    def _config_map(self, table: PortTable) -> Json:
+    def _slice_changed(self, key: Key) -> None:
+        self._listed.pop(key, None)
+        settings = self._parts.settings
+        if (found := self._side.slices.get(key)) and settings.owns(found):
+            self._listed[key] = tuple(each.get("port", 0) for each in found.get("ports") or [])
+
+    def _config_map(self, table: PortTable, stored: Json | None) -> Json:
         meta = {"namespace": self._place[0], "name": self._place[1]}
-        if stored := self._parts.config_maps.get(self._place):
+        if stored:
             meta["resourceVersion"] = stored["metadata"]["resourceVersion"]
-        return CONFIG_MAPS.new(meta, binaryData={_KEY: pack(table)})
+        data = {_SERVICE_KEY: self._parts.own_service.saved}
+        return CONFIG_MAPS.new(meta, data=data, binaryData={_PORTS_KEY: pack(table)})
 
     def _config_map_changed(self, key: Key) -> None:
         # If it was deleted or damaged, the last table stays in use and is written again.
         if key == self._place and (stored := self._parts.config_maps.get(key)):
+            own = self._parts.own_service
+            own.saved = own.saved or stored.get("data", {}).get(_SERVICE_KEY, "")
             with contextlib.suppress(KeyError, ValueError):
-                table = unpack(PortTable, stored["binaryData"][_KEY])
-                table.listeners()
-                self._table = table
+                table = unpack(PortTable, stored["binaryData"][_PORTS_KEY])
+                self._listeners, self._table = table.listeners(), table
+                PORTS_IN_USE.set(len(table.ports))
         self._changed.set()

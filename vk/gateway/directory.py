@@ -1,6 +1,8 @@
 """Services as one gateway describes them to the other, and the names that the link carries."""
 
 import base64
+import functools
+import re
 import zlib
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -8,12 +10,17 @@ from typing import NamedTuple, TypeVar
 import orjson
 
 from vk.copies.marks import digest
+from vk.gateway.addresses import canonical
 from vk.typed_json import from_json, to_json
 
 PROTOCOLS = ("TCP", "UDP")
 MAX_PORT = 65535
 MAX_PACKED = 1_000_000  # A document on the link, like a ConfigMap, holds at most 1 MiB.
 MAX_UNPACKED = 8 << 20
+MAX_ADDRESSES_EACH = 4  # An endpoint has one of each family, or two while its slices change.
+MAX_NAME = 253
+
+_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 T = TypeVar("T")
 
@@ -38,7 +45,7 @@ class Endpoint:
     routed: bool = False  # The other cluster reaches `addresses` without a gateway.
     target_ref: dict[str, str] | None = None  # Never sent across.
 
-    @property
+    @functools.cached_property
     def carried(self) -> list[Port]:
         """Each port that a gateway carries, once."""
         ports = {(p.protocol, p.port): p for p in (*self.other_ports, *self.ports)}
@@ -107,6 +114,28 @@ def endpoint_name(identity: str) -> str:
     return digest(identity)[:12]
 
 
+def flaw(service: Service) -> str | None:
+    """What keeps a gateway from writing the Service's objects or serving its names, if anything."""
+    alias, endpoints = service.external_name.removesuffix("."), service.endpoints
+    ports = {*service.ports, *(port for each in endpoints for port in each.ports)}
+    labels = {
+        *service.key,
+        *(each.name for each in endpoints),
+        *(each.hostname for each in endpoints if each.hostname),
+        *(each.name for each in ports if each.name),
+        *(alias.split(".") if service.external_name else ()),
+    }
+    if len(alias) > MAX_NAME or not all(map(_LABEL.fullmatch, labels)):
+        return "it has a name that DNS does not allow"
+    if not all(p.protocol in (*PROTOCOLS, "SCTP") and 0 < p.port <= MAX_PORT for p in ports):
+        return "it has a port that is not valid"
+    addresses = {address for each in endpoints for address in each.addresses}
+    crowded = any(len(each.addresses) > MAX_ADDRESSES_EACH for each in endpoints)
+    if crowded or any(canonical(each) != each for each in addresses):
+        return "it has an address that is not valid"
+    return None
+
+
 def pack(value: object) -> str:
     """A dataclass, compressed, as a ConfigMap's `binaryData` holds it."""
     return measure(value)[0]
@@ -122,7 +151,40 @@ def measure(value: object) -> tuple[str, float]:
 def unpack(kind: type[T], packed: str | bytes) -> T:
     """Raises ValueError."""
     try:
-        text = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_UNPACKED)
-        return from_json(kind, orjson.loads(text))
-    except (zlib.error, TypeError) as error:
+        return from_json(kind, _inflate(packed))
+    except TypeError as error:
         raise ValueError(str(error)) from None
+
+
+def unpack_directory(packed: str) -> tuple[Directory, dict[tuple[str, str], str]]:
+    """The directory, and the flaw of each Service that is left out of it.
+
+    Raises ValueError if the document is no directory at all.
+    """
+    document = _inflate(packed)
+    if not isinstance(document, dict) or not isinstance(
+        entries := document.pop("services", 0), list
+    ):
+        raise ValueError("it has no list of Services")
+    directory, flaws = from_json(Directory, document), {}
+    for entry in entries:
+        try:
+            service = from_json(Service, entry)
+            # A list with one bad item is read as empty.
+            lists = {"ports": service.ports, "endpoints": service.endpoints}
+            whole = all(items or not entry.get(name) for name, items in lists.items())
+        except TypeError:
+            service, whole = Service("?", "?"), False
+        if cause := flaw(service) if whole else "its description cannot be read":
+            flaws[service.namespace[:MAX_NAME], service.name[:MAX_NAME]] = cause
+        else:
+            directory.services.append(service)
+    return directory, flaws
+
+
+def _inflate(packed: str | bytes) -> object:
+    try:
+        text = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_UNPACKED)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    return orjson.loads(text)

@@ -5,11 +5,20 @@ import random
 from collections.abc import Iterable, Mapping
 
 from vk.copies import marks, placeholders
-from vk.gateway.directory import MAX_PORT, Endpoint, Port, Service, Target, endpoint_name
+from vk.gateway.addresses import all_canonical, canonical
+from vk.gateway.directory import (
+    MAX_ADDRESSES_EACH,
+    MAX_PORT,
+    Endpoint,
+    Port,
+    Service,
+    Target,
+    endpoint_name,
+)
 from vk.gateway.objects import metadata, pick
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.network import IGNORE_POLICY_ANNOTATION
+from vk.network import DNS_ANNOTATION, IGNORE_POLICY_ANNOTATION
 
 FALLBACKS = 2  # How many other endpoints are tried when the one that was asked for is gone.
 
@@ -21,7 +30,22 @@ _SERVICE_FIELDS = (
 
 def trim_service(service: Json) -> Json:
     spec = pick(service["spec"], *_SERVICE_FIELDS)
-    return {"metadata": metadata(service, IGNORE_POLICY_ANNOTATION), "spec": spec}
+    balancers = ((service.get("status") or {}).get("loadBalancer") or {}).get("ingress") or []
+    external = [*(service["spec"].get("externalIPs") or []), *(b.get("ip", "") for b in balancers)]
+    return {
+        "metadata": metadata(service, IGNORE_POLICY_ANNOTATION),
+        "spec": spec,
+        "external": all_canonical(external),
+    }
+
+
+def trim_node(node: Json) -> Json:
+    listed = (node.get("status") or {}).get("addresses") or []
+    return {
+        "metadata": pick(node["metadata"], "name", "resourceVersion"),
+        "addresses": all_canonical(each["address"] for each in listed),
+        "ranges": (node.get("spec") or {}).get("podCIDRs") or [],
+    }
 
 
 def trim_slice(endpoint_slice: Json) -> Json:
@@ -38,10 +62,15 @@ def trim_pod(pod: Json) -> Json:
     has_own_address = not finished(pod) and not spec.get("hostNetwork")
     addresses = (pod.get("status") or {}).get("podIPs") or [] if has_own_address else []
     return {
-        "metadata": metadata(pod, marks.UID, marks.NAME),
+        "metadata": metadata(pod, marks.UID, marks.NAME, DNS_ANNOTATION),
         **pick(spec, "nodeName", "hostname", "subdomain"),
         "ports": [(p.get("name", ""), p["protocol"], p["containerPort"]) for p in ports],
-        "addresses": [each["ip"] for each in addresses],
+        "hostPorts": [
+            (p.get("hostIP", ""), p["protocol"], p["hostPort"])
+            for p in ports
+            if p.get("hostPort") and has_own_address
+        ],
+        "addresses": all_canonical(each["ip"] for each in addresses),
         "ready": condition(pod, "Ready").get("status") == "True",
         "offloaded": bool(marks.record_on(pod))
         and has_own_address
@@ -104,7 +133,9 @@ def in_slices(
             continue
         ports = ports_of(endpoint_slice)
         for each in endpoint_slice.get("endpoints") or []:
-            address, conditions = each["addresses"][0], each.get("conditions") or {}
+            if not (address := _address(each)):
+                continue
+            conditions = each.get("conditions") or {}
             reference = each.get("targetRef") or {}
             is_pod = reference.get("kind") == "Pod"
             identity = reference.get("uid", address) if is_pod else f"{address} {ports}"
@@ -118,18 +149,43 @@ def in_slices(
                 serving=conditions.get("serving", ready),
                 terminating=bool(conditions.get("terminating")),
                 hostname=each.get("hostname", ""),
-                other_ports=_other_ports(service, pods.get(reference.get("name", ""))),
-                addresses=sorted({*earlier, address}),
+                other_ports=_other_ports(service, pod_of(each, pods)),
+                addresses=sorted({*earlier, address})[:MAX_ADDRESSES_EACH],
                 routed=routed and is_pod,
                 target_ref=pick(reference, "kind", "name") if is_pod else None,
             )
     return [found[name] for name in sorted(found)]
 
 
+def pod_of(listed: Json, pods: Mapping[str, Json]) -> Json | None:
+    """The pod that an entry of a slice names. Whoever wrote the slice may have named any."""
+    return pods.get((listed.get("targetRef") or {}).get("name", ""))
+
+
+def _address(listed: Json) -> str | None:
+    """As for kube-proxy, only an entry's first address counts."""
+    return canonical((listed.get("addresses") or [""])[0])
+
+
+def unusable(endpoint_slice: Json) -> str | None:
+    """Why `in_slices` leaves out some of this slice, if it does."""
+    name, listed = endpoint_slice["metadata"]["name"], endpoint_slice.get("endpoints") or []
+    if endpoint_slice["addressType"] == "FQDN":
+        return f"the EndpointSlice {name} lists names. Use a Service of type ExternalName"
+    if not all(map(_address, listed)):
+        return f"the EndpointSlice {name} has an address that is no IP address"
+    if len(ports_of(endpoint_slice)) < len(endpoint_slice.get("ports") or []):
+        return f"the EndpointSlice {name} has a port without a number from 1 to {MAX_PORT}"
+    return None
+
+
 def _other_ports(service: Json, pod: Json | None) -> list[Port]:
     """A member of a headless Service is dialled by its address, on any port that it declares."""
-    headless = service["spec"].get("clusterIP") == "None"
-    return [Port(*each) for each in pod["ports"]] if pod and headless else []
+    return [Port(*each) for each in pod["ports"]] if pod and is_headless(service) else []
+
+
+def is_headless(service: Json) -> bool:
+    return bool(service["spec"].get("clusterIP") == "None")
 
 
 def for_provider(service: Service) -> Service:

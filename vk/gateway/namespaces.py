@@ -1,15 +1,21 @@
-"""What the consumer's gateway carries for one of the consumer's namespaces. Pure functions."""
+"""What the consumer's gateway could carry for one of the consumer's namespaces. Pure functions.
 
-from collections.abc import Iterable
+Whether an endpoint's address may be dialled depends on other namespaces too: see `access`.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from vk.copies import marks
-from vk.gateway import endpoints
-from vk.gateway.directory import Endpoint, Service, endpoint_name
+from vk.gateway import endpoints, problems, shares
+from vk.gateway.directory import Endpoint, Service, flaw
+from vk.gateway.dns import MAX_RECORDS
 from vk.gateway.endpoints import Backends
-from vk.gateway.policies import isolating
+from vk.gateway.policies import Isolation, isolation
+from vk.gateway.problems import Problem
 from vk.gateway.settings import Settings
 from vk.gateway.slices import Remote
+from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json
 from vk.network import API_SERVICE, IGNORE_POLICY_ANNOTATION, SERVICE_LABEL
 from vk.reflect.label_index import LabelIndex
@@ -17,25 +23,18 @@ from vk.reflect.label_index import LabelIndex
 
 @dataclass
 class Namespace:
-    exported: list[Service] = field(default_factory=list)  # As the provider is told of them.
+    ingress: Isolation
+    egress: Isolation
+    exported: list[Service] = field(default_factory=list)  # With their endpoints in the consumer.
     backends: dict[str, Backends] = field(default_factory=dict)  # By exported Service.
     remotes: list[Remote] = field(default_factory=list)
-    isolated: list[tuple[Json, str]] = field(default_factory=list)  # Services, with the policy.
-    # The policy that limits each pod's egress, by the pod's name and by its address.
-    egress: dict[str, str | None] = field(default_factory=dict)
-    egress_by_address: dict[str, str] = field(default_factory=dict)
-    egress_if_unknown: str | None = None
-    # The policy that limits a pod's ingress, by its name as an endpoint and by its address.
-    ingress: dict[str, str] = field(default_factory=dict)
+    ignoring: set[str] = field(default_factory=set)  # Services that are carried unchecked.
+    problems: list[Problem] = field(default_factory=list)
 
 
 def is_exported(settings: Settings, namespace: str, name: str) -> bool:
     exposed = not {namespace, f"{namespace}/{name}"}.isdisjoint(settings.options.expose)
     return exposed or namespace in settings.peering.namespaces or (namespace, name) == API_SERVICE
-
-
-def ignores_policies(service: Json | None) -> bool:
-    return bool(service and marks.annotation(service, IGNORE_POLICY_ANNOTATION) == "true")
 
 
 def examine(
@@ -46,56 +45,123 @@ def examine(
     policies: list[Json],
 ) -> Namespace:
     """From the trimmed objects of one namespace. `services` are those that are exported."""
-    found = Namespace(egress_if_unknown=isolating(policies, None, "Egress"))
-    by_name = {pod["metadata"]["name"]: pod for pod in pods}
-    for name, pod in by_name.items() if found.egress_if_unknown else ():
-        if policy := found.egress.setdefault(name, isolating(policies, pod, "Egress")):
-            found.egress_by_address |= dict.fromkeys(pod["addresses"], policy)
-    for pod in pods if policies else ():
-        if policy := isolating(policies, pod, "Ingress"):
-            names = endpoint_name(pod["metadata"]["uid"]), *pod["addresses"]
-            found.ingress |= dict.fromkeys(names, policy)
-    slices_of: dict[str, list[Json]] = {}
-    for each in slices:
-        if not settings.owns(each):
-            slices_of.setdefault(each["metadata"]["labels"].get(SERVICE_LABEL, ""), []).append(each)
-    node, routed = settings.peering.name, settings.options.routed_pod_network
-    offloaded = LabelIndex()
-    for name, pod in by_name.items():
-        if pod.get("nodeName") == node and pod["offloaded"] and not routed:
-            offloaded.set(("", name), pod["metadata"]["labels"])
-
-    def pod_of(endpoint: Endpoint) -> Json | None:
-        return by_name.get(endpoint.target_ref["name"]) if endpoint.target_ref else None
-
-    def allowed(service: Json, candidates: Iterable[Endpoint]) -> list[Endpoint]:
-        kept = []
-        for endpoint in candidates:
-            checked = not endpoint.routed and not ignores_policies(service)
-            # A hand-made endpoint may name a pod by its address alone.
-            pod = pod_of(endpoint) or _at(pods, endpoint.addresses) if policies else None
-            is_pod = pod or endpoint.target_ref
-            if checked and is_pod and (policy := isolating(policies, pod, "Ingress")):
-                found.isolated += [(service, policy)] if pod else []
-            else:
-                kept.append(endpoint)
-        return kept
-
-    for service in services:
-        namespace, name = service["metadata"]["namespace"], service["metadata"]["name"]
-        listed = endpoints.in_slices(service, slices_of.get(name, []), by_name, routed=routed)
-        # With routes, the slices list offloaded pods too, which the Service's copy selects.
-        local = [each for each in listed if (pod_of(each) or {}).get("nodeName") != node]
-        described = endpoints.describe(service, allowed(service, local))
-        found.exported.append(endpoints.for_provider(described))
-        found.backends[name] = Backends(described)
-        if namespace in settings.peering.namespaces and not described.external_name:
-            selected = sorted(offloaded.selected_by("", service["spec"].get("selector") or {}))
-            remote = [endpoints.of_offloaded_pod(service, by_name[pod]) for _, pod in selected]
-            if remote := allowed(service, remote):
-                found.remotes.append(Remote(endpoints.describe(service, remote), service))
+    found = Namespace(isolation(policies, pods, "Ingress"), isolation(policies, pods, "Egress"))
+    sources = _Sources(settings, slices, pods)
+    by_key = {key_of(each): each for each in services}
+    # Ports times endpoints can be billions, so they are counted before any is made.
+    listed, selected = {}, {}
+    for key, service in by_key.items():
+        if marks.annotation(service, IGNORE_POLICY_ANNOTATION) == "true":
+            found.ignoring.add(key[1])
+        try:
+            listed[key], selected[key] = sources.costs(service)
+        except Exception as error:  # One Service must not cost its namespace the others.
+            found.problems.append(problems.unexpected(key, error))
+    limit = shares.MAX_PORTS
+    no_export, no_remote = shares.largest(listed, limit), shares.largest(selected, limit)
+    found.problems += map(shares.too_large, sorted(no_export | no_remote))
+    for key in listed:
+        service = by_key[key]
+        try:
+            local = None if key in no_export else sources.local(service)
+            remote = [] if key in no_remote else sources.remote(service)
+            _add(found, service, local, remote)
+            causes = map(endpoints.unusable, sources.slices_of(service))
+            if cause := next(filter(None, causes), None):
+                found.problems.append(problems.endpoint_not_carried(key, cause))
+        except Exception as error:
+            found.problems.append(problems.unexpected(key, error))
     return found
 
 
-def _at(pods: list[Json], addresses: list[str]) -> Json | None:
-    return next((pod for pod in pods if not set(addresses).isdisjoint(pod["addresses"])), None)
+class _Sources:
+    """The slices and the offloaded pods that give a namespace's Services their endpoints."""
+
+    def __init__(self, settings: Settings, slices: Iterable[Json], pods: list[Json]) -> None:
+        self._node, self._routed = settings.peering.name, settings.options.routed_pod_network
+        self._pods = {pod["metadata"]["name"]: pod for pod in pods}
+        self._slices: dict[str, list[Json]] = {}
+        for each in slices:
+            if not settings.owns(each):
+                name = each["metadata"]["labels"].get(SERVICE_LABEL, "")
+                self._slices.setdefault(name, []).append(each)
+        self._offloaded = LabelIndex()
+        for pod in () if self._routed else pods:
+            here = pod["metadata"]["namespace"] in settings.peering.namespaces
+            if here and pod.get("nodeName") == self._node and pod["offloaded"]:
+                self._offloaded.set(("", pod["metadata"]["name"]), pod["metadata"]["labels"])
+
+    def slices_of(self, service: Json) -> list[Json]:
+        if service["spec"]["type"] == "ExternalName":
+            return []
+        slices = self._slices.get(service["metadata"]["name"], [])
+        if key_of(service) == API_SERVICE:
+            # Where the API servers keep their own slice, a tenant of `default` cannot add to it.
+            return [each for each in slices if key_of(each) == API_SERVICE] or slices
+        return slices
+
+    def costs(self, service: Json) -> tuple[float, float]:
+        """In ports: of the Service's endpoints in the consumer, and of those in the provider."""
+        listed = shares.listed_cost(
+            service, self.slices_of(service), self._pods, routed=self._routed
+        )
+        return listed, shares.selected_cost(service, self._selected(service))
+
+    def local(self, service: Json) -> list[Endpoint]:
+        listed = endpoints.in_slices(
+            service, self.slices_of(service), self._pods, routed=self._routed
+        )
+        # With routes, the slices list offloaded pods too, which the Service's copy selects.
+        return [e for e in listed if self._pods.get(_pod_name(e), {}).get("nodeName") != self._node]
+
+    def remote(self, service: Json) -> list[Endpoint]:
+        pods = sorted(self._selected(service), key=key_of)
+        return [endpoints.of_offloaded_pod(service, pod) for pod in pods]
+
+    def _selected(self, service: Json) -> Iterator[Json]:
+        spec = service["spec"]
+        selector = {} if spec["type"] == "ExternalName" else spec.get("selector") or {}
+        return (self._pods[name] for _, name in self._offloaded.selected_by("", selector))
+
+
+def _pod_name(endpoint: Endpoint) -> str:
+    return (endpoint.target_ref or {}).get("name", "")
+
+
+def _add(
+    found: Namespace, service: Json, local: list[Endpoint] | None, remote: list[Endpoint]
+) -> None:
+    """Add one Service to `found`. It is not exported if `local` is None."""
+    key = key_of(service)
+    described = endpoints.describe(service, _not_isolated(found, key, local or []))
+    if cause := flaw(described):
+        found.problems.append(problems.service_not_carried(key, cause))
+        return
+    if local is not None:
+        found.backends[key[1]] = Backends(described)
+        found.exported.append(described)
+    if remote := _not_isolated(found, key, remote):
+        found.remotes.append(Remote(endpoints.describe(service, remote), service))
+    members = (max(1, len(each.ports)) for each in (*described.endpoints, *remote))
+    if (sum(members) if described.headless else len(described.ports)) > MAX_RECORDS:
+        message = (
+            f"This Service has more than {MAX_RECORDS} DNS records, and an offloaded pod gets at "
+            "most that many in one answer. Ask for one port or one member by its name."
+        )
+        found.problems.append(Problem(key, problems.TOO_MANY_RECORDS, message))
+
+
+def _not_isolated(found: Namespace, service: Key, candidates: list[Endpoint]) -> list[Endpoint]:
+    """Without the endpoints that name a pod which a policy isolates, or may isolate."""
+    if service[1] in found.ignoring:
+        return candidates
+    kept, policies = [], set()
+    for endpoint in candidates:
+        name = "" if endpoint.routed else _pod_name(endpoint)
+        if not name or not (policy := found.ingress.of_name(name)):
+            kept.append(endpoint)
+        # A slice can arrive a moment before its pod, which is no reason for an event.
+        elif name in found.ingress.by_name or not found.ingress.by_name:
+            policies.add(policy)
+    found.problems += [problems.isolated(service, policy) for policy in sorted(policies)]
+    return kept

@@ -24,7 +24,10 @@ def metadata(obj: Json, *annotations: str) -> Json:
 
 
 class Objects:
-    """One cache for each of `namespaces`, where None stands for the whole cluster."""
+    """One cache for each of `namespaces`, where None stands for the whole cluster.
+
+    Another thread may call `get` and `in_namespace`.
+    """
 
     def __init__(
         self,
@@ -55,6 +58,9 @@ class Objects:
     def in_namespace(self, namespace: str) -> list[Json]:
         names = sorted(self._names.get(namespace, ()))
         return list(filter(None, (self.get((namespace, name)) for name in names)))
+
+    def any_in(self, namespace: str) -> bool:
+        return namespace in self._names
 
     def everything(self) -> Iterator[Json]:
         for cache in self.caches.values():

@@ -4,8 +4,8 @@ Every replica listens on every port of the table, which is kept in a ConfigMap.
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from vk.gateway.directory import Target
@@ -13,14 +13,15 @@ from vk.gateway.directory import Target
 PORTS = range(20000, 32768)  # Below the ports of outgoing connections.
 # A kube-proxy or an Ingress controller that lags may still send traffic to a released port.
 QUARANTINE = 600
-# By one namespace, in use or in quarantine. Otherwise replacing its pods could use up every port.
-MAX_HELD = 9000
+# A namespace may hold this many ports, in use or in quarantine, for each that is still free. So one
+# alone gets about 9,100, and a second that is as greedy still leaves 1,000 to the others.
+HELD_PER_FREE = 2.5
 
 
 @dataclass(frozen=True)
 class PortTable:
     ports: dict[str, int] = field(default_factory=dict)  # By target.
-    unused_since: dict[str, int] = field(default_factory=dict)  # By target, in Unix time.
+    unused_since: dict[str, int] = field(default_factory=dict)  # By port, in Unix time.
     last: int = 0  # The search for a free port goes on from here, so reuse comes late.
 
     def listeners(self) -> dict[tuple[str, int], str]:
@@ -32,24 +33,36 @@ def _namespace(target: str) -> str:
 
 
 def allocate(
-    table: PortTable, wanted: Collection[str], in_slices: Collection[int], now: int
+    table: PortTable, wanted: Collection[str], in_slices: Collection[tuple[str, int]], now: int
 ) -> PortTable:
-    """Give each wanted target a port, as far as there are any, and release unused ones."""
+    """Give each wanted target a port, as far as its namespace's share goes. Release unused ones.
+
+    `in_slices` has the ports that the gateway's slices still list, each with the consumer's
+    namespace that could have forged that slice, or with "" if none could.
+    """
     unused_since = {
-        name: table.unused_since.get(name, now)
+        str(port): table.unused_since.get(str(port), now)
         for name, port in table.ports.items()
-        if name not in wanted and port not in in_slices
+        if name not in wanted
+        if ("", port) not in in_slices and (_namespace(name), port) not in in_slices
     }
-    released = {name for name, since in unused_since.items() if now - since >= QUARANTINE}
-    ports = {name: port for name, port in table.ports.items() if name not in released}
-    taken, last = {*ports.values(), *in_slices}, table.last
+    released = {port for port, since in unused_since.items() if now - since >= QUARANTINE}
+    ports = {name: port for name, port in table.ports.items() if str(port) not in released}
+    taken, listed, last = set(ports.values()), {port for _, port in in_slices}, table.last
     start = PORTS.index(last) + 1 if last in PORTS else 0
-    free = (port for port in itertools.chain(PORTS[start:], PORTS[:start]) if port not in taken)
-    held, new = Counter(map(_namespace, ports)), []
-    for name in sorted(name for name in wanted if name not in ports):
-        held[_namespace(name)] += 1
-        if held[_namespace(name)] <= MAX_HELD:
-            new.append(name)
-    for name, last in zip(new, free, strict=False):
-        ports[name] = last
+    unused = (port for port in itertools.chain(PORTS[start:], PORTS[:start]) if port not in taken)
+    # After the loss of the table, slices list ports that it does not have. Those go last.
+    new = [name for name in wanted if name not in ports]
+    free = deque(sorted(unused, key=listed.__contains__) if new else ())
+    held = Counter(map(_namespace, ports))
+    for name in _in_turns(new):
+        if held[_namespace(name)] < HELD_PER_FREE * len(free):
+            held[_namespace(name)] += 1
+            ports[name] = last = free.popleft()
     return PortTable(ports, {k: v for k, v in unused_since.items() if k not in released}, last)
+
+
+def _in_turns(targets: Iterable[str]) -> Iterator[str]:
+    """One of each namespace, then another of each."""
+    groups = [list(group) for _, group in itertools.groupby(sorted(targets), _namespace)]
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups)))

@@ -12,13 +12,15 @@ from aiohttp import web
 
 from vk import __version__, network, serving
 from vk.config import Options
+from vk.copies.warnings import Warnings
 from vk.errors import VkError
-from vk.gateway import replicas
+from vk.gateway import background, replicas
 from vk.gateway.consumer import ConsumerSide
 from vk.gateway.controller import Controller
 from vk.gateway.dns import read_resolv_conf
 from vk.gateway.link import Direct, Keys, Links, ThroughApi
 from vk.gateway.objects import Objects, metadata, pick
+from vk.gateway.own_service import OwnService
 from vk.gateway.provider import ProviderSide
 from vk.gateway.relay import Relay
 from vk.gateway.replicas import Replicas
@@ -51,6 +53,7 @@ async def run(
     other: PeeringRole = "provider" if side == "consumer" else "consumer"
     remote = kubeconfig.load(other, remote_kubeconfig) if remote_kubeconfig else None
     serving.tune_allocator()
+    background.favour_the_loop()
     serving.allow_many_files()
     stop = serving.stop_signal()
     settings = Settings(peering, options, side, access.namespace, socket.gethostname())
@@ -86,8 +89,20 @@ class _Gateway:
         self._replicas = Replicas(api, settings, self._status_if_serving, changed.set)
         ours = ",".join(map("=".join, settings.labels.items()))
         config_maps = Objects(api, CONFIG_MAPS, [settings.namespace], _trim_config_map, labels=ours)
+        own_service = OwnService(
+            api, (settings.namespace, network.gateway_name(settings.peering.name))
+        )
+        own_service.cache.listen(lambda *_: changed.set())
         parts = Parts(
-            api, settings, read_resolv_conf(), self._links, self._replicas, config_maps, changed.set
+            api,
+            settings,
+            read_resolv_conf(),
+            self._links,
+            self._replicas,
+            config_maps,
+            own_service,
+            Warnings(api, settings.peering.name),
+            changed.set,
         )
         self._side = (ProviderSide if settings.side == "provider" else ConsumerSide)(parts)
         self._relay = Relay(self._links, self._side.admit, self._side.resolve)
@@ -97,6 +112,7 @@ class _Gateway:
         keys.listen(self._keys_changed)
         self._own_caches = [
             keys,
+            own_service.cache,
             *self._replicas.pods.caches.values(),
             *config_maps.caches.values(),
         ]
@@ -111,9 +127,12 @@ class _Gateway:
                 await cache.synced.wait()
             while not self._side.is_synced():
                 await asyncio.sleep(POLL)
-            self._controller.refresh()
+            start(self._side.namespaces.run())
+            await self._side.namespaces.built.wait()
+            await self._controller.refresh()
             for part in (self._relay, self._side, self._replicas, self._controller):
                 start(part.run())
+            start(self._side.parts.warnings.run())
             if self._remote or self._settings.options.link_address:
                 start(self._links.dial(self._link_routes))
             else:

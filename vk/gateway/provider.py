@@ -3,18 +3,19 @@
 So names, and traffic between offloaded pods, go on while the link or vk is away.
 """
 
-import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from vk.copies import marks
-from vk.gateway import dns, endpoints, probe, zone
-from vk.gateway.directory import Directory, Service, Target, endpoint_name, unpack
+from vk.gateway import dns, endpoints, nameserver, probe, problems, zone
+from vk.gateway.background import PerNamespace
+from vk.gateway.clients import Clients
+from vk.gateway.directory import Directory, Service, unpack_directory
 from vk.gateway.objects import Objects
-from vk.gateway.relay import Refused
-from vk.gateway.side import GATEWAY_CLIENT, Parts, Side, parse_target
+from vk.gateway.problems import Events, Problem
+from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote, stand_in_name
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Json
@@ -26,15 +27,19 @@ log = logging.getLogger(__name__)
 _KEY = "directory"
 
 
-@dataclass
-class _Namespace:
-    """What one of the provider's namespaces holds of this peering."""
+class _Document(NamedTuple):
+    packed: str
+    directory: Directory
+    flaws: dict[Key, str]
 
-    copies: dict[str, Json] = field(default_factory=dict)  # Of Services, by name.
-    members: dict[str, list[dns.Member]] = field(default_factory=dict)  # By headless Service.
-    clients: dict[str, dns.Client] = field(default_factory=dict)  # By address.
-    client_names: dict[str, str] = field(default_factory=dict)  # By address.
-    addresses: dict[str, list[str]] = field(default_factory=dict)  # By the name of an endpoint.
+
+@functools.lru_cache(maxsize=2)  # The one that was received, and the one that is stored.
+def _read(packed: str) -> _Document | None:
+    try:
+        return _Document(packed, *unpack_directory(packed))
+    except ValueError as error:
+        log.warning("cannot read the directory of the consumer's Services: %s", error)
+        return None
 
 
 class ProviderSide(Side):
@@ -49,18 +54,22 @@ class ProviderSide(Side):
         self._pods = Objects(api, PODS, mapped, endpoints.trim_pod, labels=ours)
         kinds = (self.services, self.slices, self._pods)
         self.caches = [cache for each in kinds for cache in each.caches.values()]
+        self.events = Events(parts.warnings, self._subject)
         self._local = {remote: local for local, remote in peering.namespaces.items()}
         self._place = self.settings.namespace, directory_name(peering.name)
-        self._namespaces = {local: _Namespace() for local in peering.namespaces}
-        self._outdated: set[str] = set()
-        self._forbidden: set[str] = set()
-        self._received: tuple[str, Directory] | None = None  # Packed and unpacked.
-        self._stored: tuple[str, Directory] | None = None
-        self._remotes: list[Remote] = []
-        self._client_names: dict[str, str] = {}
-        self._zone = dns.Zone("", {}, {})
-        for each in kinds:
-            each.listen(self._changed)
+        self._copies = self.namespaces = PerNamespace(self._examine, parts.changed)
+        self._clients = Clients(
+            self._local,
+            lambda: parts.replicas.addresses,
+            lambda remote: not self._pods.caches[remote].forbidden,
+        )
+        self._received = self._stored = ""  # Directories, packed.
+        self._served: _Document | None = None  # The last stored one that could be read.
+        self._to_store: _Document | None = None
+        self._zone = dns.Zone("", {}, self._clients)
+        self.services.listen(self._changed)
+        self.slices.listen(self._changed)
+        self._pods.listen(self._pod_changed)
         parts.config_maps.listen(self._config_map_changed)
         parts.links.on_document = self._receive
         parts.links.on_question = self._answer
@@ -68,135 +77,87 @@ class ProviderSide(Side):
 
     def _changed(self, key: Key) -> None:
         if key[0] in self._local:
-            self._outdated.add(key[0])
+            self._copies.outdate(self._local[key[0]])
+        else:
+            self.parts.changed()
+
+    def _pod_changed(self, key: Key) -> None:
+        self._clients.set_pod(key, self._pods.get(key))
         self.parts.changed()
 
     def _receive(self, document: bytes) -> None:
-        self._received = self._read(document.decode(errors="replace")) or self._received
+        self._received = document.decode(errors="replace")
         self.parts.changed()
 
     def _link_changed(self) -> None:
         if not self.parts.links.up:
-            self._received = None  # A sibling may store a newer one meanwhile.
+            self._received = ""  # A sibling may store a newer one meanwhile.
 
     def _config_map_changed(self, key: Key) -> None:
-        stored = self.parts.config_maps.get(key) if key == self._place else None
-        # If it was deleted or damaged, the last one stays in use and is written again.
-        if stored and (packed := stored.get("binaryData", {}).get(_KEY)):
-            self._stored = self._read(packed) or self._stored
+        if key == self._place and (stored := self.parts.config_maps.get(key)):
+            self._stored = stored.get("binaryData", {}).get(_KEY, "")
 
-    def _read(self, packed: str) -> tuple[str, Directory] | None:
-        for known in (self._received, self._stored):
-            if known and known[0] == packed:
-                return known
-        try:
-            return packed, unpack(Directory, packed)
-        except ValueError as error:
-            log.warning("cannot read the directory of the consumer's Services: %s", error)
-            return None
-
-    @property
-    def _directory(self) -> Directory:
-        return self._stored[1] if self._stored else Directory()
+    def _subject(self, service: Key) -> Json | None:
+        """The Service's copy. For a Service that has none, the gateway's own."""
+        remote = self.settings.peering.namespaces.get(service[0], "")
+        return self.services.get((remote, service[1])) or self.parts.own_service.get()
 
     def is_synced(self) -> bool:
         # One namespace that has lost its grants must not stop the others.
         return all(cache.synced.is_set() or cache.forbidden for cache in self.caches)
 
-    def refresh(self, layout: Layout) -> None:
-        forbidden = {str(name) for name, cache in self._pods.caches.items() if cache.forbidden}
-        self._outdated |= forbidden ^ self._forbidden
-        self._forbidden = forbidden
-        while self._outdated:
-            remote = self._outdated.pop()
-            self._namespaces[self._local[remote]] = self._examine(remote)
-        # A copy may be newer than the directory, if vk reaches the provider and the link is down.
-        services = {
-            (local, name): dataclasses.replace(endpoints.describe(copy, []), namespace=local)
-            for local, namespace in self._namespaces.items()
-            for name, copy in namespace.copies.items()
-        }
-        services |= {each.key: each for each in self._directory.services}
-        self._remotes, records = [], {}
-        for key, service in services.items():
-            home = _Namespace() if key == API_SERVICE else self._namespaces.get(key[0])
-            copy = home.copies.get(key[1]) if home else None
-            if home and not copy and key != API_SERVICE:
-                records[key] = zone.awaiting_copy(service)
-                continue
-            self._remotes.append(Remote(self._checked(service), copy))
-            members = home.members.get(key[1], []) if home else []
-            records[key] = zone.record(self._remotes[-1], members, layout)
-        own = self.parts.replicas.addresses
-        clients = {address: dns.Client(API_SERVICE[0], "", "", (address,)) for address in own}
-        self._client_names = {}
-        for namespace in self._namespaces.values():
-            clients |= namespace.clients
-            self._client_names |= namespace.client_names
+    def _examine(self, local: str) -> zone.Copies:
+        remote = self.settings.peering.namespaces[local]
+        copies = self.services.in_namespace(remote)
+        slices = self.slices.in_namespace(remote) if any(map(endpoints.is_headless, copies)) else []
+        return zone.examine(local, copies, slices)
+
+    def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
+        received, stored = self._received, self._stored
+        # If it was deleted or damaged, the last one stays in use and is written again.
+        self._served = (_read(stored) if stored else None) or self._served
+        self._to_store = (_read(received) if received and leading else None) or self._served
+        _, directory, flaws = self._served or _Document("", Directory(), {})
+        tables = zone.tables(self.settings, directory, dict(self._copies.tables), layout)
         routed = self.settings.options.routed_pod_network
-        self._zone = dns.Zone(self._directory.domain, records, clients, routed)
-
-    def _checked(self, service: Service) -> Service:
-        """An address from the consumer is used only if this side, too, was told of routes."""
-        if self.settings.options.routed_pod_network:
-            return service
-        return dataclasses.replace(
-            service, endpoints=[e for e in service.endpoints if not e.routed]
-        )
-
-    def _examine(self, remote: str) -> _Namespace:
-        found, local = _Namespace(), self._local[remote]
-        found.copies = {
-            each["metadata"]["name"]: each for each in self.services.in_namespace(remote)
-        }
-        headless = [c for c in found.copies.values() if c["spec"].get("clusterIP") == "None"]
-        slices = self.slices.in_namespace(remote) if headless else []
-        for copy in headless:
-            found.members[copy["metadata"]["name"]] = zone.offloaded_members(copy, slices)
-        # Pods that it can no longer follow may have gone, and their addresses be a stranger's.
-        for pod in () if remote in self._forbidden else self._pods.in_namespace(remote):
-            found.addresses[endpoint_name(marks.annotation(pod, marks.UID))] = pod["addresses"]
-            for address in pod["addresses"]:
-                found.clients[address] = zone.client(local, pod)
-                found.client_names[address] = f"{local}/{marks.annotation(pod, marks.NAME)}"
-        return found
-
-    def remotes(self) -> list[Remote]:
-        return self._remotes
+        self._zone = dns.Zone(directory.domain, tables.records, self._clients, routed)
+        found = [problems.service_not_carried(key, cause) for key, cause in flaws.items()]
+        return tables.remotes, found + tables.problems
 
     def lead(self, leading: bool) -> list[Json]:
-        if not (latest := self._received or self._stored):
+        if not leading or not self._to_store:
             return []
-        packed, directory = latest
+        packed, directory, _ = self._to_store
         settings = DnsSettings(
             directory.domain, self.parts.resolv_conf.domain, directory.nameserver
         )
         meta = {"namespace": self._place[0], "name": self._place[1]}
-        return [CONFIG_MAPS.new(meta, data=to_json(settings), binaryData={_KEY: packed})]
+        return [
+            CONFIG_MAPS.new(meta, data=to_json(settings), binaryData={_KEY: packed}),
+            *nameserver.earlier_addresses(
+                self.parts.own_service.get(), self._clients.nameservers()
+            ),
+        ]
 
     def admit(self, source: str, target: str) -> str | None:
-        if source in self.parts.replicas.addresses and Target.parse(target)[:2] == API_SERVICE:
-            return GATEWAY_CLIENT
-        return self._client_names.get(source)
+        return self._clients.admit(source, target)
 
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
-        """Only this peering's own pods can be reached."""
-        asked = parse_target(target, protocol)
-        namespace = self._namespaces.get(asked.namespace)
-        if not namespace or not (addresses := namespace.addresses.get(asked.endpoint)):
-            raise Refused("UnknownTarget")
-        return [(address, asked.port) for address in addresses]
+        return self._clients.resolve(target, protocol)
 
     def servers(self) -> list[str]:
-        return self._directory.servers
+        return self._served.directory.servers if self._served else []
 
     async def probe(self) -> list[ProbeStep]:
-        own = sorted(self.parts.replicas.addresses)
-        stand_in = stand_in_name(Service(*API_SERVICE))
-        slices = self.slices.in_namespace(self.settings.namespace)
+        own, home = sorted(self.parts.replicas.addresses), self.settings.namespace
+        slices, asked = self.slices.in_namespace(home), self._clients.nameservers()
+        services = self.services.in_namespace(home)
+        if fault := nameserver.fault(self.parts.own_service.get(), asked, services, slices, own):
+            return [ProbeStep("nameserver", False, fault)]
         return [
+            ProbeStep("nameserver", True, "the address that pods ask leads to the gateway"),
             await probe.names(own[0], self._zone.domain),
-            await probe.consumer_api(stand_in, slices),
+            await probe.consumer_api(stand_in_name(Service(*API_SERVICE)), slices),
         ]
 
     async def _answer(self, question: bytes) -> bytes:

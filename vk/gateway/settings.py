@@ -1,12 +1,14 @@
 """What one gateway process is told at its start."""
 
+import functools
 from dataclasses import dataclass
 
 from vk.config import Options
+from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.kube.role import PeeringRole
 from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
-from vk.network import GATEWAY_MANAGER, MANAGER_LABEL, gateway_role
+from vk.network import API_SERVICE, GATEWAY_MANAGER, MANAGER_LABEL, gateway_role
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,20 @@ class Settings:
         # A cluster may be a consumer and a provider under the same name.
         keys = (PEERING_LABEL, CONSUMER_LABEL, MANAGER_LABEL)
         return all(obj["metadata"]["labels"].get(key) == self.labels.get(key) for key in keys)
+
+    def is_copied(self, service: Key) -> bool:
+        """Whether vk copies this Service of the consumer. For any other, the gateway makes one."""
+        return service != API_SERVICE and service[0] in self.peering.namespaces
+
+    def tenant_of(self, namespace: str) -> str:
+        """The consumer's name for a namespace in which the gateway writes. Empty for its own."""
+        if self.side == "consumer":
+            return "" if namespace == self.namespace else namespace
+        return self._local.get(namespace, "")
+
+    @functools.cached_property
+    def _local(self) -> dict[str, str]:
+        return {remote: local for local, remote in self.peering.namespaces.items()}
 
     @property
     def role(self) -> str:

@@ -1,14 +1,20 @@
 """Keeps one namespace with very many endpoints from using up what all must share."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from vk.gateway.directory import Directory, Service, measure
-from vk.gateway.slices import Remote
+from vk.gateway.endpoints import is_headless, pod_of
+from vk.gateway.problems import TOO_LARGE, Problem
 from vk.kube.cache import Key
+from vk.kube.resources import Json
+from vk.network import API_SERVICE
 
 MAX_PORTS = 8000  # In each direction.
 MAX_ADDRESSES = 1000  # ClusterIPs that a gateway takes from its cluster's range.
+DESCRIBED_PER_PORT = 10  # So many ports that are only described take the time of one carried.
 FILL = 0.9  # How full a directory should be after it has been cut down.
 
 
@@ -22,44 +28,84 @@ def members(service: Service) -> int:
     return sum(not each.routed for each in service.endpoints) if service.headless else 0
 
 
-def excess(
-    services: Sequence[Service], limit: float, cost: Callable[[Service], float] = ports
-) -> set[Key]:
+def listed_cost(
+    service: Json, slices: Iterable[Json], pods: Mapping[str, Json], *, routed: bool
+) -> float:
+    """About what `ports` will say of the endpoints in these slices, without making them."""
+    by_family: defaultdict[str, float] = defaultdict(float)
+    for each in slices:
+        count = len(each.get("ports") or [])
+        for listed in each.get("endpoints") or []:
+            pod = pod_of(listed, pods) if is_headless(service) else None
+            described = max(count, len(pod["ports"]) if pod else 0)
+            direct = routed and (listed.get("targetRef") or {}).get("kind") == "Pod"
+            by_family[each["addressType"]] += _cost(0 if direct else described, described)
+    return max([_cost(0, len(service["spec"].get("ports") or [])), *by_family.values()])
+
+
+def selected_cost(service: Json, pods: Iterable[Json]) -> float:
+    """The same for the endpoints that these offloaded pods will be."""
+    count, headless = len(service["spec"].get("ports") or []), is_headless(service)
+    declared = (len(pod["ports"]) for pod in pods)
+    return sum(_cost(max(count, each) if headless else count, each) for each in declared)
+
+
+def _cost(carried: int, described: int) -> float:
+    return max(1, carried, described / DESCRIBED_PER_PORT)
+
+
+def largest(sizes: Mapping[Key, float], limit: float) -> set[Key]:
     """What to leave out for the rest to fit: the largest Services of the largest namespaces."""
-    by_namespace: dict[str, list[tuple[float, str]]] = {}
-    for service in services:
-        by_namespace.setdefault(service.namespace, []).append((cost(service), service.name))
-    totals = {name: sum(size for size, _ in sizes) for name, sizes in by_namespace.items()}
-    for sizes in by_namespace.values():
-        sizes.sort()
-    left_out = set()
-    while sum(totals.values()) > limit:
-        namespace = max(sorted(totals), key=totals.__getitem__)
-        size, name = by_namespace[namespace].pop()
-        totals[namespace] -= size
-        left_out.add((namespace, name))
+    shares: dict[str, list[tuple[float, Key]]] = {}
+    for size, key in sorted((size, key) for key, size in sizes.items()):
+        # Every pod needs the API, so it does not give way for the other Services of `default`.
+        shares.setdefault("" if key == API_SERVICE else key[0], []).append((size, key))
+    heap = sorted((-sum(size for size, _ in each), name) for name, each in shares.items())
+    total, left_out = sum(sizes.values()), set()
+    while heap and total > limit:
+        negated, name = heapq.heappop(heap)
+        size, key = shares[name].pop()
+        total -= size
+        left_out.add(key)
+        if shares[name]:
+            heapq.heappush(heap, (negated + size, name))
     return left_out
 
 
-def too_many(services: Sequence[Service]) -> set[Key]:
-    """What to leave out for the ports and the addresses of the rest to fit."""
-    left_out = excess(services, MAX_PORTS)
-    return left_out | excess([s for s in services if s.key not in left_out], MAX_ADDRESSES, members)
+def excess(
+    services: Iterable[Service], limit: float, cost: Callable[[Service], float] = ports
+) -> set[Key]:
+    return largest({service.key: cost(service) for service in services}, limit)
 
 
-def within_addresses(remotes: Sequence[Remote]) -> list[Remote]:
-    """A gateway keeps to its limit itself, whatever the other side sends."""
-    alone = {each.service.key for each in remotes if not each.local and not each.service.headless}
-    left_out = excess(
-        [each.service for each in remotes], MAX_ADDRESSES, lambda s: members(s) + (s.key in alone)
+def too_large(service: Key) -> Problem:
+    message = (
+        f"The gateways carry {MAX_PORTS} ports of endpoints, {MAX_ADDRESSES} members of headless "
+        f"Services and exposed Services, and 1 MB of their descriptions. {'/'.join(service)} is "
+        "among the largest, and is not carried between the clusters until there is room."
     )
-    return [each for each in remotes if each.service.key not in left_out]
+    return Problem(service, TOO_LARGE, message)
+
+
+def too_many(services: Sequence[Service], uncopied: Collection[Key] = ()) -> set[Key]:
+    """What to leave out for the ports and the addresses of the rest to fit.
+
+    `uncopied` are those that have no Service in the other cluster, so the gateway makes one.
+    """
+
+    def addresses(service: Service) -> int:
+        has_address = not service.headless and not service.external_name
+        return members(service) + (has_address and service.key in uncopied)
+
+    left_out = excess(services, MAX_PORTS)
+    rest = (each for each in services if each.key not in left_out)
+    return left_out | excess(rest, MAX_ADDRESSES, addresses)
 
 
 def pack_what_fits(directory: Directory) -> tuple[str, set[Key]]:
     """The packed directory, and the Services that it had no room for."""
     packed, size = measure(directory)
-    if size <= 1:
+    if size <= 1 or not directory.services:
         return packed, set()
     sizes = {each.key: measure(each)[1] for each in directory.services}
     # Services compress better together than alone, so their sizes count only as shares.

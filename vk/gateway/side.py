@@ -3,11 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from vk.copies.warnings import Warnings
+from vk.gateway.background import PerNamespace
 from vk.gateway.directory import Target
 from vk.gateway.dns import ResolvConf
 from vk.gateway.link import Links
 from vk.gateway.objects import Objects
+from vk.gateway.own_service import OwnService
+from vk.gateway.problems import Events, Problem
 from vk.gateway.relay import Refused
 from vk.gateway.replicas import Replicas
 from vk.gateway.settings import Settings
@@ -31,6 +36,8 @@ class Parts:
     links: Links
     replicas: Replicas
     config_maps: Objects  # Those that the gateway has written.
+    own_service: OwnService
+    warnings: Warnings
     changed: Callable[[], None]  # Asks for `refresh` to be called soon.
 
 
@@ -40,6 +47,8 @@ class Side(ABC):
     services: Objects
     slices: Objects
     caches: list[Cache]  # All that it follows, those two kinds included.
+    namespaces: PerNamespace[Any]  # What `refresh` works from.
+    events: Events
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
@@ -50,12 +59,12 @@ class Side(ABC):
         """Whether it knows enough of its cluster to serve."""
 
     @abstractmethod
-    def refresh(self, layout: Layout) -> None:
-        """Take in what has changed. Every replica does, as each serves connections."""
+    def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
+        """Take in what has changed. It runs in a thread, and in every replica.
 
-    @abstractmethod
-    def remotes(self) -> list[Remote]:
-        """The other cluster's endpoints, which this cluster's Services should lead to."""
+        The leader gets the other cluster's endpoints, which this cluster's Services should lead
+        to, and what was set aside.
+        """
 
     @abstractmethod
     def lead(self, leading: bool) -> list[Json]:
@@ -63,7 +72,10 @@ class Side(ABC):
 
     @abstractmethod
     def admit(self, source: str, target: str) -> str | None:
-        """The name of the client at that address, or None if not known yet. Raises Refused."""
+        """The name of the client at that address, or None if not known yet. Raises Refused.
+
+        The name has the form NAMESPACE/POD, and the relay's shares go by it.
+        """
 
     @abstractmethod
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:

@@ -2,9 +2,11 @@
 
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from vk.gateway import nameserver, problems
 from vk.gateway.objects import Objects
+from vk.gateway.problems import Problem
 from vk.gateway.settings import Settings
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
@@ -17,6 +19,7 @@ REPAIR_DELAY = 1.0  # Limits the rate of a fight with another writer.
 OWNER_FRESH = 2.0
 
 _Key = tuple[str, str, str]  # Namespace, name and kind.
+Wanted = tuple[Key | None, Json]  # An object, and the consumer's Service that it is for, if any.
 # These are sent, but need not be what is stored.
 _REQUESTS = ("apiVersion", "kind", "resourceVersion", "clusterIP", "ipFamilyPolicy")
 
@@ -32,6 +35,14 @@ def holds(stored: object, wanted: object) -> bool:
     return stored == wanted or (wanted == "" and stored is None)
 
 
+def is_about_the_object(error: KubeError, *, at_home: bool) -> bool:
+    """Whether a write failed for what a tenant has made, and not for a fault of the gateway's."""
+    if not isinstance(error, ApiError):
+        return False
+    own_rules = any(word in error.message for word in ("exceeded quota", "denied", "terminated"))
+    return error.status in (413, 422) or (own_rules and not at_home)
+
+
 class Writer:
     """Each object is owned by the gateway's RoleBinding in its namespace.
 
@@ -39,20 +50,32 @@ class Writer:
     it wrote, and nothing stays on users' Services.
     """
 
-    def __init__(self, api: Api, settings: Settings, kinds: Iterable[Objects]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        settings: Settings,
+        kinds: Iterable[Objects],
+        report: Callable[[Problem], None],
+    ) -> None:
         self.errors: dict[_Key, str] = {}
         self._api = api
         self._settings = settings
         self._kinds = {each.resource.kind: each for each in kinds}
         self._wanted: dict[_Key, Json] | None = None
+        self._origins: dict[_Key, Key] = {}
+        self._report = report
         self._owners: dict[str, tuple[float, Json]] = {}
-        self._queue: WorkQueue[_Key] = WorkQueue("gateway")
+        self._queue: WorkQueue[tuple[str, str, str, str]] = WorkQueue("gateway")
         for kind, objects in self._kinds.items():
             objects.listen(functools.partial(self._stored_changed, kind))
 
-    def want(self, objects: Iterable[Json]) -> None:
+    def want(self, objects: Iterable[Wanted]) -> None:
         """Make these exist, and remove every other that the gateway owns."""
-        before, wanted = self._wanted, {(*key_of(each), each["kind"]): each for each in objects}
+        before, wanted = self._wanted, {}
+        for origin, each in objects:
+            wanted[key := (*key_of(each), each["kind"])] = each
+            if origin:
+                self._origins[key] = origin
         self._wanted = wanted
         if before is None:
             before = {
@@ -63,25 +86,32 @@ class Writer:
             }
         for key in before.keys() | wanted.keys():
             if before.get(key) != wanted.get(key):
-                self._queue.add(key)
+                self._queue.add(self._in_turn(key))
 
     def pause(self) -> None:
         """Write nothing until the next `want`."""
         self._wanted = None
+        self._origins.clear()
         self.errors.clear()
 
     async def run(self) -> None:
         await self._queue.run(self._reconcile, WORKERS)
 
+    def _in_turn(self, key: _Key) -> tuple[str, str, str, str]:
+        """Tenants take turns in the queue, also for what is in the gateway's own namespace."""
+        origin = self._origins.get(key)
+        return origin[0] if origin else self._settings.tenant_of(key[0]), *key
+
     def _stored_changed(self, kind: str, key: Key) -> None:
         if self._wanted is not None:
             stored = self._kinds[kind].get(key)
             if (*key, kind) in self._wanted or (stored and self._settings.owns(stored)):
-                self._queue.add_after((*key, kind), REPAIR_DELAY)
+                self._queue.add_after(self._in_turn((*key, kind)), REPAIR_DELAY)
 
-    async def _reconcile(self, key: _Key) -> None:
+    async def _reconcile(self, queued: tuple[str, str, str, str]) -> None:
         if self._wanted is None:
             return
+        key = queued[1:]
         objects = self._kinds[key[2]]
         wanted, stored = self._wanted.get(key), objects.get(key[:2])
         path = objects.resource.at(*key[:2])
@@ -91,17 +121,27 @@ class Writer:
             elif not wanted and stored and self._settings.owns(stored):
                 await self._api.delete(path, uid=stored["metadata"]["uid"])
         except KubeError as error:
-            if not isinstance(error, ApiError) or error.status != 409:
-                self.errors[key] = f"cannot write the {key[2]} {key[0]}/{key[1]}: {error}"
+            self._failed(key, error)
             raise
         self.errors.pop(key, None)
+        if key not in (self._wanted or {}):
+            self._origins.pop(key, None)
+
+    def _failed(self, key: _Key, error: KubeError) -> None:
+        cause = f"cannot write the {key[2]} {key[0]}/{key[1]}: {error}"
+        origin = self._origins.get(key)
+        if origin and is_about_the_object(error, at_home=key[0] == self._settings.namespace):
+            self.errors.pop(key, None)
+            self._report(problems.endpoint_not_carried(origin, f"the gateway {cause}".rstrip(".")))
+        elif not isinstance(error, ApiError) or error.status != 409:
+            self.errors[key] = cause
 
     async def _apply(self, path: str, wanted: Json, *, exists: bool) -> None:
         meta = wanted["metadata"]
         labels = meta.get("labels", {}) | self._settings.labels
-        owners = [await self._owner(meta["namespace"])]
+        owners = [await self.owner(meta["namespace"])]
         body = wanted | {"metadata": meta | {"labels": labels, "ownerReferences": owners}}
-        if "clusterIP" in body.get("spec", {}):
+        if "clusterIP" in body.get("spec", {}) and nameserver.LABEL not in labels:
             try:
                 if not exists:
                     await self._api.apply(path, body)
@@ -112,7 +152,8 @@ class Writer:
             body["spec"] = {k: v for k, v in body["spec"].items() if k != "clusterIP"}
         await self._api.apply(path, body)
 
-    async def _owner(self, namespace: str) -> Json:
+    async def owner(self, namespace: str) -> Json:
+        """An owner reference to the gateway's RoleBinding in that namespace."""
         until, owner = self._owners.get(namespace, (0.0, {}))
         if time.monotonic() > until:
             binding = await self._api.get(ROLE_BINDINGS.at(namespace, self._settings.role))

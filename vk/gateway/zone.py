@@ -1,30 +1,117 @@
-"""The names that offloaded pods may resolve, from what the provider holds. Pure functions."""
+"""What the provider's gateway serves, from the directory and Services' copies. Pure functions."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from vk.gateway import dns, endpoints
-from vk.gateway.directory import Endpoint, Port, Service
+from vk.gateway import dns, endpoints, problems, shares
+from vk.gateway.directory import Directory, Endpoint, Port, Service
+from vk.gateway.problems import Problem
+from vk.gateway.settings import Settings
 from vk.gateway.slices import Layout, Remote, cluster_ips, stand_in_name
+from vk.kube.cache import Key
 from vk.kube.resources import Json
-from vk.names import MAX_LABEL
 from vk.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
 
 
-def client(namespace: str, pod: Json) -> dns.Client:
-    """`namespace` is the consumer's."""
-    hostname = pod.get("hostname") or pod["metadata"]["name"][:MAX_LABEL].rstrip("-.")
-    return dns.Client(namespace, hostname, pod.get("subdomain", ""), tuple(pod["addresses"]))
+@dataclass
+class Copies:
+    """The Services of one mapped namespace, by name."""
+
+    objects: dict[str, Json] = field(default_factory=dict)
+    described: dict[str, Service] = field(default_factory=dict)  # As if the consumer had sent them.
+    members: dict[str, list[dns.Member]] = field(default_factory=dict)  # Of the headless ones.
+    problems: list[Problem] = field(default_factory=list)
 
 
-def offloaded_members(copy: Json, slices: Iterable[Json]) -> list[dns.Member]:
-    """The ready pods of a headless Service's copy."""
-    selected = {MANAGER_LABEL: SLICE_CONTROLLER, SERVICE_LABEL: copy["metadata"]["name"]}
-    own = [each for each in slices if selected.items() <= each["metadata"]["labels"].items()]
-    listed = endpoints.in_slices(copy, own, {}, routed=True)
-    return [_member(each, each.addresses) for each in listed if each.ready]
+@dataclass
+class Tables:
+    remotes: list[Remote]
+    records: dict[Key, dns.Service]
+    problems: list[Problem]
 
 
-def record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> dns.Service:
+def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Copies:
+    """From the trimmed objects of the namespace that the consumer calls `local`."""
+    found = Copies({each["metadata"]["name"]: each for each in services})
+    selected: dict[str, list[Json]] = {name: [] for name in found.objects}
+    for each in slices:
+        labels = each["metadata"]["labels"]
+        copy = found.objects.get(labels.get(SERVICE_LABEL, ""))
+        if copy and endpoints.is_headless(copy) and labels.get(MANAGER_LABEL) == SLICE_CONTROLLER:
+            selected[labels[SERVICE_LABEL]].append(each)
+    costs = {
+        (local, name): shares.listed_cost(copy, selected[name], {}, routed=True)
+        for name, copy in found.objects.items()
+    }
+    left_out = shares.largest(costs, shares.MAX_PORTS)
+    found.problems += map(shares.too_large, sorted(left_out))
+    for key in sorted(costs.keys() - left_out):
+        name, copy = key[1], found.objects[key[1]]
+        try:
+            listed = endpoints.in_slices(copy, selected[name], {}, routed=True)
+            found.members[name] = [_member(each, each.addresses) for each in listed if each.ready]
+            described = endpoints.describe(copy, [])
+            found.described[name] = dataclasses.replace(described, namespace=local)
+        except Exception as error:  # One Service must not cost its namespace the others.
+            found.problems.append(problems.unexpected(key, error))
+    return found
+
+
+def tables(
+    settings: Settings, directory: Directory, namespaces: Mapping[str, Copies], layout: Layout
+) -> Tables:
+    """`namespaces` are by the consumer's names."""
+    # A copy may be newer than the directory, if vk reaches the provider and the link is down.
+    services = {
+        each.key: _with_consumers_alias(each, settings, directory.domain)
+        for copies in namespaces.values()
+        for each in copies.described.values()
+    }
+    services |= {each.key: _checked(each, settings) for each in directory.services}
+    remotes, records = [], {}
+    for key, service in services.items():
+        is_copied = settings.is_copied(key)
+        copy = namespaces.get(key[0], Copies()).objects.get(key[1]) if is_copied else None
+        if is_copied and not copy:
+            alias = service.external_name
+            records[key] = dns.Service(external_name=alias, pending=not alias)
+        else:
+            remotes.append(Remote(service, copy))
+    # A gateway keeps to its limits itself, whatever the other side sends.
+    uncopied = {service.key for service, copy in remotes if not copy}
+    left_out = shares.too_many([each.service for each in remotes], uncopied)
+    found = [problem for copies in namespaces.values() for problem in copies.problems]
+    for service, copy in remotes:
+        if service.key in left_out:
+            found.append(shares.too_large(service.key))
+            service = dataclasses.replace(service, endpoints=[])
+            if not copy:
+                continue
+        members = namespaces[service.namespace].members.get(service.name, []) if copy else []
+        records[service.key] = _record(Remote(service, copy), members, layout)
+    return Tables([each for each in remotes if each.service.key not in left_out], records, found)
+
+
+def _checked(service: Service, settings: Settings) -> Service:
+    """An address from the consumer is used only if this side, too, was told of routes."""
+    if settings.options.routed_pod_network:
+        return service
+    return dataclasses.replace(service, endpoints=[e for e in service.endpoints if not e.routed])
+
+
+def _with_consumers_alias(copy: Service, settings: Settings, domain: str) -> Service:
+    """Undo vk's change to a copy's external name, which names the provider's namespace."""
+    head, svc, tail = copy.external_name.partition(".svc.")
+    service, _, namespace = head.rpartition(".")
+    if service and tail.removesuffix(".") == domain:
+        for local, remote in settings.peering.namespaces.items():
+            if remote == namespace:
+                return dataclasses.replace(copy, external_name=f"{service}.{local}{svc}{tail}")
+    return copy
+
+
+def _record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> dns.Service:
     service, copy = remote
     if service.external_name:
         return dns.Service(external_name=service.external_name)
@@ -40,11 +127,6 @@ def record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> d
         return dns.Service((), _ports(service.ports), (*offloaded, *members), pending=pending)
     addresses = cluster_ips(copy or layout.stand_ins.get(stand_in_name(service)))
     return dns.Service(tuple(addresses), _ports(service.ports), pending=not addresses)
-
-
-def awaiting_copy(service: Service) -> dns.Service:
-    """A Service of an offloaded namespace that vk has yet to copy."""
-    return dns.Service(external_name=service.external_name, pending=not service.external_name)
 
 
 def _member(endpoint: Endpoint, addresses: list[str]) -> dns.Member:

@@ -13,9 +13,16 @@ vk:{{ include "vk.name" . }}:gateway{{ if eq .Values.side "provider" }}:for:{{ .
   verbs: [get]
 {{- end }}
 
+{{- define "vk.rules.gateway.events" }}
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, patch]
+{{- end }}
+
 {{- define "vk.rules.gateway.home" }}
 {{- $name := include "vk.name" . }}
 {{- include "vk.rules.gateway.slices" . }}
+{{- include "vk.rules.gateway.events" . }}
 - apiGroups: [""]
   resources: [services]
   verbs: [list, watch, create, patch, delete]
@@ -34,7 +41,10 @@ vk:{{ include "vk.name" . }}:gateway{{ if eq .Values.side "provider" }}:for:{{ .
 
 {{- define "vk.rules.gateway.consumer" }}
 - apiGroups: [""]
-  resources: [services, pods]
+  resources: [services, pods, nodes]
+  verbs: [list, watch]
+- apiGroups: [node.k8s.io]
+  resources: [runtimeclasses]
   verbs: [list, watch]
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
@@ -42,13 +52,12 @@ vk:{{ include "vk.name" . }}:gateway{{ if eq .Values.side "provider" }}:for:{{ .
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [list, watch]
-- apiGroups: [""]
-  resources: [events]
-  verbs: [create, patch]
+{{- include "vk.rules.gateway.events" . }}
 {{- end }}
 
 {{- define "vk.rules.gateway.mapped" }}
 {{- include "vk.rules.gateway.slices" . }}
+{{- include "vk.rules.gateway.events" . }}
 - apiGroups: [""]
   resources: [services, pods]
   verbs: [list, watch]

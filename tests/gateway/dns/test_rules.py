@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import dns.flags
+import dns.message
 import dns.name
 import dns.reversename
 import pytest
@@ -7,7 +9,8 @@ from dns.rcode import Rcode
 from dns.rdatatype import RdataType
 
 from tests.gateway.dns.support import PLAIN, STATEFUL, ZONE, data, lines
-from vk.gateway.dns import Member, Service
+from vk.gateway.dns import MAX_RECORDS, Member, Port, Service, messages
+from vk.gateway.dns.answer import MAX_DATAGRAM_RECORDS
 from vk.gateway.dns.rules import Unanswered, look_up
 
 SHOP = "shop.svc.cluster.local."
@@ -192,3 +195,39 @@ def test_a_pods_full_name_is_always_its_own_address(services):
 @pytest.mark.parametrize("name", [f"web-2.{SHOP}", OWN, f"api-abc.{SHOP}"])
 def test_other_pods_and_pods_without_a_subdomain_see_no_such_name(name):
     assert ask(name, client=PLAIN).rcode == Rcode.NXDOMAIN
+
+
+WIDE = tuple(Port(f"p{number}", "TCP", number) for number in range(1, 3001))
+MANY = tuple(Member("", (f"10.1.{n // 250}.{n % 250}",), WIDE[:2]) for n in range(3000))
+SHARING = tuple(Member(f"m{number}", ("10.2.0.1",), ()) for number in range(3000))
+LARGE = replace(
+    ZONE,
+    services={
+        ("shop", "wide"): Service(("10.43.0.5",), WIDE),
+        ("shop", "many"): Service(members=MANY),
+        ("shop", "sharing"): Service(members=SHARING),
+    },
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (f"wide.{SHOP}", "SRV"),
+        (f"many.{SHOP}", "SRV"),
+        (f"many.{SHOP}", "A"),
+        (reverse("10.2.0.1"), "PTR"),
+    ],
+)
+def test_an_answer_is_cut_before_it_is_made_and_a_datagram_says_so(name, kind):
+    assert len(data(ask(name, kind, LARGE).records)) == MAX_RECORDS
+    query = messages.parse(dns.message.make_query(name, kind, payload=4096).to_wire())
+    short = look_up(LARGE, PLAIN, query.question.name, query.question.kind, MAX_DATAGRAM_RECORDS)
+    response = dns.message.from_wire(messages.render(query, short, datagram=True))
+    assert response.flags & dns.flags.TC and response.answer
+
+
+def test_each_port_of_a_wide_service_can_be_asked_for_by_its_name():
+    assert data(ask(f"_p3000._tcp.wide.{SHOP}", "SRV", LARGE).records) == [
+        f"0 100 3000 wide.{SHOP}"
+    ]

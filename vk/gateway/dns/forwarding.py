@@ -10,12 +10,11 @@ import dns.name
 from dns.message import Message
 from dns.name import Name
 from dns.rcode import Rcode
-from dns.rdata import Rdata
 from dns.rdataclass import IN
 from dns.rdatatype import RdataType
 from dns.rrset import RRset, from_rdata_list
 
-from vk.gateway.dns.answer import FAILURE, Answer, start_of_authority
+from vk.gateway.dns.answer import FAILURE, MAX_RECORDS, Answer, start_of_authority
 
 PROVIDER_SERVICES = dns.name.from_text("svc.provider.vk")
 MAX_ALIASES = 16  # In one answer. Content networks use up to about eight.
@@ -39,7 +38,9 @@ def _moved(name: Name, old: Name, new: Name) -> Name:
     return name.relativize(old).concatenate(new) if name.is_subdomain(old) else name
 
 
-def passed_on(reply: Message, name: Name, kind: RdataType, domains: Domains) -> Answer:
+def passed_on(
+    reply: Message, name: Name, kind: RdataType, domains: Domains, limit: int = MAX_RECORDS
+) -> Answer:
     """The part of the provider's reply that answers the question, under the name that was asked."""
     records: list[RRset] = []
     for _ in range(MAX_ALIASES):
@@ -47,7 +48,11 @@ def passed_on(reply: Message, name: Name, kind: RdataType, domains: Domains) -> 
         here = [each for each in reply.answer if each.name == owner and each.rdclass == IN]
         wanted = [each for each in here if kind in (each.rdtype, RdataType.ANY)]
         aliases = [each for each in here if each.rdtype == RdataType.CNAME]
-        records += [_respelt(each, name, domains) for each in wanted or aliases[:1]]
+        room = limit
+        for each in wanted or aliases[:1]:
+            if room > 0:
+                records.append(_respelt(each, name, domains, room))
+                room -= len(each)
         if wanted:
             return Answer(records=tuple(records))
         if not aliases:
@@ -58,13 +63,13 @@ def passed_on(reply: Message, name: Name, kind: RdataType, domains: Domains) -> 
     return FAILURE
 
 
-def _respelt(records: RRset, name: Name, domains: Domains) -> RRset:
-    rdatas: list[Rdata] = list(records)
+def _respelt(records: RRset, name: Name, domains: Domains, limit: int) -> RRset:
+    rdatas = list(records)[:limit]
     # Only these two kinds of answer come from the provider's own zone. Elsewhere, a name that ends
     # in the shared domain means the asker's cluster, as it would to a pod in the consumer.
     from_cluster = name.is_subdomain(PROVIDER_SERVICES) or records.rdtype == RdataType.PTR
     if from_cluster and records.rdtype in _POINTING:
-        rdatas = [each.replace(target=domains.from_provider(each.target)) for each in records]
+        rdatas = [each.replace(target=domains.from_provider(each.target)) for each in rdatas]
     return from_rdata_list(name, records.ttl, rdatas)
 
 

@@ -11,7 +11,7 @@ from dns.message import Message
 from dns.name import Name
 from dns.rdatatype import RdataType
 
-from vk.gateway.dns.answer import FAILURE, Answer
+from vk.gateway.dns.answer import FAILURE, MAX_DATAGRAM_RECORDS, MAX_RECORDS, Answer
 from vk.gateway.dns.forwarding import MAX_ALIASES, Domains, passed_on
 from vk.gateway.dns.rules import Unanswered, look_up
 from vk.gateway.dns.slots import Full, Slots
@@ -37,15 +37,18 @@ class Resolver:
         self._pending = Slots("pending", MAX_PENDING, MAX_PENDING_EACH)
         self._forwarded = Slots("forwarded", MAX_FORWARDED, MAX_FORWARDED_EACH)
 
-    async def resolve(self, source: str, client: Client, name: Name, kind: RdataType) -> Answer:
+    async def resolve(
+        self, source: str, client: Client, name: Name, kind: RdataType, *, datagram: bool = False
+    ) -> Answer:
         """The whole answer. Whatever goes wrong is SERVFAIL, which no client takes for absence."""
+        limit = MAX_DATAGRAM_RECORDS if datagram else MAX_RECORDS
         try:
             async with asyncio.timeout(DEADLINE):
-                answer = await self._step(source, client, name, kind)
+                answer = await self._step(source, client, name, kind, limit)
                 while answer.alias is not None:
                     if len(answer.records) > MAX_ALIASES:
                         return FAILURE
-                    rest = await self._step(source, client, answer.alias, kind)
+                    rest = await self._step(source, client, answer.alias, kind, limit)
                     records = answer.records + rest.records
                     answer = replace(rest, records=records, authoritative=answer.authoritative)
                 return answer
@@ -53,19 +56,21 @@ class Resolver:
             log.debug("no answer to %s for %s: %r", source, name, error)
             return FAILURE
 
-    async def _step(self, source: str, client: Client, name: Name, kind: RdataType) -> Answer:
+    async def _step(
+        self, source: str, client: Client, name: Name, kind: RdataType, limit: int
+    ) -> Answer:
         zone = self._zone()
-        found = look_up(zone, client, name, kind)
+        found = look_up(zone, client, name, kind, limit)
         if found is Unanswered.NOT_YET:
-            with self._pending.take(source):
+            with self._pending.take(source, client.namespace):
                 async with asyncio.timeout(PENDING_SECONDS):
                     while found is Unanswered.NOT_YET:
                         await asyncio.sleep(POLL_SECONDS)
                         zone = self._zone()
-                        found = look_up(zone, client, name, kind)
+                        found = look_up(zone, client, name, kind, limit)
         if isinstance(found, Answer):
             return found
         domains = Domains(dns.name.from_text(zone.domain), self._provider_domain)
-        with self._forwarded.take(source):
+        with self._forwarded.take(source, client.namespace):
             reply = await self._ask(domains.to_provider(name), kind)
-        return FAILURE if reply is None else passed_on(reply, name, kind, domains)
+        return FAILURE if reply is None else passed_on(reply, name, kind, domains, limit)

@@ -1,13 +1,16 @@
 """The consumer's names, by Kubernetes' specification of DNS-based service discovery.
 
-Nothing here does I/O. A path is a name's labels below the cluster domain, in lower case.
+Nothing here does I/O.
 """
 
 import contextlib
 import enum
 import ipaddress
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import random
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import dns.exception
 import dns.name
@@ -18,13 +21,20 @@ from dns.rdata import Rdata
 from dns.rdatatype import RdataType
 from dns.rrset import RRset, from_rdata, from_rdata_list
 
-from vk.gateway.dns.answer import TTL, Answer, record, start_of_authority
-from vk.gateway.dns.zone import Client, Member, Port, Service, Zone
+from vk.gateway.dns.answer import (
+    MAX_DATAGRAM_RECORDS,
+    MAX_RECORDS,
+    TTL,
+    Answer,
+    record,
+    start_of_authority,
+)
+from vk.gateway.dns.zone import Client, Host, Path, Zone
 
 SPECIFICATION = "1.1.0"
 TOTAL_WEIGHT = 100  # CoreDNS divides this among the SRV records of an answer.
 
-Path = tuple[str, ...]
+T = TypeVar("T")
 
 
 class Unanswered(enum.Enum):
@@ -32,36 +42,38 @@ class Unanswered(enum.Enum):
     NOT_OURS = enum.auto()
 
 
-@dataclass(frozen=True)
-class _Host:
-    """What an SRV or a PTR record can point at."""
-
-    path: Path
-    addresses: tuple[str, ...]
-    ports: tuple[Port, ...] = ()
+class _Question(NamedTuple):
+    name: Name
+    kind: RdataType
+    limit: int
 
 
 @dataclass(frozen=True)
 class _Node:
-    """What one name has. A name that only has others below it has nothing, but still exists."""
+    """What one name has for one client."""
 
     addresses: Sequence[str] = ()
-    targets: Sequence[tuple[_Host, int]] = ()  # Of SRV records, each with its port.
+    targets: Sequence[tuple[Host, int]] = ()  # Of SRV records, each with its port.
     alias: Name | None = None
     others: Sequence[Rdata] = ()
 
 
-def look_up(zone: Zone, client: Client, name: Name, kind: RdataType) -> Answer | Unanswered:
-    """What the zone tells this client. Raises DNSException if it holds a name too long for DNS."""
+def look_up(
+    zone: Zone, client: Client, name: Name, kind: RdataType, limit: int = MAX_RECORDS
+) -> Answer | Unanswered:
+    """What the zone tells this client, in at most `limit` records.
+
+    Raises DNSException if the zone holds a name too long for DNS.
+    """
     if not zone.domain:
         return Unanswered.NOT_YET
-    domain = dns.name.from_text(zone.domain)
+    domain, question = dns.name.from_text(zone.domain), _Question(name, kind, limit)
     if not name.is_subdomain(domain):
-        node = _outside(zone, client, name, domain)
-        return _answer(node, name, kind, domain, name) if node else Unanswered.NOT_OURS
+        node = _outside(zone, client, name, domain, limit)
+        return _answer(node, question, domain, name) if node else Unanswered.NOT_OURS
     path = _path(name, domain)
     if node := _inside(zone, client, path, domain):
-        return _answer(node, name, kind, domain, domain)
+        return _answer(node, question, domain, domain)
     if _is_pending(zone, path):
         return Unanswered.NOT_YET
     return Answer(Rcode.NXDOMAIN, authority=(start_of_authority(domain),), authoritative=True)
@@ -82,25 +94,21 @@ def _is_pending(zone: Zone, path: Path) -> bool:
     return False
 
 
-def _own_host(client: Client) -> _Host | None:
+def _own_host(client: Client) -> Host | None:
     """The full name of a pod with a subdomain, which a kubelet would put in its /etc/hosts."""
     path = (client.hostname, client.subdomain, client.namespace, "svc")
-    return _Host(path, client.addresses) if client.hostname and client.subdomain else None
+    return Host(path, client.addresses) if client.hostname and client.subdomain else None
 
 
-def _outside(zone: Zone, client: Client, name: Name, domain: Name) -> _Node | None:
+def _outside(zone: Zone, client: Client, name: Name, domain: Name, limit: int) -> _Node | None:
     """The client's bare hostname, or the reverse name of an address in the zone."""
     own = _own_host(client)
     if own and _path(name, dns.name.root) == (client.hostname,):
         return _Node(alias=_name(own.path, domain))
     if not (address := _reversed_address(name)):
         return None
-    if own and address in own.addresses:
-        paths = [own.path]
-    else:
-        hosts = (host for key, service in zone.services.items() for host in _hosts(*key, service))
-        paths = [host.path for host in hosts if address in host.addresses]
-    pointers = [record(RdataType.PTR, _name(path, domain)) for path in paths]
+    paths = [own.path] if own and address in own.addresses else zone.pointers.get(address, [])
+    pointers = [record(RdataType.PTR, _name(path, domain)) for path in _some(paths, limit)]
     return _Node(others=pointers) if pointers else None
 
 
@@ -133,36 +141,22 @@ def _shared(zone: Zone, client: Client, path: Path, domain: Name) -> _Node | Non
         case ("svc",) | ("pod",):
             return _Node()
         case (namespace, "svc"):
-            known = namespace == client.namespace or any(namespace == n for n, _ in zone.services)
+            known = namespace == client.namespace or path in zone.nodes
             return _Node() if known else None
         case (*below, name, namespace, "svc") if service := zone.services.get((namespace, name)):
             if service.external_name:
                 return None if below else _Node(alias=dns.name.from_text(service.external_name))
-            return _of_service(list(_hosts(namespace, name, service)), below)
+            node = zone.nodes.get(path)
+            return _Node(node.addresses, node.targets) if node else None
         case (namespace, "pod"):
-            known = zone.routed or any(namespace == pod.namespace for pod in zone.clients.values())
-            return _Node() if known else None
+            known = namespace == client.namespace or (namespace, "svc") in zone.nodes
+            return _Node() if known or zone.routed else None
         case (label, namespace, "pod") if address := _undashed(label):
             # Without routes, a consumer's pod's address leads to a stranger in the provider.
             pod = zone.clients.get(address)
             if zone.routed or (pod and pod.namespace == namespace):
                 return _Node(addresses=[address])
     return None
-
-
-def _hosts(namespace: str, name: str, service: Service) -> Iterator[_Host]:
-    path = (name, namespace, "svc")
-    if service.addresses:
-        yield _Host(path, service.addresses, service.ports)
-    for member in service.members:
-        for hostname, addresses in _hostnames(member):
-            yield _Host((hostname, *path), addresses, member.ports)
-
-
-def _hostnames(member: Member) -> list[tuple[str, tuple[str, ...]]]:
-    if member.hostname and member.addresses:
-        return [(member.hostname, member.addresses)]
-    return [(each.replace(".", "-").replace(":", "-"), (each,)) for each in member.addresses]
 
 
 def _undashed(label: str) -> str | None:
@@ -173,51 +167,41 @@ def _undashed(label: str) -> str | None:
     return None
 
 
-def _of_service(hosts: list[_Host], below: Sequence[str]) -> _Node | None:
-    """The Service's own name, or the one with these labels before it."""
-    ports = [(host, port) for host in hosts for port in host.ports if port.name]
-    match below:
-        case []:
-            return _of_hosts(hosts)
-        case [protocol] if protocol.startswith("_"):
-            return _Node() if any(protocol == _labels(port)[1] for _, port in ports) else None
-        case [hostname]:
-            return _of_hosts([host for host in hosts if host.path[:-3] == (hostname,)])
-    targets = [(host, port.port) for host, port in ports if _labels(port) == tuple(below)]
-    return _Node(targets=targets) if targets else None
+def _some(items: Sequence[T], limit: int) -> Sequence[T]:
+    """At most `limit` of them, and each time others, so that every member gets its share."""
+    return items if len(items) <= limit else random.sample(items, limit)
 
 
-def _labels(port: Port) -> tuple[str, str]:
-    return f"_{port.name}", f"_{port.protocol.lower()}"
-
-
-def _of_hosts(hosts: list[_Host]) -> _Node | None:
-    # The specification has no SRV records here, but CoreDNS does, and databases find peers by them.
-    targets = [(host, port.port) for host in hosts for port in host.ports]
-    addresses = [address for host in hosts for address in host.addresses]
-    return _Node(addresses, targets) if hosts else None
-
-
-def _answer(node: _Node, name: Name, kind: RdataType, domain: Name, apex: Name) -> Answer:
+def _answer(node: _Node, question: _Question, domain: Name, apex: Name) -> Answer:
+    name, kind, limit = question
     if node.alias is not None:
         pointer = from_rdata(name, TTL, record(RdataType.CNAME, node.alias))
         alias = None if kind in (RdataType.CNAME, RdataType.ANY) else node.alias
         return Answer(records=(pointer,), authoritative=True, alias=alias)
-    found = [*node.others, *_address_records(node.addresses)]
+    found = list(node.others)
     additional: list[RRset] = []
-    if kind is RdataType.SRV:
+    if kind in (RdataType.A, RdataType.AAAA, RdataType.ANY):
+        asked = [each for each in node.addresses if kind in (_kind_of(each), RdataType.ANY)]
+        found += _address_records(_some(asked, limit))
+    elif kind is RdataType.SRV:
         weight = max(1, TOTAL_WEIGHT // max(1, len(node.targets)))
-        names = {host: _name(host.path, domain) for host, _ in node.targets}
-        found += [record(kind, 0, weight, port, names[host]) for host, port in node.targets]
-        for host, target in names.items():
+        targets = _some(node.targets, limit)
+        names = {host: _name(host.path, domain) for host in dict(targets)}
+        found += [record(kind, 0, weight, port, names[host]) for host, port in targets]
+        # A client can ask for the addresses that do not come along.
+        for host, target in itertools.islice(names.items(), MAX_DATAGRAM_RECORDS):
             additional += _sets(target, _address_records(host.addresses))
     if records := _sets(name, [each for each in found if kind in (each.rdtype, RdataType.ANY)]):
         return Answer(records=records, additional=tuple(additional), authoritative=True)
     return Answer(authority=(start_of_authority(apex),), authoritative=True)
 
 
+def _kind_of(address: str) -> RdataType:
+    return RdataType.AAAA if ":" in address else RdataType.A
+
+
 def _address_records(addresses: Iterable[str]) -> list[Rdata]:
-    return [record(RdataType.AAAA if ":" in each else RdataType.A, each) for each in addresses]
+    return [record(_kind_of(each), each) for each in addresses]
 
 
 def _sets(name: Name, records: list[Rdata]) -> tuple[RRset, ...]:

@@ -1,7 +1,9 @@
 """What the server answers from. Addresses are in canonical form, as Kubernetes writes them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+Path = tuple[str, ...]  # A name's labels below the cluster domain, in lower case.
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,62 @@ class Client:
 
 
 @dataclass(frozen=True)
+class Host:
+    """What an SRV or a PTR record can point at."""
+
+    path: Path
+    addresses: tuple[str, ...]
+
+
+@dataclass
+class Node:
+    """What one name has. A name that only has others below it has nothing, but still exists."""
+
+    addresses: list[str] = field(default_factory=list)
+    targets: list[tuple[Host, int]] = field(default_factory=list)  # Of SRV records, with the port.
+
+
+@dataclass(frozen=True)
 class Zone:
+    """Making one indexes its Services, so that no query has to go through them."""
+
     domain: str  # The consumer's cluster domain. Empty until it is known.
     services: Mapping[tuple[str, str], Service]  # By namespace and name.
     clients: Mapping[str, Client]  # By address.
     routed: bool = False  # Pods' addresses mean the same in both clusters.
+    nodes: dict[Path, Node] = field(init=False, default_factory=dict)
+    pointers: dict[str, list[Path]] = field(init=False, default_factory=dict)  # By address.
+
+    def __post_init__(self) -> None:
+        for (namespace, name), service in self.services.items():
+            self.nodes.setdefault((namespace, "svc"), Node())
+            for host, ports in _hosts((name, namespace, "svc"), service):
+                self._add(host, ports)
+
+    def _add(self, host: Host, ports: tuple[Port, ...]) -> None:
+        service = host.path[-3:]
+        # The specification has no SRV records at these names, but CoreDNS does, and databases
+        # find their peers by them.
+        for path in {service, host.path}:
+            node = self.nodes.setdefault(path, Node())
+            node.addresses += host.addresses
+            node.targets += [(host, port.port) for port in ports]
+        for port in ports:
+            if port.name:
+                protocol = (f"_{port.protocol.lower()}", *service)
+                self.nodes.setdefault(protocol, Node())
+                named = self.nodes.setdefault((f"_{port.name}", *protocol), Node())
+                named.targets.append((host, port.port))
+        for address in host.addresses:
+            self.pointers.setdefault(address, []).append(host.path)
+
+
+def _hosts(path: Path, service: Service) -> Iterator[tuple[Host, tuple[Port, ...]]]:
+    if service.addresses:
+        yield Host(path, service.addresses), service.ports
+    for member in service.members:
+        if member.hostname and member.addresses:
+            yield Host((member.hostname, *path), member.addresses), member.ports
+            continue
+        for each in member.addresses:
+            yield Host((each.replace(".", "-").replace(":", "-"), *path), (each,)), member.ports

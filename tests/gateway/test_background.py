@@ -1,0 +1,40 @@
+"""One namespace's table holds up neither the loop nor another's, and its events flood nothing."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+from vk.gateway import problems
+from vk.gateway.background import PerNamespace
+
+
+async def test_a_namespace_that_hangs_or_fails_holds_up_no_other():
+    release, changed = threading.Event(), asyncio.Event()
+
+    def build(namespace):
+        if namespace == "broken":
+            raise KeyError(namespace)
+        return release.wait() if namespace == "slow" else namespace
+
+    tables = PerNamespace(build, changed.set)
+    for name in ("slow", "broken", "calm"):
+        tables.outdate(name)
+    async with asyncio.TaskGroup() as group:
+        running = group.create_task(tables.run())
+        try:
+            await changed.wait()
+            assert tables.tables == {"calm": "calm"} and not tables.built.is_set()
+        finally:
+            release.set()
+        await tables.built.wait()
+        assert tables.tables.keys() == {"calm", "slow"}
+        running.cancel()
+
+
+def test_a_namespace_gets_a_bounded_number_of_events_and_each_once():
+    written = []
+    warnings = SimpleNamespace(warn=lambda subject, *_: written.append(subject))
+    events = problems.Events(warnings, lambda key: key)
+    for key in [*(("busy", str(n)) for n in range(1000)), ("calm", "web"), ("calm", "web")]:
+        events.report(problems.service_not_carried(key, "it is odd"))
+    assert written[problems.MAX_EACH_PERIOD :] == [("calm", "web")]

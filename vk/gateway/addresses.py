@@ -1,0 +1,167 @@
+"""What an IP address leads to in the gateway's own cluster. Nothing here does I/O."""
+
+import functools
+import ipaddress
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+from vk.kube.cache import Key
+from vk.kube.resources import Json
+
+T = TypeVar("T")
+
+_LONGEST = 64  # Of an address as text, with room for leading zeros.
+_REMEMBERED = 1 << 14  # Parsed addresses. Twice as many as the endpoints that are carried.
+_LEADING_ZEROS = re.compile(r"\b0+(?=\d)")
+
+Ports = frozenset[tuple[str, int]]  # Each with its protocol.
+
+
+@functools.lru_cache(_REMEMBERED)
+def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    head, colon, tail = text.rpartition(":")
+    if "." in tail:
+        # Kubernetes reads 010 as ten, while the C library would dial eight.
+        tail = _LEADING_ZEROS.sub("", tail)
+    try:
+        address = ipaddress.ip_address(head + colon + tail)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def canonical(text: str) -> str | None:
+    """The one spelling in which an address is compared and dialled. None if `text` is none."""
+    address = _parse(text) if len(text) <= _LONGEST and "%" not in text else None
+    return str(address) if address else None
+
+
+def all_canonical(texts: Iterable[str]) -> list[str]:
+    return list(filter(None, map(canonical, texts)))
+
+
+def is_special(text: str) -> bool:
+    """Whether the address means whoever dials it, or that host's own link."""
+    if not (address := _parse(text)):
+        return True
+    local = address.is_loopback or address.is_link_local
+    return local or address.is_unspecified or address.is_multicast
+
+
+class Claims(Generic[T]):
+    """Which objects claim each place, such as an address. Several may claim the same one.
+
+    Another thread may call `at` while the loop calls `set`.
+    """
+
+    def __init__(self) -> None:
+        self._by_owner: dict[Key, Mapping[Hashable, T]] = {}
+        self._by_place: dict[Hashable, tuple[T, ...]] = {}
+
+    def set(self, owner: Key, claims: Mapping[Hashable, T]) -> None:
+        """Replace all the claims of one object."""
+        before = self._by_owner.pop(owner, {})
+        if claims:
+            self._by_owner[owner] = claims
+        for place in {*before, *claims}:
+            held = list(self.at(place))
+            if place in before:
+                held.remove(before[place])
+            if place in claims:
+                held.append(claims[place])
+            if held:
+                self._by_place[place] = tuple(held)
+            else:
+                del self._by_place[place]
+
+    def at(self, place: Hashable) -> tuple[T, ...]:
+        return self._by_place.get(place, ())
+
+
+class Pod(NamedTuple):
+    namespace: str
+    uid: str
+
+
+class Destination(NamedTuple):
+    """Where a connection may arrive. With no field set, that is a host and not a pod."""
+
+    pods: tuple[Pod, ...] = ()  # More than one while an address passes from pod to pod.
+    service_namespace: str | None = None  # Set if kube-proxy or a balancer picks the pod.
+    unknown_pod: bool = False  # The address is for pods, and no pod reports it.
+
+
+class Addresses:
+    """The consumer's addresses, from its trimmed pods, Services and nodes."""
+
+    def __init__(self) -> None:
+        self._pods: Claims[Pod] = Claims()
+        self._host_ports: Claims[tuple[Pod, Ports]] = Claims()  # By address, or by node.
+        self._services: Claims[tuple[str, Ports | None]] = Claims()  # None is every port.
+        self._node_ports: Claims[str] = Claims()
+        self._nodes: Claims[str] = Claims()  # By address, and by range of pod addresses.
+        self._prefix_lengths: frozenset[tuple[int, int]] = frozenset()  # Each with its IP version.
+
+    def set_pod(self, key: Key, pod: Json | None) -> None:
+        if not pod:
+            self._pods.set(key, {})
+            self._host_ports.set(key, {})
+            return
+        holder = Pod(key[0], pod["metadata"]["uid"])
+        self._pods.set(key, dict.fromkeys(pod["addresses"], holder))
+        opened: dict[Hashable, set[tuple[str, int]]] = {}
+        for host, protocol, port in pod["hostPorts"] if pod.get("nodeName") else ():
+            address = canonical(host)
+            place = address if address and not is_special(address) else ("node", pod["nodeName"])
+            opened.setdefault(place, set()).add((protocol, port))
+        self._host_ports.set(key, {at: (holder, frozenset(ports)) for at, ports in opened.items()})
+
+    def set_service(self, key: Key, service: Json | None) -> None:
+        spec = service["spec"] if service else {}
+        ports = spec.get("ports") or []
+        # A balancer may have a node's address, whose other ports are the node's own.
+        balanced = frozenset((each["protocol"], each["port"]) for each in ports)
+        claims: dict[Hashable, tuple[str, Ports | None]] = {}
+        claims |= dict.fromkeys(service["external"] if service else (), (key[0], balanced))
+        claims |= dict.fromkeys(all_canonical(spec.get("clusterIPs") or []), (key[0], None))
+        self._services.set(key, claims)
+        opened = ((each["protocol"], each["nodePort"]) for each in ports if each.get("nodePort"))
+        self._node_ports.set(key, dict.fromkeys(opened, key[0]))
+
+    def set_node(self, key: Key, node: Json | None) -> None:
+        ranges = (
+            [ipaddress.ip_network(each, strict=False) for each in node["ranges"]] if node else []
+        )
+        self._prefix_lengths |= {(each.version, each.prefixlen) for each in ranges}
+        self._nodes.set(key, dict.fromkeys([*node["addresses"], *ranges] if node else (), key[1]))
+
+    def pods_at(self, address: str) -> tuple[Pod, ...]:
+        return self._pods.at(address)
+
+    def behind(self, address: str, protocol: str, port: int) -> Destination:
+        """Where a connection to this canonical address and port arrives."""
+        # kube-proxy acts first, even on an external IP that is also a pod's address.
+        for namespace, ports in self._services.at(address):
+            if ports is None or (protocol, port) in ports:
+                return Destination(service_namespace=namespace)
+        nodes = self._nodes.at(address)
+        if nodes and (namespaces := self._node_ports.at((protocol, port))):
+            return Destination(service_namespace=namespaces[0])
+        published = (
+            pod
+            for place in (address, *(("node", name) for name in nodes))
+            for pod, ports in self._host_ports.at(place)
+            if (protocol, port) in ports
+        )
+        if pods := (*self._pods.at(address), *published):
+            return Destination(pods)
+        return Destination(unknown_pod=not nodes and self._is_for_pods(address))
+
+    def _is_for_pods(self, address: str) -> bool:
+        version = 6 if ":" in address else 4
+        return any(
+            self._nodes.at(ipaddress.ip_network((address, length), strict=False))
+            for of_version, length in self._prefix_lengths
+            if of_version == version
+        )

@@ -1,0 +1,111 @@
+"""Who may use the provider's gateway, and where it may connect. Nothing here does I/O.
+
+Both are this peering's own pods, by the addresses that their kubelets report. No Service or slice
+counts, since a guest can write those.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from vk.copies import marks
+from vk.gateway import dns
+from vk.gateway.addresses import Claims, is_special
+from vk.gateway.directory import Target, endpoint_name
+from vk.gateway.relay import Refused
+from vk.gateway.side import GATEWAY_CLIENT, parse_target
+from vk.kube.cache import Key
+from vk.kube.resources import Json
+from vk.kube.status import deleting
+from vk.names import MAX_LABEL
+from vk.network import API_SERVICE, DNS_ANNOTATION
+
+
+class _Pod(NamedTuple):
+    rank: tuple[bool, str]  # Of two pods that report one address, the higher has it by now.
+    key: Key  # In the provider.
+    name: str  # NAMESPACE/POD, in the consumer.
+    client: dns.Client
+    nameserver: str
+
+
+class Clients(Mapping[str, dns.Client]):
+    """The offloaded pods and the gateway's replicas, by address.
+
+    `local` gives the consumer's name for each mapped namespace. `is_followed` says whether the
+    gateway still sees a namespace's pods. If not, their addresses may be strangers' by now.
+    """
+
+    def __init__(
+        self,
+        local: Mapping[str, str],
+        own_addresses: Callable[[], Collection[str]],
+        is_followed: Callable[[str], bool],
+    ) -> None:
+        self._local = local
+        self._own_addresses = own_addresses
+        self._is_followed = is_followed
+        self._pods: dict[Key, _Pod] = {}
+        self._claims: Claims[_Pod] = Claims()  # By address, and by namespace and endpoint name.
+
+    def set_pod(self, key: Key, pod: Json | None) -> None:
+        if not pod or not pod["addresses"]:
+            self._pods.pop(key, None)
+            self._claims.set(key, {})
+            return
+        local = self._local[key[0]]
+        hostname = pod.get("hostname") or key[1][:MAX_LABEL].rstrip("-.")
+        self._pods[key] = found = _Pod(
+            (not deleting(pod), pod["metadata"].get("creationTimestamp", "")),
+            key,
+            f"{local}/{marks.annotation(pod, marks.NAME)}",
+            dns.Client(local, hostname, pod.get("subdomain", ""), tuple(pod["addresses"])),
+            marks.annotation(pod, DNS_ANNOTATION),
+        )
+        endpoint = local, endpoint_name(marks.annotation(pod, marks.UID))
+        self._claims.set(key, dict.fromkeys([endpoint, *pod["addresses"]], found))
+
+    def nameservers(self) -> Counter[str]:
+        """How many running pods ask each address of the gateway's DNS."""
+        return Counter(pod.nameserver for pod in self._pods.values() if pod.nameserver)
+
+    def admit(self, source: str, target: str) -> str | None:
+        """The name of the client at that address, or None if it is not known yet."""
+        if source in self._own_addresses():
+            if Target.parse(target)[:2] != API_SERVICE:
+                raise Refused("UnknownClient")
+            return GATEWAY_CLIENT
+        pod = self._holder(source)
+        return pod.name if pod else None
+
+    def resolve(self, target: str, protocol: str) -> Sequence[tuple[str, int]]:
+        """The addresses of the offloaded pod that the target names. Raises Refused."""
+        asked = parse_target(target, protocol)
+        pod = self._holder((asked.namespace, asked.endpoint))
+        found = [
+            (address, asked.port)
+            for address in (pod.client.addresses if pod else ())
+            if self._holder(address) == pod
+            if address not in self._own_addresses() and not is_special(address)
+        ]
+        if not found:
+            raise Refused("UnknownTarget")
+        return found
+
+    def _holder(self, place: str | tuple[str, str]) -> _Pod | None:
+        pod = max(self._claims.at(place), key=lambda each: (each.rank, each.key), default=None)
+        return pod if pod and self._is_followed(pod.key[0]) else None
+
+    def __getitem__(self, address: str) -> dns.Client:
+        if address in self._own_addresses():
+            return dns.Client(API_SERVICE[0], "", "", (address,))
+        if pod := self._holder(address):
+            return pod.client
+        raise KeyError(address)
+
+    def __iter__(self) -> Iterator[str]:
+        reported = (address for pod in self._pods.values() for address in pod.client.addresses)
+        return (each for each in {*self._own_addresses(), *reported} if each in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -1,0 +1,46 @@
+"""The ports and objects that lead to the other cluster's endpoints. Pure functions."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from vk.gateway import ports, problems, slices
+from vk.gateway.ports import PortTable
+from vk.gateway.problems import Problem
+from vk.gateway.slices import Layout, Remote
+from vk.kube.cache import Key
+from vk.kube.resources import Json
+
+_NO_PORT = (
+    "The namespace of this Service holds its share of the gateway's ports, so new endpoints wait. "
+    f"A port is free again {ports.QUARANTINE // 60} minutes after its endpoint has gone."
+)
+
+
+class Plan(NamedTuple):
+    table: PortTable
+    objects: list[tuple[Key, Json]]  # Each with the consumer's Service that it is for.
+    problems: list[Problem]
+
+
+def plan(
+    remotes: Sequence[Remote],
+    layout: Layout,
+    table: PortTable,
+    in_slices: Collection[tuple[str, int]],
+    now: int,
+) -> Plan:
+    """The objects use a new port only once `layout` has it, so that all replicas agree."""
+    wanted: dict[Key, set[str]] = {}
+    objects, found = [], []
+    for remote in remotes:
+        key = remote.service.key
+        try:
+            made, wanted[key] = list(layout.objects([remote])), slices.targets([remote])
+            objects += [(key, each) for each in made]
+        except Exception as error:  # One Service must not cost the others their slices.
+            found.append(problems.unexpected(key, error))
+    table = ports.allocate(table, set().union(*wanted.values()), in_slices, now)
+    waiting = (key for key, targets in wanted.items() if not table.ports.keys() >= targets)
+    return Plan(
+        table, objects, found + [Problem(key, problems.TOO_LARGE, _NO_PORT) for key in waiting]
+    )

@@ -1,0 +1,85 @@
+"""Why a gateway sets a Service or an endpoint aside, and the events that say so."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vk.copies.warnings import Warnings
+from vk.kube.cache import Key
+from vk.kube.resources import SERVICES, Json
+from vk.network import IGNORE_POLICY_ANNOTATION
+
+log = logging.getLogger(__name__)
+
+ISOLATED = "IsolatedByNetworkPolicy"
+TOO_LARGE = "TooManyEndpoints"
+TOO_MANY_RECORDS = "TooManyRecords"
+ENDPOINT_NOT_CARRIED = "EndpointNotCarried"
+NO_POD = "EndpointHasNoPod"
+SERVICE_NOT_CARRIED = "ServiceNotCarried"
+
+PERIOD = 60.0  # A problem is looked at once in this time, however many connections meet it.
+MAX_EACH_PERIOD = 100  # For one namespace, so that it cannot flood the cluster with events.
+
+
+class Problem(NamedTuple):
+    service: Key  # As the consumer names it.
+    reason: str
+    message: str
+
+
+def isolated(service: Key, policy: str | None, *, client: bool = False) -> Problem:
+    """`policy` is None if it is another namespace's, whose names are not for this one to know."""
+    effect = "the egress of a client" if client else "ingress to pods"
+    way_out = (
+        f"To carry it unchecked, annotate the Service {IGNORE_POLICY_ANNOTATION}=true."
+        if policy
+        else f"{IGNORE_POLICY_ANNOTATION} counts only for pods of the Service's own namespace."
+    )
+    message = (
+        f"The NetworkPolicy {policy or 'of another namespace'} limits {effect} of this Service. "
+        "It would see only vk's gateway, so that traffic is not carried between the clusters. "
+        f"{way_out}"
+    )
+    return Problem(service, ISOLATED, message)
+
+
+def endpoint_not_carried(service: Key, cause: str, reason: str = ENDPOINT_NOT_CARRIED) -> Problem:
+    message = f"An endpoint of this Service is not carried between the clusters: {cause}."
+    return Problem(service, reason, message)
+
+
+def service_not_carried(service: Key, cause: str) -> Problem:
+    message = f"The Service {'/'.join(service)} is not carried between the clusters: {cause}."
+    return Problem(service, SERVICE_NOT_CARRIED, message)
+
+
+def unexpected(service: Key, error: Exception) -> Problem:
+    """For an error that no check has foreseen."""
+    log.debug("cannot handle the Service %s", "/".join(service), exc_info=error)
+    return service_not_carried(service, f"vk cannot handle it ({error!r}). Please report this")
+
+
+class Events:
+    """`subject` gives the Service of this cluster that gets the events of a consumer's Service."""
+
+    def __init__(self, warnings: Warnings, subject: Callable[[Key], Json | None]) -> None:
+        self._warnings = warnings
+        self._subject = subject
+        self._seen: set[Problem] = set()
+        self._counts: Counter[str] = Counter()
+        self._until = 0.0
+
+    def report(self, problem: Problem) -> None:
+        if time.monotonic() > self._until:
+            self._seen, self._counts = set(), Counter()
+            self._until = time.monotonic() + PERIOD
+        namespace = problem.service[0]
+        if problem in self._seen or self._counts[namespace] >= MAX_EACH_PERIOD:
+            return
+        if subject := self._subject(problem.service):
+            self._seen.add(problem)
+            self._counts[namespace] += 1
+            self._warnings.warn(subject, problem.reason, problem.message, SERVICES)
