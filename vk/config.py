@@ -276,7 +276,10 @@ class Options:
     autonomy: Annotated[
         bool,
         Switch(
-            "--autonomy", "autonomy", "Keep pods bound to the node through an outage of any length."
+            "--autonomy",
+            "autonomy",
+            "Keep every offloaded pod bound through an outage of any length, not only those that "
+            "can run nowhere else.",
         ),
     ] = False
     approve_serving: Annotated[

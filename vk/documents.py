@@ -44,6 +44,8 @@ def read(path: Path, what: str, limit: int, loader: type[Loader]) -> list[Any]:
         raise VkError(f"the {what} {path} {error}. Check the path, or simplify it.") from None
     # A tag such as `!!bool maybe` makes PyYAML raise whatever the conversion does.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        if "nesting depth" in (getattr(error, "problem", None) or ""):  # libyaml reads ahead.
+            raise VkError(f"the {what} {path} {_TOO_DEEP}. Simplify it.") from None
         # The parser's own message quotes the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""

@@ -73,7 +73,8 @@ def amount(digits: int) -> Schema:
     ]
     past = [suffix for suffix, power in powers.items() if power > digits]
     exponents = "|".join(map(str, range(digits + 1, 20)))
-    past.append(rf"[eE]\+?0*({exponents}|[2-9][0-9]|[1-9][0-9]{{2,}})")
+    # Without its own group, Helm 3's regexp merges this [eE] with the suffix E and misses 1e99.
+    past.append(rf"([eE]\+?0*({exponents}|[2-9][0-9]|[1-9][0-9]{{2,}}))")
     too_large.append(rf"\.?0*[1-9][0-9.]*({'|'.join(past)})")
     return {
         "description": f"an amount from 0 to below 1e{digits}",
@@ -143,6 +144,8 @@ def _find_excess(schema: Schema, value: object, path: str) -> tuple[str, Schema]
 def _is_within(schema: Schema, value: object) -> bool:
     """Check the value's own size, and not that of what it holds."""
     if isinstance(value, str):
+        if schema.get("type") == "integer":
+            return False  # YAML reads 1e400 as text.
         if len(value) > schema.get("maxLength", len(value)):
             return False
         return not ("not" in schema and re.search(schema["not"]["pattern"], value))
@@ -165,7 +168,8 @@ def describe(schema: Schema) -> str:
     if "maxLength" in schema:
         return f"at most {schema['maxLength']:,} characters"
     if "maxItems" in schema:
-        return f"at most {schema['maxItems']:,} items ({describe(schema['items'])})"
+        each = "" if "properties" in schema["items"] else "each "
+        return f"at most {schema['maxItems']:,} items ({each}{describe(schema['items'])})"
     if "maxProperties" not in schema:
         return ""
     fields = {name: describe(each) for name, each in schema.get("properties", {}).items()}
@@ -183,6 +187,8 @@ def _labelled(parts: dict[str, str]) -> str:
 def only_limits(schema: Schema) -> Schema:
     """Return the schema without what it says about types and forms."""
     kept = {key: schema[key] for key in _LIMITS if key in schema}
+    if schema.get("pattern") == _AMOUNT:
+        kept["pattern"] = _AMOUNT  # `nan` is best answered with the range.
     kept |= {key: only_limits(schema[key]) for key in _INNER if schema.get(key)}
     if "properties" in schema:
         kept["properties"] = {k: only_limits(v) for k, v in schema["properties"].items()}

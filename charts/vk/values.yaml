@@ -144,7 +144,8 @@ volumes: false
 routedPodNetwork: false
 # --pod-api-server: The consumer's API server as offloaded pods reach it. Default: as vk does.
 podApiServer: ""
-# --autonomy: Keep pods bound to the node through an outage of any length.
+# --autonomy: Keep every offloaded pod bound through an outage of any length, not only those that
+# can run nowhere else.
 autonomy: false
 # --approve-serving: Approve the node's own serving certificates (default), or leave that to the
 # cluster.

@@ -73,6 +73,8 @@ async def test_an_enrolment_that_did_not_finish_counts_as_none(folder):
     [
         ("peering.json", lambda ca: b"[1", "peering.json in .* is damaged"),
         ("peering.json", lambda ca: b'{"format": 1}', "peering.json in .* is damaged"),
+        ("peering.json", lambda ca: b"[" * 100_000, "peering.json in .* is damaged"),
+        ("ca.crt", lambda ca: ca.cert.read_bytes() * 4000, "ca.crt in .* damaged"),
         ("ca.crt", lambda ca: b"", "ca.crt in .* damaged"),
         ("client.pem", lambda ca: pem(ca)[:-60], "client.pem in .* damaged"),
         ("client.pem", lambda ca: ca.cert.read_bytes() + pem(ca), "client.pem in .* damaged"),
@@ -84,6 +86,17 @@ async def test_damaged_state_gives_the_command_that_repairs_it(folder, ca, file,
     (folder / file).write_bytes(content(ca))
     with pytest.raises(state.Repairable, match=f"{says}.*`vk enrol edge --state-dir {folder}`"):
         await state.load(Folder(folder), "edge")
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, lambda path: path.symlink_to("/dev/zero")])
+async def test_an_endless_state_file_counts_as_damaged_and_can_be_replaced(folder, make):
+    good = await state.load(Folder(folder), "edge")
+    (folder / "client.pem").unlink()
+    make(folder / "client.pem")
+    with pytest.raises(state.Repairable, match=r"client\.pem in .* damaged"):
+        await state.load(Folder(folder), "edge")
+    await state.save(Folder(folder), good)
+    assert (await state.load(Folder(folder), "edge")).client.pem == good.client.pem
 
 
 @pytest.mark.parametrize(

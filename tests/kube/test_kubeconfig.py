@@ -182,6 +182,42 @@ def test_a_file_past_the_limit_is_refused_unread(save):
         kubeconfig.load("consumer", path)
 
 
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        (with_user(token="a" * 200_000), "token in .* 131,072 characters"),
+        (with_user(tokenFile="/dev/zero"), "token file /dev/zero is over 128 KiB"),
+        (with_user(tokenFile="pipe"), "token file .*pipe is a pipe"),
+        (with_user(tokenFile="a\0b"), "cannot read the token file"),
+        (with_user(**{"client-key": "/dev/zero"}), "client-key file /dev/zero is over 1 MiB"),
+        (with_user(**{"as": "me", "as-groups": ["g"] * 1001}), "as-groups in .* 1,000 items"),
+        (with_user(**{"as": "me", "as-groups": True}), "as-groups a list"),
+        (with_user(**{"as": "me\nHost: a"}), "on one line"),
+        (CLEAN.replace("192.0.2.1", "a" * 5000), "server in .* 4,096 characters"),
+        (CLEAN.replace("context: home", "context: " + "a" * 100_000), "has no context"),
+    ],
+    ids=lambda given: given[-40:],
+)
+async def test_what_a_kubeconfig_holds_or_names_is_limited(save, tmp_path, content, says):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(VkError, match=says) as raised:
+        await kubeconfig.load("consumer", save(content)).present()
+    assert len(str(raised.value)) < 500
+
+
+def test_a_thousand_clusters_with_their_keys_fit(save):
+    data, names = base64.b64encode(bytes(1500)).decode(), [f"c{n}" for n in range(1000)]
+    fields = {
+        "cluster": lambda _: {"server": "192.0.2.1", "certificate-authority-data": data},
+        "user": lambda _: {"client-certificate-data": data, "client-key-data": data},
+        "context": lambda name: {"cluster": name, "user": name, "namespace": name},
+    }
+    lines = []
+    for kind, of in fields.items():
+        lines += [f"{kind}s:", *(f"- {json.dumps({'name': n, kind: of(n)})}" for n in names)]
+    assert kubeconfig.load("consumer", save("\n".join(lines)), "c999").namespace == "c999"
+
+
 @pytest.fixture
 def server(save, tmp_path, monkeypatch):
     """Lays out a machine. Each file's context has the file's name as its namespace."""

@@ -104,6 +104,8 @@ def test_an_agent_that_a_plugin_leaves_running_is_neither_awaited_nor_killed(run
         ("printf 'bad \\377' >&2; exit 1", "it exited with 1: bad"),
         ("""echo '{"token":"hush"}'; echo not hush >&2; exit 1""", ": not ***. Check"),
         ("echo refused $MY_SECRET >&2; exit 1", ": refused ***. Check"),
+        ("yes hush", "it printed more than 1 MiB"),
+        ("yes [ | head -n 100000", "is not an ExecCredential"),
         ("echo hush", "is not an ExecCredential"),
         ("""echo '{"status":{}}'""", "neither a token nor"),
         ("""echo '{"status":{"token":"hush","expirationTimestamp":"hush"}}'""", "is not a time"),

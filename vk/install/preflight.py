@@ -94,7 +94,7 @@ async def check_consumer(
     mapped: Mapping[str, str],
     before: Mapping[str, str],
     *,
-    autonomy: bool,
+    autonomy: bool = False,
     network: bool = False,
 ) -> list[str]:
     """Check that the namespaces can change from `before` to `mapped`. Returns warnings."""
@@ -105,10 +105,9 @@ async def check_consumer(
     refuse_keys(
         mapped, in_consumer={consumer.release_namespace, *releases, *await _key_holders(api)}
     )
-    if absent and (autonomy or network):
-        flag = "--autonomy" if autonomy else "--network"
+    if absent and network:
         raise VkError(
-            f"the consumer has no namespace {listed(absent)}, where {flag} needs a grant. "
+            f"the consumer has no namespace {listed(absent)}, where --network needs a grant. "
             "Create it first."
         )
     refuse_stranded(await drain.bound(api, consumer.name), before, mapped)

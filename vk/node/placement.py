@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from vk.errors import VkError
 from vk.kube.resources import Json
+from vk.limits import MAX_ENTRIES
 from vk.names import check_label
 
 ARCH_LABEL = "kubernetes.io/arch"
@@ -81,7 +82,7 @@ def tolerates(toleration: Json, taint: Json) -> bool:
 def parse_selector(items: Iterable[str], source: str) -> dict[str, str]:
     """From lists of `KEY=VALUE`. Raises VkError, which names `source`."""
     selector: dict[str, str] = {}
-    for item in split_commas(items):
+    for item in _limited(items, source):
         if not (match := _SELECTOR.fullmatch(item)):
             raise VkError(f"{item!r} in {source} is not a node label. Write KEY=VALUE.")
         key, value = match[1], match[2] or ""
@@ -93,7 +94,7 @@ def parse_selector(items: Iterable[str], source: str) -> dict[str, str]:
 def parse_tolerations(items: Iterable[str], source: str) -> tuple[Json, ...]:
     """From lists of taints as `kubectl taint` writes them. Raises VkError."""
     tolerations = []
-    for item in split_commas(items):
+    for item in _limited(items, source):
         if not (match := _TOLERATION.fullmatch(item)):
             raise VkError(
                 f"{item!r} in {source} is not a taint. Write KEY[=VALUE][:EFFECT], where EFFECT "
@@ -117,6 +118,14 @@ def parse_class(text: str | None, source: str, kind: str) -> str | None:
             f"`kubectl get {kind.lower()}` on the provider lists them."
         )
     return text or None
+
+
+def _limited(items: Iterable[str], source: str) -> list[str]:
+    """Split lists into their items. Raises VkError for too many, as a pod's annotation may have."""
+    parts = split_commas(items)
+    if len(parts) > MAX_ENTRIES:
+        raise VkError(f"{source} is past its limit: at most {MAX_ENTRIES} items. Give fewer.")
+    return parts
 
 
 def split_commas(items: Iterable[str]) -> list[str]:
