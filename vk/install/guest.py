@@ -92,34 +92,47 @@ def check(terms: Terms, mapped: dict[str, str], options: Options, run_on: str | 
 async def connect(
     consumer: PeeringSide, guest: str, file: Invitation | None, server: str | None = None
 ) -> AsyncIterator[GuestSide]:
-    """Use the account that the consumer holds or else the `file`. Changes nothing.
+    """Reach the provider with the `file` while it can be accepted, or else with the stored account.
 
-    `server` replaces the provider's address. Raises VkError.
+    The file comes first because an API server trusts a withdrawn token for some seconds more.
+    `server` replaces the provider's address. Changes nothing, and raises VkError.
     """
-    offered = file and ApiEndpoint(
-        file.server, file.ca.encode() if file.ca else None, file.tls_name
+    problem = VkError(
+        f"the provider has revoked the invitation of {guest}, or its token is lost. {_ASK} "
+        "with --reissue, and give the new file with --invitation."
     )
+    offered = None
+    if file:
+        ca = file.ca.encode() if file.ca else None
+        offered = _at(ApiEndpoint(file.server, ca, file.tls_name), server)
+        async with Api(_access(offered, file.token)) as api:
+            try:
+                invited = await _inspect_file(api, offered, file)
+            except VkError as error:
+                problem = error
+            else:
+                yield invited
+                return
     stored = await accounts.stored(consumer)
     # The stored token never goes to a server that only a file names.
-    if stored and (not offered or _at(offered, server) == _at(stored[0], server)):
-        async with Api(_access(_at(stored[0], server), stored[1])) as api:
-            if side := await _inspect(api, guest, _at(stored[0], server), file, accepted=True):
+    if stored and offered in (None, endpoint := _at(stored[0], server)):
+        async with Api(_access(endpoint, stored[1])) as api:
+            if side := await _inspect(api, guest, endpoint, file, accepted=True):
                 yield side
                 return
-    if not file or not offered:
-        raise VkError(
-            f"the provider has revoked the invitation of {guest}, or its token is lost. {_ASK} "
-            "with --reissue, and give the new file with --invitation."
-        )
+    raise problem
+
+
+async def _inspect_file(api: Api, endpoint: ApiEndpoint, file: Invitation) -> GuestSide:
+    """The provider as seen with the file's token. Raises VkError if it cannot be accepted."""
     if seconds(file.expires) < time.time():
-        raise VkError(f"the invitation of {guest} expired at {file.expires}. {_ASK}.")
-    async with Api(_access(_at(offered, server), file.token)) as api:
-        if not (side := await _inspect(api, guest, _at(offered, server), file, accepted=False)):
-            raise VkError(
-                f"the provider has revoked this invitation of {guest}, or has replaced it with a "
-                f"newer one. {_ASK}."
-            )
-        yield side
+        raise VkError(f"the invitation of {file.guest} expired at {file.expires}. {_ASK}.")
+    if side := await _inspect(api, file.guest, endpoint, file, accepted=False):
+        return side
+    raise VkError(
+        f"the provider has revoked this invitation of {file.guest}, or has replaced it with a "
+        f"newer one. {_ASK}."
+    )
 
 
 def _at(endpoint: ApiEndpoint, server: str | None) -> ApiEndpoint:
@@ -161,8 +174,9 @@ async def _inspect(
 
 def _used(guest: str) -> VkError:
     return VkError(
-        f"the invitation of {guest} has been used already, and it serves one peering. If that "
-        f"was not you, tell the provider's admin, who can run `vk revoke {guest}`."
+        f"the invitation of {guest} has been used already, and it serves one peering, or the "
+        "provider has just replaced it with a newer one. If neither was your doing, tell the "
+        f"provider's admin, who can run `vk revoke {guest}`."
     )
 
 
