@@ -4,7 +4,14 @@ import pytest
 
 from tests.pods.support import PEERING
 from vk.reflect import services, slices
-from vk.reflect.budgets import SETTLE, copied_spec, min_available, next_figure, selects
+from vk.reflect.budgets import (
+    SETTLE,
+    allowing_one,
+    copied_spec,
+    min_available,
+    next_figure,
+    selects,
+)
 from vk.reflect.label_index import LabelIndex
 
 DOMAINS = ["cluster.local", "corp.internal"]
@@ -126,3 +133,13 @@ def test_budgets_copy_selects_only_this_peerings_pods_and_leaves_the_original_al
     wanted = {"selector": {"matchLabels": {"app": "web", **PEERING.labels}}, "minAvailable": 2}
     assert copied_spec(budget, PEERING, 2) == wanted
     assert budget == {"spec": {"selector": {"matchLabels": {"app": "web"}}, "maxUnavailable": 1}}
+
+
+@pytest.mark.parametrize(
+    ("desired", "healthy", "allowed", "evictable"),
+    [(3, 3, 0, 1), (9, 3, 0, 1), (3, 2, 0, 0), (1, 3, 2, 2), (2, 2, 0, 0)],
+)
+def test_guests_budget_lets_one_pod_go_while_all_are_healthy(desired, healthy, allowed, evictable):
+    status = {"desiredHealthy": desired, "currentHealthy": healthy, "disruptionsAllowed": allowed}
+    budget = {"metadata": {}, "status": status | {"expectedPods": 3}}
+    assert healthy - min_available(allowing_one(budget), ready=healthy) == evictable

@@ -57,6 +57,21 @@ def min_available(budget: Json, ready: int) -> int:
     return max(0, ready - int(min(allowed, spare)))
 
 
+def allowing_one(budget: Json) -> Json:
+    """The budget as if it were `maxUnavailable: 1`, if it could otherwise never allow an eviction.
+
+    A guest's budgets count this way, so that none holds up the provider's drain for ever.
+    """
+    status = budget.get("status") or {}
+    expected = status.get("expectedPods", 0)
+    if not expected or status.get("desiredHealthy", 0) < expected:
+        return budget
+    allowed = int(status.get("currentHealthy", 0) >= expected)
+    return budget | {
+        "status": status | {"desiredHealthy": expected - 1, "disruptionsAllowed": allowed}
+    }
+
+
 def next_figure(last: Figure | None, budget: Json, ready: int, now: float) -> Figure:
     """It rises at once, and falls only on news from the consumer that has stood for a while."""
     version = budget["metadata"]["resourceVersion"]
@@ -102,7 +117,8 @@ class Budgets(Reflector):
             self._figures.pop(key, None)
             return None
         now = time.monotonic()
-        figure = next_figure(self._figures.get(key), original, sum(readiness), now)
+        counted = allowing_one(original) if self.view.peering.guest else original
+        figure = next_figure(self._figures.get(key), counted, sum(readiness), now)
         self._figures[key] = figure
         if figure.written != figure.proposed:
             self.queue.add_after(key, figure.since + SETTLE - now)
