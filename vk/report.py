@@ -111,6 +111,8 @@ class DaemonReport:
     stale: list[str] | None = field(default=None, metadata=OPTIONAL)
     # During `vk unpeer`: whether a copy still has vk's.
     finalizers: bool | None = field(default=None, metadata=OPTIONAL)
+    # During `vk unpeer --force`: the first few copies that may still run, if the provider answers.
+    running: list[str] | None = field(default=None, metadata=OPTIONAL)
     capacity: CapacityState | None = field(default=None, metadata=OPTIONAL)
     volumes: VolumeState | None = field(default=None, metadata=OPTIONAL)
     # The flags that differ from their defaults.

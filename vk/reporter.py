@@ -27,7 +27,7 @@ from vk.supervisors.discovery import Servers
 from vk.typed_json import to_json
 
 MAX_STALE = 10  # Every namespace can have stale caches, and an annotation must stay small.
-MAX_LEFT_OVER = 50  # For the same reason.
+MAX_LEFT_OVER = MAX_RUNNING = 50  # For the same reason.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,7 @@ class Reporter:
             to_json(self._report(tunnels, capacity_state)),
             self.consumer_version.current,
             self.options.node_labels,
+            self.pods.has_work,
         )
 
     def _conditions(self, tunnels: list[TunnelState]) -> list[objects.Condition]:
@@ -85,7 +86,7 @@ class Reporter:
         # While the provider is failing its caches lag too, and the report already says why.
         stale = cache.stale("consumer" if error else None)
         unpeering = UNPEERING_ANNOTATION in self.registration.annotations
-        left = self.pods.left_over_claims
+        left, running = self.pods.left_over_claims, self.pods.still_running
         return DaemonReport(
             version=__version__,
             replica=self.replica,
@@ -105,6 +106,7 @@ class Reporter:
             ),
             stale=stale[:MAX_STALE] or None,
             finalizers=self.pods.finalizers_remain if unpeering else None,
+            running=running and running[:MAX_RUNNING],
             capacity=capacity,
             volumes=None if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
             options=list(to_flags(self.options).values()),

@@ -71,9 +71,9 @@ def test_a_listed_rule_counts_only_if_it_covers_the_whole_right(given, allowed):
 
 
 def test_a_scope_names_what_another_would_take_away():
-    old = Scope({"a": "x", "b": "y"}, autonomy=True, approve_serving=True)
-    new = Scope({"a": "x", "b": "z"}, autonomy=False, approve_serving=True)
-    assert old.beyond(new) == ["--autonomy", "--offload b=y"]
+    old = Scope({"a": "x", "b": "y"}, approve_serving=True)
+    new = Scope({"a": "x", "b": "z"}, approve_serving=False)
+    assert old.beyond(new) == ["--approve-serving", "--offload b=y"]
     assert old.beyond(old) == []
 
 

@@ -8,7 +8,7 @@ from tests.install.rendering import essence, render
 from tests.lab.options import ROOT
 from vk import grants
 from vk.grants import rule
-from vk.install import enrol, helm
+from vk.install import enrol, helm, policies
 from vk.kube.permissions import rights_in
 from vk.node.objects import runtime_class
 
@@ -36,9 +36,8 @@ def comparable(objects):
 def test_the_consumers_release_grants_exactly_what_vk_run_grants_itself(autonomy, approve):
     given = {"runOn": "provider", "enrol": {"enabled": False}}
     rendered = render(**given, autonomy=autonomy, approveServing=approve)
-    wanted = grants.consumer_grants(
-        "edge", ["default", "ci"], autonomy=autonomy, approve_serving=approve
-    )
+    wanted = grants.consumer_grants("edge", ["default", "ci"], approve_serving=approve)
+    wanted += policies.tolerations_policy("edge", ["default", "ci"])
     assert comparable(rendered) == comparable([runtime_class("edge"), *wanted])
 
 
@@ -103,9 +102,7 @@ def test_each_optional_right_has_a_cost_and_is_not_also_needed():
 
 
 def consumer_rules():
-    objects = grants.consumer_grants(
-        "NAME", ["default"], autonomy=True, approve_serving=True, volumes=True
-    )
+    objects = grants.consumer_grants("NAME", ["default"], approve_serving=True, volumes=True)
     return [each for obj in objects for each in obj.get("rules", [])]
 
 

@@ -7,22 +7,20 @@ from tests.install.test_rights import ROLES, comparable, rights, rights_of
 from tests.volumes.support import PEERING, bound
 from vk import config, grants
 from vk.errors import VkError
-from vk.install import sweep, volume_data, volume_setup
+from vk.install import policies, sweep, volume_data, volume_setup
 from vk.kube.resources import CLAIMS
 from vk.layout import PeeringSide
 from vk.node.objects import runtime_class
 from vk.reflect.volumes.objects import backing_of
 
 
-@pytest.mark.parametrize(("kube", "guarded"), [("1.29.9", False), ("1.30.2+k3s1", True)])
-def test_the_consumers_release_has_exactly_what_vk_run_makes(kube, guarded):
-    rendered = render(runOn="provider", enrol={"enabled": False}, volumes=True, kube=kube)
+def test_the_consumers_release_has_exactly_what_vk_run_makes():
+    rendered = render(runOn="provider", enrol={"enabled": False}, volumes=True)
     offloaded = ["default", "ci"]
-    wanted = grants.consumer_grants(
-        "edge", offloaded, autonomy=False, approve_serving=True, volumes=True
-    )
+    wanted = grants.consumer_grants("edge", offloaded, approve_serving=True, volumes=True)
     wanted += [runtime_class("edge"), volume_setup.storage_class("edge")]
-    wanted += volume_setup.policy("edge", offloaded) if guarded else []
+    wanted += volume_setup.policy("edge", offloaded)
+    wanted += policies.tolerations_policy("edge", offloaded)
     assert comparable(rendered) == comparable(wanted)
 
 

@@ -162,6 +162,8 @@ class Peering:
 
     def _remove_node(self):
         self.consumer.delete("node", self.name)
+        with suppress(AssertionError):  # With no finalizer, it has gone already.
+            self.consumer.patch("node", self.name, {"metadata": {"finalizers": None}})
         self.consumer.delete("runtimeclass", self.name)
         for pod in self.consumer.list("pod", fields=f"spec.nodeName={self.name}"):
             self.consumer.delete(
@@ -172,9 +174,8 @@ class Peering:
         kinds = ["persistentvolume", "storageclass"]
         kinds += ["validatingadmissionpolicybinding", "validatingadmissionpolicy"]
         for kind in kinds:
-            with suppress(ValueError):  # 1.29 has no policies.
-                for thing in self.consumer.list(kind, labels=f"{names.PEERING_LABEL}={self.name}"):
-                    self.consumer.delete(kind, thing["metadata"]["name"])
+            for thing in self.consumer.list(kind, labels=f"{names.PEERING_LABEL}={self.name}"):
+                self.consumer.delete(kind, thing["metadata"]["name"])
 
     def _remove_marked(self, cluster):
         made = f"{names.PEERING_LABEL}={self.name}"

@@ -22,6 +22,20 @@ def test_the_same_facts_leave_nothing_to_write():
     assert objects.updated(NODE, FACTS, "t2") == NODE
 
 
+def test_the_node_has_its_finalizer_while_it_has_pods_and_is_not_being_deleted():
+    def finalizers(has_work, **metadata):
+        node = NODE | {"metadata": NODE["metadata"] | metadata}
+        new = objects.updated(node, replace(FACTS, has_work=has_work), "t2")
+        return new["metadata"].get("finalizers", [])
+
+    held = ["a/b", objects.NODE_FINALIZER]
+    assert finalizers(True, finalizers=["a/b"]) == held
+    assert finalizers(None, finalizers=held) == held
+    assert finalizers(None) == []
+    assert finalizers(False, finalizers=held) == ["a/b"]
+    assert finalizers(True, finalizers=held, deletionTimestamp="t1") == ["a/b"]
+
+
 def test_the_node_has_the_providers_architecture_and_the_consumers_version():
     assert NODE["metadata"]["labels"]["kubernetes.io/arch"] == "arm64"
     assert NODE["status"]["nodeInfo"]["kubeletVersion"] == "v1.33.1+k3s1"

@@ -6,15 +6,7 @@ from vk.copies.marks import Held
 from vk.kube.status import condition
 from vk.names import FINALIZER
 from vk.pods import status, steps
-from vk.pods.autonomy import without_time_limits
-from vk.pods.steps import (
-    DEAD_NODE_WAIT,
-    Step,
-    next_step,
-    outcome_needs_events,
-    seconds,
-    was_interrupted,
-)
+from vk.pods.steps import OVERDUE_AFTER, Step, next_step, seconds
 
 RUNNING = {"running": {"startedAt": NOW}}
 DELETING = {"deletionTimestamp": NOW, "deletionGracePeriodSeconds": 30}
@@ -144,21 +136,41 @@ def test_next_step(case):
     assert next_step(original, stored, seconds(NOW)) is step
 
 
-def test_copy_that_outstays_its_grace_period_is_given_up():
-    late = seconds(NOW) + DEAD_NODE_WAIT
-    assert next_step(recorded(), copy(**DELETING), late) is Step.FAIL
-    assert next_step(recorded(metadata=DELETING), copy(**DELETING), late) is Step.RELEASE
+OWNED = {"ownerReferences": [{"kind": "StatefulSet", "controller": True}]}
+FORCED = DELETING | {"deletionGracePeriodSeconds": 0}
+
+
+@pytest.mark.parametrize("late", [OVERDUE_AFTER, 10**7])
+def test_pod_whose_copy_is_on_a_dead_node_is_neither_failed_nor_let_go(late):
+    def step(original):
+        return next_step(original, copy(**DELETING), seconds(NOW) + late)
+
+    assert step(recorded(metadata=DELETING)) is Step.SYNC
+    assert step(recorded(metadata=OWNED)) is Step.SYNC  # A Job would replace a Terminating pod.
+    assert step(pod(status=recorded()["status"])) is Step.SYNC
+    assert step(pod(OWNED, recorded()["status"])) is Step.EVICT
+    assert step(pod(OWNED | DELETING, recorded()["status"])) is Step.SYNC
+
+
+def test_copy_that_was_deleted_by_force_is_given_up_once_its_kubelet_has_had_time():
+    forced, late = copy(**KEPT, **FORCED), seconds(NOW) + OVERDUE_AFTER
+    assert next_step(recorded(), forced, late - 1) is Step.SYNC
+    assert next_step(recorded(), forced, late) is Step.FAIL
+    assert next_step(recorded(metadata=DELETING), forced, late) is Step.RELEASE
 
 
 @pytest.mark.parametrize(
-    ("ended", "grace", "interrupted"), [(NOW, 0, False), (NOW, 30, True), ("2031", 0, True)]
+    ("metadata", "awaits"),
+    [
+        ({}, False),
+        (DELETING, True),
+        (DELETING | {"finalizers": ["a/b"]}, True),
+        (FORCED, True),  # The API server failed halfway.
+        (FORCED | {"finalizers": ["a/b"]}, False),
+    ],
 )
-def test_copy_that_finished_before_its_deletion_keeps_its_result(ended, grace, interrupted):
-    done = report("Succeeded", {"terminated": {"exitCode": 0, "finishedAt": ended}})
-    deleted = {"deletionTimestamp": LATER, "deletionGracePeriodSeconds": grace}
-    assert was_interrupted(recorded(), copy_of(pod(), deleted, done)) is interrupted
-    assert outcome_needs_events(recorded(), copy_of(pod(), deleted, done)) is not interrupted
-    assert not outcome_needs_events(recorded(), copy_of(pod(), status=done))
+def test_deleted_pod_is_released_until_only_a_finalizer_keeps_it(metadata, awaits):
+    assert steps.awaits_release(pod(metadata)) is awaits
 
 
 @pytest.mark.parametrize(
@@ -179,11 +191,10 @@ def test_no_pod_is_ended_on_the_word_of_a_cache(original, last, watched, looks):
 
 
 def test_pod_whose_copy_may_still_run_is_not_released_while_vk_is_forbidden_to_look():
-    assert not steps.may_release_unseen(recorded(metadata=DELETING), mapped=True)
-    assert not steps.may_release_unseen(recorded(), mapped=False)
-    assert steps.may_release_unseen(recorded(metadata=DELETING), mapped=False)
-    assert steps.may_release_unseen(recorded("Failed", DELETING), mapped=True)
-    assert steps.may_release_unseen(pod(DELETING), mapped=True)
+    assert not steps.may_release_unseen(recorded(metadata=DELETING))
+    assert not steps.may_release_unseen(recorded("Failed"))
+    assert steps.may_release_unseen(recorded("Failed", DELETING))
+    assert steps.may_release_unseen(pod(DELETING))
 
 
 def test_final_status_is_made_up_only_for_a_pod_that_stays():
@@ -231,15 +242,3 @@ def test_host_ip_follows_the_nodes_address():
     on_host = status.on_host({"phase": "Running"}, "192.0.2.7")
     assert (on_host["hostIP"], on_host["hostIPs"]) == ("192.0.2.7", [{"ip": "192.0.2.7"}])
     assert status.on_host(on_host, None) == {"phase": "Running"}
-
-
-def test_autonomy_lifts_time_limits_on_outages_only():
-    other = {"key": "other", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
-    limited = other | {"key": "node.kubernetes.io/not-ready"}
-    result = without_time_limits([other, limited])
-    assert [(t["key"].rpartition("/")[2], t.get("tolerationSeconds")) for t in result] == [
-        ("other", 5),
-        ("not-ready", None),
-        ("unreachable", None),
-    ]
-    assert without_time_limits(result) == result

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
 
 TIMEOUT = 300
+MAY_STILL_RUN = 3  # The exit status. 1 is for a failure, and 2 for a mistake in the command.
 
 
 @click.command()
@@ -19,7 +20,10 @@ TIMEOUT = 300
 @options.both_clusters
 @click.option("--drain", is_flag=True, help="Evict the node's pods, within their budgets.")
 @click.option(
-    "--force", is_flag=True, help="Delete the node's pods, and go on if the provider is gone."
+    "--force",
+    is_flag=True,
+    help="Stop and delete the node's pods, and go on if the provider is gone. The exit status is "
+    f"{MAY_STILL_RUN} if they may still run there.",
 )
 @click.option(
     "--provider-only",
@@ -90,7 +94,10 @@ def unpeer(
             work = command.remove_from_provider(request, kubeconfigs, consumer_id, say)
         else:
             work = command.remove(request, kubeconfigs, say)
-        notes = asyncio.run(work)
-    for note in notes:
+        outcome = asyncio.run(work)
+    for note in outcome.notes:
         click.echo(output.pastable(f"{note}."))
+    if outcome.may_still_run:
+        click.echo(f"error: the peering {name} is removed, but {outcome.may_still_run}", err=True)
+        raise SystemExit(MAY_STILL_RUN)
     click.echo(f"The peering {name} is removed{' from the provider' if provider_only else ''}.")

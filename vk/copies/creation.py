@@ -1,12 +1,15 @@
 """Creating objects in the provider, whose admission may change them on the way in.
 
 An object without vk's labels is in no watch, and one without its annotations belongs to no pod.
-Either would stay for ever, so what was really stored is checked.
+Either would stay for ever, so what was really stored is checked. So are the gate and the finalizer
+of a pod that runs once, without which it could run twice.
 """
+
+import time
 
 from vk.copies import marks
 from vk.copies.marks import Held
-from vk.kube.api import MERGE, STRATEGIC, Api
+from vk.kube.api import STRATEGIC, Api
 from vk.kube.cache import Key
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, Resource
@@ -14,6 +17,8 @@ from vk.names import FINALIZER
 
 # A webhook may take 30 s, and only the API server's answer after that names it.
 CREATE_TIMEOUT = 40.0
+# How long one dry run vouches for a namespace's admission, so that a burst of Jobs needs only one.
+GATE_TRUSTED = 10.0
 
 
 class Creator:
@@ -23,23 +28,34 @@ class Creator:
         self._provider = provider
         self._resource = resource
         self._stripping: set[str] = set()  # Namespaces in which the marks could not be put back.
+        self._keeps_gate: dict[str, float] = {}  # By namespace: until when that is taken as known.
 
     async def create(self, wanted: Json) -> Json | None:
         """What was stored, or None if the name is taken. Raises Held if it cannot be marked."""
         remote = wanted["metadata"]["namespace"]
-        if remote in self._stripping:
+        # A pod that loses its gate starts at once, so that has to be found out beforehand.
+        untried = _is_gated(wanted) and time.monotonic() > self._keeps_gate.get(remote, 0.0)
+        if untried or remote in self._stripping:
             # A dry run, or each retry would start a pod and delete it again.
             trial = await create_if_absent(self._provider, self._resource, wanted, dry_run=True)
-            if trial and marks.lacking(trial, wanted):
+            if trial is None:
+                return None
+            if _lost_gate(trial, wanted) or (remote in self._stripping and _lost(trial, wanted)):
                 raise self._stripped(wanted, trial)
             self._stripping.discard(remote)
+            if untried:
+                self._keeps_gate[remote] = time.monotonic() + GATE_TRUSTED
         stored = await create_if_absent(self._provider, self._resource, wanted)
         return stored and await self.keep_marked(stored, wanted)
 
     async def keep_marked(self, stored: Json, wanted: Json) -> Json:
         """`stored`, with the marks of `wanted`. If that fails, deletes it and raises Held."""
         stored = await self.mark(stored, wanted)
-        if not marks.lacking(stored, wanted):
+        if _lost_gate(stored, wanted):
+            # It may have started, so it stays: a new copy would do its work again.
+            self._keeps_gate.pop(wanted["metadata"]["namespace"], None)
+            return stored
+        if not _lost(stored, wanted):
             return stored
         self._stripping.add(wanted["metadata"]["namespace"])
         await self._provider.delete(self._resource.of(stored), uid=stored["metadata"]["uid"])
@@ -49,24 +65,42 @@ class Creator:
 
     async def mark(self, stored: Json, wanted: Json) -> Json:
         """Try to put back the marks that `stored` lacks. Returns it as it is afterwards."""
-        if not (lacking := marks.lacking(stored, wanted)):
+        if not _lost(stored, wanted):
             return stored
-        patch = {"metadata": {"uid": stored["metadata"]["uid"], **lacking}}
+        meta: Json = {"uid": stored["metadata"]["uid"], **marks.lacking(stored, wanted)}
+        if marks.has_finalizer(wanted):
+            meta["finalizers"] = [FINALIZER]  # A strategic patch adds it to the others.
         try:
-            return await self._provider.patch(self._resource.of(stored), patch, MERGE)
+            path = self._resource.of(stored)
+            return await self._provider.patch(path, {"metadata": meta}, STRATEGIC)
         except ApiError as error:
             if not is_refusal(error):
                 raise
             return stored
 
     def _stripped(self, wanted: Json, stored: Json) -> Held:
-        keys = sorted(key for pairs in marks.lacking(stored, wanted).values() for key in pairs)
+        keys = _lost(stored, wanted) + [marks.GATE] * _lost_gate(stored, wanted)
         return Held(
             "ProviderRefused",
             f"The provider's admission removes or changes {', '.join(keys)} on the "
             f"{self._resource.kind} {wanted['metadata']['name']}, and vk would lose track of it. "
-            "Make its webhook or policy keep the labels and annotations that start with vk/.",
+            "Make its webhook or policy keep the labels, annotations, finalizers and scheduling "
+            "gates that start with vk/.",
         )
+
+
+def _lost(stored: Json, wanted: Json) -> list[str]:
+    """Those of vk's labels, annotations and finalizer on `wanted` that `stored` does not have."""
+    keys = sorted(key for pairs in marks.lacking(stored, wanted).values() for key in pairs)
+    return keys + [FINALIZER] * (marks.has_finalizer(wanted) and not marks.has_finalizer(stored))
+
+
+def _is_gated(obj: Json) -> bool:
+    return "spec" in obj and marks.gated(obj)
+
+
+def _lost_gate(stored: Json, wanted: Json) -> bool:
+    return _is_gated(wanted) and not _is_gated(stored)
 
 
 def is_refusal(error: ApiError) -> bool:

@@ -4,8 +4,9 @@ import asyncio
 
 from vk.copies import marks
 from vk.copies.view import View
-from vk.copies.warnings import MAX_MESSAGE, MAX_NAME, Warnings
+from vk.copies.warnings import MAX_MESSAGE, Warnings
 from vk.kube.cache import Key, key_of
+from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import EVENTS, PODS, Json, Resource
 
@@ -35,21 +36,16 @@ class Events(Warnings):
             group.create_task(self._queue.run(self._forward, WORKERS))
             group.create_task(super().run())
 
-    def is_listing(self, remote: str) -> bool:
-        """Whether the namespace's events are still on their way."""
-        cache = self._theirs.caches.get(remote)
-        return cache is not None and not cache.synced.is_set() and not cache.forbidden
-
-    def saw_container_stopped(self, copy: Json) -> bool:
-        """Whether the provider's kubelet says that it stopped one of the copy's main containers."""
-        remote, name = key_of(copy)
-        keys = (key for key in self._theirs.keys_in(remote) if key[1].startswith(name[:MAX_NAME]))
-        return any(
-            event["about"].get("uid") == copy["metadata"]["uid"]
-            and event["about"].get("fieldPath", "").startswith("spec.containers")
-            and event["message"].startswith("Stopping container")
-            for event in filter(None, map(self._theirs.get, keys))
-        )
+    async def about(self, copy: Json) -> list[Json]:
+        """The provider's events about the copy as they are now, or none if vk may not list them."""
+        meta = copy["metadata"]
+        query = {"fieldSelector": f"involvedObject.uid={meta['uid']}"}
+        try:
+            return await self._view.provider.items(EVENTS.at(meta["namespace"]), query)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return []
 
     async def _forward(self, key: Key) -> None:
         theirs = self._theirs.get(key)

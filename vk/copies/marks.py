@@ -40,6 +40,9 @@ RUNTIME_CLASS = "vk/runtime-class"
 POD_IP = "vk/pod-ip"
 OFFLOADED = "vk/Offloaded"  # A condition: the record of the copy, or why there is none.
 
+# On the Node, from `vk unpeer --force`: vk then stops every copy, within so many seconds.
+STOP_WITHIN = "vk/stop-within"
+
 # The scheduling gate that holds a run-once copy until the consumer has the record.
 GATE = "vk/unrecorded"
 

@@ -94,6 +94,13 @@ class View:
         return bool(node and marks.annotation(node, UNPEERING_ANNOTATION))
 
     @property
+    def stop_within(self) -> int | None:
+        """A copy's longest grace period, if `vk unpeer --force` has asked to stop them all."""
+        node = self.node()
+        asked = marks.annotation(node, marks.STOP_WITHIN) if node and self.unpeering else ""
+        return int(asked) if asked.isdecimal() else None
+
+    @property
     def node_labels(self) -> list[str]:
         """The keys of the labels from --node-label."""
         node = self.node()
@@ -187,11 +194,11 @@ class View:
 
     async def live_at(self, place: Key) -> Json | None:
         """Whichever pod the provider has there."""
-        return await _read(self.provider, place)
+        return await read_pod(self.provider, place)
 
     async def live_pod(self, key: Key) -> Json | None:
         """The pod of that name, if it is bound to this node."""
-        pod = await _read(self.consumer, key, self.bound)
+        pod = await read_pod(self.consumer, key, self.bound)
         return pod if pod and pod["spec"].get("nodeName") == self.peering.name else None
 
     async def has_ready_node(self, live_copy: Json) -> bool:
@@ -209,7 +216,7 @@ def was_made_for(found: Json, pod: Json) -> bool:
     return any((each.kind, each.name) == token for each in references(found["spec"]))
 
 
-async def _read(api: Api, key: Key, *fields: str) -> Json | None:
+async def read_pod(api: Api, key: Key, *fields: str) -> Json | None:
     """Read one pod, with a list if the GET is forbidden.
 
     The consumer refuses a node's GET of a pod that is gone, and the provider's grants in a

@@ -4,6 +4,8 @@ import base64
 import contextlib
 import json
 
+import yaml
+
 from vk.errors import VkError
 from vk.install import waiting
 from vk.install.addresses import ApiEndpoint
@@ -56,13 +58,20 @@ async def store(consumer: PeeringSide, kubeconfig: str) -> None:
     await consumer.api.apply(SECRETS.of(secret), secret)
 
 
-async def stored(consumer: PeeringSide) -> tuple[ApiEndpoint, str] | None:
-    """The endpoint and the token that `store` was last given, if they can be read."""
-    secret = await consumer.api.find(SECRETS.of(consumer.secret(consumer.kubeconfig_secret)))
-    with contextlib.suppress(ValueError, TypeError, LookupError):
-        file = json.loads(base64.b64decode((secret or {})["data"]["kubeconfig"]))
-        cluster, user = file["clusters"][0]["cluster"], file["users"][0]["user"]
-        ca = base64.b64decode(cluster["certificate-authority-data"] or "") or None
-        where = cluster["server"], ca, cluster["tls-server-name"], cluster["proxy-url"]
-        return ApiEndpoint(*where), user["token"]
+async def stored(
+    consumer: PeeringSide, namespace: str | None = None
+) -> tuple[ApiEndpoint, str] | None:
+    """The endpoint and the token in vk's kubeconfig for the provider, if they can be read.
+
+    `namespace` is the release's, if Helm alone made it. Nothing else of that kubeconfig is used:
+    whoever can write the Secret must not make this machine read a file or run a plugin.
+    """
+    home = namespace or consumer.release_namespace
+    secret = await consumer.api.find(SECRETS.at(home, consumer.kubeconfig_secret))
+    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, yaml.YAMLError):
+        file = yaml.safe_load(base64.b64decode((secret or {})["data"]["kubeconfig"]))
+        (cluster,), (user,) = [c["cluster"] for c in file["clusters"]], file["users"]
+        ca = base64.b64decode(cluster.get("certificate-authority-data") or "") or None
+        where = cluster["server"], ca, cluster.get("tls-server-name"), cluster.get("proxy-url")
+        return ApiEndpoint(*where), user["user"]["token"]
     return None

@@ -1,14 +1,14 @@
-"""Taking vk's finalizer off the copies, when no vk will be there to record their results."""
+"""Taking vk's finalizers off the copies and the Node, when no vk will be there to do that."""
 
 import asyncio
 import logging
 from collections.abc import Iterable, Mapping
 
 from vk.config import Options
+from vk.copies.marks import STOP_WITHIN
 from vk.errors import VkError
 from vk.identity import state
 from vk.identity.store import Store
-from vk.install import waiting
 from vk.kube import parallel
 from vk.kube.api import STRATEGIC, Api
 from vk.kube.cache import key_of
@@ -17,7 +17,7 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
 from vk.layout import PeeringSide, annotations_of
 from vk.names import FINALIZER, UNPEERING_ANNOTATION, Peering
-from vk.report import DaemonReport, read_report
+from vk.node.objects import NODE_FINALIZER
 
 log = logging.getLogger(__name__)
 
@@ -47,28 +47,21 @@ async def strip_in(provider: PeeringSide, namespaces: Iterable[str]) -> None:
         await strip(provider.api, [c for c in copies if c["metadata"]["namespace"] in wanted])
 
 
-async def ask_daemon(consumer: Api, name: str, timeout: float) -> bool:
-    """Ask a running vk to remove its finalizers, as it may reach a provider that we cannot.
-
-    Returns whether it has said, within `timeout`, that none is left.
-    """
-
-    async def unconfirmed() -> list[str]:
-        report = read_report(DaemonReport, await consumer.find(NODES.named(name)))
-        return [] if report.finalizers is False else [name]
-
-    await consumer.patch(NODES.named(name), _unpeering("true"))
-    return not await waiting.until_none(unconfirmed, timeout)
+async def strip_node(consumer: Api, name: str) -> None:
+    """Remove vk's finalizer from the Node, so that its deletion does not wait for a vk."""
+    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [NODE_FINALIZER]}}
+    try:
+        await consumer.patch(NODES.named(name), patch, STRATEGIC)
+    except ApiError as error:
+        if error.status != 404:
+            raise
 
 
 async def withdraw_request(consumer: Api, node: Json | None) -> None:
-    """Undo the `ask_daemon` of a `vk unpeer` that was interrupted."""
+    """Take back what an interrupted `vk unpeer` has asked of the running vk."""
     if node and UNPEERING_ANNOTATION in annotations_of(node):
-        await consumer.patch(NODES.of(node), _unpeering(None))
-
-
-def _unpeering(value: str | None) -> Json:
-    return {"metadata": {"annotations": {UNPEERING_ANNOTATION: value}}}
+        withdrawn = dict.fromkeys((UNPEERING_ANNOTATION, STOP_WITHIN))
+        await consumer.patch(NODES.of(node), {"metadata": {"annotations": withdrawn}})
 
 
 async def strip_if_uninstalled(
@@ -86,6 +79,7 @@ async def strip_if_uninstalled(
             Api(provider) as remote,
         ):
             if await consumer.find(RUNTIME_CLASSES.named(name)) is None:
+                await strip_node(consumer, name)
                 peering = Peering(name, stored.record.consumer_id, mapped, guest=options.guest)
                 for scope in peering.watch_scopes:
                     found = await remote.items(PODS.at(scope), {"labelSelector": peering.selector})

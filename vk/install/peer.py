@@ -17,6 +17,8 @@ from vk.install import (
     known_providers,
     namespaces,
     network,
+    pod_security,
+    policies,
     rollout,
     sweep,
     values,
@@ -27,7 +29,9 @@ from vk.install import (
 from vk.install import provider as provider_half
 from vk.install.guest import GuestSide
 from vk.install.plan import Plan, Say
+from vk.install.pod_security import CHOSEN, ENFORCE
 from vk.install.release import SideRelease
+from vk.install.request import PeerRequest
 from vk.install.values import ACCESS_ANNOTATION
 from vk.kube import parallel
 from vk.kube.resources import (
@@ -42,7 +46,8 @@ from vk.kube.resources import (
     SECRETS,
     Json,
 )
-from vk.layout import PeeringSide, annotations_of
+from vk.kube.status import deleting
+from vk.layout import PeeringSide, annotations_of, labels_of
 from vk.names import CREATED_LABEL
 from vk.network import link_secret
 
@@ -104,12 +109,17 @@ async def apply(plan: Plan, say: Say) -> verify.Verified:
     return verified
 
 
+async def _level(request: PeerRequest, provider: SideRelease) -> tuple[str | None, bool]:
+    """The Pod Security level that was chosen, if any, and whether only new namespaces get it."""
+    level = request.options.pod_security
+    if request.flags.reuse and not level:
+        return await provider_half.chosen_level(provider), True
+    return level, False
+
+
 async def _prepare_provider(plan: Plan, provider: SideRelease) -> None:
-    request, level = plan.request, plan.request.options.pod_security
-    # With --reuse-values, only a new namespace gets the level that was given before.
-    keep_levels = request.flags.reuse and not level
-    if keep_levels:
-        level = await provider_half.chosen_level(provider)
+    request = plan.request
+    level, keep_levels = await _level(request, provider)
     await provider_half.create_namespaces(provider, level, only_new=keep_levels)
     context = provider.api.access.context
     known_providers.remember(provider.name, provider.consumer_id, request.kubeconfigs, context)
@@ -139,12 +149,10 @@ async def render(plan: Plan) -> str:
     """What `apply` would write, as YAML. The Secrets that hold keys are shown with no data."""
     parts, options = [], plan.request.options
     for side in plan.releases:
-        made = [side.namespace_manifest()]
-        for name in plan.consumer.namespaces.values() if side.is_provider else ():
-            labels = side.peering.labels | {CREATED_LABEL: "true"}
-            made.append(NAMESPACES.new({"name": name, "labels": labels}))
-        found = await parallel.each(side.api.find, map(NAMESPACES.of, made))
-        made = [each for each, present in zip(made, found, strict=True) if present is None]
+        home = side.namespace_manifest()
+        made = [] if await side.api.find(NAMESPACES.of(home)) else [home]
+        if side.is_provider:
+            made += await _mapped_namespaces(plan.request, side)
         names = [link_secret(side.name)] if options.network else []
         if side is plan.daemon_side:
             names += [side.keys_secret, *([side.kubeconfig_secret] if plan.to_provider else [])]
@@ -154,6 +162,25 @@ async def render(plan: Plan) -> str:
         parts.append(f"---\n# In the {side.api.role}, at {side.api.server}\n")
         parts += [yaml.safe_dump_all(made, sort_keys=False), await side.manifests(plan.values)]
     return "".join(parts)
+
+
+async def _mapped_namespaces(request: PeerRequest, provider: SideRelease) -> list[Json]:
+    """The provider's namespaces that `apply` would make, or give another Pod Security level."""
+    chosen, keep_levels = await _level(request, provider)
+    level = chosen or await pod_security.likely_default_level(provider.api)
+    labels = provider.peering.labels | {CREATED_LABEL: "true", ENFORCE: level}
+    marks = {"labels": labels, **({"annotations": {CHOSEN: chosen}} if chosen else {})}
+
+    def is_due(found: Json) -> bool:
+        present = labels_of(found).get(ENFORCE)
+        stays = present == level or (present and keep_levels) or not provider.peering.owns(found)
+        return not stays and bool(chosen or pod_security.needs_default(found))
+
+    return [
+        NAMESPACES.new({"name": name, **marks})
+        for name, found in (await namespaces.check(provider.api, provider.peering)).items()
+        if found is None or deleting(found) or is_due(found)
+    ]
 
 
 async def _adopt(side: PeeringSide) -> None:
@@ -166,7 +193,8 @@ async def _adopt(side: PeeringSide) -> None:
         for obj in await side.api.items(resource.at(), {"labelSelector": side.selector}):
             if layout.HELM_NAME not in annotations_of(obj):
                 await side.api.patch(resource.of(obj), {"metadata": marks})
-    await volume_setup.adopt(side.api, side.name, marks)
+    made = [*volume_setup.objects_of(side.name), *policies.tolerations_policy(side.name, ())]
+    await policies.adopt(side.api, made, marks)
 
 
 async def _prepare_link(plan: Plan) -> str:
@@ -203,8 +231,8 @@ async def _prune(plan: Plan, say: Say) -> None:
             await side.api.delete(SECRETS.at(side.release_namespace, name))
         if not options.network:
             await network.remove(side)
-    # By the suffix of their grants' names.
-    optional = {"autonomy": options.autonomy, "volumes": options.volumes}
+    # By the suffix of their grants' names. Only a released `vk run` made Roles for --autonomy.
+    optional = {"autonomy": False, "tolerations": True, "volumes": options.volumes}
     for resource in (ROLE_BINDINGS, ROLES):
         for obj in await consumer.api.items(resource.at(), {"labelSelector": consumer.selector}):
             metadata = obj["metadata"]
@@ -213,7 +241,7 @@ async def _prune(plan: Plan, say: Say) -> None:
             if suffix in optional and not (optional[suffix] and offloaded):
                 await consumer.api.delete(resource.of(obj))
     if not options.volumes:
-        await volume_setup.remove(consumer.api, consumer.name)
+        await policies.remove(consumer.api, volume_setup.objects_of(consumer.name))
     keep = {plan.provider.release_namespace, *plan.consumer.namespaces.values()}
     for note in await sweep.unmapped(plan.provider, keep):
         say(note)

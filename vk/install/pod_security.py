@@ -49,6 +49,18 @@ async def default_level(provider: Api, name: str, consumer_id: str) -> str:
     return "restricted" if refused else "baseline"
 
 
+async def likely_default_level(provider: Api) -> str:
+    """As `default_level`, for --dry-run, which may make no namespace to try the default in.
+
+    It is tried in one of Kubernetes' own namespaces that has no level, if there is one.
+    """
+    for name in ("default", "kube-public"):
+        with contextlib.suppress(ApiError):
+            if ENFORCE not in labels_of(await provider.get(NAMESPACES.named(name))):
+                return "restricted" if await _refuses_root(provider, name) else "baseline"
+    return "baseline"
+
+
 async def remove_probes(provider: Api, name: str, consumer_id: str) -> None:
     """Delete the empty namespaces that a killed `default_level` has left. Errors are ignored."""
     query = {"labelSelector": f"{PROBE_LABEL}={_probe_id(name, consumer_id)}"}

@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from vk import layout
-from vk.copies.marks import record_on
 from vk.errors import VkError, listed
 from vk.identity import state
 from vk.identity.folders import default_folder
 from vk.install import (
+    copies,
     drain,
     finalizers,
     known_providers,
+    policies,
     preflight,
     sweep,
     volume_data,
@@ -28,12 +29,10 @@ from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.resources import CSRS, LEASES, NODES, PODS, RUNTIME_CLASSES, Json
 from vk.layout import PeeringSide, full_name
-from vk.names import (
-    FINALIZER,
-    Peering,
-)
+from vk.names import FINALIZER, Peering
 
-# With --force, every wait is this short, and the provider's whole part has FORCE_BUDGET.
+# With --force, once the copies have stopped, every wait is this short, and the provider's whole
+# part has FORCE_BUDGET.
 FORCE_WAIT = 10.0
 FORCE_BUDGET = 25.0
 _STATE_FILES = (state.RECORD, state.CLIENT, state.SERVING, state.CA, state.SERVERS)
@@ -46,12 +45,37 @@ class UnpeerRequest:
     name: str
     drain: bool
     force: bool
-    timeout: float
+    timeout: int
     delete_volumes: bool = False
 
     @property
     def longest_wait(self) -> float:
         return min(self.timeout, FORCE_WAIT) if self.force else self.timeout
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What stays after `vk unpeer`."""
+
+    notes: list[str]  # One on each thing that stays.
+    may_still_run: str | None  # An error's text, unless every copy is known to have stopped.
+
+
+def may_still_run(remaining: copies.Remaining, selector: str) -> str | None:
+    """Tell the user what may still run in the provider, and what to do. None if nothing does."""
+    if remaining.is_nothing:
+        return None
+    pods = "".join(f"  pod {each}\n" for each in remaining.pods)
+    if remaining.seen:
+        return (
+            f"the provider has not confirmed that these have stopped:\n{pods}"
+            "They may still run beside their replacements. Check the nodes that they are on."
+        )
+    return (
+        "neither this command nor a running vk could reach the provider, so these may still run "
+        f"there, beside their replacements:\n{pods}  any other pod labelled {selector}\n"
+        "Delete them in the provider, unless it is gone for good."
+    )
 
 
 async def refuse_pods(request: UnpeerRequest, consumer: Api) -> None:
@@ -86,6 +110,8 @@ class Removal:
         self._node = node
         self._provider = provider
         self._say = say
+        # Without --force, `Teardown` raises unless every copy has gone.
+        self._remaining = copies.Remaining([], seen=True)
 
     async def check(self, run_on: str | None) -> None:
         """Raises VkError, having changed nothing."""
@@ -98,13 +124,17 @@ class Removal:
                 raise VkError(f"{problem}. Stop it, then run this again.")
             self.notes.append(f"{problem}. Stop it, then run this again")
 
-    async def run(self, run_on: str | None) -> None:
+    async def stop_copies(self, ways: AsyncIterator[PeeringSide]) -> None:
+        """For --force, before `run`, as the running vk may be the only way to the provider."""
+        await self._close_node()
+        self._say("Stopping the pods in the provider")
+        self._remaining = await copies.stop(self._consumer, self._node, ways, self._request.timeout)
+
+    async def run(self, run_on: str | None) -> Outcome:
         request, consumer, admin = self._request, self._consumer, self._consumer.api
-        await webhook.unregister(consumer)  # First, so that evicted pods can go to real nodes.
-        await self._cordon_and_drain()
-        pods = await drain.bound(admin, request.name)
+        if not request.force:
+            await self._close_node()
         mapped = preflight.offloaded(self._node)
-        stripped = await self._ask_vk_to_strip_finalizers()
         # vk goes first, or it would put back what is removed.
         await self._teardown.stop(consumer)
         data = await volume_data.find(consumer, None, strict=False)
@@ -121,8 +151,8 @@ class Removal:
         if self._guest:
             self._note_guests_remains()
         elif isinstance(self._provider, VkError):
-            self._note_remains(self._provider, run_on, pods, mapped)
-            if not stripped:
+            self._note_remains(self._provider, run_on, mapped)
+            if not self._remaining.seen:
                 self.notes.append(
                     f"warning: vk has not confirmed that it took the finalizer {FINALIZER} off "
                     "the provider's pods. Until that command does, deleting them there may hang"
@@ -133,13 +163,15 @@ class Removal:
         # The copies had to stop first, since a controller replaces a pod as soon as it is gone.
         await self._delete_bound_pods()
         await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS))
-        await volume_setup.remove(admin, request.name)
+        await policies.remove(admin, volume_setup.objects_of(request.name))
+        await policies.remove(admin, policies.tolerations_policy(request.name, ()))
         self.notes += await sweep.namespaces(consumer)
         way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
         self.notes += volume_data.kept_notes(
             data, volume_data.FOR_A_GUEST if self._guest else way_out
         )
         await admin.delete(NODES.named(request.name))
+        await finalizers.strip_node(admin, request.name)
         await sweep.delete(consumer, (LEASES, RUNTIME_CLASSES))
         await self._delete_bound_pods()  # DaemonSets put theirs back while the Node was there.
         self._delete_local_keys()
@@ -147,15 +179,8 @@ class Removal:
             known_providers.forget(request.name, consumer.consumer_id)
         sides = [side for side in (consumer, self._provider) if isinstance(side, PeeringSide)]
         await asyncio.gather(*map(self._teardown.wait_for_namespaces, sides))
-
-    async def _ask_vk_to_strip_finalizers(self) -> bool:
-        """The daemon may reach a provider that this command cannot. Returns whether it did."""
-        if isinstance(self._provider, PeeringSide) or self._guest or not self._node:
-            return False
-        self._say("Asking vk to take its finalizer off the provider's pods")
-        return await finalizers.ask_daemon(
-            self._consumer.api, self._request.name, self._request.longest_wait
-        )
+        peering = Peering(request.name, consumer.consumer_id, {}, guest=self._guest)
+        return Outcome(self.notes, may_still_run(self._remaining, peering.selector))
 
     async def _delete_bound_pods(self) -> None:
         admin = self._consumer.api
@@ -164,7 +189,9 @@ class Removal:
             await drain.bound(admin, self._request.name),
         )
 
-    async def _cordon_and_drain(self) -> None:
+    async def _close_node(self) -> None:
+        """Keep new pods off the node and, with --drain, evict those that it has."""
+        await webhook.unregister(self._consumer)  # So that replacements can go to real nodes.
         admin, path = self._consumer.api, NODES.named(self._request.name)
         if self._node and not self._node["spec"].get("unschedulable"):
             await admin.patch(path, layout.cordon(True))
@@ -198,23 +225,16 @@ class Removal:
             f"`vk revoke {self._guest}`"
         )
 
-    def _note_remains(
-        self, cause: VkError, run_on: str | None, pods: list[Json], mapped: dict[str, str]
-    ) -> None:
+    def _note_remains(self, cause: VkError, run_on: str | None, mapped: dict[str, str]) -> None:
         name, consumer_id = self._request.name, self._consumer.consumer_id
         remains = [f"namespace {remote}, or vk's objects in it" for remote in mapped.values()]
-        remains += [
-            f"pod {mapped[pod['metadata']['namespace']]}/{pod['metadata']['name']}"
-            for pod in pods
-            if pod["metadata"]["namespace"] in mapped and record_on(pod)
-        ]
         if run_on:
             namespace = layout.provider_release_namespace(name, consumer_id)
             remains.append(f"Helm release {name} in namespace {namespace}, with its grants")
         if run_on == "provider":
             remains.append("vk itself with the node's keys, which may register the node again")
         self.notes.append(
-            f"warning: the provider was not cleared, and its pods keep running: {cause}\n"
+            f"warning: the provider was not cleared: {cause}\n"
             "There remain:\n"
             + "".join(f"  {each}\n" for each in remains or ["any objects of the peering"])
             + f"All are labelled {Peering(name, consumer_id, {}).selector}. "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vk import grants
 from vk.errors import listed
-from vk.install import volume_setup
+from vk.install import policies, volume_setup
 from vk.install.pod_security import ENFORCE
 from vk.kube import parallel, permissions
 from vk.kube.api import Api
@@ -26,8 +26,9 @@ from vk.kube.resources import (
 )
 from vk.kube.role import PeeringRole
 from vk.layout import labels_of
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering, autonomy_user
+from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
 from vk.node import objects
+from vk.pods.autonomy import role_binding
 
 _KINDS = {
     resource.kind: resource
@@ -40,7 +41,6 @@ class Scope:
     """The options that decide what a node is granted, and where its pods come from."""
 
     namespaces: Mapping[str, str]
-    autonomy: bool
     approve_serving: bool
     volumes: bool = False
 
@@ -48,7 +48,6 @@ class Scope:
         """The flags that this has and `other` has not."""
         mapped = [f"{k}={v}" for k, v in self.namespaces.items() if other.namespaces.get(k) != v]
         flags = {
-            "--autonomy": self.autonomy and not other.autonomy,
             "--approve-serving": self.approve_serving and not other.approve_serving,
             "--volumes": self.volumes and not other.volumes,
             f"--offload {listed(mapped)}": bool(mapped),
@@ -61,7 +60,7 @@ async def in_force(admin: Api, name: str, offloaded: Mapping[str, str]) -> Scope
     role = await admin.find(CLUSTER_ROLES.named(grants.role_name(name))) or {}
     verbs = {verb for rule in role.get("rules") or [] for verb in rule["verbs"]}
     volumes = any("persistentvolumes" in r.get("resources", ()) for r in role.get("rules") or [])
-    return Scope(offloaded, "impersonate" in verbs, "approve" in verbs, volumes)
+    return Scope(offloaded, "approve" in verbs, volumes)
 
 
 def runtime_class(name: str, found: Json | None) -> Json:
@@ -76,19 +75,18 @@ def runtime_class(name: str, found: Json | None) -> Json:
 async def apply(admin: Api, name: str, scope: Scope, found: Json | None) -> None:
     """Apply the grants of `scope` and remove the rest. `found` is the current RuntimeClass."""
     wanted = grants.consumer_grants(
-        name,
-        scope.namespaces,
-        autonomy=scope.autonomy,
-        approve_serving=scope.approve_serving,
-        volumes=scope.volumes,
+        name, scope.namespaces, approve_serving=scope.approve_serving, volumes=scope.volumes
     )
-    if scope.volumes:  # The policy comes before the right that it limits, and goes after it.
+    # A policy comes before the right that it limits, and goes after it.
+    await policies.apply(admin, policies.tolerations_policy(name, scope.namespaces))
+    if scope.volumes:
         await volume_setup.apply(admin, name, scope.namespaces)
     # Roles go first: unless the admin may bind any role, a binding needs its role to exist.
     roles = [each for each in wanted if "rules" in each]
     await parallel.each(lambda obj: _apply(admin, obj), [runtime_class(name, found), *roles])
     await parallel.each(lambda obj: _apply(admin, obj), [o for o in wanted if "roleRef" in o])
-    keys = set(map(key_of, wanted))
+    own = [role_binding(name, each) for each in scope.namespaces]  # The daemon makes these.
+    keys = set(map(key_of, [*wanted, *own]))
     query = {"labelSelector": f"{PEERING_LABEL}={name},!{CONSUMER_LABEL}"}
     for resource in (ROLE_BINDINGS, ROLES):
         present = await admin.items(resource.at(), query)
@@ -96,7 +94,7 @@ async def apply(admin: Api, name: str, scope: Scope, found: Json | None) -> None
             admin.delete, [resource.of(o) for o in present if key_of(o) not in keys]
         )
     if not scope.volumes:
-        await volume_setup.remove(admin, name)
+        await policies.remove(admin, volume_setup.objects_of(name))
 
 
 async def _apply(admin: Api, obj: Json) -> None:
@@ -122,14 +120,11 @@ class Drift(NamedTuple):
 async def consumer_drift(node: Api, name: str, scope: Scope) -> list[Drift]:
     drift = []
     wanted = grants.consumer_grants(
-        name,
-        (),
-        autonomy=scope.autonomy,
-        approve_serving=scope.approve_serving,
-        volumes=scope.volumes,
+        name, (), approve_serving=scope.approve_serving, volumes=scope.volumes
     )
     missing: list[permissions.Right] = []
-    for role in (each for each in wanted if "rules" in each):
+    own = grants.role_name(name)
+    for role in (each for each in wanted if "rules" in each and each["metadata"]["name"] == own):
         place = role["metadata"].get("namespace")
         missing += await permissions.lacking(node, permissions.rights_in(role["rules"]), place)
     if missing:
@@ -140,13 +135,8 @@ async def consumer_drift(node: Api, name: str, scope: Scope) -> list[Drift]:
                 "consumer", f"the node lacks permission to {listed(map(str, missing))}", essential
             )
         )
-    if scope.autonomy and not any(right.verb == "impersonate" for right in missing):
-        rights = permissions.rights_in(grants.AUTONOMY_RULES)
-        headers = {"Impersonate-User": autonomy_user(name)}
-        if found := await permissions.first_lacking(node, rights, scope.namespaces, headers):
-            drift.append(
-                Drift("consumer", f"--autonomy lacks its grant in the namespace {found[0]}")
-            )
+    if not missing and (text := await policies.tolerations_drift(node, name)):
+        drift.append(Drift("consumer", text))
     if scope.volumes and not missing:
         drift += [
             Drift("consumer", text)

@@ -17,6 +17,7 @@ from vk.install import (
     enrol,
     finalizers,
     namespaces,
+    policies,
     preflight,
     run_objects,
     volume_data,
@@ -40,6 +41,7 @@ INSPECTION_TIMEOUT = 15.0
 
 _ADMIN_RULES = [
     *enrol.RULES,
+    policies.ADMIN_RULE,
     grants.rule("get", "nodes namespaces"),
     grants.rule("get patch", "runtimeclasses", "node.k8s.io"),
     grants.rule(
@@ -61,7 +63,7 @@ class RunRequest:
     @property
     def scope(self) -> Scope:
         options = self.options
-        return Scope(self.namespaces, options.autonomy, options.approve_serving, options.volumes)
+        return Scope(self.namespaces, options.approve_serving, options.volumes)
 
 
 async def prepare(
@@ -75,7 +77,7 @@ async def prepare(
     # These are stored with the keys. A change in any of them calls for a new enrolment.
     terms: Json = {
         "namespaces": dict(request.namespaces),
-        "autonomy": request.scope.autonomy,
+        "autonomy": request.options.autonomy,
         "approve_serving": request.scope.approve_serving,
         "pod_security": request.options.pod_security,
         "server": request.options.server,
@@ -176,7 +178,7 @@ async def _set_up(
     await permissions.require_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
     record = await enrol.check_store(store, name, consumer_id)
     _refuse_helm_peering(existing.runtime_class)
-    warnings = await preflight.check_consumer(consumer, mapped, before, autonomy=scope.autonomy)
+    warnings = await preflight.check_consumer(consumer, mapped, before, autonomy=False)
     if scope.volumes:
         await permissions.require_in_each(remote, grants.PROVIDER_VOLUME_RULES, mapped.values())
         warnings += await volume_setup.check_consumer(admin, name, mapped)

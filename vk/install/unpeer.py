@@ -1,17 +1,20 @@
 """Removing a peering from both clusters. A second run finishes what a first began."""
 
 import contextlib
+import dataclasses
+from collections.abc import AsyncIterator
 
 from vk import layout
 from vk.errors import VkError, listed
-from vk.install import guest, known_providers, sweep, volume_data
+from vk.install import accounts, copies, guest, known_providers, sweep, volume_data
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.plan import Say
-from vk.install.removal import Removal, UnpeerRequest, refuse_pods
+from vk.install.removal import Outcome, Removal, UnpeerRequest, may_still_run, refuse_pods
 from vk.install.rollout import DEPLOYMENTS
 from vk.install.teardown import Teardown
 from vk.kube import cluster, parallel
 from vk.kube.api import Api
+from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.resources import NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Json
 from vk.layout import PeeringSide, annotations_of, full_name, labels_of
 from vk.names import (
@@ -26,8 +29,8 @@ _KINDS = (*sweep.CLUSTER_WIDE, NAMESPACES, PODS, *sweep.NAMESPACED)
 CONSUMER_GONE = "For a consumer that is gone for good, give --force --provider-only."
 
 
-async def remove(request: UnpeerRequest, kubeconfigs: Kubeconfigs, say: Say) -> list[str]:
-    """Returns a note on each thing that stays. Raises VkError."""
+async def remove(request: UnpeerRequest, kubeconfigs: Kubeconfigs, say: Say) -> Outcome:
+    """Remove the peering from both clusters. Raises VkError."""
     try:
         consumer = kubeconfigs.consumer()
     except VkError as error:
@@ -43,7 +46,7 @@ async def _remove(
     kubeconfigs: Kubeconfigs,
     stack: contextlib.AsyncExitStack,
     say: Say,
-) -> list[str]:
+) -> Outcome:
     say("Checking both clusters")
     try:
         await cluster.reach(admin)
@@ -61,13 +64,7 @@ async def _remove(
         if invited := annotations_of(runtime_class).get(layout.GUEST_ANNOTATION):
             provider = await stack.enter_async_context(guest.connect(consumer, invited, None))
         else:
-            # --force goes on without a provider, so it uses only one that is named.
-            if not request.force:
-                kubeconfigs = known_providers.recall(
-                    request.name, consumer.consumer_id, kubeconfigs
-                )
-            remote = await stack.enter_async_context(Api(kubeconfigs.provider()))
-            provider = await _check_provider(consumer, node, remote)
+            provider = await _as_admin(request, consumer, node, kubeconfigs, stack)
     except VkError as error:
         provider = error  # It may be gone, and its kubeconfig with it.
     if isinstance(provider, VkError) and not request.force:
@@ -83,13 +80,61 @@ async def _remove(
             run_on = side.api.role
     removal = Removal(request, consumer, node, provider, say, invited)
     await removal.check(run_on)
-    await removal.run(run_on)
-    return removal.notes
+    if request.force:
+        await removal.stop_copies(_ways(provider, consumer, node, runtime_class, stack))
+    return await removal.run(run_on)
+
+
+async def _as_admin(
+    request: UnpeerRequest,
+    consumer: PeeringSide,
+    node: Json | None,
+    given: Kubeconfigs,
+    stack: contextlib.AsyncExitStack,
+) -> PeeringSide:
+    """The provider, by the kubeconfig that is named, or else remembered. Raises VkError.
+
+    --force would go on without a provider, so it also tries the other kubeconfigs.
+    """
+
+    def recall(kubeconfigs: Kubeconfigs) -> Kubeconfigs:
+        return known_providers.recall(request.name, consumer.consumer_id, kubeconfigs)
+
+    unnamed = dataclasses.replace(given, remote_file=None, remote_context=None)
+    errors = []
+    for each in dict.fromkeys([recall(given), *([recall(unnamed), given] * request.force)]):
+        try:
+            remote = await stack.enter_async_context(Api(each.provider()))
+            return await _check_provider(consumer, node, remote)
+        except VkError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+async def _ways(
+    provider: PeeringSide | VkError,
+    consumer: PeeringSide,
+    node: Json | None,
+    runtime_class: Json | None,
+    stack: contextlib.AsyncExitStack,
+) -> AsyncIterator[PeeringSide]:
+    """The ways to the provider. The last is vk's own token, which can stop the copies too."""
+    if isinstance(provider, PeeringSide):
+        yield provider
+    if layout.GUEST_ANNOTATION in annotations_of(runtime_class):
+        return  # That token is all that a guest has, so it has been tried.
+    with contextlib.suppress(VkError):
+        if stored := await accounts.stored(consumer, layout.release_namespace_of(runtime_class)):
+            at, token = stored
+            access = ClusterAccess("provider", at.server, Credential(token), at.ca, at.tls_name)
+            access.proxy_url = at.proxy_url
+            remote = await stack.enter_async_context(Api(access))
+            yield await _check_provider(consumer, node, remote)
 
 
 async def remove_from_provider(
     request: UnpeerRequest, kubeconfigs: Kubeconfigs, consumer_id: str | None, say: Say
-) -> list[str]:
+) -> Outcome:
     """As `remove`, for a consumer that is gone. `consumer_id` chooses among several."""
     async with Api(kubeconfigs.provider()) as remote:
         say("Checking the provider")
@@ -105,14 +150,16 @@ async def remove_from_provider(
         if any(layout.HELM_NAME in annotations_of(each) for each in marked if provider.owns(each)):
             await teardown.helm()
         say(f"Removing the pods, rights and namespaces of the consumer {provider.consumer_id}")
+        await teardown.stop(provider)
+        left = await copies.stop_directly(provider, [], request.timeout)
         if request.delete_volumes:
-            await teardown.stop(provider)
             await teardown.delete_volumes(None, provider)
         await teardown.clear_provider(provider)
         await teardown.wait_for_namespaces(provider)
         kept = await volume_data.find(None, provider, strict=False)
         way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
-        return teardown.notes + volume_data.kept_notes(kept, way_out)
+        notes = teardown.notes + volume_data.kept_notes(kept, way_out)
+        return Outcome(notes, may_still_run(copies.Remaining(left, seen=True), provider.selector))
 
 
 def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:

@@ -3,27 +3,20 @@
 The chart repeats them, and tests/install/test_volumes.py holds the two equal.
 """
 
-import json
 from collections.abc import Collection
 
-from vk import layout
 from vk.config import Options
 from vk.errors import VkError, listed
 from vk.grants import OFFLOADED_VOLUME_RULES, rule
-from vk.kube import cluster, parallel, permissions
+from vk.install import policies
+from vk.kube import parallel, permissions
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
-from vk.kube.resources import NAMESPACES, STORAGE_CLASSES, VOLUMES, Json, Resource
+from vk.kube.resources import NAMESPACES, STORAGE_CLASSES, VOLUMES, Json
 from vk.layout import annotations_of, labels_of
 from vk.names import NODE_LABEL, PEERING_LABEL, node_user
 from vk.reflect.volumes import objects, rules
 
-_ADMISSION = "admissionregistration.k8s.io"
-POLICIES = Resource(f"{_ADMISSION}/v1", "ValidatingAdmissionPolicy", "validatingadmissionpolicies")
-BINDINGS = Resource(
-    f"{_ADMISSION}/v1", "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings"
-)
-_KINDS = {each.kind: each for each in (STORAGE_CLASSES, POLICIES, BINDINGS)}
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _WRITE = "get create patch delete"
 
@@ -45,7 +38,7 @@ def storage_class(name: str) -> Json:
 
 def policy(name: str, namespaces: Collection[str]) -> list[Json]:
     """The policy that keeps the node to its own kind of PersistentVolume, and its binding."""
-    driver, offloaded = objects.driver(name), json.dumps(sorted(namespaces), separators=(",", ":"))
+    driver, offloaded = objects.driver(name), policies.cel_list(namespaces)
     checks = {
         f"vk may write only volumes of the CSI driver {driver}": (
             f"variables.all.all(v, has(v.spec.csi) && v.spec.csi.driver == '{driver}')"
@@ -72,37 +65,19 @@ def policy(name: str, namespaces: Collection[str]) -> list[Json]:
             "object.spec[field] == oldObject.spec[field])))"
         ),
     }
-    meta = {"name": policy_name(name), "labels": {PEERING_LABEL: name}}
-    writes = {
-        "apiGroups": [""],
-        "apiVersions": ["v1"],
-        "resources": [VOLUMES.plural],
-        "operations": ["CREATE", "UPDATE", "DELETE"],
-    }
-    spec = {
-        "failurePolicy": "Fail",
-        "matchConstraints": {"resourceRules": [writes]},
-        "matchConditions": [
-            {"name": "node", "expression": f"request.userInfo.username == '{node_user(name)}'"}
-        ],
-        "variables": [{"name": "all", "expression": "[object, oldObject].filter(v, v != null)"}],
-        "validations": [{"message": k, "expression": v} for k, v in checks.items()],
-    }
-    binding = {"policyName": policy_name(name), "validationActions": ["Deny"]}
-    return [POLICIES.new(meta, spec=spec), BINDINGS.new(meta, spec=binding)]
+    writes = [policies.writes(VOLUMES, "CREATE", "UPDATE", "DELETE")]
+    variables = {"all": "[object, oldObject].filter(v, v != null)"}
+    return policies.new(name, policy_name(name), node_user(name), writes, variables, checks)
 
 
-async def has_policies(consumer: Api) -> bool:
-    """Whether the cluster has ValidatingAdmissionPolicy, as all have from 1.30."""
-    return not (await cluster.version(consumer)).startswith("v1.29.")
+def objects_of(name: str) -> list[Json]:
+    """The StorageClass and the policy, to adopt or remove. Volumes and claims need neither."""
+    return [storage_class(name), *policy(name, ())]
 
 
 async def check_consumer(admin: Api, name: str, namespaces: Collection[str]) -> list[str]:
     """Check that the consumer can take --volumes. Returns warnings, or raises VkError."""
-    guarded = await has_policies(admin)
-    needed = [rule(_WRITE, STORAGE_CLASSES.plural, "storage.k8s.io")]
-    needed += [rule(_WRITE, f"{POLICIES.plural} {BINDINGS.plural}", _ADMISSION)] * guarded
-    await permissions.require(admin, needed)
+    await permissions.require(admin, [rule(_WRITE, STORAGE_CLASSES.plural, "storage.k8s.io")])
     found = await admin.find(STORAGE_CLASSES.named(name))
     if found and not (_is_labelled(found, name) and rules.is_own_class(found, name)):
         raise VkError(
@@ -115,11 +90,7 @@ async def check_consumer(admin: Api, name: str, namespaces: Collection[str]) -> 
             f"the consumer has no namespace {listed(absent)}, where --volumes needs a grant. "
             "Create it first."
         )
-    unguarded = (
-        "the consumer is older than 1.30 and has no ValidatingAdmissionPolicy, so with --volumes "
-        "the node's key can make any PersistentVolume, even one that opens a real node's disk"
-    )
-    return [] if guarded else [unguarded]
+    return []
 
 
 async def check_provider(provider: Api, options: Options) -> list[str]:
@@ -149,12 +120,11 @@ async def check_provider(provider: Api, options: Options) -> list[str]:
 
 async def apply(admin: Api, name: str, namespaces: Collection[str]) -> None:
     """For `vk run`, which has no chart."""
-    wanted = policy(name, namespaces) if await has_policies(admin) else []
+    wanted = policy(name, namespaces)
     found = await admin.find(STORAGE_CLASSES.named(name))
     if not found or _is_labelled(found, name):
         wanted.append(storage_class(name))
-    for obj in wanted:
-        await admin.apply(_KINDS[obj["kind"]].of(obj), obj)
+    await policies.apply(admin, wanted)
 
 
 async def drift(node: Api, name: str, namespaces: Collection[str]) -> list[str]:
@@ -165,7 +135,7 @@ async def drift(node: Api, name: str, namespaces: Collection[str]) -> list[str]:
     rights = permissions.rights_in(OFFLOADED_VOLUME_RULES)
     if lacking := await permissions.first_lacking(node, rights, namespaces):
         found.append(f"--volumes lacks its grant in the namespace {lacking[0]}")
-    if await has_policies(node) and not await _is_guarded(node, name):
+    if not await _is_guarded(node, name):
         found.append(f"the ValidatingAdmissionPolicy {policy_name(name)} is not in force")
     return found
 
@@ -178,38 +148,7 @@ async def _is_guarded(node: Api, name: str) -> bool:
         "csi": {"driver": "dry-run.invalid", "volumeHandle": "none"},
     }
     trial = VOLUMES.new({"generateName": f"vk-{name}-dry-run-"}, spec=spec)
-    try:
-        await node.create(VOLUMES.at(), trial, params={"dryRun": "All"})
-    except ApiError as error:
-        return policy_name(name) in error.message
-    return False
-
-
-async def adopt(admin: Api, name: str, marks: Json) -> None:
-    """Give Helm's marks to what `vk run` made."""
-    for path, obj in await _present(admin, name):
-        if layout.HELM_NAME not in annotations_of(obj):
-            await admin.patch(path, {"metadata": marks})
-
-
-async def remove(admin: Api, name: str) -> None:
-    """Call it once the node's grants are gone. Volumes and claims need none of these to stay."""
-    for path, obj in await _present(admin, name):
-        await admin.delete(path, uid=obj["metadata"]["uid"])
-
-
-async def _present(admin: Api, name: str) -> list[tuple[str, Json]]:
-    found = []
-    for obj in (storage_class(name), *policy(name, ())):
-        path = _KINDS[obj["kind"]].of(obj)
-        try:
-            if (stored := await admin.find(path)) and _is_labelled(stored, name):
-                found.append((path, stored))
-        except ApiError as error:
-            # An admin needs no right to these without --volumes, and 1.29 has no policies.
-            if error.status not in (403, 404):
-                raise
-    return found
+    return await policies.refuses(node, policy_name(name), VOLUMES.at(), trial)
 
 
 def _is_labelled(obj: Json, name: str) -> bool:

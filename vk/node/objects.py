@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vk import __version__
 from vk.errors import VkError
 from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
-from vk.kube.status import condition
+from vk.kube.status import condition, deleting
 from vk.names import (
     NODE_LABEL,
     NODE_LABELS_ANNOTATION,
@@ -22,6 +22,8 @@ from vk.node import labels
 from vk.node.placement import ARCH_LABEL, OS_LABEL
 
 TUNNELS_READY = "TunnelsReady"
+# On the Node while it has pods. Kubernetes deletes the pods of a Node that is gone for a minute.
+NODE_FINALIZER = "vk/running-pods"
 _OS_IMAGE = "vk virtual node"
 
 
@@ -46,6 +48,7 @@ class DesiredNode:
     report: Json
     consumer_version: str = ""
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From --node-label.
+    has_work: bool | None = None  # Whether any of its pods may be running in the provider.
 
 
 def runtime_class(name: str) -> Json:
@@ -122,6 +125,7 @@ def updated(node: Json, desired: DesiredNode, now: str) -> Json:
     annotations[REPORT_ANNOTATION] = json.dumps(desired.report, separators=(",", ":"))
     if desired.provider_id:
         annotations[PROVIDER_ANNOTATION] = desired.provider_id
+    _set_finalizer(node, desired.has_work)
     internal = [{"type": "InternalIP", "address": desired.ip}] if desired.ip else []
     status["addresses"] = [*internal, {"type": "Hostname", "address": name}]
     status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": desired.port}}
@@ -140,6 +144,16 @@ def updated(node: Json, desired: DesiredNode, now: str) -> Json:
         conditions[each.type] = _merged(conditions.get(each.type, {}), each, now)
     status["conditions"] = list(conditions.values())
     return node
+
+
+def _set_finalizer(node: Json, has_work: bool | None) -> None:
+    """Make the Node's deletion wait for vk, which lets it through and then registers again."""
+    present = node["metadata"].get("finalizers") or []
+    held = NODE_FINALIZER in present
+    wanted = not deleting(node) and (held if has_work is None else has_work)
+    if wanted != held:
+        others = [each for each in present if each != NODE_FINALIZER]
+        node["metadata"]["finalizers"] = others + [NODE_FINALIZER] * wanted
 
 
 def _set_capacity(node: Json, capacity: Json) -> None:

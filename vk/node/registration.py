@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 SYNC_INTERVAL = 1.0  # Between comparisons with the cached Node. It bounds the rate of writes.
 READ_INTERVAL = 10.0  # Between GETs of the Node, in case its watch has gone silent.
 READ_TIMEOUT = 8.0
-_METADATA = ("resourceVersion", "labels", "annotations")
+_METADATA = ("resourceVersion", "labels", "annotations", "finalizers")
 
 
 class Registration:
@@ -105,7 +105,7 @@ class Registration:
             self._in_sync = node, desired
             return
         # Not a PUT: a stale one would be refused for changing taints, and not with a 409.
-        fields = {f"/metadata/{key}": new["metadata"][key] for key in _METADATA}
+        fields = {f"/metadata/{key}": new["metadata"].get(key, []) for key in _METADATA}
         patch = [
             {"op": "add", "path": path, "value": value}
             for path, value in {**fields, "/status": new["status"]}.items()

@@ -1,45 +1,66 @@
-"""Keeps pods bound to the node while it is unreachable or not ready, for any length of time."""
+"""Keeps pods bound to the node through an outage. `tolerations.py` has the rules.
+
+NodeRestriction forbids a node to change a pod, so the node impersonates a user of its own for that.
+The user gets its right in a namespace by binding a role there, as the namespace may be made after
+the peering, or made again. An admission policy holds both to what this module does.
+"""
+
+import asyncio
+import contextlib
+import time
+
+import orjson
 
 from vk import remedies
 from vk.copies import marks
+from vk.copies.creation import is_refusal
 from vk.copies.events import Events
 from vk.copies.view import View
 from vk.kube.cache import Key, key_of
-from vk.kube.errors import ApiError
+from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import PODS, Json
+from vk.kube.resources import CLUSTER_ROLES, PODS, ROLE_BINDINGS, Json
 from vk.kube.status import deleting, finished
-from vk.names import autonomy_user
-from vk.node.placement import tolerates
+from vk.names import PEERING_LABEL, autonomy_user
+from vk.pods import bystanders, tolerations
+from vk.pods.tolerations import Authored
 
 WORKERS = 4
+DEFAULTS_FRESH = 60.0  # The defaults change only when an API server restarts with other flags.
+AUTHORIZER_LAG = 5.0  # For this long after a RoleBinding is made, a 403 means "not yet".
+AUTHORIZER_POLL = 0.1
 
-_OUTAGES = [
-    {"key": f"node.kubernetes.io/{name}", "effect": "NoExecute"}
-    for name in ("not-ready", "unreachable")
-]
+_RBAC = "rbac.authorization.k8s.io"
 
 
-def without_time_limits(tolerations: list[Json]) -> list[Json]:
-    """Tolerations under which a pod stays on a node that is not Ready.
+def tolerations_role(name: str) -> str:
+    """The name of the ClusterRole that allows a patch of pods, and of each binding to it."""
+    return f"vk:{name}:tolerations"
 
-    The first one that matches a taint decides, so existing ones are changed where they stand.
-    """
-    result = [dict(toleration) for toleration in tolerations]
-    for taint in _OUTAGES:
-        matching = [toleration for toleration in result if tolerates(toleration, taint)]
-        for toleration in matching:
-            toleration.pop("tolerationSeconds", None)
-        if not matching:
-            result.append(taint | {"operator": "Exists"})
-    return result
+
+def role_binding(name: str, namespace: str) -> Json:
+    """The RoleBinding that lets the peering's autonomy user patch pods in the namespace."""
+    role = tolerations_role(name)
+    return ROLE_BINDINGS.new(
+        {"namespace": namespace, "name": role, "labels": {PEERING_LABEL: name}},
+        roleRef={"apiGroup": _RBAC, "kind": CLUSTER_ROLES.kind, "name": role},
+        subjects=[{"apiGroup": _RBAC, "kind": "User", "name": autonomy_user(name)}],
+    )
 
 
 class Autonomy:
-    def __init__(self, view: View, events: Events) -> None:
+    """With `all_pods`, every offloaded pod stays bound, whatever its own tolerations say."""
+
+    def __init__(self, view: View, events: Events, *, all_pods: bool) -> None:
         self._view = view
         self._events = events
+        self._all_pods = all_pods
+        self._headers = {"Impersonate-User": autonomy_user(view.peering.name)}
         self._queue: WorkQueue[Key] = WorkQueue("autonomy")
+        self._left_alone: dict[str, list[Json]] = {}  # By UID: tolerations that need no change.
+        self._bound_at: dict[str, float] = {}  # By namespace: when its RoleBinding was made.
+        self._defaults = (0.0, tolerations.USUAL_DEFAULTS)  # With the time until which they hold.
+        self._asking = asyncio.Lock()
         view.pods.listen(self._changed)
 
     async def run(self) -> None:
@@ -47,34 +68,102 @@ class Autonomy:
             self._queue.add(key)
         await self._queue.run(self._reconcile, WORKERS)
 
-    def _changed(self, _: Json | None, new: Json | None) -> None:
-        if new and self._needed(new):
+    def _changed(self, old: Json | None, new: Json | None) -> None:
+        if old and marks.replaced(old, new):
+            self._left_alone.pop(old["metadata"]["uid"], None)
+        if new and self._may_need_change(new):
             self._view.enqueue(self._queue, key_of(new))
 
-    def _needed(self, pod: Json) -> list[Json] | None:
+    def _may_need_change(self, pod: Json) -> bool:
         # A pod with no running copy loses nothing by being evicted and scheduled elsewhere.
         if not marks.record_on(pod) or finished(pod) or deleting(pod):
-            return None
-        if pod["metadata"]["namespace"] not in self._view.peering.namespaces:
-            return None
-        present = pod["spec"].get("tolerations") or []
-        wanted = without_time_limits(present)
-        return None if wanted == present else wanted
+            return False
+        return (
+            pod["metadata"]["namespace"] in self._view.peering.namespaces
+            and self._left_alone.get(pod["metadata"]["uid"]) != pod["spec"].get("tolerations", [])
+            and not tolerations.stays_bound(pod)
+        )
 
     async def _reconcile(self, key: Key) -> None:
         pod = self._view.pods.get(key)
-        if not pod or not (tolerations := self._needed(pod)):
+        if not pod or not self._may_need_change(pod):
             return
-        # If someone has added a toleration since, the consumer refuses this patch for lacking it.
-        patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "spec": {"tolerations": tolerations}}
-        headers = {"Impersonate-User": autonomy_user(self._view.peering.name)}
+        uid, present = pod["metadata"]["uid"], pod["spec"].get("tolerations", [])
         try:
-            await self._view.consumer.patch(PODS.of(pod), patch, headers=headers)
+            if (wanted := await self._wanted(pod, present)) != present:
+                await self._patch(pod, wanted)
+            elif (now := self._view.pods.get(key)) and not marks.replaced(pod, now):
+                self._left_alone[uid] = present
         except ApiError as error:
-            if error.status == 403:
+            if error.status == 404 or key not in self._view.pods:
+                return
+            if error.status == 403 or "ValidatingAdmissionPolicy" in error.message:
                 peering = self._view.peering
                 remedy = remedies.repair(peering.name, installed=peering.installed)
                 message = f"A long outage would evict this pod, as {error}. {remedy}."
                 self._events.warn(pod, "AutonomyRefused", message)
-            if error.status != 404:
+            raise
+
+    async def _wanted(self, pod: Json, present: list[Json]) -> list[Json]:
+        if self._all_pods:
+            return tolerations.without_time_limits(present)
+        view, author = self._view, await self._authored(pod)
+        pinned = tolerations.is_pinned(pod["spec"], view.peering.name, view.node_labels)
+        if not pinned and not author.node_name:
+            return present
+        return tolerations.without_default_limits(present, await self._admissions_own(), author)
+
+    async def _authored(self, pod: Json) -> Authored:
+        """Read the pod as it is sent, since `Api` leaves `managedFields` out of what it decodes."""
+        data = await self._view.consumer.read("GET", PODS.of(pod))
+        with contextlib.suppress(ValueError):  # Any writer can make them unreadable.
+            return tolerations.authored(orjson.loads(data)["metadata"].get("managedFields") or [])
+        return Authored()
+
+    async def _admissions_own(self) -> list[Json]:
+        """The tolerations that the consumer gives a pod with none, as a dry run shows them."""
+        async with self._asking:
+            until, found = self._defaults
+            if time.monotonic() < until:
+                return found
+            if not (node := self._view.node()):
+                raise KubeError("the Node is not registered yet.")
+            # A mirror pod is the only kind that a node may create.
+            trial = bystanders.mirror_pod(self._view.peering, node["metadata"]["uid"], [])
+            trial["metadata"]["name"] += "-dry-run"
+            del trial["spec"]["tolerations"]
+            try:
+                path, params = PODS.at(bystanders.NAMESPACE), {"dryRun": "All"}
+                admitted = await self._view.consumer.create(path, trial, params=params)
+                found = admitted["spec"].get("tolerations") or []
+            except ApiError as error:
+                if not is_refusal(error):
+                    raise
+            self._defaults = time.monotonic() + DEFAULTS_FRESH, found
+            return found
+
+    async def _patch(self, pod: Json, wanted: list[Json]) -> None:
+        # If someone has added a toleration since, the consumer refuses this patch for lacking it.
+        patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "spec": {"tolerations": wanted}}
+        try:
+            await self._view.consumer.patch(PODS.of(pod), patch, headers=self._headers)
+        except ApiError as error:
+            if error.status != 403 or not await self._bind(pod["metadata"]["namespace"]):
                 raise
+            self._queue.add_after(key_of(pod), AUTHORIZER_POLL)
+
+    async def _bind(self, namespace: str) -> bool:
+        """Make the namespace's RoleBinding. Returns whether it is too new to be in force."""
+        async with self._asking:
+            if time.monotonic() < self._bound_at.get(namespace, -AUTHORIZER_LAG) + AUTHORIZER_LAG:
+                return True
+            binding = role_binding(self._view.peering.name, namespace)
+            try:
+                path = ROLE_BINDINGS.at(namespace)
+                await self._view.consumer.create(path, binding, headers=self._headers)
+            except ApiError as error:
+                if error.reason != "AlreadyExists":
+                    raise
+                return False
+            self._bound_at[namespace] = time.monotonic()
+            return True

@@ -55,6 +55,7 @@ class Copier:
         events: Events,
         kinds: Sequence[Kind],
     ) -> None:
+        self.creating: set[str] = set()  # The copies that are being created, as NAMESPACE/NAME.
         self._view = view
         self._placement = options.placement
         self._platform = platform
@@ -86,10 +87,22 @@ class Copier:
                 if next_step(live, None, 0) is not Step.CREATE:
                     return
             copy["metadata"] |= await self._protection(pod, remote)
-            if not await self._creator.create(copy):
-                await self._handle_taken_name(pod, copy)
+            await self._store(pod, copy)
         except ApiError as error:
             raise refusal(error, remote, self._view.peering) or error from None
+
+    async def _store(self, pod: Json, copy: Json) -> None:
+        if self._view.stop_within is not None:
+            again = remedies.repair(self._view.peering.name, installed=self._view.peering.installed)
+            message = f"`vk unpeer --force` is removing the node. {again} to keep it."
+            raise Held("PeeringEnding", message)
+        name = "/".join(key_of(copy))
+        self.creating.add(name)
+        try:
+            if not await self._creator.create(copy):
+                await self._handle_taken_name(pod, copy)
+        finally:
+            self.creating.discard(name)
 
     async def _provide(self, pod: Json, copy: Json) -> None:
         for kind in self._kinds:

@@ -21,7 +21,7 @@ from vk.kube.errors import ApiError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json, timestamp
 from vk.kube.status import deleting, finished
-from vk.pods import changes, status, steps
+from vk.pods import changes, outcome, status, steps
 from vk.pods.bystanders import Bystanders
 from vk.pods.copier import Copier, earlier_copy, refusal
 from vk.pods.host_ports import HostPorts
@@ -37,7 +37,6 @@ FIRST_RETRY = 0.5
 LONGEST_RETRY = 10.0
 POLL = 10.0  # How often to ask for a copy that the watch does not show.
 FIRST_REPORT = 2.0  # A copy that starts within this time needs no status that says it will.
-EVENTS_WAIT = 120.0  # After a start, how long a result may wait for a slow list of events.
 AUTHORIZER_LAG = 5.0  # For this long after a pod arrives, the consumer's 403 means "not yet".
 
 
@@ -49,7 +48,7 @@ class _Progress:
     # `Cache.lists` when the gate was lifted. After a new list, a restore may have put it back.
     ungated: int | None = None
     resumed: bool = False  # This replica made the copy, or has called `Copier.resume`.
-    interrupted: bool = False  # The copy was seen being deleted before it had finished.
+    interrupted: bool | None = None  # Whether a deletion ended the copy's work, once that is known.
     last: Json | None = None  # The copy's final state.
     refused: dict[str, str] | None = None  # Ephemeral containers, with the provider's reason.
     gate_refusal: str = ""  # The provider's first reason for not lifting the gate.
@@ -101,8 +100,8 @@ class Lifecycle:
             self._view.enqueue(self._queue, key_of(new))
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
-        if new and deleting(new) and not finished(new) and (progress := self._progress_for(new)):
-            progress.interrupted = True
+        if new and deleting(new) != finished(new) and (progress := self._progress_for(new)):
+            progress.interrupted = deleting(new)  # Whichever of the two came first.
         if old and marks.replaced(old, new) and (progress := self._progress_for(old)):
             progress.last, progress.ungated = old, None
         for copy in filter(None, (old, new)):
@@ -124,9 +123,7 @@ class Lifecycle:
             return
         try:
             copy = await self._find_copy(pod, progress)
-            if copy and self._awaits_events(pod, copy, progress):
-                self._queue.add_after(key, progress.next_retry())
-                return
+            await self._judge(pod, copy, progress)
             await self._take(steps.next_step(pod, copy, time.time()), pod, copy, progress)
         except ApiError as error:
             place = self._view.place(pod)
@@ -134,12 +131,18 @@ class Lifecycle:
                 raise
             await self._forbidden(pod, place, error, progress)
 
-    def _awaits_events(self, pod: Json, copy: Json, progress: _Progress) -> bool:
-        return (
-            steps.outcome_needs_events(pod, copy)
-            and self._events.is_listing(copy["metadata"]["namespace"])
-            and time.monotonic() < progress.since + EVENTS_WAIT
-        )
+    async def _judge(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
+        """Settle whether a deleted copy had finished first, if vk did not see which came first."""
+        if not copy or not deleting(copy) or deleting(pod) or finished(pod):
+            return
+        if progress.interrupted is not None:
+            return
+        interrupted = outcome.was_interrupted(pod, copy)
+        if interrupted is None:
+            interrupted = outcome.events_show_interruption(await self._events.about(copy))
+        # With nothing to go by, an exit status of 0 does not count. Any other is a failure anyway.
+        succeeded = copy["status"].get("phase") == "Succeeded"
+        progress.interrupted = succeeded if interrupted is None else interrupted
 
     async def _find_copy(self, pod: Json, progress: _Progress) -> Json | None:
         """The pod's copy. If the cache lacks it because its marks are gone, they are put back."""
@@ -178,12 +181,26 @@ class Lifecycle:
             await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"], grace=grace)
         elif copy and step is Step.REMOVE_FINALIZER:
             await remove_finalizer(provider, copy)
+        elif copy and step is Step.EVICT:
+            await self._evict(pod, copy, progress)
         elif step is Step.DISCARD:
             live = await self._view.live_pod(key_of(pod))
             copy = await self._view.live_copy(live) if live else None
             if live and copy and steps.next_step(live, copy, time.time()) is Step.DISCARD:
                 log.info("deleting the copy of %s, which may not run again", _name(pod))
                 await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"])
+
+    async def _evict(self, pod: Json, copy: Json, progress: _Progress) -> None:
+        """Delete the pod if its copy's node is dead. It stays Terminating while the copy does."""
+        live = await self._view.live_copy(pod)
+        overdue = live and steps.next_step(pod, live, time.time()) is Step.EVICT
+        if live and overdue and not await self._view.has_ready_node(live):
+            message = "The provider is deleting the pod's copy, on a node that is not Ready."
+            self._events.warn(pod, status.EVICTED, message)
+            grace = max(1, pod["spec"].get("terminationGracePeriodSeconds", 1))
+            await self._view.consumer.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=grace)
+        else:
+            await self._sync(pod, copy, progress)
 
     async def _sync_placeholder(self, pod: Json) -> None:
         if deleting(pod):
@@ -193,7 +210,7 @@ class Lifecycle:
             await self._statuses.write(pod, status.placeholder(pod, reason, message, timestamp()))
 
     async def _create(self, pod: Json, progress: _Progress) -> None:
-        progress.last, progress.interrupted = None, False  # Forget any copy that never started.
+        progress.last, progress.interrupted = None, None  # Forget any copy that never started.
         place, age = self._view.place(pod), time.monotonic() - progress.since
         earlier = self._view.copies.get(place) if place else None
         # A refusal's text may differ each time, and then writing it would set off the next try.
@@ -273,7 +290,8 @@ class Lifecycle:
             return
         wanted = self._status(pod, copy, progress)
         if deleting(copy):
-            self._queue.add_after(key, steps.wait_left(copy, time.time()))
+            left = steps.wait_left(copy, time.time())
+            self._queue.add_after(key, left if left > 0 else POLL)
         if steps.only_readiness_returns(pod, wanted):
             # The node was not Ready, so the cache of copies may be out of date too.
             live = await self._view.live_copy(pod)
@@ -319,7 +337,9 @@ class Lifecycle:
                 await self._statuses.write(pod, self._status(pod, copy, progress))
                 return
             copy = live or copy
-        await self._finish(pod, copy or progress.last, progress)
+        last = copy or progress.last
+        await self._judge(pod, last, progress)
+        await self._finish(pod, last, progress)
 
     async def _finish(self, pod: Json, last: Json | None, progress: _Progress) -> None:
         if steps.needs_final_status(pod, last):
@@ -337,17 +357,13 @@ class Lifecycle:
 
     async def _forbidden(self, pod: Json, place: Key, error: ApiError, progress: _Progress) -> None:
         """The provider denies vk the namespace, which says nothing about the copy."""
-        unmapped = place[0] not in self._view.local
-        if steps.may_release_unseen(pod, mapped=not unmapped):
-            if unmapped:
-                log.warning(
-                    "%s is deleted, but its copy %s/%s remains: %s", _name(pod), *place, error
-                )
+        if steps.may_release_unseen(pod):
             await self._finish(pod, None, progress)
         elif not steps.may_have_run(pod) and (why := refusal(error, place[0], self._view.peering)):
             await self._hold(pod, why, progress)
-        elif unmapped:
+        elif place[0] not in self._view.local:
             self._warn_unmapped(pod, place[0])
+            self._queue.add_after(key_of(pod), progress.next_retry())
         else:
             peering = self._view.peering
             remedy = remedies.repair(peering.name, installed=peering.installed)
@@ -359,7 +375,8 @@ class Lifecycle:
         remedy = remedies.offload(self._view.peering, f"{pod['metadata']['namespace']}={remote}")
         message = (
             f"The pod runs in the provider's namespace {remote}, to which its own is no longer "
-            f"offloaded. Its tokens and configuration are not kept up. {remedy}, or delete the pod."
+            "offloaded. Its tokens and configuration are not kept up, and vk may lack the right "
+            f"to stop it. {remedy}, or delete the pod in both clusters."
         )
         self._events.warn(pod, "NamespaceNotOffloaded", message)
 
@@ -369,10 +386,9 @@ class Lifecycle:
             pod, copy, now, routed=self._routed, gate_refusal=progress.gate_refusal
         )
         wanted = status.with_refused(wanted, progress.refused or {}, now)
-        if deleting(copy) and not deleting(pod):
-            interrupted = progress.interrupted or steps.was_interrupted(pod, copy)
-            if interrupted or self._events.saw_container_stopped(copy):
-                return status.disrupted(wanted, now)
+        taken_away = deleting(copy) and not deleting(pod)
+        if taken_away and (progress.interrupted is not False or not runs_once(pod)):
+            return status.disrupted(wanted, now)
         return wanted
 
 

@@ -12,7 +12,7 @@ from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json
-from vk.kube.status import condition
+from vk.kube.status import condition, finished
 from vk.names import Peering
 from vk.node.placement import Place
 from vk.pods.autonomy import Autonomy
@@ -23,6 +23,7 @@ from vk.pods.orphans import Orphans
 from vk.pods.requested import Requested
 from vk.pods.room import Room
 from vk.pods.status import refused_containers
+from vk.pods.stopper import Stopper
 from vk.reflect import KINDS, Claims, Context
 from vk.report import LeftOverClaim
 
@@ -69,13 +70,13 @@ class Pods:
         copier = Copier(view, options, platform, events, kinds)
         bystanders, orphans = Bystanders(view, options.placed(Place.OVERFLOW)), Orphans(view)
         lifecycle = Lifecycle(view, copier, bystanders, events, routed=routed)
+        self._stopper = Stopper(view, copier)
         self._room = Room(view.pods)
         self.requested = Requested(view)
         self._node_listeners = [each.node_changed for each in (lifecycle, orphans, bystanders)]
         self._loops = [lifecycle.run, orphans.run, bystanders.run, events.run, view.watches.sweep]
-        self._loops += [self._watch_node, *(kind.run for kind in kinds)]
-        if options.autonomy:
-            self._loops.append(Autonomy(view, events).run)
+        self._loops += [self._watch_node, self._stopper.run, *(kind.run for kind in kinds)]
+        self._loops.append(Autonomy(view, events, all_pods=options.autonomy).run)
 
     @property
     def count(self) -> int:
@@ -87,6 +88,19 @@ class Pods:
         """Whether any copy may still have vk's finalizer."""
         listed = all(cache.synced.is_set() for cache in self._view.copies.caches)
         return bool(self._view.with_finalizer) or not listed
+
+    @property
+    def still_running(self) -> list[str] | None:
+        """The copies that `vk unpeer --force` waits for. None unless the provider has just said."""
+        return self._stopper.running if self._view.stop_within is not None else None
+
+    @property
+    def has_work(self) -> bool | None:
+        """Whether any pod on the node may have a running copy. None until the pods are listed."""
+        pods = self._view.pods
+        if not pods.synced.is_set():
+            return None
+        return any(not finished(p) and not placeholders.is_placeholder(p) for p in pods.values())
 
     @property
     def namespaces_in_use(self) -> set[str]:

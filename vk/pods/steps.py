@@ -7,13 +7,13 @@ again to what the clusters say now.
 from enum import Enum, auto
 
 from vk.copies import marks
+from vk.copies.eligibility import controller_of
 from vk.kube.resources import Json, seconds
 from vk.kube.status import condition, deleting, finished
-from vk.pods import status
 from vk.pods.translate import runs_once
 
-# How long past its grace period a deleted copy may stay on a dead node before its pod is let go.
-DEAD_NODE_WAIT = 20.0
+# How long past its grace period a deleted copy may stay before vk suspects that its node is dead.
+OVERDUE_AFTER = 20.0
 
 
 class Step(Enum):
@@ -22,6 +22,7 @@ class Step(Enum):
     SYNC = auto()  # Report the copy's status, and pass on changes to the pod.
     STOP = auto()  # Delete the copy, because the pod is being deleted.
     DISCARD = auto()  # Delete a copy that must not run.
+    EVICT = auto()  # Delete the pod, because its copy is being deleted on a dead node.
     RELEASE = auto()  # Let the pod's deletion finish.
     FAIL = auto()
     REMOVE_FINALIZER = auto()  # The copy has no result that the consumer still needs.
@@ -52,12 +53,27 @@ def next_step(pod: Json, copy: Json | None, now: float) -> Step:
     if marks.gated(copy) and may_have_run(pod) and not _awaits_start(pod, copy):
         # It is a second copy from a late request, or the first as it was before a restore.
         return Step.FAIL if deleting(copy) else Step.DISCARD
-    return Step.FAIL if _will_not_report(copy, now) else Step.SYNC
+    if _will_not_report(copy, now):
+        return Step.FAIL
+    # A Terminating pod is replaced by a Deployment, and not by a StatefulSet, as on a real node.
+    # A Job would replace it too, so a pod that runs once is left as it is.
+    replaceable = controller_of(pod) and not runs_once(pod)
+    return Step.EVICT if replaceable and _is_overdue(copy, now) else Step.SYNC
 
 
 def _will_not_report(copy: Json, now: float) -> bool:
-    """Whether the copy is being deleted, and no kubelet can be expected to say how it ended."""
-    return deleting(copy) and (not copy["spec"].get("nodeName") or wait_left(copy, now) <= 0)
+    """Whether the copy is being deleted, and nobody waits for a kubelet to say that it has stopped.
+
+    Either it has no node, or it was deleted by force and only a finalizer keeps it.
+    """
+    forced = copy["metadata"].get("deletionGracePeriodSeconds") == 0
+    return deleting(copy) and (
+        not copy["spec"].get("nodeName") or (forced and _is_overdue(copy, now))
+    )
+
+
+def _is_overdue(copy: Json, now: float) -> bool:
+    return deleting(copy) and not finished(copy) and wait_left(copy, now) <= 0
 
 
 def _awaits_start(pod: Json, copy: Json) -> bool:
@@ -80,36 +96,15 @@ def must_look_for_copy(pod: Json, last: Json | None, *, watched: bool) -> bool:
     return next_step(pod, None, 0) in (Step.RELEASE, Step.FAIL)
 
 
-def may_release_unseen(pod: Json, *, mapped: bool) -> bool:
-    """Whether to let a deleted pod go although the provider forbids vk to look at its copy.
-
-    If the copy's namespace is no longer `mapped`, vk will never get that right back.
-    """
-    return deleting(pod) and (not mapped or finished(pod) or not may_have_run(pod))
+def may_release_unseen(pod: Json) -> bool:
+    """Whether to let a deleted pod go although the provider forbids vk to look at its copy."""
+    return deleting(pod) and (finished(pod) or not may_have_run(pod))
 
 
 def needs_final_status(pod: Json, last: Json | None) -> bool:
     """Whether to write how a pod ended. A status that vk makes up needs a pod that stays."""
     stays = not deleting(pod) or bool(pod["metadata"].get("finalizers"))
     return not finished(pod) and (stays or bool(last and finished(last)))
-
-
-def was_interrupted(pod: Json, copy: Json) -> bool:
-    """Whether the deletion of the copy ended its work, as far as the two objects show."""
-    meta, already_reported = copy["metadata"], pod["status"].get("reason") in status.DISRUPTIONS
-    if already_reported or not finished(copy) or not runs_once(pod):
-        return True
-    if meta.get("deletionGracePeriodSeconds"):  # A pod that had finished is given no grace period.
-        return True
-    ends = (c["state"].get("terminated", {}) for c in copy["status"].get("containerStatuses") or [])
-    return any((end.get("finishedAt") or "") > meta["deletionTimestamp"] for end in ends)
-
-
-def outcome_needs_events(pod: Json, copy: Json) -> bool:
-    """Whether only the provider's events can tell finished work from a clean exit on SIGTERM."""
-    if not deleting(copy) or deleting(pod) or finished(pod):
-        return False
-    return copy["status"].get("phase") == "Succeeded" and not was_interrupted(pod, copy)
 
 
 def only_readiness_returns(pod: Json, wanted: Json) -> bool:
@@ -128,8 +123,15 @@ def may_have_run(pod: Json) -> bool:
 
 
 def awaits_release(pod: Json) -> bool:
-    """Whether the pod is being deleted, and the API server waits for its node to confirm that."""
-    return bool(pod["metadata"].get("deletionGracePeriodSeconds"))
+    """Whether the pod is being deleted, and stays until its node deletes it again.
+
+    The API server first stores a grace period of 0, and then removes the pod. If it fails between
+    the two, and no finalizer is left whose removal would finish the job, the pod stays.
+    """
+    meta = pod["metadata"]
+    return deleting(pod) and bool(
+        meta.get("deletionGracePeriodSeconds") or not meta.get("finalizers")
+    )
 
 
 def grace_of(pod: Json) -> int | None:
@@ -148,8 +150,8 @@ def needs_deleting(copy: Json, grace: int | None) -> bool:
 
 
 def wait_left(copy: Json, now: float) -> float:
-    """The seconds until vk stops waiting for a deleted copy's kubelet."""
-    return seconds(copy["metadata"]["deletionTimestamp"]) + DEAD_NODE_WAIT - now
+    """The seconds until a deleted copy is overdue."""
+    return seconds(copy["metadata"]["deletionTimestamp"]) + OVERDUE_AFTER - now
 
 
 def deadline_left(pod: Json, now: float) -> float | None:

@@ -18,12 +18,10 @@
   resourceNames: [kubernetes.io/kubelet-serving]
   verbs: [approve]
 {{- end }}
-{{- if .Values.autonomy }}
 - apiGroups: [""]
   resources: [users]
   resourceNames: ["vk:autonomy:{{ include "vk.name" . }}"]
   verbs: [impersonate]
-{{- end }}
 {{- if .Values.volumes }}
 - apiGroups: [""]
   resources: [persistentvolumes]
@@ -51,15 +49,8 @@
   verbs: [list, watch]
 {{- end }}
 
-{{- define "vk.rules.autonomy" }}
-- apiGroups: [""]
-  resources: [pods]
-  verbs: [patch]
-{{- end }}
-
 {{- if eq .Values.side "consumer" }}
 {{- $name := include "vk.name" . }}
-{{- $namespaces := include "vk.namespaces" . | fromJson }}
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
 metadata:
@@ -86,9 +77,4 @@ scheduling:
 {{- include "vk.grant" (merge (dict "rules" "vk.rules.node") $node) }}
 {{- include "vk.grant" (merge (dict "rules" "vk.rules.authorities" "namespace" "kube-system") $node) }}
 {{- include "vk.grant" (merge (dict "rules" "vk.rules.servers" "namespace" "default") $node) }}
-{{- if .Values.autonomy }}
-{{- range $namespace, $_ := $namespaces }}
-{{- include "vk.grant" (dict "root" $ "name" (printf "vk:%s:autonomy" $name) "namespace" $namespace "user" (printf "vk:autonomy:%s" $name) "rules" "vk.rules.autonomy") }}
-{{- end }}
-{{- end }}
 {{- end }}

@@ -29,7 +29,6 @@ allowedTopologies:
 {{- range $namespaces }}
 {{- include "vk.grant" (dict "root" $ "name" (printf "vk:%s:volumes" $name) "namespace" . "user" (printf "system:node:%s" $name) "rules" "vk.rules.claims") }}
 {{- end }}
-{{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -80,5 +79,4 @@ metadata:
 spec:
   policyName: vk-{{ $name }}-volumes
   validationActions: [Deny]
-{{- end }}
 {{- end }}

@@ -14,42 +14,32 @@ EVICTION_SECONDS = 300  # The toleration that Kubernetes gives every pod.
 
 
 @pytest.mark.soak
-def test_only_autonomy_keeps_pods_bound_through_more_than_five_minutes(scene):
+def test_only_pods_that_can_run_elsewhere_are_evicted_after_five_minutes(scene):
     machine = scene.machine()
     kept, plain = scene.start("--autonomy", machine=machine), scene.start(machine=machine)
-    plain.finish_busy_job()
-    plain.wait_for_job("busy")
+    for site in (kept, plain):
+        preferred = {"key": "vk/virtual-node", "operator": "In", "values": [site.name]}
+        terms = [{"weight": 100, "preference": {"matchExpressions": [preferred]}}]
+        site.run_pod(
+            "free",
+            runtimeClassName=None,
+            tolerations=[{"key": "vk/virtual-node", "value": site.name}],
+            affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}},
+        )
     kept.wait_for_autonomy()
 
     def evicted(site):
         return [name for name, pod in site.pods().items() if deleting(pod)]
 
     with scene.lab.cut(machine, scene.consumer):
-        wait_for(lambda: "steady" in evicted(plain), timeout=2 * EVICTION_SECONDS)
-        holds(lambda: not evicted(kept), 30)
-        assert plain.copies()["steady"]["status"]["phase"] == "Running"
+        wait_for(lambda: evicted(plain), timeout=2 * EVICTION_SECONDS)
+        holds(lambda: (evicted(kept), evicted(plain)) == ([], ["free"]), 30)
+        assert plain.copies()["free"]["status"]["phase"] == "Running"
     with scene.timed("consumer back after 6 minutes: Node Ready"):
         wait_for(lambda: kept.condition()["status"] == "True")
     kept.check()
-    wait_for(lambda: "steady" not in plain.pods() | plain.copies())
-
-
-@pytest.mark.soak
-def test_the_right_that_autonomy_needs_comes_and_goes_with_the_flag(scene):
-    site = scene.start("--autonomy")
-    helper, node = f"vk:autonomy:{site.name}", f"system:node:{site.name}"
-
-    def may(user, *action):
-        return scene.consumer.try_kubectl("auth", "can-i", "--as", user, *action).returncode == 0
-
-    assert may(node, "impersonate", f"users/{helper}")
-    assert may(helper, "patch", "pods", "-n", site.namespace)
-    assert not may(helper, "patch", "pods", "-n", "default")
-    site.flags.remove("--autonomy")
-    site.restart(wait=False)
-    wait_for(lambda: not may(helper, "patch", "pods", "-n", site.namespace))
-    assert not may(node, "impersonate", f"users/{helper}")
-    site.check()
+    wait_for(lambda: "free" not in plain.pods() | plain.copies())
+    plain.check()
 
 
 def test_vk_restarted_without_its_consumer_deletes_nothing_and_then_catches_up(scene):

@@ -15,6 +15,7 @@ KINDS = (
     *("clusterrole", "clusterrolebinding", "role", "rolebinding", "serviceaccount"),
     *("secret", "configmap", "service", "poddisruptionbudget", "endpointslice"),
     *("storageclass", "persistentvolume", "persistentvolumeclaim", "mutatingwebhookconfiguration"),
+    *("validatingadmissionpolicy", "validatingadmissionpolicybinding"),
 )
 
 

@@ -53,14 +53,13 @@ def test_both_commands_converge_after_a_kill_at_each_step(lab, edge):
 
 
 def test_peer_takes_over_from_vk_run_with_its_pods_running(lab, edge):
-    with Peering(lab, "--autonomy", name=edge.name, namespace=edge.namespace) as by_hand:
+    with Peering(lab, name=edge.name, namespace=edge.namespace) as by_hand:
         by_hand.run_pod("hello", "echo hello")
         copy = edge.copy_uid("hello")
         by_hand.kill()
         edge.peer()
         edge.check_streams("hello")
         assert edge.copy_uid("hello") == copy
-        assert not [each for each in edge.traces() if each.endswith(":autonomy")]
         edge.unpeer("--drain")
         assert edge.traces() == []
 
@@ -135,10 +134,11 @@ def test_force_finishes_with_the_provider_dead_and_lists_what_remains(lab, edge)
     with lab.cut(lab.workstation, lab.provider), lab.cut(lab.consumer, lab.provider):
         assert "--force" in refusal(edge.unpeer("--drain", check=False))
         began = time.monotonic()
-        output = edge.unpeer("--force").stdout
+        done = edge.unpeer("--force", check=False)
         print(f"vk unpeer --force with the provider dead: {time.monotonic() - began:.0f} s")
-    assert "its pods keep running" in output
-    assert f"pod {edge.remote_namespace}/hello" in output
+    output = done.stdout
+    assert done.returncode == 3
+    assert "may still run" in done.stderr and f"pod {edge.remote_namespace}/hello" in done.stderr
     assert f"Helm release {edge.name} in namespace {edge.homes['provider']}" in output
     wait_for(lambda: all(each.startswith("provider") for each in edge.traces()))
     assert names(lab.provider.list("pod", edge.remote_namespace)) == {"hello"}

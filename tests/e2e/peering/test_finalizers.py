@@ -79,22 +79,11 @@ def test_the_provider_alone_is_cleared_only_on_explicit_words(lab, stopped, prov
 
 
 @pytest.mark.soak
-def test_with_the_consumer_alone_vk_is_asked_to_take_it_off(lab, peer, provider):
-    peering = peer()
-    peering.run_pod("once", restartPolicy="Never")
-    copy = (provider, "once", peering.remote_namespace)
-    assert finalizers(*copy) == [FINALIZER]
-    flags = ("--force", "--remote-kubeconfig=/missing")
-    said = lab.run("vk", "unpeer", peering.name, *flags, timeout=PEER_SECONDS).stdout
-    assert "the provider was not cleared" in said and "has not confirmed" not in said
-    assert not any(each["metadata"].get("finalizers") for each in provider.list("pod", copy[2]))
-
-
-@pytest.mark.soak
 def test_with_no_vk_to_ask_that_is_said_and_the_manuals_line_takes_it_off(lab, stopped):
     copy = leave_copy(stopped)
     flags = ("--force", "--remote-kubeconfig=/missing", "--timeout=1")
-    assert "has not confirmed" in lab.run("vk", "unpeer", stopped.name, *flags).stdout
+    done = lab.run("vk", "unpeer", stopped.name, *flags, check=False)
+    assert done.returncode == 3 and "has not confirmed" in done.stdout
     manual = (ROOT / "docs/peering.md").read_text()
     (line,) = (b for b in re.findall(r"```\w*\n(.*?)```", manual, re.DOTALL) if FINALIZER in b)
     lab.run("bash", "-eo", "pipefail", "-c", line.replace("=edge", f"={stopped.name}"))

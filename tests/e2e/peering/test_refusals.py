@@ -14,6 +14,7 @@ from tests.lab import Peering, unique
 from tests.lab.manifests import resource
 from tests.lab.pki import write_json
 from tests.lab.waiting import PATIENCE
+from vk.install.pod_security import ENFORCE
 from vk.node.objects import runtime_class
 
 PROVIDER = ("--remote-context", "provider")
@@ -36,7 +37,7 @@ def name(lab):
         ([*PROVIDER, "--remote-server=127.0.0.1:6443"], "is loopback"),
         ([*PROVIDER, "--run-on=provider", "--server=localhost:6443"], "is loopback"),
         ([*PROVIDER, "--offload=vk-{}"], "where vk keeps keys"),
-        ([*PROVIDER, "--offload=absent", "--autonomy"], "has no namespace absent"),
+        ([*PROVIDER, "--offload=absent", "--volumes"], "has no namespace absent"),
         ([*PROVIDER, "--remote-runtime-class=absent"], "has no RuntimeClass absent"),
         ([*PROVIDER, "--remote-node-selector=pool=none"], "--cpu, --memory and --pods"),
         ([*PROVIDER, "--image=two words"], "image"),
@@ -128,6 +129,8 @@ def test_a_dry_run_prints_both_sides_without_secrets_and_changes_nothing(lab, na
     for each in objects:
         kinds.setdefault(each["kind"], []).append(each)
     assert {f"default-{name}", f"vk-{name}"} < names(kinds["Namespace"])
+    levels = {n["metadata"]["name"]: n["metadata"]["labels"][ENFORCE] for n in kinds["Namespace"]}
+    assert levels[f"default-{name}"] == "baseline"
     assert names(kinds["Secret"]) == {f"vk-{name}-{s}" for s in ("keys", "provider", "token")}
     assert not any(each.keys() & {"data", "stringData"} for each in kinds["Secret"])
     (container,) = kinds["Deployment"][0]["spec"]["template"]["spec"]["containers"]
@@ -145,7 +148,7 @@ def test_pods_are_given_a_balancers_address_for_good_but_never_one_servers(lab, 
 
 
 def test_a_peering_of_vk_run_is_removed_once_it_has_stopped(lab, name):
-    with Peering(lab, "--autonomy", name=name) as peering:
+    with Peering(lab, name=name) as peering:
         peering.run_pod("hello")
         for command in (["unpeer", "--drain"], ["peer"]):
             message = refusal(lab.run("vk", *command, name, *PROVIDER, check=False))
@@ -153,7 +156,8 @@ def test_a_peering_of_vk_run_is_removed_once_it_has_stopped(lab, name):
         peering.stop()
         lab.run("vk", "unpeer", name, *PROVIDER, "--drain", timeout=support.PEER_SECONDS)
         assert lab.consumer.list("pod", peering.namespace) == []
-        for kind in ("node", "role", "rolebinding", "clusterrolebinding", "lease"):
+        kinds = ("node", "role", "rolebinding", "clusterrolebinding", "lease")
+        for kind in (*kinds, "validatingadmissionpolicy", "validatingadmissionpolicybinding"):
             assert lab.consumer.list(kind, labels=f"vk/peering={name}") == []
 
 

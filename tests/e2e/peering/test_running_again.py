@@ -20,7 +20,7 @@ RBAC = "rbac.authorization.k8s.io"
 
 
 def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consumer, provider):
-    peering = peer("--autonomy", "--node-label=example.com/gpu=a100")
+    peering = peer("--node-label=example.com/gpu=a100")
     name, role = peering.name, f"vk:{peering.name}:autonomy"
     assert consumer.get("node", name)["metadata"]["labels"]["example.com/gpu"] == "a100"
     wanted = granted(consumer, name)
@@ -38,30 +38,30 @@ def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consu
     assert granted(consumer, name) == wanted
 
     peering.stop()
-    binding = consumer.get("rolebinding", role, peering.namespace)
-    consumer.delete("rolebinding", role, peering.namespace)
+    binding = consumer.get("clusterrolebinding", role)
+    consumer.delete("clusterrolebinding", role)
     other = {"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "view"}}
-    consumer.create(binding | other | {"metadata": {"name": role}}, peering.namespace)
-    consumer.delete("role", role, peering.namespace)
+    consumer.create(binding | other | {"metadata": {"name": role}})
+    consumer.delete("clusterrole", f"vk:{name}:tolerations")
     provider.patch("namespace", peering.remote_namespace, {"metadata": {"labels": {ENFORCE: None}}})
     peering.start()
-    assert consumer.get("role", role, peering.namespace)["rules"] == grants.AUTONOMY_RULES
-    assert consumer.get("rolebinding", role, peering.namespace)["roleRef"] == binding["roleRef"]
+    assert consumer.get("clusterrole", f"vk:{name}:tolerations")["rules"] == grants.TOLERATION_RULES
+    assert consumer.get("clusterrolebinding", role)["roleRef"] == binding["roleRef"]
     assert ENFORCE in provider.get("namespace", peering.remote_namespace)["metadata"]["labels"]
 
 
 def test_other_flags_are_refused_beside_a_running_vk_and_announced_after_it(
     lab, peer, consumer, tmp_path
 ):
-    peering = peer("--autonomy")
+    peering = peer("--volumes")
     before = granted(consumer, peering.name)
     peering.flags.clear()
     second = [*peering.command, "--port=0", "--metrics-port=0", f"--state-dir={tmp_path}"]
-    assert "with --autonomy. Give the same options" in refusal(lab.run(*second, check=False))
+    assert "with --volumes. Give the same options" in refusal(lab.run(*second, check=False))
     assert granted(consumer, peering.name) == before
 
     peering.restart()
-    assert f"removing what {peering.name} had for --autonomy" in peering.log()
+    assert f"removing what {peering.name} had for --volumes" in peering.log()
     assert consumer.list("role", peering.namespace) == []
 
 

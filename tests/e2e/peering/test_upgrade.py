@@ -13,6 +13,7 @@ from tests.lab.release import Release
 from vk import grants
 from vk.kube import permissions
 from vk.node.objects import runtime_class
+from vk.pods.tolerations import stays_bound
 
 pytestmark = pytest.mark.timeout(900)  # It may have to build both images.
 WEB = {"app": "web"}
@@ -97,6 +98,11 @@ class Workloads:
         self.consumer.wait_phase("new", "Succeeded", self.here)
         assert self.edge.kubectl("logs", "new") == "new\n"
 
+    def check_they_now_outlast_an_outage(self):
+        for name in ("web", "once"):
+            wait_for(lambda name=name: stays_bound(self.consumer.get("pod", name, self.here)))
+        assert self.before.items() <= self.identities().items()
+
     def check_a_budget_follows(self):
         """The release had no right to budgets in either cluster."""
         spec = {"minAvailable": 1, "selector": {"matchLabels": WEB}}
@@ -136,7 +142,7 @@ def check_status_and_doctor(edge):
 def has_todays_grants(edge):
     """Whether the RuntimeClass and the node's rights are those of a new peering, in that order."""
     scheduling, rules = granted(edge.consumer, edge.name)
-    role, *_ = grants.consumer_grants(edge.name, (), autonomy=False, approve_serving=True)
+    role, *_ = grants.consumer_grants(edge.name, (), approve_serving=True)
     return (
         scheduling == runtime_class(edge.name)["scheduling"],
         set(permissions.rights_in(rules)) == set(permissions.rights_in(role["rules"])),
@@ -155,6 +161,7 @@ def test_a_new_vk_run_takes_over_from_the_released_one(lab, release):
 
         workloads.check_all_follows_and_nothing_restarted()
         assert has_todays_grants(edge) == (True, True)
+        workloads.check_they_now_outlast_an_outage()
         workloads.check_a_budget_follows()
         workloads.check_a_new_pod_runs()
         workloads.check_they_finish_and_can_be_deleted()
@@ -188,6 +195,7 @@ def test_the_released_chart_runs_the_new_image_and_vk_peer_completes_the_upgrade
         workloads.check_all_follows_and_nothing_restarted()
         assert has_todays_grants(edge) == (True, True)
         assert edge.keys()["client.pem"] == keys
+        workloads.check_they_now_outlast_an_outage()
         workloads.check_a_budget_follows()
         workloads.check_they_finish_and_can_be_deleted()
         edge.unpeer()

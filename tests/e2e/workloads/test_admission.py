@@ -77,6 +77,29 @@ def test_running_copy_that_stays_unmarked_goes_with_its_pod(lab, virtual, remote
         remote.gone(name)
 
 
+def test_pod_that_runs_once_never_starts_without_its_gate_and_finalizer(lab, virtual, remote):
+    def strip(obj):
+        name = obj["metadata"]["name"]
+        if name == "no-gate" and "schedulingGates" in obj["spec"]:
+            return [{"op": "remove", "path": "/spec/schedulingGates"}]
+        due = name.endswith("-finalizer")
+        return [{"op": "add", "path": "/metadata/finalizers", "value": []}] if due else None
+
+    with webhook(lab, remote, strip, (), ("CREATE", "UPDATE")):
+        virtual.start("no-finalizer", "true", idle=False)
+        virtual.event("no-finalizer", "ProviderRefused", "vk/unrecorded-result")
+        virtual.start("no-gate", "true", idle=False)
+        virtual.event("no-gate", "ProviderRefused", "vk/unrecorded on")
+        for name in ("no-gate", "no-finalizer"):
+            assert not remote.api.events(name, remote.namespace), "it was never scheduled"
+    for name in ("no-gate", "no-finalizer"):
+        virtual.phase(name, "Succeeded")
+    with webhook(lab, remote, strip):
+        virtual.start("late-finalizer", restartPolicy="Never")
+        virtual.ready("late-finalizer")
+    assert remote.get("late-finalizer")["metadata"]["finalizers"] == ["vk/unrecorded-result"]
+
+
 def test_refusals_that_differ_each_time_are_shown_and_not_retried_at_once(lab, virtual, remote):
     tries = {"refused": [], "gated": []}
 

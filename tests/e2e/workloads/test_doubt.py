@@ -43,7 +43,7 @@ class Faulty(Api):
         answer = await super().request(method, path, body, **options)
         if method == "GET":
             self.reads.append(path)
-        else:
+        elif not (options.get("params") or {}).get("dryRun"):
             self.writes.append((method, path))
             if self.lossy and self.writes.count((method, path)) == 1:
                 raise Unreachable(self.role, self.server, TimeoutError())

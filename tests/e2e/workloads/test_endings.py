@@ -3,9 +3,11 @@
 import pytest
 
 from tests.e2e.workloads.support import main_status, mounted, sides_of, uid
-from tests.lab import wait_for
+from tests.lab import holds, wait_for
 from tests.lab.manifests import condition, resource
+from vk.pods.steps import OVERDUE_AFTER
 
+POD_GC_SECONDS = 90  # Kubernetes deletes the pods of a missing Node within 60 to 80 s.
 STUBBORN = "trap '' TERM; until test -e /done; do sleep 1; done; exit 0"
 
 
@@ -13,7 +15,7 @@ STUBBORN = "trap '' TERM; until test -e /done; do sleep 1; done; exit 0"
 def _all_at_once(virtual):
     for name in ("graceful", "forced", "reused"):
         virtual.start(name, STUBBORN, terminationGracePeriodSeconds=600)
-    for name in ("deleted", "evicted", "lost", "steady", "abandoned", "ended"):
+    for name in ("deleted", "evicted", "lost", "steady", "abandoned", "ended", "halfway"):
         virtual.start(name, restartPolicy="Never")
     virtual.start("finished", "exit 0", idle=False)
     virtual.start("imageless", container={"image": "absent:lab", "imagePullPolicy": "Never"})
@@ -84,6 +86,29 @@ def test_pod_that_the_consumer_declares_failed_stops_running(virtual, remote):
     virtual.ready("ended")
     virtual.patch("ended", {"status": {"phase": "Failed"}}, subresource="status")
     remote.gone("ended")
+
+
+def test_pod_whose_deletion_stopped_halfway_is_removed(peering, virtual, remote):
+    """The API server stores a grace period of 0, and then removes the pod. This fails the last."""
+    virtual.ready("halfway")
+    group, name = "admissionregistration.k8s.io/v1", f"halfway-{peering.name}"
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"]}
+    rule |= {"resources": ["pods"], "resourceNames": ["halfway"]}
+    check = "!request.dryRun && oldObject.metadata.?deletionGracePeriodSeconds.orValue(1) != 0"
+    policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": check}]}
+    binding = {"policyName": name, "validationActions": ["Deny"]}
+    kinds = {"ValidatingAdmissionPolicy": policy, "ValidatingAdmissionPolicyBinding": binding}
+    virtual.apply(*(resource(group, kind, name, spec=spec) for kind, spec in kinds.items()))
+    try:
+        trial = "-n", virtual.namespace, "delete", "pod", "halfway", "--dry-run=server"
+        wait_for(lambda: name in virtual.api.try_kubectl(*trial).stderr)
+        virtual.delete("halfway")
+        wait_for(lambda: virtual.get("halfway")["metadata"]["deletionGracePeriodSeconds"] == 0)
+    finally:
+        for kind in kinds:
+            virtual.delete(name, kind)
+    virtual.gone("halfway")
+    remote.gone("halfway")
 
 
 def test_restart_by_sigkill_changes_only_what_changed_meanwhile(peering, virtual, remote):
@@ -157,16 +182,44 @@ def test_deleted_provider_namespace_fails_its_pods_and_holds_new_ones(peering, v
 
 
 @pytest.mark.soak
-def test_dead_provider_node_does_not_keep_a_pod_terminating(peer):
-    virtual, remote = sides_of(peering := peer())
-    virtual.start("stuck", STUBBORN)
-    virtual.ready("stuck")
+def test_pod_on_a_dead_provider_node_stays_terminating_until_that_node_is_back(peer):
+    virtual, remote = sides_of(peer())
+    virtual.control("StatefulSet", "db", replicas=2, podManagementPolicy="Parallel")
+    virtual.start("once", restartPolicy="Never")
+    members = {name: uid(virtual.ready(name)) for name in ("db-0", "db-1")}
+    virtual.ready("once")
+
+    def waiting():
+        pods = [virtual.get(name)["metadata"] for name in members]
+        assert virtual.get("once")["status"]["phase"] == "Running"
+        return {p["name"]: p["uid"] for p in pods if "deletionTimestamp" in p} == members
+
     remote.api.node.stop()
     try:
-        virtual.delete("stuck")
-        virtual.gone("stuck")
-        virtual.start("stuck", nodeName=peering.name)  # The scheduler sees no room by now.
-        virtual.event("stuck", "EarlierPodStopping")
+        virtual.delete("db-0")
+        remote.delete("db-1"), remote.delete("once")  # As the provider's eviction would.
+        wait_for(waiting, timeout=180)
+        holds(waiting, OVERDUE_AFTER + 5)
     finally:
         remote.api.node.start()
-    virtual.ready("stuck")
+    virtual.phase("once", "Failed")
+    for name, old in members.items():
+        wait_for(lambda name=name, old=old: uid(virtual.get(name)) != old)
+
+
+@pytest.mark.soak
+def test_node_that_is_deleted_while_vk_is_away_keeps_its_pods(peer):
+    virtual, remote = sides_of(peering := peer())
+    virtual.start("once", restartPolicy="Never")
+    before = uid(virtual.ready("once")), uid(remote.get("once"))
+    node = wait_for(
+        lambda: (n := virtual.get(peering.name, "node"))["metadata"]["finalizers"] and n
+    )
+    peering.kill()
+    virtual.delete(peering.name, "node")
+    holds(lambda: virtual.get("once")["status"]["phase"] == "Running", POD_GC_SECONDS)
+    peering.start(wait=False)
+    wait_for(lambda: uid(virtual.get(peering.name, "node")) != uid(node))
+    assert (uid(virtual.ready("once")), uid(remote.get("once"))) == before
+    virtual.delete("once")
+    wait_for(lambda: "finalizers" not in virtual.get(peering.name, "node")["metadata"])

@@ -34,7 +34,8 @@ def peering(lab):
     flags = "--routed-pod-network", "--autonomy", "--pod-api-server=https://api.example:8443"
     flags += "--cpu=1500m", "--memory=1024Mi", "--pods=7", f"--resource={GPU}=3"
     with Peering(lab, *flags, "--node-ip", lab.workstation_ip) as shared:
-        shared.run_pod("busy", "while :; do sleep 0.05; done &")
+        own = [{"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60}]
+        shared.run_pod("busy", "while :; do sleep 0.05; done &", tolerations=own)
         yield shared
 
 
@@ -91,12 +92,12 @@ def test_flag_sets_the_api_address(virtual):
     assert seen == "api.example 8443\n"
 
 
-def test_autonomy_tolerates_an_outage_of_any_length(virtual):
+def test_autonomy_lifts_even_a_pods_own_time_limit(virtual):
     def outages():
         tolerations = virtual.get("busy")["spec"]["tolerations"]
         return [t.get("tolerationSeconds") for t in tolerations if t.get("effect") == "NoExecute"]
 
-    wait_for(lambda: outages() == [None, None])
+    wait_for(lambda: outages() == [None])
 
 
 def test_kubelet_lists_pods_under_consumer_names(peering, consumer):

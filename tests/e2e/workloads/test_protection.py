@@ -15,6 +15,8 @@ UNTIL_TOLD = "until test -e /done; do sleep 0.2; done"
 def _all_at_once(virtual):
     virtual.control("Job", "job", UNTIL_TOLD)
     virtual.start("stopped", restartPolicy="Never")
+    virtual.start("stopped-long-ago", restartPolicy="Never")
+    virtual.start("done-long-ago", UNTIL_TOLD, idle=False)
     virtual.start("bare", restartPolicy="Never")
     virtual.control("Deployment", "quorum", replicas=3)
     budget = {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "quorum"}}}
@@ -38,17 +40,29 @@ def evicts(side, name, query=""):
 def test_results_survive_a_clean_up_while_vk_is_away(peering, virtual, remote):
     """As when the provider's autoscaler removes an idle node, or a cleaner its Completed pods."""
     (name,) = wait_for(lambda: ready_pods(virtual, "job"))
-    virtual.ready("stopped")
+    stopped, done = ("stopped", "stopped-long-ago"), (name, "done-long-ago")
+    for each in (*stopped, *done):
+        virtual.ready(each)
     peering.stop()
-    remote.shell(name, "(sleep 1; touch /done) > /dev/null 2>&1 &")
-    remote.phase(name, "Succeeded")
-    remote.delete(name)
-    remote.delete("stopped")  # It exits with 0 on SIGTERM, which is not finished work.
-    wait_for(lambda: remote.get("stopped")["metadata"]["deletionGracePeriodSeconds"] == 0)
+    for each in done:
+        remote.shell(each, "(sleep 1; touch /done) > /dev/null 2>&1 &")
+    for each in done:
+        remote.phase(each, "Succeeded")
+    for each in stopped:
+        remote.delete(each)  # It exits with 0 on SIGTERM, which is not finished work.
+    for each in stopped:
+        wait_for(lambda e=each: remote.get(e)["metadata"]["deletionGracePeriodSeconds"] == 0)
+    for each in done:
+        remote.delete(each)
+    for each in ("stopped-long-ago", "done-long-ago"):  # Their events have expired.
+        remote.kubectl("delete", "events", f"--field-selector=involvedObject.name={each}")
+    has_generations = "observedGeneration" in remote.get("done-long-ago")["status"]
     peering.start()
+    virtual.phase("done-long-ago", "Succeeded" if has_generations else "Failed")
     wait_for(lambda: virtual.get("job", "job")["status"]["succeeded"] == 1)
     assert [p["status"]["phase"] for p in virtual.pods("job")] == ["Succeeded"]
-    assert virtual.phase("stopped", "Failed")["status"]["reason"] == "ProviderPodDeleted"
+    for each in stopped:
+        assert virtual.phase(each, "Failed")["status"]["reason"] == "ProviderPodDeleted"
     remote.gone(name), remote.gone("stopped")
 
 

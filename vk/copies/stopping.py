@@ -1,0 +1,61 @@
+"""Stopping every copy of a peering, for `vk unpeer --force`.
+
+The command does that itself if it can reach the provider. It also asks the running vk, which may
+reach a provider that the command cannot.
+"""
+
+from collections.abc import Iterable
+
+from vk.copies import marks
+from vk.copies.creation import is_refusal, remove_finalizer
+from vk.copies.view import read_pod
+from vk.kube import parallel
+from vk.kube.api import Api
+from vk.kube.cache import key_of
+from vk.kube.errors import ApiError
+from vk.kube.resources import PODS, Json
+from vk.kube.status import deleting, finished
+
+DEFAULT_GRACE = 30  # Kubernetes' own, in seconds.
+
+
+def grace_within(pod: Json, limit: int) -> int:
+    """The pod's grace period, cut to `limit`. With 0 a copy would vanish while it still ran."""
+    own = pod["spec"].get("terminationGracePeriodSeconds", DEFAULT_GRACE)
+    return max(1, min(int(own), limit))
+
+
+def may_run(copy: Json) -> bool:
+    """Whether the copy runs or could still start. No scheduler places one that is being deleted."""
+    return not finished(copy) and (bool(copy["spec"].get("nodeName")) or not deleting(copy))
+
+
+async def with_recorded(provider: Api, labelled: list[Json], pods: Iterable[Json]) -> list[Json]:
+    """The copies among the labelled pods, and those that have lost vk's marks but have a record.
+
+    vk's own pods in the provider have the peering's labels too, and stand for no pod.
+    """
+    labelled = [each for each in labelled if all(marks.origin(each))]
+    known = set(map(marks.record_of, labelled))
+    records = {marks.record_on(pod) for pod in pods if not finished(pod)} - known
+    wanted = [record for record in records if record]
+    found = await parallel.each(lambda r: read_pod(provider, (r.namespace, r.name)), wanted)
+    return [*labelled, *(copy for copy in found if copy and marks.record_of(copy) in records)]
+
+
+async def stop(provider: Api, copies: list[Json], limit: int) -> list[str]:
+    """Delete each copy that may run, giving it at most `limit` seconds. Returns their names."""
+
+    async def one(copy: Json) -> None:
+        meta, grace = copy["metadata"], grace_within(copy, limit)
+        try:
+            if may_run(copy) and meta.get("deletionGracePeriodSeconds", grace + 1) > grace:
+                await provider.delete(PODS.of(copy), uid=meta["uid"], grace=grace)
+            if marks.has_finalizer(copy):
+                await remove_finalizer(provider, copy)
+        except ApiError as error:
+            if not is_refusal(error):  # A refusal keeps this copy on the list, and no other.
+                raise
+
+    await parallel.each(one, copies)
+    return sorted("/".join(key_of(copy)) for copy in copies if may_run(copy))
