@@ -9,8 +9,12 @@ import dataclasses
 import json
 from pathlib import Path
 
+from vk import files
+from vk.errors import VkError
 from vk.identity.folders import state_home
 from vk.install.kubeconfigs import Kubeconfigs
+
+MAX_BYTES = 1 << 16  # A record holds one path and one context's name.
 
 
 def _file(name: str, consumer_id: str) -> Path:
@@ -28,9 +32,12 @@ def remember(name: str, consumer_id: str, kubeconfigs: Kubeconfigs, context: str
 
 def recall(name: str, consumer_id: str, kubeconfigs: Kubeconfigs) -> Kubeconfigs:
     """`kubeconfigs`, with the remembered provider if they name none."""
-    with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError):
+    with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError, VkError):
         if not kubeconfigs.names_provider:
-            known = json.loads(_file(name, consumer_id).read_text())
+            path = _file(name, consumer_id)
+            known = json.loads(
+                files.read_text(path, "record of the provider", MAX_BYTES, wait=False)
+            )
             return dataclasses.replace(
                 kubeconfigs, remote_file=known["kubeconfig"], remote_context=known["context"]
             )

@@ -207,7 +207,7 @@ class Bystanders:
 
 def _workloads(mirror: Json | None) -> list[Workload]:
     """Those that it keeps off, and that have not expired."""
-    with contextlib.suppress(ValueError, TypeError):
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
         stored = json.loads(marks.annotation(mirror, WORKLOADS_ANNOTATION)) if mirror else []
         workloads = (Workload(*each) for each in stored)
         return [each for each in workloads if time.time() < each.since + LIFETIME]

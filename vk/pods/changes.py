@@ -12,7 +12,7 @@ _LISTS = ("initContainers", "containers")
 
 
 def last_applied(copy: Json) -> Json:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         if isinstance(applied := json.loads(marks.annotation(copy, marks.APPLIED)), dict):
             return applied
     return {}

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from aiohttp import web
 
-from vk import __version__, serving
+from vk import __version__, files, serving
 from vk.errors import VkError
 from vk.kube.decode import decode
 from vk.kube.errors import explain
+from vk.kube.kubeconfig import MAX_PEM
 from vk.kube.resources import Json
 from vk.names import KUBELET_PORT
 from vk.node.placement import Place
@@ -55,6 +56,8 @@ def application(name: str) -> web.Application:
 async def run(name: str, keys: Path) -> None:
     """Serve until SIGTERM. `keys` is the folder of a TLS Secret. Raises VkError."""
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    for file in ("tls.crt", "tls.key"):  # OpenSSL would read an endless file for ever.
+        files.read_bytes(keys / file, "TLS file", MAX_PEM, wait=False)
     try:
         context.load_cert_chain(keys / "tls.crt", keys / "tls.key")
     except OSError as error:
