@@ -6,7 +6,7 @@ amounts, such as connections and bytes. `Turns` divides time, on the event loop 
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Generic, TypeVar
 
 Tenant = tuple[str, ...]
@@ -128,6 +128,16 @@ class _Queue(Generic[T]):
         self.parts: OrderedDict[str, _Queue[T]] = OrderedDict()
         self.items: OrderedDict[T, None] = OrderedDict()
 
+    def first(self, path: Tenant, skipping: Container[Tenant]) -> tuple[T, Tenant] | None:
+        for item in self.items:
+            return item, path
+        for name, part in self.parts.items():
+            if (longer := (*path, name)) not in skipping and (
+                found := part.first(longer, skipping)
+            ):
+                return found
+        return None
+
 
 class Turns(Generic[T]):
     """A queue in which tenants take turns. A turn lasts until its items have cost `length`."""
@@ -165,15 +175,14 @@ class Turns(Generic[T]):
                 return
             del path[-1].parts[name]
 
-    def pop(self) -> tuple[T, Tenant]:
-        """Remove and return the next item, with the tenant to `charge` once it has been served."""
-        queue = self._root
-        while not queue.items:
-            queue = next(iter(queue.parts.values()))
-        item = next(iter(queue.items))
-        tenant = self._tenants[item]
-        self.discard(item)
-        return item, tenant
+    def pop(self, skipping: Container[Tenant] = ()) -> tuple[T, Tenant] | None:
+        """Remove and return the next item, with the tenant to `charge` once it has been served.
+
+        Tenants whose path starts with one in `skipping` keep their items.
+        """
+        if found := self._root.first((), skipping):
+            self.discard(found[0])
+        return found
 
     def charge(self, tenant: Tenant, cost: float) -> None:
         """Add `cost` to the tenant's turn, and send it to the back if that is over."""

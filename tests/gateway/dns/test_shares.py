@@ -50,16 +50,17 @@ async def test_a_namespace_with_many_pods_leaves_connections(leaves_nothing, mon
 async def test_a_query_is_answered_ahead_of_another_namespaces_flood(leaves_nothing, monkeypatch):
     order, resolve = [], Resolver.resolve
 
-    async def recording(self, source, *rest):
+    async def recording(self, source, *rest, **options):
         order.append(source)
-        return await resolve(self, source, *rest)
+        return await resolve(self, source, *rest, **options)
 
     monkeypatch.setattr(Resolver, "resolve", recording)
+    monkeypatch.setattr(pacing, "TURN_SECONDS", 0)
     async with with_greedy_pods() as running:
         send(running, GREEDY, 10)
         send(running, [POD], 1)
         await until(lambda: len(order) == 201)
-    assert order.index(POD) < 50
+    assert order.index(POD) <= 1
 
 
 async def test_strangers_with_many_addresses_do_not_keep_a_new_pod_out(leaves_nothing, monkeypatch):
@@ -85,9 +86,17 @@ async def test_a_query_that_meets_a_bug_fails_alone(leaves_nothing, monkeypatch,
         assert data((await running.ask(DB, protocol=protocol)).answer) == ["10.43.0.5"]
 
 
-async def test_costly_replies_that_arrive_together_take_turns_with_others(monkeypatch):
+@pytest.mark.parametrize(
+    ("greedy", "quiet"),
+    [("greedy/a greedy/b greedy/c", "quiet/a"), ("shop/a shop/a shop/a", "shop/b")],
+    ids=["a namespace", "a pod"],
+)
+async def test_after_a_costly_reply_others_get_more_than_one_turn(monkeypatch, greedy, quiet):
     clock, order, pacer, replied = [0.0], [], Pacer(), asyncio.Event()
-    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+    for name in ("monotonic", "thread_time"):
+        monkeypatch.setattr(pacing, name, lambda: clock[0])
+    rests = []
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_later", lambda *rest: rests.append(rest))
 
     async def query(name, cost):
         order.append("asked")
@@ -96,14 +105,22 @@ async def test_costly_replies_that_arrive_together_take_turns_with_others(monkey
         order.append(name)
 
     async def ask(name, cost):
-        await pacer.run((name, "pod"), query(name, cost))
+        await pacer.run(tuple(name.split("/")), query(name, cost))
 
     async with asyncio.TaskGroup() as tasks:
-        for name, cost in [*[("greedy", 2 * pacing.LONG_STEP)] * 5, *[("quiet", 0.0)] * 5]:
-            tasks.create_task(ask(name, cost))
-        await until(lambda: len(order) == 10)
-        replied.set()
-    assert order[10:] == ["greedy", *["quiet"] * 5, *["greedy"] * 4]
+        for name in greedy.split():
+            tasks.create_task(ask(name, 1.0))
+        for _ in range(10):
+            tasks.create_task(ask(quiet, pacing.TURN_SECONDS))
+        while len(order) < 26:
+            for _ in range(100):  # The rests last until all else that can run has run.
+                await asyncio.sleep(0)
+            replied.set()
+            if rests:
+                rests.sort(key=lambda rest: rest[0])
+                _, end, tenant = rests.pop(0)
+                end(tenant)
+    assert order[-2:] == greedy.split()[1:]
 
 
 async def test_a_timeout_reaches_a_query_that_is_paced():

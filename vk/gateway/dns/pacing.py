@@ -3,13 +3,13 @@
 import asyncio
 import types
 from collections.abc import Coroutine, Generator
-from time import perf_counter
+from time import monotonic, thread_time
 from typing import Any, TypeVar
 
 from vk.gateway.fairness import Tenant, Turns
 
 TURN_SECONDS = 0.001  # A few ordinary answers.
-LONG_STEP = 0.005  # After a step longer than this, the loop is left alone for as long again.
+LONG_STEP = 0.005  # After a step longer than this, its tenant must rest.
 
 T = TypeVar("T")
 
@@ -24,7 +24,8 @@ class Pacer:
     def __init__(self) -> None:
         self._waiting: Turns[asyncio.Future[None]] = Turns(TURN_SECONDS)
         self._scheduled = False
-        self._rest = 0.0
+        self._resting: set[Tenant] = set()  # Namespaces and pods.
+        self._rested_at = 0.0  # When all long steps so far will have been paid for.
 
     @types.coroutine
     def run(self, tenant: Tenant, query: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
@@ -37,21 +38,18 @@ class Pacer:
                 yield from self._turn(tenant)
             except BaseException as error:  # A cancellation or a timeout reaches the query at once.
                 thrown = error
-            began = perf_counter()
+            began = thread_time()  # A pause of the process is not the tenant's doing.
             try:
                 awaited = [query.throw(thrown) if thrown else query.send(None)]
             except StopIteration as end:
                 result: T = end.value
                 return result
             finally:
-                self._charge(tenant, perf_counter() - began)
+                self._charge(tenant, thread_time() - began)
 
     def _turn(self, tenant: Tenant) -> Generator[Any, None, None]:
-        loop = asyncio.get_running_loop()
-        self._waiting.add(turn := loop.create_future(), tenant)
-        if not self._scheduled:
-            self._scheduled = True
-            loop.call_soon(self._start_next)
+        self._waiting.add(turn := asyncio.get_running_loop().create_future(), tenant)
+        self._schedule()
         try:
             yield from turn
         finally:
@@ -60,17 +58,29 @@ class Pacer:
     def _charge(self, tenant: Tenant, seconds: float) -> None:
         self._waiting.charge(tenant, seconds)
         if seconds > LONG_STEP:
-            self._rest = seconds
+            # Its namespace rests for as long again, so that long steps get half of the loop at
+            # most. The pod rests for longer, to leave time for the others in its namespace.
+            now = monotonic()
+            self._rested_at = max(self._rested_at, now - seconds) + 2 * seconds
+            self._rest(tenant[:1], self._rested_at - now)
+            self._rest(tenant, self._rested_at - now + seconds)
+
+    def _rest(self, tenant: Tenant, seconds: float) -> None:
+        self._resting.add(tenant)
+        asyncio.get_running_loop().call_later(seconds, self._end_rest, tenant)
+
+    def _end_rest(self, tenant: Tenant) -> None:
+        self._resting.discard(tenant)
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._start_next)
 
     def _start_next(self) -> None:
-        loop = asyncio.get_running_loop()
-        if self._rest:
-            loop.call_later(self._rest, self._start_next)
-            self._rest = 0.0
-        elif self._waiting:
-            turn, _ = self._waiting.pop()
-            if not turn.cancelled():
-                turn.set_result(None)
-            loop.call_soon(self._start_next)  # This runs after the step, so its cost is known.
-        else:
-            self._scheduled = False
+        self._scheduled = False
+        if found := self._waiting.pop(self._resting):
+            if not found[0].cancelled():
+                found[0].set_result(None)
+            self._schedule()  # That runs after the step, so the step's cost is known.

@@ -30,7 +30,7 @@ HOLD_SECONDS = 4.0
 MAX_HELD, MAX_HELD_EACH = 512, 32
 MAX_UNKNOWN_CONNECTIONS, MAX_UNKNOWN_CONNECTIONS_EACH = 64, 8
 MAX_CONNECTIONS, MAX_CONNECTIONS_EACH = 512, 64
-# Queries of known pods that are being answered or wait their turn: under a second's work.
+# Queries that are being answered or wait their turn: under a second's work.
 MAX_QUERIES, MAX_QUERIES_EACH = 2048, 1024
 # Datagrams are read far faster than they are answered, so that it is the sender of a flood who
 # loses them. A full socket would drop anyone's.
@@ -161,7 +161,9 @@ class Server:
             return None
         try:
             if client and (question := query.question) and query.rejection is None:
-                answer = await self._resolver.resolve(source, client, question.name, question.kind)
+                answer = await self._resolver.resolve(
+                    source, client, question.name, question.kind, datagram=datagram
+                )
                 DURATION.observe(time.monotonic() - began)
             else:
                 answer = Answer(query.rejection if client and query.rejection else Rcode.REFUSED)

@@ -273,9 +273,9 @@ class Session:
             if self._out_of_turn or self._openings:
                 self._out_of_turn, self._openings = Usage(), Usage()
             for _ in range(len(self.waiting)):
-                if self.backlog >= TURN or not self.waiting:
+                if self.backlog >= TURN or not (turn := self.waiting.pop()):
                     break
-                self._give_turn()
+                self._give_turn(*turn)
         output = b"".join(self._output)
         self._output.clear()
         self.still_holds(unsent)
@@ -312,8 +312,8 @@ class Session:
                 self._header_received(*HEADER.unpack_from(data, at))
                 at += HEADER.size
 
-    def _give_turn(self) -> None:
-        (stream, tenant), before = self.waiting.pop(), self.backlog
+    def _give_turn(self, stream: Stream, tenant: Tenant) -> None:
+        before = self.backlog
         try:
             stream.handler.turn_came()
         except Exception as error:

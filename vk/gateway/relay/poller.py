@@ -89,8 +89,8 @@ class Poller:
     def _serve_in_turns(self) -> None:
         now = perf_counter()
         deadline = now + SLICE
-        while self._left_over and now < deadline:
-            descriptor, tenant = self._turns.pop()
+        while now < deadline and (turn := self._turns.pop()):
+            descriptor, tenant = turn
             _serve(self._watchers[descriptor], self._left_over.pop(descriptor))
             began, now = now, perf_counter()
             self._turns.charge(tenant, now - began)
