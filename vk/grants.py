@@ -17,7 +17,6 @@ from vk.kube.resources import (
     Resource,
 )
 from vk.names import PEERING_LABEL, autonomy_user, node_user
-from vk.pods.autonomy import tolerations_role
 from vk.reflect import KINDS, Claims
 from vk.supervisors import discovery
 
@@ -74,8 +73,8 @@ PROVIDER_CLUSTER_RULES = [rule("list watch", "nodes pods"), _CLUSTER_ID]
 QUOTA_RULES = [rule("list watch", "resourcequotas")]
 # A guest has these instead of the last two, and QUOTA_RULES in each mapped namespace.
 GUEST_CLUSTER_RULES = [rule("list watch", "nodes"), _CLUSTER_ID]
-# For the user whom the node impersonates, in each offloaded namespace where it binds them.
-TOLERATION_RULES = [rule("patch", "pods")]
+# For the user whom the node impersonates, in each offloaded namespace. A policy narrows it.
+AUTONOMY_RULES = [rule("patch", "pods")]
 # With --volumes: in each mapped namespace, across the consumer, and in each offloaded namespace.
 PROVIDER_VOLUME_RULES = _rules("get list watch create patch delete", Claims.resources)
 VOLUME_RULES = [
@@ -142,24 +141,12 @@ def consumer_grants(
         *_grant(name, role, None, node, across),
         *_grant(name, role, authorities.NAMESPACE, node, [_CA_BUNDLES]),
         *_grant(name, role, discovery.NAMESPACE, node, [_SERVER_LIST]),
-        *_autonomy_grants(name),
     ]
+    for namespace in namespaces:
+        grants += _grant(name, f"{role}:autonomy", namespace, autonomy_user(name), AUTONOMY_RULES)
     for namespace in namespaces if volumes else ():
         grants += _grant(name, f"{role}:volumes", namespace, node, OFFLOADED_VOLUME_RULES)
     return grants
-
-
-def _autonomy_grants(name: str) -> list[Json]:
-    """The role that allows a patch of pods, and the right to bind it. A policy narrows both."""
-    role = tolerations_role(name)
-    binding = [
-        rule("create", "rolebindings", _RBAC),
-        rule("get bind", "clusterroles", _RBAC, [role]),
-    ]
-    return [
-        CLUSTER_ROLES.new({"name": role, "labels": {PEERING_LABEL: name}}, rules=TOLERATION_RULES),
-        *_grant(name, f"{role_name(name)}:autonomy", None, autonomy_user(name), binding),
-    ]
 
 
 def _grant(

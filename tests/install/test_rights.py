@@ -37,7 +37,7 @@ def test_the_consumers_release_grants_exactly_what_vk_run_grants_itself(autonomy
     given = {"runOn": "provider", "enrol": {"enabled": False}}
     rendered = render(**given, autonomy=autonomy, approveServing=approve)
     wanted = grants.consumer_grants("edge", ["default", "ci"], approve_serving=approve)
-    wanted += policies.tolerations_policy("edge", ["default", "ci"])
+    wanted += policies.tolerations_policy("edge")
     assert comparable(rendered) == comparable([runtime_class("edge"), *wanted])
 
 

@@ -20,7 +20,7 @@ def test_the_consumers_release_has_exactly_what_vk_run_makes():
     wanted = grants.consumer_grants("edge", offloaded, approve_serving=True, volumes=True)
     wanted += [runtime_class("edge"), volume_setup.storage_class("edge")]
     wanted += volume_setup.policy("edge", offloaded)
-    wanted += policies.tolerations_policy("edge", offloaded)
+    wanted += policies.tolerations_policy("edge")
     assert comparable(rendered) == comparable(wanted)
 
 

@@ -193,7 +193,7 @@ async def _adopt(side: PeeringSide) -> None:
         for obj in await side.api.items(resource.at(), {"labelSelector": side.selector}):
             if layout.HELM_NAME not in annotations_of(obj):
                 await side.api.patch(resource.of(obj), {"metadata": marks})
-    made = [*volume_setup.objects_of(side.name), *policies.tolerations_policy(side.name, ())]
+    made = [*volume_setup.objects_of(side.name), *policies.tolerations_policy(side.name)]
     await policies.adopt(side.api, made, marks)
 
 
@@ -231,8 +231,8 @@ async def _prune(plan: Plan, say: Say) -> None:
             await side.api.delete(SECRETS.at(side.release_namespace, name))
         if not options.network:
             await network.remove(side)
-    # By the suffix of their grants' names. Only a released `vk run` made Roles for --autonomy.
-    optional = {"autonomy": False, "tolerations": True, "volumes": options.volumes}
+    # By the suffix of their grants' names.
+    optional = {"autonomy": True, "volumes": options.volumes}
     for resource in (ROLE_BINDINGS, ROLES):
         for obj in await consumer.api.items(resource.at(), {"labelSelector": consumer.selector}):
             metadata = obj["metadata"]

@@ -16,6 +16,7 @@ from vk.install import (
     enrol,
     image,
     network,
+    policies,
     preflight,
     volume_data,
     volume_setup,
@@ -33,6 +34,7 @@ from vk.kube.api import Api
 from vk.kube.resources import Json
 from vk.layout import PeeringSide, annotations_of
 from vk.names import parse_offload
+from vk.pods.tolerations import stays_bound
 
 _WRITE = "get create patch delete"
 # What the admin must also be allowed in a cluster that runs pods of vk's.
@@ -44,6 +46,7 @@ DEPLOYMENT_RULES = [
 _CONSUMER_RULES = [
     *INSTALL_RULES,
     *enrol.RULES,
+    policies.ADMIN_RULE,
     rule("get", "nodes nodes/proxy pods/log"),
     rule(_WRITE, "runtimeclasses", "node.k8s.io"),
 ]
@@ -178,9 +181,7 @@ async def _check(
         await network.refuse_turning_off(provider, {*before.values(), *mapped.values()})
     if options.place:
         await permissions.require(admin, webhook.RULES)
-    warnings = await preflight.check_consumer(
-        consumer, mapped, before, autonomy=options.autonomy, network=options.network
-    )
+    warnings = await preflight.check_consumer(consumer, mapped, before, network=options.network)
     warnings += await network.check_exposed(admin, options.expose)
     await consumer.check_namespace()
     if isinstance(provider, SideRelease):
@@ -220,10 +221,10 @@ def _settings(
 
 async def _refuse_move(consumer: Api, name: str) -> None:
     """A move stops vk before its new pods are known to work, and a NotReady node loses its pods."""
-    if pods := await drain.at_stake(consumer, name):
+    if pods := [pod for pod in await drain.at_stake(consumer, name) if not stays_bound(pod)]:
         raise VkError(
             f"if vk did not start in its new place, {listed(map(layout.full_name, pods))} "
-            "would be evicted. Before changing --run-on, delete the node's pods, or peer with "
+            "would be evicted. Before changing --run-on, delete them, or peer with "
             "--autonomy where vk runs now."
         )
 

@@ -3,17 +3,15 @@
 The chart repeats each of them, and tests/install/ holds the two equal.
 """
 
-import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from vk import layout
-from vk.grants import TOLERATION_RULES, rule
+from vk.grants import rule
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
-from vk.kube.resources import CLUSTER_ROLES, PODS, ROLE_BINDINGS, STORAGE_CLASSES, Json, Resource
+from vk.kube.resources import PODS, STORAGE_CLASSES, Json, Resource
 from vk.layout import annotations_of, labels_of
 from vk.names import PEERING_LABEL, autonomy_user
-from vk.pods.autonomy import role_binding, tolerations_role
 
 _ADMISSION = "admissionregistration.k8s.io"
 POLICIES = Resource(f"{_ADMISSION}/v1", "ValidatingAdmissionPolicy", "validatingadmissionpolicies")
@@ -33,10 +31,6 @@ def writes(resource: Resource, *operations: str) -> Json:
         "resources": [resource.plural],
         "operations": list(operations),
     }
-
-
-def cel_list(names: Iterable[str]) -> str:
-    return json.dumps(sorted(names), separators=(",", ":"))
 
 
 def new(
@@ -62,13 +56,8 @@ def new(
     return [POLICIES.new(meta, spec=spec), BINDINGS.new(meta, spec=binding)]
 
 
-def tolerations_policy_name(name: str) -> str:
-    return f"vk-{name}-tolerations"
-
-
-def tolerations_policy(name: str, namespaces: Collection[str]) -> list[Json]:
+def tolerations_policy(name: str) -> list[Json]:
     """The policy that holds the autonomy user to the tolerations of the node's own pods."""
-    role, user = tolerations_role(name), autonomy_user(name)
 
     def changes_only(part: str, fields: str) -> str:
         new, old = f"variables.now.{part}", f"variables.before.{part}"
@@ -77,71 +66,32 @@ def tolerations_policy(name: str, namespaces: Collection[str]) -> list[Json]:
             f"(field in {new} && field in {old} && {new}[field] == {old}[field])))"
         )
 
-    variables = {
-        "now": "dyn(object)",
-        "before": "dyn(oldObject)",
-        "pod": "request.resource.resource == 'pods'",
-    }
     checks = {
-        "vk may write only in offloaded namespaces": (
-            f"request.namespace in {cel_list(namespaces)}"
-        ),
         f"vk may change only pods on the node {name}": (
-            "!variables.pod || (has(variables.before.spec.nodeName) && "
-            f"variables.before.spec.nodeName == '{name}')"
+            f"has(oldObject.spec.nodeName) && oldObject.spec.nodeName == '{name}'"
         ),
         "vk may change only the tolerations in a pod's spec": (
-            "!variables.pod || " + changes_only("spec", "['tolerations']")
+            changes_only("spec", "['tolerations']")
         ),
         # The API server itself changes these two with the spec.
         "vk may not change a pod's metadata": (
-            "!variables.pod || " + changes_only("metadata", "['generation', 'managedFields']")
-        ),
-        f"vk may bind only {role}, under that name and to {user}": (
-            f"variables.pod || (variables.now.metadata.name == '{role}' && "
-            "variables.now.roleRef.kind == 'ClusterRole' && "
-            f"variables.now.roleRef.name == '{role}' && "
-            f"variables.now.subjects.all(each, each.kind == 'User' && each.name == '{user}'))"
+            changes_only("metadata", "['generation', 'managedFields']")
         ),
     }
-    rules = [writes(PODS, "UPDATE"), writes(ROLE_BINDINGS, "CREATE")]
-    return new(name, tolerations_policy_name(name), user, rules, variables, checks)
-
-
-async def refuses(
-    api: Api, policy: str, path: str, trial: Json, headers: Mapping[str, str] | None = None
-) -> bool:
-    """Whether the policy refuses a dry run of creating `trial`. A node cannot read policies."""
-    try:
-        await api.create(path, trial, params={"dryRun": "All"}, headers=headers)
-    except ApiError as error:
-        return policy in error.message
-    return False
-
-
-async def tolerations_drift(node: Api, name: str) -> str | None:
-    """What the consumer lacks for keeping pods bound, as far as the node's own keys show."""
-    role, policy = tolerations_role(name), tolerations_policy_name(name)
-    headers = {"Impersonate-User": autonomy_user(name)}
-    try:
-        rules = (await node.get(CLUSTER_ROLES.named(role), headers=headers)).get("rules")
-    except ApiError as error:
-        if error.status not in (403, 404):
-            raise
-        rules = None
-    if rules != TOLERATION_RULES:
-        return f"the ClusterRole {role}, or the right to bind it, is missing or changed"
-    trial = role_binding(name, "kube-system")
-    trial["metadata"]["name"] += ":dry-run"
-    if not await refuses(node, policy, ROLE_BINDINGS.at("kube-system"), trial, headers):
-        return f"the ValidatingAdmissionPolicy {policy} is not in force"
-    return None
+    variables = {"now": "dyn(object)", "before": "dyn(oldObject)"}  # Lets CEL list their fields.
+    rules = [writes(PODS, "UPDATE")]
+    return new(name, f"vk-{name}-tolerations", autonomy_user(name), rules, variables, checks)
 
 
 async def apply(admin: Api, objects: Iterable[Json]) -> None:
     """Apply policies, bindings or StorageClasses for `vk run`, which has no chart."""
     for obj in objects:
         await admin.apply(_KINDS[obj["kind"]].of(obj), obj)
+
+
+async def missing(admin: Api, objects: Iterable[Json]) -> list[Json]:
+    """Those of the objects that do not exist."""
+    return [obj for obj in objects if not await admin.find(_KINDS[obj["kind"]].of(obj))]
 
 
 async def adopt(admin: Api, objects: Iterable[Json], marks: Json) -> None:

@@ -164,7 +164,7 @@ class Removal:
         await self._delete_bound_pods()
         await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS))
         await policies.remove(admin, volume_setup.objects_of(request.name))
-        await policies.remove(admin, policies.tolerations_policy(request.name, ()))
+        await policies.remove(admin, policies.tolerations_policy(request.name))
         self.notes += await sweep.namespaces(consumer)
         way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
         self.notes += volume_data.kept_notes(

@@ -3,7 +3,7 @@
 The checks use the node's own keys, so a restart needs an admin only if something has drifted.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,10 +25,10 @@ from vk.kube.resources import (
     Json,
 )
 from vk.kube.role import PeeringRole
+from vk.kube.status import deleting
 from vk.layout import labels_of
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
+from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering, autonomy_user
 from vk.node import objects
-from vk.pods.autonomy import role_binding
 
 _KINDS = {
     resource.kind: resource
@@ -72,21 +72,27 @@ def runtime_class(name: str, found: Json | None) -> Json:
     return wanted
 
 
+async def existing_namespaces(admin: Api, names: Collection[str]) -> list[str]:
+    """Those of the consumer's namespaces that can hold a grant. Others may be made later."""
+    found = await parallel.each(admin.find, map(NAMESPACES.named, names))
+    return [each["metadata"]["name"] for each in found if each and not deleting(each)]
+
+
 async def apply(admin: Api, name: str, scope: Scope, found: Json | None) -> None:
     """Apply the grants of `scope` and remove the rest. `found` is the current RuntimeClass."""
+    existing = await existing_namespaces(admin, scope.namespaces)
     wanted = grants.consumer_grants(
-        name, scope.namespaces, approve_serving=scope.approve_serving, volumes=scope.volumes
+        name, existing, approve_serving=scope.approve_serving, volumes=scope.volumes
     )
     # A policy comes before the right that it limits, and goes after it.
-    await policies.apply(admin, policies.tolerations_policy(name, scope.namespaces))
+    await policies.apply(admin, policies.tolerations_policy(name))
     if scope.volumes:
         await volume_setup.apply(admin, name, scope.namespaces)
     # Roles go first: unless the admin may bind any role, a binding needs its role to exist.
     roles = [each for each in wanted if "rules" in each]
     await parallel.each(lambda obj: _apply(admin, obj), [runtime_class(name, found), *roles])
     await parallel.each(lambda obj: _apply(admin, obj), [o for o in wanted if "roleRef" in o])
-    own = [role_binding(name, each) for each in scope.namespaces]  # The daemon makes these.
-    keys = set(map(key_of, [*wanted, *own]))
+    keys = set(map(key_of, wanted))
     query = {"labelSelector": f"{PEERING_LABEL}={name},!{CONSUMER_LABEL}"}
     for resource in (ROLE_BINDINGS, ROLES):
         present = await admin.items(resource.at(), query)
@@ -123,8 +129,7 @@ async def consumer_drift(node: Api, name: str, scope: Scope) -> list[Drift]:
         name, (), approve_serving=scope.approve_serving, volumes=scope.volumes
     )
     missing: list[permissions.Right] = []
-    own = grants.role_name(name)
-    for role in (each for each in wanted if "rules" in each and each["metadata"]["name"] == own):
+    for role in (each for each in wanted if "rules" in each):
         place = role["metadata"].get("namespace")
         missing += await permissions.lacking(node, permissions.rights_in(role["rules"]), place)
     if missing:
@@ -135,8 +140,12 @@ async def consumer_drift(node: Api, name: str, scope: Scope) -> list[Drift]:
                 "consumer", f"the node lacks permission to {listed(map(str, missing))}", essential
             )
         )
-    if not missing and (text := await policies.tolerations_drift(node, name)):
-        drift.append(Drift("consumer", text))
+    if not any(right.verb == "impersonate" for right in missing):
+        rights = permissions.rights_in(grants.AUTONOMY_RULES)
+        headers = {"Impersonate-User": autonomy_user(name)}
+        if found := await permissions.first_lacking(node, rights, scope.namespaces, headers):
+            lack = f"vk has no grant to keep pods bound in the namespace {found[0]}"
+            drift.append(Drift("consumer", lack))
     if scope.volumes and not missing:
         drift += [
             Drift("consumer", text)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -96,7 +97,7 @@ async def prepare(
     async with Api(admin) as admin_api:
         if stored is None or stored.record.terms != terms:
             await _set_up(request, store, admin_api, remote, terms, enrolled=stored is not None)
-        elif found := await _inspect(request, stored, remote):
+        elif found := await _inspect(request, stored, remote, admin_api):
             what = "; ".join(drift.text for drift in found)
             essential = any(drift.essential for drift in found)
             try:
@@ -111,7 +112,9 @@ async def prepare(
                 log.warning("%s. vk starts all the same, but cannot mend that: %s", what, error)
 
 
-async def _inspect(request: RunRequest, stored: State, remote: Api) -> list[Drift]:
+async def _inspect(
+    request: RunRequest, stored: State, remote: Api, admin: Api | None = None
+) -> list[Drift]:
     """Find drift. A cluster that does not answer has none, and the daemon will wait for it."""
     name, scope = request.name, request.scope
     found: list[Drift] = []
@@ -124,7 +127,16 @@ async def _inspect(request: RunRequest, stored: State, remote: Api) -> list[Drif
                 found.append(
                     Drift("consumer", "the node last ran with another --offload", essential=True)
                 )
-            found.extend(await run_objects.consumer_drift(api, name, scope))
+            granted = scope
+            if admin:  # Only an admin sees the policy, and which namespaces are yet to be made.
+                with contextlib.suppress(KubeError):
+                    for each in await policies.missing(admin, policies.tolerations_policy(name)):
+                        lack = f"the {each['kind']} {each['metadata']['name']} is missing"
+                        found.append(Drift("consumer", lack))
+                    there = await run_objects.existing_namespaces(admin, scope.namespaces)
+                    mapped = {each: scope.namespaces[each] for each in there}
+                    granted = dataclasses.replace(scope, namespaces=mapped)
+            found.extend(await run_objects.consumer_drift(api, name, granted))
 
     async def provider() -> None:
         async with _ignoring_outages():
@@ -178,7 +190,7 @@ async def _set_up(
     await permissions.require_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
     record = await enrol.check_store(store, name, consumer_id)
     _refuse_helm_peering(existing.runtime_class)
-    warnings = await preflight.check_consumer(consumer, mapped, before, autonomy=False)
+    warnings = await preflight.check_consumer(consumer, mapped, before)
     if scope.volumes:
         await permissions.require_in_each(remote, grants.PROVIDER_VOLUME_RULES, mapped.values())
         warnings += await volume_setup.check_consumer(admin, name, mapped)

@@ -3,6 +3,7 @@
 The chart repeats them, and tests/install/test_volumes.py holds the two equal.
 """
 
+import json
 from collections.abc import Collection
 
 from vk.config import Options
@@ -38,7 +39,7 @@ def storage_class(name: str) -> Json:
 
 def policy(name: str, namespaces: Collection[str]) -> list[Json]:
     """The policy that keeps the node to its own kind of PersistentVolume, and its binding."""
-    driver, offloaded = objects.driver(name), policies.cel_list(namespaces)
+    driver, offloaded = objects.driver(name), json.dumps(sorted(namespaces), separators=(",", ":"))
     checks = {
         f"vk may write only volumes of the CSI driver {driver}": (
             f"variables.all.all(v, has(v.spec.csi) && v.spec.csi.driver == '{driver}')"
@@ -148,7 +149,11 @@ async def _is_guarded(node: Api, name: str) -> bool:
         "csi": {"driver": "dry-run.invalid", "volumeHandle": "none"},
     }
     trial = VOLUMES.new({"generateName": f"vk-{name}-dry-run-"}, spec=spec)
-    return await policies.refuses(node, policy_name(name), VOLUMES.at(), trial)
+    try:
+        await node.create(VOLUMES.at(), trial, params={"dryRun": "All"})
+    except ApiError as error:
+        return policy_name(name) in error.message
+    return False
 
 
 def _is_labelled(obj: Json, name: str) -> bool:

@@ -1,8 +1,7 @@
 """Keeps pods bound to the node through an outage. `tolerations.py` has the rules.
 
 NodeRestriction forbids a node to change a pod, so the node impersonates a user of its own for that.
-The user gets its right in a namespace by binding a role there, as the namespace may be made after
-the peering, or made again. An admission policy holds both to what this module does.
+An admission policy holds that user to the tolerations of the node's pods.
 """
 
 import asyncio
@@ -19,33 +18,14 @@ from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import CLUSTER_ROLES, PODS, ROLE_BINDINGS, Json
+from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting, finished
-from vk.names import PEERING_LABEL, autonomy_user
+from vk.names import autonomy_user
 from vk.pods import bystanders, tolerations
 from vk.pods.tolerations import Authored
 
 WORKERS = 4
 DEFAULTS_FRESH = 60.0  # The defaults change only when an API server restarts with other flags.
-AUTHORIZER_LAG = 5.0  # For this long after a RoleBinding is made, a 403 means "not yet".
-AUTHORIZER_POLL = 0.1
-
-_RBAC = "rbac.authorization.k8s.io"
-
-
-def tolerations_role(name: str) -> str:
-    """The name of the ClusterRole that allows a patch of pods, and of each binding to it."""
-    return f"vk:{name}:tolerations"
-
-
-def role_binding(name: str, namespace: str) -> Json:
-    """The RoleBinding that lets the peering's autonomy user patch pods in the namespace."""
-    role = tolerations_role(name)
-    return ROLE_BINDINGS.new(
-        {"namespace": namespace, "name": role, "labels": {PEERING_LABEL: name}},
-        roleRef={"apiGroup": _RBAC, "kind": CLUSTER_ROLES.kind, "name": role},
-        subjects=[{"apiGroup": _RBAC, "kind": "User", "name": autonomy_user(name)}],
-    )
 
 
 class Autonomy:
@@ -58,7 +38,6 @@ class Autonomy:
         self._headers = {"Impersonate-User": autonomy_user(view.peering.name)}
         self._queue: WorkQueue[Key] = WorkQueue("autonomy")
         self._left_alone: dict[str, list[Json]] = {}  # By UID: tolerations that need no change.
-        self._bound_at: dict[str, float] = {}  # By namespace: when its RoleBinding was made.
         self._defaults = (0.0, tolerations.USUAL_DEFAULTS)  # With the time until which they hold.
         self._asking = asyncio.Lock()
         view.pods.listen(self._changed)
@@ -145,25 +124,4 @@ class Autonomy:
     async def _patch(self, pod: Json, wanted: list[Json]) -> None:
         # If someone has added a toleration since, the consumer refuses this patch for lacking it.
         patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "spec": {"tolerations": wanted}}
-        try:
-            await self._view.consumer.patch(PODS.of(pod), patch, headers=self._headers)
-        except ApiError as error:
-            if error.status != 403 or not await self._bind(pod["metadata"]["namespace"]):
-                raise
-            self._queue.add_after(key_of(pod), AUTHORIZER_POLL)
-
-    async def _bind(self, namespace: str) -> bool:
-        """Make the namespace's RoleBinding. Returns whether it is too new to be in force."""
-        async with self._asking:
-            if time.monotonic() < self._bound_at.get(namespace, -AUTHORIZER_LAG) + AUTHORIZER_LAG:
-                return True
-            binding = role_binding(self._view.peering.name, namespace)
-            try:
-                path = ROLE_BINDINGS.at(namespace)
-                await self._view.consumer.create(path, binding, headers=self._headers)
-            except ApiError as error:
-                if error.reason != "AlreadyExists":
-                    raise
-                return False
-            self._bound_at[namespace] = time.monotonic()
-            return True
+        await self._view.consumer.patch(PODS.of(pod), patch, headers=self._headers)

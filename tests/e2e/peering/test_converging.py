@@ -8,9 +8,10 @@ import time
 import pytest
 
 from tests.e2e.peering.promises import check_repair
-from tests.e2e.peering.support import Installed, names, refusal
+from tests.e2e.peering.support import PEER_SECONDS, Installed, names, refusal
 from tests.lab import Peering, wait_for
 from tests.lab.manifests import resource
+from vk.pods.tolerations import stays_bound
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
@@ -68,8 +69,11 @@ def test_changed_options_move_vk_and_drop_a_namespace_with_its_pods_running(lab,
     edge.peer(offload=[edge.namespace, "default"])
     edge.run_pod("hello", "echo hello")
     copy = edge.copy_uid("hello")
-    assert "would be evicted" in refusal(edge.peer("--run-on=provider", check=False))
-    edge.flags.append("--autonomy")
+    own = [{"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60}]
+    edge.run_pod("limited", tolerations=own)
+    message = refusal(edge.peer("--run-on=provider", check=False))
+    assert "/limited would be evicted" in message and "hello" not in message
+    edge.kubectl("delete", "pod", "limited")
     edge.peer()
     for run_on in ("provider", "consumer"):
         left, edge.run_on = edge.run_on, run_on
@@ -79,6 +83,18 @@ def test_changed_options_move_vk_and_drop_a_namespace_with_its_pods_running(lab,
         assert f"{left} secret vk-{edge.name}-keys" not in edge.traces()
         assert f"{left} deployment vk-{edge.name}" not in edge.traces()
     lab.provider.wait_gone("namespace", f"default-{edge.name}")
+
+
+def test_a_namespace_may_be_made_after_the_peering(lab, edge):
+    later = f"later-{edge.name}"
+    said = edge.peer(offload=[edge.namespace, later]).stderr
+    assert f"has no namespace {later} yet" in said
+    assert lab.consumer.find("role", f"vk:{edge.name}:autonomy", edge.namespace)
+    lab.consumer.create_namespace(later)
+    edge.run_pod("late", namespace=later)
+    lab.run("vk", "peer", edge.name, "--reuse-values", timeout=PEER_SECONDS)
+    wait_for(lambda: stays_bound(lab.consumer.get("pod", "late", later)))
+    lab.consumer.delete("namespace", later)
 
 
 def test_keys_and_a_revoked_token_can_be_replaced(lab, edge):

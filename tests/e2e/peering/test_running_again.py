@@ -38,15 +38,17 @@ def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consu
     assert granted(consumer, name) == wanted
 
     peering.stop()
-    binding = consumer.get("clusterrolebinding", role)
-    consumer.delete("clusterrolebinding", role)
+    binding = consumer.get("rolebinding", role, peering.namespace)
+    consumer.delete("rolebinding", role, peering.namespace)
     other = {"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "view"}}
-    consumer.create(binding | other | {"metadata": {"name": role}})
-    consumer.delete("clusterrole", f"vk:{name}:tolerations")
+    consumer.create(binding | other | {"metadata": {"name": role}}, peering.namespace)
+    consumer.delete("role", role, peering.namespace)
+    consumer.delete("validatingadmissionpolicybinding", f"vk-{name}-tolerations")
     provider.patch("namespace", peering.remote_namespace, {"metadata": {"labels": {ENFORCE: None}}})
     peering.start()
-    assert consumer.get("clusterrole", f"vk:{name}:tolerations")["rules"] == grants.TOLERATION_RULES
-    assert consumer.get("clusterrolebinding", role)["roleRef"] == binding["roleRef"]
+    assert consumer.get("role", role, peering.namespace)["rules"] == grants.AUTONOMY_RULES
+    assert consumer.get("rolebinding", role, peering.namespace)["roleRef"] == binding["roleRef"]
+    assert consumer.find("validatingadmissionpolicybinding", f"vk-{name}-tolerations")
     assert ENFORCE in provider.get("namespace", peering.remote_namespace)["metadata"]["labels"]
 
 
@@ -62,7 +64,7 @@ def test_other_flags_are_refused_beside_a_running_vk_and_announced_after_it(
 
     peering.restart()
     assert f"removing what {peering.name} had for --volumes" in peering.log()
-    assert consumer.list("role", peering.namespace) == []
+    assert not consumer.find("role", f"vk:{peering.name}:volumes", peering.namespace)
 
 
 def test_a_provider_namespace_is_never_without_a_pod_security_level(peer, provider):
@@ -132,9 +134,7 @@ async def test_the_preflight_of_500_namespaces_takes_a_few_requests_for_each(new
             cluster = await preflight.check_cluster(remote, [], consumer_id=uid)
             await preflight.check_name(admin, "edge", cluster)
             await permissions.require_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
-            await preflight.check_consumer(
-                PeeringSide(admin, "edge", uid), mapped, {}, autonomy=False
-            )
+            await preflight.check_consumer(PeeringSide(admin, "edge", uid), mapped, {})
             await preflight.check_provider(PeeringSide(remote, "edge", uid), mapped)
         print(f"the preflight of 500 namespaces: {time.monotonic() - began:.1f} s")
         ours = [e for e in lab.provider.audit_events() if e.get("userAgent", "").startswith("vk/")]

@@ -57,21 +57,22 @@ def test_only_pinned_pods_lose_their_limit_and_never_one_of_their_own(peering, v
     holds(as_wanted, 1)
 
 
-def test_namespace_that_is_made_after_the_peering_is_covered_too(peering, consumer, later):
+def test_namespace_that_is_made_later_gets_its_grant_by_the_remedy(peering, consumer, later):
     side = Side(consumer, consumer.create_namespace(later), peering.name)
     side.start("late")
+    side.event("late", "AutonomyRefused", f"Restart `vk run {peering.name}`")
+    peering.restart()
     wait_for(lambda: limits(side, "late") == FOREVER)
 
 
 def test_the_right_covers_only_tolerations_and_only_the_nodes_own_pods(peering, virtual, real):
-    user, role = f"vk:autonomy:{peering.name}", f"vk:{peering.name}:tolerations"
     virtual.start("ours", metadata={"labels": {"a": "b"}})
     Side(virtual.api, virtual.namespace).start("theirs")
     real.start("elsewhere", nodeName=peering.name)
     wait_for(lambda: limits(virtual, "ours") == FOREVER)
     virtual.ready("theirs")
 
-    pair = virtual.api.client_ca.issue(user)
+    pair = virtual.api.client_ca.issue(f"vk:autonomy:{peering.name}")
     api = acting_as(virtual.api, pem=pair.cert.read_bytes() + pair.key.read_bytes())
 
     def patch(side, name, op, path, value=None):
@@ -100,12 +101,3 @@ def test_the_right_covers_only_tolerations_and_only_the_nodes_own_pods(peering, 
         ("add", "/metadata/ownerReferences", [owner]),
     ):
         assert "a pod's metadata" in patch(virtual, "ours", *change)
-
-    def bind(side, name=role, to=role, subject=user):
-        flags = f"--clusterrole={to}", f"--user={subject}", "--dry-run=server"
-        return api.try_kubectl("-n", side.namespace, "create", "rolebinding", name, *flags).stderr
-
-    assert "only in offloaded namespaces" in bind(real)
-    assert "may bind only" in bind(virtual, name="other")
-    assert "may bind only" in bind(virtual, subject="somebody")
-    assert "forbidden" in bind(virtual, to="admin")
