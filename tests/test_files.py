@@ -45,6 +45,7 @@ EXPLOSIVE = {
     "JSON too deep to parse": ('{"a":' * 100_000 + "1" + "}" * 100_000, "32 levels"),
     "long JSON": ("[" + "1," * 300_000 + "1]", "250,000 keys and values"),
     "a tag that does not fit": ("a: !!bool maybe", "not valid YAML"),
+    "a tab": ("a:\n  b: c\n\td: e", "line 3: found a tab character"),
     "a list as a key": ("? [a]\n: b", "not valid YAML"),
     "an unknown alias": ("a: *b", "not valid YAML"),
 }
@@ -64,7 +65,7 @@ def test_a_document_may_be_as_deep_as_the_limit_says(tmp_path):
     assert str(found).count("[") == documents.MAX_DEPTH
 
 
-def test_everyday_aliases_and_several_documents_read_as_in_helm(tmp_path):
+def test_everyday_aliases_and_several_documents_read_as_in_helm_4(tmp_path):
     (tmp_path / "file").write_text(
         "---\nresources: &r {limits: {cpu: 1}}\ngateway: {resources: {<<: *r}}\n"
         "---\npodAnnotations: {at: 12:30}\n---\n"
@@ -81,7 +82,7 @@ def test_everyday_aliases_and_several_documents_read_as_in_helm(tmp_path):
 )
 def test_an_absurd_number_in_a_values_file_is_refused_by_name(tmp_path, number):
     (tmp_path / "file").write_text(f"replicas: {number}")
-    with pytest.raises(VkError, match=r"^replicas in .* from 0 to 100\."):
+    with pytest.raises(VkError, match=r"^replicas in .* from 0 to 100,"):
         values.read([tmp_path / "file"])
 
 

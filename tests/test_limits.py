@@ -94,9 +94,10 @@ def test_a_flag_cannot_be_repeated_without_end(name):
         (["run", "edge", "--resource=pods=1G"], "--resource.pods is past its limit"),
         (["run", "edge", f"--node-label=a={HUGE}"], "--node-label.a is past its limit: at most 63"),
         (["run", "edge", "--remote-toleration=" + "a," * 101], "at most 100 items"),
+        (["run", "edge", "--state-secret=a/\udcff"], "--state-secret is not UTF-8"),
         (["liqo", "run", *[f"-l{'a' * 4000}"] * 100], "168 KiB in all"),
     ],
-    ids=lambda given: str(given)[:40],
+    ids=lambda given: ascii(given)[:40],
 )
 def test_other_absurd_command_lines_get_a_short_refusal(arguments, says):
     said = refusal(*arguments)

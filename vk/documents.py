@@ -44,13 +44,21 @@ def read(path: Path, what: str, limit: int, loader: type[Loader]) -> list[Any]:
         raise VkError(f"the {what} {path} {error}. Check the path, or simplify it.") from None
     # A tag such as `!!bool maybe` makes PyYAML raise whatever the conversion does.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
-        if "nesting depth" in (getattr(error, "problem", None) or ""):  # libyaml reads ahead.
-            raise VkError(f"the {what} {path} {_TOO_DEEP}. Simplify it.") from None
-        # The parser's own message quotes the line, which may hold a key.
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}" if mark else ""
-        raise VkError(f"the {what} {path} is not valid YAML or JSON{place}. Correct it.") from None
+        raise VkError(f"the {what} {path} {_explain(error)}. Correct it.") from None
     return [each for each in documents if each is not None]
+
+
+def _explain(error: Exception) -> str:
+    """Say what is wrong and where, without the parser's quotation of a line that may hold a key."""
+    invalid = "is not valid YAML or JSON"
+    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+        return invalid
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and has a limit of its own.
+        return _TOO_DEEP
+    # The other errors name a tag or an alias, which may be a password that starts with ! or *.
+    is_syntax = isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError)
+    cause = f": {error.problem}" if is_syntax and yaml.__with_libyaml__ else ""
+    return f"{invalid} at line {error.problem_mark.line + 1}{cause}"
 
 
 def as_text(loader: Loader, node: yaml.ScalarNode) -> str:

@@ -119,6 +119,8 @@ def check(schema: Schema, value: object, name: str, where: str = "") -> None:
     """
     if past := _find_excess(schema, value, name):
         path, broken = past
+        if broken.get("type") == "integer":
+            raise VkError(f"{path}{where} must be {describe(broken)}, with no quotes. Correct it.")
         raise VkError(f"{path}{where} is past its limit: {describe(broken)}. Correct it.")
 
 

@@ -81,7 +81,7 @@ def test_helm_and_vk_refuse_each_value_just_past_its_limit_in_the_same_words(cha
         if (value := just_past(leaf)) is not None:
             everything = values.merged(everything, nested(path, value))
             wanted["/".join(path)] = limits.describe(leaf)
-            with pytest.raises(VkError, match=f"^{'.'.join(path)} is past its limit"):
+            with pytest.raises(VkError, match=f"^{'.'.join(path)} (is past its limit|must be)"):
                 limits.check(schema, nested(path, value), "")
     printed = helm_says(chart, major, everything)
     said = re.findall("- at '/(.*?)': (?!validation failed)(?:value must be '(.*)')?", printed)

@@ -1,6 +1,7 @@
 """Checks a command line against the limits of its flags, before any of it is parsed or quoted."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 
 import click
@@ -11,6 +12,7 @@ from vk.files import in_units
 from vk.limits import MAX_DNS_NAME, Schema, text
 from vk.option_kinds import Map
 
+_UNDECODED = re.compile("[\udc80-\udcff]")  # Python's stand-ins for bytes that are not text.
 _PATH = text(limits.MAX_PATH)
 _CONTEXT = text(1024)  # Clouds name a context after its account, region and cluster.
 
@@ -92,6 +94,9 @@ def _check_parameter(parameter: click.Parameter, given: str | list[str]) -> None
         except ValueError:
             raise click.BadParameter(f"give {limits.describe(schema)}.", param=parameter) from None
         return
+    is_path = _PATH in (schema, schema.get("items"))
+    if not is_path and _UNDECODED.search("".join(given)):
+        raise VkError(f"{name.strip('[]')} is not UTF-8 text. Type it again.")
     value: object = given
     if option := _OPTIONS.get(name):
         value = option.as_value(given)
