@@ -29,7 +29,7 @@ MAX_KEY = MAX_DNS_NAME + len("/") + MAX_LABEL  # Of a label, a taint or a resour
 MAX_ANNOTATIONS = 256 << 10
 MAX_NUMBER = 2**63 - 1
 
-_FREE_DEPTH = 16  # For values that vk only passes on. A pod's whole spec has 12 levels.
+_FREE_DEPTH = 16  # For values that vk only passes on. A NetworkPolicy peer has 5 levels.
 _FREE_ENTRIES = 1000
 _LIMITS = ("maxLength", "maxItems", "maxProperties", "minimum", "maximum", "not", "$ref")
 _INNER = ("items", "propertyNames", "additionalProperties")
@@ -102,7 +102,7 @@ FREE: Schema = {
 }
 FIELDS = pairs(MAX_ENTRIES, {}, MAX_LABEL)  # What any record may have, known fields or not.
 AMOUNT = amount(18)  # The largest power of ten that Kubernetes can store.
-COUNT = amount(9)  # Of CPUs or pods. The largest clusters have a million.
+COUNT = amount(9)  # Of CPUs or pods: far above any cluster, so it can stand for no limit.
 LABELS = pairs(MAX_ENTRIES, text(MAX_LABEL))
 
 _NAMESPACE = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"

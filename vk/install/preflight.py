@@ -94,7 +94,6 @@ async def check_consumer(
     mapped: Mapping[str, str],
     before: Mapping[str, str],
     *,
-    autonomy: bool = False,
     network: bool = False,
 ) -> list[str]:
     """Check that the namespaces can change from `before` to `mapped`. Returns warnings."""
@@ -111,7 +110,11 @@ async def check_consumer(
             "Create it first."
         )
     refuse_stranded(await drain.bound(api, consumer.name), before, mapped)
-    return [f"the consumer has no namespace {listed(absent)} yet"] if absent else []
+    warning = (
+        f"the consumer has no namespace {listed(absent)} yet. "
+        "Run this again once it has, or a long outage will evict its pods"
+    )
+    return [warning] if absent else []
 
 
 async def check_provider(
