@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from vk.gateway import problems
 from vk.gateway.background import PerNamespace
+from vk.gateway.objects import Read, smallest_first
 
 
 async def test_a_namespace_that_hangs_or_fails_holds_up_no_other():
@@ -38,3 +39,16 @@ def test_a_namespace_gets_a_bounded_number_of_events_and_each_once():
     for key in [*(("busy", str(n)) for n in range(1000)), ("calm", "web"), ("calm", "web")]:
         events.report(problems.service_not_carried(key, "it is odd"))
     assert written[problems.MAX_EACH_PERIOD :] == [("calm", "web")]
+
+
+def test_a_namespaces_largest_objects_are_left_unread_and_its_services_are_told():
+    def load(name):
+        return None if name == "unwanted" else {"metadata": {"name": name}}
+
+    slices = smallest_first({"huge": 9, "b": 2, "unwanted": 4, "a": 5}, load, limit=10)
+    assert slices == Read([load("a"), load("b")], ["huge"])
+    told = problems.unread("shop", Read([load("web")], ["wide"]), {"EndpointSlice": slices})
+    assert [(each.service[1], "huge" in each.message) for each in told] == [
+        ("wide", False),
+        ("web", True),
+    ]

@@ -5,18 +5,18 @@ import json
 from collections.abc import Callable, Sequence
 
 from vk.errors import VkError
-from vk.gateway import endpoints, namespaces, shares
+from vk.gateway import endpoints, namespaces, problems, shares
 from vk.gateway.access import Access
 from vk.gateway.addresses import Addresses
 from vk.gateway.background import PerNamespace
 from vk.gateway.directory import Directory, Target
 from vk.gateway.namespaces import Namespace
 from vk.gateway.objects import Objects, metadata, pick
-from vk.gateway.policies import NETWORK_POLICIES
+from vk.gateway.policies import NETWORK_POLICIES, deny_all
 from vk.gateway.problems import Events, Problem
 from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote
-from vk.kube.cache import Key
+from vk.kube.cache import Key, key_of
 from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, RUNTIME_CLASSES, SERVICES, Json
 from vk.layout import RELEASE_ANNOTATION, release_namespace_of
 from vk.network import API_SERVICE, ProbeStep
@@ -97,17 +97,20 @@ class ConsumerSide(Side):
         return all(cache.synced.is_set() for cache in self.caches)
 
     def _examine(self, name: str) -> Namespace | None:
-        policies = self._policies.in_namespace(name)
+        policies, unread = self._policies.read(name)
+        if unread:
+            policies = [deny_all(f"{unread[-1]}, one of too many to read,")]
         if not policies and name not in self._with_services:
             return None
-        services = [
-            each
-            for each in self.services.in_namespace(name)
-            if namespaces.is_exported(self.settings, name, each["metadata"]["name"])
-        ]
-        slices = self.slices.in_namespace(name) if services else []
-        pods = self._pods.in_namespace(name)
-        return namespaces.examine(self.settings, services, slices, pods, policies)
+        settings = self.settings
+        services = self.services.read(name, lambda s: namespaces.is_exported(settings, *key_of(s)))
+        slices = self.slices.read(name, lambda s: bool(services.objects) and not settings.owns(s))
+        pods = self._pods.read(name)
+        found = namespaces.examine(
+            settings, services.objects, slices.objects, pods.objects, policies
+        )
+        found.problems += problems.unread(name, services, {"EndpointSlice": slices, "Pod": pods})
+        return found
 
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
         if not leading:

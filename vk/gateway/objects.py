@@ -1,10 +1,17 @@
 """The objects of one kind that a gateway follows, by namespace."""
 
+import marshal
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.resources import Json, Resource
+from vk.network import API_SERVICE
+
+# Of one kind in one namespace, as a cache packs it. That is about 20,000 pods. Unpacked, objects
+# take up to ten times as much.
+MAX_READ = 8 << 20
 
 _METADATA = (
     *("namespace", "name", "uid", "resourceVersion"),
@@ -23,10 +30,30 @@ def metadata(obj: Json, *annotations: str) -> Json:
     return {"labels": {}} | pick(meta, *_METADATA) | {"annotations": kept}
 
 
+class Read(NamedTuple):
+    objects: list[Json]
+    unread: list[str]  # The names of those that there was no room for.
+
+
+def smallest_first(
+    sizes: dict[str, int], load: Callable[[str], Json | None], limit: int = MAX_READ
+) -> Read:
+    """Load objects until their sizes reach `limit`. One that loads as None takes no room."""
+    loaded, unread = {}, []
+    for name in sorted(sizes, key=lambda each: (sizes[each], each)):
+        if found := load(name):
+            limit -= sizes[name]
+            if limit >= 0:
+                loaded[name] = found
+            else:
+                unread.append(name)
+    return Read([loaded[name] for name in sorted(loaded)], unread)
+
+
 class Objects:
     """One cache for each of `namespaces`, where None stands for the whole cluster.
 
-    Another thread may call `get` and `in_namespace`.
+    Another thread may call `get`, `in_namespace` and `read`.
     """
 
     def __init__(
@@ -42,7 +69,7 @@ class Objects:
         self.caches = {
             each: Cache(api, resource, each, labels=labels, trim=trim) for each in namespaces
         }
-        self._names: dict[str, set[str]] = {}
+        self._sizes: dict[str, dict[str, int]] = {}  # By namespace and name.
         self._listeners: list[Callable[[Key], None]] = []
         for cache in self.caches.values():
             cache.listen(self._changed)
@@ -56,11 +83,23 @@ class Objects:
         return None if cache is None else cache.get(key)
 
     def in_namespace(self, namespace: str) -> list[Json]:
-        names = sorted(self._names.get(namespace, ()))
+        names = sorted(self._sizes.get(namespace, ()))
         return list(filter(None, (self.get((namespace, name)) for name in names)))
 
+    def read(self, namespace: str, wanted: Callable[[Json], bool] = bool) -> Read:
+        """The wanted objects of a tenant's namespace, as far as they fit in MAX_READ."""
+
+        def load(name: str) -> Json | None:
+            found = self.get((namespace, name))
+            return found if found and wanted(found) else None
+
+        sizes = dict(self._sizes.get(namespace, {}))
+        if namespace == API_SERVICE[0] and API_SERVICE[1] in sizes:
+            sizes[API_SERVICE[1]] = 0  # Every pod needs the API, whatever else `default` holds.
+        return smallest_first(sizes, load)
+
     def any_in(self, namespace: str) -> bool:
-        return namespace in self._names
+        return namespace in self._sizes
 
     def everything(self) -> Iterator[Json]:
         for cache in self.caches.values():
@@ -68,10 +107,13 @@ class Objects:
 
     def _changed(self, old: Json | None, new: Json | None) -> None:
         namespace, name = key = key_of(new or old or {})
-        names = self._names.setdefault(namespace, set())
-        (names.add if new else names.discard)(name)
-        if not names:
-            del self._names[namespace]
+        sizes = self._sizes.setdefault(namespace, {})
+        if new:
+            sizes[name] = len(marshal.dumps(new))
+        else:
+            sizes.pop(name, None)
+        if not sizes:
+            del self._sizes[namespace]
         if _without_version(old) != _without_version(new):
             for listener in self._listeners:
                 listener(key)

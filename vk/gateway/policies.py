@@ -18,6 +18,11 @@ MAX_COMPARISONS = 10_000_000  # In one namespace: 3,000 pods and 1,000 policies.
 Direction = Literal["Ingress", "Egress"]
 
 
+def deny_all(name: str) -> Json:
+    """What stands for policies that cannot be read."""
+    return {"metadata": {"name": name}, "spec": {"policyTypes": ["Ingress", "Egress"]}}
+
+
 def isolating(policies: Iterable[Json], pod: Json | None, direction: Direction) -> str | None:
     """The name of a policy that limits the pod's traffic in that direction, if any does.
 

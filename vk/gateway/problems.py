@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from vk.copies.warnings import Warnings
+from vk.gateway.objects import MAX_READ, Read
 from vk.kube.cache import Key
 from vk.kube.resources import SERVICES, Json
 from vk.network import IGNORE_POLICY_ANNOTATION
@@ -54,6 +55,18 @@ def endpoint_not_carried(service: Key, cause: str, reason: str = ENDPOINT_NOT_CA
 def service_not_carried(service: Key, cause: str) -> Problem:
     message = f"The Service {'/'.join(service)} is not carried between the clusters: {cause}."
     return Problem(service, SERVICE_NOT_CARRIED, message)
+
+
+def unread(namespace: str, services: Read, others: Mapping[str, Read]) -> Iterator[Problem]:
+    """Tell a namespace's Services which objects there, by their kind, the gateway has not read."""
+    names = [each["metadata"]["name"] for each in services.objects]
+    for kind, (_, left_out) in {"Service": services, **others}.items():
+        for name in left_out if kind == "Service" or not left_out else names:
+            message = (
+                f"This namespace's {kind}s take over {MAX_READ >> 20} MiB, so the gateway does not "
+                f"read the largest, such as {left_out[-1]}. What they stand for is not carried."
+            )
+            yield Problem((namespace, name), TOO_LARGE, message)
 
 
 def unexpected(service: Key, error: Exception) -> Problem:

@@ -13,7 +13,7 @@ from vk.gateway import dns, endpoints, nameserver, probe, problems, zone
 from vk.gateway.background import PerNamespace
 from vk.gateway.clients import Clients
 from vk.gateway.directory import Directory, Service, unpack_directory
-from vk.gateway.objects import Objects
+from vk.gateway.objects import Objects, Read
 from vk.gateway.problems import Events, Problem
 from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote, stand_in_name
@@ -108,9 +108,12 @@ class ProviderSide(Side):
 
     def _examine(self, local: str) -> zone.Copies:
         remote = self.settings.peering.namespaces[local]
-        copies = self.services.in_namespace(remote)
-        slices = self.slices.in_namespace(remote) if any(map(endpoints.is_headless, copies)) else []
-        return zone.examine(local, copies, slices)
+        copies = self.services.read(remote)
+        headless = any(map(endpoints.is_headless, copies.objects))
+        slices = self.slices.read(remote, zone.is_selected) if headless else Read([], [])
+        found = zone.examine(local, copies.objects, slices.objects)
+        found.problems += problems.unread(local, copies, {"EndpointSlice": slices})
+        return found
 
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
         received, stored = self._received, self._stored

@@ -31,6 +31,11 @@ class Tables:
     problems: list[Problem]
 
 
+def is_selected(endpoint_slice: Json) -> bool:
+    """Whether Kubernetes has made the slice from a Service's selector."""
+    return bool(endpoint_slice["metadata"]["labels"].get(MANAGER_LABEL) == SLICE_CONTROLLER)
+
+
 def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Copies:
     """From the trimmed objects of the namespace that the consumer calls `local`."""
     found = Copies({each["metadata"]["name"]: each for each in services})
@@ -38,7 +43,7 @@ def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Cop
     for each in slices:
         labels = each["metadata"]["labels"]
         copy = found.objects.get(labels.get(SERVICE_LABEL, ""))
-        if copy and endpoints.is_headless(copy) and labels.get(MANAGER_LABEL) == SLICE_CONTROLLER:
+        if copy and endpoints.is_headless(copy) and is_selected(each):
             selected[labels[SERVICE_LABEL]].append(each)
     costs = {
         (local, name): shares.listed_cost(copy, selected[name], {}, routed=True)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 import pytest
 
 from tests.e2e.network.program import HIDDEN_PORT, TALK_PORT
-from tests.e2e.network.scene import REFUSED, service
+from tests.e2e.network.scene import REFUSED, by_hand, service
 from tests.e2e.network.services import leading_to_other
 from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
@@ -159,13 +159,30 @@ class Policies:
 
     def test_a_hand_made_endpoint_does_not_get_round_another_namespaces_policy(self, net):
         name = unique("sly")
-        with net.temporary(*leading_to_other(net, name)):
+        sly, listing = leading_to_other(net, name)
+        sly["metadata"]["annotations"] = {"vk/ignore-network-policy": "true"}
+        with net.temporary(sly, listing):
             net.far.reaches(name, "other")
             net.consumer.apply(_isolating(name, "other"), namespace=net.other)
             try:
                 net.far.is_refused(name)
             finally:
                 net.consumer.delete("networkpolicy", name, net.other)
+
+    @pytest.mark.parametrize("way", ["cluster-ip", "node-port", "gateway"])
+    def test_a_hand_made_endpoint_leads_through_no_service_and_no_gateway(self, net, way):
+        name, door = unique("sly"), unique("door")
+        with net.temporary(service(door, {"pod": "near"}, type="NodePort")):
+            spec = net.consumer.get("service", door, net.namespace)["spec"]
+            address, port = {
+                "cluster-ip": (spec["clusterIP"], 80),
+                "node-port": (net.consumer.node.ip, spec["ports"][0]["nodePort"]),
+                "gateway": (net.gateways("consumer")[0]["status"]["podIP"], 8080),
+            }[way]
+            with net.temporary(*by_hand(name, address, port)):
+                reason = "EndpointNotCarried"
+                wait_for(lambda: reason in " ".join(net.consumer.events(name, net.namespace)))
+                net.far.is_refused(name)
 
 
 def _isolating(name, pod, direction="Ingress"):

@@ -37,6 +37,15 @@ def service(name, selector, *ports, **spec):
     return resource("v1", "Service", name, spec={"ipFamilyPolicy": "PreferDualStack"} | spec)
 
 
+def by_hand(name, address, port=8000, entry=None, **fields):
+    """A Service with no selector, and a slice that gives it this endpoint."""
+    endpoints, ports = [{"addresses": [address]} | (entry or {})], [{"name": "http", "port": port}]
+    fields = {"addressType": "IPv4", "endpoints": endpoints, "ports": ports} | fields
+    made = resource("discovery.k8s.io/v1", "EndpointSlice", name, **fields)
+    made["metadata"]["labels"] = {"kubernetes.io/service-name": name}
+    return service(name, None, HTTP, ipFamilies=["IPv4"]), made
+
+
 def web_pod(name, labels, container=None, **spec):
     """A light pod that answers HTTP with its name, on the port `http`."""
     main = {

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from tests.e2e.network.program import HIDDEN_PORT
-from tests.e2e.network.scene import HTTP, Shell, app_pod, controller, service, web_pod
+from tests.e2e.network.scene import Shell, app_pod, by_hand, controller, service, web_pod
 from tests.e2e.peering.support import names
 from tests.lab import unique, wait_for
-from tests.lab.manifests import condition, resource
+from tests.lab.manifests import condition
 from tests.lab.network import host_port
 
 API = """
@@ -54,10 +54,7 @@ def leading_to_other(net, name):
     pod = net.consumer.wait_ready("pod", "other", net.other)
     (address,) = [each["ip"] for each in pod["status"]["podIPs"] if "." in each["ip"]]
     ports = [{"name": "http", "port": 8000}, {"name": "odd", "port": 70_000}]
-    fields = {"addressType": "IPv4", "endpoints": [{"addresses": [address]}], "ports": ports}
-    made = resource("discovery.k8s.io/v1", "EndpointSlice", name, **fields)
-    made["metadata"]["labels"] = {"kubernetes.io/service-name": name}
-    return service(name, None, HTTP, ipFamilies=["IPv4"]), made
+    return by_hand(name, address, ports=ports)
 
 
 class Reach:

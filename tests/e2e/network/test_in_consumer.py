@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.network import faults, guards, names, protocols, services
+from tests.e2e.network import faults, guards, names, protocols, services, tenants
 from tests.e2e.network.scene import Scene
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the images.
@@ -29,12 +29,16 @@ class TestGuards(guards.Strangers, guards.Policies):
     pass
 
 
+class TestTenants(tenants.OddObjects, tenants.Nameserver):
+    pass
+
+
 class TestFaults(faults.Health, faults.Faults):
     pass
 
 
 @pytest.mark.soak
-class TestSlowFaults(faults.SlowFaults, guards.Rotation):
+class TestSlowFaults(faults.SlowFaults, guards.Rotation, tenants.SlowNameserver):
     pass
 
 
