@@ -32,7 +32,9 @@ GUARDED = moved(publishing("guarded", "10.42.0.66", 9066), "vault")
 GUARDED["addresses"].append("fd42::6a")
 PODS = [
     GUARDED,
-    moved(publishing("bound", "10.42.0.67", 9067, hostIP="198.51.100.67"), "vault"),
+    moved(publishing("bound", "10.42.0.67", 9067, hostIP=NODE), "vault"),
+    moved(publishing("squatter", "10.42.0.68", 8080, hostIP="10.42.0.70"), "vault"),
+    moved(publishing("inward", "10.42.0.69", 6443, hostIP="127.0.0.1"), "vault"),
     moved(publishing("open", "10.42.0.70", 9070), "park"),
     pod("near", "10.42.0.7"),
     pod("far"),
@@ -79,7 +81,7 @@ def test_an_address_has_one_spelling(text, address):
         ("10.042.0.066", 8080, ISOLATED),
         ("FD42:0::6A", 8080, ISOLATED),
         (NODE, 9066, ISOLATED),
-        ("198.51.100.67", 9067, ISOLATED),
+        (NODE, 9067, ISOLATED),
         ("10.43.0.66", 443, NOT_CARRIED),
         ("::ffff:10.43.0.66", 443, NOT_CARRIED),
         ("fd43:0::66", 443, NOT_CARRIED),

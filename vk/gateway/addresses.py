@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import itertools
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 _LONGEST = 64  # Of an address as text, with room for leading zeros.
 _REMEMBERED = 1 << 14  # Parsed addresses. Twice as many as the endpoints that are carried.
+_EVERY_ADDRESS = ("0.0.0.0", "::")
 _LEADING_ZEROS = re.compile(r"\b0+(?=\d)")
 
 Ports = frozenset[tuple[str, int]]  # Each with its protocol.
@@ -97,7 +99,7 @@ class Addresses:
 
     def __init__(self) -> None:
         self._pods: Claims[Pod] = Claims()
-        self._host_ports: Claims[tuple[Pod, Ports]] = Claims()  # By address, or by node.
+        self._host_ports: Claims[tuple[Pod, Ports]] = Claims()  # By node and host IP.
         self._services: Claims[tuple[str, Ports | None]] = Claims()  # None is every port.
         self._node_ports: Claims[str] = Claims()
         self._nodes: Claims[str] = Claims()  # By address, and by range of pod addresses.
@@ -113,7 +115,7 @@ class Addresses:
         opened: dict[Hashable, set[tuple[str, int]]] = {}
         for host, protocol, port in pod["hostPorts"] if pod.get("nodeName") else ():
             address = canonical(host)
-            place = address if address and not is_special(address) else ("node", pod["nodeName"])
+            place = pod["nodeName"], None if address in _EVERY_ADDRESS else address
             opened.setdefault(place, set()).add((protocol, port))
         self._host_ports.set(key, {at: (holder, frozenset(ports)) for at, ports in opened.items()})
 
@@ -150,7 +152,7 @@ class Addresses:
             return Destination(service_namespace=namespaces[0])
         published = (
             pod
-            for place in (address, *(("node", name) for name in nodes))
+            for place in itertools.product(nodes, (address, None))
             for pod, ports in self._host_ports.at(place)
             if (protocol, port) in ports
         )
