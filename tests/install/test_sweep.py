@@ -31,10 +31,12 @@ def test_a_new_kind_is_swept_only_if_it_is_disposable():
 
 
 def test_what_the_chart_makes_is_removed_even_with_no_release_to_uninstall():
-    sides = ("consumer", "provider")
-    made = {o["kind"] for side in sides for o in render(side=side, networkPolicy={"enabled": True})}
-    swept = {resource.kind for resource in (*sweep.NAMESPACED, *sweep.CLUSTER_WIDE)}
-    assert made - swept == {"Deployment", "RuntimeClass"}  # Each has a step of its own.
+    on = {"enabled": True}
+    made = render(networkPolicy=on, serviceMonitor=on, prometheusRule=on)
+    made += render(side="provider") + render(side="provider", invitation=on, network=True)
+    swept = {each.kind for each in (*sweep.NAMESPACED, *sweep.CLUSTER_WIDE, *sweep.OPTIONAL)}
+    # Each of these has a step of its own.
+    assert {each["kind"] for each in made} - swept == {"Deployment", "RuntimeClass"}
 
 
 SIDE = PeeringSide(SimpleNamespace(role="provider"), "edge", "consumer-1")

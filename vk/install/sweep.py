@@ -1,12 +1,13 @@
 """Removing what bears a peering's labels, and nothing else."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Collection, Iterable
 
 from vk import layout
 from vk.errors import listed
-from vk.install import contents, finalizers, volume_data
+from vk.install import contents, finalizers, policies, volume_data
 from vk.kube import discovery, parallel
+from vk.kube.api import Api
 from vk.kube.errors import ApiError, Unreadable
 from vk.kube.resources import (
     BUDGETS,
@@ -15,6 +16,7 @@ from vk.kube.resources import (
     ENDPOINT_SLICES,
     NAMESPACES,
     PODS,
+    QUOTAS,
     ROLE_BINDINGS,
     ROLES,
     SECRETS,
@@ -33,6 +35,17 @@ POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 # Argo CD and `helm template` leave no release to uninstall, so the chart's objects are swept too.
 _OF_THE_CHART = (BUDGETS, POLICIES, SERVICES, SECRETS, ROLE_BINDINGS, ROLES, SERVICE_ACCOUNTS, JOBS)
 CLUSTER_WIDE = (CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES)
+_MONITORING = "monitoring.coreos.com/v1"
+# The chart makes these only for some peerings. A cluster may not serve them, and an admin who may
+# not list them has made none. They limit rights, so they are deleted after those.
+OPTIONAL = (
+    Resource(_MONITORING, "ServiceMonitor", "servicemonitors"),
+    Resource(_MONITORING, "PrometheusRule", "prometheusrules"),
+    QUOTAS,
+    Resource("v1", "LimitRange", "limitranges"),
+    policies.BINDINGS,
+    policies.POLICIES,
+)
 # The slices that Kubernetes makes for a Service inherit its labels, and are deleted with it.
 _NOT_GENERATED = (
     "endpointslice.kubernetes.io/managed-by notin "
@@ -57,7 +70,29 @@ NAMESPACED = swept(_ALL_KINDS)
 
 async def find(side: PeeringSide, resource: Resource) -> list[Json]:
     selector = f"{side.selector},{_NOT_GENERATED}" if resource is ENDPOINT_SLICES else side.selector
-    return await side.items(resource, selector)
+    listing = side.items(resource, selector)
+    return await (if_served(listing) if resource in OPTIONAL else listing)
+
+
+async def if_served(listing: Awaitable[list[Json]]) -> list[Json]:
+    """Return the list, or an empty one if the cluster lacks the kind or forbids listing it."""
+    try:
+        return await listing
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return []
+
+
+async def release_finalizers(api: Api, path: str, keep: Collection[str] = ()) -> None:
+    """Remove all but the finalizers in `keep` from the object at `path`, if it exists."""
+    present = (await api.metadata(path) or {}).get("metadata", {}).get("finalizers") or []
+    if (kept := [each for each in present if each in keep]) != present:
+        try:
+            await api.patch(path, {"metadata": {"finalizers": kept}})
+        except ApiError as error:
+            if error.status != 404:
+                raise
 
 
 async def delete(

@@ -52,7 +52,7 @@ class Teardown:
             if not self._force:
                 raise VkError(f"{problem}. Run this again later, or use --force.")
             self.notes.append(f"warning: {problem}")
-        await sweep.delete(provider, (*sweep.NAMESPACED, *sweep.CLUSTER_WIDE))
+        await sweep.delete(provider, (*sweep.NAMESPACED, *sweep.CLUSTER_WIDE, *sweep.OPTIONAL))
         self.notes += await sweep.namespaces(provider)
         if not is_guest:
             await pod_security.remove_probes(provider.api, provider.name, provider.consumer_id)
