@@ -83,7 +83,7 @@ invitation:
   # What `vk invite` has found in the provider.
   provider:
     ranges: []  # Of its nodes, API servers, pods and Services.
-    dns: []  # The ClusterIPs of its DNS.
+    dns: []  # The addresses of its DNS.
     defaultStorageClasses: []
 
 serviceMonitor:

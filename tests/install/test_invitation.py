@@ -11,7 +11,6 @@ from vk.config import Options
 from vk.errors import VkError
 from vk.install import guest, invitation, revoke
 from vk.install.invitation import Invitation, Terms
-from vk.install.invite import parse_quota
 from vk.names import FINALIZER, Peering, guest_id
 
 TOKEN = "secret.token.text"
@@ -73,8 +72,10 @@ def test_a_file_as_people_pass_it_on_reads_the_same(file, data):
         (invitation.to_text(replace(MADE, guest="../x")), "not a valid guest name"),
         (invitation.to_text(replace(MADE, expires="soon")), "is damaged"),
         (invitation.to_text(replace(MADE, token=7)), "is damaged"),
+        (invitation.to_text(replace(MADE, token="secret\r\nHost: x")), "is damaged"),
+        (invitation.to_text(replace(MADE, token="secret" * 9999)), "is damaged"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_file_is_refused_without_showing_its_token(file, text, message):
     file.write_text(text)
@@ -96,23 +97,14 @@ def test_the_file_is_private_and_replaces_nothing_but_an_invitation(file):
     assert (file.read_text(), list(file.parent.iterdir())) == ("kind: Config", [file])
 
 
-def test_a_quota_takes_kubernetes_names_and_a_plain_extended_resource():
-    given = [
-        "cpu=4",
-        "limits.memory=1Gi",
-        "nvidia.com/gpu=1",
-        "count/secrets=9",
-        "requests.storage=1Ti",
-    ]
-    assert list(parse_quota(given)) == [
-        *("cpu", "limits.memory", "requests.nvidia.com/gpu", "count/secrets", "requests.storage")
-    ]
-
-
-@pytest.mark.parametrize("item", ["cpu", "cpu=", "cpu=lots", "cpu=-1", "cpus=1", "a b/c=1", "=1"])
-def test_a_quota_that_would_limit_nothing_is_refused(item):
-    with pytest.raises(VkError, match="Write it like"):
-        parse_quota([item])
+@pytest.mark.parametrize("earlier", [TEXT, None])
+def test_a_failure_after_the_file_is_written_leaves_the_earlier_one(file, earlier):
+    if earlier:
+        file.write_text(earlier)
+    with pytest.raises(KeyboardInterrupt), invitation.writing(file) as write:
+        write(replace(MADE, guest="other"))
+        raise KeyboardInterrupt
+    assert [each.read_text() for each in file.parent.iterdir()] == [earlier] * bool(earlier)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +130,11 @@ def test_a_result_that_the_consumer_lacks_stops_a_revocation_as_a_running_pod_do
 
     pods = [pod("a", "Running"), pod("b", "Succeeded"), pod("c", "Succeeded", FINALIZER)]
     assert revoke.at_stake(pods) == ["ci/a", "ci/c"]
+
+
+@pytest.mark.parametrize(("asked", "given"), [(0, 1), (30, 30), (10**9, 60)])
+def test_a_revoked_guests_pod_gets_a_short_grace_period(asked, given):
+    assert revoke.grace_for({"spec": {"terminationGracePeriodSeconds": asked}}) == given
 
 
 def test_no_lasting_token_exists_before_acceptance_and_each_namespace_is_closed_to_others():

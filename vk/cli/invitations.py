@@ -47,15 +47,21 @@ def invitations(remote_kubeconfig: str | None, remote_context: str | None, outpu
 
 
 def _row(guest: Guest) -> tuple[str, ...]:
+    from vk.install import guest_quota
+
     requests = [f"{name}={amount}" for name, amount in guest.requests.items() if name != "pods"]
-    quotas = (",".join(map("=".join, each.items())) for each in guest.quota.values())
+    usual = guest_quota.defaults().items()
+    quotas = (
+        ",".join("=".join(limit) for limit in each.items() if limit not in usual)
+        for each in guest.quota.values()
+    )
     return (
         guest.name,
         guest.state,
         guest.expires or "-",
-        ",".join(guest.namespaces),
+        ",".join(guest.namespaces) or "-",
         str(len(guest.pods)),
         str(len(guest.claims)),
         ",".join(requests) or "-",
-        ";".join(dict.fromkeys(quotas)) or "-",
+        ";".join(dict.fromkeys(filter(None, quotas))) or "-",
     )

@@ -43,6 +43,18 @@ def _duration(text: str, flag: str) -> int:
     multiple=True,
     help="A limit of each namespace's ResourceQuota, such as cpu=4 or pods=20. Repeatable.",
 )
+@click.option(
+    "--allow",
+    metavar="KIND=VALUE",
+    multiple=True,
+    help="Grant what a guest lacks by default. The kinds are listed above. Repeatable.",
+)
+@click.option(
+    "--deny-egress",
+    metavar="CIDR",
+    multiple=True,
+    help="Close this range too, such as one that future nodes get addresses from. Repeatable.",
+)
 @options.declared("pod_security")
 @click.option("--network", is_flag=True, help="Allow --network, and run its gateway here.")
 @click.option("--volumes", is_flag=True, help="Allow --volumes.")
@@ -82,6 +94,8 @@ def invite(
     remote_kubeconfig: str | None,
     remote_context: str | None,
     quota: tuple[str, ...],
+    allow: tuple[str, ...],
+    deny_egress: tuple[str, ...],
     pod_security: str | None,
     network: bool,
     volumes: bool,
@@ -95,33 +109,45 @@ def invite(
     would a password. Run it again to change the terms: give all that should hold from then on.
 
     \b
+    What --allow can grant:
+      toleration=KEY[=VALUE][:EFFECT]  Running on nodes with this taint
+      priority-class=NAME, runtime-class=NAME, scheduler=NAME, finalizer=NAME
+      storage-class=NAME               Claims of this class, and its free volumes
+      volume=KIND                      Pods' volumes such as nfs, iscsi or csi
+      egress=CIDR[:PORT]               Connecting to a private address
+      namespace=NAME                   Connecting to this namespace's pods
+      grace-period=SECONDS             Default: 3600
+      ephemeral-storage=SIZE           For each container. Default: 20Gi
+
+    \b
     Examples:
       vk invite acme --offload ci --quota cpu=8 --quota memory=32Gi --output acme.json
       vk invite lab --offload default=lab --volumes --expires 12h --output lab.json
+      vk invite ml --offload ml --allow toleration=gpu --allow egress=10.8.0.5:443 -o ml.json
     """
     import asyncio
 
-    from vk.install import invitation
+    from vk.install import guest_quota, guest_terms, invitation
     from vk.install import invite as command
     from vk.kube import kubeconfig
 
     request = command.InviteRequest(
         guest=guest,
-        quota=command.parse_quota(quota),
+        quota=guest_quota.parse_quota(quota),
+        allow=guest_terms.parse_allow(allow),
+        deny_egress=guest_terms.parse_deny_egress(deny_egress),
         options=config.Options(pod_security=pod_security, network=network, volumes=volumes),
         **given,
     )
     access = kubeconfig.load("provider", remote_kubeconfig, remote_context)
 
     async def work() -> tuple[invitation.Invitation, bool]:
-        with Steps() as say:
+        with invitation.writing(file) as write, Steps() as say:
             async with command.planned(request, access, say) as plan:
                 say.show(plan.changes, ask=not yes)
-                return await command.apply(plan, say)
+                return await command.apply(plan, write, say)
 
-    with invitation.writing(file) as write:
-        made, accepted = asyncio.run(work())
-        write(made)
+    made, accepted = asyncio.run(work())
     if accepted:
         click.echo(
             f"The new terms hold for {guest}. It has accepted before, and needs no new file."
@@ -130,4 +156,5 @@ def invite(
     click.echo(
         f"Send {file} to {guest}, as you would a password. Until {made.expires}, it can run:"
     )
-    click.echo(f"  vk peer NAME --invitation {shlex.quote(file.name)}")
+    offload = " ".join(dict.fromkeys(f"--offload {e.partition('=')[0]}" for e in request.offload))
+    click.echo(f"  vk peer NAME --invitation {shlex.quote(file.name)} {offload}")

@@ -22,9 +22,11 @@ OTHERS: dict[str, Schema] = {
     "[NAME]": text(MAX_DNS_NAME),  # It may be a Liqo node's.
     "GUEST": text(names.MAX_NAME),
     "NS[=REMOTE]": limits.OFFLOAD["items"],
+    "--allow": limits.items(limits.MAX_ENTRIES, text(400)),  # A taint has up to 392 characters.
     "--bind": config.DECLARED["node_ip"].schema(),
     "--consumer-id": text(names.MAX_LABEL),
     "--context": _CONTEXT,
+    "--deny-egress": limits.items(limits.MAX_ENTRIES, text(49)),  # The longest IPv6 range.
     "--drop-binding": text(MAX_DNS_NAME),
     "--expires": text(10) | {"description": "a time of up to 30d"},
     "--image": limits.IMAGE,

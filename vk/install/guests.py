@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from vk.copies import marks
-from vk.install import invitation
+from vk.install import invitation, policies, sweep
 from vk.install.invitation import ACCEPTED_AS, ACCEPTED_BY, EXPIRES_ANNOTATION
 from vk.kube import cluster, parallel
 from vk.kube.api import Api
@@ -20,12 +20,14 @@ from vk.kube.resources import (
     Json,
     seconds,
 )
-from vk.kube.status import deleting, finished
+from vk.kube.status import finished
 from vk.layout import APP_LABELS, PeeringSide, annotations_of, full_name, labels_of
 from vk.names import CONSUMER_LABEL, PEERING_LABEL, guest_id
 from vk.node import quantity
 from vk.node.capacity import pod_requests, quantities
 from vk.reflect.volumes.objects import CLAIM_OF, request_of
+
+_NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
 
 class State(StrEnum):
@@ -54,51 +56,81 @@ async def find(api: Api) -> list[tuple[PeeringSide, Guest]]:
     """Every peering that has something in the provider. Raises VkError."""
     await cluster.reach(api)
     query = {"labelSelector": PEERING_LABEL}
-    resources = (NAMESPACES, ROLE_BINDINGS, PODS, CLAIMS)
-    lists = await parallel.each(lambda resource: api.items(resource.at(), query), resources)
-    used: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for obj in (each for found in lists for each in found if not deleting(each)):
-        labels = labels_of(obj)
-        if whose := labels.get(CONSUMER_LABEL) or labels.get(CLAIM_OF):
-            namespace = obj["metadata"].get("namespace") or obj["metadata"]["name"]
-            used[labels[PEERING_LABEL], whose].add(namespace)
-    sides = [PeeringSide(api, *key) for key in sorted(used)]
     # A guest can write any label on its own pods and claims, so only the admin's objects count
     # as a sign of whose a namespace is.
+    admins = (NAMESPACES, ROLE_BINDINGS, sweep.POLICIES, *sweep.CLUSTER_WIDE)
+    marked = [obj for each in admins for obj in await api.items(each.at(), query)]
+    marked += await sweep.if_served(api.items(policies.POLICIES.at(), query))
+    tenants = [obj for each in (PODS, CLAIMS) for obj in await api.items(each.at(), query)]
+    admins_places, tenants_places = _places(api, marked), _places(api, tenants)
     guests_own = {
-        obj["metadata"].get("namespace") or obj["metadata"]["name"]: side
-        for side in filter(is_guest, sides)
-        for obj in (*lists[0], *lists[1])
-        if side.owns(obj)
+        name: side for side, names in admins_places.items() if is_guest(side) for name in names
     }
     places = {
         side: sorted(
-            each
-            for each in used[side.name, side.consumer_id] - {side.release_namespace}
-            if guests_own.get(each, side) == side
+            name
+            for name in admins_places[side] | tenants_places[side]
+            if name != side.release_namespace
+            and (name in admins_places[side] or name not in guests_own)
         )
-        for side in sides
+        for side in sorted({*admins_places, *tenants_places}, key=lambda s: (s.name, s.consumer_id))
     }
-    sides = [side for side in sides if places[side]]
+    # Rights and policies outlive the namespaces, so a peering with none is still there to revoke.
+    present = {_side_of(api, obj) for obj in marked}
+    sides = [side for side, names in places.items() if names or side in present]
     found = await parallel.each(lambda side: _describe(side, places[side]), sides)
     return list(zip(sides, found, strict=True))
+
+
+def _side_of(api: Api, obj: Json) -> PeeringSide | None:
+    """Return the peering that an object's labels name, unless this cluster is its consumer."""
+    labels = labels_of(obj)
+    whose = labels.get(CONSUMER_LABEL) or labels.get(CLAIM_OF)
+    return PeeringSide(api, labels[PEERING_LABEL], whose) if whose else None
+
+
+def _places(api: Api, objects: list[Json]) -> dict[PeeringSide, set[str]]:
+    """Return the namespaces that each peering has among the objects, or has objects in."""
+    places: dict[PeeringSide, set[str]] = defaultdict(set)
+    for obj in objects:
+        if side := _side_of(api, obj):
+            # An item of a list has no kind. Only a Namespace has this label.
+            name = obj["metadata"].get("namespace") or labels_of(obj).get(_NAMESPACE_NAME)
+            places[side] |= {name} if name else set()
+    return places
 
 
 def is_guest(side: PeeringSide) -> bool:
     return side.consumer_id == guest_id(side.name)
 
 
+async def is_all_its_own(side: PeeringSide, namespace: str) -> bool:
+    """Whether vk made the namespace for this guest, so that its pods need no labels there.
+
+    If the namespace has lost its own labels, the guest's NetworkPolicy still selects every pod.
+    """
+    found = await side.api.find(NAMESPACES.named(namespace))
+    if not is_guest(side) or not found:
+        return False
+    if CONSUMER_LABEL in labels_of(found) and PEERING_LABEL in labels_of(found):
+        return side.owns(found)
+    policy = await side.api.find(sweep.POLICIES.at(namespace, side.deployment))
+    return policy is not None and side.owns(policy) and not policy["spec"].get("podSelector")
+
+
 async def workloads(side: PeeringSide, namespaces: list[str]) -> list[Json]:
-    """The peering's pods. A guest could leave the labels off, so its own namespaces count whole."""
+    """Return the peering's pods: those with its labels, and all in a guest's own namespaces."""
     pods = []
     for name in namespaces:
-        whole = is_guest(side) and side.owns(await side.api.find(NAMESPACES.named(name)) or {})
+        whole = await is_all_its_own(side, name)
         found = await side.api.items(PODS.at(name))
-        pods += [pod for pod in found if whole or (side.owns(pod) and not _is_vk_itself(pod))]
+        pods += [pod for pod in found if whole or (side.owns(pod) and not _is_vk_itself(side, pod))]
     return pods
 
 
-def _is_vk_itself(pod: Json) -> bool:
+def _is_vk_itself(side: PeeringSide, pod: Json) -> bool:
+    if is_guest(side):  # Its gateway is in no mapped namespace, and it could copy the labels.
+        return False
     return APP_LABELS.items() <= labels_of(pod).items() and not marks.annotation(pod, marks.UID)
 
 

@@ -7,13 +7,14 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vk import files
 from vk.errors import VkError
-from vk.kube.credentials import read_text
 from vk.kube.dial import check_url
 from vk.kube.resources import Json, seconds
 from vk.kube.tls import check_name
@@ -21,14 +22,15 @@ from vk.names import check_guest
 from vk.typed_json import from_json, to_json
 
 KIND, FORMAT = "VkInvitation", 1
-MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 20  # A file has 3 kB, and a long bundle of CAs 250 kB.
+MAX_TOKEN = 16384  # Characters. A token has about 1,000, and no server takes a longer header.
 EXPIRES_ANNOTATION = "vk/expires"  # On the binding that lets the invitation be accepted.
 # On the guest's token Secret: the consumer's UID, and its name for the peering.
 ACCEPTED_BY, ACCEPTED_AS = "vk/accepted-by", "vk/accepted-as"
 
 
 def object_name(guest: str) -> str:
-    """Of the ConfigMap with the terms, and of the account that accepts and its grant."""
+    """Of the ConfigMap with the terms, and of the grant to accept. Its accounts start with it."""
     return f"vk-{guest}-invitation"
 
 
@@ -62,12 +64,10 @@ def to_text(invitation: Invitation) -> str:
 
 
 def read(path: Path) -> Invitation:
-    """Raises VkError."""
+    """Return the invitation in a file. Raises VkError, which never shows its token."""
     again = "Copy it again, or ask the provider's admin for a new one."
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise VkError(f"{path} is over 1 MiB, so it is no invitation. Check --invitation.")
-        fields = json.loads(read_text(path))
+        fields = json.loads(files.read_text(path, "invitation", MAX_BYTES))
         if not isinstance(fields, dict) or fields.get("kind") != KIND:
             raise VkError(f"{path} is not an invitation. Give the file that `vk invite` wrote.")
         if fields.pop("checksum") != _checksum(fields):
@@ -76,9 +76,9 @@ def read(path: Path) -> Invitation:
             raise VkError(f"the invitation {path} is from a newer vk. Upgrade this one.")
         found = from_json(Invitation, fields)
         seconds(found.expires)
-    except OSError as error:
-        raise VkError(f"cannot read {path}: {error.strerror}. Check --invitation.") from None
-    except (ValueError, TypeError, LookupError, RecursionError):
+        if not re.fullmatch(rf"[!-~]{{1,{MAX_TOKEN}}}", found.token):
+            raise ValueError("the token cannot go in a header")
+    except (ValueError, TypeError, LookupError, RecursionError, OverflowError):
         raise VkError(f"the invitation {path} is damaged, or is no invitation. {again}") from None
     check_guest(found.guest)
     check_url(found.server, f"the server in {path}")
@@ -89,28 +89,51 @@ def read(path: Path) -> Invitation:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Callable[[Invitation], None]]:
-    """Fails at once if `path` cannot be written. Only its owner can read it. Raises VkError."""
+    """Yield a function that writes the file, which only its owner can read. Raises VkError.
+
+    It fails at once if `path` cannot be written. If the block fails, the earlier file is put back.
+    """
+    written = False
 
     def write(invitation: Invitation) -> None:
+        nonlocal written
         with _as_error(path):
-            Path(temporary).write_text(to_text(invitation))
-            os.replace(temporary, path)
+            _replace(path, to_text(invitation).encode())
+        written = True
 
     with _as_error(path):
-        if path.exists() and not (path.is_file() and _may_replace(path)):
-            raise VkError(f"{path} exists, and is not an invitation. Give another --output.")
-        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".vk-")
-    os.close(descriptor)
+        earlier = _earlier(path)
+        tempfile.TemporaryFile(dir=path.parent).close()
     try:
         yield write
+    except BaseException:
+        with contextlib.suppress(OSError):
+            if written and earlier is None:
+                path.unlink()
+            elif written and earlier is not None:
+                _replace(path, earlier)
+        raise
+
+
+def _earlier(path: Path) -> bytes | None:
+    """Return the invitation or the empty file at `path`, if any. Refuses anything else."""
+    if not path.exists():
+        return None
+    if path.is_file() and path.stat().st_size <= MAX_BYTES:
+        data = path.read_bytes()
+        if not data or KIND.encode() in data[:100]:
+            return data
+    raise VkError(f"{path} exists, and is not an invitation. Give another --output.")
+
+
+def _replace(path: Path, data: bytes) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".vk-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)
-
-
-def _may_replace(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(100)
-    return not start or KIND.encode() in start
 
 
 @contextlib.contextmanager

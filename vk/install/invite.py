@@ -1,16 +1,13 @@
 """`vk invite`: the provider's half of a peering, for a consumer that somebody else runs.
 
-A guest has two accounts. The file holds an expiring token of the first, which may only create the
-token Secret of the second, and then deletes its own binding. So no lasting token exists until the
-invitation is accepted, and that Secret records who accepted it.
+Whatever can fail is done before anything that cannot be undone, so a failure leaves the guest as
+it was.
 """
 
 import contextlib
-import re
-import time
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+import functools
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from vk import config, grants
@@ -19,53 +16,52 @@ from vk.errors import VkError, listed
 from vk.install import (
     addresses,
     changes,
+    guest_accounts,
+    guest_quota,
+    guest_terms,
+    guest_usage,
     guests,
     image,
-    invitation,
     network,
     preflight,
     revoke,
+    rollback,
     sweep,
     values,
+    waiting,
 )
 from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
 from vk.install.helm import Helm
-from vk.install.invitation import EXPIRES_ANNOTATION, Invitation
+from vk.install.invitation import Invitation
 from vk.install.plan import DEPLOYMENT_RULES, Say
 from vk.install.pod_security import ENFORCE
 from vk.install.release import SideRelease
-from vk.kube import permissions
+from vk.kube import parallel, permissions
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
-from vk.kube.resources import (
-    ROLE_BINDINGS,
-    SECRETS,
-    SERVICE_ACCOUNTS,
-    Json,
-    seconds,
-    timestamp,
-)
+from vk.kube.resources import CLAIMS, NODES, QUOTAS, STORAGE_CLASSES, Json
 from vk.kube.status import deleting
-from vk.layout import labels_of
+from vk.layout import full_name, labels_of
 from vk.names import Peering, guest_id, parse_offload
-from vk.network import link_secret
-from vk.node import quantity
-from vk.node.placement import QUALIFIED_NAME
-from vk.node.quotas import node_resource
+from vk.reflect.volumes.objects import READ_ONLY, READ_WRITE, SHARED
 
-MIN_TOKEN_SECONDS = 600  # The least that the TokenRequest API grants.
-_RBAC = "rbac.authorization.k8s.io"
+# Each namespace's policy names all the others, and with 1,000 Helm could not store the release.
+MAX_NAMESPACES = 500
+QUOTA_WAIT = 60.0  # Kubernetes looks for new kinds to count every 30 s.
+_SAFE_LEVELS = ("baseline", "restricted")
+_MANAGE = "get list create update patch delete"
 _RULES = [
     grants.rule("create", "serviceaccounts/token"),
-    grants.rule("get create patch delete", "configmaps resourcequotas limitranges"),
-    grants.rule("get create patch delete", "networkpolicies", "networking.k8s.io"),
+    grants.rule(_MANAGE, "configmaps resourcequotas limitranges"),
+    grants.rule(_MANAGE, "networkpolicies", "networking.k8s.io"),
+    grants.rule(_MANAGE, "roles rolebindings", "rbac.authorization.k8s.io"),
+    grants.rule(
+        _MANAGE,
+        "validatingadmissionpolicies validatingadmissionpolicybindings",
+        "admissionregistration.k8s.io",
+    ),
 ]
-# What a quota can limit without a prefix such as `count/`, besides a node's resources.
-_COUNTED = re.compile(
-    r"configmaps|secrets|services(\.loadbalancers|\.nodeports)?|persistentvolumeclaims"
-    r"|replicationcontrollers|resourcequotas|requests\.storage"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +69,8 @@ class InviteRequest:
     guest: str
     offload: Sequence[str]
     quota: Mapping[str, str]
+    allow: Json
+    deny_egress: Sequence[str]
     options: Options
     lifetime: int  # Seconds in which it can be accepted.
     reissue: bool
@@ -88,28 +86,8 @@ class InvitePlan:
     endpoint: ApiEndpoint
     values: Json
     changes: list[changes.Change]
-
-
-def parse_quota(items: Iterable[str]) -> dict[str, str]:
-    """A ResourceQuota's limits, from RESOURCE=VALUE items. Raises VkError."""
-    hard: dict[str, str] = {}
-    for item in items:
-        name, _, amount = item.partition("=")
-        if "/" in name and not re.match(r"requests\.|count/|.*\.storageclass\.storage\.", name):
-            name = f"requests.{name}"  # A quota ignores nvidia.com/gpu without this.
-        known = node_resource(name) or _COUNTED.fullmatch(name) or "/" in name
-        try:
-            quantity.parse(amount)
-        except ValueError:
-            known = False
-        if not known or not re.fullmatch(QUALIFIED_NAME, name):
-            raise VkError(
-                f"--quota {item!r} does not name a resource of a ResourceQuota and an amount. "
-                "Write it like cpu=4, memory=16Gi, pods=20 or nvidia.com/gpu=1."
-            )
-        if hard.setdefault(name, amount) != amount:
-            raise VkError(f"--quota gives {name} both {hard[name]} and {amount}. Keep one.")
-    return hard
+    earlier_namespaces: Collection[str]
+    writable: list[Json]  # The shared claims to relabel as read-write.
 
 
 @contextlib.asynccontextmanager
@@ -119,6 +97,11 @@ async def planned(
     """Check everything, and yield a plan to `apply`. Raises VkError."""
     guest, options = request.guest, request.options
     mapped, from_files = parse_offload(guest, request.offload), values.read(request.files)
+    if len(mapped) > MAX_NAMESPACES:
+        raise VkError(
+            f"--offload names {len(mapped)} namespaces, and a guest may have {MAX_NAMESPACES}. "
+            "Divide them between several guests."
+        )
     options_set = (config.DECLARED[name] for name in config.from_values(from_files))
     if path := next((each.path for each in options_set if not each.run_only), None):
         raise VkError(
@@ -131,65 +114,139 @@ async def planned(
         await permissions.require(api, [*_RULES, *(DEPLOYMENT_RULES if options.network else ())])
         old = await provider.installed_values()
         warnings = await provider_half.check(provider, options)
-        warnings += await _check_existing(provider)
+        existing = await _existing_namespaces(provider, warnings)
         before = parse_offload(guest, old.get("offload", ())).values()
         await _refuse_stranded(provider, before)
         if not options.network:
             await network.refuse_turning_off(provider, before)
         if options.pod_security == "privileged":
             warnings.append("under `privileged`, the guest's pods can take over the nodes")
-        for warning in warnings:
-            say(f"warning: {warning}")
+        earlier = old.get("invitation", {})
+        terms, writable = await _terms(request, provider, earlier, existing, warnings)
         chosen = from_files | {
             "image": request.image
             or from_files.get("image")
             or image.default(old.get("image"), image.published(), reuse=False),
             "network": options.network,
             "volumes": options.volumes,
-            "invitation": {
-                "enabled": True,
-                "providerId": provider.cluster.uid,
-                "quota": dict(request.quota),
-            },
+            "invitation": terms,
         }
         await provider.manifests(chosen)  # Fails now if the values do not fit the chart's schema.
         endpoint = await addresses.for_other_cluster(api, request.remote_server, "--remote-server")
+        for warning in warnings:
+            say(f"warning: {warning}")
         level = await provider_half.chosen_level(provider)
         difference = changes.between(
             _settings(guest, old, level),
             _settings(guest, provider.complete(chosen), options.pod_security),
         )
-        yield InvitePlan(request, provider, endpoint, chosen, difference)
+        difference += [
+            changes.Change(f"label   the claim {full_name(claim)} {SHARED}={READ_WRITE}")
+            for claim in writable
+        ]
+        yield InvitePlan(request, provider, endpoint, chosen, difference, before, writable)
+
+
+async def _terms(
+    request: InviteRequest,
+    provider: SideRelease,
+    earlier: Json,
+    existing: list[str],
+    warnings: list[str],
+) -> tuple[Json, list[Json]]:
+    """Return the values under `invitation`, and the claims that an upgrade must keep writable."""
+    api, quota = provider.api, guest_quota.with_implied(request.quota)
+    nodes, classes = await api.items(NODES.at()), await api.items(STORAGE_CLASSES.at())
+    kinds = await guest_usage.countable(api, quota)
+    offered = {name for node in nodes for name in node["status"].get("capacity") or ()}
+    warnings += guest_quota.check_names(quota, kinds, set(map(full_name, classes)), offered)
+    higher: dict[str, dict[str, str]] = {}
+    pods: list[Json] = []
+    claims: list[Json] = []
+
+    async def examine(namespace: str) -> None:
+        held = await guest_usage.contents(api, namespace, quota, kinds)
+        present = await api.find(QUOTAS.at(namespace, provider.deployment)) or {"spec": {}}
+        higher[namespace] = guest_quota.raised(quota, held, present["spec"].get("hard") or {})
+        pods.extend(filter(provider.owns, held.pods))
+        claims.extend(held.claims)
+
+    await parallel.each(examine, provider.namespaces.values())
+    terms: Json = {
+        "enabled": True,
+        "providerId": provider.cluster.uid,
+        "quota": quota,
+        "namespaceQuota": {name: limits for name, limits in sorted(higher.items()) if limits},
+        "existingNamespaces": existing,
+        "allow": guest_terms.with_ceilings(request.allow, pods, earlier.get("allow", {})),
+        "denyEgress": list(request.deny_egress),
+        "provider": await guest_usage.provider_values(
+            api, nodes, classes, earlier.get("provider", {})
+        ),
+    }
+    warnings += guest_terms.lacking(terms, pods, claims)
+    usable = terms["provider"]["defaultStorageClasses"] or "storageClasses" in request.allow
+    if request.options.volumes and not usable:
+        warnings.append("the provider has no default StorageClass. Add --allow storage-class=NAME")
+    is_first_upgrade = bool(earlier) and not _has_limits(earlier)
+    return terms, guest_terms.written_to(claims, pods) if is_first_upgrade else []
+
+
+def _has_limits(terms: Json) -> bool:
+    """False for the terms of a release from before guests had default limits."""
+    return "allow" in terms
 
 
 def _settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
-    quota = chart.get("invitation", {}).get("quota", {})
+    terms = chart.get("invitation", {})
+    quota = {**(guest_quota.defaults() if _has_limits(terms) else {}), **terms.get("quota", {})}
     flags = {f"--quota={name}": amount for name, amount in quota.items()}
     flags["--image"] = chart.get("image") if chart.get("network") else None
     options = Options(**config.from_values(chart), pod_security=level)
-    return changes.settings(chart, options, parse_offload(guest, chart.get("offload", ())), flags)
+    shown = guest_terms.as_flags(terms.get("allow", {}))
+    shown |= {f"deny {each}": f"--deny-egress={each}" for each in terms.get("denyEgress", ())}
+    for namespace, limits in terms.get("namespaceQuota", {}).items():
+        for name, amount in limits.items():
+            shown[f"{namespace} {name}"] = f"{name}={amount} in {namespace}, to cover what it uses"
+    if _has_limits(terms):
+        shown["egress"] = "a policy: its pods reach only each other, DNS, its API and the internet"
+        shown["admission"] = (
+            "a policy: no taint, class, network volume or free volume, unless allowed"
+        )
+    mapped = parse_offload(guest, chart.get("offload", ()))
+    others = {key: (text, text) for key, text in shown.items()}
+    return {**changes.settings(chart, options, mapped, flags), **others}
 
 
-async def _check_existing(provider: SideRelease) -> list[str]:
-    """vk leaves a namespace that was there before as it is, so that must be fit for a guest."""
-    warnings = []
+async def _existing_namespaces(provider: SideRelease, warnings: list[str]) -> list[str]:
+    """Return the mapped namespaces that are the provider's own. Each must be fit for a guest."""
+    existing = []
     for name, found in (await preflight.check_provider(provider, provider.namespaces)).items():
-        if found is None or deleting(found) or provider.owns(found):
+        if found is None or deleting(found):
             continue
-        if labels_of(found).get(ENFORCE) not in ("baseline", "restricted"):
+        if not provider.owns(found) and labels_of(found).get(ENFORCE) not in _SAFE_LEVELS:
             raise VkError(
                 f"the provider's namespace {name} exists, and would let the guest's pods take over "
                 f"a node. Choose another with --offload NS=REMOTE, or give it the label "
                 f"{ENFORCE}=baseline."
             )
-        warnings.append(
-            f"in the existing namespace {name}, the guest can use every Secret, pod and "
-            "ServiceAccount, and its quota binds your own pods too"
-        )
-    return warnings
+        if not await guests.is_all_its_own(provider, name):
+            existing.append(name)
+            warnings.append(
+                f"in the existing namespace {name}, the guest can read every Secret and enter "
+                "every pod, and its quota binds your own pods too"
+            )
+        for policy in await provider.api.items(sweep.POLICIES.at(name)):
+            if "Egress" in policy["spec"].get("policyTypes", ()) and not provider.owns(policy):
+                warnings.append(
+                    f"policies add up, so {full_name(policy)} cannot close what vk's opens. "
+                    "Use --deny-egress for that"
+                )
+    return existing
 
 
 async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> None:
+    """Raise VkError if the guest has work in a namespace that the new terms leave out."""
     dropped = sorted(set(before) - set(provider.namespaces.values()))
     if pods := revoke.at_stake(await guests.workloads(provider, dropped)):
         raise VkError(
@@ -198,61 +255,70 @@ async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> No
         )
 
 
-async def apply(plan: InvitePlan, say: Say) -> tuple[Invitation, bool]:
-    """Returns the invitation, and whether the guest had accepted an earlier one. Raises VkError."""
-    provider, options = plan.provider, plan.request.options
-    if options.network:
-        await image.try_out([provider], plan.values, say)
-    say(f"Preparing namespaces: {listed(provider.namespaces.values())}")
-    await provider_half.create_namespaces(provider, options.pod_security)
-    accepted = await _withdraw_earlier(provider, reissue=plan.request.reissue)
-    say("Granting rights, and setting quotas")
-    await provider.install(plan.values)
-    if options.network:
-        say("Starting the gateway")
-        await network.wait_for_gateway(provider)
-    for note in await sweep.unmapped(
-        provider, {provider.release_namespace, *provider.namespaces.values()}
-    ):
-        say(note)
-    return await _issue(plan, may_accept=not accepted), accepted
+async def apply(
+    plan: InvitePlan, write: Callable[[Invitation], None], say: Say
+) -> tuple[Invitation, bool]:
+    """Set the terms, and `write` the invitation. Raises VkError, and then leaves all as it was.
 
-
-async def _withdraw_earlier(provider: SideRelease, *, reissue: bool) -> bool:
-    """Make every earlier file useless. Returns whether one has been accepted."""
-    api, home, name = (
-        provider.api,
-        provider.release_namespace,
-        invitation.object_name(provider.name),
-    )
-    await api.delete(SERVICE_ACCOUNTS.at(home, name))
-    await api.delete(ROLE_BINDINGS.at(home, name))
-    if not reissue and await api.find(SECRETS.at(home, provider.token_secret)):
-        return True
-    # Whoever was the guest before must keep nothing. The same account would get the same token.
-    link = link_secret(provider.name)
-    for secret in (provider.token_secret, link, f"{link}-token"):
-        await api.delete(SECRETS.at(home, secret))
-    for account in (provider.deployment, link):
-        await api.delete(SERVICE_ACCOUNTS.at(home, account))
-    return False
-
-
-async def _issue(plan: InvitePlan, *, may_accept: bool) -> Invitation:
-    provider, lifetime, to = plan.provider, plan.request.lifetime, plan.endpoint
-    home, name = provider.release_namespace, invitation.object_name(provider.name)
-    spec = {"expirationSeconds": max(lifetime, MIN_TOKEN_SECONDS)}
-    answer = await provider.api.create(SERVICE_ACCOUNTS.at(home, name, "token"), {"spec": spec})
-    # A cluster may grant less than it is asked for.
-    until = min(seconds(answer["status"]["expirationTimestamp"]), time.time() + lifetime)
-    expires = timestamp(datetime.fromtimestamp(until, UTC))
-    if may_accept:
-        marks = {"labels": provider.labels, "annotations": {EXPIRES_ANNOTATION: expires}}
-        binding = ROLE_BINDINGS.new(
-            {"namespace": home, "name": name, **marks},
-            roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
-            subjects=[{"kind": "ServiceAccount", "namespace": home, "name": name}],
+    Returns the invitation, and whether the guest had accepted an earlier one.
+    """
+    provider, request, options = plan.provider, plan.request, plan.request.options
+    async with rollback.on_failure(provider) as undo:
+        if options.network:
+            await image.try_out([provider], plan.values, say)
+        say(f"Preparing namespaces: {listed(provider.namespaces.values())}")
+        await provider_half.create_namespaces(provider, options.pod_security)
+        for claim in plan.writable:
+            await _label(provider.api, claim, READ_WRITE)
+            undo.append(functools.partial(_label, provider.api, claim, READ_ONLY))
+        outdated = await guest_accounts.keep_from_helm(provider, network=options.network)
+        say("Granting rights, and setting limits")
+        await provider.install(plan.values)
+        # The guest could start a pod there until Helm took its rights away.
+        await _refuse_stranded(provider, plan.earlier_namespaces)
+        await _wait_for_quotas(provider)
+        if options.network:
+            say("Starting the gateway")
+            await network.wait_for_gateway(provider)
+        made, accepted = await guest_accounts.issue(
+            provider, plan.endpoint, request.lifetime, undo, again=request.reissue
         )
-        await provider.api.create(ROLE_BINDINGS.at(home), binding)
-    ca = to.ca.decode() if to.ca else None
-    return Invitation(provider.name, expires, to.server, ca, to.tls_name, answer["status"]["token"])
+        write(made)
+        if not accepted:
+            await guest_accounts.renew(provider, network=options.network)
+    for note in await _tidy(provider, outdated):
+        say(note)
+    return made, accepted
+
+
+async def _label(api: Api, claim: Json, access: str) -> None:
+    metadata = {"uid": claim["metadata"]["uid"], "labels": {SHARED: access}}
+    await api.patch(CLAIMS.of(claim), {"metadata": metadata})
+
+
+async def _wait_for_quotas(provider: SideRelease) -> None:
+    """Wait until each quota is in force, which is once Kubernetes has counted what it limits."""
+
+    async def uncounted() -> list[str]:
+        return [
+            full_name(quota)
+            for quota in await sweep.find(provider, QUOTAS)
+            if (status := quota.get("status") or {}).get("hard") != quota["spec"].get("hard")
+            or status.get("hard", {}).keys() - status.get("used", {}).keys()
+        ]
+
+    if left := await waiting.until_none(uncounted, QUOTA_WAIT):
+        raise VkError(
+            f"the provider has not counted what the quota {left[0]} limits. "
+            "Check --quota, and that its controller-manager runs."
+        )
+
+
+async def _tidy(provider: SideRelease, outdated: list[str]) -> list[str]:
+    """Delete what the new terms have no use for. They hold already, so this only returns notes."""
+    try:
+        await parallel.each(provider.api.delete, outdated)
+        keep = {provider.release_namespace, *provider.namespaces.values()}
+        return await sweep.unmapped(provider, keep)
+    except VkError as error:
+        return [f"warning: not all of the earlier terms is removed, so run this again: {error}"]

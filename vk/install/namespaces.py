@@ -52,6 +52,8 @@ async def _other_tenant(provider: Api, peering: Peering, namespace: str) -> str 
         for obj in found:
             if not peering.owns(obj):
                 return str(obj["metadata"]["labels"].get(PEERING_LABEL, "unnamed"))
+        if found:  # The peering has rights here, so it could have labelled a ConfigMap itself.
+            break
     return None
 
 

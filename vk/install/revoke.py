@@ -1,23 +1,50 @@
 """`vk revoke`: ending a guest's invitation, or any other peering, from the provider alone."""
 
+import contextlib
+import functools
+
 from vk.copies import marks
+from vk.copies.eligibility import controller_of
 from vk.errors import VkError, listed
-from vk.install import guests, invitation, volume_data
+from vk.install import guests, helm, sweep, volume_data, waiting
 from vk.install.plan import Say
 from vk.install.teardown import Teardown
 from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
-from vk.kube.resources import PODS, SECRETS, SERVICE_ACCOUNTS, Json
-from vk.kube.status import finished
+from vk.kube.resources import (
+    BUDGETS,
+    CLAIMS,
+    CLUSTER_ROLE_BINDINGS,
+    CONFIG_MAPS,
+    ENDPOINT_SLICES,
+    PODS,
+    ROLE_BINDINGS,
+    SECRETS,
+    SERVICE_ACCOUNTS,
+    SERVICES,
+    Json,
+    Resource,
+)
+from vk.kube.status import deleting, finished
 from vk.layout import PeeringSide, full_name
 
-POD_WAIT = 120.0  # Pods get their grace period, and any that outlasts this is named.
+LONGEST_GRACE = 60  # Seconds that a pod gets to stop, however many it asks for.
+POD_WAIT = 120.0  # A pod that outlasts this is on a node that does not answer.
+FINALIZER_WAIT = 10.0  # For the provider's controllers to finish with an object that is deleted.
+# These hold no data, and go on steering traffic and drains whoever's labels they have.
+_WITHOUT_DATA = (SERVICES, ENDPOINT_SLICES, BUDGETS)
+_CLAIM_IN_USE = "kubernetes.io/pvc-protection"
 
 
 def at_stake(pods: list[Json]) -> list[str]:
     """Pods that run, and finished ones whose consumer would run them again for want of a result."""
     return [full_name(pod) for pod in pods if not finished(pod) or marks.has_finalizer(pod)]
+
+
+def grace_for(pod: Json) -> int:
+    """Return the grace period to delete the pod with. With 0 it would vanish while it still ran."""
+    return int(max(1, min(pod["spec"].get("terminationGracePeriodSeconds", 0), LONGEST_GRACE)))
 
 
 async def revoke(
@@ -34,24 +61,114 @@ async def revoke(
         teardown = Teardown(POD_WAIT, force=True)
         await teardown.helm()
         say(f"Withdrawing the credentials of {name}")
-        home = side.release_namespace
-        # These go first, so that nothing starts while the rest is removed.
-        for account in (invitation.object_name(name), side.deployment):
-            await api.delete(SERVICE_ACCOUNTS.at(home, account))
-        await api.delete(SECRETS.at(home, side.token_secret))
-        left = await guests.workloads(side, guest.namespaces)
-        if not force and (pods := at_stake(left)):
+        # These go first, so that nothing starts while the rest is removed. A deleted account's
+        # token works for some seconds more, and a deleted binding does not.
+        await api.delete(SERVICE_ACCOUNTS.at(side.release_namespace, side.deployment))
+        await api.delete(SECRETS.at(side.release_namespace, side.token_secret))
+        await sweep.delete(side, (ROLE_BINDINGS, CLUSTER_ROLE_BINDINGS))
+        if not force and (pods := at_stake(await guests.workloads(side, guest.namespaces))):
             raise VkError(
                 f"{name} has lost its credentials, but had just started {listed(pods)}. "
                 "Delete them with --force."
             )
         say("Removing its pods, rights and namespaces")
-        await parallel.each(lambda pod: api.delete(PODS.of(pod), uid=pod["metadata"]["uid"]), left)
+        existing: list[str] = []
+        if guests.is_guest(side):
+            whole = [name for name in guest.namespaces if await guests.is_all_its_own(side, name)]
+            existing = [name for name in guest.namespaces if name not in whole]
+            # Its policies and limits stay until its pods have stopped.
+            await _stop_pods(side, guest.namespaces)
+            await _delete_objects(side, guest.namespaces, whole)
+            await _uninstall(side, teardown)
         await teardown.clear_provider(side)
         await teardown.wait_for_namespaces(side)
+        teardown.notes += await _unlabelled(side, existing)
         kept = await volume_data.find(None, side, strict=False)
         way_out = volume_data.FOR_A_GUEST if guests.is_guest(side) else "They are yours to delete"
         return teardown.notes + volume_data.kept_notes(kept, way_out)
+
+
+async def _stop_pods(side: PeeringSide, namespaces: list[str]) -> None:
+    """Delete the guest's pods, whatever finalizers and grace periods they have.
+
+    Raises VkError unless they all stop.
+    """
+    api, deleted = side.api, set[str]()
+
+    async def delete(pod: Json) -> None:
+        await api.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=grace_for(pod))
+        await sweep.release_finalizers(api, PODS.of(pod))
+        deleted.add(pod["metadata"]["uid"])
+
+    async def running() -> list[Json]:
+        pods = await guests.workloads(side, namespaces)
+        if deleted:  # A request may still have been on its way. A controller's pod is not that.
+            pods = [e for e in pods if e["metadata"]["uid"] in deleted or not _is_replacement(e)]
+        await parallel.each(delete, [e for e in pods if e["metadata"]["uid"] not in deleted])
+        return pods
+
+    if left := await waiting.until_none(running, POD_WAIT):
+        raise VkError(
+            f"{side.name} has lost its credentials and rights, but the provider has not stopped "
+            f"{listed(map(full_name, left))}. Its policies stay until then. Bring back or delete "
+            "the nodes of those pods, and run this again with --force."
+        )
+
+
+def _is_replacement(pod: Json) -> bool:
+    """Whether a controller made the pod. A guest can make no controller, so it is the admin's."""
+    return (controller_of(pod) or {}).get("kind") not in (None, "Namespace", "RoleBinding")
+
+
+async def _delete_objects(side: PeeringSide, namespaces: list[str], whole: list[str]) -> None:
+    """Delete the guest's other objects, and remove the finalizers that would keep them for ever.
+
+    `whole` are those of its namespaces that vk made.
+    """
+    api, home = side.api, side.release_namespace
+
+    async def of_guest(kind: Resource, namespace: str) -> list[tuple[Resource, Json]]:
+        found = await api.items(kind.at(namespace))
+        return [(kind, e) for e in found if namespace in (*whole, home) or side.owns(e)]
+
+    async def objects() -> list[tuple[Resource, Json]]:
+        found = []
+        for kind in (*_WITHOUT_DATA, SECRETS, CONFIG_MAPS, CLAIMS):
+            lists = await parallel.each(functools.partial(of_guest, kind), (*namespaces, home))
+            found += [each for listing in lists for each in listing]
+        return found
+
+    async def held() -> list[str]:
+        return [
+            kind.of(obj)
+            for kind, obj in await objects()
+            if deleting(obj) and set(obj["metadata"].get("finalizers", ())) - {_CLAIM_IN_USE}
+        ]
+
+    doomed = [
+        kind.of(obj)
+        for kind, obj in await objects()
+        if (kind in _WITHOUT_DATA and obj["metadata"]["namespace"] in whole)
+        or (kind is not CLAIMS and side.owns(obj))
+    ]
+    await parallel.each(api.delete, doomed)
+    for path in await waiting.until_none(held, FINALIZER_WAIT):
+        await sweep.release_finalizers(api, path, keep=[_CLAIM_IN_USE])
+
+
+async def _uninstall(side: PeeringSide, teardown: Teardown) -> None:
+    """Uninstall the release, or forget one that Helm cannot. Its objects are swept by label."""
+    with contextlib.suppress(VkError):
+        await teardown.uninstall(side)
+    for revision in await helm.revisions(side.api, side.release_namespace, side.name):
+        await side.api.delete(SECRETS.of(revision))
+
+
+async def _unlabelled(side: PeeringSide, existing: list[str]) -> list[str]:
+    """Return a note on the pods that a guest could have made before it had to label them."""
+    pods = [pod for name in existing for pod in await side.api.items(PODS.at(name))]
+    names = [full_name(pod) for pod in pods if not finished(pod) and not _is_replacement(pod)]
+    return [f"These pods lack the guest's labels, and stay as yours: {listed(names)}"] * bool(names)
 
 
 def _choose(

@@ -45,12 +45,6 @@ class CredentialSource(Protocol):
         """The server answered 401, so fetch afresh next time."""
 
 
-def read_text(path: Path) -> str:
-    """A file's text, in whichever encoding an editor or PowerShell saved it."""
-    data = path.read_bytes()
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-
-
 class TokenFile:
     """A token that something else keeps fresh."""
 

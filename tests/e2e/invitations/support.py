@@ -12,7 +12,10 @@ from tests.e2e.peering.support import (
     secret_data,
 )
 from tests.lab import unique
+from tests.lab.api import ApiError
 from tests.lab.pki import write_json
+from vk.layout import provider_release_namespace
+from vk.names import Peering, guest_id
 
 
 class Invited(Installed):
@@ -20,6 +23,8 @@ class Invited(Installed):
         super().__init__(lab, *flags, **LIGHT)
         self.guest = unique("acme")
         self.remote_namespace = f"{self.namespace}-{self.guest}"
+        self.labels = Peering("", "", {}, guest=self.guest).labels
+        self.release = provider_release_namespace(self.guest, guest_id(self.guest))
         self.file = lab.folder / f"{self.guest}.invitation"
         self._kubeconfigs = {
             side: write_json(lab.folder / unique(side), kubeconfig(*context_of(lab, side)))
@@ -33,7 +38,7 @@ class Invited(Installed):
 
     def _vk(self, side, *words, **keywords):
         only = {"KUBECONFIG": str(self._kubeconfigs[side])}
-        return self.lab.run("vk", *words, env=only, timeout=PEER_SECONDS, **keywords)
+        return self.lab.run(self.program, *words, env=only, timeout=PEER_SECONDS, **keywords)
 
     def as_admin(self, *words, **keywords):
         return self._vk("provider", *words, **keywords)
@@ -47,8 +52,12 @@ class Invited(Installed):
             "invite", self.guest, *given, f"--output={self.file}", *flags, **keywords
         )
 
-    def peer(self, *flags, name=None, **keywords):
+    def peer(self, *flags, name=None, offload=None, **keywords):
+        """With `offload=[]`, it names no namespace."""
         given = [f"--invitation={self.file}", f"--image={self.image}", f"--values={self.values}"]
+        given += [
+            f"--offload={each}" for each in ([self.namespace] if offload is None else offload)
+        ]
         return self.as_guest("peer", name or self.name, *given, *self.flags, *flags, **keywords)
 
     def unpeer(self, *flags, **keywords):
@@ -65,5 +74,18 @@ class Invited(Installed):
         token = json.loads(stored["kubeconfig"])["users"][0]["user"]["token"]
         return acting_as(self.provider, token=token)
 
+    def with_its_account(self):
+        """The provider, as the guest's account, which need not have accepted."""
+        return acting_as(self.provider, token=self.provider.token(f"vk-{self.guest}", self.release))
+
     def with_the_file(self):
         return acting_as(self.provider, token=json.loads(self.file.read_text())["token"])
+
+
+def refusal_of(call, *arguments):
+    """The API server's refusal of a call, or "" if it succeeds."""
+    try:
+        call(*arguments)
+    except ApiError as error:
+        return str(error)
+    return ""

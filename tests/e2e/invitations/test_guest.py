@@ -14,7 +14,6 @@ from tests.e2e.workloads.webhooks import webhook
 from tests.lab import apps, manifests, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import resource
-from vk.names import Peering
 
 pytestmark = pytest.mark.timeout(900)
 BOTH = ["--network", "--volumes"]
@@ -116,21 +115,9 @@ def test_a_guests_own_credentials_reach_no_further_than_its_namespaces(lab, edge
     forbidden(
         guest.create, manifests.pod("big", container={"resources": {"requests": {"cpu": "1"}}}), own
     )
-    if provider.version >= "1.30":
-        thief = resource(
-            "v1", "Service", "thief", spec={"ports": [{"port": 53}], "externalIPs": ["10.43.0.10"]}
-        )
-        with pytest.raises(ApiError, match="no external IP"):
-            guest.create(thief, own)
-        for fields in (
-            {"nodeName": provider.node.name},
-            {"priorityClassName": "system-node-critical"},
-        ):
-            with pytest.raises(ApiError, match="no nodeName and no system priority"):
-                guest.create(manifests.pod("pushy", **fields), own)
 
     with Invited(lab) as other:
-        forged = {"labels": Peering("", "", {}, guest=other.guest).labels}
+        forged = {"labels": other.labels}
         guest.create(manifests.pod("forged", metadata=forged, schedulingGates=[{"name": "x"}]), own)
         other.invite()
         assert edge.listed()[other.guest]["namespaces"] == [other.remote_namespace]
@@ -142,6 +129,21 @@ def test_a_guests_own_credentials_reach_no_further_than_its_namespaces(lab, edge
             forbidden(guest.create, manifests.pod("intruder"), namespace)
         taken = other.invite(f"--offload=more={own}", check=False)
         assert f"belongs to the peering {edge.guest}" in refusal(taken)
+
+
+def test_a_guests_budget_follows_its_pods_and_cannot_forbid_every_eviction(edge, provider):
+    app = {"app": "pinned"}
+    spec = {"selector": {"matchLabels": app}, "minAvailable": 1}
+    edge.consumer.create(
+        resource("policy/v1", "PodDisruptionBudget", "a", spec=spec), edge.namespace
+    )
+    edge.run_pod("pinned", metadata={"labels": app})
+    wait_for(
+        lambda: provider.get("pdb", "a", edge.remote_namespace)["status"]["disruptionsAllowed"]
+    )
+    for kind, name in (("pod", "pinned"), ("pdb", "a")):
+        edge.consumer.delete(kind, name, edge.namespace)
+    provider.wait_gone("pod", "pinned", edge.remote_namespace)
 
 
 def test_a_used_invitation_opens_nothing_and_its_guest_can_give_it_again(edge, provider):
@@ -186,5 +188,7 @@ def test_revoking_stops_at_running_pods_keeps_volumes_and_shows_in_the_consumer(
     assert "has revoked" in refusal(edge.peer(check=False))
 
     hops = wait_for(lambda: (found := doctor.doctor(lab, edge.name))[1] == "provider" and found[0])
-    assert f"vk revoke {edge.guest}" in paste(lab, hops["provider"]["remedy"]).stdout
+    # With no credentials left, it cannot confirm that the copies have stopped.
+    unpeered = paste(lab, hops["provider"]["remedy"], check=False)
+    assert unpeered.returncode == 3 and f"vk revoke {edge.guest}" in unpeered.stdout
     assert not edge.consumer.find("node", edge.name) and disks.theirs() == {claim}

@@ -62,9 +62,6 @@ def test_the_file_gives_no_other_account_and_no_volume_unless_that_is_allowed(ed
             "apply", "--server-side", "--validate=false", "-f-", input=json.dumps(made)
         )
 
-    if provider.version < "1.30":
-        assert token_of(f"vk-{edge.guest}").returncode == 0
-        return
     scratch = mounted(data={"ephemeral": {"volumeClaimTemplate": {"spec": claim_spec(None)}}})
     as_guest = [
         "create",

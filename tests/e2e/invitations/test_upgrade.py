@@ -1,0 +1,75 @@
+"""A guest from before guests had default limits, whose provider upgrades first."""
+
+import pytest
+
+from tests.e2e.invitations.support import Invited
+from tests.e2e.volumes.support import Disks, claim, using
+from tests.lab import wait_for
+from tests.lab.manifests import pod, resource
+from tests.lab.release import Release
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(1200)]
+WITHOUT_LIMITS = "74cb304"
+CONFIG_MAPS = 260  # More than the default allows.
+
+
+def test_it_keeps_its_pods_and_its_data_and_is_limited_above_what_it_uses(lab, provider, tmp_path):
+    release = Release(tmp_path, WITHOUT_LIMITS)
+    with Invited(lab, "--volumes") as edge, Invited(lab) as waiting:
+        there, disks = edge.remote_namespace, Disks(edge)
+        edge.program = waiting.program = release.command
+        edge.image = release.load_image(lab)
+        edge.invite("--volumes")
+        edge.peer()
+        waiting.invite()
+        edge.program = waiting.program = "vk"
+        waiting.peer("--dry-run")
+
+        (recovered,) = disks.fill("recovered")
+        provider.patch("pvc", recovered, {"metadata": {"labels": {"vk/shared": "true"}}}, there)
+        for name in ("written", "unused"):
+            provider.create(claim(name, metadata={"labels": {"vk/shared": "true"}}), there)
+        disks.ask("writer", metadata={"annotations": {"vk/remote-claim": "written"}})
+        edge.consumer.wait_ready("pod", "writer", edge.namespace)
+        tolerant = {"annotations": {"vk/tolerations": "gpu"}}
+        edge.run_pod("tolerant", metadata=tolerant)
+        for number in range(CONFIG_MAPS):
+            provider.create(resource("v1", "ConfigMap", f"c{number}"), there)
+        copies = [edge.copy_uid(name) for name in ("writer", "tolerant")]
+
+        def shared():
+            found = provider.list("pvc", there, labels="vk/shared")
+            return {e["metadata"]["name"]: e["metadata"]["labels"]["vk/shared"] for e in found}
+
+        said = edge.invite("--volumes").stderr
+        assert shared() == {recovered: "read-write", "written": "read-write", "unused": "true"}
+        assert f"{there}/written vk/shared=read-write" in said and f"{there}/{recovered}" in said
+        assert "add     --quota=count/pods=500" in said
+        assert f"{there}/tolerant would need --allow toleration=gpu" in said
+        quota = provider.get("resourcequota", f"vk-{edge.guest}", there)["status"]
+        hard, used = (int(quota[each]["count/configmaps"]) for each in ("hard", "used"))
+        assert hard > used > CONFIG_MAPS and f"count/configmaps={hard} in {there}" in said
+
+        # All that the earlier vk writes for ordinary work is still admitted.
+        web = {"app": "web"}
+        budget = {"selector": {"matchLabels": web}, "maxUnavailable": 1}
+        edge.consumer.apply(
+            resource("v1", "Service", "web", spec={"selector": web, "ports": [{"port": 80}]}),
+            resource("policy/v1", "PodDisruptionBudget", "web", spec=budget),
+            claim("new", edge.name),
+            pod("web", metadata={"labels": web}, runtimeClassName=edge.name, **using("new")),
+            pod("once", "true", idle=False, runtimeClassName=edge.name),
+            namespace=edge.namespace,
+        )
+        edge.consumer.wait_ready("pod", "web", edge.namespace)
+        edge.consumer.wait_phase("once", "Succeeded", edge.namespace)
+        wait_for(
+            lambda: provider.get("service", "web", there) and provider.get("pdb", "web", there)
+        )
+        assert [edge.copy_uid(name) for name in ("writer", "tolerant")] == copies
+
+        provider.patch("pvc", "written", {"metadata": {"labels": {"vk/shared": "true"}}}, there)
+        assert "changes no option" in edge.invite("--volumes").stderr
+        assert shared()["written"] == "true"
+        waiting.invite()
+        waiting.peer()
