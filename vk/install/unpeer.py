@@ -105,7 +105,12 @@ async def _as_admin(
     for each in dict.fromkeys([recall(given), *([recall(unnamed), given] * request.force)]):
         try:
             remote = await stack.enter_async_context(Api(each.provider()))
-            return await _check_provider(consumer, node, remote)
+            provider = await _check_provider(consumer, node, remote)
+            # With no Node to say which cluster the provider is, the current context may be any.
+            is_guess = request.force and node is None and not each.names_provider
+            if not is_guess or await _has_objects(provider):
+                return provider
+            raise VkError(f"the cluster at {remote.server} has nothing of {request.name}.")
         except VkError as error:
             errors.append(error)
     raise errors[0]
