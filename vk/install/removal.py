@@ -162,9 +162,9 @@ class Removal:
         await self._teardown.uninstall(consumer)
         # The copies had to stop first, since a controller replaces a pod as soon as it is gone.
         await self._delete_bound_pods()
-        await sweep.delete(consumer, (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS))
+        kinds = (PODS, *sweep.NAMESPACED, *sweep.CLUSTER_WIDE, CSRS, *sweep.OPTIONAL)
+        await sweep.delete(consumer, kinds)
         await policies.remove(admin, volume_setup.objects_of(request.name))
-        await policies.remove(admin, policies.tolerations_policy(request.name))
         self.notes += await sweep.namespaces(consumer)
         way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
         self.notes += volume_data.kept_notes(
