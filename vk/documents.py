@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -31,21 +31,23 @@ _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"has more than {MAX_NODES:,} keys and values, with its aliases written out"
 
 
-def read(path: Path, what: str, limit: int, loader: type[Loader]) -> list[Any]:
-    """Return the file's documents, without the empty ones. Raises VkError, which names `what`.
+def read(path: Path, what: str, limit: int, loader: type[Loader]) -> Iterator[Any]:
+    """Parse the file's documents one by one, and yield those that are not empty.
 
     `limit` is the most bytes that the file may have, also with its aliases written out.
+    Raises VkError, in which `what` names the file.
     """
     text = files.read_text(path, what, limit)
     try:
-        documents = _parse(text, limit, loader)
-        _check_nesting(documents)
+        for document in _parse(text, limit, loader):
+            if document is not None:
+                _check_nesting(document)
+                yield document
     except _PastLimit as error:
         raise VkError(f"the {what} {path} {error}. Check the path, or simplify it.") from None
     # A tag such as `!!bool maybe` makes PyYAML raise whatever the conversion does.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise VkError(f"the {what} {path} {_explain(error)}. Correct it.") from None
-    return [each for each in documents if each is not None]
 
 
 def _explain(error: Exception) -> str:
@@ -66,13 +68,13 @@ def as_text(loader: Loader, node: yaml.ScalarNode) -> str:
     return loader.construct_scalar(node)
 
 
-def _parse(text: str, limit: int, loader: type[Loader]) -> list[Any]:
+def _parse(text: str, limit: int, loader: type[Loader]) -> Iterable[Any]:
     # JSON first, since it may be indented with tabs and YAML may not. What is too deep for JSON's
     # parser is refused as YAML.
     with contextlib.suppress(ValueError, RecursionError):
         return [json.loads(text)]
-    _check_expansion(yaml.parse(text, loader), limit)
-    return list(yaml.load_all(text, loader))
+    documents = yaml.load_all(text, loader)
+    return (next(documents) for _ in _measure(yaml.parse(text, loader), limit))
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,11 @@ class _Size:
     characters: int = 0
 
 
-def _check_expansion(events: Iterator[yaml.Event], limit: int) -> None:
-    """Add up the size that YAML would have with its aliases written out, without building it."""
+def _measure(events: Iterator[yaml.Event], limit: int) -> Iterator[None]:
+    """Add up the size that YAML would have with its aliases written out, without building it.
+
+    Yields at the end of each document that is safe to build.
+    """
     nodes = characters = 0
     anchored: dict[str | None, _Size] = {}
     unfinished: list[tuple[str | None, _Size]] = []  # Each collection's anchor, and where it began.
@@ -99,6 +104,8 @@ def _check_expansion(events: Iterator[yaml.Event], limit: int) -> None:
                 anchored[event.anchor] = _Size(1, len(event.value))
             size = anchored.get(event.anchor, _Size())  # The loader reports an unknown alias.
             nodes, characters = nodes + size.nodes, characters + size.characters
+        elif isinstance(event, yaml.DocumentEndEvent):
+            yield
         if len(unfinished) > MAX_DEPTH:
             raise _PastLimit(_TOO_DEEP)
         if nodes > MAX_NODES:
@@ -107,9 +114,9 @@ def _check_expansion(events: Iterator[yaml.Event], limit: int) -> None:
             raise _PastLimit(f"is over {files.in_units(limit)} with its aliases written out")
 
 
-def _check_nesting(documents: list[Any]) -> None:
+def _check_nesting(document: object) -> None:
     """Check what was built: JSON has had no check yet, and aliases can add levels to YAML."""
-    level, nodes = documents, 0
+    level, nodes = [document], 0
     for _ in range(MAX_DEPTH):
         level = [child for each in level for child in _children(each)]
         if (nodes := nodes + len(level)) > MAX_NODES:

@@ -64,6 +64,7 @@ SAVED_AS = {
     "JSON with tabs": json.dumps(yaml.safe_load(CLEAN), indent="\t"),
     "JSON with a BOM": "\ufeff" + json.dumps(yaml.safe_load(CLEAN)),
     "document markers": f"---\n{CLEAN}---\n",
+    "something after the first document": f"{CLEAN}---\n]",
     "no scheme": CLEAN.replace("https://192", "192"),
 }
 
