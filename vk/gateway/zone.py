@@ -12,6 +12,7 @@ from vk.gateway.slices import Layout, Remote, cluster_ips, stand_in_name
 from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
+from vk.reflect.services import service_named
 
 
 @dataclass
@@ -107,13 +108,11 @@ def _checked(service: Service, settings: Settings) -> Service:
 
 def _with_consumers_alias(copy: Service, settings: Settings, domain: str) -> Service:
     """Undo vk's change to a copy's external name, which names the provider's namespace."""
-    head, svc, tail = copy.external_name.partition(".svc.")
-    service, _, namespace = head.rpartition(".")
-    if service and tail.removesuffix(".") == domain:
-        for local, remote in settings.peering.namespaces.items():
-            if remote == namespace:
-                return dataclasses.replace(copy, external_name=f"{service}.{local}{svc}{tail}")
-    return copy
+    named = service_named(copy.external_name, [domain])
+    if not named or not (local := settings.tenant_of(named[0])):
+        return copy
+    head, _, tail = copy.external_name.rpartition(f".{named[0]}.svc.")
+    return dataclasses.replace(copy, external_name=f"{head}.{local}.svc.{tail}")
 
 
 def _record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> dns.Service:

@@ -14,6 +14,7 @@ def test_helm_upgrades_and_uninstalls_a_restored_service(lab, provider, major):
     image.load(lab)
     name = unique("edge")
     home = provider.create_namespace(f"vk-{name}")
+    mapped = provider.create_namespace(f"default-{name}")
     place = "service", f"vk-{name}-gateway", home
 
     def helm(*arguments):
@@ -47,3 +48,4 @@ def test_helm_upgrades_and_uninstalls_a_restored_service(lab, provider, major):
         holds(lambda: not provider.list("service", home), 3 * RESTORE_AFTER)
     finally:
         provider.delete("namespace", home)
+        provider.delete("namespace", mapped)
