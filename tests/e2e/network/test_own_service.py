@@ -37,7 +37,8 @@ def test_helm_upgrades_and_uninstalls_a_restored_service(lab, provider, major):
         assert restored() == first
 
         # The gateway that dials has no port for the link, so this changes the Service.
-        upgrade("--set=runOn=provider,linkAddress=127.0.0.1:1")
+        nowhere = "linkAddress=127.0.0.1:1,server=https://127.0.0.1:1"
+        upgrade(f"--set=runOn=provider,enrol.enabled=false,{nowhere}")
         changed = provider.get(*place)["spec"]
         assert changed["clusterIP"] == first["clusterIP"]
         assert "link" not in [each["name"] for each in changed["ports"]]
