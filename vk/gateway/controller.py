@@ -98,10 +98,8 @@ class Controller:
                 for port in numbers
             }
             made = plan(remotes, layout, table, in_slices, int(time.time()))
-            return [
-                (None, self._config_map(made.table, stored)),
-                *made.objects,
-            ], found + made.problems
+            wanted: list[Wanted] = [(None, self._config_map(made.table, stored)), *made.objects]
+            return wanted, found + made.problems
 
         (objects, found), rest = await in_thread(work)
         leading = leading and parts.replicas.leading
