@@ -4,9 +4,12 @@ import asyncio
 import threading
 from types import SimpleNamespace
 
+from tests.gateway.support import meta, settings
+from vk.copies import marks
 from vk.gateway import problems
 from vk.gateway.background import PerNamespace
-from vk.gateway.objects import Read, smallest_first
+from vk.gateway.consumer import ConsumerSide
+from vk.gateway.objects import MAX_READ, Read, smallest_first
 
 
 async def test_a_namespace_that_hangs_or_fails_holds_up_no_other():
@@ -52,3 +55,32 @@ def test_a_namespaces_largest_objects_are_left_unread_and_its_services_are_told(
         ("wide", False),
         ("web", True),
     ]
+
+
+def test_finished_pods_do_not_push_running_ones_out_of_their_service():
+    api, ignore = SimpleNamespace(role="consumer"), lambda: None
+    side = ConsumerSide(
+        SimpleNamespace(api=api, settings=settings(), warnings=None, changed=ignore)
+    )
+
+    def store(objects, name, labels=None, **fields):
+        metadata = meta(name, labels, resourceVersion="1")
+        objects.caches[None]._store({"metadata": metadata, **fields})
+
+    def store_pod(name, phase, size):
+        record = str(marks.Record("shop-edge", name, "copy"))
+        conditions = [{"type": marks.OFFLOADED, "status": "True", "message": record}]
+        spec = {"nodeName": "edge", "containers": []}
+        status = {"phase": phase, "conditions": conditions}
+        store(side._pods, name, {"app": "web", "more": "x" * size}, spec=spec, status=status)
+
+    ports = [{"protocol": "TCP", "port": 80}]
+    store(
+        side.services, "web", spec={"type": "ClusterIP", "selector": {"app": "web"}, "ports": ports}
+    )
+    store_pod("running", "Running", 10_001)
+    for number in range(MAX_READ // 9_000):
+        store_pod(f"done-{number}", "Succeeded", 9_000)
+    found = side._examine("shop")
+    assert [each.target_ref["name"] for each in found.remotes[0].service.endpoints] == ["running"]
+    assert not found.problems

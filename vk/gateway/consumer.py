@@ -105,7 +105,8 @@ class ConsumerSide(Side):
         settings = self.settings
         services = self.services.read(name, lambda s: namespaces.is_exported(settings, *key_of(s)))
         slices = self.slices.read(name, lambda s: bool(services.objects) and not settings.owns(s))
-        pods = self._pods.read(name)
+        # A finished pod is smaller than a running one, so it would take that one's room.
+        pods = self._pods.read(name, lambda pod: not pod["finished"])
         found = namespaces.examine(
             settings, services.objects, slices.objects, pods.objects, policies
         )

@@ -71,6 +71,7 @@ def trim_pod(pod: Json) -> Json:
             if p.get("hostPort") and has_own_address
         ],
         "addresses": all_canonical(each["ip"] for each in addresses),
+        "finished": finished(pod),
         "ready": condition(pod, "Ready").get("status") == "True",
         "offloaded": bool(marks.record_on(pod))
         and has_own_address
