@@ -44,6 +44,21 @@ def test_one_namespace_with_too_many_services_holds_only_its_own_pods():
         hosts.choose(names, "flood")
 
 
+def test_a_large_indexed_job_neither_holds_its_pods_nor_displaces_other_members():
+    workers = [f"training-run-{n}" for n in reversed(range(10_000))]
+    found = hosts.first_members({("ml", "workers"): workers, ("ml", "db"): ["db-0", "db-1"]})
+    assert {name for *_, name in found} == {"db-0", "db-1", *workers[-hosts.MAX_MEMBERS_EACH :]}
+    names = [name for host in found for name in hosts.spellings(host, DOMAINS)]
+    assert hosts.choose({"ml": names}, "ml") == (names, [])
+
+
+def test_a_namespace_with_very_many_members_leaves_the_others_theirs():
+    flood = {("flood", f"s{n}"): ["a", "b"] for n in range(2000)}
+    found = hosts.first_members(flood | {("shop", "db"): ["db-0", "db-1", "db-2"]})
+    assert len(found) == hosts.MAX_MEMBERS
+    assert [name for namespace, _, name in found if namespace == "shop"] == ["db-0", "db-1", "db-2"]
+
+
 @pytest.mark.parametrize(
     ("spec", "asks"),
     [

@@ -5,7 +5,8 @@ No `dnsConfig` can take a full name away, but /etc/hosts is read first. So a cop
 name in `hostAliases`, with an address to which every connection fails at once.
 """
 
-from collections import defaultdict
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from vk.copies.events import Events
@@ -17,6 +18,7 @@ from vk.kube.cache import Cache, Key, key_of
 from vk.kube.domain import ClusterDomains
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import ENDPOINT_SLICES, NODES, Json
+from vk.kube.status import finished
 from vk.network import SERVICE_LABEL
 
 # The kernel refuses TCP to both, and sends no datagram to either out of the pod.
@@ -25,6 +27,9 @@ MAX_LINE = 480  # musl reads /etc/hosts in lines of at most 511 bytes, the addre
 MAX_NAME = 253  # The API refuses a longer one, and DNS has none.
 MAX_BYTES = 512 * 1024  # Of names in one copy: with IPv6 too, they still fit etcd's 1.5 MiB.
 MAX_BYTES_EACH = 128 * 1024  # From each other namespace, so that no tenant can hold all pods.
+# Every copy lists the members, so without these an Indexed Job's size would count squared.
+MAX_MEMBERS_EACH = 100  # Of one headless Service: about 13 KiB.
+MAX_MEMBERS = 1000  # Of all: a quarter of MAX_BYTES.
 SAMPLED_NODES = 10
 _HEADLESS = "service.kubernetes.io/headless"
 
@@ -40,6 +45,16 @@ def spellings(host: Host, domains: Collection[str], *, in_own_namespace: bool = 
     names += [f"{short}.{namespace}", f"{short}.{namespace}.svc"]
     names += [f"{short}.{namespace}.svc.{each}" for each in sorted(domains)]
     return [name for name in names if len(name) <= MAX_NAME]
+
+
+def first_members(by_service: Mapping[Key, Collection[str]]) -> list[Host]:
+    """The members to hide, lowest ordinals first. Namespaces take turns, as do their Services."""
+    ranked: dict[str, list[tuple[int, Host]]] = defaultdict(list)
+    for (namespace, service), names in by_service.items():
+        first = heapq.nsmallest(MAX_MEMBERS_EACH, zip(map(len, names), names, strict=True))
+        ranked[namespace] += enumerate((namespace, service, name) for _, name in first)
+    turns = (turn for each in ranked.values() for turn in enumerate(sorted(each)))
+    return [host for _, (_, host) in heapq.nsmallest(MAX_MEMBERS, turns)]
 
 
 def choose(by_namespace: Mapping[str, list[str]], own: str) -> tuple[list[str], list[str]]:
@@ -81,8 +96,8 @@ def may_ask_cluster_dns(spec: Json) -> bool:
 
 
 def pod_host(pod: Json | None) -> Host | None:
-    """The pod as a member of a headless Service, if it has a subdomain."""
-    if not pod or not (subdomain := pod["spec"].get("subdomain")):
+    """The pod as a member of a headless Service, if it has a subdomain and has not finished."""
+    if not pod or finished(pod) or not (subdomain := pod["spec"].get("subdomain")):
         return None
     namespace, name = key_of(pod)
     return namespace, subdomain, pod["spec"].get("hostname") or name
@@ -112,8 +127,9 @@ class HiddenNames:
         self._slices = Cache(
             view.consumer, ENDPOINT_SLICES, labels=_HEADLESS, trim=_trim_slice, optional=True
         )
-        # The members that each slice lists. A pod on this node has no IP, and so is in none.
-        self._members: dict[tuple[str, Key], list[Host]] = {}
+        # By Service: how many slices and pods name each member. A pod on this node is in no slice.
+        self._members: dict[Key, Counter[str]] = {}
+        self._named_by: dict[tuple[str, Key], list[Host]] = {}
         self._slices.listen(self._slice_changed)
         view.pods.listen(self._pod_changed)
         view.caches.append(self._slices)
@@ -145,15 +161,14 @@ class HiddenNames:
         domains = consumers or frozenset([domain.DEFAULT])
         domains &= providers or domains  # The provider has no stranger under another domain.
         mapped = self._view.peering.namespaces
-        hosts = {(namespace, name, "") for namespace, name in self._services.keys()}  # noqa: SIM118
-        hosts.update(
-            host for each in self._members.values() for host in each if host[:2] in self._services
-        )
+        hosts = [(namespace, name, "") for namespace, name in self._services.keys()]  # noqa: SIM118
+        hosts += first_members({k: v for k, v in self._members.items() if k in self._services})
         found: dict[str, list[str]] = defaultdict(list)
         for host in sorted(hosts):
             namespace = host[0]
-            has_copy = self._has_copy(host[:2]) if namespace in mapped else None
-            if not (has_copy and mapped[namespace] == namespace):
+            keeps_name = mapped.get(namespace) == namespace
+            has_copy = self._has_copy(host[:2]) if keeps_name or namespace == own else None
+            if not (has_copy and keeps_name):
                 is_taken = namespace == own and has_copy is False
                 found[namespace] += spellings(host, domains, in_own_namespace=is_taken)
         return found
@@ -179,10 +194,17 @@ class HiddenNames:
         self._set_members(("pod", key_of(new or old or {})), [host] if host else [])
 
     def _set_members(self, source: tuple[str, Key], hosts: list[Host]) -> None:
+        for namespace, service, name in self._named_by.pop(source, ()):
+            names = self._members[namespace, service]
+            names[name] -= 1
+            if not names[name]:
+                del names[name]
+            if not names:
+                del self._members[namespace, service]
+        for namespace, service, name in hosts:
+            self._members.setdefault((namespace, service), Counter())[name] += 1
         if hosts:
-            self._members[source] = hosts
-        else:
-            self._members.pop(source, None)
+            self._named_by[source] = hosts
 
 
 def _trim_slice(endpoint_slice: Json) -> Json:
