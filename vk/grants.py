@@ -16,12 +16,14 @@ from vk.kube.resources import (
     Json,
     Resource,
 )
-from vk.names import PEERING_LABEL, autonomy_user, node_user
+from vk.names import PEERING_LABEL, autonomy_user, node_user, tolerations_policy_name
 from vk.reflect import KINDS, Claims
 from vk.supervisors import discovery
 
 _RBAC = "rbac.authorization.k8s.io"
 _CERTIFICATES = "certificates.k8s.io"
+_ADMISSION = "admissionregistration.k8s.io"
+_POLICIES = "validatingadmissionpolicies validatingadmissionpolicybindings"
 _READ_WRITE = "get list watch create update patch delete"
 
 
@@ -129,6 +131,8 @@ def consumer_grants(
         rule("create", "certificatesigningrequests/selfnodeclient", _CERTIFICATES),
         *_rules("list watch", (each for kind in KINDS for each in kind.consumer_resources)),
         rule("impersonate", "users", names=[autonomy_user(name)]),
+        # So that a restart of `vk run` notices, with no admin, that the policy has gone.
+        rule("get", _POLICIES, _ADMISSION, [tolerations_policy_name(name)]),
     ]
     if approve_serving:
         across += [

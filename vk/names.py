@@ -59,6 +59,10 @@ def provider_id(name: str) -> str:
     return f"vk://{name}"
 
 
+def tolerations_policy_name(name: str) -> str:
+    return f"vk-{name}-tolerations"
+
+
 def autonomy_user(name: str) -> str:
     """Whom the node impersonates to add tolerations, which NodeRestriction forbids a node."""
     return f"vk:autonomy:{name}"

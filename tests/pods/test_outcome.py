@@ -37,8 +37,9 @@ def test_pod_that_restarts_has_no_finished_work():
     assert was_interrupted(pod(), deleted(generation=3, observed=2))
 
 
-def event(reason, container="spec.containers{main}"):
-    return {"reason": reason, "involvedObject": {"fieldPath": container}}
+def event(reason, container="spec.containers{main}", message=None):
+    message = message or ("Stopping container main" if reason == "Killing" else "")
+    return {"reason": reason, "message": message, "involvedObject": {"fieldPath": container}}
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def event(reason, container="spec.containers{main}"):
         ([event("Started")], False),
         ([event("Started"), event("Killing")], True),
         ([event("Killing")], True),
+        ([event("Started"), event("Killing", message="Container main failed liveness")], False),
         ([event("Started"), event("Killing", "spec.initContainers{sidecar}")], False),
     ],
 )

@@ -11,7 +11,7 @@ from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, STORAGE_CLASSES, Json, Resource
 from vk.layout import annotations_of, labels_of
-from vk.names import PEERING_LABEL, autonomy_user
+from vk.names import PEERING_LABEL, autonomy_user, tolerations_policy_name
 
 _ADMISSION = "admissionregistration.k8s.io"
 POLICIES = Resource(f"{_ADMISSION}/v1", "ValidatingAdmissionPolicy", "validatingadmissionpolicies")
@@ -80,7 +80,7 @@ def tolerations_policy(name: str) -> list[Json]:
     }
     variables = {"now": "dyn(object)", "before": "dyn(oldObject)"}  # Lets CEL list their fields.
     rules = [writes(PODS, "UPDATE")]
-    return new(name, f"vk-{name}-tolerations", autonomy_user(name), rules, variables, checks)
+    return new(name, tolerations_policy_name(name), autonomy_user(name), rules, variables, checks)
 
 
 async def apply(admin: Api, objects: Iterable[Json]) -> None:
@@ -89,9 +89,9 @@ async def apply(admin: Api, objects: Iterable[Json]) -> None:
         await admin.apply(_KINDS[obj["kind"]].of(obj), obj)
 
 
-async def missing(admin: Api, objects: Iterable[Json]) -> list[Json]:
+async def missing(api: Api, objects: Iterable[Json]) -> list[Json]:
     """Those of the objects that do not exist."""
-    return [obj for obj in objects if not await admin.find(_KINDS[obj["kind"]].of(obj))]
+    return [obj for obj in objects if not await api.find(_KINDS[obj["kind"]].of(obj))]
 
 
 async def adopt(admin: Api, objects: Iterable[Json], marks: Json) -> None:

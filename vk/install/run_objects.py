@@ -146,6 +146,8 @@ async def consumer_drift(node: Api, name: str, scope: Scope) -> list[Drift]:
         if found := await permissions.first_lacking(node, rights, scope.namespaces, headers):
             lack = f"vk has no grant to keep pods bound in the namespace {found[0]}"
             drift.append(Drift("consumer", lack))
+    for each in [] if missing else await policies.missing(node, policies.tolerations_policy(name)):
+        drift.append(Drift("consumer", f"the {each['kind']} {each['metadata']['name']} is missing"))
     if scope.volumes and not missing:
         drift += [
             Drift("consumer", text)

@@ -127,16 +127,14 @@ async def _inspect(
                 found.append(
                     Drift("consumer", "the node last ran with another --offload", essential=True)
                 )
-            granted = scope
-            if admin:  # Only an admin sees the policy, and which namespaces are yet to be made.
+            drift = await run_objects.consumer_drift(api, name, scope)
+            if drift and admin:  # Only an admin sees that a namespace is yet to be made.
                 with contextlib.suppress(KubeError):
-                    for each in await policies.missing(admin, policies.tolerations_policy(name)):
-                        lack = f"the {each['kind']} {each['metadata']['name']} is missing"
-                        found.append(Drift("consumer", lack))
                     there = await run_objects.existing_namespaces(admin, scope.namespaces)
                     mapped = {each: scope.namespaces[each] for each in there}
                     granted = dataclasses.replace(scope, namespaces=mapped)
-            found.extend(await run_objects.consumer_drift(api, name, granted))
+                    drift = await run_objects.consumer_drift(api, name, granted)
+            found.extend(drift)
 
     async def provider() -> None:
         async with _ignoring_outages():

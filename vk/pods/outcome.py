@@ -31,9 +31,10 @@ def events_show_interruption(events: list[Json]) -> bool | None:
     Events expire oldest first. While a container's start is on record, so would its stop be, and
     after that the answer is None.
     """
-    reasons = {
-        event.get("reason")
-        for event in events
-        if event["involvedObject"].get("fieldPath", "").startswith("spec.containers")
-    }
-    return True if "Killing" in reasons else False if "Started" in reasons else None
+    main = [
+        e for e in events if e["involvedObject"].get("fieldPath", "").startswith("spec.containers")
+    ]
+    # The reason Killing would also match a restart after a failed liveness probe.
+    if any(event.get("message", "").startswith("Stopping container") for event in main):
+        return True
+    return False if any(event.get("reason") == "Started" for event in main) else None

@@ -22,6 +22,10 @@
   resources: [users]
   resourceNames: ["vk:autonomy:{{ include "vk.name" . }}"]
   verbs: [impersonate]
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+  resourceNames: ["vk-{{ include "vk.name" . }}-tolerations"]
+  verbs: [get]
 {{- if .Values.volumes }}
 - apiGroups: [""]
   resources: [persistentvolumes]

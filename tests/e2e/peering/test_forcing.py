@@ -60,7 +60,7 @@ def test_a_running_vk_stops_the_copies_for_a_command_that_cannot_reach_the_provi
     peering = peer()
     said = check_force_never_overlaps(peering, "--remote-kubeconfig=/missing")
     assert "the provider was not cleared" in said and "has not confirmed" not in said
-    assert not peering.provider.list("pod", peering.remote_namespace)
+    wait_for(lambda: not peering.provider.list("pod", peering.remote_namespace))
 
 
 @pytest.mark.soak
