@@ -44,7 +44,10 @@ def examine(
     pods: list[Json],
     policies: list[Json],
 ) -> Namespace:
-    """From the trimmed objects of one namespace. `services` are those that are exported."""
+    """Build one namespace's table from its trimmed objects. `services` are the exported ones.
+
+    A Service that is too large, or that cannot be handled, becomes a problem and is left out.
+    """
     found = Namespace(isolation(policies, pods, "Ingress"), isolation(policies, pods, "Egress"))
     sources = _Sources(settings, slices, pods)
     by_key = {key_of(each): each for each in services}
@@ -101,7 +104,7 @@ class _Sources:
         return slices
 
     def costs(self, service: Json) -> tuple[float, float]:
-        """In ports: of the Service's endpoints in the consumer, and of those in the provider."""
+        """Estimate the gateway ports for the Service's local endpoints, and its offloaded pods."""
         listed = shares.listed_cost(
             service, self.slices_of(service), self._pods, routed=self._routed
         )
@@ -152,7 +155,7 @@ def _add(
 
 
 def _not_isolated(found: Namespace, service: Key, candidates: list[Endpoint]) -> list[Endpoint]:
-    """Without the endpoints that name a pod which a policy isolates, or may isolate."""
+    """Drop the endpoints whose pod a policy isolates, or may, and note that in `found`."""
     if service[1] in found.ignoring:
         return candidates
     kept, policies = [], set()

@@ -24,7 +24,7 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def manifest(service: Json) -> Json:
-    """What makes the Service again. Helm knows its objects by their labels and annotations."""
+    """Return a manifest of the Service, with the labels and annotations that Helm knows it by."""
     meta = pick(service["metadata"], "namespace", "name", "labels", "annotations")
     annotations = {k: v for k, v in meta.get("annotations", {}).items() if k != _LAST_APPLIED}
     return SERVICES.new(meta | {"annotations": annotations}, spec=service["spec"])
@@ -54,7 +54,11 @@ class OwnService:
     async def run(
         self, may_write: Callable[[], bool], owner: Callable[[], Awaitable[Json]]
     ) -> None:
-        """`owner` gives the gateway's RoleBinding, which takes the Service along when it goes."""
+        """Restore the Service whenever it has been missing for RESTORE_AFTER seconds.
+
+        `owner` gives a reference to the gateway's RoleBinding, so that an uninstall removes the
+        restored Service too.
+        """
         while True:
             was_missing = self._place not in self.cache
             await asyncio.sleep(RESTORE_AFTER)

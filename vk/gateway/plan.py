@@ -29,7 +29,10 @@ def plan(
     in_slices: Collection[tuple[str, int]],
     now: int,
 ) -> Plan:
-    """The objects use a new port only once `layout` has it, so that all replicas agree."""
+    """Give the remote endpoints ports, and make the slices and Services that lead to them.
+
+    An object uses a new port only once `layout` has it, so that all replicas listen there first.
+    """
     wanted: dict[Key, set[str]] = {}
     objects, found = [], []
     for remote in remotes:

@@ -19,7 +19,7 @@ Direction = Literal["Ingress", "Egress"]
 
 
 def deny_all(name: str) -> Json:
-    """What stands for policies that cannot be read."""
+    """Return a policy that isolates every pod, to stand for policies that cannot be read."""
     return {"metadata": {"name": name}, "spec": {"policyTypes": ["Ingress", "Egress"]}}
 
 
@@ -66,12 +66,15 @@ class Isolation:
         return self.by_name.get(pod, self.if_unknown)
 
     def of_endpoint(self, endpoint: str) -> str | None:
-        """By the `endpoint_name` of a pod's UID, which a later pod of its name does not share."""
+        """The policy that limits a pod, given the `endpoint_name` of the pod's UID."""
         return self.by_endpoint.get(endpoint, self.if_unknown)
 
 
 def isolation(policies: Sequence[Json], pods: Sequence[Json], direction: Direction) -> Isolation:
-    """Where the policies are too many to try on every pod, each pod counts as not known."""
+    """Find the policy that limits each pod in that direction.
+
+    If the policies are too many to try on every pod, all the pods count as isolated.
+    """
     if not (if_unknown := isolating(policies, None, direction)):
         return Isolation()
     if len(pods) * sum(map(_terms, policies)) > MAX_COMPARISONS:

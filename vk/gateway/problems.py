@@ -32,7 +32,10 @@ class Problem(NamedTuple):
 
 
 def isolated(service: Key, policy: str | None, *, client: bool = False) -> Problem:
-    """`policy` is None if it is another namespace's, whose names are not for this one to know."""
+    """The warning that a NetworkPolicy keeps the Service's traffic from being carried.
+
+    `policy` is None if it is another namespace's, whose name this namespace must not learn.
+    """
     effect = "the egress of a client" if client else "ingress to pods"
     way_out = (
         f"To carry it unchecked, annotate the Service {IGNORE_POLICY_ANNOTATION}=true."
@@ -70,13 +73,16 @@ def unread(namespace: str, services: Read, others: Mapping[str, Read]) -> Iterat
 
 
 def unexpected(service: Key, error: Exception) -> Problem:
-    """For an error that no check has foreseen."""
+    """The warning for a Service that raised an error which no check has foreseen."""
     log.debug("cannot handle the Service %s", "/".join(service), exc_info=error)
     return service_not_carried(service, f"vk cannot handle it ({error!r}). Please report this")
 
 
 class Events:
-    """`subject` gives the Service of this cluster that gets the events of a consumer's Service."""
+    """Writes problems as warning events, each once in a period, up to a limit for each namespace.
+
+    `subject` gives the Service of this cluster that gets the events of a consumer's Service.
+    """
 
     def __init__(self, warnings: Warnings, subject: Callable[[Key], Json | None]) -> None:
         self._warnings = warnings
