@@ -100,4 +100,4 @@ async def _count(api: Api, path: str) -> int:
     marks = page["metadata"]
     if marks.get("continue") and "remainingItemCount" not in marks:
         return sum([len(each["items"] or []) async for each in api.pages(path)])
-    return len(page["items"] or []) + int(marks.get("remainingItemCount", 0))
+    return len(page.get("items") or []) + int(marks.get("remainingItemCount", 0))

@@ -56,6 +56,7 @@ class Pager:
                 continue
             else:
                 page = await self._skip_one(path, query, unreadable)
+            page.setdefault("items", [])  # Kubernetes 1.30 leaves it out of some empty lists.
             token = page["metadata"].get("continue")
             yield page
             del page, found  # Otherwise it stays in memory while the next page is awaited.
