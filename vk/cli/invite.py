@@ -126,6 +126,7 @@ def invite(
       vk invite ml --offload ml --allow toleration=gpu --allow egress=10.8.0.5:443 -o ml.json
     """
     import asyncio
+    import signal
 
     from vk.install import guest_quota, guest_terms, invitation
     from vk.install import invite as command
@@ -142,12 +143,17 @@ def invite(
     access = kubeconfig.load("provider", remote_kubeconfig, remote_context)
 
     async def work() -> tuple[invitation.Invitation, bool]:
+        if task := asyncio.current_task():  # Like Ctrl-C, so that the changes are undone.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         with invitation.writing(file) as write, Steps() as say:
             async with command.planned(request, access, say) as plan:
                 say.show(plan.changes, ask=not yes)
                 return await command.apply(plan, write, say)
 
-    made, accepted = asyncio.run(work())
+    try:
+        made, accepted = asyncio.run(work())
+    except asyncio.CancelledError:
+        raise click.Abort from None
     if accepted:
         click.echo(
             f"The new terms hold for {guest}. It has accepted before, and needs no new file."

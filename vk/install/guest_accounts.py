@@ -105,31 +105,42 @@ async def issue(
     return made, accepted
 
 
-async def renew(provider: PeeringSide, *, network: bool) -> None:
-    """Replace the guest's account and its link's, so that whoever held them keeps nothing.
-
-    This cannot be undone, so every request is first tried as a dry run.
-    """
-    api, home = provider.api, provider.release_namespace
-    parts = [(SERVICE_ACCOUNTS, provider.deployment), *(_link(provider) if network else ())]
-    emptied = [
-        (kind, _emptied(provider, kind, await api.get(kind.at(home, n)))) for kind, n in parts
-    ]
-    doomed = [kind.at(home, name) for kind, name in (*parts, (SECRETS, provider.token_secret))]
+async def rehearse_renewal(provider: PeeringSide, *, network: bool) -> None:
+    """Try the requests of `renew` as dry runs, since those cannot be undone."""
+    api = provider.api
+    doomed, emptied = await _renewal(provider, network=network)
     for path in doomed:
-        if await api.metadata(path):
-            await api.read("DELETE", path, {"dryRun": ["All"]})
+        await api.read("DELETE", path, {"dryRun": ["All"]})
     for kind, obj in emptied:
         try:
-            await api.create(kind.at(home), obj, params={"dryRun": "All"})
+            await api.create(kind.at(provider.release_namespace), obj, params={"dryRun": "All"})
         except ApiError as error:
             if error.reason != "AlreadyExists":  # That answer comes after admission.
                 raise
+
+
+async def renew(provider: PeeringSide, *, network: bool) -> None:
+    """Replace the guest's account and its link's, so that whoever held them keeps nothing."""
+    api = provider.api
+    doomed, emptied = await _renewal(provider, network=network)
     for path in doomed:
         await sweep.release_finalizers(api, path)
         await api.delete(path)
     for kind, obj in emptied:
-        await api.create(kind.at(home), obj)
+        await api.create(kind.at(provider.release_namespace), obj)
+
+
+async def _renewal(
+    provider: PeeringSide, *, network: bool
+) -> tuple[list[str], list[tuple[Resource, Json]]]:
+    """Return the paths of the guest's credentials, and the objects to make in their place."""
+    charts = [(SERVICE_ACCOUNTS, provider.deployment), *(_link(provider) if network else ())]
+    doomed, emptied = [], []
+    for kind, name in (*charts, (SECRETS, provider.token_secret)):
+        if found := await provider.api.find(kind.at(provider.release_namespace, name)):
+            doomed.append(kind.of(found))
+            emptied += [(kind, _emptied(provider, kind, found))] if (kind, name) in charts else []
+    return doomed, emptied
 
 
 def _emptied(provider: PeeringSide, kind: Resource, obj: Json) -> Json:

@@ -233,8 +233,8 @@ async def _existing_namespaces(provider: SideRelease, warnings: list[str]) -> li
         if not await guests.is_all_its_own(provider, name):
             existing.append(name)
             warnings.append(
-                f"in the existing namespace {name}, the guest can read every Secret and enter "
-                "every pod, and its quota binds your own pods too"
+                f"in the existing namespace {name}, the guest can read every Secret and "
+                "log, and its quota binds your own pods too"
             )
         for policy in await provider.api.items(sweep.POLICIES.at(name)):
             if "Egress" in policy["spec"].get("policyTypes", ()) and not provider.owns(policy):
@@ -272,6 +272,11 @@ async def apply(
             await _label(provider.api, claim, READ_WRITE)
             undo.append(functools.partial(_label, provider.api, claim, READ_ONLY))
         outdated = await guest_accounts.keep_from_helm(provider, network=options.network)
+        made, accepted = await guest_accounts.issue(
+            provider, plan.endpoint, request.lifetime, undo, again=request.reissue
+        )
+        if not accepted:
+            await guest_accounts.rehearse_renewal(provider, network=options.network)
         say("Granting rights, and setting limits")
         await provider.install(plan.values)
         # The guest could start a pod there until Helm took its rights away.
@@ -280,9 +285,6 @@ async def apply(
         if options.network:
             say("Starting the gateway")
             await network.wait_for_gateway(provider)
-        made, accepted = await guest_accounts.issue(
-            provider, plan.endpoint, request.lifetime, undo, again=request.reissue
-        )
         write(made)
         if not accepted:
             await guest_accounts.renew(provider, network=options.network)

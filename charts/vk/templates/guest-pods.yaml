@@ -112,7 +112,29 @@ validations:
       params.metadata.name in {{ toJson .Values.invitation.allow.priorityClasses }}
 {{- end }}
 
+{{- /* It is evaluated for each pod of the namespace that lacks the guest's label. Where vk made the
+namespace, only a pod with a claim counts: one that fills a shared claim could also empty it. */}}
+{{- define "vk.guest.otherPods" }}
+paramKind: {apiVersion: v1, kind: Pod}
+matchConstraints:
+  resourceRules:
+    - apiGroups: [""]
+      apiVersions: [v1]
+      resources: [pods/exec, pods/attach, pods/portforward]
+      operations: [CONNECT]
+    - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/ephemeralcontainers], operations: [UPDATE]}
+validations:
+  - message: this pod is the provider's, so a guest may not enter or change it
+    expression: >-
+      params.metadata.name != request.name || params.metadata.?annotations[?'vk/uid'].hasValue() ||
+      !(request.namespace in {{ toJson .Values.invitation.existingNamespaces }} ||
+      params.spec.?volumes.orValue([]).exists(v, has(v.persistentVolumeClaim)))
+{{- end }}
+
 {{- if include "vk.invited" . }}
+{{- $unlabelled := dict "key" "vk/consumer" "operator" "NotIn" "values" (list .Values.consumerId) }}
+{{- $others := dict "selector" (dict "matchExpressions" (list $unlabelled)) "parameterNotFoundAction" "Allow" }}
+{{- include "vk.guest.policy" (dict "root" . "suffix" ".others" "spec" "vk.guest.otherPods" "paramRef" $others) }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".pods" "spec" "vk.guest.newPods") }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".deletions" "spec" "vk.guest.deletedPods") }}
 {{- $everyClass := dict "selector" (dict) "parameterNotFoundAction" "Deny" }}

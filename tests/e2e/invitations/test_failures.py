@@ -1,6 +1,7 @@
 """A `vk invite` that fails, at whichever step, leaves the guest as it was."""
 
 import shutil
+import signal
 from contextlib import contextmanager
 
 import pytest
@@ -92,6 +93,21 @@ def test_a_failed_first_invitation_leaves_nothing(lab):
         with refusing(edge, "serviceaccounts/token", "CREATE"):
             assert "not today" in refusal(edge.invite("--volumes", check=False))
         assert state(edge) == {"file": False} and edge.guest not in edge.listed()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_command_puts_the_terms_back(lab, provider, number):
+    with Invited(lab) as edge:
+        edge.invite("--quota=cpu=1")
+        before = state(edge)
+        flags = [f"--offload={edge.namespace}", f"--image={edge.image}", f"--values={edge.values}"]
+        flags += ["--remote-context=provider", "--network", "--reissue", f"--output={edge.file}"]
+        with lab.popen("vk", "invite", edge.guest, *flags) as command:
+            wait_for(lambda: provider.list("deployment", edge.release), timeout=200)
+            command.send_signal(number)
+            assert command.wait(200) != 0
+        assert state(edge) == before
 
 
 @pytest.mark.soak

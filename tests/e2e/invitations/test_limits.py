@@ -8,7 +8,7 @@ from tests.e2e.invitations.support import Invited, refusal_of
 from tests.e2e.volumes.support import claim, claim_spec
 from tests.lab import holds, unique, wait_for
 from tests.lab.api import ApiError
-from tests.lab.manifests import pod, resource
+from tests.lab.manifests import IMAGE, pod, resource
 from tests.lab.node import DNS_IP
 from tests.lab.storage import DEFAULT_CLASS, storage_class
 from vk.names import FINALIZER
@@ -336,6 +336,24 @@ def test_the_providers_claims_are_used_only_as_their_label_says(scene):
             (scene.deleted("pvc", "mine"), None),
         ]
     )
+
+
+def test_a_guest_cannot_enter_the_pod_that_fills_a_claim_or_one_in_your_namespace(scene):
+    volume = with_volume(persistentVolumeClaim={"claimName": "filled"})
+    scene.admin.create(pod("loader", **volume, **GATED), scene.own)
+    wait_for(lambda: scene.admin.create(pod("neighbour", **GATED), scene.existing))
+    scene.guest.create(pod("shell"), scene.own)
+
+    for name, namespace in (("loader", scene.own), ("neighbour", scene.existing)):
+        path = scene.guest.path("pod", name, namespace) + "/exec?command=true&stdout=true"
+        wait_for(lambda p=path: "may not enter" in refusal_of(scene.guest.request, "POST", p))
+    assert "may not enter" in scene.patched(
+        "pod", "loader", {"metadata": {"labels": scene.edge.labels}}
+    )
+    scene.admin.wait_ready("pod", "shell", scene.own)
+    assert scene.guest.kubectl("exec", "-n", scene.own, "shell", "--", "echo", "in") == "in\n"
+    debugger = {"spec": {"ephemeralContainers": [{"name": "debug", "image": IMAGE}]}}
+    scene.guest.patch("pod", "shell", debugger, scene.own, subresource="ephemeralcontainers")
 
 
 def test_a_guest_cannot_pass_the_default_count_of_objects(scene):
