@@ -41,7 +41,7 @@ def test_a_shell_can_complete_options():
         ("vk.cli", {"vk.config"}),
         (
             ", ".join(f"vk.cli.{name}" for name in vk.commands),
-            {"aiohttp", "cryptography", "kubernetes", "rich", "yaml"},
+            {"aiohttp", "cryptography", "kubernetes", "msgspec", "rich", "yaml"},
         ),
         ("vk.install.run", {"kubernetes", "rich"}),
     ],

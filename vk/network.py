@@ -5,8 +5,9 @@ The names are stored in users' clusters, so none of them may change.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from urllib.parse import urlsplit
+
+import msgspec
 
 from vk.errors import VkError
 from vk.names import check_label
@@ -78,8 +79,7 @@ def link_address(text: str, source: str = "--link-address") -> tuple[str, int]:
     )
 
 
-@dataclass(frozen=True)
-class DnsSettings:
+class DnsSettings(msgspec.Struct, frozen=True, rename="camel"):
     """What the provider's gateway tells the daemon, as the `data` of the directory's ConfigMap."""
 
     domain: str  # The consumer's cluster domain.
@@ -87,23 +87,21 @@ class DnsSettings:
     consumer_nameserver: str  # The address of the consumer's own cluster DNS.
 
 
-@dataclass(frozen=True)
-class GatewayStatus:
+class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):
     """A gateway's answer at /status."""
 
     replica: str = ""
     linked: bool = False
     draining: bool = False  # It is stopping, and should get no new connections.
     stale: bool = False  # It is not following its own cluster.
-    peers: list[str] = field(default_factory=list)  # The replicas at the other end of its links.
+    peers: list[str] = []  # The replicas at the other end of its links.
     link_failure: str | None = None  # A `vk.gateway.link.Failure`.
     link_error: str | None = None
     write_error: str | None = None  # Why it cannot keep its slices or Services up to date.
     connections: int = 0
 
 
-@dataclass(frozen=True)
-class ProbeStep:
+class ProbeStep(msgspec.Struct, frozen=True):
     """One hop of a connection that a gateway has followed for `vk doctor`."""
 
     hop: str

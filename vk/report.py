@@ -2,20 +2,24 @@
 
 The daemon keeps its report in an annotation on its Node, and the hook in one on its Lease. Older
 CLIs read them too, so fields may be added but never renamed or removed. Messages are for people
-and may be reworded freely: programs decide by the `Reason`.
+and may be reworded freely: programs decide by the `Reason`. A field that is UNSET is left out of
+the JSON, and one that is None is written as null.
 """
 
+import contextlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import TypeVar, get_args
 
+import msgspec
+from msgspec import UNSET, UnsetType
+
 from vk.kube.resources import Json
 from vk.kube.role import PeeringRole
 from vk.names import REPORT_ANNOTATION
-from vk.typed_json import OPTIONAL, from_json
 
 
 class Reason(StrEnum):
@@ -25,6 +29,11 @@ class Reason(StrEnum):
     BAD_RESPONSE = "BadResponse"  # The server answered with any other error.
     OTHER = "Other"  # For example, a credential plugin failed.
     CONNECTED = "Connected"  # Only in logs, where it ends that cluster's earlier errors.
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason | None":
+        """Read a reason that a later vk has added as OTHER, so that its error is still shown."""
+        return cls.OTHER if isinstance(value, str) else None
 
 
 NOT_REACHED = (Reason.UNREACHABLE, Reason.UNTRUSTED)
@@ -39,25 +48,22 @@ class Code:
     server: str | None = None  # The URL that could not be reached.
 
 
-@dataclass(frozen=True)
-class TunnelState:
+class TunnelState(msgspec.Struct, frozen=True):
     server: str
     connected: bool
     error: str | None = None
     via: str | None = None  # The shared address, when the server's own cannot be reached.
-    reason: Reason | None = field(default=None, metadata=OPTIONAL)
+    reason: Reason | UnsetType = UNSET
 
 
-@dataclass(frozen=True)
-class ProviderState:
+class ProviderState(msgspec.Struct, frozen=True):
     reachable: bool | None = None
     error: str | None = None
     version: str | None = None
-    reason: Reason | None = field(default=None, metadata=OPTIONAL)
+    reason: Reason | UnsetType = UNSET
 
 
-@dataclass(frozen=True)
-class Certificates:
+class Certificates(msgspec.Struct, frozen=True):
     """When each of the node's certificates expires, as an RFC 3339 time."""
 
     client: str | None = None
@@ -69,12 +75,11 @@ class Certificates:
                 raise ValueError(f"the time {time} has no zone")
 
 
-@dataclass(frozen=True)
-class CapacityState:
+class CapacityState(msgspec.Struct, frozen=True, rename="camel"):
     counted: bool = True  # False until vk has listed the provider's nodes and pods.
-    exhausted: list[str] = field(default_factory=list)  # Resources that the provider has none of.
+    exhausted: list[str] = []  # Resources that the provider has none of.
     # Resources of which the provider's quotas leave less than its nodes do.
-    under_quota: list[str] | None = field(default=None, metadata=OPTIONAL)
+    under_quota: list[str] | UnsetType = UNSET
 
 
 class LeftOver(StrEnum):
@@ -85,68 +90,71 @@ class LeftOver(StrEnum):
     NAMESPACE_NOT_OFFLOADED = "NamespaceNotOffloaded"
 
 
-@dataclass(frozen=True)
-class LeftOverClaim:
+class LeftOverClaim(msgspec.Struct, frozen=True):
     claim: str  # NAMESPACE/NAME in the provider.
     reason: LeftOver
 
 
-@dataclass(frozen=True)
-class VolumeState:
-    left_over: list[LeftOverClaim] = field(default_factory=list)  # Only the first few.
+class VolumeState(msgspec.Struct, frozen=True, rename="camel"):
+    left_over: list[LeftOverClaim] = []  # Only the first few.
     left_over_total: int = 0
 
 
-@dataclass(frozen=True)
-class DaemonReport:
+class DaemonReport(msgspec.Struct, frozen=True):
     version: str = ""
     replica: str = ""  # The writer's name as a holder of the Lease.
     distro: str = ""
-    namespaces: dict[str, str] = field(default_factory=dict)  # The consumer's to the provider's.
+    namespaces: dict[str, str] = {}  # The consumer's to the provider's.
     servers: int = 0
-    tunnels: list[TunnelState] = field(default_factory=list)
+    tunnels: list[TunnelState] = []
     provider: ProviderState = ProviderState()
     certificates: Certificates = Certificates()
     # Caches that have stopped following their cluster.
-    stale: list[str] | None = field(default=None, metadata=OPTIONAL)
+    stale: list[str] | UnsetType = UNSET
     # During `vk unpeer`: whether a copy still has vk's.
-    finalizers: bool | None = field(default=None, metadata=OPTIONAL)
+    finalizers: bool | UnsetType = UNSET
     # During `vk unpeer --force`: the first few copies that may still run, if the provider answers.
-    running: list[str] | None = field(default=None, metadata=OPTIONAL)
-    capacity: CapacityState | None = field(default=None, metadata=OPTIONAL)
-    volumes: VolumeState | None = field(default=None, metadata=OPTIONAL)
+    running: list[str] | UnsetType = UNSET
+    capacity: CapacityState | UnsetType = UNSET
+    volumes: VolumeState | UnsetType = UNSET
     # The flags that differ from their defaults.
-    options: list[str] | None = field(default=None, metadata=OPTIONAL)
+    options: list[str] | UnsetType = UNSET
 
 
-@dataclass(frozen=True)
-class RelayReport:
+class RelayReport(msgspec.Struct, frozen=True, rename="camel"):
     """The hook's report on one node that it serves."""
 
-    tunnels: list[TunnelState] = field(default_factory=list)
+    tunnels: list[TunnelState] = []
     certificates: Certificates = Certificates()
     certificate_error: str | None = None
     kubelet_error: str | None = None
 
 
-@dataclass(frozen=True)
-class HookReport:
+class HookReport(msgspec.Struct, frozen=True):
     version: str = ""
     distro: str = ""
-    nodes: dict[str, RelayReport] = field(default_factory=dict)
-    refused: dict[str, str] = field(default_factory=dict)  # Why it leaves each of these alone.
+    nodes: dict[str, RelayReport] = {}
+    refused: dict[str, str] = {}  # Why it leaves each of these alone.
 
 
 Report = TypeVar("Report", DaemonReport, HookReport)
 
 
 def read_report(kind: type[Report], obj: Json | None) -> Report:
-    """The report on a Node or a Lease. Whatever is missing or damaged has its default."""
+    """Return the report on a Node or a Lease. A field that is missing or damaged has its default.
+
+    The fields are checked one by one, so that one damaged field does not hide the others.
+    """
     try:
-        annotations = (obj or {})["metadata"]["annotations"]
-        return from_json(kind, json.loads(annotations[REPORT_ANNOTATION]))
-    except (KeyError, TypeError, ValueError, RecursionError):
+        fields = json.loads((obj or {})["metadata"]["annotations"][REPORT_ANNOTATION]).items()
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         return kind()
+    intact = {}
+    for name, value in fields:
+        with contextlib.suppress(msgspec.ValidationError, UnicodeError):
+            msgspec.convert({name: value}, kind)
+            intact[name] = value
+    return msgspec.convert(intact, kind)
 
 
 def parse_role(text: object) -> PeeringRole | None:
@@ -156,7 +164,7 @@ def parse_role(text: object) -> PeeringRole | None:
 def reason_of(state: TunnelState | ProviderState) -> Reason | None:
     """The reason for `state.error`, whichever version of vk reported it."""
     if state.reason or not state.error:
-        return state.reason
+        return state.reason or None
     code = code_from_legacy_message(state.error)
     return code.reason if code else None
 

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
+from msgspec import UNSET, UnsetType
+
 from vk import __version__
 from vk.config import Options, to_flags
 from vk.identity.renewal import Identity
@@ -24,7 +27,6 @@ from vk.report import (
     VolumeState,
 )
 from vk.supervisors.discovery import Servers
-from vk.typed_json import to_json
 
 MAX_STALE = 10  # Every namespace can have stale caches, and an annotation must stay small.
 MAX_LEFT_OVER = MAX_RUNNING = 50  # For the same reason.
@@ -49,12 +51,13 @@ class Reporter:
     provider_version: Version
 
     def desired_node(self) -> objects.DesiredNode:
-        tunnels, capacity_state = self.tunnels(), None
+        tunnels = self.tunnels()
+        capacity_state: CapacityState | UnsetType = UNSET
         capacity = self.capacity.status() if self.health.cluster_id else None
         if capacity:
             room = capacity["allocatable"]
             capacity_state = CapacityState(
-                self.capacity.synced.is_set(), exhausted(room), capacity["underQuota"] or None
+                self.capacity.synced.is_set(), exhausted(room), capacity["underQuota"] or UNSET
             )
             # Placeholders take no room in the provider, but the consumer's scheduler counts them.
             capacity = with_allocatable(capacity, self.pods.allocatable(room))
@@ -65,7 +68,7 @@ class Reporter:
             self.provider_version.current,
             capacity,
             self._conditions(tunnels),
-            to_json(self._report(tunnels, capacity_state)),
+            msgspec.to_builtins(self._report(tunnels, capacity_state)),
             self.consumer_version.current,
             self.options.node_labels,
             self.pods.has_work,
@@ -80,7 +83,9 @@ class Reporter:
         missing = {each.server: each.error for each in tunnels if not each.connected}
         return [*ready, objects.tunnel_condition(missing, len(tunnels))]
 
-    def _report(self, tunnels: list[TunnelState], capacity: CapacityState | None) -> DaemonReport:
+    def _report(
+        self, tunnels: list[TunnelState], capacity: CapacityState | UnsetType
+    ) -> DaemonReport:
         error = self.health.error
         client, serving = self.identity.client.current, self.identity.serving.current
         # While the provider is failing its caches lag too, and the report already says why.
@@ -98,16 +103,16 @@ class Reporter:
                 reachable=bool(self.health.cluster_id) and error is None,
                 error=str(error) if error else None,
                 version=self.provider_version.current or None,
-                reason=error.code.reason if error else None,
+                reason=error.code.reason if error else UNSET,
             ),
             certificates=Certificates(
                 timestamp(client.expires) if client else None,
                 timestamp(serving.expires) if serving else None,
             ),
-            stale=stale[:MAX_STALE] or None,
-            finalizers=self.pods.finalizers_remain if unpeering else None,
-            running=running and running[:MAX_RUNNING],
+            stale=stale[:MAX_STALE] or UNSET,
+            finalizers=self.pods.finalizers_remain if unpeering else UNSET,
+            running=UNSET if running is None else running[:MAX_RUNNING],
             capacity=capacity,
-            volumes=None if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
+            volumes=UNSET if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
             options=list(to_flags(self.options).values()),
         )

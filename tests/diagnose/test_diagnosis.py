@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, datetime
 
+import msgspec
 import pytest
 
 from vk.diagnose import hops, neighbours, probe, scheduling, status
@@ -10,7 +11,6 @@ from vk.diagnose.probe import Outcome, ProbeResult
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.node import objects
 from vk.report import DaemonReport, RelayReport
-from vk.typed_json import to_json
 
 CLASS = objects.runtime_class("edge")
 CHART_CLASS = CLASS | {"metadata": {"annotations": {"vk/run-on": "provider"}}}
@@ -50,7 +50,7 @@ def virtual_node(pods=(), report=None, live=True):
 
 
 def described(virtual):
-    return to_json(status.describe(Snapshot([], [], [], [virtual])))[0]
+    return msgspec.to_builtins(status.describe(Snapshot([], [], [], [virtual])))[0]
 
 
 def test_tolerated_soft_and_passing_taints_are_no_obstacle():

@@ -1,9 +1,10 @@
 """Each verdict of each hop that `vk doctor` checks."""
 
-from dataclasses import replace
+import dataclasses
 from datetime import UTC, datetime
 
 import pytest
+from msgspec.structs import replace
 
 from vk.diagnose import hops, not_running
 from vk.diagnose.findings import Result, Verdict
@@ -40,7 +41,9 @@ def node(name="edge", ip="10.0.0.9", port=10250):
 
 def seen(report=DAEMON, *, through=(), others=(), hooks=(), found=None, **changes):
     """A healthy node of two k3s servers. `through` gives the outcomes of probes of A and B."""
-    virtual = replace(VirtualNode("edge", node(), [], "k3s", LEASE, True, report), **changes)
+    virtual = dataclasses.replace(
+        VirtualNode("edge", node(), [], "k3s", LEASE, True, report), **changes
+    )
     snapshot = Snapshot([A, B], [node(), *others], list(hooks), [virtual])
     probes = {url: ProbeResult(each, "why") for url, each in zip((A, B), through, strict=False)}
     return hops.Observations(snapshot, virtual, NOW, probes, **(found or {}))

@@ -5,6 +5,7 @@ import json
 import logging
 import ssl
 
+import msgspec
 import pytest
 
 import tunnel
@@ -24,7 +25,6 @@ from vk.report import (
     reason_of,
 )
 from vk.supervisors.reconnect import describe_failure
-from vk.typed_json import to_json
 
 # These are worded as by commit 17e3fe6. Do not update them when today's messages change.
 RELEASED_DAEMON = """{"version":"0.1.0","replica":"vk-edge-1_0a1b2c3d4e","distro":"k3s",
@@ -72,7 +72,7 @@ def includes(new, old):
     ("kind", "text"), [(DaemonReport, RELEASED_DAEMON), (HookReport, RELEASED_HOOK)]
 )
 def test_every_field_of_a_released_report_is_still_read_and_written(kind, text):
-    assert includes(to_json(read_report(kind, annotated(text))), json.loads(text))
+    assert includes(msgspec.to_builtins(read_report(kind, annotated(text))), json.loads(text))
 
 
 def test_the_errors_of_a_released_report_get_their_reasons():
@@ -91,7 +91,7 @@ def test_a_report_is_read_as_it_was_written_and_its_reason_outranks_its_words():
         finalizers=False,
         capacity=CapacityState(False, ["cpu"]),
     )
-    assert read_report(DaemonReport, annotated(json.dumps(to_json(report)))) == report
+    assert read_report(DaemonReport, annotated(json.dumps(msgspec.to_builtins(report)))) == report
     assert reason_of(report.provider) is Reason.DENIED
 
 

@@ -1,8 +1,8 @@
 """Whom the provider's gateway admits, where it connects, and what it takes from the consumer."""
 
-import dataclasses
 from collections import Counter
 
+import msgspec
 import pytest
 
 from tests.gateway.support import GATEWAY, endpoint_slice, listed, moved, pod, service, settings
@@ -21,7 +21,6 @@ from vk.gateway.own_service import manifest, with_any_address
 from vk.gateway.relay import Refused
 from vk.gateway.slices import Layout
 from vk.kube.cache import key_of
-from vk.typed_json import to_json
 
 LAYOUT = Layout("edge", "vk-edge", {}, {}, [])
 WEB = Service("calm", "web", [Port("http", "TCP", 80)], [Endpoint("a", [Port("http", "TCP", 80)])])
@@ -91,13 +90,13 @@ def test_the_gateway_is_a_client_of_the_api_alone():
         {"name": "nameless"},
         {"namespace": "busy", "name": "a/b"},
         {"namespace": "busy", "name": "odd", "endpoints": [{"name": 7}]},
-        {"namespace": "busy", "name": "odd", "ports": [to_json(Port("", "TCP", 0))]},
-        to_json(Service("busy", "odd", endpoints=[Endpoint("a/b", [])])),
-        to_json(Service("busy", "odd", endpoints=[Endpoint("a", [], addresses=["no"])])),
+        {"namespace": "busy", "name": "odd", "ports": [Port("", "TCP", 0)]},
+        Service("busy", "odd", endpoints=[Endpoint("a/b", [])]),
+        Service("busy", "odd", endpoints=[Endpoint("a", [], addresses=["no"])]),
     ],
 )
 def test_a_bad_entry_of_the_directory_is_set_aside_alone(bad):
-    directory, flaws = unpack_directory(pack({"domain": "d", "services": [bad, to_json(WEB)]}))
+    directory, flaws = unpack_directory(pack({"domain": "d", "services": [bad, WEB]}))
     assert directory == Directory("d", services=[WEB]) and len(flaws) == 1
 
 
@@ -109,7 +108,7 @@ def test_what_is_no_directory_is_not_taken_for_an_empty_one(packed):
 
 def test_the_provider_keeps_to_its_limits_whatever_it_is_sent():
     many = [Endpoint(str(n), WEB.ports) for n in range(shares.MAX_PORTS + 1)]
-    crowd = dataclasses.replace(WEB, namespace="busy", endpoints=many)
+    crowd = msgspec.structs.replace(WEB, namespace="busy", endpoints=many)
     found = zone.tables(settings("provider"), Directory(services=[crowd, WEB]), {}, LAYOUT)
     assert [each.service for each in found.remotes] == [WEB] and list(found.records) == [WEB.key]
     assert [each[:2] for each in found.problems] == [(crowd.key, "TooManyEndpoints")]

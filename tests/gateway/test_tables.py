@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import dns.exception
 import dns.message
 import dns.name
+import msgspec
 from dns.rdatatype import RdataType
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -32,7 +33,6 @@ from vk.gateway.plan import plan
 from vk.gateway.ports import PortTable
 from vk.kube.cache import key_of
 from vk.names import Peering
-from vk.typed_json import to_json
 
 SEEDED = settings(
     max_examples=100,
@@ -279,7 +279,7 @@ def test_any_json_in_a_slice_or_an_entry_of_the_directory_costs_no_other_namespa
     listing = endpoints.trim_slice(NEAR) | spoilt_fields(data, NEAR)
     assert seen_by_calm(*both({"services": [service()], "slices": [listing]})) == UNDISTURBED
 
-    entries = to_json(ALONE[0].exported)
+    entries = msgspec.to_builtins(ALONE[0].exported)
     entry = spoilt(data, entries[-1] | {"namespace": "exposed"})
     packed = pack({"domain": "cluster.local", "services": [entry, *entries]})
     assert calm_part(in_provider(packed, CALM["services"])) == calm_part(ALONE[1])

@@ -2,9 +2,9 @@
 
 import json
 import stat
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from tests.install.rendering import render
 from vk.config import Options

@@ -51,12 +51,11 @@ def _each_text(value: object) -> object:
 
 
 def document(items: Sequence[object], style: str, key: str = "peerings") -> None:
-    """Prints dataclasses as JSON or YAML."""
+    """Print Structs as JSON or YAML."""
+    import msgspec
     import yaml
 
-    from vk.typed_json import to_json
-
-    value = {key: _each_text(to_json(list(items)))}
+    value = {key: _each_text(msgspec.to_builtins(list(items)))}
     text = (
         json.dumps(value, indent=2) if style == "json" else yaml.safe_dump(value, sort_keys=False)
     )

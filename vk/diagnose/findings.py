@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+import msgspec
+
 from vk import remedies
 from vk.kube.role import PeeringRole
 
@@ -25,8 +27,7 @@ class Verdict:
     remedy: str | None = None
 
 
-@dataclass(frozen=True)
-class Hop:
+class Hop(msgspec.Struct, frozen=True):
     """One step on the path of a logs request or a connection, with the verdict on it."""
 
     name: str
@@ -35,8 +36,7 @@ class Hop:
     remedy: str | None
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(msgspec.Struct, frozen=True):
     """A problem or a warning that is not on the path of a logs request."""
 
     name: str
@@ -47,8 +47,7 @@ class Finding:
         return f"{self.detail}. {self.remedy}"
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(msgspec.Struct, frozen=True, rename="camel"):
     name: str
     kind: Kind
     broken_hop: str | None

@@ -4,16 +4,17 @@ import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 from vk import remedies
 from vk.diagnose.findings import Hop, Result
 from vk.gateway.link import Failure
 from vk.kube.api import Api
-from vk.kube.errors import ApiError, KubeError
+from vk.kube.errors import ApiError, KubeError, Unreadable
 from vk.kube.resources import PODS, Json
 from vk.kube.status import condition, deleting
 from vk.layout import NETWORK_ANNOTATION, annotations_of, release_namespace_of
 from vk.network import GATEWAY_LABEL, STATUS_PORT, GatewayStatus, ProbeStep, gateway_name
-from vk.typed_json import from_json
 
 STATUS_TIMEOUT = 5.0
 PROBE_TIMEOUT = 15.0
@@ -53,8 +54,7 @@ class Gateways:
         return any(isinstance(each, ApiError) and each.status == 403 for each in self.errors)
 
 
-@dataclass(frozen=True)
-class NetworkStatus:
+class NetworkStatus(msgspec.Struct, frozen=True):
     """Scripts read these fields in `vk status`, so none may change."""
 
     link: Literal["up", "down", "unknown"]
@@ -80,9 +80,11 @@ async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
     async def ask(pod: str) -> GatewayStatus | KubeError:
         try:
             answer = await api.get(_path(namespace, pod, "status"), timeout=STATUS_TIMEOUT)
+            return msgspec.convert(answer, GatewayStatus)
         except KubeError as error:
             return error
-        return from_json(GatewayStatus, answer)
+        except msgspec.ValidationError as error:
+            return Unreadable(f"the status of the gateway {pod} cannot be read: {error}")
 
     answers = await asyncio.gather(*map(ask, ready))
     statuses = [each for each in answers if isinstance(each, GatewayStatus)]
@@ -142,8 +144,8 @@ async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
     replica = next(each.replica for each in gateways.statuses if each.peers)
     try:
         answer = await api.get(_path(gateways.namespace, replica, "probe"), timeout=PROBE_TIMEOUT)
-        steps = from_json(list[ProbeStep], answer["steps"])
-    except KubeError as error:
+        steps = msgspec.convert(answer.get("steps"), list[ProbeStep])
+    except (KubeError, msgspec.ValidationError) as error:
         steps = [ProbeStep("link", False, f"the gateway {replica} did not finish: {error}")]
     for step in steps:
         if step.ok is False:

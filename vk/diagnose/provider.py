@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec import UNSET
+
 from vk import grants, remedies
 from vk.diagnose import not_running
 from vk.diagnose.findings import Finding, Hop, Result, Verdict
@@ -27,7 +29,7 @@ async def examine(
         virtual.name,
         consumer_id,
         report.namespaces,
-        report.volumes is not None,
+        report.volumes is not UNSET,
         virtual.guest,
         installed=virtual.run_on is not None,
     )

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from vk.copies.placeholders import is_mirror, is_placeholder
 from vk.kube.resources import Json
@@ -11,8 +12,7 @@ from vk.node.capacity import ESSENTIAL, pod_requests, quantities
 from vk.node.quantity import to_milli
 
 
-@dataclass(frozen=True)
-class Room:
+class Room(msgspec.Struct, frozen=True):
     """Scripts read these fields in `vk status`, so none may change."""
 
     offered: str

@@ -1,7 +1,8 @@
 """What `vk status` shows. Scripts read these fields, so none may change. Pure functions."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+
+import msgspec
 
 from vk.copies.marks import OFFLOADED
 from vk.diagnose import room, scheduling
@@ -11,19 +12,16 @@ from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
 from vk.report import Certificates, DaemonReport, RelayReport, TunnelState, VolumeState
-from vk.typed_json import OPTIONAL
 
 NAMED_CACHES = 3
 
 
-@dataclass(frozen=True)
-class PodCounts:
+class PodCounts(msgspec.Struct, frozen=True):
     running: int
     total: int
 
 
-@dataclass(frozen=True)
-class PeeringStatus:
+class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     name: str
     kind: Kind
     ready: bool
@@ -40,8 +38,8 @@ class PeeringStatus:
     options: list[str] | None  # The flags that differ from their defaults.
     run_on: str | None  # None unless the chart runs vk.
     capacity: dict[str, room.Room]
-    network: NetworkStatus | None = field(default=None, metadata=OPTIONAL)
-    volumes: VolumeState | None = field(default=None, metadata=OPTIONAL)  # With --volumes.
+    network: NetworkStatus | None = None
+    volumes: VolumeState | None = None  # With --volumes.
 
 
 def describe(snapshot: Snapshot) -> list[PeeringStatus]:
@@ -68,11 +66,11 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
         ],
         version=daemon.version or None if daemon else None,
         namespaces=daemon.namespaces if daemon else None,
-        options=daemon.options if daemon else None,
+        options=daemon.options if daemon and daemon.options is not msgspec.UNSET else None,
         run_on=virtual.run_on,
         capacity=room.of(virtual.node, virtual.pods),
         network=summarize(virtual.gateways) if virtual.gateways else None,
-        volumes=daemon.volumes if daemon else None,
+        volumes=daemon.volumes or None if daemon else None,
     )
 
 
@@ -98,7 +96,7 @@ def pod_problems(virtual: VirtualNode) -> list[Finding]:
 def warnings(virtual: VirtualNode) -> list[Finding]:
     """Faults that do not keep the peering from running pods."""
     capacity = virtual.report.capacity if isinstance(virtual.report, DaemonReport) else None
-    if not virtual.live or capacity is None or capacity.counted:
+    if not virtual.live or not capacity or capacity.counted:
         return []
     offer = add_flags(virtual.name, virtual.run_on, "--cpu 8 --memory 32Gi --pods 110", "capacity")
     return [

@@ -5,9 +5,10 @@ would dial that address as itself, past the policies that keep the tenant out. S
 counts, and it is judged again for each connection, as it may have passed to another pod.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+
+import msgspec
 
 from vk.gateway import endpoints, problems, shares
 from vk.gateway.addresses import Addresses, is_special
@@ -106,7 +107,9 @@ class Access:
         found = {
             p for each, p in judged if p and not (p.reason == problems.NO_POD and each.target_ref)
         }
-        return endpoints.for_provider(dataclasses.replace(service, endpoints=kept)), sorted(found)
+        return endpoints.for_provider(msgspec.structs.replace(service, endpoints=kept)), sorted(
+            found
+        )
 
     def _endpoint_obstacle(self, service: Key, endpoint: Endpoint) -> Problem | None:
         """An endpoint is left out only if none of its addresses and ports may be dialled."""

@@ -1,8 +1,9 @@
 """The consumer's gateway: it tells the provider what may be reached, and holds it to that."""
 
 import functools
-import json
 from collections.abc import Callable, Sequence
+
+import msgspec
 
 from vk.errors import VkError
 from vk.gateway import endpoints, namespaces, problems, shares
@@ -21,7 +22,6 @@ from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, RUNTIME_CLASSES, SER
 from vk.layout import RELEASE_ANNOTATION, release_namespace_of
 from vk.network import API_SERVICE, ProbeStep
 from vk.supervisors.discovery import servers_in
-from vk.typed_json import from_json
 
 MAX_SERVERS = 16  # The link tries each. No cluster has so many API servers.
 
@@ -158,8 +158,8 @@ class ConsumerSide(Side):
         )
         try:
             answer = await self.parts.links.ask(str(next(candidates, "")).encode())
-            return from_json(list[ProbeStep], json.loads(answer))
-        except (VkError, ValueError, TypeError) as error:
+            return msgspec.json.decode(answer, type=list[ProbeStep])
+        except (VkError, ValueError, RecursionError) as error:
             return [ProbeStep("link", False, f"the provider's gateway does not answer: {error}")]
 
     async def run(self) -> None:

@@ -1,17 +1,16 @@
 """Services as one gateway describes them to the other, and the names that the link carries."""
 
 import base64
+import contextlib
 import functools
 import re
 import zlib
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-import orjson
+import msgspec
 
 from vk.copies.marks import digest
 from vk.gateway.addresses import canonical
-from vk.typed_json import from_json, to_json
 
 PROTOCOLS = ("TCP", "UDP")
 MAX_PORT = 65535
@@ -25,23 +24,21 @@ _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(msgspec.Struct, frozen=True):
     name: str
     protocol: str
     port: int
 
 
-@dataclass(frozen=True)
-class Endpoint:
+class Endpoint(msgspec.Struct, frozen=True, rename="camel", dict=True):
     name: str  # Unique in its Service. See `endpoint_name`.
     ports: list[Port]  # Where it listens, under the names of the Service's ports.
     ready: bool = True
     serving: bool = True
     terminating: bool = False
     hostname: str = ""
-    other_ports: list[Port] = field(default_factory=list)  # Its pod's, if the Service is headless.
-    addresses: list[str] = field(default_factory=list)  # Sent across only if `routed`.
+    other_ports: list[Port] = []  # Its pod's, if the Service is headless.
+    addresses: list[str] = []  # Sent across only if `routed`.
     routed: bool = False  # The other cluster reaches `addresses` without a gateway.
     target_ref: dict[str, str] | None = None  # Never sent across.
 
@@ -53,14 +50,13 @@ class Endpoint:
         return [] if self.routed else list(usable)
 
 
-@dataclass(frozen=True)
-class Service:
+class Service(msgspec.Struct, frozen=True, rename="camel"):
     """A Service of the consumer, with the endpoints that it has in one of the two clusters."""
 
     namespace: str
     name: str
-    ports: list[Port] = field(default_factory=list)
-    endpoints: list[Endpoint] = field(default_factory=list)
+    ports: list[Port] = []
+    endpoints: list[Endpoint] = []
     cluster_ip: str = ""
     external_name: str = ""
     session_affinity: str = "None"
@@ -74,14 +70,24 @@ class Service:
         return self.cluster_ip == "None"
 
 
-@dataclass(frozen=True)
-class Directory:
+class Directory(msgspec.Struct, frozen=True):
     """All that offloaded pods may reach in the consumer."""
 
     domain: str = ""
     nameserver: str = ""
-    servers: list[str] = field(default_factory=list)  # The URL of each API server.
-    services: list[Service] = field(default_factory=list)
+    servers: list[str] = []  # The URL of each API server.
+    services: list[Service] = []
+
+
+class _RawDirectory(Directory, frozen=True, kw_only=True):
+    """A directory whose Services are not decoded yet, so that a bad one can be left out alone."""
+
+    services: list[msgspec.Raw]  # type: ignore[assignment]
+
+
+class _ServiceName(msgspec.Struct):
+    namespace: str
+    name: str
 
 
 class Target(NamedTuple):
@@ -137,22 +143,23 @@ def flaw(service: Service) -> str | None:
 
 
 def pack(value: object) -> str:
-    """A dataclass, compressed, as a ConfigMap's `binaryData` holds it."""
+    """A Struct, compressed, as a ConfigMap's `binaryData` holds it."""
     return measure(value)[0]
 
 
 def measure(value: object) -> tuple[str, float]:
     """What `pack` gives, and how much of one document that takes. Over 1, it does not fit."""
-    text = orjson.dumps(to_json(value))
+    text = msgspec.json.encode(value)
     packed = base64.b64encode(zlib.compress(text)).decode()
     return packed, max(len(packed) / MAX_PACKED, len(text) / MAX_UNPACKED)
 
 
 def unpack(kind: type[T], packed: str | bytes) -> T:
-    """Raises ValueError."""
+    """Decode what `pack` gave. Raises ValueError if it is damaged, too large or no `kind`."""
     try:
-        return from_json(kind, _inflate(packed))
-    except TypeError as error:
+        text = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_UNPACKED)
+        return msgspec.json.decode(text, type=kind)
+    except (zlib.error, RecursionError) as error:
         raise ValueError(str(error)) from None
 
 
@@ -161,30 +168,24 @@ def unpack_directory(packed: str) -> tuple[Directory, dict[tuple[str, str], str]
 
     Raises ValueError if the document is no directory at all.
     """
-    document = _inflate(packed)
-    if not isinstance(document, dict) or not isinstance(
-        entries := document.pop("services", 0), list
-    ):
-        raise ValueError("it has no list of Services")
-    directory, flaws = from_json(Directory, document), {}
-    for entry in entries:
+    raw = unpack(_RawDirectory, packed)
+    directory, flaws = Directory(raw.domain, raw.nameserver, raw.servers), {}
+    for entry in raw.services:
         try:
-            service = from_json(Service, entry)
-            # A list with one bad item is read as empty.
-            lists = {"ports": service.ports, "endpoints": service.endpoints}
-            whole = all(items or not entry.get(name) for name, items in lists.items())
-        except TypeError:
-            service, whole = Service("?", "?"), False
-        if cause := flaw(service) if whole else "its description cannot be read":
-            flaws[service.namespace[:MAX_NAME], service.name[:MAX_NAME]] = cause
+            service = msgspec.json.decode(entry, type=Service)
+        except (ValueError, RecursionError):
+            flaws[_key_of(entry)] = "its description cannot be read"
+            continue
+        if cause := flaw(service):
+            flaws[_key_of(entry)] = cause
         else:
             directory.services.append(service)
     return directory, flaws
 
 
-def _inflate(packed: str | bytes) -> object:
-    try:
-        text = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_UNPACKED)
-    except zlib.error as error:
-        raise ValueError(str(error)) from None
-    return orjson.loads(text)
+def _key_of(entry: msgspec.Raw) -> tuple[str, str]:
+    """Return the namespace and name of a bad entry, or question marks if it has none."""
+    with contextlib.suppress(ValueError, RecursionError):
+        named = msgspec.json.decode(entry, type=_ServiceName)
+        return named.namespace[:MAX_NAME], named.name[:MAX_NAME]
+    return "?", "?"

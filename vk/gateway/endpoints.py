@@ -1,8 +1,9 @@
 """A consumer Service's endpoints in each cluster, from the consumer's objects. Pure functions."""
 
-import dataclasses
 import random
 from collections.abc import Iterable, Mapping
+
+import msgspec
 
 from vk.copies import marks, placeholders
 from vk.gateway.addresses import all_canonical, canonical
@@ -192,10 +193,12 @@ def is_headless(service: Json) -> bool:
 def for_provider(service: Service) -> Service:
     """Without what the provider has no need to know."""
     endpoints = [
-        dataclasses.replace(each, addresses=each.addresses if each.routed else [], target_ref=None)
+        msgspec.structs.replace(
+            each, addresses=each.addresses if each.routed else [], target_ref=None
+        )
         for each in service.endpoints
     ]
-    return dataclasses.replace(service, endpoints=endpoints)
+    return msgspec.structs.replace(service, endpoints=endpoints)
 
 
 class Backends:

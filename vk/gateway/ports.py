@@ -6,7 +6,8 @@ Every replica listens on every port of the table, which is kept in a ConfigMap.
 import itertools
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+
+import msgspec
 
 from vk.gateway.directory import Target
 
@@ -18,10 +19,9 @@ QUARANTINE = 600
 HELD_PER_FREE = 2.5
 
 
-@dataclass(frozen=True)
-class PortTable:
-    ports: dict[str, int] = field(default_factory=dict)  # By target.
-    unused_since: dict[str, int] = field(default_factory=dict)  # By port, in Unix time.
+class PortTable(msgspec.Struct, frozen=True, rename="camel"):
+    ports: dict[str, int] = {}  # By target.
+    unused_since: dict[str, int] = {}  # By port, in Unix time.
     last: int = 0  # The search for a free port goes on from here, so reuse comes late.
 
     def listeners(self) -> dict[tuple[str, int], str]:

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Sequence
 
+import msgspec
 from aiohttp import web
 
 from vk import __version__, network, serving
@@ -34,7 +35,6 @@ from vk.kube.resources import CONFIG_MAPS, SECRETS, SERVICES, Json
 from vk.kube.role import PeeringRole
 from vk.names import Peering
 from vk.network import GatewayStatus, ProbeStep
-from vk.typed_json import to_json
 
 log = logging.getLogger(__name__)
 
@@ -195,14 +195,14 @@ class _Gateway:
 
     def routes(self) -> list[web.RouteDef]:
         async def status(_: web.Request) -> web.Response:
-            return web.json_response(to_json(self._status()))
+            return web.json_response(msgspec.to_builtins(self._status()))
 
         async def probe(_: web.Request) -> web.Response:
             async with self._probing:
                 if self.serving and time.monotonic() > self._probed[0]:
                     steps = await self._side.probe()
                     self._probed = time.monotonic() + PROBE_FRESH, steps
-            return web.json_response({"steps": to_json(self._probed[1])})
+            return web.json_response({"steps": msgspec.to_builtins(self._probed[1])})
 
         return [
             web.get("/status", status),

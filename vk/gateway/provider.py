@@ -9,6 +9,8 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from vk.gateway import dns, endpoints, nameserver, probe, problems, zone
 from vk.gateway.background import PerNamespace
 from vk.gateway.clients import Clients
@@ -20,7 +22,6 @@ from vk.gateway.slices import Layout, Remote, stand_in_name
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Json
 from vk.network import API_SERVICE, DNS_PORT, DnsSettings, ProbeStep, directory_name
-from vk.typed_json import to_json
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ class ProviderSide(Side):
         )
         meta = {"namespace": self._place[0], "name": self._place[1]}
         return [
-            CONFIG_MAPS.new(meta, data=to_json(settings), binaryData={_KEY: packed}),
+            CONFIG_MAPS.new(meta, data=msgspec.to_builtins(settings), binaryData={_KEY: packed}),
             *nameserver.earlier_addresses(
                 self.parts.own_service.get(), self._clients.nameservers()
             ),
@@ -166,7 +167,7 @@ class ProviderSide(Side):
     async def _answer(self, question: bytes) -> bytes:
         """The question is the name of a pod's port to dial, or empty."""
         steps = [await probe.pod(question.decode(errors="replace"), self.resolve)]
-        return json.dumps(to_json(steps + await self.probe())).encode()
+        return json.dumps(msgspec.to_builtins(steps + await self.probe())).encode()
 
     async def run(self) -> None:
         await dns.Server(lambda: self._zone, self.parts.resolv_conf).run(DNS_PORT)

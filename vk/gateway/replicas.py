@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import aiohttp
+import msgspec
 from aiohttp import web
 
 from vk.gateway.endpoints import trim_pod
@@ -21,7 +22,6 @@ from vk.kube.dial import join_host
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting
 from vk.network import GATEWAY_LABEL, STATUS_PORT, GatewayStatus
-from vk.typed_json import from_json, to_json
 
 PATH = "/siblings"
 HEARTBEAT = 1.0
@@ -118,7 +118,7 @@ class Replicas:
                 await response.prepare(request)
                 while status := self._status():
                     due.clear()
-                    await response.write(json.dumps(to_json(status)).encode() + b"\n")
+                    await response.write(json.dumps(msgspec.to_builtins(status)).encode() + b"\n")
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(HEARTBEAT):
                             await due.wait()
@@ -148,13 +148,13 @@ class Replicas:
         url = f"http://{join_host(address, STATUS_PORT)}{PATH}"
         while True:
             refused = False
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError, TypeError):
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
                 async with session.get(url) as response:
                     # It is alive, but has yet to see this replica's address.
                     refused = response.status == web.HTTPForbidden.status_code
                     if response.ok:
                         async for line in response.content:
-                            self._hear(name, from_json(GatewayStatus, json.loads(line)))
+                            self._hear(name, msgspec.json.decode(line, type=GatewayStatus))
             if not refused or name in self._heard:
                 self._hear(name, None)
             await asyncio.sleep(RETRY)

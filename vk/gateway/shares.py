@@ -1,9 +1,10 @@
 """Keeps one namespace with very many endpoints from using up what all must share."""
 
-import dataclasses
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import msgspec
 
 from vk.gateway.directory import Directory, Service, measure
 from vk.gateway.endpoints import is_headless, pod_of
@@ -112,5 +113,5 @@ def pack_what_fits(directory: Directory) -> tuple[str, set[Key]]:
     limit = FILL * sum(sizes.values()) / size
     left_out = excess(directory.services, limit, lambda service: sizes[service.key])
     kept = [each for each in directory.services if each.key not in left_out]
-    packed, more = pack_what_fits(dataclasses.replace(directory, services=kept))
+    packed, more = pack_what_fits(msgspec.structs.replace(directory, services=kept))
     return packed, left_out | more

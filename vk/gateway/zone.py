@@ -1,8 +1,9 @@
 """What the provider's gateway serves, from the directory and Services' copies. Pure functions."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+
+import msgspec
 
 from vk.gateway import dns, endpoints, problems, shares
 from vk.gateway.directory import Directory, Endpoint, Port, Service
@@ -58,7 +59,7 @@ def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Cop
             listed = endpoints.in_slices(copy, selected[name], {}, routed=True)
             found.members[name] = [_member(each, each.addresses) for each in listed if each.ready]
             described = endpoints.describe(copy, [])
-            found.described[name] = dataclasses.replace(described, namespace=local)
+            found.described[name] = msgspec.structs.replace(described, namespace=local)
         except Exception as error:  # One Service must not cost its namespace the others.
             found.problems.append(problems.unexpected(key, error))
     return found
@@ -91,7 +92,7 @@ def tables(
     for service, copy in remotes:
         if service.key in left_out:
             found.append(shares.too_large(service.key))
-            service = dataclasses.replace(service, endpoints=[])
+            service = msgspec.structs.replace(service, endpoints=[])
             if not copy:
                 continue
         members = namespaces[service.namespace].members.get(service.name, []) if copy else []
@@ -103,7 +104,9 @@ def _checked(service: Service, settings: Settings) -> Service:
     """An address from the consumer is used only if this side, too, was told of routes."""
     if settings.options.routed_pod_network:
         return service
-    return dataclasses.replace(service, endpoints=[e for e in service.endpoints if not e.routed])
+    return msgspec.structs.replace(
+        service, endpoints=[e for e in service.endpoints if not e.routed]
+    )
 
 
 def _with_consumers_alias(copy: Service, settings: Settings, domain: str) -> Service:
@@ -112,7 +115,7 @@ def _with_consumers_alias(copy: Service, settings: Settings, domain: str) -> Ser
     if not named or not (local := settings.tenant_of(named[0])):
         return copy
     head, _, tail = copy.external_name.rpartition(f".{named[0]}.svc.")
-    return dataclasses.replace(copy, external_name=f"{head}.{local}.svc.{tail}")
+    return msgspec.structs.replace(copy, external_name=f"{head}.{local}.svc.{tail}")
 
 
 def _record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> dns.Service:

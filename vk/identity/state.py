@@ -1,9 +1,10 @@
 """What enrolment leaves for the daemon. Format 1, which every later release must read."""
 
-import dataclasses
 import json
 import logging
 from dataclasses import dataclass, field
+
+import msgspec
 
 from vk import remedies
 from vk.errors import VkError
@@ -41,15 +42,18 @@ def repair_hint(name: str, store: Store) -> str:
     return f"Repair it with an admin's kubeconfig: {command}. No pod is restarted."
 
 
-@dataclass(frozen=True)
-class Enrolment:
+class Enrolment(msgspec.Struct, frozen=True):
     name: str
     consumer_id: str
     server: str  # Where the node's certificate is accepted.
     tls_name: str | None = None
-    proxy_url: str | None = field(default=None, repr=False)
+    proxy_url: str | None = None
     # What `vk run` granted itself, and with which kubeconfig. Empty when Helm made the grants.
-    terms: Json = field(default_factory=dict)
+    terms: Json = {}
+
+    def __repr__(self) -> str:
+        """Leave out the proxy's URL, which may hold a password."""
+        return f"<Enrolment of {self.name} at {self.server}>"
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,7 @@ async def load_record(store: Store, name: str) -> Enrolment | None:
         stored = json.loads(data)
         if stored["format"] > FORMAT:
             raise VkError(f"{store.where} was written by a newer vk. Upgrade this one.")
-        known = {f.name for f in dataclasses.fields(Enrolment)}
-        record = Enrolment(**{key: value for key, value in stored.items() if key in known})
-        texts = (record.name, record.consumer_id, record.server)
-        if not all(isinstance(text, str) for text in texts) or not isinstance(record.terms, dict):
-            raise TypeError
+        record = msgspec.convert(stored, Enrolment)
     except (ValueError, TypeError, KeyError, RecursionError):
         raise Repairable(f"{RECORD} in {store.where} is damaged", name, store) from None
     if record.name != name:
@@ -127,5 +127,5 @@ async def wait_for(store: Store, name: str) -> State:
 
 
 async def save(store: Store, state: State) -> None:
-    record = json.dumps({"format": FORMAT, **dataclasses.asdict(state.record)}, indent=2)
+    record = json.dumps({"format": FORMAT, **msgspec.to_builtins(state.record)}, indent=2)
     await store.write({CA: state.ca, CLIENT: state.client.pem, RECORD: record.encode() + b"\n"})

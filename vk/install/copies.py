@@ -8,6 +8,8 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from msgspec import UNSET
+
 from vk.copies import stopping
 from vk.copies.marks import STOP_WITHIN, copy_name, record_on
 from vk.copies.placeholders import is_placeholder
@@ -90,8 +92,8 @@ async def _wait_for_vk(admin: Api, name: str, patience: float) -> list[str] | No
     began = heard = clock()
     while True:
         left = read_report(DaemonReport, await admin.find(NODES.named(name))).running
-        if left is not None:
+        if left is not UNSET:
             heard = clock()
         if left == [] or clock() > min(heard + ANSWER_WAIT, began + patience):
-            return left
+            return None if left is UNSET else left
         await asyncio.sleep(waiting.LONGEST_PAUSE)

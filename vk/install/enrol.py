@@ -5,6 +5,8 @@ import dataclasses
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import msgspec
+
 from vk import layout
 from vk.errors import VkError
 from vk.grants import rule
@@ -164,7 +166,7 @@ async def _find_server(admin: Api, new: State, *, given: bool) -> State:
         cause = refusal
     if not given:
         for url in await addresses.advertised(admin):
-            direct = dataclasses.replace(record, server=url, tls_name=None)
+            direct = msgspec.structs.replace(record, server=url, tls_name=None)
             if await _refusal(other := dataclasses.replace(new, record=direct)) is None:
                 return other
     raise VkError(

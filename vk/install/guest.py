@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
-import json
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+
+import msgspec
 
 from vk import grants
 from vk.config import Options
@@ -29,7 +30,6 @@ from vk.kube.resources import (
 )
 from vk.layout import PeeringSide, annotations_of
 from vk.names import guest_id, parse_offload
-from vk.typed_json import from_json
 
 _ASK = "Ask the provider's admin to run `vk invite` again"
 
@@ -162,7 +162,7 @@ async def _inspect(
             raise
         return None
     try:
-        terms = from_json(Terms, json.loads(data["terms"]))
+        terms = msgspec.json.decode(data["terms"], type=Terms)
         uid = str(data["provider"])
     except (ValueError, TypeError, LookupError, RecursionError):
         raise VkError(f"the provider's record of the invitation is damaged. {_ASK}.") from None

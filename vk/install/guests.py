@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from enum import StrEnum
+
+import msgspec
 
 from vk.copies import marks
 from vk.install import invitation, policies, sweep
@@ -38,8 +39,7 @@ class State(StrEnum):
     NOT_INVITED = "NoInvitation"  # An admin of both clusters made the peering.
 
 
-@dataclass(frozen=True)
-class Guest:
+class Guest(msgspec.Struct, frozen=True):
     name: str
     state: State
     expires: str | None  # Until it is accepted.

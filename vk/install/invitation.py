@@ -10,8 +10,9 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from vk import files
 from vk.errors import VkError
@@ -19,7 +20,6 @@ from vk.kube.dial import check_url
 from vk.kube.resources import Json, seconds
 from vk.kube.tls import check_name
 from vk.names import check_guest
-from vk.typed_json import from_json, to_json
 
 KIND, FORMAT = "VkInvitation", 1
 MAX_BYTES = 1 << 20  # A file has 3 kB, and a long bundle of CAs 250 kB.
@@ -34,8 +34,7 @@ def object_name(guest: str) -> str:
     return f"vk-{guest}-invitation"
 
 
-@dataclass(frozen=True)
-class Terms:
+class Terms(msgspec.Struct, frozen=True):
     """What the provider allows, from that ConfigMap. A later `vk invite` can change it."""
 
     namespaces: dict[str, str]
@@ -43,14 +42,17 @@ class Terms:
     volumes: bool
 
 
-@dataclass(frozen=True)
-class Invitation:
+class Invitation(msgspec.Struct, frozen=True, rename="camel"):
     guest: str
     expires: str
     server: str
-    ca: str | None = field(repr=False)  # In PEM.
+    ca: str | None  # In PEM.
     tls_name: str | None
-    token: str = field(repr=False)  # It can only accept, and only once.
+    token: str  # It can only accept, and only once.
+
+    def __repr__(self) -> str:
+        """Leave out the token, which must not reach a log."""
+        return f"<Invitation for {self.guest} to {self.server}>"
 
 
 def _checksum(fields: Json) -> str:
@@ -59,7 +61,7 @@ def _checksum(fields: Json) -> str:
 
 
 def to_text(invitation: Invitation) -> str:
-    fields = {"kind": KIND, "format": FORMAT, **to_json(invitation)}
+    fields = {"kind": KIND, "format": FORMAT, **msgspec.to_builtins(invitation)}
     return json.dumps(fields | {"checksum": _checksum(fields)}, indent=2) + "\n"
 
 
@@ -74,7 +76,7 @@ def read(path: Path) -> Invitation:
             raise ValueError("the checksum differs")
         if fields["format"] != FORMAT:
             raise VkError(f"the invitation {path} is from a newer vk. Upgrade this one.")
-        found = from_json(Invitation, fields)
+        found = msgspec.convert(fields, Invitation)
         seconds(found.expires)
         if not re.fullmatch(rf"[!-~]{{1,{MAX_TOKEN}}}", found.token):
             raise ValueError("the token cannot go in a header")

@@ -8,6 +8,8 @@ import os
 import time
 from collections.abc import Callable
 
+import msgspec
+
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import LEASES, Json, timestamp
@@ -15,7 +17,6 @@ from vk.logs import FaultLog
 from vk.names import HOOK_LABELS, REPORT_ANNOTATION
 from vk.node.lease import DURATION, RENEW_INTERVAL, REQUEST_TIMEOUT
 from vk.report import HookReport
-from vk.typed_json import to_json
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ async def publish(api: Api, name: str, holder: str, report: Callable[[], HookRep
     faults, written, due = FaultLog(log), "", 0.0
     try:
         while True:
-            text = json.dumps(to_json(report()), separators=(",", ":"))
+            text = json.dumps(msgspec.to_builtins(report()), separators=(",", ":"))
             if text != written or time.monotonic() >= due:
                 try:
                     async with asyncio.timeout(REQUEST_TIMEOUT * 2):

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+import msgspec
+
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.references import containers
@@ -11,7 +13,6 @@ from vk.kube.resources import CONFIG_MAPS, SERVICES, Json
 from vk.network import DNS_ANNOTATION, DnsSettings, directory_name, gateway_name
 from vk.reflect.environment import point_at
 from vk.reflect.kind import Context, Kind
-from vk.typed_json import from_json
 
 FRESH = 5.0  # Pods that start within this time share one reading of the gateway's settings.
 MAX_NAMESERVERS = 3  # These two limits are the API's.
@@ -130,7 +131,7 @@ class Names(Kind):
                         "The gateways have not linked yet, so the pod could resolve no names. "
                         f"`vk doctor {self.view.peering.name}` says why.",
                     ) from None
-                settings = from_json(DnsSettings, directory["data"])
+                settings = msgspec.convert(directory["data"], DnsSettings)
                 self._gateway = time.monotonic() + FRESH, service["spec"]["clusterIP"], settings
             return self._gateway[1:]
 

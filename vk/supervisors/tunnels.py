@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import UNSET
 from prometheus_client import Gauge
 
 from vk.kube.api import PROBE_TIMEOUT, Api
@@ -125,7 +126,8 @@ class Tunnels:
                 return TunnelState(address, True, via=shared.address)
             if len(known) > 1:
                 error += f" (a tunnel through the balancer at {shared.address} may reach it)"
-        return TunnelState(address, False, error, reason=tunnel.reason if tunnel else None)
+        reason = tunnel.reason if tunnel else None
+        return TunnelState(address, False, error, reason=reason or UNSET)
 
     async def _identify_shared(self) -> None:
         """Learn where the shared address leads, for each session there and each list of servers."""

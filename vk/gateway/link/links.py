@@ -6,9 +6,9 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import replace
 from functools import partial
 
+from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 
 from vk.errors import VkError

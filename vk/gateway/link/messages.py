@@ -6,12 +6,12 @@ its end, and one reply.
 """
 
 import asyncio
+import contextlib
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 
-import orjson
+import msgspec
 
 from vk.gateway.link.yamux import ProtocolError, Stream
 
@@ -34,8 +34,7 @@ def label(kind: Kind, text: bytes = b"") -> bytes:
     return LABEL.pack(kind, len(text)) + text
 
 
-@dataclass(frozen=True)
-class State:
+class State(msgspec.Struct, frozen=True):
     """What each end tells the other about itself, at first and after each change."""
 
     replica: str
@@ -43,25 +42,22 @@ class State:
     draining: bool = False
 
     def encode(self) -> bytes:
-        return orjson.dumps(vars(self) | {"replicas": sorted(self.replicas)[:MAX_REPLICAS]})
+        names = sorted(self.replicas)[:MAX_REPLICAS]
+        return msgspec.json.encode(msgspec.structs.asdict(self) | {"replicas": names})
 
     @classmethod
     def decode(cls, data: bytes) -> "State":
         """Ignores fields that a later version may add. Raises ProtocolError."""
-        try:
-            fields = orjson.loads(data)
-        except ValueError:
-            fields = None
-        match fields:
-            case {"replica": replica, "replicas": list(names), "draining": bool(draining)} if len(
-                names
-            ) <= MAX_REPLICAS and all(map(_is_name, [replica, *names])):
-                return cls(replica, frozenset(names), draining)
+        with contextlib.suppress(ValueError, RecursionError):
+            state = msgspec.json.decode(data, type=cls)
+            names = [state.replica, *state.replicas]
+            if len(state.replicas) <= MAX_REPLICAS and all(map(_is_name, names)):
+                return state
         raise ProtocolError("its description of itself is malformed")
 
 
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and len(name) <= MAX_NAME and name.isprintable()
+def _is_name(name: str) -> bool:
+    return len(name) <= MAX_NAME and name.isprintable()
 
 
 class LabelReader:
