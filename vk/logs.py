@@ -12,7 +12,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from vk.report import Code, Reason, code_from_legacy_message, parse_role
+from vk.report import Code, Reason, parse_role
 
 __all__ = ["FaultLog", "LoggedError", "coded", "configure", "unresolved_errors"]
 
@@ -111,11 +111,8 @@ class LoggedError(NamedTuple):
 
 def unresolved_errors(log: str) -> list[LoggedError]:
     """The errors in `log` about a cluster that has not answered since, oldest first."""
-    lines = [_parse(line) for line in log.splitlines()]
-    if not any(code for _, code in lines):
-        lines = [(message, code_from_legacy_message(message)) for message, _ in lines]
     errors: list[LoggedError] = []
-    for message, code in lines:
+    for message, code in map(_parse, log.splitlines()):
         if code and code.reason is Reason.CONNECTED:
             errors = [each for each in errors if each.code.cluster != code.cluster]
         elif code and code.cluster:

@@ -8,7 +8,6 @@ the JSON, and one that is None is written as null.
 
 import contextlib
 import json
-import re
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -159,30 +158,3 @@ def read_report(kind: type[Report], obj: Json | None) -> Report:
 
 def parse_role(text: object) -> PeeringRole | None:
     return next((role for role in get_args(PeeringRole) if role == text), None)
-
-
-def reason_of(state: TunnelState | ProviderState) -> Reason | None:
-    """The reason for `state.error`, whichever version of vk reported it."""
-    if state.reason or not state.error:
-        return state.reason or None
-    code = code_from_legacy_message(state.error)
-    return code.reason if code else None
-
-
-def code_from_legacy_message(message: str) -> Code | None:
-    """For compatibility with the first release, whose reports and logs had no codes.
-
-    This is the only place that reads vk's English. The patterns are that release's wording.
-    """
-    untrusted = "its certificate is not trusted" in message
-    if found := re.search(r"cannot reach the (consumer|provider) at (\S+): ", message):
-        reason = Reason.UNTRUSTED if untrusted else Reason.UNREACHABLE
-        return Code(reason, parse_role(found[1]), found[2])
-    if found := re.search(r"the (consumer|provider|supervisor) answered (\d+)", message):
-        reason = Reason.DENIED if found[2] in ("401", "403") else Reason.BAD_RESPONSE
-        return Code(reason, parse_role(found[1]))
-    if "the consumer rejects the node's certificate" in message:
-        return Code(Reason.DENIED, "consumer")
-    if found := re.search(r"(?:of|in) a \S+ (consumer)$|the (\w+) answers again$", message):
-        return Code(Reason.CONNECTED, parse_role(found[1] or found[2]))
-    return Code(Reason.UNTRUSTED) if untrusted else None

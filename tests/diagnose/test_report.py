@@ -1,4 +1,4 @@
-"""Reports and log lines: those of today's vk, damaged ones, and those of the first release."""
+"""Reports and log lines: today's, damaged ones, and reports that the first release stored."""
 
 import io
 import json
@@ -11,7 +11,7 @@ import pytest
 import tunnel
 from vk import logs
 from vk.diagnose import not_running
-from vk.install import rollout, verify
+from vk.install import rollout
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.report import (
     CapacityState,
@@ -22,7 +22,6 @@ from vk.report import (
     Reason,
     TunnelState,
     read_report,
-    reason_of,
 )
 from vk.supervisors.reconnect import describe_failure
 
@@ -47,7 +46,6 @@ NO_CONSUMER = (
     "waiting, and leaving running pods alone"
 )
 NO_PROVIDER = "cannot reach the provider at https://10.0.0.2:6443: connection refused"
-TIME = "2026-12-25T10:00:00Z"
 
 
 def annotated(text):
@@ -75,15 +73,7 @@ def test_every_field_of_a_released_report_is_still_read_and_written(kind, text):
     assert includes(msgspec.to_builtins(read_report(kind, annotated(text))), json.loads(text))
 
 
-def test_the_errors_of_a_released_report_get_their_reasons():
-    report = read_report(DaemonReport, annotated(RELEASED_DAEMON))
-    reasons = [reason_of(each) for each in (*report.tunnels, report.provider)]
-    assert reasons == [None, None, "Denied", "BadResponse", "Untrusted", "Unreachable"]
-    obstacle = verify.obstacle(annotated(RELEASED_DAEMON), ["vk-edge-1"], False)
-    assert "--remote-server" in obstacle.text
-
-
-def test_a_report_is_read_as_it_was_written_and_its_reason_outranks_its_words():
+def test_a_report_is_read_as_it_was_written():
     report = DaemonReport(
         tunnels=[TunnelState("a:6443", False, "no", reason=Reason.UNTRUSTED)],
         provider=ProviderState(False, NO_PROVIDER, reason=Reason.DENIED),
@@ -92,7 +82,12 @@ def test_a_report_is_read_as_it_was_written_and_its_reason_outranks_its_words():
         capacity=CapacityState(False, ["cpu"]),
     )
     assert read_report(DaemonReport, annotated(json.dumps(msgspec.to_builtins(report)))) == report
-    assert reason_of(report.provider) is Reason.DENIED
+
+
+def test_a_reason_that_a_later_vk_adds_hides_no_error():
+    text = json.dumps({"provider": {"error": "no", "reason": "FromALaterVersion"}})
+    wanted = ProviderState(error="no", reason=Reason.OTHER)
+    assert read_report(DaemonReport, annotated(text)).provider == wanted
 
 
 @pytest.mark.parametrize("kind", [DaemonReport, HookReport])
@@ -113,8 +108,11 @@ def test_an_unreadable_report_is_an_empty_one(kind, text):
         {"certificates": {"client": "2027-01-24"}},
         {"finalizers": 0},
         {"fromALaterVersion": {}},
+        {"\ud800": 1},
+        {"provider": {"reason": "\ud800", "error": 1}},
+        {"running": None},
     ],
-    ids=str,
+    ids=ascii,
 )
 def test_a_damaged_field_takes_its_default_and_the_others_are_kept(damage):
     text = json.dumps({"namespaces": {"a": "b"}, **damage})
@@ -179,36 +177,24 @@ def test_a_busy_server_does_not_fail_a_rollout_whatever_the_words(faults):
     assert rollout.connection_failure(lines.getvalue(), "consumer") is None
 
 
-def released_log(style, *messages):
-    if style == "text":
-        return "\n".join(f"{TIME} WARNING {message}" for message in messages)
-    head = {"time": TIME, "level": "warning", "logger": "vk.daemon"}
-    return "\n".join(json.dumps(head | {"message": message}) for message in messages)
+def test_an_error_about_the_consumer_outranks_a_later_one_and_ends_on_its_own(faults):
+    consumers, lines = faults
+    providers = logs.FaultLog(consumers._log)
+    consumers.report(NO_CONSUMER, Unreachable("consumer", "https://c", TimeoutError()).code)
+    providers.report(NO_PROVIDER, Unreachable("provider", "https://p", TimeoutError()).code)
+    failure = rollout.connection_failure(lines.getvalue(), "provider")
+    assert "no answer in time. Let the provider's pods through" in failure
+    consumers.clear("the consumer answers again")
+    failure = rollout.connection_failure(lines.getvalue(), "provider")
+    assert failure.startswith(f"{NO_PROVIDER}. Check kube-proxy")
 
 
-@pytest.mark.parametrize(
-    ("messages", "failure"),
-    [
-        ([NO_CONSUMER, NO_PROVIDER], "no answer in time. Let the provider's pods through"),
-        ([NO_PROVIDER, "tunnel of edge to a:6443 is up"], f"{NO_PROVIDER}. Check kube-proxy"),
-        (["the provider answered 401: Unauthorized"], "vk's grants"),
-        (["the consumer rejects the node's certificate. Repair it with an admin's"], "vk's grants"),
-        ([NO_CONSUMER, "vk 0.1.0: node edge of a k3s consumer"], None),
-        ([NO_CONSUMER, "vk 0.1.0: the hook, in a k3s consumer"], None),
-        ([NO_CONSUMER, "the consumer answers again"], None),
-        ([NO_PROVIDER, "the provider answers again"], None),
-        ([NO_PROVIDER, "the consumer answers again"], NO_PROVIDER),
-    ],
-)
-def test_the_log_of_a_released_pod_is_understood(style, messages, failure):
-    found = rollout.connection_failure(released_log(style, *messages), "provider")
-    assert failure in found if failure else found is None
-
-
-def test_a_released_pod_that_cannot_reach_the_kubernetes_service_is_recognised(style):
+def test_a_pod_that_cannot_reach_the_kubernetes_service_is_recognised(faults):
+    log, lines = faults
+    log.report("any words", Unreachable("consumer", "https://10.43.0.1:443", TimeoutError()).code)
     pod = {"metadata": {"namespace": "vk", "name": "a"}, "spec": {}, "status": {}}
-    verdict = not_running.explain_log(pod, released_log(style, NO_CONSUMER), "10.43.0.1:443")
-    assert "kube-proxy" in verdict.remedy
+    assert "kube-proxy" in not_running.explain_log(pod, lines.getvalue(), "10.43.0.1:443").remedy
+    assert "logs a" in not_running.explain_log(pod, lines.getvalue(), "10.96.0.1:443").remedy
 
 
 def test_lines_that_vk_did_not_write_are_skipped():

@@ -11,7 +11,6 @@ from tests.lab import tools
 from tests.lab.options import ROOT
 from tests.test_config import parse
 from vk import __version__, config, names
-from vk.cli.enrol import enrol
 from vk.cli.run import run
 from vk.install import chart_files, helm, values
 
@@ -145,19 +144,6 @@ def test_the_released_charts_arguments_mean_what_its_values_mean_now():
     released = parse_run(RELEASED_ARGUMENTS)
     assert config.from_values(RELEASED_VALUES).items() <= released.items()
     assert released == parse_run(pod_spec(**RELEASED_VALUES)["containers"][0]["args"])
-
-
-def test_the_released_charts_job_still_parses():
-    arguments = ["edge", "--state-secret=home/vk-edge-keys", "--certificate-lifetime=2592000"]
-    context = enrol.make_context("enrol", [*arguments, "--drop-binding=vk:edge:enrol"])
-    assert context.params["drop_binding"] == "vk:edge:enrol"
-
-
-@pytest.mark.parametrize("major", [3, 4])
-@pytest.mark.parametrize("given", [{}, RELEASED_VALUES], ids=["defaults", "released values"])
-def test_the_released_image_knows_every_flag_unless_a_newer_option_is_set(given, major):
-    """`vk peer` keeps the previous image when none is given."""
-    assert set(pod_spec(major=major, **given)["containers"][0]["args"]) <= set(RELEASED_ARGUMENTS)
 
 
 def test_pull_secrets_and_the_proxy_reach_the_pods_as_text():

@@ -12,7 +12,7 @@ from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.diagnose.status import too_few_tunnels
 from vk.kube.role import PeeringRole
 from vk.liqo.nodes import ips_of, port_of
-from vk.report import Code, DaemonReport, Reason, RelayReport, code_from_legacy_message, reason_of
+from vk.report import DaemonReport, Reason, RelayReport
 
 OK, BROKEN, UNTRIED = Result.OK, Result.BROKEN, Result.UNTRIED
 
@@ -160,7 +160,7 @@ def tunnel(seen: Observations) -> Verdict:
             BROKEN,
             f"no tunnel to {len(missing)} of {len(states)} servers, so logs and exec through "
             f"them fail with a 502: {causes}",
-            _tunnel_remedy(reason_of(missing[0]), next((s.via for s in states if s.via), None)),
+            _tunnel_remedy(missing[0].reason or None, next((s.via for s in states if s.via), None)),
         )
     too_few = too_few_tunnels(snapshot, virtual)
     if no_session or too_few:
@@ -231,7 +231,7 @@ def kubelet(seen: Observations) -> Verdict:
 
 def provider(seen: Observations) -> Verdict:
     virtual, error = seen.virtual, seen.virtual.provider.error
-    denied = reason_of(virtual.provider) is Reason.DENIED
+    denied = virtual.provider.reason is Reason.DENIED
     request, answer = seen.logs or (Request(""), ProbeResult(Outcome.NOT_ASKED))
     pod, harmless = request.pod, [Outcome.ANSWERED, Outcome.NOT_ASKED]
     if virtual.kind is Kind.LIQO and not request.running:
@@ -239,7 +239,7 @@ def provider(seen: Observations) -> Verdict:
     if not error and answer.outcome not in harmless:
         error = f"the logs of {pod} cannot be had: {answer.text}"
         # The kubelet API's errors are shown by kubectl, so they carry no code.
-        denied = code_from_legacy_message(answer.text) == Code(Reason.DENIED, "provider")
+        denied = any(f"the provider answered {status}" in answer.text for status in (401, 403))
     if error and virtual.kind is Kind.LIQO:
         return Verdict(BROKEN, error, "The rest of the path is Liqo's: see `liqoctl info`.")
     if error and denied and virtual.guest:

@@ -69,7 +69,7 @@ def _taint(name: str, taint: Json) -> Finding:
     written = f"{key}={value}:{effect}" if value else f"{key}:{effect}"
     current = objects.runtime_class(name)["scheduling"]
     if any(tolerates(each, taint) for each in current["tolerations"]):
-        # An older vk made this RuntimeClass. Removing the taint would not help: it is put back.
+        # The RuntimeClass lacks a toleration. Removing the taint would not help: it is put back.
         patch = shlex.quote(json.dumps({"scheduling": current}, separators=(",", ":")))
         remedy = (
             f"Run `kubectl patch runtimeclass {name} --type=merge -p {patch}`, "

@@ -32,7 +32,7 @@ class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=T
     held: dict[str, int]  # How many pods are waiting, by reason.
     certificates: Certificates
     problems: list[str]
-    # The next three are None for a Liqo node, and `options` also for the first release's vk.
+    # The next three are None for a Liqo node, and `options` also if vk has reported none.
     version: str | None
     namespaces: dict[str, str] | None  # The consumer's to the provider's.
     options: list[str] | None  # The flags that differ from their defaults.

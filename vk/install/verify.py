@@ -14,7 +14,7 @@ from vk.kube.api import Api
 from vk.kube.dial import split_url
 from vk.kube.resources import ENDPOINT_SLICES, NODES, RUNTIME_CLASSES, Json
 from vk.kube.status import condition, deleting
-from vk.report import NOT_REACHED, DaemonReport, read_report, reason_of
+from vk.report import NOT_REACHED, DaemonReport, read_report
 from vk.supervisors import discovery
 
 POLL = 0.3
@@ -41,7 +41,7 @@ def obstacle(node: Json | None, replicas: Collection[str], allow_partial: bool) 
     if error := report.provider.error:
         way_out = (
             "Give --remote-server with an address that it can reach, or use --run-on provider."
-            if reason_of(report.provider) in NOT_REACHED
+            if report.provider.reason in NOT_REACHED
             else "See `vk doctor`."
         )
         return Obstacle(f"vk's pod reports: {error}. {way_out}", ERROR_TIMEOUT)

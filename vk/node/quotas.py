@@ -49,7 +49,7 @@ def total_room(rooms: list[dict[str, int]]) -> dict[str, int]:
 class Quotas:
     def __init__(self, provider: Api, peering: Peering) -> None:
         self._quotas: dict[str, dict[str, Json]] = {ns: {} for ns in peering.namespaces.values()}
-        # They are optional, as the first release granted no right to quotas.
+        # The credentials that a user gives `vk run` may have no right to quotas.
         self.caches = [
             Cache(provider, QUOTAS, namespace, optional=True) for namespace in peering.watch_scopes
         ]

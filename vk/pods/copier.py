@@ -151,7 +151,11 @@ class Copier:
         return owners
 
     async def _protect(self, pod: Json, copy: Json) -> None:
-        """Give a copy the finalizer and the owner that it lacks, as one from an older vk does."""
+        """Give a running copy the finalizer and the owner that it lacks.
+
+        A copy has no owner if vk could not read its namespace at the time, and has neither if the
+        first release made it.
+        """
         meta = copy["metadata"]
         owned = eligibility.controller_of(copy) or not eligibility.controller_of(pod)
         kept = marks.has_finalizer(copy) or not translate.runs_once(pod)

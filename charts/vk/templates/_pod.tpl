@@ -88,8 +88,7 @@ env:
 {{- toJson $args -}}
 {{- end -}}
 
-{{/* The flags for one option's value, as a JSON array. A flag's own default gives none, so that
-an older image, which does not know a newer option, still starts while that option is unused. */}}
+{{/* The flags for one option's value, as a JSON array. */}}
 {{- define "vk.flags" -}}
 {{- $flags := list -}}
 {{- $flag := .option.flag -}}
@@ -97,7 +96,7 @@ an older image, which does not know a newer option, still starts while that opti
   {{- if and .value (not .option.default) }}{{ $flags = list (printf "--%s" $flag) }}{{ end -}}
   {{- if and .option.default (not .value) }}{{ $flags = list (printf "--no-%s" $flag) }}{{ end -}}
 {{- else if eq .option.kind "scalar" -}}
-  {{- if not (has (toJson .value) (list "null" "\"\"" (toJson .option.default))) -}}
+  {{- if not (has (toJson .value) (list "null" "\"\"")) -}}
     {{- $flags = list (printf "--%s=%s" $flag (include "vk.text" .value)) -}}
   {{- end -}}
 {{- else -}}

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.e2e.peering.support import PEER_SECONDS, Installed, granted, names
+from tests.e2e.peering.support import Installed, granted, names
 from tests.lab import Peering, manifests, wait_for
 from tests.lab.manifests import resource
 from tests.lab.release import Release
@@ -153,7 +153,6 @@ def test_a_new_vk_run_takes_over_from_the_released_one(lab, release):
     with closing(Peering(lab)) as edge:
         edge.program = release.command
         workloads = Workloads(edge.start())
-        check_status_and_doctor(edge)
         assert has_todays_grants(edge) == (False, False)
 
         edge.program = "vk"
@@ -161,32 +160,19 @@ def test_a_new_vk_run_takes_over_from_the_released_one(lab, release):
 
         workloads.check_all_follows_and_nothing_restarted()
         assert has_todays_grants(edge) == (True, True)
+        check_status_and_doctor(edge)
         workloads.check_they_now_outlast_an_outage()
         workloads.check_a_budget_follows()
         workloads.check_a_new_pod_runs()
         workloads.check_they_finish_and_can_be_deleted()
 
 
-def test_the_released_chart_runs_the_new_image_and_vk_peer_completes_the_upgrade(lab, release):
+def test_vk_peer_upgrades_the_released_chart_and_image(lab, release):
     with Installed(lab, "--cpu=7", replicas=1, lingerSeconds=0) as edge:
         new_image = edge.image
         edge.program, edge.image = release.command, release.load_image(lab)
         edge.peer()
         workloads, keys = Workloads(edge), edge.keys()["client.pem"]
-        check_status_and_doctor(edge)
-
-        # Only the image changes, so the new vk has the release's arguments and rights.
-        lab.run(
-            *("helm", "upgrade", edge.name, release.chart, f"--namespace={edge.home}", "--wait"),
-            *("--reuse-values", f"--set=image={new_image}"),
-            timeout=PEER_SECONDS,
-        )
-        wait_for(
-            lambda: [p["spec"]["containers"][0]["image"] for p in edge.replicas()] == [new_image]
-        )
-
-        workloads.check_all_follows_and_nothing_restarted()
-        workloads.check_a_new_pod_runs()
         assert has_todays_grants(edge) == (False, False)
 
         edge.program, edge.image = "vk", new_image
@@ -195,8 +181,10 @@ def test_the_released_chart_runs_the_new_image_and_vk_peer_completes_the_upgrade
         workloads.check_all_follows_and_nothing_restarted()
         assert has_todays_grants(edge) == (True, True)
         assert edge.keys()["client.pem"] == keys
+        check_status_and_doctor(edge)
         workloads.check_they_now_outlast_an_outage()
         workloads.check_a_budget_follows()
+        workloads.check_a_new_pod_runs()
         workloads.check_they_finish_and_can_be_deleted()
         edge.unpeer()
         wait_for(lambda: edge.traces() == [], "the last namespace to go")
