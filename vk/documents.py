@@ -69,8 +69,8 @@ def as_text(loader: Loader, node: yaml.ScalarNode) -> str:
 
 
 def _parse(text: str, limit: int, loader: type[Loader]) -> Iterable[Any]:
-    # JSON first, since it may be indented with tabs and YAML may not. What is too deep for JSON's
-    # parser is refused as YAML.
+    # JSON first, since libyaml refuses the pair of escapes in which JSON may write an emoji. What
+    # is too deep for JSON's parser is refused as YAML.
     with contextlib.suppress(ValueError, RecursionError):
         return [json.loads(text)]
     documents = yaml.load_all(text, loader)

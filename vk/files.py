@@ -1,5 +1,6 @@
 """Reads the files that a user names, however large or endless they turn out to be."""
 
+import json
 import os
 import select
 import stat
@@ -27,7 +28,7 @@ def read_text(path: Path, what: str, limit: int, *, wait: bool = True) -> str:
     """
     try:
         data = read_bytes(path, what, limit, wait=wait)
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise VkError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:  # The latter for a path with a NUL.
