@@ -59,7 +59,9 @@ def test_the_consumers_node_reaches_the_workstation(lab):
 
 
 def test_no_host_has_a_route_out(lab):
-    for host in lab.sandbox.shell("ls /run/netns").split():
+    hosts = lab.sandbox.shell("ls /run/netns").split()
+    assert len(hosts) >= 2  # Each cluster has at least one.
+    for host in hosts:
         for family in ("-4", "-6"):
             assert lab.run("ip", family, "route", "show", "default", host=host).stdout == ""
 

@@ -191,7 +191,8 @@ def test_a_gateway_takes_a_bounded_number_of_addresses_whatever_it_is_sent():
 
 def test_the_api_does_not_give_way_to_the_other_services_of_default():
     sizes = {("default", "kubernetes"): 3} | {("default", str(n)): 1 for n in range(20)}
-    assert ("default", "kubernetes") not in shares.largest(sizes, 10)
+    left_out = shares.largest(sizes, 10)
+    assert len(left_out) == 13 and ("default", "kubernetes") not in left_out
 
 
 def test_a_port_that_is_no_port_gets_no_place_in_the_table():

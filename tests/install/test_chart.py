@@ -54,7 +54,9 @@ def test_no_two_peerings_share_an_object():
 
 
 def test_vk_stays_off_virtual_nodes_whatever_it_tolerates():
-    for each in render("Deployment", "Job", tolerations=[{"operator": "Exists"}]):
+    workloads = render("Deployment", "Job", tolerations=[{"operator": "Exists"}])
+    assert {each["kind"] for each in workloads} == {"Deployment", "Job"}
+    for each in workloads:
         affinity = each["spec"]["template"]["spec"]["affinity"]["nodeAffinity"]
         (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
         assert {"key": names.NODE_LABEL, "operator": "DoesNotExist"} in term["matchExpressions"]

@@ -54,7 +54,8 @@ def test_a_gateway_writes_only_in_the_peerings_namespaces_and_reads_one_secret(s
 
 @SIDES
 def test_without_the_flag_nothing_of_the_gateways_is_rendered(side):
-    assert "gateway" not in template(side=side).stdout
+    rendered = template(side=side).stdout
+    assert "kind: ClusterRole" in rendered and "gateway" not in rendered
 
 
 @pytest.mark.parametrize("given", [{"expose": ("a",)}, {"link_address": "a:1"}])

@@ -115,7 +115,8 @@ def test_peer_calls_the_node_ready_only_if_nothing_keeps_pods_off():
 
 
 def test_a_nodes_spare_ports_depend_on_its_name_alone():
-    assert run.spare_ports("edge") == run.spare_ports("edge") != run.spare_ports("home")
+    """A vk that came back on another port would have to wait for its own Lease to expire."""
+    assert run.spare_ports("edge") == list(range(20945, 20953)) != run.spare_ports("home")
 
 
 async def test_parallel_work_keeps_its_order_and_its_limit_and_stops_at_a_failure():

@@ -1,9 +1,12 @@
 """Who may hold the Lease, and for how long."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
+from tests.lab.options import ROOT
 from vk.node.lease import (
     DURATION,
     RENEW_INTERVAL,
@@ -89,4 +92,6 @@ def test_a_lease_names_no_deleted_node_as_its_owner_lest_it_be_collected():
 
 
 def test_a_replica_keeps_its_name_over_a_restart_and_shares_it_with_no_other():
-    assert replica_name(10250) == replica_name(10250) != replica_name(10251)
+    code = "from vk.node.lease import replica_name; print(replica_name(10250), end='')"
+    restarted = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert restarted == replica_name(10250) != replica_name(10251)

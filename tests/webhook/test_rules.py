@@ -48,7 +48,8 @@ def test_always_selects_the_node_and_overflow_only_prefers_the_others():
 
 @pytest.mark.parametrize("place", [Place.ALWAYS, Place.OVERFLOW])
 def test_a_pod_that_asks_for_another_virtual_node_is_left_alone(place):
-    assert "tolerations" not in placed(place, nodeSelector={"vk/virtual-node": "other"})
+    spec = pod("p", nodeSelector={"vk/virtual-node": "other"})["spec"]
+    assert rules.patch(spec, "edge", place) == []
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,7 @@ async def test_a_closed_port_and_an_untrusted_server_are_unreachable(world):
 async def test_nothing_crosses_in_the_clear(world):
     near, far = await world.pair(cable=True)
     await talks(*await world.connection(near, far))
+    assert near.cable.seen
     for secret in (b"ping", b"shop/db", b"replica", b"vk-gateway"):
         assert secret not in near.cable.seen
 
