@@ -1,7 +1,6 @@
 """Reading kubeconfigs as kubectl does.
 
-The kubernetes package's loader is not used: it leaves keys in temporary files, reads a
-token file once, and carries on without credentials when a plugin fails.
+docs/architecture.md says why the kubernetes package's loader is not used.
 """
 
 import base64
