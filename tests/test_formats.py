@@ -23,8 +23,7 @@ from vk.identity import state
 from vk.identity.store import Folder
 from vk.install import invitation
 from vk.install.guests import Guest
-from vk.network import DnsSettings, GatewayStatus, ProbeStep
-from vk.report import DaemonReport, HookReport, read_report
+from vk.report import DaemonReport, DnsSettings, GatewayStatus, HookReport, ProbeStep, read_report
 
 SAMPLES = Path(__file__).parent / "formats"
 

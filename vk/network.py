@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-import msgspec
-
 from vk.errors import VkError
 from vk.names import check_label
 
@@ -77,33 +75,3 @@ def link_address(text: str, source: str = "--link-address") -> tuple[str, int]:
         f"{source} takes HOST:PORT and nothing else. "
         f"Write it like 192.0.2.7:{LINK_PORT} or [2001:db8::7]:{LINK_PORT}."
     )
-
-
-class DnsSettings(msgspec.Struct, frozen=True, rename="camel"):
-    """What the provider's gateway tells the daemon, as the `data` of the directory's ConfigMap."""
-
-    domain: str  # The consumer's cluster domain.
-    provider_domain: str
-    consumer_nameserver: str  # The address of the consumer's own cluster DNS.
-
-
-class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):
-    """A gateway's answer at /status."""
-
-    replica: str = ""
-    linked: bool = False
-    draining: bool = False  # It is stopping, and should get no new connections.
-    stale: bool = False  # It is not following its own cluster.
-    peers: list[str] = []  # The replicas at the other end of its links.
-    link_failure: str | None = None  # A `vk.gateway.link.Failure`.
-    link_error: str | None = None
-    write_error: str | None = None  # Why it cannot keep its slices or Services up to date.
-    connections: int = 0
-
-
-class ProbeStep(msgspec.Struct, frozen=True):
-    """One hop of a connection that a gateway has followed for `vk doctor`."""
-
-    hop: str
-    ok: bool | None  # None if it was not tried.
-    detail: str

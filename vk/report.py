@@ -1,4 +1,4 @@
-"""What the daemon and the Liqo hook tell the CLI about themselves.
+"""What the daemon, the Liqo hook and the gateways tell the CLI and each other about themselves.
 
 The daemon keeps its report in an annotation on its Node, and the hook in one on its Lease. Older
 CLIs read them too, so fields may be added but never renamed or removed. Messages are for people
@@ -134,6 +134,36 @@ class HookReport(msgspec.Struct, frozen=True):
     distro: str = ""
     nodes: dict[str, RelayReport] = {}
     refused: dict[str, str] = {}  # Why it leaves each of these alone.
+
+
+class DnsSettings(msgspec.Struct, frozen=True, rename="camel"):
+    """What the provider's gateway tells the daemon, as the `data` of the directory's ConfigMap."""
+
+    domain: str  # The consumer's cluster domain.
+    provider_domain: str
+    consumer_nameserver: str  # The address of the consumer's own cluster DNS.
+
+
+class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):
+    """A gateway's answer at /status."""
+
+    replica: str = ""
+    linked: bool = False
+    draining: bool = False  # It is stopping, and should get no new connections.
+    stale: bool = False  # It is not following its own cluster.
+    peers: list[str] = []  # The replicas at the other end of its links.
+    link_failure: str | None = None  # A `vk.gateway.link.Failure`.
+    link_error: str | None = None
+    write_error: str | None = None  # Why it cannot keep its slices or Services up to date.
+    connections: int = 0
+
+
+class ProbeStep(msgspec.Struct, frozen=True):
+    """One hop of a connection that a gateway has followed for `vk doctor`."""
+
+    hop: str
+    ok: bool | None  # None if it was not tried.
+    detail: str
 
 
 Report = TypeVar("Report", DaemonReport, HookReport)

@@ -14,7 +14,8 @@ from vk.kube.errors import ApiError, KubeError, Unreadable
 from vk.kube.resources import PODS, Json
 from vk.kube.status import condition, deleting
 from vk.layout import NETWORK_ANNOTATION, annotations_of, release_namespace_of
-from vk.network import GATEWAY_LABEL, STATUS_PORT, GatewayStatus, ProbeStep, gateway_name
+from vk.network import GATEWAY_LABEL, STATUS_PORT, gateway_name
+from vk.report import GatewayStatus, ProbeStep
 
 STATUS_TIMEOUT = 5.0
 PROBE_TIMEOUT = 15.0

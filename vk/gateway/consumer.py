@@ -20,7 +20,8 @@ from vk.gateway.slices import Layout, Remote
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, RUNTIME_CLASSES, SERVICES, Json
 from vk.layout import RELEASE_ANNOTATION, release_namespace_of
-from vk.network import API_SERVICE, ProbeStep
+from vk.network import API_SERVICE
+from vk.report import ProbeStep
 from vk.supervisors.discovery import servers_in
 
 MAX_SERVERS = 16  # The link tries each. No cluster has so many API servers.

@@ -12,7 +12,8 @@ from vk.gateway.directory import Target
 from vk.gateway.relay import Refused
 from vk.kube.errors import explain
 from vk.kube.resources import Json
-from vk.network import DNS_PORT, SERVICE_LABEL, ProbeStep
+from vk.network import DNS_PORT, SERVICE_LABEL
+from vk.report import ProbeStep
 
 TIMEOUT = 2.0
 

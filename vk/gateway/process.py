@@ -34,7 +34,7 @@ from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import CONFIG_MAPS, SECRETS, SERVICES, Json
 from vk.kube.role import PeeringRole
 from vk.names import Peering
-from vk.network import GatewayStatus, ProbeStep
+from vk.report import GatewayStatus, ProbeStep
 
 log = logging.getLogger(__name__)
 

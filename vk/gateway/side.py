@@ -20,7 +20,7 @@ from vk.gateway.slices import Layout, Remote
 from vk.kube.api import Api
 from vk.kube.cache import Cache
 from vk.kube.resources import Json
-from vk.network import ProbeStep
+from vk.report import ProbeStep
 
 # The client's name when a gateway itself connects, for `vk doctor`.
 GATEWAY_CLIENT = "gateway"
