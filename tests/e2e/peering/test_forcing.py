@@ -49,10 +49,12 @@ def check_force_never_overlaps(edge, *flags, **keywords):
     command = "vk", "unpeer", edge.name, "--force", *flags
     with edge.lab.popen(*command, stdout=subprocess.PIPE, text=True, **keywords) as process:
         wait_for(replaced, timeout=PEER_SECONDS, interval=0.05)
-        assert not running_copies(edge)
+        assert not running_copies(edge) & first
         said = process.communicate(timeout=PEER_SECONDS)[0]
     assert process.returncode == 0
     assert not edge.consumer.find("runtimeclass", edge.name)
+    # Only the first copy: a `vk run` that is not stopped brings the node back, for the replacement.
+    edge.provider.wait_gone("pod", *first, edge.remote_namespace)
     return said
 
 
@@ -60,7 +62,6 @@ def test_a_running_vk_stops_the_copies_for_a_command_that_cannot_reach_the_provi
     peering = peer()
     said = check_force_never_overlaps(peering, "--remote-kubeconfig=/missing")
     assert "the provider was not cleared" in said and "has not confirmed" not in said
-    wait_for(lambda: not peering.provider.list("pod", peering.remote_namespace))
 
 
 @pytest.mark.soak
