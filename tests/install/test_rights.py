@@ -13,6 +13,8 @@ from vk.kube.permissions import rights_in
 from vk.node.objects import runtime_class
 
 ROLES = ("Role", "ClusterRole")
+VERBS = {"read": {"get", "list", "watch"}, "write": {"create", "update", "patch", "delete"}}
+STREAMS = ("log", "exec", "attach", "portforward")
 
 
 def rights(places):
@@ -95,9 +97,10 @@ def test_the_hooks_chart_grants_exactly_what_vk_liqo_checks_for():
     assert rights_of(roles) == rights(grants.hook_rules("home"))
 
 
-def test_each_optional_right_has_a_cost_and_is_not_also_needed():
+def test_pods_run_without_only_the_rights_that_the_manual_calls_optional():
     optional = rights_in(grants.PROVIDER_OPTIONAL_RULES)
-    assert {right.resource for right in optional} == grants.COST_OF_LACKING.keys()
+    resources = {"endpointslices", "poddisruptionbudgets", "namespaces"}
+    assert {right.resource for right in optional} == resources == grants.COST_OF_LACKING.keys()
     assert set(optional).isdisjoint(rights_in(grants.PROVIDER_NEEDED_RULES))
 
 
@@ -123,14 +126,30 @@ def consumer_rules():
     ],
     ids=["consumer", "provider", "hook"],
 )
-def test_the_security_page_names_every_resource_that_vk_has_a_right_on(heading, rules):
-    page = (ROOT / "docs/security.md").read_text()
-    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+def test_the_security_pages_tables_have_a_row_for_each_right_and_no_other(heading, rules):
+    rows, granted = rights_column(heading), rights_in(rules)
+    assert [str(right) for right in granted if not any(states(row, right) for row in rows)] == []
+    # The chart alone grants the right to the keys, which another test here holds.
+    others = [row for row in rows if not any(states(row, right) for right in granted)]
+    assert [row for row in others if "`vk-name-keys`" not in row] == []
 
-    def is_named(right):
-        """By its subresource, by its resource in the singular or plural, or by the one object."""
-        words = [right.resource.rpartition("/")[2].removesuffix("s") + "s?"]
-        words += [re.escape(right.name)] if right.name else []
-        return re.search(rf"\b({'|'.join(words)})\b", section, re.IGNORECASE)
 
-    assert [str(right) for right in rights_in(rules) if not is_named(right)] == []
+def rights_column(heading):
+    """The cells under "Right" in the first table after that heading, in lower case."""
+    section = (ROOT / "docs/security.md").read_text().partition(f"\n## {heading}\n")[2]
+    table = re.search(r"^(\|.*\n)+", section.lower(), re.MULTILINE)[0]
+    head, _, *rows = (line.split("|") for line in table.splitlines())
+    return [row[head.index(" right ")] for row in rows]
+
+
+def states(cell, right):
+    """Whether the cell has both the right's verb and its resource, or the one object's name."""
+    text = cell.replace("csrs", "certificatesigningrequests").replace("pod metrics", "metrics")
+    words = set(re.findall(r"[\w/.:-]+", text))
+    verbs = words.union(*(stands_for for word, stands_for in VERBS.items() if word in words))
+    kind, _, part = right.resource.partition("/")
+    if kind == "pods" and part in STREAMS:  # A stream is opened with get or create.
+        return right.verb in ("get", "create") and bool({part, right.resource} & words)
+    resource = "metrics" if right.group == "metrics.k8s.io" else right.resource
+    names = {resource, resource.removesuffix("s"), right.name.lower()}
+    return right.verb in verbs and bool(names & words)
