@@ -1,13 +1,11 @@
-"""Events on the consumer: vk's own, and the provider's about each copy."""
-
-import asyncio
+"""Records events in the consumer: vk's own warnings, and the provider's events about each copy."""
 
 from vk.copies import marks
 from vk.copies.view import View
 from vk.copies.warnings import MAX_MESSAGE, Warnings
 from vk.kube.cache import Key, key_of
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import EVENTS, PODS, Json, Resource
 
 WORKERS = 2  # Few, so that a burst of events does not slow the pods themselves.
@@ -17,27 +15,29 @@ _ABOUT = ("name", "uid", "fieldPath")
 
 
 class Events(Warnings):
+    """Forwards the provider's events about each copy to the copy's pod.
+
+    `controller` does the forwarding. The inherited `run` writes vk's own warnings.
+    """
+
     def __init__(self, view: View) -> None:
         super().__init__(view.consumer, view.peering.name)
         self._view = view
-        self._theirs = view.watches.add(
+        self._remote_events = view.watches.add(
             EVENTS, trim_event, fields="involvedObject.kind=Pod", lasting=True
         )
-        self._theirs.listen(self._changed)
-        self._queue: WorkQueue[Key] = WorkQueue("events")
-        self._early: set[Key] = set()
+        self._early: set[Key] = set()  # Events that are waiting for their copy to show.
+        self.controller = Controller("events", self._forward, self._warning_keys, view, WORKERS)
+        self.controller.watch(self._remote_events, _event_changed)
 
-    async def run(self) -> None:
-        # Of the events from before this replica led, only warnings are still worth forwarding.
-        for key in self._theirs.everything():
-            if (event := self._theirs.get(key)) and event["type"] == "Warning":
-                self._queue.add(key)
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._queue.run(self._forward, WORKERS))
-            group.create_task(super().run())
+    def _warning_keys(self) -> Keys:
+        """Yield the provider's Warning events. A new leader forwards no other old event."""
+        for key in self._remote_events.everything():
+            if (event := self._remote_events.get(key)) and event["type"] == "Warning":
+                yield key
 
     async def about(self, copy: Json) -> list[Json]:
-        """The provider's events about the copy as they are now, or none if vk may not list them."""
+        """List the provider's events about the copy. Returns none if vk may not list them."""
         meta = copy["metadata"]
         query = {"fieldSelector": f"involvedObject.uid={meta['uid']}"}
         try:
@@ -48,30 +48,32 @@ class Events(Warnings):
             return []
 
     async def _forward(self, key: Key) -> None:
-        theirs = self._theirs.get(key)
-        copy = self._view.copies.get((key[0], theirs["about"].get("name", ""))) if theirs else None
-        if theirs and not copy and key not in self._early:
+        """Record one of the provider's events on the pod whose copy the event is about."""
+        remote = self._remote_events.get(key)
+        copy = self._view.copies.get((key[0], remote["about"].get("name", ""))) if remote else None
+        if remote and not copy and key not in self._early:
             self._early.add(key)
-            self._queue.add_after(key, COPY_LAG)
+            self.controller.add(key, COPY_LAG)
             return
         self._early.discard(key)
-        if not theirs or not copy or copy["metadata"]["uid"] != theirs["about"].get("uid"):
+        if not remote or not copy or copy["metadata"]["uid"] != remote["about"].get("uid"):
             return
         pod = self._view.pods.get(marks.origin(copy))
         if pod and marks.is_copy_of(copy, pod):
-            await self.repeat(theirs, pod, PODS)
+            await self.repeat(remote, pod, PODS)
 
-    async def repeat(self, theirs: Json, obj: Json, resource: Resource) -> None:
-        """Record the provider's event, as `trim_event` leaves it, on the consumer's `obj`."""
-        fields = {k: v for k, v in theirs.items() if k not in ("metadata", "about")}
-        event = self._about(obj, resource, key_of(theirs), fields)
-        if path := theirs["about"].get("fieldPath"):
+    async def repeat(self, remote: Json, obj: Json, resource: Resource) -> None:
+        """Record a provider's event, trimmed by `trim_event`, on the consumer's object `obj`."""
+        fields = {k: v for k, v in remote.items() if k not in ("metadata", "about")}
+        event = self._about(obj, resource, key_of(remote), fields)
+        if path := remote["about"].get("fieldPath"):
             event["involvedObject"]["fieldPath"] = path
         await self._write(event)
 
-    def _changed(self, _: Json | None, new: Json | None) -> None:
-        if new and is_news(new):
-            self._view.enqueue(self._queue, key_of(new))
+
+def _event_changed(key: Key, old: Json | None, new: Json | None) -> Keys:
+    if new and is_news(new):
+        yield key
 
 
 def is_news(event: Json) -> bool:
@@ -86,6 +88,7 @@ def is_news(event: Json) -> bool:
 
 
 def trim_event(event: Json) -> Json:
+    """Reduce an event to the fields that vk forwards. `about` is its `involvedObject`."""
     meta, series = event["metadata"], event.get("series") or {}
     first = event.get("firstTimestamp") or meta["creationTimestamp"]
     last = series.get("lastObservedTime") or event.get("lastTimestamp") or first

@@ -1,9 +1,8 @@
-"""This node's pods and their copies: as last seen, and as they are now."""
+"""Reads this node's pods and their copies in the provider, from caches or from the clusters."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import TypeVar
 
 from vk.copies import marks
 from vk.copies.placeholders import is_placeholder
@@ -12,7 +11,6 @@ from vk.copies.watches import Watches
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, Listener, key_of
 from vk.kube.errors import ApiError, KubeError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import condition
 from vk.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
@@ -20,13 +18,11 @@ from vk.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
 # After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_TIMEOUT = 15.0
 
-K = TypeVar("K", bound=tuple[str, ...])
-
 
 class PodCopies:
-    """This peering's pods in the mapped namespaces.
+    """Caches this peering's pods in the provider's mapped namespaces.
 
-    One watch across the provider gives them all. A guest needs one in each namespace.
+    One watch across the provider gives them all. A guest needs one watch in each namespace.
     """
 
     def __init__(self, provider: Api, peering: Peering) -> None:
@@ -39,22 +35,26 @@ class PodCopies:
 
     @property
     def lists(self) -> int:
-        """As `Cache.lists`."""
+        """How many lists the caches have begun. See `Cache.lists`."""
         return sum(cache.lists for cache in self.caches)
 
     def _cache(self, remote: str) -> Cache:
         return self._by_scope[remote if remote in self._by_scope else None]
 
     def covers(self, remote: str) -> bool:
+        """Whether the provider's namespace `remote` is mapped, and its pods have been listed."""
         return remote in self._mapped and self._cache(remote).synced.is_set()
 
     def get(self, key: Key) -> Json | None:
         return self._cache(key[0]).get(key) if key[0] in self._mapped else None
 
     def everything(self) -> list[Key]:
+        """Return the key of every cached copy."""
         return [key for each in self.caches for key in list(each.keys()) if key[0] in self._mapped]
 
     def listen(self, listener: Listener) -> None:
+        """Call `listener(old, new)` after each change to a copy in a mapped namespace."""
+
         def if_mapped(old: Json | None, new: Json | None) -> None:
             if key_of(new or old or {})[0] in self._mapped:
                 listener(old, new)
@@ -64,7 +64,10 @@ class PodCopies:
 
 
 class View:
-    """A "cached" object may be out of date. A "live" one was read from its cluster just now."""
+    """What the pod controllers share: both clusters' clients, their caches, and `leading`.
+
+    A "cached" object may be out of date. A "live" one was read from its cluster just now.
+    """
 
     def __init__(
         self, peering: Peering, consumer: Api, provider: Api, node: Callable[[], Json | None]
@@ -90,6 +93,7 @@ class View:
 
     @property
     def unpeering(self) -> bool:
+        """Whether `vk unpeer` has marked the Node to say that the peering is ending."""
         node = self.node()
         return bool(node and marks.annotation(node, UNPEERING_ANNOTATION))
 
@@ -108,11 +112,15 @@ class View:
 
     @property
     def host_ip(self) -> str | None:
+        """The Node's InternalIP, if the Node has one yet."""
         addresses = (self.node() or {}).get("status", {}).get("addresses") or []
         return next((each["address"] for each in addresses if each["type"] == "InternalIP"), None)
 
     async def take_over(self) -> None:
-        """Wait for the caches, and note a version that is past every earlier leader's writes."""
+        """Start to lead, once the caches are filled.
+
+        This also notes the consumer's resourceVersion, for `is_since_take_over`.
+        """
         await self.pods.synced.wait()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SYNC_TIMEOUT):
@@ -129,21 +137,14 @@ class View:
         self.leading = True
 
     def is_since_take_over(self, pod: Json) -> bool:
-        """Whether this state of the pod shows all that earlier leaders did to it."""
+        """Whether the pod changed after this replica took over, and so shows all earlier writes."""
         version, since = pod["metadata"]["resourceVersion"], self._handed_over_at
         return since is not None and version.isdecimal() and int(version) > since
 
-    def enqueue(self, queue: WorkQueue[K], key: K, delay: float = 0.0) -> None:
-        """Queue the key if this replica leads. One that takes over queues everything anyway."""
-        if self.leading and delay:
-            queue.add_after(key, delay)
-        elif self.leading:
-            queue.add(key)
-
     def check_vacated(self, remote: str) -> None:
-        """Raise Held while pods of the namespace that was mapped there before still run.
+        """Raise Held while `remote` has copies from a namespace that was mapped to it before.
 
-        They would get the new namespace's Secrets in place of their own.
+        Those pods would get the new namespace's Secrets in place of their own.
         """
         if name := next(iter(self._foreign.get(remote, ())), None):
             raise marks.Held(
@@ -153,6 +154,7 @@ class View:
             )
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Count the pods of each namespace, so that the provider's namespace stays watched."""
         key = key_of(new or old or {})
         if remote := self.peering.namespaces.get(key[0]):
             counts = new is not None and not is_placeholder(new)
@@ -161,6 +163,7 @@ class View:
                 self.watches.count(remote, 1 if counts else -1)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+        """Count the copies, and note which have vk's finalizer or come from another namespace."""
         remote, name = key = key_of(new or old or {})
         if not old or not new:
             self.watches.count(remote, 1 if new else -1)
@@ -174,7 +177,10 @@ class View:
             self._foreign[remote].discard(name)
 
     def place(self, pod: Json) -> Key | None:
-        """The key of the pod's copy. The record comes first, as --offload may have changed."""
+        """Return the key of the pod's copy, or None if the pod's namespace is not offloaded.
+
+        The key that is recorded on the pod comes first, as --offload may have changed since.
+        """
         if record := marks.record_on(pod):
             return record.namespace, record.name
         namespace, name = key_of(pod)
@@ -187,21 +193,22 @@ class View:
         return copy if marks.is_copy_of(copy, pod) else None
 
     async def live_copy(self, pod: Json) -> Json | None:
-        """The pod's copy, even if it has lost vk's labels or annotations."""
+        """Read the pod's copy from the provider, even if the copy has lost vk's marks."""
         place = self.place(pod)
         found = await self.live_at(place) if place else None
         return found if found and was_made_for(found, pod) else None
 
     async def live_at(self, place: Key) -> Json | None:
-        """Whichever pod the provider has there."""
+        """Read the provider's pod with the key `place`, whether or not it is a copy."""
         return await read_pod(self.provider, place)
 
     async def live_pod(self, key: Key) -> Json | None:
-        """The pod of that name, if it is bound to this node."""
+        """Read a pod from the consumer. Returns None unless the pod is bound to this node."""
         pod = await read_pod(self.consumer, key, self.bound)
         return pod if pod and pod["spec"].get("nodeName") == self.peering.name else None
 
     async def has_ready_node(self, live_copy: Json) -> bool:
+        """Ask the provider whether the node that runs the copy is Ready."""
         if not (name := live_copy["spec"].get("nodeName")):
             return False
         nodes = await self.provider.items(NODES.at(), {"fieldSelector": f"metadata.name={name}"})
@@ -233,6 +240,7 @@ async def read_pod(api: Api, key: Key, *fields: str) -> Json | None:
 
 
 def _trim_copy(copy: Json) -> Json:
+    """Drop most of a copy's spec, and list the ConfigMaps and Secrets that it names in `uses`."""
     spec = copy["spec"]
     copy["uses"] = sorted({(reference.kind, reference.name) for reference in references(spec)})
     copy["spec"] = {

@@ -15,9 +15,9 @@ from vk.copies import marks
 from vk.copies.creation import is_refusal
 from vk.copies.events import Events
 from vk.copies.view import View
-from vk.kube.cache import Key, key_of
+from vk.kube.cache import Key
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError, KubeError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting, finished
 from vk.names import autonomy_user
@@ -29,29 +29,27 @@ DEFAULTS_FRESH = 60.0  # The defaults change only when an API server restarts wi
 
 
 class Autonomy:
-    """With `all_pods`, every offloaded pod stays bound, whatever its own tolerations say."""
+    """The controller that removes the time limits from offloaded pods' tolerations.
+
+    With `all_pods`, every offloaded pod stays bound, whatever its own tolerations say.
+    """
 
     def __init__(self, view: View, events: Events, *, all_pods: bool) -> None:
         self._view = view
         self._events = events
         self._all_pods = all_pods
         self._headers = {"Impersonate-User": autonomy_user(view.peering.name)}
-        self._queue: WorkQueue[Key] = WorkQueue("autonomy")
         self._left_alone: dict[str, list[Json]] = {}  # By UID: tolerations that need no change.
         self._defaults = (0.0, tolerations.USUAL_DEFAULTS)  # With the time until which they hold.
         self._asking = asyncio.Lock()
-        view.pods.listen(self._changed)
+        self.controller = Controller("autonomy", self._reconcile, view.pods.keys, view, WORKERS)
+        self.controller.watch(view.pods, self._pod_changed)
 
-    async def run(self) -> None:
-        for key in list(self._view.pods.keys()):
-            self._queue.add(key)
-        await self._queue.run(self._reconcile, WORKERS)
-
-    def _changed(self, old: Json | None, new: Json | None) -> None:
+    def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if old and marks.replaced(old, new):
             self._left_alone.pop(old["metadata"]["uid"], None)
         if new and self._may_need_change(new):
-            self._view.enqueue(self._queue, key_of(new))
+            yield key
 
     def _may_need_change(self, pod: Json) -> bool:
         # A pod with no running copy loses nothing by being evicted and scheduled elsewhere.
@@ -84,6 +82,7 @@ class Autonomy:
             raise
 
     async def _wanted(self, pod: Json, present: list[Json]) -> list[Json]:
+        """Return the tolerations that the pod should have in place of `present`."""
         if self._all_pods:
             return tolerations.without_time_limits(present)
         view, author = self._view, await self._authored(pod)
@@ -93,14 +92,17 @@ class Autonomy:
         return tolerations.without_default_limits(present, await self._admissions_own(), author)
 
     async def _authored(self, pod: Json) -> Authored:
-        """Read the pod as it is sent, since `Api` leaves `managedFields` out of what it decodes."""
+        """Read from the pod's `managedFields` what its author set, as opposed to admission.
+
+        This reads the raw body, since `Api` leaves `managedFields` out of what it decodes.
+        """
         data = await self._view.consumer.read("GET", PODS.of(pod))
         with contextlib.suppress(ValueError):  # Any writer can make them unreadable.
             return tolerations.authored(orjson.loads(data)["metadata"].get("managedFields") or [])
         return Authored()
 
     async def _admissions_own(self) -> list[Json]:
-        """The tolerations that the consumer gives a pod with none, as a dry run shows them."""
+        """Return the tolerations that the consumer gives a pod with none, found by a dry run."""
         async with self._asking:
             until, found = self._defaults
             if time.monotonic() < until:

@@ -1,10 +1,10 @@
-"""Keeps pods off the node that tolerate every taint, and never asked for it.
+"""Keeps bystanders off the node: pods that tolerate every taint, and never asked for the node.
 
-No taint stops them, but another pod's anti-affinity does, so the node has one mirror pod for
-that. A preferred term steers away the pods of namespaces that are not offloaded. It cannot be a
-required one: a pod there that does ask for the node must arrive, to be told why it cannot run.
-When a bystander arrives all the same, its workload gets a required term and the pod is deleted,
-for its controller to replace.
+No taint stops them, but another pod's anti-affinity does, so the node has one mirror pod for that.
+A preferred term steers away the pods of namespaces that are not offloaded. It cannot be a required
+one: a pod there that does ask for the node must arrive, to be told why it cannot run. When a
+bystander arrives all the same, its workload gets a required term and the pod is deleted, for its
+controller to replace.
 
 The preferred term also covers the namespaces of `--place overflow`. Their pods prefer real nodes
 themselves, but that alone scores less than spreading a Deployment does.
@@ -24,8 +24,8 @@ from vk.copies.eligibility import controller_of
 from vk.copies.placeholders import MIRROR_ANNOTATION, idle_container, is_mirror
 from vk.copies.view import View
 from vk.kube.cache import Key, key_of
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json, seconds
 from vk.kube.status import deleting, finished
 from vk.logs import FaultLog
@@ -58,7 +58,7 @@ class Workload(NamedTuple):
 
 
 def with_workload(workloads: list[Workload], pod: Json, now: float) -> list[Workload] | None:
-    """`workloads`, covering the pod and its replacements too. None if that cannot be done."""
+    """Return `workloads` extended to cover the pod and its replacements, or None if unable."""
     meta = pod["metadata"]
     labels = meta.get("labels") or {}
     owner = (controller_of(pod) or meta)["uid"]
@@ -77,7 +77,10 @@ def with_workload(workloads: list[Workload], pod: Json, now: float) -> list[Work
 def mirror_pod(
     peering: Peering, node_uid: str, workloads: list[Workload], overflow: Collection[str] = ()
 ) -> Json:
-    """A pod's affinity cannot change, so each new set of terms has a new name."""
+    """Build the mirror pod whose anti-affinity keeps `workloads` off the node.
+
+    A pod's affinity cannot change, so each new set of terms has a new name.
+    """
     name = peering.name
     welcome = sorted(set(peering.namespaces) - set(overflow))
     others = {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": welcome}
@@ -121,26 +124,27 @@ def mirror_pod(
 
 
 class Bystanders:
+    """The controller of the node's mirror pod. It has one key."""
+
     def __init__(self, view: View, overflow: Collection[str]) -> None:
         self._view = view
         self._overflow = overflow
-        self._queue: WorkQueue[Key] = WorkQueue("bystanders")
         self._mirrors: set[Key] = set()
         self._current: Json | None = None  # The cache may have yet to show it.
         self._lock = asyncio.Lock()
         self._faults = FaultLog(log)
-        view.pods.listen(self._pod_changed)
+        self.controller = Controller("bystanders", self._reconcile, lambda: [_KEY], view, 1)
+        self.controller.watch(view.pods, self._pod_changed)
 
     async def run(self) -> None:
         self._current = None
-        self._queue.add(_KEY)
-        await self._queue.run(self._reconcile, 1)
-
-    def node_changed(self) -> None:
-        self._view.enqueue(self._queue, _KEY)
+        await self.controller.run()
 
     async def keep_off(self, pod: Json) -> bool:
-        """Whether a replacement of the pod is now sure to be scheduled elsewhere."""
+        """Add the pod's workload to the mirror pod's terms.
+
+        Returns True if a replacement of the pod is now sure to be scheduled elsewhere.
+        """
         async with self._lock:
             before = self._newest()
             workloads = with_workload(_workloads(before), pod, time.time())
@@ -153,7 +157,7 @@ class Bystanders:
     async def _reconcile(self, key: Key) -> None:
         async with self._lock:
             stored = await self._put(_workloads(self._newest()))
-        self._queue.add_after(key, EXPIRY_INTERVAL if stored else RETRY)
+        self.controller.add(key, EXPIRY_INTERVAL if stored else RETRY)
 
     def _newest(self) -> Json | None:
         return self._current or max(
@@ -165,7 +169,10 @@ class Bystanders:
         return [pod for pod in pods if not deleting(pod) and not finished(pod)]
 
     async def _put(self, workloads: list[Workload]) -> Json | None:
-        """Make the one mirror pod hold these terms. None if the consumer will not have it."""
+        """Create the mirror pod for `workloads`, and delete older ones.
+
+        Returns the mirror pod, or None if the consumer does not hold it with all its terms.
+        """
         view = self._view
         if not (node := view.node()):
             return None
@@ -194,19 +201,18 @@ class Bystanders:
         kept = terms.get("requiredDuringSchedulingIgnoredDuringExecution") or []
         return stored if len(kept) >= len(workloads) else None  # A webhook may have removed some.
 
-    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        pod = new or old or {}
-        if key_of(pod)[0] != NAMESPACE or not is_mirror(pod):
+    def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        if key[0] != NAMESPACE or not is_mirror(new or old or {}):
             return
-        (self._mirrors.add if new else self._mirrors.discard)(key_of(pod))
+        (self._mirrors.add if new else self._mirrors.discard)(key)
         ended = not new or deleting(new) or finished(new)
-        if ended and self._current and key_of(self._current) == key_of(pod):
+        if ended and self._current and key_of(self._current) == key:
             self._current = None
-        self._view.enqueue(self._queue, _KEY)
+        yield _KEY
 
 
 def _workloads(mirror: Json | None) -> list[Workload]:
-    """Those that it keeps off, and that have not expired."""
+    """Return the workloads that the mirror pod keeps off the node, less those that have expired."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         stored = json.loads(marks.annotation(mirror, WORKLOADS_ANNOTATION)) if mirror else []
         workloads = (Workload(*each) for each in stored)

@@ -17,8 +17,8 @@ from vk.copies.view import View
 from vk.copies.warnings import REPEAT_AFTER
 from vk.kube.backoff import Backoff, jitter
 from vk.kube.cache import Key, key_of
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import PODS, Json, timestamp
 from vk.kube.status import deleting, finished
 from vk.pods import changes, outcome, status, steps
@@ -42,7 +42,7 @@ AUTHORIZER_LAG = 5.0  # For this long after a pod arrives, the consumer's 403 me
 
 @dataclass(slots=True)
 class _Progress:
-    """What this replica has seen and done for one pod. It only saves requests and adds detail."""
+    """What this replica has seen and done for one pod. Losing it costs only requests and detail."""
 
     since: float = field(default_factory=time.monotonic)
     # `Cache.lists` when the gate was lifted. After a new list, a restore may have put it back.
@@ -61,6 +61,8 @@ class _Progress:
 
 
 class Lifecycle:
+    """The controller of the node's pods. Its keys are those of the pods in the consumer."""
+
     def __init__(
         self,
         view: View,
@@ -78,34 +80,26 @@ class Lifecycle:
         self._statuses = StatusWriter(view, events)
         self._results = Results(view.pods)
         self._host_ports = HostPorts(view)
-        self._queue: WorkQueue[Key] = WorkQueue("pods")
         self._progress: dict[str, _Progress] = {}  # By the pod's UID.
-        view.pods.listen(self._pod_changed)
-        view.copies.listen(self._copy_changed)
+        self.controller = Controller("pods", self._reconcile, view.pods.keys, view, WORKERS)
+        self.controller.watch(view.pods, self._pod_changed)
+        self.controller.watch(view.copies, self._copy_changed)
 
-    async def run(self) -> None:
-        self.node_changed()
-        await self._queue.run(self._reconcile, WORKERS)
-
-    def node_changed(self) -> None:
-        for key in list(self._view.pods.keys()):
-            self._queue.add(key)
-
-    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+    def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if old and marks.replaced(old, new):
             self._progress.pop(old["metadata"]["uid"], None)
         if new:
             if new["metadata"]["uid"] not in self._progress:
                 self._progress[new["metadata"]["uid"]] = _Progress()
-            self._view.enqueue(self._queue, key_of(new))
+            yield key
 
-    def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+    def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if new and deleting(new) != finished(new) and (progress := self._progress_for(new)):
             progress.interrupted = deleting(new)  # Whichever of the two came first.
         if old and marks.replaced(old, new) and (progress := self._progress_for(old)):
             progress.last, progress.ungated = old, None
         for copy in filter(None, (old, new)):
-            self._view.enqueue(self._queue, marks.origin(copy))
+            yield marks.origin(copy)
 
     def _progress_for(self, copy: Json) -> _Progress | None:
         return self._progress.get(marks.annotation(copy, marks.UID))
@@ -132,7 +126,7 @@ class Lifecycle:
             await self._forbidden(pod, place, error, progress)
 
     async def _judge(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
-        """Settle whether a deleted copy had finished first, if vk did not see which came first."""
+        """Decide whether a deletion interrupted the copy, if vk did not see which came first."""
         if not copy or not deleting(copy) or deleting(pod) or finished(pod):
             return
         if progress.interrupted is not None:
@@ -145,7 +139,7 @@ class Lifecycle:
         progress.interrupted = succeeded if interrupted is None else interrupted
 
     async def _find_copy(self, pod: Json, progress: _Progress) -> Json | None:
-        """The pod's copy. If the cache lacks it because its marks are gone, they are put back."""
+        """Return the pod's copy. If the cache lacks it for want of vk's marks, put those back."""
         view, uid = self._view, pod["metadata"]["uid"]
         place, copy = view.place(pod), view.cached_copy(pod)
         if copy or not place:
@@ -156,7 +150,7 @@ class Lifecycle:
         if not must_look and uid not in view.unmarked:
             return None
         if (copy := await view.live_copy(pod)) or not watched:
-            self._queue.add_after(key_of(pod), jitter(POLL))
+            self.controller.add(key_of(pod), jitter(POLL))
         if not copy or await self._copier.mark(pod, copy):
             view.unmarked.discard(uid)
         else:
@@ -169,6 +163,7 @@ class Lifecycle:
         return copy
 
     async def _take(self, step: Step, pod: Json, copy: Json | None, progress: _Progress) -> None:
+        """Carry out the step that `steps.next_step` chose."""
         provider = self._view.provider
         if step is Step.CREATE:
             await self._create(pod, progress)
@@ -210,19 +205,20 @@ class Lifecycle:
             await self._statuses.write(pod, status.placeholder(pod, reason, message, timestamp()))
 
     async def _create(self, pod: Json, progress: _Progress) -> None:
+        """Create the pod's copy, unless the pod must be held, rejected or sent to another node."""
         progress.last, progress.interrupted = None, None  # Forget any copy that never started.
         place, age = self._view.place(pod), time.monotonic() - progress.since
         earlier = self._view.copies.get(place) if place else None
         # A refusal's text may differ each time, and then writing it would set off the next try.
         if (wait := progress.refused_until - time.monotonic()) > 0:
-            self._queue.add_after(key_of(pod), wait)
+            self.controller.add(key_of(pod), wait)
             return
         try:
             if await self._delete_bystander(pod) or await self._reject(pod):
                 return
             if earlier and marks.origin(earlier) == key_of(pod):
                 if finished(earlier) and age < AUTHORIZER_LAG:
-                    self._queue.add_after(key_of(pod), AUTHORIZER_LAG)
+                    self.controller.add(key_of(pod), AUTHORIZER_LAG)
                     return  # It is about to go, which is not worth a warning.
                 raise earlier_copy()
             await self._copier.create(pod)
@@ -233,7 +229,7 @@ class Lifecycle:
             if (error.role, error.status) != ("consumer", 403):
                 raise
             if age < AUTHORIZER_LAG:
-                self._queue.add_after(key_of(pod), max(age, 0.02))
+                self.controller.add(key_of(pod), max(age, 0.02))
             else:
                 await self._hold(pod, Held("ConsumerRefused", error.message), progress)
 
@@ -247,7 +243,10 @@ class Lifecycle:
         return True
 
     async def _delete_bystander(self, pod: Json) -> bool:
-        """Whether the pod was a bystander, and is now deleted. Raises Held if it cannot be."""
+        """Delete a pod that came only because it tolerates every taint, and return True if so.
+
+        Raises Held if the pod would not be replaced on another node.
+        """
         peering, controller = self._view.peering, eligibility.controller_of(pod)
         if not eligibility.is_bystander(pod, peering, self._view.node_labels):
             return False
@@ -268,6 +267,7 @@ class Lifecycle:
         return True
 
     async def _hold(self, pod: Json, why: Held, progress: _Progress) -> None:
+        """Keep the pod Pending with the reason `why` and retry, or fail it at its deadline."""
         key, now = key_of(pod), timestamp()
         wanted = status.held(pod, why, now)
         left = steps.deadline_left(pod | {"status": wanted}, time.time())
@@ -276,27 +276,28 @@ class Lifecycle:
             wanted = status.past_deadline(pod, wanted, now)
         else:
             wait = REPEAT_AFTER if why.final else progress.next_retry()
-            self._queue.add_after(key, wait if left is None else min(wait, max(left, 1.0)))
+            self.controller.add(key, wait if left is None else min(wait, max(left, 1.0)))
             self._events.warn(pod, why.reason, str(why))
             if why.reason in ("ProviderRefused", "ConsumerRefused"):
                 progress.refused_until = time.monotonic() + wait
         await self._statuses.write(pod, wanted)
 
     async def _sync(self, pod: Json, copy: Json, progress: _Progress) -> None:
+        """Write the copy's status to the pod, and then pass the pod's changes on to the copy."""
         key = key_of(pod)
         wait = progress.since + FIRST_REPORT - time.monotonic()
         if wait > 0 and not runs_once(pod) and copy["status"].get("phase") == "Pending":
-            self._queue.add_after(key, wait)
+            self.controller.add(key, wait)
             return
         wanted = self._status(pod, copy, progress)
         if deleting(copy):
             left = steps.wait_left(copy, time.time())
-            self._queue.add_after(key, left if left > 0 else POLL)
+            self.controller.add(key, left if left > 0 else POLL)
         if steps.only_readiness_returns(pod, wanted):
             # The node was not Ready, so the cache of copies may be out of date too.
             live = await self._view.live_copy(pod)
             if not live or _version(live) != _version(copy):
-                self._queue.add_after(key, POLL)
+                self.controller.add(key, POLL)
                 return
         pod_ip = ",".join(entry["ip"] for entry in copy["status"].get("podIPs") or [])
         written = await self._statuses.write(pod, wanted, pod_ip)
@@ -304,11 +305,11 @@ class Lifecycle:
             await self._pass_on(pod, copy, progress)
 
     async def _pass_on(self, pod: Json, copy: Json, progress: _Progress) -> None:
-        """Start the copy and pass on the pod's changes, once the pod has its record."""
+        """Lift the copy's scheduling gate and apply the pod's changes. Follows a status write."""
         view, key, remote = self._view, key_of(pod), copy["metadata"]["namespace"]
         if marks.gated(copy) and progress.ungated != (lists := view.copies.lists):
             if refused := await self._copier.ungate(copy):
-                self._queue.add_after(key, progress.next_retry())
+                self.controller.add(key, progress.next_retry())
                 progress.gate_refusal = progress.gate_refusal or refused
                 self._events.warn(pod, "ProviderRefused", progress.gate_refusal)
                 return
@@ -320,9 +321,9 @@ class Lifecycle:
             update = await self._copier.update(pod)
             if update.refused:
                 progress.refused = (progress.refused or {}) | update.refused
-                self._queue.add(key)
+                self.controller.add(key)
             if not update.complete:
-                self._queue.add_after(key, progress.next_retry())
+                self.controller.add(key, progress.next_retry())
         if not progress.resumed:
             await self._copier.resume(pod, copy)
             progress.resumed = True
@@ -333,7 +334,7 @@ class Lifecycle:
             # The watch may have missed the copy's end, so ask before giving up on it.
             live = await self._view.live_copy(pod)
             if live and not finished(live) and await self._view.has_ready_node(live):
-                self._queue.add_after(key_of(pod), POLL)  # Its kubelet is slow, not dead.
+                self.controller.add(key_of(pod), POLL)  # Its kubelet is slow, not dead.
                 await self._statuses.write(pod, self._status(pod, copy, progress))
                 return
             copy = live or copy
@@ -356,20 +357,20 @@ class Lifecycle:
             await self._view.consumer.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0)
 
     async def _forbidden(self, pod: Json, place: Key, error: ApiError, progress: _Progress) -> None:
-        """The provider denies vk the namespace, which says nothing about the copy."""
+        """Handle a 403 from the provider, which says nothing about whether the copy exists."""
         if steps.may_release_unseen(pod):
             await self._finish(pod, None, progress)
         elif not steps.may_have_run(pod) and (why := refusal(error, place[0], self._view.peering)):
             await self._hold(pod, why, progress)
         elif place[0] not in self._view.local:
             self._warn_unmapped(pod, place[0])
-            self._queue.add_after(key_of(pod), progress.next_retry())
+            self.controller.add(key_of(pod), progress.next_retry())
         else:
             peering = self._view.peering
             remedy = remedies.repair(peering.name, installed=peering.installed)
             message = f"vk cannot follow the pod: {error}. {remedy}."
             self._events.warn(pod, "ProviderRefused", message)
-            self._queue.add_after(key_of(pod), progress.next_retry())
+            self.controller.add(key_of(pod), progress.next_retry())
 
     def _warn_unmapped(self, pod: Json, remote: str) -> None:
         remedy = remedies.offload(self._view.peering, f"{pod['metadata']['namespace']}={remote}")

@@ -1,6 +1,6 @@
 """Deletes copies whose pods are gone: deleted by force, or while vk was away.
 
-When the peering itself is about to go, it takes vk's finalizer off every copy.
+When the peering itself is about to go, this also takes vk's finalizer off every copy.
 """
 
 import logging
@@ -9,7 +9,7 @@ from vk.copies import marks
 from vk.copies.creation import remove_finalizer
 from vk.copies.view import View
 from vk.kube.cache import Key, key_of
-from vk.kube.queue import WorkQueue
+from vk.kube.controller import Controller, Keys
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting
 from vk.pods import steps
@@ -21,33 +21,33 @@ RECHECK = 10.0
 
 
 class Orphans:
+    """The controller that deletes copies with no pod. Its keys are those of the copies."""
+
     def __init__(self, view: View) -> None:
         self._view = view
-        self._queue: WorkQueue[Key] = WorkQueue("orphans")
         self._deleted: dict[Key, Json] = {}  # Pods that were seen to go, by their copies' keys.
-        view.pods.listen(self._pod_changed)
-        view.copies.listen(self._copy_changed)
-
-    async def run(self) -> None:
-        for key in self._view.copies.everything():
-            self._queue.add(key)
-        await self._queue.run(self._reconcile, WORKERS)
+        self.controller = Controller(
+            "orphans", self._reconcile, view.copies.everything, view, WORKERS
+        )
+        self.controller.watch(view.pods, self._pod_changed)
+        self.controller.watch(view.copies, self._copy_changed)
 
     def node_changed(self) -> None:
+        """Once `vk unpeer` has begun, queue every copy that still has vk's finalizer."""
         for key in self._view.with_finalizer if self._view.unpeering else ():
-            self._queue.add(key)
+            self.controller.add(key)
 
-    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+    def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if not old or not marks.replaced(old, new):
             return
         if self._view.leading and (place := self._view.place(old)):
             self._deleted[place] = old
-            self._queue.add(place)
+            yield place
 
-    def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+    def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         # A restore of the provider can bring back a copy as it was before its deletion.
         if new and (not old or marks.replaced(old, new) or _revived(old, new)):
-            self._view.enqueue(self._queue, key_of(new))
+            yield key
 
     async def _reconcile(self, key: Key) -> None:
         view, pod = self._view, self._deleted.get(key)
@@ -65,6 +65,10 @@ class Orphans:
             self._deleted.pop(key, None)
 
     async def _collect(self, copy: Json, grace: int | None) -> None:
+        """Delete the copy if the consumer confirms that its pod is gone.
+
+        If the pod exists and the peering is ending, only remove vk's finalizer.
+        """
         view, origin = self._view, marks.origin(copy)
         if not steps.needs_deleting(copy, grace) and not marks.has_finalizer(copy):
             return
@@ -73,7 +77,7 @@ class Orphans:
                 await remove_finalizer(view.provider, copy)
             return
         if marks.is_copy_of(copy, await view.live_pod(origin)):
-            self._queue.add_after(key_of(copy), RECHECK)  # The cache is behind.
+            self.controller.add(key_of(copy), RECHECK)  # The cache is behind.
         else:
             await self._delete(copy, origin, grace)
 
@@ -87,10 +91,12 @@ class Orphans:
 
 
 def _revived(old: Json, new: Json) -> bool:
+    """Whether a copy lost its deletion timestamp or got vk's finalizer back, as in a restore."""
     undeleted = deleting(old) and not deleting(new)
     return undeleted or (marks.has_finalizer(new) and not marks.has_finalizer(old))
 
 
 def _is_in_its_place(copy: Json) -> bool:
+    """Whether the copy has the name that vk would give a copy of the pod that its marks name."""
     (remote, name), origin = key_of(copy), marks.origin(copy)
     return all(origin) and name == marks.copy_name(remote, origin[1])

@@ -1,4 +1,4 @@
-"""`Pods`: all that the rest of vk needs of pods, and the owner of their controllers."""
+"""`Pods` builds and runs the pod controllers, and answers the rest of vk's questions about pods."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
@@ -33,7 +33,7 @@ _EPHEMERAL = "ephemeralContainers"
 
 
 class NoSuchPod(VkError):
-    """There is no copy to reach under that name."""
+    """The named pod has no copy in the provider to send a request to."""
 
 
 class NotStarted(NoSuchPod):
@@ -41,7 +41,7 @@ class NotStarted(NoSuchPod):
 
 
 class RunsNothing(NotStarted):
-    """The pod is a placeholder. The message is its whole log."""
+    """The pod is a placeholder, with no copy. The error's message is served as the pod's log."""
 
 
 class Pods:
@@ -73,10 +73,12 @@ class Pods:
         self._stopper = Stopper(view, copier)
         self._room = Room(view.pods)
         self.requested = Requested(view)
-        self._node_listeners = [each.node_changed for each in (lifecycle, orphans, bystanders)]
-        self._loops = [lifecycle.run, orphans.run, bystanders.run, events.run, view.watches.sweep]
+        self._node_listeners = [lifecycle.controller.resync, bystanders.controller.resync]
+        self._node_listeners.append(orphans.node_changed)
+        self._loops = [lifecycle.controller.run, orphans.controller.run, bystanders.run]
+        self._loops += [events.controller.run, events.run, view.watches.sweep]
         self._loops += [self._watch_node, self._stopper.run, *(kind.run for kind in kinds)]
-        self._loops.append(Autonomy(view, events, all_pods=options.autonomy).run)
+        self._loops.append(Autonomy(view, events, all_pods=options.autonomy).controller.run)
 
     @property
     def count(self) -> int:
@@ -91,7 +93,7 @@ class Pods:
 
     @property
     def still_running(self) -> list[str] | None:
-        """The copies that `vk unpeer --force` waits for. None unless the provider has just said."""
+        """The copies that `vk unpeer --force` waits for, or None if that is not known just now."""
         return self._stopper.running if self._view.stop_within is not None else None
 
     @property
@@ -109,22 +111,22 @@ class Pods:
 
     @property
     def left_over_claims(self) -> list[LeftOverClaim] | None:
-        """None without --volumes."""
+        """The provider's claims that vk made and no pod can use. None without --volumes."""
         return self._claims.inventory.left_over() if self._claims else None
 
     def allocatable(self, offered: Mapping[str, str]) -> dict[str, str]:
-        """What the Node must report for `offered` to be free for pods that run."""
+        """Return the Node's allocatable: `offered`, plus the room that placeholders take up."""
         return self._room.allocatable(offered)
 
     async def watch(self) -> None:
-        """Follow both clusters, for ever. It writes nothing, so every replica runs it."""
+        """Keep the caches current until cancelled. Writes nothing, so every replica runs it."""
         async with asyncio.TaskGroup() as group:
             for cache in self._view.caches:
                 group.create_task(cache.run())
             group.create_task(self._view.watches.run())
 
     async def reconcile(self) -> None:
-        """Do all the writing, until cancelled. It may be called again."""
+        """Run the controllers until cancelled. Call it each time this replica starts to lead."""
         await self._view.take_over()
         try:
             async with asyncio.TaskGroup() as group:
@@ -134,6 +136,7 @@ class Pods:
             self._view.leading = False
 
     async def _watch_node(self) -> None:
+        """Tell the controllers when the Node's UID, address or unpeering mark changes."""
         view = self._view
 
         def facts() -> object:
@@ -148,7 +151,7 @@ class Pods:
                     listener()
 
     async def locate(self, namespace: str, name: str, container: str = "") -> Key:
-        """The copy of one of this node's pods. Raises NoSuchPod or KubeError."""
+        """Return the key of a pod's copy. Raises NoSuchPod if there is none, or KubeError."""
         view, key = self._view, (namespace, name)
         pod = view.pods.get(key)
         # Only the consumer itself knows at once of a container that the provider refused.

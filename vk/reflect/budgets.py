@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from vk.kube.cache import Key, key_of
+from vk.kube.controller import Keys
 from vk.kube.resources import BUDGETS, Json
 from vk.kube.status import condition, deleting, finished
 from vk.names import Peering
@@ -38,7 +39,7 @@ def content(budget: Json) -> Json:
 
 
 def copied_spec(budget: Json, peering: Peering, available: int) -> Json:
-    """The spec of the budget's copy, which keeps that many of the peering's pods available."""
+    """Return the spec of the budget's copy, which keeps `available` of the peering's pods up."""
     spec: Json = content(budget)["spec"]
     labels = spec["selector"].get("matchLabels", {}) | peering.labels
     return spec | {
@@ -48,7 +49,7 @@ def copied_spec(budget: Json, peering: Peering, available: int) -> Json:
 
 
 def min_available(budget: Json, ready: int) -> int:
-    """For a provider with that many of the budget's pods Ready."""
+    """Return the copy's minAvailable, given that `ready` of the budget's pod copies are Ready."""
     status = budget.get("status") or {}
     # Below zero while the workload has too few, so that the next Ready pod is not up for eviction.
     spare = status.get("currentHealthy", 0) - status.get("desiredHealthy", 0)
@@ -58,7 +59,7 @@ def min_available(budget: Json, ready: int) -> int:
 
 
 def allowing_one(budget: Json) -> Json:
-    """The budget as if it were `maxUnavailable: 1`, if it could otherwise never allow an eviction.
+    """Return the budget as if it had `maxUnavailable: 1`, if it would never allow an eviction.
 
     A guest's budgets count this way, so that none holds up the provider's drain for ever.
     """
@@ -73,7 +74,11 @@ def allowing_one(budget: Json) -> Json:
 
 
 def next_figure(last: Figure | None, budget: Json, ready: int, now: float) -> Figure:
-    """It rises at once, and falls only on news from the consumer that has stood for a while."""
+    """Work out the copy's next minAvailable.
+
+    The number rises at once. It falls only after the consumer's budget has changed, and the lower
+    number has stood for SETTLE seconds.
+    """
     version = budget["metadata"]["resourceVersion"]
     if last and last.version == version:
         ready = max(ready, last.ready)  # The consumer has yet to count the pods that went.
@@ -84,7 +89,7 @@ def next_figure(last: Figure | None, budget: Json, ready: int, now: float) -> Fi
 
 
 def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
-    """By the rules of a LabelSelector, where an empty one matches all and none matches nothing."""
+    """Whether a LabelSelector matches `labels`. An empty one matches all, and None nothing."""
     if selector is None or not (selector.get("matchLabels") or {}).items() <= labels.items():
         return False
     for each in selector.get("matchExpressions") or []:
@@ -104,7 +109,7 @@ class Budgets(Reflector):
         # By consumer namespace and name: each unfinished copy's labels, and whether it is Ready.
         self._pods: dict[str, dict[str, tuple[Mapping[str, str], bool]]] = {}
         self._figures: dict[Key, Figure] = {}
-        self.view.copies.listen(self._pod_copy_changed)
+        self.controller.watch(self.view.copies, self._pod_copy_changed)
 
     def can_decide(self, remote: str) -> bool:
         return self.view.copies.covers(remote)
@@ -121,16 +126,16 @@ class Budgets(Reflector):
         figure = next_figure(self._figures.get(key), counted, sum(readiness), now)
         self._figures[key] = figure
         if figure.written != figure.proposed:
-            self.queue.add_after(key, figure.since + SETTLE - now)
+            self.controller.add(key, figure.since + SETTLE - now)
         return {"spec": copied_spec(original, self.view.peering, figure.written)}
 
     def changed(self, key: Key, original: Json | None) -> None:
         if not original:
             self._figures.pop(key, None)
 
-    def _pod_copy_changed(self, old: Json | None, new: Json | None) -> None:
-        remote, name = key_of(new or old or {})
-        local = self.view.local[remote]
+    def _pod_copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Note a pod copy's labels and readiness. On a change, yield its namespace's budgets."""
+        local, name = self.view.local[key[0]], key[1]
         pods = self._pods.setdefault(local, {})
         before = pods.pop(name, None)
         if new and not finished(new):
@@ -138,4 +143,4 @@ class Budgets(Reflector):
             pods[name] = new["metadata"].get("labels") or {}, ready
         if pods.get(name) != before:
             for budget in self.names[local]:
-                self.view.enqueue(self.queue, (local, budget))
+                yield local, budget

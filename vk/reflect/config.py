@@ -7,6 +7,7 @@ the provider has an object of that name, an alias.
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 from vk.copies import marks
 from vk.copies.eligibility import may_be_copied
@@ -24,9 +25,9 @@ from vk.copies.references import (
     stops_pod,
 )
 from vk.kube.backoff import jitter
-from vk.kube.cache import Key, key_of
+from vk.kube.cache import Key
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import CONFIG_MAPS, PODS, SECRETS, Json
 from vk.kube.status import finished
 from vk.reflect import environment
@@ -50,7 +51,7 @@ Item = tuple[str, str, str]  # The namespace and name in the provider, and the k
 
 @dataclass(eq=False)
 class _Source:
-    """An object that pods name on the consumer."""
+    """A ConfigMap or Secret of the consumer's that pods name, and what vk last read of it."""
 
     remote: str
     name: str
@@ -70,7 +71,10 @@ class _Source:
 
 
 def content(obj: Json) -> Json:
-    """What is copied. Labels and annotations are not, as the provider's operators obey them."""
+    """Return the fields of a ConfigMap or Secret that are copied.
+
+    Labels and annotations are left out, as the provider's operators would obey them.
+    """
     body: Json = {key: obj[key] for key in ("data", "binaryData") if key in obj}
     if "type" in obj:
         body["type"] = obj["type"] if obj["type"] in _KEPT_TYPES else "Opaque"
@@ -78,6 +82,8 @@ def content(obj: Json) -> Json:
 
 
 class Config(Kind):
+    """Copies, polls and deletes ConfigMaps and Secrets. The controller's keys are `Item`s."""
+
     resources = (CONFIG_MAPS, SECRETS)
     disposable = True
 
@@ -86,29 +92,32 @@ class Config(Kind):
         view = self.view
         secrets = context.stores[SECRETS] = CopyStore(view, SECRETS, content)
         self._stores = {CONFIG_MAP: CopyStore(view, CONFIG_MAPS, content), SECRET: secrets}
-        self._queue: WorkQueue[Item] = WorkQueue("config")
         self._sources: dict[Item, _Source] = {}  # Under both names that a copy may have.
         self._wanted_by: dict[Key, tuple[list[_Source], bool]] = {}
         self._mounted: Counter[Item] = Counter()  # By copies, which can outlive their pods.
         self._mounted_by: dict[Key, list[Item]] = {}
         self._unused_since: dict[Item, float] = {}
-        view.pods.listen(self._pod_changed)
-        view.copies.listen(self._copy_changed)
-        self._stores[CONFIG_MAP].copies.listen(lambda *both: self._changed(CONFIG_MAP, *both))
-        secrets.copies.listen(lambda *both: self._changed(SECRET, *both))
+        self.controller = Controller("config", self._reconcile, self._all_keys, view, WORKERS)
+        self.controller.watch(view.pods, self._pod_changed)
+        self.controller.watch(view.copies, self._copy_changed)
+        for kind, store in self._stores.items():
+            self.controller.watch(store.copies, partial(_items_for, kind), REPAIR_DELAY)
 
     async def run(self) -> None:
         self._unused_since.clear()
-        for source in self._sources.values():
-            self._queue.add(source.plain)
+        await super().run()
+
+    def _all_keys(self) -> Keys:
+        yield from (source.plain for source in self._sources.values())
         for kind, store in self._stores.items():
-            for remote, name in store.copies.everything():
-                if not name.startswith(TOKEN_PREFIX):
-                    self._queue.add((remote, name, kind))
-        await self._queue.run(self._reconcile, WORKERS)
+            for key in store.copies.everything():
+                yield from _items_for(kind, key)
 
     async def provide(self, pod: Json, copy: Json) -> None:
-        """Copy what the pod names, as it is now, and make `copy` name that. Raises Held."""
+        """Copy the pod's ConfigMaps and Secrets as they are now, and point `copy` at the copies.
+
+        Raises Held if a required object is missing or cannot be copied.
+        """
         remote, asked = copy["metadata"]["namespace"], time.monotonic()
         sources: dict[Item, _Source] = {}
         missing = []
@@ -145,17 +154,17 @@ class Config(Kind):
         return bool(self._mounted[item] or self._stores[item[2]].known(item[:2]))
 
     def _chosen(self, source: _Source) -> Item:
-        """The copy that new pods get."""
+        """Return the copy that new pods get: the alias once one is needed, else the plain name."""
         aliased = source.aliased or self._exists_or_is_mounted(source.alias)
         return source.alias if aliased else source.plain
 
     def _copies_of(self, source: _Source) -> list[Item]:
-        """The copies to keep up to date: the chosen one, and any that older pods still use."""
+        """Return the copies to keep up to date: the chosen one, and any that older pods use."""
         used = filter(self._exists_or_is_mounted, (source.plain, source.alias))
         return list(dict.fromkeys([*used, self._chosen(source)]))
 
     async def _avoid_providers_own(self, source: _Source) -> None:
-        """For a missing object, a pod must not get the provider's own of that name."""
+        """Give a missing object an alias, if a pod would otherwise get the provider's own."""
         while True:
             item = self._chosen(source)
             try:
@@ -168,7 +177,7 @@ class Config(Kind):
                 return
 
     async def _sync(self, source: _Source, fresh: float) -> None:
-        """Bring the copies up to date. What was read since `fresh` is not asked for again."""
+        """Bring the source's copies up to date, unless they match a read made since `fresh`."""
         if not is_object_name(source.name):
             return
         consumer, store = self.view.consumer, self._stores[source.kind]
@@ -196,6 +205,7 @@ class Config(Kind):
             source.api_keys = environment.api_keys((obj or {}).get("data") or {})
 
     async def _put(self, source: _Source, item: Item, obj: Json) -> None:
+        """Write one copy of `obj`. If the provider has an object of that name, write the alias."""
         store = self._stores[source.kind]
         try:
             await store.put(item[:2], content(obj), marks.origin_marks(obj))
@@ -207,6 +217,7 @@ class Config(Kind):
             source.aliased = True
 
     async def _reconcile(self, item: Item) -> None:
+        """Poll an object that an unfinished pod names, or clean up a copy that no pod names."""
         source = self._sources.get(item)
         if not source:
             await self._collect(item)
@@ -216,7 +227,7 @@ class Config(Kind):
             return
         objects = len(self._sources) / 2  # Each is there under two names.
         interval = min(max(objects / POLLS_PER_SECOND, SHORTEST_POLL), LONGEST_POLL)
-        self._queue.add_after(source.plain, jitter(interval))
+        self.controller.add(source.plain, jitter(interval))
         try:
             await self.view.watches.ready(source.remote)
             await self._sync(source, time.monotonic() - SHORTEST_POLL / 2)
@@ -228,6 +239,7 @@ class Config(Kind):
                 raise
 
     async def _collect(self, item: Item) -> None:
+        """Delete a copy that has been unused for LINGER seconds, once the consumer agrees."""
         key, kind = item[:2], item[2]
         store = self._stores[kind]
         copy = store.known(key)
@@ -236,9 +248,9 @@ class Config(Kind):
             return
         since = self._unused_since.setdefault(item, time.monotonic())
         if time.monotonic() - since < LINGER or not self.view.copies.covers(key[0]):
-            self._queue.add_after(item, LINGER)
+            self.controller.add(item, LINGER)
         elif await self._still_used(kind, marks.origin(copy)):
-            self._queue.add_after(item, LONGEST_POLL)
+            self.controller.add(item, LONGEST_POLL)
         else:
             async with store.lock(key):
                 if item not in self._sources:
@@ -246,7 +258,10 @@ class Config(Kind):
             self._unused_since.pop(item, None)
 
     async def _still_used(self, kind: str, origin: Key) -> bool:
-        """Ask the consumer. It answers 403 for an object that no pod on the node names."""
+        """Ask the consumer whether any pod on the node names the object.
+
+        The consumer answers 403 to a node that reads an object which none of its pods names.
+        """
         consumer, (namespace, name) = self.view.consumer, origin
         if not namespace or not name:
             return True  # vk did not write it.
@@ -269,8 +284,8 @@ class Config(Kind):
         names = {(reference.name, reference.kind) for reference in needed(pod["spec"])}
         return [self._source(remote, *each) for each in sorted(names)]
 
-    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        key = key_of(new or old or {})
+    def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Count the pods that name each object, and yield those newly needed or now unused."""
         same = old and new and not marks.replaced(old, new) and old["spec"] == new["spec"]
         if same and finished(old or {}) == finished(new or {}):
             return
@@ -282,18 +297,18 @@ class Config(Kind):
                 source.pods += 1
                 source.unfinished += unfinished
                 if unfinished and source.unfinished == 1:
-                    self.view.enqueue(self._queue, source.plain)
+                    yield source.plain
         for source in before:
             source.pods -= 1
             source.unfinished -= was_unfinished
             for item in {source.plain, source.alias} if not source.pods else ():
                 del self._sources[item]
-                self.view.enqueue(self._queue, item)
+                yield item
 
-    def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+    def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Count the pod copies that mount each object, and yield those no longer mounted."""
         if old and new and old["uses"] == new["uses"]:
             return
-        key = key_of(new or old or {})
         before = self._mounted_by.pop(key, [])
         if new:
             uses = [use for use in new["uses"] if not use[1].startswith(TOKEN_PREFIX)]
@@ -303,12 +318,13 @@ class Config(Kind):
             self._mounted[item] -= 1
             if not self._mounted[item]:
                 del self._mounted[item]
-                self.view.enqueue(self._queue, item)
+                yield item
 
-    def _changed(self, kind: str, old: Json | None, new: Json | None) -> None:
-        remote, name = key_of(new or old or {})
-        if not name.startswith(TOKEN_PREFIX):
-            self.view.enqueue(self._queue, (remote, name, kind), REPAIR_DELAY)
+
+def _items_for(kind: str, key: Key, *_: Json | None) -> Keys:
+    """Yield the item for a copied ConfigMap or Secret, unless `tokens.py` looks after it."""
+    if not key[1].startswith(TOKEN_PREFIX):
+        yield *key, kind
 
 
 def _version(obj: Json | None) -> tuple[str, str] | None:

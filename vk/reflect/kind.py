@@ -7,13 +7,14 @@ from typing import ClassVar
 from vk.config import Options
 from vk.copies.events import Events
 from vk.copies.view import View
+from vk.kube.controller import Controller
 from vk.kube.resources import Json, Resource
 from vk.reflect.store import CopyStore
 
 
 @dataclass(frozen=True)
 class Context:
-    """What every kind is built from."""
+    """The arguments from which every kind is built."""
 
     view: View
     events: Events
@@ -23,22 +24,26 @@ class Context:
 
 
 class Kind(ABC):
-    """Every replica builds one of each. The constructor may add listeners, and writes nothing.
+    """One kind of object that vk copies to the provider for pods, such as Services.
 
-    vk's rights, and what is removed when a peering ends, follow from the class variables.
+    Every replica builds one of each. The constructor may watch caches, and writes nothing. vk's
+    rights, and what is removed when a peering ends, follow from the class variables.
     """
 
     resources: ClassVar[tuple[Resource, ...]]
-    """What its copies are. vk may read and write these in each mapped namespace."""
+    """The resources of the copies. vk may read and write these in each mapped namespace."""
 
     disposable: ClassVar[bool]
     """Whether its copies may go with the peering. False if they hold the only copy of some data."""
 
     consumer_resources: ClassVar[tuple[Resource, ...]] = ()
-    """What it lists and watches in the consumer, beyond what any node may."""
+    """What the kind lists and watches in the consumer, beyond what any node may."""
 
     cost_of_lacking: ClassVar[str | None] = None
     """If pods run without the rights above, what they lose. Otherwise the rights are required."""
+
+    controller: Controller
+    """Keeps the copies up to date. The constructor sets it, unless the kind replaces `run`."""
 
     def __init__(self, context: Context) -> None:
         self.view = context.view
@@ -46,15 +51,15 @@ class Kind(ABC):
 
     @abstractmethod
     async def provide(self, pod: Json, copy: Json) -> None:
-        """Make what the pod needs exist, before `copy` is sent. It may change `copy`.
+        """Create what the pod needs in the provider, before `copy` is sent. May change `copy`.
 
-        It is called again after any failure. When an ephemeral container is added, it is called
+        vk calls this again after any failure. When an ephemeral container is added, vk calls it
         with both specs cut down to that container. Raises Held if the pod cannot start yet.
         """
 
     async def resume(self, pod: Json) -> None:  # noqa: B027
         """Take up a running pod whose copy another replica, or an earlier process, made."""
 
-    @abstractmethod
     async def run(self) -> None:
         """Keep the copies up to date and remove unused ones, while this replica leads."""
+        await self.controller.run()

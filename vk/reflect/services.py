@@ -9,6 +9,7 @@ from vk.copies.eligibility import may_be_copied
 from vk.copies.marks import Held
 from vk.kube import domain
 from vk.kube.cache import Key, key_of
+from vk.kube.controller import Keys
 from vk.kube.domain import ClusterDomains
 from vk.kube.errors import ApiError
 from vk.kube.resources import SERVICES, Json
@@ -30,7 +31,10 @@ _COPIED = (
 
 
 def content(service: Json) -> Json:
-    """Only known fields are copied, so that none, however new, opens a Service to the outside."""
+    """Return the fields of a Service that are copied.
+
+    Only known fields are, so that none, however new, opens a Service to the outside.
+    """
     spec = service["spec"]
     ports = [{k: v for k, v in port.items() if k != "nodePort"} for port in spec.get("ports") or []]
     headless = {"clusterIP": "None"} if spec.get("clusterIP") == "None" else {}
@@ -40,7 +44,7 @@ def content(service: Json) -> Json:
 
 
 def copy_of(service: Json, peering: Peering, domains: Collection[str]) -> Json:
-    """The content of the Service's copy. `domains` are the consumer's cluster domains."""
+    """Return the content of the Service's copy. `domains` are the consumer's cluster domains."""
     spec = content(service)["spec"]
     if "selector" in spec:
         spec["selector"] = spec["selector"] | peering.labels
@@ -52,7 +56,7 @@ def copy_of(service: Json, peering: Peering, domains: Collection[str]) -> Json:
 
 
 def address_of(service: Json) -> str:
-    """Empty for a headless Service and for an external name."""
+    """Return the Service's ClusterIP, or an empty string if it is headless or an ExternalName."""
     return str(service["spec"].get("clusterIP", "")).removeprefix("None")
 
 
@@ -63,7 +67,7 @@ def has_moved(copy: Json, original: Json) -> bool:
 
 
 def service_named(host: str, domains: Collection[str]) -> Key | None:
-    """The Service of which `host` is the full name, or a member's. None for any other host."""
+    """Return the key of the Service that the full DNS name `host` belongs to, or None."""
     head, _, rest = host.removesuffix(".").rpartition(".svc.")
     match head.split("."):
         case [service, namespace] | [_, service, namespace] if rest in domains:
@@ -98,7 +102,7 @@ class Services(Reflector):
             self._hidden = HiddenNames(
                 self.view, self.events, self.originals, self._domains, self._has_copy
             )
-            self.originals.listen(self._any_service_changed)
+            self.controller.watch(self.originals, self._any_service_changed)
         self._reachable = context.options.routed_pod_network or self._network
         self._pods, self._selectors = LabelIndex(), LabelIndex()
         if not self._reachable:
@@ -119,27 +123,33 @@ class Services(Reflector):
         return copy_of(original, self.view.peering, self._consumer_domains)
 
     def _leads_to_stranger(self, original: Json) -> bool:
-        """Whether this is an external name for one of the consumer's Services that has no copy."""
+        """Whether this is an ExternalName for one of the consumer's Services that has no copy.
+
+        In the provider, that name could lead to an unrelated Service.
+        """
         named = service_named(original["spec"].get("externalName", ""), self._consumer_domains)
         if self._network or not named or named not in self.originals:
             return False
         return named[0] not in self.names or named == API_SERVICE or named in self._clashing
 
-    def _any_service_changed(self, old: Json | None, new: Json | None) -> None:
+    def _any_service_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """When a Service of any namespace appears or goes, yield the ExternalNames for it."""
         if not old or not new:
-            self._clashing.discard(key := key_of(new or old or {}))
-            self._requeue_external_names(key)
+            self._clashing.discard(key)
+            yield from self._external_names_for(key)
 
     def _note_clash(self, key: Key, *, clashes: bool) -> None:
+        """Record whether the provider has a Service of its own in the place of this one's copy."""
         if clashes != (key in self._clashing):
             (self._clashing.add if clashes else self._clashing.remove)(key)
-            self._requeue_external_names(key)
+            for external in self._external_names_for(key):
+                self.controller.add(external)
 
-    def _requeue_external_names(self, target: Key) -> None:
-        """Look again at the external names that lead to the Service `target`."""
+    def _external_names_for(self, target: Key) -> Keys:
+        """Yield the ExternalName Services that point at the Service `target`."""
         for key, host in self._external_names.items():
             if service_named(host, self._consumer_domains) == target:
-                self.view.enqueue(self.queue, key)
+                yield key
 
     def _has_copy(self, key: Key) -> bool | None:
         """True if vk has copied the Service, False if the provider has its own, or else None."""
@@ -198,6 +208,7 @@ class Services(Reflector):
                 self._warn_unreachable(key, pod)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Index a pod's labels, and warn about each Service that selects the pod."""
         key = key_of(new or old or {})
         labels = marks.users_own(new["metadata"].get("labels")) if new and not finished(new) else {}
         if labels != self._pods.get(key):
@@ -217,6 +228,7 @@ class Services(Reflector):
             self._warn_unreachable(service, key)
 
     def _warn_unreachable(self, service_key: Key, pod_key: Key) -> None:
+        """Tell a Service and its offloaded pod that the consumer's network cannot reach the pod."""
         service, pod = self.original(service_key), self.view.pods.get(pod_key)
         if not self.view.leading or not service or not pod:
             return

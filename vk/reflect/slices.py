@@ -1,6 +1,7 @@
 """Copies of hand-made EndpointSlices, which give a Service addresses outside the cluster."""
 
-from vk.kube.cache import key_of
+from vk.kube.cache import Key, key_of
+from vk.kube.controller import Keys
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
 from vk.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
 from vk.reflect.kind import Context
@@ -13,7 +14,7 @@ _COPIED = ("addresses", "conditions", "hostname")
 
 
 def content(endpoint_slice: Json, *, with_pods: bool = True) -> Json:
-    """Without what speaks of the consumer's nodes and zones."""
+    """Return the fields of a slice that are copied, which leave out nodes and zones."""
     endpoints = [
         {key: endpoint[key] for key in _COPIED if key in endpoint}
         for endpoint in endpoint_slice.get("endpoints") or []
@@ -38,7 +39,7 @@ class Slices(Reflector):
         self._services = context.stores[SERVICES]
         self._routed = context.options.routed_pod_network
         self._network = context.options.network
-        self._services.copies.listen(self._service_copy_changed)
+        self.controller.watch(self._services.copies, self._service_changed)
 
     def can_decide(self, remote: str) -> bool:
         return self._services.copies.covers(remote)
@@ -52,11 +53,12 @@ class Slices(Reflector):
         # Without routes, a consumer pod's address may be that of some other pod in the provider.
         return content(original, with_pods=self._routed)
 
-    def _service_copy_changed(self, old: Json | None, new: Json | None) -> None:
+    def _service_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Yield every slice of the namespace when a Service's copy appears or goes."""
         if not old or not new:
-            local = self.view.local[key_of(new or old or {})[0]]
+            local = self.view.local[key[0]]
             for name in self.names[local]:
-                self.view.enqueue(self.queue, (local, name))
+                yield local, name
 
 
 def _service_of(endpoint_slice: Json) -> str:

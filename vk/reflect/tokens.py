@@ -7,9 +7,9 @@ import time
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.references import TOKEN_PREFIX, projections, token_key, token_secret
-from vk.kube.cache import Key, key_of
+from vk.kube.cache import Key
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import SECRETS, SERVICE_ACCOUNTS, Json, seconds
 from vk.kube.status import finished
 from vk.reflect.kind import Context, Kind
@@ -23,7 +23,7 @@ RECHECK = 10.0
 
 
 def wanted_tokens(pod: Json) -> dict[str, Json]:
-    """TokenRequest specs, by their key in the Secret."""
+    """Return a TokenRequest spec for each token that the pod mounts, by its key in the Secret."""
     meta = pod["metadata"]
     bound = {"apiVersion": "v1", "kind": "Pod", "name": meta["name"], "uid": meta["uid"]}
     return {
@@ -38,24 +38,23 @@ def wanted_tokens(pod: Json) -> dict[str, Json]:
 
 
 class Tokens(Kind):
+    """Issues, renews and deletes the token Secrets. Keys are those of the provider's Secrets."""
+
     resources = (SECRETS,)
     disposable = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._secrets = context.stores[SECRETS]
-        self._queue: WorkQueue[Key] = WorkQueue("tokens")
         self._origins: dict[Key, Key] = {}  # The pod of each Secret that someone deleted.
         self._ended: set[Key] = set()  # The Secrets of pods whose deletion the watch showed.
-        self._secrets.copies.listen(self._secret_changed)
-        self.view.pods.listen(self._pod_changed)
-        self.view.copies.listen(self._copy_changed)
+        self.controller = Controller("tokens", self._reconcile, self._all_keys, self.view, WORKERS)
+        self.controller.watch(self._secrets.copies, self._secret_changed)
+        self.controller.watch(self.view.pods, self._pod_changed)
+        self.controller.watch(self.view.copies, self._copy_changed)
 
-    async def run(self) -> None:
-        for key in self._secrets.copies.everything():
-            if key[1].startswith(TOKEN_PREFIX):
-                self._queue.add(key)
-        await self._queue.run(self._reconcile, WORKERS)
+    def _all_keys(self) -> Keys:
+        return [key for key in self._secrets.copies.everything() if key[1].startswith(TOKEN_PREFIX)]
 
     async def provide(self, pod: Json, copy: Json) -> None:
         await self._issue(pod)
@@ -64,7 +63,10 @@ class Tokens(Kind):
         await self._issue(pod)  # Their Secret may have gone while no replica led.
 
     async def _issue(self, pod: Json) -> None:
-        """See that the pod's tokens are there and fresh. Raises Held."""
+        """Write new tokens to the pod's Secret, unless its tokens are still fresh.
+
+        Raises Held if the ServiceAccount is missing or the Secret cannot be written.
+        """
         key = self._key(pod)
         if not key or self._is_fresh(key) or not (wanted := wanted_tokens(pod)):
             return
@@ -98,6 +100,7 @@ class Tokens(Kind):
             raise
 
     async def _reconcile(self, key: Key) -> None:
+        """Renew a Secret while its pod runs, and delete it once both pod and copy are gone."""
         secret = self._secrets.known(key)
         origin = marks.origin(secret) if secret else self._origins.get(key)
         pod = self.view.pods.get(origin) if origin else None
@@ -106,7 +109,7 @@ class Tokens(Kind):
             if not finished(pod):
                 await self._issue(pod)
                 wait = _renew_at(self._secrets.known(key)) - time.time()
-                self._queue.add_after(key, min(max(wait, 1.0), LONGEST_TIMER))
+                self.controller.add(key, min(max(wait, 1.0), LONGEST_TIMER))
         elif secret and origin and all(origin):
             copy = self.view.copies.get((key[0], marks.copy_name(key[0], origin[1])))
             if copy and token_secret(marks.annotation(copy, marks.UID)) == key[1]:
@@ -114,34 +117,34 @@ class Tokens(Kind):
             if key not in self._ended and marks.is_copy_of(
                 secret, await self.view.live_pod(origin)
             ):
-                self._queue.add_after(key, RECHECK)
+                self.controller.add(key, RECHECK)
                 return
             await self._secrets.remove(key)
         self._origins.pop(key, None)
         self._ended.discard(key)
 
     def _key(self, pod: Json) -> Key | None:
+        """Return the key of the pod's token Secret, or None if its namespace is not offloaded."""
         remote = self.view.peering.namespaces.get(pod["metadata"]["namespace"])
         return (remote, token_secret(pod["metadata"]["uid"])) if remote else None
 
-    def _secret_changed(self, old: Json | None, new: Json | None) -> None:
-        key = key_of(new or old or {})
+    def _secret_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if self.view.leading and key[1].startswith(TOKEN_PREFIX):
             if old and not new:
                 self._origins[key] = marks.origin(old)
-            self._queue.add(key)
+            yield key
 
-    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+    def _pod_changed(self, _: Key, old: Json | None, new: Json | None) -> Keys:
         if self.view.leading and old and marks.replaced(old, new) and (key := self._key(old)):
             self._ended.add(key)
-            self._queue.add(key)
+            yield key
 
-    def _copy_changed(self, old: Json | None, new: Json | None) -> None:
+    def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if old and marks.replaced(old, new):
-            name = token_secret(marks.annotation(old, marks.UID))
-            self.view.enqueue(self._queue, (old["metadata"]["namespace"], name))
+            yield key[0], token_secret(marks.annotation(old, marks.UID))
 
 
 def _renew_at(secret: Json | None) -> float:
+    """Return the Unix time at which the Secret's tokens are due for renewal, or 0 if unknown."""
     text = marks.annotation(secret, marks.RENEW_AT) if secret else ""
     return float(text) if text.isdecimal() else 0.0

@@ -1,4 +1,4 @@
-"""The kind that gives a copy the provider's claims, and owns the controllers of volumes."""
+"""Mounts the provider's claims in a pod's copy, and runs the controllers of volumes."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ from vk.reflect.volumes.unscheduled import Unscheduled
 
 
 class Claims(Kind):
-    """It is not among KINDS: it is built, and its rights are granted, only with --volumes."""
+    """The kind for PersistentVolumeClaims. It is not in KINDS, as only --volumes turns it on."""
 
     resources = (CLAIMS,)
     disposable = False
@@ -34,10 +34,10 @@ class Claims(Kind):
         await self.inventory.wait_synced()
         async with asyncio.TaskGroup() as group:
             for part in (self._provisioner, self._follower, self._unscheduled):
-                group.create_task(part.run())
+                group.create_task(part.controller.run())
 
     async def provide(self, pod: Json, copy: Json) -> None:
-        """Add the volumes that translation left out. It reads live objects, never the caches."""
+        """Add a volume to `copy` for each claim that the pod mounts. Reads no cache."""
         for source, name in rules.claim_names(pod, mounted_only=True):
             claim = await self._claim(pod, source, name)
             remote_claim = await self._remote_claim(claim)
@@ -50,6 +50,7 @@ class Claims(Kind):
             copy["spec"]["volumes"].append({"name": source["name"], "persistentVolumeClaim": mount})
 
     async def _claim(self, pod: Json, source: Json, name: str) -> Json:
+        """Read the consumer's claim for the pod's volume `source`. Raises Held if unusable."""
         path = CLAIMS.at(pod["metadata"]["namespace"], name) if is_object_name(name) else None
         claim = await self.view.consumer.find(path) if path else None
         if not claim or deleting(claim):
@@ -65,7 +66,7 @@ class Claims(Kind):
         return claim
 
     async def _remote_claim(self, claim: Json) -> Json:
-        """The provider's claim that holds the data of the consumer's. Raises Held."""
+        """Read the provider's claim that holds `claim`'s data. Raises Held if it is unusable."""
         view, name = self.view, claim["metadata"]["name"]
         if rules.is_unbound(claim):  # The pod has a nodeName, so no scheduler chose the node.
             await self._provisioner.provision(claim)

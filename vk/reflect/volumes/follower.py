@@ -10,8 +10,8 @@ from vk.copies.marks import Held
 from vk.copies.view import View
 from vk.copies.warnings import REPEAT_AFTER
 from vk.kube.cache import Key, key_of
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import CLAIMS, EVENTS, VOLUMES, Json
 from vk.layout import full_name
 from vk.node import quantity
@@ -28,27 +28,30 @@ SETTLE = 1.0  # Changes in the provider wait this long, in case a controller und
 
 
 class Follower:
-    """Its keys are a volume's provider namespace and name."""
+    """The controller of this peering's PersistentVolumes.
+
+    A key is the namespace of the provider's claim and the name of the volume. `theirs` is always
+    the provider's claim, and `claim` the consumer's.
+    """
 
     def __init__(self, view: View, events: Events, inventory: Inventory) -> None:
         self._view = view
         self._events = events
         self._inventory = inventory
-        self._queue: WorkQueue[Key] = WorkQueue("volumes")
         self._their_events = view.watches.add(
             EVENTS, trim_event, fields=f"involvedObject.kind={CLAIMS.kind}", lasting=True
         )
         # By the provider's claim: each event's name, and the UIDs of the claims that have it.
         self._forwarded: dict[Key, dict[str, set[str]]] = {}
-        self._their_events.listen(self._event_changed)
-        inventory.volumes.listen(self._volume_changed)
-        inventory.claims.listen(self._claim_changed)
-        inventory.theirs.listen(lambda old, new: self._enqueue_for(key_of(new or old or {})))
+        self.controller = Controller("volumes", self._reconcile, self._all_keys, view, WORKERS)
+        self.controller.watch(self._their_events, self._event_changed, SETTLE)
+        self.controller.watch(inventory.volumes, lambda key, old, new: self._keys_for_volume(new))
+        self.controller.watch(inventory.claims, self._claim_changed)
+        self.controller.watch(inventory.theirs, lambda key, *_: self._keys_for_place(key), SETTLE)
 
-    async def run(self) -> None:
+    def _all_keys(self) -> Keys:
         for volume in self._inventory.volumes.values():
-            self._volume_changed(None, volume)
-        await self._queue.run(self._reconcile, WORKERS)
+            yield from self._keys_for_volume(volume)
 
     async def _reconcile(self, key: Key) -> None:
         volume = self._inventory.volumes.get(("", key[1]))
@@ -63,10 +66,13 @@ class Follower:
                 await self._follow(key, volume, backing, claim)
             except Held as why:
                 self._events.warn(claim, why.reason, str(why), CLAIMS)
-                self._queue.add_after(key, REPEAT_AFTER)  # Any change queues it sooner.
+                self.controller.add(key, REPEAT_AFTER)  # Any change queues it sooner.
 
     async def _reclaim(self, key: Key, backing: Backing) -> None:
-        """The cache only prompts this. The consumer is asked last, just before the deletion."""
+        """Take the next step in deleting a released volume and the provider's claim.
+
+        Everything is read live, and the consumer is asked last, just before the deletion.
+        """
         view = self._view
         theirs = None if backing.shared else await view.provider.find(CLAIMS.at(*backing.place))
         volume = await view.consumer.find(VOLUMES.named(key[1]))
@@ -89,10 +95,13 @@ class Follower:
         if step is Reclaim.DELETE_THEIRS:
             log.info("deleting the provider's claim %s, as %s is released", backing, key[1])
             await view.provider.delete(CLAIMS.at(*backing.place), uid=backing.uid)
-        self._queue.add_after(key, RETRY)
+        self.controller.add(key, RETRY)
 
     async def _follow(self, key: Key, volume: Json, backing: Backing, claim: Json) -> None:
-        """Raises Held if the claim's pods could not mount it."""
+        """Carry size, events and marks between the two claims of a bound volume.
+
+        Raises Held if the claim's pods could not mount the volume.
+        """
         view = self._view
         rules.check_place(claim, backing, view.peering)
         await view.watches.ready(backing.place[0])
@@ -110,7 +119,7 @@ class Follower:
         await self._mark(theirs, claim)
 
     async def _mark(self, theirs: Json, claim: Json) -> None:
-        """Put back labels that were taken off, and name the claim that now has the volume."""
+        """Put vk's marks back on the provider's claim, naming the claim that now has the volume."""
         # With two volumes for one claim, each would undo the other's annotations.
         if objects.is_shared(theirs) or len(self._inventory.volumes_for(key_of(theirs))) > 1:
             return
@@ -128,6 +137,7 @@ class Follower:
             self._events.warn(claim, "RemoteClaimIgnored", message, CLAIMS)
 
     async def _resize(self, key: Key, claim: Json, theirs: Json, size: str) -> None:
+        """Expand the provider's claim to `size`, or tell the consumer's claim why that failed."""
         if objects.is_shared(theirs):
             message = (
                 f"The provider's claim {full_name(theirs)} has {objects.capacity_of(theirs)}, not "
@@ -135,7 +145,7 @@ class Follower:
             )
         elif error := await self._change(theirs, {}, resources={"requests": {"storage": size}}):
             message = f"The provider refused to expand the claim to {size}: {error.message}"
-            self._queue.add_after(key, RETRY)
+            self.controller.add(key, RETRY)
         else:
             return
         self._events.warn(claim, "VolumeResizeFailed", message, CLAIMS)
@@ -152,6 +162,7 @@ class Follower:
         return None
 
     async def _show_capacity(self, volume: Json, claim: Json, theirs: Json) -> None:
+        """Copy the capacity of the provider's claim to the consumer's volume and claim."""
         if not (capacity := objects.capacity_of(theirs)) or not objects.capacity_of(claim):
             return
         consumer = self._view.consumer
@@ -164,6 +175,7 @@ class Follower:
             await consumer.patch(CLAIMS.of(claim, "status"), patch)
 
     async def _forward_events(self, theirs: Json, claim: Json) -> None:
+        """Record each new event of the provider's claim on the consumer's claim."""
         place, uid = key_of(theirs), claim["metadata"]["uid"]
         for name, told in list(self._forwarded.get(place, {}).items()):
             event = self._their_events.get((place[0], name))
@@ -174,13 +186,12 @@ class Follower:
                 await self._events.repeat(event, claim, CLAIMS)
                 told.add(uid)
 
-    def _event_changed(self, old: Json | None, new: Json | None) -> None:
-        event = new or old or {}
-        remote, name = key_of(event)
-        place = remote, event["about"].get("name", "")
+    def _event_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        remote, name = key
+        place = remote, (new or old or {})["about"].get("name", "")
         if new:
             self._forwarded.setdefault(place, {})[name] = set()
-            self._enqueue_for(place)
+            yield from self._keys_for_place(place)
         else:
             self._forget_event(place, name)
 
@@ -189,19 +200,20 @@ class Follower:
         if not self._forwarded.get(place):
             self._forwarded.pop(place, None)
 
-    def _enqueue_for(self, place: Key) -> None:
-        for name in self._inventory.volumes_for(place):
-            self._view.enqueue(self._queue, (place[0], name), SETTLE)
+    def _keys_for_place(self, place: Key) -> Keys:
+        """Return the keys of the volumes that stand for the provider's claim at `place`."""
+        return [(place[0], name) for name in self._inventory.volumes_for(place)]
 
-    def _volume_changed(self, old: Json | None, new: Json | None) -> None:
-        if new and (backing := self._inventory.backing(new)):
-            self._view.enqueue(self._queue, (backing.place[0], new["metadata"]["name"]))
+    def _keys_for_volume(self, volume: Json | None) -> Keys:
+        """Yield the volume's key, if the volume is this peering's."""
+        if volume and (backing := self._inventory.backing(volume)):
+            yield backing.place[0], volume["metadata"]["name"]
 
-    def _claim_changed(self, old: Json | None, new: Json | None) -> None:
+    def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         name = (new or old or {})["spec"].get("volumeName", "")
-        self._volume_changed(None, self._inventory.volumes.get(("", name)))
+        return self._keys_for_volume(self._inventory.volumes.get(("", name)))
 
 
 def _unchanged(obj: Json) -> Json:
-    """The metadata that makes a patch fail unless the object is still as it was seen."""
+    """Return metadata that makes a patch fail unless the object is still as it was seen."""
     return {key: obj["metadata"][key] for key in ("uid", "resourceVersion")}

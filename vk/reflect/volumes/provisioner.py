@@ -1,4 +1,7 @@
-"""Makes the provider's claim and then the volume. A repeat finds both by their names."""
+"""Provisions a consumer's claim: creates the provider's claim, and then the PersistentVolume.
+
+Both have fixed names, so a second try finds what the first one made.
+"""
 
 import logging
 
@@ -9,8 +12,8 @@ from vk.copies.marks import Held
 from vk.copies.view import View
 from vk.copies.warnings import REPEAT_AFTER
 from vk.kube.cache import Key, key_of
+from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.queue import WorkQueue
 from vk.kube.resources import CLAIMS, STORAGE_CLASSES, VOLUMES, Json
 from vk.kube.status import deleting
 from vk.layout import full_name
@@ -25,6 +28,8 @@ RETRY = 10.0  # After a refusal, as for a held pod.
 
 
 class Provisioner:
+    """The controller of the consumer's claims that are waiting for a volume of this peering."""
+
     def __init__(
         self, view: View, events: Events, inventory: Inventory, remote_class: str | None
     ) -> None:
@@ -33,16 +38,15 @@ class Provisioner:
         self._events = events
         self._inventory = inventory
         self._remote_class = remote_class
-        self._queue: WorkQueue[Key] = WorkQueue("claims")
-        inventory.claims.listen(self._claim_changed)
-        inventory.classes.listen(self._class_changed)
-
-    async def run(self) -> None:
-        self._class_changed(None, None)
-        await self._queue.run(self._reconcile, WORKERS)
+        self.controller = Controller("claims", self._reconcile, self._all_keys, view, WORKERS)
+        self.controller.watch(inventory.claims, self._claim_changed)
+        self.controller.watch(inventory.classes, lambda *_: self._all_keys())
 
     async def provision(self, claim: Json) -> None:
-        """Give a volume to a claim that a live answer shows to be unbound. Raises Held."""
+        """Create the volume for a claim that a live read shows to be unbound.
+
+        Raises Held if vk cannot serve the claim, or if either cluster refuses.
+        """
         view, name = self._view, self._view.peering.name
         used = objects.class_of(claim)
         storage_class = await view.consumer.find(STORAGE_CLASSES.named(used)) if used else None
@@ -65,6 +69,7 @@ class Provisioner:
         log.info("the claim %s is %s", full_name(claim), volume["spec"]["csi"]["volumeHandle"])
 
     async def _backing(self, claim: Json) -> Backing:
+        """Return which provider's claim will hold the data, and create it unless it is shared."""
         view = self._view
         if shared := marks.annotation(claim, objects.REMOTE_CLAIM):
             # Its label is checked for each pod, which by then is on the node and can be told.
@@ -89,16 +94,17 @@ class Provisioner:
         except Held as why:
             self.refused[key] = why
             self._events.warn(claim or {}, "ProvisioningFailed", str(why), CLAIMS)
-            self._queue.add_after(key, REPEAT_AFTER if why.final else RETRY)
+            self.controller.add(key, REPEAT_AFTER if why.final else RETRY)
 
     def _is_due(self, claim: Json | None) -> bool:
+        """Whether the claim is waiting for this peering to provision its volume."""
         name = self._view.peering.name
         return claim is not None and rules.is_due(claim, self._inventory.storage_class(claim), name)
 
-    def _claim_changed(self, old: Json | None, new: Json | None) -> None:
-        if (key := key_of(new or old or {})) in self.refused or self._is_due(new):
-            self._view.enqueue(self._queue, key)
+    def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        if key in self.refused or self._is_due(new):
+            yield key
 
-    def _class_changed(self, old: Json | None, new: Json | None) -> None:
+    def _all_keys(self) -> Keys:
         for claim in self._inventory.claims.values():
-            self._claim_changed(None, claim)
+            yield from self._claim_changed(key_of(claim), None, claim)

@@ -11,7 +11,7 @@ from vk.copies.events import Events
 from vk.copies.marks import Held
 from vk.copies.view import View
 from vk.kube.cache import Key, key_of
-from vk.kube.queue import WorkQueue
+from vk.kube.controller import Controller, Keys
 from vk.kube.resources import CLAIMS, PODS, Json
 from vk.names import NODE_LABEL
 from vk.reflect.volumes import objects, rules
@@ -24,6 +24,8 @@ _UNSCHEDULED = {"fieldSelector": "spec.nodeName=,status.phase=Pending", "resourc
 
 
 class Unscheduled:
+    """The controller that warns such pods. Each key is one of the consumer's namespaces."""
+
     def __init__(
         self, view: View, events: Events, inventory: Inventory, refused: Mapping[Key, Held]
     ) -> None:
@@ -31,22 +33,21 @@ class Unscheduled:
         self._events = events
         self._inventory = inventory
         self._refused = refused
-        self._queue: WorkQueue[tuple[str]] = WorkQueue("unscheduled")
         self._names: dict[str, set[str]] = {local: set() for local in view.peering.namespaces}
-        inventory.claims.listen(self._claim_changed)
+        self.controller = Controller("unscheduled", self._reconcile, self._all_keys, view, 1)
+        self.controller.watch(inventory.claims, self._claim_changed, POD_LAG)
 
-    async def run(self) -> None:
-        for namespace in self._names:
-            self._queue.add((namespace,))
-        await self._queue.run(self._reconcile, 1)
+    def _all_keys(self) -> Keys:
+        return [(namespace,) for namespace in self._names]
 
     async def _reconcile(self, key: tuple[str]) -> None:
+        """Warn each pending pod that is meant for the node and has a claim vk cannot serve."""
         (namespace,), node = key, self._view.peering.name
         found = (self._inventory.claims.get((namespace, each)) for each in self._names[namespace])
         claims = {key_of(claim)[1]: claim for claim in found if claim}
         stuck = {name: why for name, claim in claims.items() if (why := self._obstacle(claim))}
         if stuck or any(map(rules.is_unbound, claims.values())):
-            self._queue.add_after(key, POLL)
+            self.controller.add(key, POLL)
         if not stuck:
             return
         for pod in (await self._view.consumer.get(PODS.at(namespace), _UNSCHEDULED))["items"] or []:
@@ -60,12 +61,13 @@ class Unscheduled:
                         self._events.warn(claims[name], why.reason, str(why), CLAIMS)
 
     def _obstacle(self, claim: Json) -> Held | None:
+        """Return why vk cannot serve the claim, or None if nothing is in the way."""
         if self._inventory.is_foreign(claim):
             return rules.other_class(claim, self._view.peering)
         return self._refused.get(key_of(claim))
 
-    def _claim_changed(self, old: Json | None, new: Json | None) -> None:
-        namespace, name = key_of(new or old or {})
+    def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        namespace, name = key
         if namespace in self._names:
             (self._names[namespace].add if new else self._names[namespace].discard)(name)
-            self._view.enqueue(self._queue, (namespace,), POD_LAG)
+            yield (namespace,)
