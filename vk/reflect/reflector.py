@@ -37,13 +37,7 @@ class Reflector(Kind):
         self._resource = resource
         self._labels = labels
         self._unsynced: dict[str, set[str]] = {local: set() for local in self.names}
-        self.originals = Cache(
-            view.consumer,
-            resource,
-            labels=labels,
-            trim=self._trim,
-            optional=store.copies.optional,
-        )
+        self.originals = Cache(view.consumer, resource, labels=labels, trim=self._trim)
         view.caches.append(self.originals)
         self.controller = Controller(
             resource.plural, self._reconcile, self._all_keys, view, WORKERS
