@@ -17,6 +17,7 @@ from vk.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
 
 # After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_TIMEOUT = 15.0
+MAX_DIGITS = 9  # Of a grace period. `int` raises on a very long number.
 
 
 class PodCopies:
@@ -102,7 +103,7 @@ class View:
         """A copy's longest grace period, if `vk unpeer --force` has asked to stop them all."""
         node = self.node()
         asked = marks.annotation(node, marks.STOP_WITHIN) if node and self.unpeering else ""
-        return int(asked) if asked.isdecimal() else None
+        return int(asked) if asked.isdecimal() and len(asked) <= MAX_DIGITS else None
 
     @property
     def node_labels(self) -> list[str]:
