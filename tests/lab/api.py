@@ -70,7 +70,7 @@ class Api:
     def list(self, kind, namespace=None, *, labels="", fields=""):
         """The objects in one namespace, or in all."""
         query = urlencode({"labelSelector": labels, "fieldSelector": fields})
-        return self.request("GET", f"{self.path(kind, None, namespace)}?{query}")["items"]
+        return self.request("GET", f"{self.path(kind, None, namespace)}?{query}").get("items", [])
 
     def apply(self, *manifests, namespace="default", manager="lab"):
         """Apply dicts or YAML text on the server's side, and return the last object."""
