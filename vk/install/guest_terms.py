@@ -33,7 +33,8 @@ VOLUME_KINDS = (
     *("flexVolume", "gcePersistentDisk", "gitRepo", "glusterfs", "iscsi", "nfs"),
     *("portworxVolume", "rbd", "vsphereVolume"),
 )
-_FAILED_NODE = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+# Kubernetes' own admission plugins give pods a toleration of these.
+_USUAL_TAINTS = [f"node.kubernetes.io/{e}" for e in ("not-ready", "unreachable", "memory-pressure")]
 _SOURCE = "--allow"
 
 
@@ -213,7 +214,7 @@ def _lacking_grants(spec: Json, terms: Json) -> Iterator[str]:
     for each in spec.get("tolerations") or []:
         key = each.get("key")
         taint = {"key": key, "value": each.get("value", ""), "effect": each.get("effect", "")}
-        usual = key in _FAILED_NODE or key in devices
+        usual = key in _USUAL_TAINTS or key in devices
         if key and not usual and not any(placement.tolerates(grant, taint) for grant in granted):
             yield f"toleration={key}"
     if (name := spec.get("runtimeClassName")) and name not in allow.get("runtimeClasses", ()):

@@ -19,12 +19,15 @@ variables:
     expression: >-
       object.spec.?volumes.orValue([]).map(v, v.filter(kind, kind != 'name' && !(kind in {{ toJson $volumes }})))
       .map(kinds, size(kinds) > 0, kinds[0])
-  # Kubernetes itself adds the first two sorts: for a node that has failed, and for one with a device.
+  # Kubernetes' own admission plugins add the first three sorts: for a node that has failed, for one
+  # that is short of memory (PodTolerationRestriction), and for one with a device.
   - name: refusedTolerations
     expression: >-
       object.spec.?tolerations.orValue([]).filter(t, !(
       (t.?key.orValue('') in ['node.kubernetes.io/not-ready', 'node.kubernetes.io/unreachable'] &&
       t.?effect.orValue('') == 'NoExecute') ||
+      (t.?key.orValue('') == 'node.kubernetes.io/memory-pressure' && t.?effect.orValue('') == 'NoSchedule' &&
+      object.?status.?qosClass.orValue('BestEffort') != 'BestEffort') ||
       (t.?key.orValue('').contains('/') && !t.key.contains('kubernetes.io/') && t.?effect.orValue('') == 'NoSchedule' &&
       variables.containers.exists(c, c.?resources.?limits[?t.key].orValue('0') != '0')) ||
       t in variables.old.?spec.?tolerations.orValue([]) ||

@@ -95,6 +95,7 @@ def test_a_pod_gets_no_more_of_the_nodes_than_the_terms_allow(scene):
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {}, "namespaceSelector": {}}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
     gpu = tolerating(key="example.com/gpu", operator="Exists", effect="NoSchedule")
+    pressure = tolerating(key="node.kubernetes.io/memory-pressure", effect="NoSchedule")
     target = {"targetPortal": "disks.invalid", "iqn": "iqn.2001-04.invalid:x", "lun": 0}
     owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "x", "uid": "x"}
 
@@ -124,6 +125,8 @@ def test_a_pod_gets_no_more_of_the_nodes_than_the_terms_allow(scene):
             (tolerating(key="team", value="ml"), "tolerate team"),
             (tolerating(key="team", value="ml", effect="NoSchedule"), None),
             (tolerating(key="spot", value="any", effect="NoExecute"), None),
+            (pressure, "tolerate node.kubernetes.io/memory-pressure"),
+            (pressure | asking(memory="16Mi"), None),
             (gpu, "tolerate example.com/gpu"),
             (gpu | asking(**{"example.com/gpu": "0"}), "tolerate example.com/gpu"),
             (gpu | asking(**{"example.com/gpu": "1"}), None),
