@@ -129,6 +129,21 @@ def test_using_more_never_raises_a_limit_that_is_in_force():
     assert guest_terms.with_ceilings({}, slow, usual) == usual
 
 
+def test_the_disk_limit_covers_empty_dirs_and_the_providers_own_pods():
+    folders = [
+        {"sizeLimit": "60Gi"},
+        {"sizeLimit": "40Gi"},
+        {"sizeLimit": "1Ti", "medium": "Memory"},
+        {},
+    ]
+    scratch = pod(volumes=[{"emptyDir": each} for each in folders])
+    assert guest_terms.with_ceilings({}, [scratch], {})["ephemeralStorage"] == "100Gi"
+    large = {"requests": {"ephemeral-storage": "50Gi"}}
+    database = pod(terminationGracePeriodSeconds=9000, resources=large)
+    ceilings = guest_terms.with_ceilings({}, [], {}, [database])
+    assert ceilings == {"gracePeriodSeconds": 3600, "ephemeralStorage": "50Gi"}
+
+
 GRANTED = [
     *("toleration=team=ml:NoSchedule", "priority-class=low", "runtime-class=nvidia", "volume=nfs"),
     *("storage-class=fast", "namespace=models", "scheduler=batch", "finalizer=a.b/c"),

@@ -164,26 +164,41 @@ def _as_text(value: str | Json) -> str:
     return join_host(value["cidr"], value["port"]) if "port" in value else str(value["cidr"])
 
 
-def with_ceilings(allow: Json, pods: Collection[Json], present: Json) -> Json:
-    """Return `allow` with its two ceilings, raised where the guest's pods ask for more already.
+def with_ceilings(
+    allow: Json, pods: Collection[Json], present: Json, providers_pods: Collection[Json] = ()
+) -> Json:
+    """Return `allow` with a grace period and a disk size that cover what the guest's pods state.
 
+    The size also covers `providers_pods`, as a LimitRange binds every pod of its namespace.
     Neither goes above what is `present` in the terms, so asking for more never earns a guest more.
     """
     allow = {key: defaults()[key] for key in ("gracePeriodSeconds", "ephemeralStorage")} | allow
     specs = [pod["spec"] for pod in pods if not finished(pod)]
     grace = max((spec.get("terminationGracePeriodSeconds", 0) for spec in specs), default=0)
     grace = min(grace, present.get("gracePeriodSeconds", MAX_GRACE_PERIOD))
-    sizes = [
-        to_milli(amounts.get("ephemeral-storage", "0"))
-        for spec in specs
-        for container in containers(spec)
-        for name in ("requests", "limits")
-        if (amounts := (container.get("resources") or {}).get(name))
-    ]
+    sizes = [_disk_size(pod["spec"]) for pod in (*pods, *providers_pods) if not finished(pod)]
     size = min(max(sizes, default=0), to_milli(present.get("ephemeralStorage", "999999Ti")))
     if size > to_milli(allow["ephemeralStorage"]):
         allow["ephemeralStorage"] = quantity.from_milli(size, binary=True)
     return allow | {"gracePeriodSeconds": max(grace, allow["gracePeriodSeconds"])}
+
+
+def _disk_size(spec: Json) -> int:
+    """Return the most of the node's disk that a container, or the pod's emptyDirs together, state.
+
+    A kubelet counts emptyDirs against the containers' limits, and evicts a pod that passes those.
+    """
+    of_containers = [
+        to_milli(amounts.get("ephemeral-storage", "0"))
+        for container in containers(spec)
+        for name in ("requests", "limits")
+        if (amounts := (container.get("resources") or {}).get(name))
+    ]
+    folders = [volume["emptyDir"] for volume in spec.get("volumes") or [] if "emptyDir" in volume]
+    on_disk = sum(
+        to_milli(each.get("sizeLimit", "0")) for each in folders if not each.get("medium")
+    )
+    return max([on_disk, *of_containers])
 
 
 def lacking(terms: Json, pods: Collection[Json], claims: Collection[Json]) -> list[str]:

@@ -162,23 +162,27 @@ async def _terms(
     warnings += guest_quota.check_names(quota, kinds, set(map(full_name, classes)), offered)
     higher: dict[str, dict[str, str]] = {}
     pods: list[Json] = []
+    providers_pods: list[Json] = []
     claims: list[Json] = []
 
     async def examine(namespace: str) -> None:
         held = await guest_usage.contents(api, namespace, quota, kinds)
         present = await api.find(QUOTAS.at(namespace, provider.deployment)) or {"spec": {}}
         higher[namespace] = guest_quota.raised(quota, held, present["spec"].get("hard") or {})
-        pods.extend(filter(provider.owns, held.pods))
+        for pod in held.pods:
+            is_guests = namespace not in existing or provider.owns(pod)
+            (pods if is_guests else providers_pods).append(pod)
         claims.extend(held.claims)
 
     await parallel.each(examine, provider.namespaces.values())
+    allow = guest_terms.with_ceilings(request.allow, pods, earlier.get("allow", {}), providers_pods)
     terms: Json = {
         "enabled": True,
         "providerId": provider.cluster.uid,
         "quota": quota,
         "namespaceQuota": {name: limits for name, limits in sorted(higher.items()) if limits},
         "existingNamespaces": existing,
-        "allow": guest_terms.with_ceilings(request.allow, pods, earlier.get("allow", {})),
+        "allow": allow,
         "denyEgress": list(request.deny_egress),
         "provider": await guest_usage.provider_values(
             api, nodes, classes, earlier.get("provider", {})
