@@ -7,7 +7,7 @@ import pytest
 
 from tests.install.rendering import render
 from vk.errors import VkError
-from vk.install import guest_quota, guest_ranges, guest_terms
+from vk.install import changes, guest_quota, guest_ranges, guest_terms, invite
 from vk.install.guest_quota import Contents, parse_quota
 
 FAST = "fast.storageclass.storage.k8s.io"
@@ -142,6 +142,14 @@ def test_the_disk_limit_covers_empty_dirs_and_the_providers_own_pods():
     database = pod(terminationGracePeriodSeconds=9000, resources=large)
     ceilings = guest_terms.with_ceilings({}, [], {}, [database])
     assert ceilings == {"gracePeriodSeconds": 3600, "ephemeralStorage": "50Gi"}
+
+
+def test_an_upgrade_prints_every_default_limit_and_the_gateways_too():
+    old = {"offload": ["ci"], "network": True, "invitation": {"enabled": True}}
+    new = old | {"invitation": {"enabled": True, "allow": {}}}
+    said = str(changes.between(*(invite.settings("acme", each, None) for each in (old, new))))
+    limits = [*guest_quota.defaults().items(), *guest_quota.defaults("release").items()]
+    assert [name for name, amount in limits if f"{name}={amount}" not in said] == []
 
 
 GRANTED = [

@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import yaml
 
@@ -55,10 +56,10 @@ class Contents:
 
 
 @functools.cache
-def defaults() -> Mapping[str, str]:
-    """The limits that the chart gives each of a guest's namespaces."""
+def defaults(where: Literal["namespace", "release"] = "namespace") -> Mapping[str, str]:
+    """The limits that the chart gives each mapped namespace of a guest, or that of its release."""
     text = (helm.chart(layout.CHART) / "guest-quota.yaml").read_text()
-    return dict(yaml.safe_load(text)["namespace"])
+    return dict(yaml.safe_load(text)[where])
 
 
 def parse_quota(items: Collection[str]) -> dict[str, str]:

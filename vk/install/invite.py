@@ -137,8 +137,8 @@ async def planned(
             say(f"warning: {warning}")
         level = await provider_half.chosen_level(provider)
         difference = changes.between(
-            _settings(guest, old, level),
-            _settings(guest, provider.complete(chosen), options.pod_security),
+            settings(guest, old, level),
+            settings(guest, provider.complete(chosen), options.pod_security),
         )
         difference += [
             changes.Change(f"label   the claim {full_name(claim)} {SHARED}={READ_WRITE}")
@@ -201,7 +201,8 @@ def _has_limits(terms: Json) -> bool:
     return "allow" in terms
 
 
-def _settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
+def settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
+    """Return the terms in the chart's values, as `vk invite` prints them when they change."""
     terms = chart.get("invitation", {})
     quota = {**(guest_quota.defaults() if _has_limits(terms) else {}), **terms.get("quota", {})}
     flags = {f"--quota={name}": amount for name, amount in quota.items()}
@@ -212,6 +213,9 @@ def _settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
     for namespace, limits in terms.get("namespaceQuota", {}).items():
         for name, amount in limits.items():
             shown[f"{namespace} {name}"] = f"{name}={amount} in {namespace}, to cover what it uses"
+    if _has_limits(terms) and chart.get("network"):
+        for name, amount in guest_quota.defaults("release").items():
+            shown[f"gateway's {name}"] = f"{name}={amount} in the gateway's namespace"
     if _has_limits(terms):
         shown["egress"] = "a policy: its pods reach only each other, DNS, its API and the internet"
         shown["admission"] = (
