@@ -25,6 +25,7 @@ def pod(name="a", phase="Running", resources=None, env=(), **spec):
 
 def claim(name="a", size="1Gi", storage_class="standard", labels=None):
     spec = {"storageClassName": storage_class, "resources": {"requests": {"storage": size}}}
+    spec["accessModes"] = ["ReadWriteOnce"]
     return {"metadata": {"namespace": "ci", "name": name, "labels": labels}, "spec": spec}
 
 
@@ -220,6 +221,10 @@ def test_an_upgrade_keeps_writable_only_recovered_data_and_what_is_mounted_writa
     volumes = [{"persistentVolumeClaim": {"claimName": n, "readOnly": r}} for n, r in mounts]
     kept = guest_terms.written_to(claims, [pod(volumes=volumes)])
     assert [each["metadata"]["name"] for each in kept] == ["written", "recovered"]
+    read, unused, upgrade = guest_terms.shared_claim_warnings(claims, kept)
+    assert "ci/read is read-only" in read and "ci/unused is read-only" in unused
+    assert "until it upgrades" in upgrade
+    assert guest_terms.shared_claim_warnings([claim("private")], []) == []
 
 
 def test_the_providers_ranges_cover_its_nodes_pods_and_services():

@@ -275,3 +275,20 @@ def written_to(claims: Collection[Json], pods: Collection[Json]) -> list[Json]:
         if objects.CLAIM_OF in labels_of(claim)
         or (claim["metadata"]["namespace"], claim["metadata"]["name"]) in writable
     ]
+
+
+def shared_claim_warnings(claims: Collection[Json], writable: Collection[Json]) -> list[str]:
+    """Return what the first upgrade means for shared claims, of which `writable` are relabelled.
+
+    The provider cannot see that the guest has bound a claim while no pod mounts it.
+    """
+    offered = filter(objects.is_offered_read_only, claims)
+    warnings = [
+        f"the claim {full_name(claim)} is read-only from now on. If the guest writes to it, give "
+        f"it the label {objects.SHARED}={objects.READ_WRITE}"
+        for claim in offered
+        if claim not in writable and objects.asks_to_write(claim)
+    ]
+    if warnings or writable:
+        warnings.append("the guest's new pods may wait for shared claims until it upgrades vk too")
+    return warnings

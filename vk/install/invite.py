@@ -140,10 +140,7 @@ async def planned(
             settings(guest, old, level),
             settings(guest, provider.complete(chosen), options.pod_security),
         )
-        difference += [
-            changes.Change(f"label   the claim {full_name(claim)} {SHARED}={READ_WRITE}")
-            for claim in writable
-        ]
+        difference += [changes.relabelling(full_name(claim)) for claim in writable]
         yield InvitePlan(request, provider, endpoint, chosen, difference, before, writable)
 
 
@@ -192,8 +189,11 @@ async def _terms(
     usable = terms["provider"]["defaultStorageClasses"] or "storageClasses" in request.allow
     if request.options.volumes and not usable:
         warnings.append("the provider has no default StorageClass. Add --allow storage-class=NAME")
-    is_first_upgrade = bool(earlier) and not _has_limits(earlier)
-    return terms, guest_terms.written_to(claims, pods) if is_first_upgrade else []
+    writable = []
+    if earlier and not _has_limits(earlier):  # Until this run, vk/shared=true allowed writing.
+        writable = guest_terms.written_to(claims, pods)
+        warnings += guest_terms.shared_claim_warnings(claims, writable)
+    return terms, writable
 
 
 def _has_limits(terms: Json) -> bool:

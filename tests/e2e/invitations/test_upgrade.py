@@ -44,6 +44,7 @@ def test_it_keeps_its_pods_and_its_data_and_is_limited_above_what_it_uses(lab, p
         said = edge.invite("--volumes").stderr
         assert shared() == {recovered: "read-write", "written": "read-write", "unused": "true"}
         assert f"{there}/written vk/shared=read-write" in said and f"{there}/{recovered}" in said
+        assert f"{there}/unused is read-only from now on" in said
         assert "add     --quota=count/pods=500" in said
         assert f"{there}/tolerant would need --allow toleration=gpu" in said
         quota = provider.get("resourcequota", f"vk-{edge.guest}", there)["status"]
