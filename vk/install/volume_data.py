@@ -12,7 +12,7 @@ from vk.kube.status import deleting
 from vk.layout import PeeringSide, full_name
 from vk.names import PEERING_LABEL, Peering
 from vk.reflect.volumes import migration, objects
-from vk.reflect.volumes.objects import CLAIM_OF, Backing
+from vk.reflect.volumes.objects import CLAIM_OF, READ_ONLY, SHARED, Backing
 
 FOR_A_GUEST = "The provider's admin can delete them, and a new invitation of that guest finds them"
 
@@ -142,14 +142,14 @@ async def to_relabel(
     consumer: PeeringSide, provider: PeeringSide, served: Collection[str]
 ) -> list[str]:
     """The claims in the provider's namespaces `served` that a new vk relabels as writable."""
-    volumes = [
-        (volume, backing)
+    offered = await _items(provider.items(CLAIMS, f"{SHARED}={READ_ONLY}"), strict=False)
+    claims = {key_of(claim): claim for claim in offered}
+    relabelled = {
+        str(backing)
         for volume, backing in (await find(consumer, None, strict=False)).volumes
-        if migration.is_due(volume) and backing.place[0] in served
-    ]
-    claims = await parallel.each(lambda each: provider.api.find(CLAIMS.at(*each[1].place)), volumes)
-    pairs = zip(volumes, claims, strict=True)
-    return sorted({str(at) for (volume, at), claim in pairs if migration.relabels(volume, claim)})
+        if backing.place[0] in served and migration.relabels(volume, claims.get(backing.place))
+    }
+    return sorted(relabelled)
 
 
 async def _items(listing: Awaitable[list[Json]], *, strict: bool) -> list[Json]:
