@@ -1,6 +1,6 @@
-"""Stopping every copy of a peering, for `vk unpeer --force`.
+"""Stopping one copy, or every copy of a peering for `vk unpeer --force`.
 
-The command does that itself if it can reach the provider. It also asks the running vk, which may
+That command stops them itself if it can reach the provider. It also asks the running vk, which may
 reach a provider that the command cannot.
 """
 
@@ -23,6 +23,20 @@ def grace_within(pod: Json, limit: int) -> int:
     """The pod's grace period, cut to `limit`. With 0 a copy would vanish while it still ran."""
     own = pod["spec"].get("terminationGracePeriodSeconds", DEFAULT_GRACE)
     return max(1, min(int(own), limit))
+
+
+async def delete_copy(provider: Api, copy: Json, grace: int | None) -> None:
+    """Delete the copy with this grace period, or with its own if the provider refuses a longer one.
+
+    A guest's terms limit the grace period, and `kubectl delete --grace-period` can ask for more.
+    """
+    path, uid = PODS.of(copy), copy["metadata"]["uid"]
+    try:
+        await provider.delete(path, uid=uid, grace=grace)
+    except ApiError as error:
+        if not grace or not is_refusal(error) or grace_within(copy, grace) == grace:
+            raise
+        await provider.delete(path, uid=uid, grace=grace_within(copy, grace))
 
 
 def may_run(copy: Json) -> bool:

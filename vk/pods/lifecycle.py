@@ -13,6 +13,7 @@ from vk.copies import eligibility, marks, placeholders
 from vk.copies.creation import remove_finalizer
 from vk.copies.events import Events
 from vk.copies.marks import Held
+from vk.copies.stopping import delete_copy
 from vk.copies.view import View
 from vk.copies.warnings import REPEAT_AFTER
 from vk.kube.backoff import Backoff, jitter
@@ -172,8 +173,7 @@ class Lifecycle:
         elif copy and step is Step.SYNC:
             await self._sync(pod, copy, progress)
         elif copy and step is Step.STOP:
-            grace = steps.grace_of(pod)
-            await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"], grace=grace)
+            await delete_copy(provider, copy, steps.grace_of(pod))
         elif copy and step is Step.REMOVE_FINALIZER:
             await remove_finalizer(provider, copy)
         elif copy and step is Step.EVICT:

@@ -7,10 +7,11 @@ import logging
 
 from vk.copies import marks
 from vk.copies.creation import remove_finalizer
+from vk.copies.stopping import delete_copy
 from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.controller import Controller, Keys
-from vk.kube.resources import PODS, Json
+from vk.kube.resources import Json
 from vk.kube.status import deleting
 from vk.pods import steps
 
@@ -85,7 +86,7 @@ class Orphans:
         provider = self._view.provider
         if steps.needs_deleting(copy, grace):
             log.info("deleting the copy of %s/%s, which is gone", *origin)
-            await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"], grace=grace)
+            await delete_copy(provider, copy, grace)
         if marks.has_finalizer(copy):
             await remove_finalizer(provider, copy)
 

@@ -146,6 +146,13 @@ def test_a_guests_budget_follows_its_pods_and_cannot_forbid_every_eviction(edge,
     provider.wait_gone("pod", "pinned", edge.remote_namespace)
 
 
+def test_a_pod_stops_when_it_is_deleted_with_more_grace_than_the_terms_allow(edge, provider):
+    edge.run_pod("patient")
+    edge.kubectl("delete", "pod", "patient", "--grace-period=7200", "--wait=false")
+    provider.wait_gone("pod", "patient", edge.remote_namespace)
+    edge.consumer.wait_gone("pod", "patient", edge.namespace)
+
+
 def test_a_used_invitation_opens_nothing_and_its_guest_can_give_it_again(edge, provider):
     assert "has been used already" in refusal(edge.peer(name=unique("second"), check=False))
     (token,) = provider.list("secret", fields=f"metadata.name=vk-{edge.guest}-token")
