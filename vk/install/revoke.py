@@ -50,7 +50,10 @@ def grace_for(pod: Json) -> int:
 async def revoke(
     name: str, access: ClusterAccess, say: Say, *, consumer_id: str | None, force: bool
 ) -> list[str]:
-    """Returns a note on each thing that stays. Raises VkError."""
+    """Remove the peering from the provider. Returns a note on each thing that stays.
+
+    Raises VkError if it has pods and `force` is not set, or if they do not stop.
+    """
     async with Api(access) as api:
         say("Checking the provider")
         side, guest = _choose(name, await guests.find(api), consumer_id)
@@ -102,8 +105,12 @@ async def _stop_pods(side: PeeringSide, namespaces: list[str]) -> None:
 
     async def running() -> list[Json]:
         pods = await guests.workloads(side, namespaces)
-        if deleted:  # A request may still have been on its way. A controller's pod is not that.
-            pods = [e for e in pods if e["metadata"]["uid"] in deleted or not _is_replacement(e)]
+        # A later round catches a pod whose creation was under way as the rights went. It leaves
+        # out the replacements that the admin's controllers make, or the wait would never end.
+        if deleted:
+            pods = [
+                e for e in pods if e["metadata"]["uid"] in deleted or not _has_admins_controller(e)
+            ]
         await parallel.each(delete, [e for e in pods if e["metadata"]["uid"] not in deleted])
         return pods
 
@@ -115,8 +122,8 @@ async def _stop_pods(side: PeeringSide, namespaces: list[str]) -> None:
         )
 
 
-def _is_replacement(pod: Json) -> bool:
-    """Whether a controller made the pod. A guest can make no controller, so it is the admin's."""
+def _has_admins_controller(pod: Json) -> bool:
+    """Whether one of the admin's controllers made the pod. A guest can create no controller."""
     return (controller_of(pod) or {}).get("kind") not in (None, "Namespace", "RoleBinding")
 
 
@@ -165,10 +172,17 @@ async def _uninstall(side: PeeringSide, teardown: Teardown) -> None:
 
 
 async def _unlabelled(side: PeeringSide, existing: list[str]) -> list[str]:
-    """Return a note on the pods that a guest could have made before it had to label them."""
+    """Return a note that lists the pods with no controller in the admin's own namespaces.
+
+    Under earlier terms a guest could leave its labels off, so some of them may be the guest's.
+    """
     pods = [pod for name in existing for pod in await side.api.items(PODS.at(name))]
-    names = [full_name(pod) for pod in pods if not finished(pod) and not _is_replacement(pod)]
-    return [f"These pods lack the guest's labels, and stay as yours: {listed(names)}"] * bool(names)
+    names = [
+        full_name(pod) for pod in pods if not finished(pod) and not _has_admins_controller(pod)
+    ]
+    if not names:
+        return []
+    return [f"These pods lack the guest's labels, and stay as yours: {listed(names)}"]
 
 
 def _choose(
