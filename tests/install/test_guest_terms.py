@@ -37,6 +37,8 @@ def claim(name="a", size="1Gi", storage_class="standard", labels=None):
         ("nvidia.com/gpu", "requests.nvidia.com/gpu"),
         ("limits.nvidia.com/gpu", "requests.nvidia.com/gpu"),
         ("request.nvidia.com/gpu", "requests.nvidia.com/gpu"),
+        ("rdma/hca", "requests.rdma/hca"),
+        ("limits.smarter-devices/fuse", "requests.smarter-devices/fuse"),
         ("limits.hugepages-1Gi", "requests.hugepages-1Gi"),
         ("limits.count/pods", "count/pods"),
         ("storage", "requests.storage"),

@@ -41,8 +41,9 @@ _SIZE = re.compile(
 )
 _CPU = re.compile(r"((requests|limits)\.)?cpu")
 _DEVICES = re.compile(r".+\.deviceclass\.resource\.k8s\.io/devices")
-# An extended resource has a domain of its own. Kubernetes' domains hold none.
-_EXTENDED = re.compile(r"requests\.(?!requests?\.|limits?\.)[^/]+\.[^/]+(?<!kubernetes\.io)/.+")
+# An extended resource has a prefix, such as nvidia.com or rdma, that is not one of Kubernetes' own.
+# A second `requests.` or `limits.`, and `counts/`, are slips.
+_EXTENDED = re.compile(r"requests\.(?!requests?\.|limits?\.|counts/)[^/]+(?<!kubernetes\.io)/.+")
 
 
 @dataclass(frozen=True)
