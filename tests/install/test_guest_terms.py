@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.install.rendering import render
+from tests.install.rendering import render, template
 from vk.errors import VkError
 from vk.install import changes, guest_quota, guest_ranges, guest_terms, invite
 from vk.install.guest_quota import Contents, parse_quota
@@ -313,3 +313,17 @@ def test_a_namespaces_own_limit_wins_over_the_stated_one_and_that_over_the_defau
         "builds": {**guest_quota.defaults(), "count/pods": "9"},
         "default-edge": {**guest_quota.defaults(), "count/pods": "7"},
     }
+
+
+def test_terms_that_helm_could_not_store_are_refused_before_anything_is_made():
+    chance = random.Random(0)
+    ranges = [f"{ipaddress.IPv4Address(chance.getrandbits(32))}/32" for _ in range(500)]
+
+    def manifests(count):
+        names = [f"n{chance.getrandbits(228):057x}" for _ in range(count)]
+        terms = {"enabled": True, "provider": {"ranges": ranges}}
+        return template(side="provider", offload=names, invitation=terms).stdout
+
+    invite.check_storable(manifests(20))
+    with pytest.raises(VkError, match="Divide the namespaces"):
+        invite.check_storable(manifests(220))

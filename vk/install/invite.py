@@ -6,6 +6,7 @@ it was.
 
 import contextlib
 import functools
+import zlib
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from vk import config, grants
 from vk.config import Options
 from vk.errors import VkError, listed
+from vk.files import in_units
 from vk.install import (
     addresses,
     changes,
@@ -48,6 +50,8 @@ from vk.reflect.volumes.objects import READ_ONLY, READ_WRITE, SHARED
 
 # Each namespace's policy names all the others, and with 1,000 Helm could not store the release.
 MAX_NAMESPACES = 500
+# Helm stores a release gzipped and in base64, with its chart, in a Secret of at most 1 MiB.
+MAX_PACKED_MANIFESTS = 640 << 10
 QUOTA_WAIT = 60.0  # Kubernetes looks for new kinds to count every 30 s.
 _SAFE_LEVELS = ("baseline", "restricted")
 _MANAGE = "get list create update patch delete"
@@ -131,7 +135,7 @@ async def planned(
             "volumes": options.volumes,
             "invitation": terms,
         }
-        await provider.manifests(chosen)  # Fails now if the values do not fit the chart's schema.
+        check_storable(await provider.manifests(chosen))  # Helm also checks the values' schema.
         endpoint = await addresses.for_other_cluster(api, request.remote_server, "--remote-server")
         for warning in warnings:
             say(f"warning: {warning}")
@@ -142,6 +146,16 @@ async def planned(
         )
         difference += [changes.relabelling(full_name(claim)) for claim in writable]
         yield InvitePlan(request, provider, endpoint, chosen, difference, before, writable)
+
+
+def check_storable(manifests: str) -> None:
+    """Raise VkError if Helm could not store a release with these manifests."""
+    if len(zlib.compress(manifests.encode())) > MAX_PACKED_MANIFESTS:
+        raise VkError(
+            "the policies of so many namespaces are more than Helm can store: "
+            f"{in_units(MAX_PACKED_MANIFESTS)} when compressed. Divide the namespaces between "
+            "several guests."
+        )
 
 
 async def _terms(
