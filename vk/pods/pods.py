@@ -73,6 +73,8 @@ class Pods:
         self._stopper = Stopper(view, copier)
         self._room = Room(view.pods)
         self.requested = Requested(view)
+        self._working: set[Key] = set()  # The pods that are neither finished nor placeholders.
+        view.pods.listen(self._pod_changed)
         self._node_listeners = [lifecycle.controller.resync, bystanders.controller.resync]
         self._node_listeners.append(orphans.node_changed)
         self._loops = [lifecycle.controller.run, orphans.controller.run, bystanders.run]
@@ -99,10 +101,11 @@ class Pods:
     @property
     def has_work(self) -> bool | None:
         """Whether any pod on the node may have a running copy. None until the pods are listed."""
-        pods = self._view.pods
-        if not pods.synced.is_set():
-            return None
-        return any(not finished(p) and not placeholders.is_placeholder(p) for p in pods.values())
+        return bool(self._working) if self._view.pods.synced.is_set() else None
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        works = new and not finished(new) and not placeholders.is_placeholder(new)
+        (self._working.add if works else self._working.discard)(key_of(new or old or {}))
 
     @property
     def namespaces_in_use(self) -> set[str]:
