@@ -28,10 +28,10 @@ def held_by(holder, renew_time="2026-01-01T00:00:00.000000Z"):
 
 def is_taken_after(*reads):
     """Whether the replica `me` takes the Lease at the last of these `(time, lease)` reads."""
-    rival = None
+    other = None
     for now, lease in reads:
-        rival = observe(lease, "me", rival, now)
-    return may_take(lease, "me", rival, now)
+        other = observe(lease, "me", other, now)
+    return may_take(lease, "me", other, now)
 
 
 @pytest.mark.parametrize("lease", [None, {"spec": {}}, held_by(""), held_by("me")])

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab import pod
 from vk.diagnose import room
-from vk.node.quotas import node_resource, room_in, total_room
+from vk.node.quotas import node_resource, remaining_in, total_remaining
 
 
 def quota(hard, used=None, **spec):
@@ -28,7 +28,7 @@ def test_a_quotas_key_names_a_resource_of_the_node_or_none(key, resource):
 
 
 @pytest.mark.parametrize(
-    ("used", "ours", "left"),
+    ("used", "requested", "left"),
     [
         pytest.param("0", 0, 300, id="empty"),
         pytest.param("250m", 250, 300, id="the scheduler subtracts our pods itself"),
@@ -37,8 +37,10 @@ def test_a_quotas_key_names_a_resource_of_the_node_or_none(key, resource):
         pytest.param("500m", 100, 0, id="lowered below its use"),
     ],
 )
-def test_room_is_the_limit_less_what_others_use(used, ours, left):
-    found = room_in([quota({"requests.cpu": "300m"}, {"requests.cpu": used})], {"cpu": ours})
+def test_what_remains_is_the_limit_less_what_others_use(used, requested, left):
+    found = remaining_in(
+        [quota({"requests.cpu": "300m"}, {"requests.cpu": used})], {"cpu": requested}
+    )
     assert found == {"cpu": left}
 
 
@@ -48,11 +50,11 @@ def test_the_tightest_quota_counts_and_a_scoped_one_does_not():
         quota({"limits.cpu": "1"}),
         quota({"pods": "0"}, scopes=["BestEffort"]),
     ]
-    assert room_in(quotas, {}) == {"cpu": 1000, "pods": 5000}
+    assert remaining_in(quotas, {}) == {"cpu": 1000, "pods": 5000}
 
 
 def test_namespaces_add_up_and_one_without_a_limit_lifts_it():
-    assert total_room([{"cpu": 1, "pods": 5}, {"cpu": 2}]) == {"cpu": 3}
+    assert total_remaining([{"cpu": 1, "pods": 5}, {"cpu": 2}]) == {"cpu": 3}
 
 
 def test_status_counts_the_pods_that_have_not_finished():

@@ -3,12 +3,12 @@
 import pytest
 
 from tests.pods.support import NOW, PEERING, mounting, pod
-from vk.copies.eligibility import MAX_REFERENCES, check, is_bystander, may_be_copied
+from vk.copies.eligibility import MAX_REFERENCES, check, is_misscheduled, may_be_copied
 from vk.copies.marks import Held
 from vk.copies.placeholders import explanation, is_placeholder
 from vk.kube.status import condition
 from vk.pods import status
-from vk.pods.bystanders import MAX_IN_NAMESPACE, with_workload
+from vk.pods.anti_affinity import MAX_IN_NAMESPACE, with_workload
 
 SCHEDULED = {"phase": "Pending", "conditions": [{"type": "PodScheduled", "status": "True"}]}
 EVERYTHING = [{"operator": "Exists"}]
@@ -55,10 +55,13 @@ def test_daemon_set_is_offloaded_only_if_it_asks_for_the_node():
 def test_pod_that_an_older_vk_held_becomes_a_placeholder_and_stays_one_without_its_owner():
     held = status.held(pod(), Held("DaemonSetNotOffloaded", "no machine"), NOW)
     original = pod(owned("DaemonSet"), held)
-    ours = status.placeholder(original, *explanation(original), NOW)
-    assert (ours["phase"], condition({"status": ours}, "Ready")["status"]) == ("Running", "True")
-    assert "containerStatuses" not in ours
-    assert is_placeholder(pod(status=ours))
+    pod_status = status.placeholder(original, *explanation(original), NOW)
+    assert (pod_status["phase"], condition({"status": pod_status}, "Ready")["status"]) == (
+        "Running",
+        "True",
+    )
+    assert "containerStatuses" not in pod_status
+    assert is_placeholder(pod(status=pod_status))
 
 
 @pytest.mark.parametrize(
@@ -81,11 +84,14 @@ def test_pod_that_an_older_vk_held_becomes_a_placeholder_and_stays_one_without_i
         ({"status": {"phase": "Pending"}}, False, False),
     ],
 )
-def test_bystander_is_a_pod_that_only_a_blanket_toleration_brought(spec, offloaded, elsewhere):
-    for namespace, bystander in (("default", offloaded), ("other", elsewhere)):
+def test_a_pod_that_only_a_blanket_toleration_brought_is_misscheduled(spec, offloaded, elsewhere):
+    for namespace, misscheduled in (("default", offloaded), ("other", elsewhere)):
         fields = {"status": SCHEDULED, "tolerations": EVERYTHING} | spec
         original = pod({"namespace": namespace}, **fields)
-        assert is_bystander(original, PEERING, ["gpu", "topology.kubernetes.io/zone"]) is bystander
+        assert (
+            is_misscheduled(original, PEERING, ["gpu", "topology.kubernetes.io/zone"])
+            is misscheduled
+        )
 
 
 def test_term_narrows_to_the_labels_that_a_workloads_pods_share():

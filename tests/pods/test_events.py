@@ -1,6 +1,6 @@
 import pytest
 
-from vk.copies.events import is_news
+from vk.copies.events import is_worth_forwarding
 
 
 @pytest.mark.parametrize(
@@ -18,4 +18,4 @@ from vk.copies.events import is_news
     ],
 )
 def test_only_events_that_add_nothing_are_left_out(kind, reason, message, forwarded):
-    assert is_news({"type": kind, "reason": reason, "message": message}) == forwarded
+    assert is_worth_forwarding({"type": kind, "reason": reason, "message": message}) == forwarded

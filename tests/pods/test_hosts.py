@@ -11,13 +11,13 @@ DOMAINS = ["cluster.local"]
 
 def test_every_spelling_that_the_search_path_completes_is_covered():
     full = ["db.shop", "db.shop.svc", "db.shop.svc.cluster.local"]
-    assert hosts.spellings(("shop", "db", ""), DOMAINS) == full
-    assert hosts.spellings(("shop", "db", "db-0"), DOMAINS) == [f"db-0.{each}" for each in full]
-    assert hosts.spellings(("shop", "db", ""), DOMAINS, in_own_namespace=True) == ["db", *full]
+    assert hosts.dns_names(("shop", "db", ""), DOMAINS) == full
+    assert hosts.dns_names(("shop", "db", "db-0"), DOMAINS) == [f"db-0.{each}" for each in full]
+    assert hosts.dns_names(("shop", "db", ""), DOMAINS, in_own_namespace=True) == ["db", *full]
 
 
 def test_a_name_that_the_api_would_refuse_is_left_out():
-    names = hosts.spellings(("n" * 63, "s" * 63, "m" * 63), ["d" * 63])
+    names = hosts.dns_names(("n" * 63, "s" * 63, "m" * 63), ["d" * 63])
     assert [len(each) for each in names] == [191, 195]
 
 
@@ -48,7 +48,7 @@ def test_a_large_indexed_job_neither_holds_its_pods_nor_displaces_other_members(
     workers = [f"training-run-{n}" for n in reversed(range(10_000))]
     found = hosts.first_members({("ml", "workers"): workers, ("ml", "db"): ["db-0", "db-1"]})
     assert {name for *_, name in found} == {"db-0", "db-1", *workers[-hosts.MAX_MEMBERS_EACH :]}
-    names = [name for host in found for name in hosts.spellings(host, DOMAINS)]
+    names = [name for host in found for name in hosts.dns_names(host, DOMAINS)]
     assert hosts.choose({"ml": names}, "ml") == (names, [])
 
 

@@ -9,7 +9,7 @@ from vk.reflect.budgets import (
     allowing_one,
     copied_spec,
     min_available,
-    next_figure,
+    next_min_available,
     selects,
 )
 from vk.reflect.label_index import LabelIndex
@@ -101,7 +101,7 @@ def test_budget_opens_only_once_the_consumer_has_counted_the_last_eviction():
         status = {"currentHealthy": healthy, "desiredHealthy": 2, "disruptionsAllowed": healthy - 2}
         return {"metadata": {"resourceVersion": version}, "status": status}
 
-    figure, written, later = None, [], 10 * SETTLE
+    minimum, written, later = None, [], 10 * SETTLE
     for original, ready, now in [
         (budget("1", 3), 3, 0),
         (budget("1", 3), 2, 1),  # The provider has evicted one.
@@ -111,8 +111,8 @@ def test_budget_opens_only_once_the_consumer_has_counted_the_last_eviction():
         (budget("3", 3), 2, later + SETTLE),
         (budget("4", 2), 2, later + SETTLE),
     ]:
-        figure = next_figure(figure, original, ready, now)
-        written.append(figure.written)
+        minimum = next_min_available(minimum, original, ready, now)
+        written.append(minimum.written)
     assert written == [2, 2, 2, 2, 2, 1, 2]
 
 

@@ -18,8 +18,8 @@ def report(phase="Running", state=RUNNING, names=("main",), **more):
     return {"phase": phase, "containerStatuses": containers, "conditions": conditions, **more}
 
 
-def mirrored(original, theirs, now=NOW, routed=False):
-    return status.mirrored(original, copy_of(original, status=theirs), now, routed=routed)
+def mirrored(original, copy_status, now=NOW, routed=False):
+    return status.mirrored(original, copy_of(original, status=copy_status), now, routed=routed)
 
 
 def recorded(phase="Running", metadata=None):
@@ -27,12 +27,12 @@ def recorded(phase="Running", metadata=None):
 
 
 def test_what_the_provider_added_stays_out_of_the_status():
-    theirs = report(names=("proxy", "main"), qosClass="Guaranteed", hostIP="192.0.2.7")
-    theirs["initContainerStatuses"] = [{"name": "proxy-init", "state": RUNNING}]
-    ours = mirrored(pod(), theirs)
-    assert [c["name"] for c in ours["containerStatuses"]] == ["main"]
-    assert ours["qosClass"] == "BestEffort"
-    assert not ours.keys() & {"initContainerStatuses", "hostIP"}
+    copy_status = report(names=("proxy", "main"), qosClass="Guaranteed", hostIP="192.0.2.7")
+    copy_status["initContainerStatuses"] = [{"name": "proxy-init", "state": RUNNING}]
+    pod_status = mirrored(pod(), copy_status)
+    assert [c["name"] for c in pod_status["containerStatuses"]] == ["main"]
+    assert pod_status["qosClass"] == "BestEffort"
+    assert not pod_status.keys() & {"initContainerStatuses", "hostIP"}
 
 
 @pytest.mark.parametrize("routed", [False, True])
@@ -49,12 +49,12 @@ def test_unchanged_copy_or_cause_gives_an_equal_status_later():
 
 
 def test_fields_that_an_older_consumer_drops_cause_no_write():
-    theirs = report()
-    stored = mirrored(pod(), theirs)
-    theirs["containerStatuses"][0]["user"] = {"linux": {"uid": 0}}
-    assert status.same(mirrored(pod({"generation": 1}, stored), theirs), stored)
-    theirs["containerStatuses"][0]["restartCount"] = 1
-    assert not status.same(mirrored(pod(status=stored), theirs), stored)
+    copy_status = report()
+    stored = mirrored(pod(), copy_status)
+    copy_status["containerStatuses"][0]["user"] = {"linux": {"uid": 0}}
+    assert status.same(mirrored(pod({"generation": 1}, stored), copy_status), stored)
+    copy_status["containerStatuses"][0]["restartCount"] = 1
+    assert not status.same(mirrored(pod(status=stored), copy_status), stored)
 
 
 def test_container_that_is_over_is_never_shown_to_start_again():
@@ -65,10 +65,10 @@ def test_container_that_is_over_is_never_shown_to_start_again():
 
 def test_lost_pod_ends_with_no_container_running():
     before = recorded()
-    ours = status.final(before, before["status"], LATER)
-    assert (ours["phase"], ours["reason"]) == ("Failed", "ProviderPodDeleted")
-    assert ours["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 137
-    assert condition({"status": ours}, "Ready")["status"] == "False"
+    pod_status = status.final(before, before["status"], LATER)
+    assert (pod_status["phase"], pod_status["reason"]) == ("Failed", "ProviderPodDeleted")
+    assert pod_status["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 137
+    assert condition({"status": pod_status}, "Ready")["status"] == "False"
     assert before == recorded()
 
 
@@ -207,17 +207,17 @@ def test_final_status_is_made_up_only_for_a_pod_that_stays():
 
 def test_pod_that_its_user_deleted_does_not_end_as_disrupted():
     before = recorded(metadata=DELETING)
-    ours = status.final(before, before["status"], LATER)
-    assert ours["phase"] == "Failed"
-    assert not condition({"status": ours}, "DisruptionTarget")
+    pod_status = status.final(before, before["status"], LATER)
+    assert pod_status["phase"] == "Failed"
+    assert not condition({"status": pod_status}, "DisruptionTarget")
 
 
 def test_deadline_counts_from_when_a_pod_was_first_held():
     held = status.held(pod(), Held("A", "b"), NOW)
     original = pod(status=held, activeDeadlineSeconds=60)
     assert steps.deadline_left(original, seconds(LATER)) == -240
-    ours = status.past_deadline(original, held, LATER)
-    assert (ours["phase"], ours["reason"]) == ("Failed", "DeadlineExceeded")
+    pod_status = status.past_deadline(original, held, LATER)
+    assert (pod_status["phase"], pod_status["reason"]) == ("Failed", "DeadlineExceeded")
 
 
 def test_held_pod_shows_its_reason_on_each_container_until_it_has_a_copy():

@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 from tests.pods.support import DESTINATION, copy_of, mounting, pod
 from vk.copies import marks
 from vk.copies.marks import Held
-from vk.copies.references import CONFIG_MAP, alias, needed, references, remote_name, stops_pod
+from vk.copies.references import (
+    CONFIG_MAP,
+    alias,
+    blocks_all_containers,
+    needed,
+    references,
+    remote_name,
+)
 from vk.node.placement import Placement
 from vk.pods import changes
 from vk.pods.api_address import is_local
@@ -111,7 +118,7 @@ def test_missing_variable_stops_the_pod_only_if_no_container_could_start():
     other = {"name": "other"}
 
     def stops(**spec):
-        return stops_pod(spec, needed(spec))
+        return blocks_all_containers(spec, needed(spec))
 
     assert stops(containers=[needy])
     assert stops(initContainers=[needy], containers=[other])
@@ -168,7 +175,7 @@ def test_api_variable_from_env_from_wins():
     original = pod(container={"envFrom": [{"prefix": "KUBERNETES_", "secretRef": {"name": "s"}}]})
     spec = translate(original, DESTINATION)["spec"]
     keys = {("secret", "s"): environment.api_keys(["SERVICE_HOST", "OTHER"])}
-    environment.yield_to_env_from(original["spec"], spec, keys)
+    environment.drop_overridden_by_env_from(original["spec"], spec, keys)
     names = [variable["name"] for variable in spec["containers"][0]["env"]]
     assert "KUBERNETES_SERVICE_HOST" not in names
     assert "KUBERNETES_SERVICE_PORT" in names

@@ -27,15 +27,15 @@ def claim(name="data", metadata=None, size="1Gi", **spec):
 
 def bound(name="data", policy="Delete", shared=None):
     """A claim, its volume and the provider's claim, as they are once a pod has used them."""
-    ours = claim(name)
-    theirs = objects.new_claim(ours, PEERING, None)
-    theirs["metadata"]["uid"] = f"their-{name}"
+    local_claim = claim(name)
+    remote_claim = objects.new_claim(local_claim, PEERING, None)
+    remote_claim["metadata"]["uid"] = f"their-{name}"
     if shared:
-        theirs["metadata"] |= {"name": shared, "labels": {"vk/shared": "true"}}
-    backing = objects.Backing(key_of(theirs), bool(shared), theirs["metadata"]["uid"])
-    volume = objects.new_volume(ours, storage_class(policy), backing, "edge")
+        remote_claim["metadata"] |= {"name": shared, "labels": {"vk/shared": "true"}}
+    backing = objects.Backing(key_of(remote_claim), bool(shared), remote_claim["metadata"]["uid"])
+    volume = objects.new_volume(local_claim, storage_class(policy), backing, "edge")
     volume["status"] = {"phase": "Bound"}
-    ours["spec"]["volumeName"] = volume["metadata"]["name"]
-    for each in (ours, theirs):
+    local_claim["spec"]["volumeName"] = volume["metadata"]["name"]
+    for each in (local_claim, remote_claim):
         each["status"] = {"phase": "Bound", "capacity": {"storage": "1Gi"}}
-    return ours, volume, theirs
+    return local_claim, volume, remote_claim

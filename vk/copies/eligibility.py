@@ -33,7 +33,7 @@ _PROJECTION_KINDS = {"configMap", "downwardAPI", "secret", "serviceAccountToken"
 
 
 def may_be_copied(pod: Json, peering: Peering) -> bool:
-    if is_placeholder(pod) or (is_bystander(pod, peering) and controller_of(pod)):
+    if is_placeholder(pod) or (is_misscheduled(pod, peering) and controller_of(pod)):
         return False
     try:
         check(pod, peering)
@@ -101,7 +101,7 @@ def controller_of(pod: Json) -> Json | None:
     return next((owner for owner in owners if owner.get("controller")), None)
 
 
-def is_bystander(pod: Json, peering: Peering, node_labels: Collection[str] = ()) -> bool:
+def is_misscheduled(pod: Json, peering: Peering, node_labels: Collection[str] = ()) -> bool:
     """Whether the scheduler put the pod here only because it tolerates every taint.
 
     `node_labels` are the keys that the peering was given with --node-label.

@@ -72,11 +72,11 @@ class Events(Warnings):
 
 
 def _event_changed(key: Key, old: Json | None, new: Json | None) -> Keys:
-    if new and is_news(new):
+    if new and is_worth_forwarding(new):
         yield key
 
 
-def is_news(event: Json) -> bool:
+def is_worth_forwarding(event: Json) -> bool:
     """Whether the provider's event is worth a write to the consumer.
 
     The pod has its own scheduler's Scheduled. Created is always followed by Started or a warning,

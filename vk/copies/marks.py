@@ -47,7 +47,7 @@ STOP_WITHIN = "vk/stop-within"
 GATE = "vk/unrecorded"
 
 # A kubelet keeps logs in a folder called NAMESPACE_NAME_UID, which may have 255 characters.
-_ROOM_FOR_NAMES = 255 - len("__") - 36
+_MAX_NAMES_LENGTH = 255 - len("__") - 36
 _RECORD = re.compile(r"Runs in the provider as ([^/]+)/(\S+), UID (\S+)\.")
 
 
@@ -104,7 +104,7 @@ def replaced(old: Json, new: Json | None) -> bool:
     return not new or new["metadata"]["uid"] != old["metadata"]["uid"]
 
 
-def users_own(pairs: Mapping[str, str] | None) -> dict[str, str]:
+def without_vk_keys(pairs: Mapping[str, str] | None) -> dict[str, str]:
     return {key: value for key, value in (pairs or {}).items() if not key.startswith(PREFIX)}
 
 
@@ -113,8 +113,8 @@ def lacking(stored: Json, wanted: Json) -> dict[str, dict[str, str]]:
     found = {}
     for kind in ("labels", "annotations"):
         present = stored["metadata"].get(kind) or {}
-        ours = ((k, v) for k, v in wanted["metadata"][kind].items() if k.startswith(PREFIX))
-        if absent := {key: value for key, value in ours if present.get(key) != value}:
+        own_marks = ((k, v) for k, v in wanted["metadata"][kind].items() if k.startswith(PREFIX))
+        if absent := {key: value for key, value in own_marks if present.get(key) != value}:
             found[kind] = absent
     return found
 
@@ -125,11 +125,11 @@ def has_finalizer(copy: Json) -> bool:
 
 def copy_name(remote_namespace: str, name: str) -> str:
     """The pod's own name, unless the provider's longer namespace leaves no room for it."""
-    room = _ROOM_FOR_NAMES - len(remote_namespace)
-    if len(name) < room:  # Only shortened names fill the room, so the two sorts cannot clash.
+    limit = _MAX_NAMES_LENGTH - len(remote_namespace)
+    if len(name) < limit:  # Only shortened names fill the room, so the two sorts cannot clash.
         return name
     suffix = digest(name)
-    head = name[: room - len(suffix)]
+    head = name[: limit - len(suffix)]
     return head.removesuffix(".").ljust(len(head), "0") + suffix
 
 

@@ -87,7 +87,7 @@ def needed(spec: Json) -> list[Reference]:
     return [each for each in references(spec) if each.volume is None or each.volume in mounted]
 
 
-def stops_pod(spec: Json, missing: Collection[Reference]) -> bool:
+def blocks_all_containers(spec: Json, missing: Collection[Reference]) -> bool:
     """Whether a kubelet could start no container at all without these objects."""
     blocked = {reference.container for reference in missing}
     first = (spec.get("initContainers") or [])[:1] or containers(spec)

@@ -26,7 +26,7 @@ class Warnings:
         self._node = node
         self._warnings: WorkQueue[Key] = WorkQueue("warnings")
         self._waiting: dict[str, dict[str, Json]] = {}  # By namespace and name.
-        self._said: dict[str, float] = {}
+        self._quiet_until: dict[str, float] = {}
 
     async def run(self) -> None:
         await self._warnings.run(self._write_warning, 1)
@@ -38,13 +38,13 @@ class Warnings:
         fields |= {"firstTimestamp": now, "lastTimestamp": now}
         event = self._about(obj, resource, [reason, message], fields)
         namespace, name = key_of(event)
-        if self._said.get(name, 0) > time.monotonic():
+        if self._quiet_until.get(name, 0) > time.monotonic():
             return
         if len(waiting := self._waiting.setdefault(namespace, {})) >= MAX_WAITING:
             return
-        if len(self._said) >= MAX_REMEMBERED:
-            del self._said[next(iter(self._said))]
-        self._said[name] = time.monotonic() + REPEAT_AFTER
+        if len(self._quiet_until) >= MAX_REMEMBERED:
+            del self._quiet_until[next(iter(self._quiet_until))]
+        self._quiet_until[name] = time.monotonic() + REPEAT_AFTER
         waiting[name] = event
         self._warnings.add((namespace, name))
         log.info("%s %s: %s", resource.kind.lower(), "/".join(key_of(obj)), message)
@@ -58,7 +58,7 @@ class Warnings:
             if event:
                 await self._write(event)
         except KubeError as error:
-            self._said.pop(key[1], None)
+            self._quiet_until.pop(key[1], None)
             log.debug("cannot record an event: %s", error)
 
     def _about(self, obj: Json, resource: Resource, identity: object, fields: Json) -> Json:
@@ -77,8 +77,8 @@ class Warnings:
         consumer = self._consumer
         try:
             if not await create_if_absent(consumer, EVENTS, event):
-                news = {key: event[key] for key in ("count", "lastTimestamp", "message")}
-                await consumer.patch(EVENTS.of(event), news)
+                changes = {key: event[key] for key in ("count", "lastTimestamp", "message")}
+                await consumer.patch(EVENTS.of(event), changes)
         except ApiError as error:
             if error.status not in (403, 404, 422):  # Such as a namespace that is being deleted.
                 raise

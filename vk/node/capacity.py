@@ -102,8 +102,8 @@ class Capacity:
         else:
             capacity = free = _amounts(PROVISIONAL)
         offered = {**free, **self._overrides}
-        room = self._quotas.room(self._requested()) if self._quotas.everywhere else {}
-        capped = {name: left for name, left in room.items() if left < offered.get(name, 0)}
+        remaining = self._quotas.remaining(self._requested()) if self._quotas.everywhere else {}
+        capped = {name: left for name, left in remaining.items() if left < offered.get(name, 0)}
         return {
             "capacity": quantities({**capacity, **self._overrides}),
             "allocatable": quantities(offered | capped),

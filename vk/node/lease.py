@@ -59,7 +59,7 @@ def describe_consumer_error(error: KubeError, repair: str) -> str:
 
 
 @dataclass(frozen=True)
-class Rival:
+class OtherHolder:
     """The Lease as it was last seen in another replica's hands."""
 
     spec: Json
@@ -70,19 +70,21 @@ def _has_no_other_holder(lease: Json, replica: str) -> bool:
     return lease["spec"].get("holderIdentity") in (None, "", replica)
 
 
-def observe(lease: Json | None, replica: str, rival: Rival | None, now: float) -> Rival | None:
+def observe(
+    lease: Json | None, replica: str, other: OtherHolder | None, now: float
+) -> OtherHolder | None:
     """What is known of the rival after reading `lease`. Any change to its spec is a renewal."""
     if lease is None or _has_no_other_holder(lease, replica):
-        return rival
-    return rival if rival and rival.spec == lease["spec"] else Rival(lease["spec"], now)
+        return other
+    return other if other and other.spec == lease["spec"] else OtherHolder(lease["spec"], now)
 
 
-def may_take(lease: Json | None, replica: str, rival: Rival | None, now: float) -> bool:
-    """Whether `replica` may write itself in as the holder. `rival` comes from `observe`."""
+def may_take(lease: Json | None, replica: str, other: OtherHolder | None, now: float) -> bool:
+    """Whether `replica` may write itself in as the holder. `other` comes from `observe`."""
     if lease is not None and _has_no_other_holder(lease, replica):
         return True
     # A deleted Lease is waited out too, because its holder may not have noticed the deletion.
-    return rival is None or now - rival.unchanged_since > DURATION
+    return other is None or now - other.unchanged_since > DURATION
 
 
 def time_left(sent_at: float, now: float) -> float:
@@ -113,7 +115,7 @@ class Lease:
         self._repair = repair
         self._path = LEASES.at(NAMESPACE, name)
         self._held: Json | None = None
-        self._rival: Rival | None = None
+        self._other: OtherHolder | None = None
         self._faults = FaultLog(log)
 
     async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -137,12 +139,12 @@ class Lease:
         loop = asyncio.get_running_loop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(time_left(sent_at, time.monotonic())) as deadline:
-                while self._rival is None:
+                while self._other is None:
                     await asyncio.sleep(sent_at + RENEW_INTERVAL - time.monotonic())
                     if (latest := await self._try()) is not None:
                         sent_at = latest
                         deadline.reschedule(loop.time() + time_left(sent_at, time.monotonic()))
-                    elif self._rival is None:
+                    elif self._other is None:
                         await asyncio.sleep(jitter(RETRY_INTERVAL))
 
     async def _try(self) -> float | None:
@@ -162,19 +164,19 @@ class Lease:
     async def _take(self) -> float | None:
         lease = self._held or await self._api.find(self._path, timeout=REQUEST_TIMEOUT)
         now = time.monotonic()
-        self._rival = observe(lease, self._replica, self._rival, now)
-        if not may_take(lease, self._replica, self._rival, now):
+        self._other = observe(lease, self._replica, self._other, now)
+        if not may_take(lease, self._replica, self._other, now):
             return None
         body = renewed(lease, self._name, self._replica, self._node(), timestamp(micro=True))
         if lease:
             self._held = await self._api.replace(self._path, body, timeout=REQUEST_TIMEOUT)
         else:
             self._held = await self._api.create(LEASES.at(NAMESPACE), body, timeout=REQUEST_TIMEOUT)
-        self._rival = None
+        self._other = None
         return now
 
     async def _release(self) -> None:
-        if self._rival is not None or self._faults.message:
+        if self._other is not None or self._faults.message:
             return
         mine = {"op": "test", "path": "/spec/holderIdentity", "value": self._replica}
         with contextlib.suppress(KubeError):

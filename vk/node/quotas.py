@@ -22,28 +22,28 @@ def node_resource(key: str) -> str | None:
     return name if standard or (prefix == "requests" and "/" in name) else None
 
 
-def room_in(quotas: Iterable[Json], ours: Amounts) -> dict[str, int]:
+def remaining_in(quotas: Iterable[Json], requested: Amounts) -> dict[str, int]:
     """What one namespace's quotas leave, counting as free what this peering's pods request.
 
     The consumer's scheduler subtracts those requests itself.
     """
-    room: dict[str, int] = {}
+    remaining: dict[str, int] = {}
     for quota in quotas:
         spec, used = quota["spec"], (quota.get("status") or {}).get("used") or {}
         if spec.get("scopes") or spec.get("scopeSelector"):
             continue  # It limits only some pods, and a node has one figure for all.
         for key, text in (spec.get("hard") or {}).items():
             if name := node_resource(key):
-                others = max(0, to_milli(used.get(key, "0")) - ours.get(name, 0))
+                others = max(0, to_milli(used.get(key, "0")) - requested.get(name, 0))
                 left = max(0, to_milli(text) - others)
-                room[name] = min(left, room.get(name, left))
-    return room
+                remaining[name] = min(left, remaining.get(name, left))
+    return remaining
 
 
-def total_room(rooms: list[dict[str, int]]) -> dict[str, int]:
+def total_remaining(by_namespace: list[dict[str, int]]) -> dict[str, int]:
     """The sum, of each resource that is limited in every namespace."""
-    limited = set.intersection(*map(set, rooms)) if rooms else set()
-    return {name: sum(room[name] for room in rooms) for name in limited}
+    limited = set.intersection(*map(set, by_namespace)) if by_namespace else set()
+    return {name: sum(remaining[name] for remaining in by_namespace) for name in limited}
 
 
 class Quotas:
@@ -61,10 +61,13 @@ class Quotas:
         """Whether each mapped namespace has one. If not, pods have somewhere with no limit."""
         return all(self._quotas.values())
 
-    def room(self, ours: Mapping[str, Counter[str]]) -> dict[str, int]:
-        """`ours` is what this peering's pods request in each of the provider's namespaces."""
-        return total_room(
-            [room_in(each.values(), ours.get(ns, {})) for ns, each in self._quotas.items()]
+    def remaining(self, requested: Mapping[str, Counter[str]]) -> dict[str, int]:
+        """`requested` is what this peering's pods request in each of the provider's namespaces."""
+        return total_remaining(
+            [
+                remaining_in(each.values(), requested.get(ns, {}))
+                for ns, each in self._quotas.items()
+            ]
         )
 
     def _changed(self, old: Json | None, new: Json | None) -> None:

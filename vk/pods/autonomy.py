@@ -21,7 +21,7 @@ from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting, finished
 from vk.names import autonomy_user
-from vk.pods import bystanders, tolerations
+from vk.pods import anti_affinity, tolerations
 from vk.pods.tolerations import Authored
 
 WORKERS = 4
@@ -89,7 +89,9 @@ class Autonomy:
         pinned = tolerations.is_pinned(pod["spec"], view.peering.name, view.node_labels)
         if not pinned and not author.node_name:
             return present
-        return tolerations.without_default_limits(present, await self._admissions_own(), author)
+        return tolerations.without_default_limits(
+            present, await self._default_tolerations(), author
+        )
 
     async def _authored(self, pod: Json) -> Authored:
         """Read from the pod's `managedFields` what its author set, as opposed to admission.
@@ -101,7 +103,7 @@ class Autonomy:
             return tolerations.authored(orjson.loads(data)["metadata"].get("managedFields") or [])
         return Authored()
 
-    async def _admissions_own(self) -> list[Json]:
+    async def _default_tolerations(self) -> list[Json]:
         """Return the tolerations that the consumer gives a pod with none, found by a dry run."""
         async with self._asking:
             until, found = self._defaults
@@ -110,11 +112,11 @@ class Autonomy:
             if not (node := self._view.node()):
                 raise KubeError("the Node is not registered yet.")
             # A mirror pod is the only kind that a node may create.
-            trial = bystanders.mirror_pod(self._view.peering, node["metadata"]["uid"], [])
+            trial = anti_affinity.mirror_pod(self._view.peering, node["metadata"]["uid"], [])
             trial["metadata"]["name"] += "-dry-run"
             del trial["spec"]["tolerations"]
             try:
-                path, params = PODS.at(bystanders.NAMESPACE), {"dryRun": "All"}
+                path, params = PODS.at(anti_affinity.NAMESPACE), {"dryRun": "All"}
                 admitted = await self._view.consumer.create(path, trial, params=params)
                 found = admitted["spec"].get("tolerations") or []
             except ApiError as error:

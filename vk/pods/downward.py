@@ -45,7 +45,7 @@ def annotations(pod: Json, labels: Mapping[str, str]) -> dict[str, str]:
     If that is more than a pod may have, the largest of those that no container reads are left
     out. The file loses lines only if it is too large by itself.
     """
-    own = marks.users_own(pod["metadata"].get("annotations"))
+    own = marks.without_vk_keys(pod["metadata"].get("annotations"))
     paths = {selector["fieldPath"] for selector in _selectors(pod["spec"])}
     read = {key for key in own if f"metadata.annotations['{key}']" in paths}
     copied = {key: value for key, value in own.items() if key != _LAST_APPLIED or key in read}

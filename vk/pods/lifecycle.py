@@ -23,7 +23,7 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, timestamp
 from vk.kube.status import deleting, finished
 from vk.pods import changes, outcome, status, steps
-from vk.pods.bystanders import Bystanders
+from vk.pods.anti_affinity import AntiAffinity
 from vk.pods.copier import Copier, earlier_copy, refusal
 from vk.pods.host_ports import HostPorts
 from vk.pods.results import Results
@@ -68,14 +68,14 @@ class Lifecycle:
         self,
         view: View,
         copier: Copier,
-        bystanders: Bystanders,
+        anti_affinity: AntiAffinity,
         events: Events,
         *,
         routed: bool,
     ) -> None:
         self._view = view
         self._copier = copier
-        self._bystanders = bystanders
+        self._anti_affinity = anti_affinity
         self._events = events
         self._routed = routed
         self._statuses = StatusWriter(view, events)
@@ -118,7 +118,7 @@ class Lifecycle:
             return
         try:
             copy = await self._find_copy(pod, progress)
-            await self._judge(pod, copy, progress)
+            await self._decide_interrupted(pod, copy, progress)
             await self._take(steps.next_step(pod, copy, time.time()), pod, copy, progress)
         except ApiError as error:
             place = self._view.place(pod)
@@ -126,7 +126,7 @@ class Lifecycle:
                 raise
             await self._forbidden(pod, place, error, progress)
 
-    async def _judge(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
+    async def _decide_interrupted(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
         """Decide whether a deletion interrupted the copy, if vk did not see which came first."""
         if not copy or not deleting(copy) or deleting(pod) or finished(pod):
             return
@@ -214,7 +214,7 @@ class Lifecycle:
             self.controller.add(key_of(pod), wait)
             return
         try:
-            if await self._delete_bystander(pod) or await self._reject(pod):
+            if await self._delete_misscheduled(pod) or await self._reject(pod):
                 return
             if earlier and marks.origin(earlier) == key_of(pod):
                 if finished(earlier) and age < AUTHORIZER_LAG:
@@ -242,13 +242,13 @@ class Lifecycle:
             self._events.warn(pod, "NodePorts", message)
         return True
 
-    async def _delete_bystander(self, pod: Json) -> bool:
+    async def _delete_misscheduled(self, pod: Json) -> bool:
         """Delete a pod that came only because it tolerates every taint, and return True if so.
 
         Raises Held if the pod would not be replaced on another node.
         """
         peering, controller = self._view.peering, eligibility.controller_of(pod)
-        if not eligibility.is_bystander(pod, peering, self._view.node_labels):
+        if not eligibility.is_misscheduled(pod, peering, self._view.node_labels):
             return False
         if not controller and pod["metadata"]["namespace"] in peering.namespaces:
             return False  # Nothing would replace it, and it can run here.
@@ -256,7 +256,7 @@ class Lifecycle:
             f"The pod came to the virtual node {peering.name} only because it tolerates every "
             "taint."
         )
-        if not controller or not await self._bystanders.keep_off(pod):
+        if not controller or not await self._anti_affinity.keep_off(pod):
             raise Held(
                 "NodeNotRequested",
                 f"{cause} Create it again with a node affinity of vk/virtual-node DoesNotExist.",
@@ -339,7 +339,7 @@ class Lifecycle:
                 return
             copy = live or copy
         last = copy or progress.last
-        await self._judge(pod, last, progress)
+        await self._decide_interrupted(pod, last, progress)
         await self._finish(pod, last, progress)
 
     async def _finish(self, pod: Json, last: Json | None, progress: _Progress) -> None:

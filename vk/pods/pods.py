@@ -15,13 +15,13 @@ from vk.kube.resources import Json
 from vk.kube.status import condition, finished
 from vk.names import Peering
 from vk.node.placement import Place
+from vk.pods.anti_affinity import AntiAffinity
 from vk.pods.autonomy import Autonomy
-from vk.pods.bystanders import Bystanders
 from vk.pods.copier import Copier, Platform
 from vk.pods.lifecycle import Lifecycle
 from vk.pods.orphans import Orphans
+from vk.pods.placeholder_requests import PlaceholderRequests
 from vk.pods.requested import Requested
-from vk.pods.room import Room
 from vk.pods.status import refused_containers
 from vk.pods.stopper import Stopper
 from vk.reflect import KINDS, Claims, Context
@@ -68,16 +68,16 @@ class Pods:
         self._claims = Claims(context) if peering.volumes else None
         kinds += filter(None, [self._claims])
         copier = Copier(view, options, platform, events, kinds)
-        bystanders, orphans = Bystanders(view, options.placed(Place.OVERFLOW)), Orphans(view)
-        lifecycle = Lifecycle(view, copier, bystanders, events, routed=routed)
+        anti_affinity, orphans = AntiAffinity(view, options.placed(Place.OVERFLOW)), Orphans(view)
+        lifecycle = Lifecycle(view, copier, anti_affinity, events, routed=routed)
         self._stopper = Stopper(view, copier)
-        self._room = Room(view.pods)
+        self._placeholder_requests = PlaceholderRequests(view.pods)
         self.requested = Requested(view)
         self._working: set[Key] = set()  # The pods that are neither finished nor placeholders.
         view.pods.listen(self._pod_changed)
-        self._node_listeners = [lifecycle.controller.resync, bystanders.controller.resync]
+        self._node_listeners = [lifecycle.controller.resync, anti_affinity.controller.resync]
         self._node_listeners.append(orphans.node_changed)
-        self._loops = [lifecycle.controller.run, orphans.controller.run, bystanders.run]
+        self._loops = [lifecycle.controller.run, orphans.controller.run, anti_affinity.run]
         self._loops += [events.controller.run, events.run, view.watches.sweep]
         self._loops += [self._watch_node, self._stopper.run, *(kind.run for kind in kinds)]
         self._loops.append(Autonomy(view, events, all_pods=options.autonomy).controller.run)
@@ -119,7 +119,7 @@ class Pods:
 
     def allocatable(self, offered: Mapping[str, str]) -> dict[str, str]:
         """Return the Node's allocatable: `offered`, plus the room that placeholders take up."""
-        return self._room.allocatable(offered)
+        return self._placeholder_requests.allocatable(offered)
 
     async def watch(self) -> None:
         """Keep the caches current until cancelled. Writes nothing, so every replica runs it."""

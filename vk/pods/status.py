@@ -36,31 +36,33 @@ _NEWER_FIELDS = {"observedGeneration", "resize", "resources", "allocatedResource
 
 def mirrored(pod: Json, copy: Json, now: str, *, routed: bool, gate_refusal: str = "") -> Json:
     """The copy's status, without the containers and addresses that are the provider's own."""
-    theirs = copy.get("status") or {}
-    status = _start(pod)
+    copy_status = copy.get("status") or {}
+    status = _editable_status(pod)
     for key in _COPIED + _ADDRESSES:
         status.pop(key, None)
-        if key in theirs and (routed or key not in _ADDRESSES):
-            status[key] = theirs[key]
-    if "startTime" in theirs:
-        status.setdefault("startTime", theirs["startTime"])
-    if theirs.get("phase") in ("Running", "Succeeded", "Failed"):
-        status["phase"] = theirs["phase"]
+        if key in copy_status and (routed or key not in _ADDRESSES):
+            status[key] = copy_status[key]
+    if "startTime" in copy_status:
+        status.setdefault("startTime", copy_status["startTime"])
+    if copy_status.get("phase") in ("Running", "Succeeded", "Failed"):
+        status["phase"] = copy_status["phase"]
     waiting = _why_unscheduled(copy, gate_refusal)
     status |= waiting or {}
-    _fill_containers(status, pod, theirs, waiting)
+    _fill_containers(status, pod, copy_status, waiting)
 
-    _set(status, now, "PodScheduled", "True")  # For a pod that no scheduler saw.
-    _set(status, now, marks.OFFLOADED, "True", "Offloaded", str(marks.record_of(copy)))
+    _set_condition(status, now, "PodScheduled", "True")  # For a pod that no scheduler saw.
+    _set_condition(status, now, marks.OFFLOADED, "True", "Offloaded", str(marks.record_of(copy)))
     taken_away = deleting(copy) and not deleting(pod)
     for kind in (*_READINESS, *_OTHER_CONDITIONS, _DISRUPTION):
         found = condition(copy, kind)
         if kind == "Ready" and found.get("status") == "True":
             found = _failed_readiness_gate(pod) or (_NOT_READY if taken_away else found)
         if found:
-            _set(status, now, kind, found["status"], found.get("reason"), found.get("message"))
+            _set_condition(
+                status, now, kind, found["status"], found.get("reason"), found.get("message")
+            )
         elif kind in _READINESS:
-            _set(status, now, kind, _before_start(pod, kind))
+            _set_condition(status, now, kind, _before_start(pod, kind))
         elif kind != _DISRUPTION:  # That one may be the consumer's own, so it stays.
             status["conditions"] = [c for c in status["conditions"] if c["type"] != kind]
     return status
@@ -85,29 +87,33 @@ def _why_unscheduled(copy: Json, gate_refusal: str) -> Json | None:
 
 def held(pod: Json, why: Held, now: str) -> Json:
     cause = {"reason": why.reason, "message": str(why)}
-    status = _start(pod) | cause
+    status = _editable_status(pod) | cause
     status.setdefault("startTime", now)
     _fill_containers(status, pod, {}, cause)  # kubectl shows a container's reason over the pod's.
     for kind in _READINESS:
-        _set(status, now, kind, _before_start(pod, kind))
-    _set(status, now, marks.OFFLOADED, "False", why.reason, str(why))
+        _set_condition(status, now, kind, _before_start(pod, kind))
+    _set_condition(status, now, marks.OFFLOADED, "False", why.reason, str(why))
     return status
 
 
 def placeholder(pod: Json, reason: str, message: str, now: str) -> Json:
     """Ready, with no container: kubectl then shows 0/1 and the reason."""
-    status = {key: value for key, value in _start(pod).items() if key not in _LISTS.values()}
+    status = {
+        key: value for key, value in _editable_status(pod).items() if key not in _LISTS.values()
+    }
     status |= {"phase": "Running", "reason": reason, "message": message}
     status.setdefault("startTime", now)
     for kind in ("PodScheduled", *_READINESS):
-        _set(status, now, kind, "True")
-    _set(status, now, marks.OFFLOADED, "False", reason, message)
+        _set_condition(status, now, kind, "True")
+    _set_condition(status, now, marks.OFFLOADED, "False", reason, message)
     return status
 
 
 def rejected(pod: Json, reason: str, message: str) -> Json:
     """Failed before any container was made."""
-    status = {key: value for key, value in _start(pod).items() if key not in _LISTS.values()}
+    status = {
+        key: value for key, value in _editable_status(pod).items() if key not in _LISTS.values()
+    }
     return status | {"phase": "Failed", "reason": reason, "message": message}
 
 
@@ -139,14 +145,14 @@ def refused_containers(pod: Json) -> dict[str, str]:
 
 def disrupted(status: Json, now: str) -> Json:
     """`status`, for a pod whose copy someone in the provider took away before it finished."""
-    status = _start({"status": status, "metadata": {}})
+    status = _editable_status({"status": status, "metadata": {}})
     cause = condition({"status": status}, _DISRUPTION)
     if cause.get("status") == "True" and cause.get("reason") != DELETED:
         status["reason"] = EVICTED
         status["message"] = f"The provider evicted the pod: {cause.get('message', '')}"
     else:
         status["reason"], status["message"] = DELETED, "The pod was deleted in the provider."
-        _set(status, now, _DISRUPTION, "True", DELETED, status["message"])
+        _set_condition(status, now, _DISRUPTION, "True", DELETED, status["message"])
     if status.get("phase") == "Succeeded":  # A clean exit on SIGTERM is not finished work.
         status["phase"] = "Failed"
     return status
@@ -167,13 +173,13 @@ def past_deadline(pod: Json, status: Json, now: str) -> Json:
 def _ended(pod: Json, status: Json, now: str) -> Json:
     if finished({"status": status}):
         return status
-    status = _start({"status": status, "metadata": {}}) | {"phase": "Failed"}
+    status = _editable_status({"status": status, "metadata": {}}) | {"phase": "Failed"}
     _fill_containers(status, pod, status)
     for key in _LISTS.values():
         if key in status:
             status[key] = [_stopped(container, now) for container in status[key]]
     for kind in ("ContainersReady", "Ready"):
-        _set(status, now, kind, "False", "PodFailed")
+        _set_condition(status, now, kind, "False", "PodFailed")
     return status
 
 
@@ -198,7 +204,7 @@ def _without_newer(status: Json, known: Json) -> Json:
     return result
 
 
-def _start(pod: Json) -> Json:
+def _editable_status(pod: Json) -> Json:
     status = dict(pod.get("status") or {})
     status["conditions"] = list(status.get("conditions") or [])
     # A deletion raises the generation, which alone is not worth a write.
@@ -211,7 +217,9 @@ def _by_name(status: Json, key: str) -> dict[str, Json]:
     return {container["name"]: container for container in status.get(key) or []}
 
 
-def _fill_containers(status: Json, pod: Json, theirs: Json, waiting: Json | None = None) -> None:
+def _fill_containers(
+    status: Json, pod: Json, copy_status: Json, waiting: Json | None = None
+) -> None:
     """One entry for each of the pod's containers, and none for those the provider added.
 
     `waiting` is the state of those that have yet to be created.
@@ -220,7 +228,7 @@ def _fill_containers(status: Json, pod: Json, theirs: Json, waiting: Json | None
     usual = "PodInitializing" if spec.get("initContainers") else "ContainerCreating"
     waiting = waiting or {"reason": usual}
     for kind, key in _LISTS.items():
-        reported, before = _by_name(theirs, key), _by_name(pod.get("status") or {}, key)
+        reported, before = _by_name(copy_status, key), _by_name(pod.get("status") or {}, key)
         entries = []
         for container in spec.get(kind) or []:
             old = before.get(container["name"])
@@ -285,7 +293,7 @@ def _failed_readiness_gate(pod: Json) -> Json | None:
     return None
 
 
-def _set(
+def _set_condition(
     status: Json,
     now: str,
     kind: str,

@@ -77,9 +77,9 @@ def _is_overdue(copy: Json, now: float) -> bool:
 
 
 def _awaits_start(pod: Json, copy: Json) -> bool:
-    ours = pod["status"]
-    containers = [*ours.get("initContainerStatuses", []), *ours.get("containerStatuses", [])]
-    started = ours["phase"] != "Pending" or any("containerID" in each for each in containers)
+    status = pod["status"]
+    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    started = status["phase"] != "Pending" or any("containerID" in each for each in containers)
     return not started and marks.record_on(pod) == marks.record_of(copy)
 
 

@@ -104,7 +104,7 @@ def lacking_ephemeral(pod: Json, copy: Json) -> list[Json]:
 
 
 def labels(pod: Json) -> dict[str, str]:
-    return marks.users_own(pod["metadata"].get("labels"))
+    return marks.without_vk_keys(pod["metadata"].get("labels"))
 
 
 def annotations(pod: Json) -> dict[str, str]:

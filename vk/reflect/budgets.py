@@ -24,7 +24,7 @@ SETTLE = 5.0
 _COPIED = ("selector", "minAvailable", "unhealthyPodEvictionPolicy")
 
 
-class Figure(NamedTuple):
+class MinAvailable(NamedTuple):
     """A copy's minAvailable, and what it was worked out from."""
 
     written: int
@@ -73,7 +73,9 @@ def allowing_one(budget: Json) -> Json:
     }
 
 
-def next_figure(last: Figure | None, budget: Json, ready: int, now: float) -> Figure:
+def next_min_available(
+    last: MinAvailable | None, budget: Json, ready: int, now: float
+) -> MinAvailable:
     """Work out the copy's next minAvailable.
 
     The number rises at once. It falls only after the consumer's budget has changed, and the lower
@@ -85,7 +87,7 @@ def next_figure(last: Figure | None, budget: Json, ready: int, now: float) -> Fi
     proposed = min_available(budget, ready)
     since = last.since if last and last.proposed == proposed else now
     written = max(proposed, last.written) if last and now < since + SETTLE else proposed
-    return Figure(written, proposed, since, version, ready)
+    return MinAvailable(written, proposed, since, version, ready)
 
 
 def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
@@ -108,7 +110,7 @@ class Budgets(Reflector):
         super().__init__(context, CopyStore(context.view, BUDGETS, content, optional=True))
         # By consumer namespace and name: each unfinished copy's labels, and whether it is Ready.
         self._pods: dict[str, dict[str, tuple[Mapping[str, str], bool]]] = {}
-        self._figures: dict[Key, Figure] = {}
+        self._minimums: dict[Key, MinAvailable] = {}
         self.controller.watch(self.view.copies, self._pod_copy_changed)
 
     def can_decide(self, remote: str) -> bool:
@@ -119,19 +121,19 @@ class Budgets(Reflector):
         pods = self._pods.get(key[0], {}).values()
         readiness = [ready for labels, ready in pods if selects(selector, labels)]
         if not readiness:
-            self._figures.pop(key, None)
+            self._minimums.pop(key, None)
             return None
         now = time.monotonic()
         counted = allowing_one(original) if self.view.peering.guest else original
-        figure = next_figure(self._figures.get(key), counted, sum(readiness), now)
-        self._figures[key] = figure
-        if figure.written != figure.proposed:
-            self.controller.add(key, figure.since + SETTLE - now)
-        return {"spec": copied_spec(original, self.view.peering, figure.written)}
+        minimum = next_min_available(self._minimums.get(key), counted, sum(readiness), now)
+        self._minimums[key] = minimum
+        if minimum.written != minimum.proposed:
+            self.controller.add(key, minimum.since + SETTLE - now)
+        return {"spec": copied_spec(original, self.view.peering, minimum.written)}
 
     def changed(self, key: Key, original: Json | None) -> None:
         if not original:
-            self._figures.pop(key, None)
+            self._minimums.pop(key, None)
 
     def _pod_copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Note a pod copy's labels and readiness. On a change, yield its namespace's budgets."""

@@ -18,11 +18,11 @@ from vk.copies.references import (
     SECRET,
     TOKEN_PREFIX,
     alias,
+    blocks_all_containers,
     is_object_name,
     needed,
     references,
     remote_name,
-    stops_pod,
 )
 from vk.kube.backoff import jitter
 from vk.kube.cache import Key
@@ -129,14 +129,14 @@ class Config(Kind):
                 await self._sync(source, asked - patience)
             if not source.version and not reference.optional:
                 missing.append(reference)
-                if stops_pod(pod["spec"], missing):
+                if blocks_all_containers(pod["spec"], missing):
                     raise Held(
                         "MissingConfig",
                         f'{reference.kind} "{reference.name}" not found. The pod waits for it.',
                     )
         for source in sources.values():
             if not source.version:
-                await self._avoid_providers_own(source)
+                await self._alias_if_name_is_taken(source)
             elif not self._stores[source.kind].known(self._chosen(source)[:2]):
                 await self._sync(source, asked)  # It has only just been given its alias.
         api_keys = {}
@@ -144,7 +144,7 @@ class Config(Kind):
             if used := sources.get((remote, reference.name, reference.kind)):
                 reference.holder[reference.field] = self._chosen(used)[1]
                 api_keys[reference.kind, reference.name] = used.api_keys
-        environment.yield_to_env_from(pod["spec"], copy["spec"], api_keys)
+        environment.drop_overridden_by_env_from(pod["spec"], copy["spec"], api_keys)
 
     def _source(self, remote: str, name: str, kind: str) -> _Source:
         known = self._sources.get((remote, remote_name(kind, name), kind))
@@ -163,7 +163,7 @@ class Config(Kind):
         used = filter(self._exists_or_is_mounted, (source.plain, source.alias))
         return list(dict.fromkeys([*used, self._chosen(source)]))
 
-    async def _avoid_providers_own(self, source: _Source) -> None:
+    async def _alias_if_name_is_taken(self, source: _Source) -> None:
         """Give a missing object an alias, if a pod would otherwise get the provider's own."""
         while True:
             item = self._chosen(source)

@@ -27,12 +27,12 @@ def with_api_variables(own: list[Json], host: str, port: int) -> list[Json]:
     taken = {variable["name"] for variable in own}
     texts = " ".join(variable.get("value", "") for variable in own)
     address = join_host(host, port)
-    ours = [
+    added = [
         {"name": name, "value": value.format(host=host, port=port, address=address)}
         for name, value in _VALUES.items()
         if name not in taken or f"$({name})" in texts
     ]
-    return ours + own
+    return added + own
 
 
 def point_at(spec: Json, copied: Json, host: str, port: int) -> None:
@@ -54,7 +54,7 @@ def api_keys(keys: Iterable[str]) -> frozenset[str]:
     return frozenset(key for key in keys if any(name.endswith(key) for name in _VALUES))
 
 
-def yield_to_env_from(
+def drop_overridden_by_env_from(
     spec: Json, copied: Json, keys: Mapping[tuple[str, str], frozenset[str]]
 ) -> None:
     """Take out of `copied` those of vk's variables that `envFrom` sets.

@@ -37,7 +37,7 @@ _HEADLESS = "service.kubernetes.io/headless"
 Host = tuple[str, str, str]
 
 
-def spellings(host: Host, domains: Collection[str], *, in_own_namespace: bool = False) -> list[str]:
+def dns_names(host: Host, domains: Collection[str], *, in_own_namespace: bool = False) -> list[str]:
     """The names by which a pod can ask for the host. Its own namespace adds the shortest."""
     namespace, service, member = host
     short = f"{member}.{service}" if member else service
@@ -75,13 +75,13 @@ def host_aliases(names: Iterable[str], own: list[Json], *, ipv6: bool) -> list[J
     """A pod's `own` hostAliases, followed by those that lead its other `names` nowhere."""
     taken = {name for alias in own for name in alias.get("hostnames") or []}
     lines: list[list[str]] = []
-    room = 0
+    space = 0
     for name in (each for each in names if each not in taken):
-        if len(name) >= room:
+        if len(name) >= space:
             lines.append([])
-            room = MAX_LINE
+            space = MAX_LINE
         lines[-1].append(name)
-        room -= len(name) + 1
+        space -= len(name) + 1
     addresses = [NOWHERE_IPV4, NOWHERE_IPV6] if ipv6 else [NOWHERE_IPV4]
     return own + [{"ip": address, "hostnames": line} for address in addresses for line in lines]
 
@@ -170,7 +170,7 @@ class HiddenNames:
             has_copy = self._has_copy(host[:2]) if keeps_name or namespace == own else None
             if not (has_copy and keeps_name):
                 is_taken = namespace == own and has_copy is False
-                found[namespace] += spellings(host, domains, in_own_namespace=is_taken)
+                found[namespace] += dns_names(host, domains, in_own_namespace=is_taken)
         return found
 
     async def _provider_has_ipv6(self) -> bool:

@@ -60,7 +60,7 @@ def address_of(service: Json) -> str:
     return str(service["spec"].get("clusterIP", "")).removeprefix("None")
 
 
-def has_moved(copy: Json, original: Json) -> bool:
+def cluster_ip_changed(copy: Json, original: Json) -> bool:
     """Whether the original has another address than when the copy was written."""
     before, now = marks.annotation(copy, marks.CLUSTER_IP), address_of(original)
     return bool(before and now) and before != now
@@ -118,11 +118,11 @@ class Services(Reflector):
 
     def copy_of(self, original: Json) -> Json | None:
         # Pods are given the API's address in another way.
-        if key_of(original) == API_SERVICE or self._leads_to_stranger(original):
+        if key_of(original) == API_SERVICE or self._points_at_uncopied_service(original):
             return None
         return copy_of(original, self.view.peering, self._consumer_domains)
 
-    def _leads_to_stranger(self, original: Json) -> bool:
+    def _points_at_uncopied_service(self, original: Json) -> bool:
         """Whether this is an ExternalName for one of the consumer's Services that has no copy.
 
         In the provider, that name could lead to an unrelated Service.
@@ -161,7 +161,7 @@ class Services(Reflector):
 
     def is_outdated(self, place: Key, body: Json, original: Json) -> bool:
         copy = self.store.known(place) if self._network else None
-        moved = copy is not None and has_moved(copy, original)
+        moved = copy is not None and cluster_ip_changed(copy, original)
         return moved or super().is_outdated(place, body, original)
 
     async def put(self, place: Key, body: Json, original: Json) -> None:
@@ -180,7 +180,7 @@ class Services(Reflector):
         address = address_of(original)
         notes = marks.origin_marks(original) | ({marks.CLUSTER_IP: address} if address else {})
         copy = await self.store.find(place) if self.store.known(place) else None
-        if copy and address_of(copy) and has_moved(copy, original):
+        if copy and address_of(copy) and cluster_ip_changed(copy, original):
             await self.store.remove(place)  # A Service's address cannot be changed.
             copy = None
         if not copy or not address_of(copy):
@@ -210,7 +210,11 @@ class Services(Reflector):
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
         """Index a pod's labels, and warn about each Service that selects the pod."""
         key = key_of(new or old or {})
-        labels = marks.users_own(new["metadata"].get("labels")) if new and not finished(new) else {}
+        labels = (
+            marks.without_vk_keys(new["metadata"].get("labels"))
+            if new and not finished(new)
+            else {}
+        )
         if labels != self._pods.get(key):
             self._pods.set(key, labels if new and may_be_copied(new, self.view.peering) else {})
             for service in self._selectors.selecting(key[0], self._pods.get(key)):

@@ -33,8 +33,10 @@ class Slices(Reflector):
     cost_of_lacking = "a Service's hand-made endpoints do not follow them"
 
     def __init__(self, context: Context) -> None:
-        view, ours = context.view, {MANAGER_LABEL: "vk"}
-        store = CopyStore(view, ENDPOINT_SLICES, content, labels=ours, optional=True, lasting=True)
+        view, labels = context.view, {MANAGER_LABEL: "vk"}
+        store = CopyStore(
+            view, ENDPOINT_SLICES, content, labels=labels, optional=True, lasting=True
+        )
         super().__init__(context, store, labels=_NOT_FROM_A_SELECTOR)
         self._services = context.stores[SERVICES]
         self._routed = context.options.routed_pod_network

@@ -74,9 +74,9 @@ class CopyStore:
             stored = await self._creator.create(wanted)
         if not stored and (found := await self.find(key)):
             if _replaceable(found, wanted):
-                theirs = found["metadata"]
-                merged = {k: (theirs.get(k) or {}) | meta[k] for k in ("labels", "annotations")}
-                changed = wanted | {"metadata": theirs | merged}
+                current = found["metadata"]
+                merged = {k: (current.get(k) or {}) | meta[k] for k in ("labels", "annotations")}
+                changed = wanted | {"metadata": current | merged}
                 stored = await provider.replace(resource.at(*key), changed)
                 stored = await self._creator.keep_marked(stored, wanted)
             else:

@@ -9,7 +9,7 @@ from vk.kube.resources import CLAIMS, VOLUMES, Json
 from vk.kube.status import deleting
 from vk.reflect.kind import Context, Kind
 from vk.reflect.volumes import migration, objects, rules
-from vk.reflect.volumes.follower import Follower
+from vk.reflect.volumes.controller import VolumeController
 from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.provisioner import Provisioner
 from vk.reflect.volumes.unscheduled import Unscheduled
@@ -27,13 +27,13 @@ class Claims(Kind):
         self.inventory = inventory = Inventory(view)
         remote_class = context.options.remote_storage_class
         self._provisioner = Provisioner(view, events, inventory, remote_class)
-        self._follower = Follower(view, events, inventory)
+        self._volumes = VolumeController(view, events, inventory)
         self._unscheduled = Unscheduled(view, events, inventory, self._provisioner.refused)
 
     async def run(self) -> None:
         await self.inventory.wait_synced()
         async with asyncio.TaskGroup() as group:
-            for part in (self._provisioner, self._follower, self._unscheduled):
+            for part in (self._provisioner, self._volumes, self._unscheduled):
                 group.create_task(part.controller.run())
 
     async def provide(self, pod: Json, copy: Json) -> None:
@@ -80,7 +80,7 @@ class Claims(Kind):
                 "lists the provider's claims that have none.",
             )
         if not (backing := self.inventory.backing(volume)):
-            raise rules.other_class(claim, view.peering)
+            raise rules.foreign_claim_error(claim, view.peering)
         if not objects.is_bound(volume, claim):
             raise Held("ClaimNotBound", f"The volume {wanted} is not bound to the claim {name}.")
         rules.check_place(claim, backing, view.peering)

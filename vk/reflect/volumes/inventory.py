@@ -22,13 +22,13 @@ class Inventory:
         self.claims = Cache(view.consumer, CLAIMS, trim=_trim_claim)
         self.volumes = Cache(view.consumer, VOLUMES, trim=self._trim_volume)
         # With no selector, since shared claims have no label of vk's and its own may lose theirs.
-        self.theirs = view.watches.add(CLAIMS, lambda claim: claim)
+        self.remote_claims = view.watches.add(CLAIMS, lambda claim: claim)
         self._caches = [self.classes, self.claims, self.volumes]
         view.caches += self._caches
-        self._standing_for: dict[Key, set[str]] = {}  # Volumes' names, by the provider's claim.
+        self._volume_names: dict[Key, set[str]] = {}  # Volumes' names, by the provider's claim.
         self._left_over: list[LeftOverClaim] | None = None
         self.volumes.listen(self._volume_changed)
-        for cache in (self.claims, self.volumes, self.theirs):
+        for cache in (self.claims, self.volumes, self.remote_claims):
             cache.listen(self._forget_left_over)
 
     async def wait_synced(self) -> None:
@@ -42,7 +42,7 @@ class Inventory:
         return objects.backing_of(volume, self._view.peering.name)
 
     def volumes_for(self, place: Key) -> set[str]:
-        return self._standing_for.get(place, set())
+        return self._volume_names.get(place, set())
 
     def claim_of(self, volume: Json) -> Json | None:
         claim = self.claims.get(objects.holder_of(volume)[0])
@@ -64,23 +64,23 @@ class Inventory:
         return self._left_over or []
 
     def _unused(self) -> Iterator[tuple[Key, LeftOver]]:
-        for place in self._standing_for:
+        for place in self._volume_names:
             owned = any(not backing.shared for _, backing in self._volumes(place))
             if place[0] not in self._view.local and owned:
                 yield place, LeftOver.NAMESPACE_NOT_OFFLOADED
-        for place in self.theirs.everything():
-            theirs = self.theirs.get(place)
-            if theirs and (reason := self._why_unused(theirs)):
+        for place in self.remote_claims.everything():
+            remote_claim = self.remote_claims.get(place)
+            if remote_claim and (reason := self._why_unused(remote_claim)):
                 yield place, reason
 
-    def _why_unused(self, theirs: Json) -> LeftOver | None:
+    def _why_unused(self, remote_claim: Json) -> LeftOver | None:
         peering = self._view.peering
-        if deleting(theirs) or objects.is_shared(theirs):
+        if deleting(remote_claim) or objects.is_shared(remote_claim):
             return None
         volumes = [
             each
-            for each in self._volumes(key_of(theirs))
-            if rules.holds_data(theirs, each[0], peering)
+            for each in self._volumes(key_of(remote_claim))
+            if rules.holds_data(remote_claim, each[0], peering)
         ]
         if volumes:
             # One that is about to be bound, or to be deleted, is on its way.
@@ -90,10 +90,10 @@ class Inventory:
                 for volume, backing in volumes
             )
             return LeftOver.RETAINED if all(waiting) else None
-        claim = self.claims.get(marks.origin(theirs))
-        being_made = claim and marks.is_copy_of(theirs, claim) and rules.is_unbound(claim)
-        ours = objects.is_labelled(theirs, peering)
-        return LeftOver.NO_VOLUME if ours and not being_made else None
+        claim = self.claims.get(marks.origin(remote_claim))
+        being_made = claim and marks.is_copy_of(remote_claim, claim) and rules.is_unbound(claim)
+        labelled = objects.is_labelled(remote_claim, peering)
+        return LeftOver.NO_VOLUME if labelled and not being_made else None
 
     def _volumes(self, place: Key) -> Iterator[tuple[Json, Backing]]:
         for name in self.volumes_for(place):
@@ -106,11 +106,11 @@ class Inventory:
     def _volume_changed(self, old: Json | None, new: Json | None) -> None:
         name = key_of(new or old or {})[1]
         if before := self.backing(old):
-            self._standing_for[before.place].discard(name)
-            if not self._standing_for[before.place]:
-                del self._standing_for[before.place]
+            self._volume_names[before.place].discard(name)
+            if not self._volume_names[before.place]:
+                del self._volume_names[before.place]
         if after := self.backing(new):
-            self._standing_for.setdefault(after.place, set()).add(name)
+            self._volume_names.setdefault(after.place, set()).add(name)
 
     def _trim_volume(self, volume: Json) -> Json:
         if self.backing(volume):

@@ -51,12 +51,12 @@ def labels(peering: Peering) -> dict[str, str]:
     return {PEERING_LABEL: peering.remote_name, CLAIM_OF: peering.remote_id}
 
 
-def is_labelled(theirs: Json, peering: Peering) -> bool:
-    return labels(peering).items() <= labels_of(theirs).items()
+def is_labelled(remote_claim: Json, peering: Peering) -> bool:
+    return labels(peering).items() <= labels_of(remote_claim).items()
 
 
-def is_shared(theirs: Json) -> bool:
-    return labels_of(theirs).get(SHARED) in (READ_ONLY, READ_WRITE)
+def is_shared(remote_claim: Json) -> bool:
+    return labels_of(remote_claim).get(SHARED) in (READ_ONLY, READ_WRITE)
 
 
 def is_offered_read_only(remote_claim: Json) -> bool:

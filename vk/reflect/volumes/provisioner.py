@@ -51,7 +51,7 @@ class Provisioner:
         used = objects.class_of(claim)
         storage_class = await view.consumer.find(STORAGE_CLASSES.named(used)) if used else None
         if not storage_class or not rules.is_own_class(storage_class, name):
-            raise rules.other_class(claim, view.peering)
+            raise rules.foreign_claim_error(claim, view.peering)
         rules.check_request(claim, view.peering)
         if await view.consumer.find(VOLUMES.named(objects.volume_name(claim))):
             return
@@ -76,12 +76,14 @@ class Provisioner:
             return Backing((view.peering.namespaces[key_of(claim)[0]], shared), True, "")
         wanted = objects.new_claim(claim, view.peering, self._remote_class)
         # Read first, since a full quota refuses even a claim that exists.
-        theirs = await view.provider.find(CLAIMS.of(wanted))
-        theirs = theirs or await create_if_absent(view.provider, CLAIMS, wanted)
-        theirs = theirs or await view.provider.get(CLAIMS.of(wanted))
-        if deleting(theirs):
-            raise Held("ClaimNotBound", f"The provider is still deleting {full_name(theirs)}.")
-        return Backing(key_of(theirs), False, theirs["metadata"]["uid"])
+        remote_claim = await view.provider.find(CLAIMS.of(wanted))
+        remote_claim = remote_claim or await create_if_absent(view.provider, CLAIMS, wanted)
+        remote_claim = remote_claim or await view.provider.get(CLAIMS.of(wanted))
+        if deleting(remote_claim):
+            raise Held(
+                "ClaimNotBound", f"The provider is still deleting {full_name(remote_claim)}."
+            )
+        return Backing(key_of(remote_claim), False, remote_claim["metadata"]["uid"])
 
     async def _reconcile(self, key: Key) -> None:
         claim = self._inventory.claims.get(key)

@@ -22,7 +22,7 @@ _RESIZING = ("Resizing", "FileSystemResizePending", "ControllerResizeError", "No
 
 class Reclaim(Enum):
     NOTHING = auto()
-    DELETE_THEIRS = auto()  # Delete the provider's claim, and with it the data.
+    DELETE_REMOTE_CLAIM = auto()  # Delete the provider's claim, and with it the data.
     WAIT = auto()  # The provider's claim is being deleted.
     DELETE_VOLUME = auto()  # It stands for no data that vk may delete.
 
@@ -83,7 +83,7 @@ def check_request(claim: Json, peering: Peering) -> None:
         )
 
 
-def other_class(claim: Json, peering: Peering) -> Held:
+def foreign_claim_error(claim: Json, peering: Peering) -> Held:
     """Why a claim that is not, and will not be, bound to a volume of vk's holds its pods."""
     name = peering.name
     subject, used = f"The claim {claim['metadata']['name']}", objects.class_of(claim)
@@ -119,22 +119,24 @@ def check_place(claim: Json, backing: Backing, peering: Peering) -> None:
         )
 
 
-def holds_data(theirs: Json, volume: Json, peering: Peering) -> bool:
-    """Whether `theirs` is the very claim that vk made for the volume."""
-    backing, meta = objects.backing_of(volume, peering.name), theirs["metadata"]
+def holds_data(remote_claim: Json, volume: Json, peering: Peering) -> bool:
+    """Whether `remote_claim` is the very claim that vk made for the volume."""
+    backing, meta = objects.backing_of(volume, peering.name), remote_claim["metadata"]
     if not backing or backing.shared or meta["uid"] != backing.uid:
         return False
     # The consumer's admin can write any volume, so the claim must show that it is this peering's.
     # Its name does that if the provider's admission has taken the labels off.
     named = meta["name"].endswith(objects.suffix(volume["metadata"]["name"], peering))
-    return named or objects.is_labelled(theirs, peering)
+    return named or objects.is_labelled(remote_claim, peering)
 
 
-def check_mountable(volume: Json, backing: Backing, theirs: Json | None, peering: Peering) -> Json:
+def check_mountable(
+    volume: Json, backing: Backing, remote_claim: Json | None, peering: Peering
+) -> Json:
     """Return the provider's claim if a pod may mount it for the volume, or else raise Held."""
     if backing.shared:
         # One message for both cases, so that it does not tell tenants which claims exist.
-        if not theirs or not objects.is_shared(theirs) or deleting(theirs):
+        if not remote_claim or not objects.is_shared(remote_claim) or deleting(remote_claim):
             raise Held(
                 "ClaimNotShared",
                 f"The provider has no claim {backing} with the label {SHARED}=true. Its admin can "
@@ -142,21 +144,21 @@ def check_mountable(volume: Json, backing: Backing, theirs: Json | None, peering
                 f"{SHARED}=true`, or {SHARED}={objects.READ_WRITE} to let pods write. To use "
                 "another, create your claim again.",
             )
-    elif not theirs or deleting(theirs):
+    elif not remote_claim or deleting(remote_claim):
         raise Held(
             "VolumeLost",
             f"The provider's claim {backing}, which held the data, is "
-            f"{'being deleted' if theirs else 'gone'}, and vk does not put an empty one in its "
-            "place. Restore it, or delete your claim to start afresh.",
+            f"{'being deleted' if remote_claim else 'gone'}, and vk does not put an empty one in "
+            "its place. Restore it, or delete your claim to start afresh.",
         )
-    elif not holds_data(theirs, volume, peering):
+    elif not holds_data(remote_claim, volume, peering):
         raise Held(
             "VolumeLost",
             f"The provider's claim {backing} is not the one that held the data. If it is a "
             f"restored copy, accept it with `kubectl annotate --overwrite pv "
-            f"{volume['metadata']['name']} {REMOTE_UID}={theirs['metadata']['uid']}`.",
+            f"{volume['metadata']['name']} {REMOTE_UID}={remote_claim['metadata']['uid']}`.",
         )
-    return theirs
+    return remote_claim
 
 
 def wants_to_write(pod_volume: Json, claim: Json) -> bool:
@@ -183,51 +185,54 @@ def may_reclaim(volume: Json, backing: Backing) -> bool:
     return backing.shared or volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
 
 
-def names(claim: Json, volume: Json) -> bool:
+def refers_to_volume(claim: Json, volume: Json) -> bool:
     """A claim that is restored from a backup still does, although it has a new UID."""
     return bool(claim["spec"].get("volumeName") == volume["metadata"]["name"])
 
 
 def reclaim_step(
-    volume: Json, claim: Json | None, theirs: Json | None, peering: Peering, *, volumes: int
+    volume: Json, claim: Json | None, remote_claim: Json | None, peering: Peering, *, volumes: int
 ) -> Reclaim:
     """What to do for a volume, given live objects. Only this lets the daemon delete data.
 
-    `claim` has the name in the volume's claimRef, and `volumes` is how many stand for `theirs`.
+    `claim` has the name in the volume's claimRef, and `volumes` is how many volumes point at
+    `remote_claim`.
     """
     backing = objects.backing_of(volume, peering.name)
     if not backing or not may_reclaim(volume, backing):
         return Reclaim.NOTHING
     still_there = claim and claim["metadata"]["uid"] == objects.holder_of(volume)[1]
-    if claim and ((still_there and is_unbound(claim)) or names(claim, volume)):
+    if claim and ((still_there and is_unbound(claim)) or refers_to_volume(claim, volume)):
         return Reclaim.NOTHING
-    if not theirs or not holds_data(theirs, volume, peering):
+    if not remote_claim or not holds_data(remote_claim, volume, peering):
         return Reclaim.DELETE_VOLUME
     # After a restore, the consumer may have forgotten that the volume went on to another claim.
-    passed_on = marks.annotation(theirs, marks.UID) not in ("", objects.holder_of(volume)[1])
-    if objects.is_shared(theirs) or passed_on or volumes > 1:
+    passed_on = marks.annotation(remote_claim, marks.UID) not in ("", objects.holder_of(volume)[1])
+    if objects.is_shared(remote_claim) or passed_on or volumes > 1:
         return Reclaim.DELETE_VOLUME
-    return Reclaim.WAIT if deleting(theirs) else Reclaim.DELETE_THEIRS
+    return Reclaim.WAIT if deleting(remote_claim) else Reclaim.DELETE_REMOTE_CLAIM
 
 
-def new_request(claim: Json, theirs: Json) -> str | None:
+def new_request(claim: Json, remote_claim: Json) -> str | None:
     """The size to ask of the provider, if its claim should change."""
-    capacity, wanted = objects.capacity_of(theirs), objects.request_of(claim)
+    capacity, wanted = objects.capacity_of(remote_claim), objects.request_of(claim)
     if capacity is None:
         return None  # A claim cannot be resized before it is bound.
     size = quantity.stored(wanted)
-    asked = size == quantity.stored(objects.request_of(theirs))
+    asked = size == quantity.stored(objects.request_of(remote_claim))
     return wanted if size > quantity.stored(capacity) and not asked else None
 
 
-def new_status(claim: Json, theirs: Json) -> Json | None:
+def new_status(claim: Json, remote_claim: Json) -> Json | None:
     """The patch that shows the provider's capacity and resizing on the claim, if one is due."""
-    status, capacity = claim.get("status") or {}, objects.capacity_of(theirs)
+    status, capacity = claim.get("status") or {}, objects.capacity_of(remote_claim)
     if status.get("phase") != "Bound" or capacity is None:
         return None
     present = status.get("conditions") or []
     conditions = [each for each in present if each["type"] not in _RESIZING]
-    conditions += [c for c in theirs["status"].get("conditions") or [] if c["type"] in _RESIZING]
+    conditions += [
+        c for c in remote_claim["status"].get("conditions") or [] if c["type"] in _RESIZING
+    ]
     same_conditions = len(conditions) == len(present) and all(c in present for c in conditions)
     if capacity == objects.capacity_of(claim) and same_conditions:
         return None

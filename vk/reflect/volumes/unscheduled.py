@@ -63,7 +63,7 @@ class Unscheduled:
     def _obstacle(self, claim: Json) -> Held | None:
         """Return why vk cannot serve the claim, or None if nothing is in the way."""
         if self._inventory.is_foreign(claim):
-            return rules.other_class(claim, self._view.peering)
+            return rules.foreign_claim_error(claim, self._view.peering)
         return self._refused.get(key_of(claim))
 
     def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:

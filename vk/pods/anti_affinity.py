@@ -31,7 +31,7 @@ from vk.kube.status import deleting, finished
 from vk.logs import FaultLog
 from vk.names import NODE_LABEL, PEERING_LABEL, Peering
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("vk.pods.bystanders")  # JSON logs show this name, so it stays.
 
 NAMESPACE = "kube-system"
 WORKLOADS_ANNOTATION = "vk/kept-off"
@@ -123,7 +123,7 @@ def mirror_pod(
     return PODS.new(meta, spec=spec)
 
 
-class Bystanders:
+class AntiAffinity:
     """The controller of the node's mirror pod. It has one key."""
 
     def __init__(self, view: View, overflow: Collection[str]) -> None:

@@ -17,7 +17,7 @@ from vk.node.quantity import MILLI, from_milli, to_milli
 REPLACEMENT_WAIT = 300.0
 
 
-class Room:
+class PlaceholderRequests:
     def __init__(self, pods: Cache) -> None:
         self._unfinished: set[Key] = set()
         self._mirrors: set[Key] = set()
