@@ -1,1 +1,1 @@
-"""What `vk.pods` and `vk.reflect` share: both clusters as last seen, and the marks on copies."""
+"""What `vk.pods` and `vk.reflect` share: caches of both clusters, and the marks on copies."""

@@ -1,4 +1,4 @@
-"""Creating objects in the provider, whose admission may change them on the way in.
+"""Creates objects in the provider, and checks that its admission has left vk's marks on them.
 
 An object without vk's labels is in no watch, and one without its annotations belongs to no pod.
 Either would stay for ever, so what was really stored is checked. So are the gate and the finalizer
@@ -22,18 +22,21 @@ GATE_TRUSTED = 10.0
 
 
 class Creator:
-    """Creates the objects of one kind."""
+    """Creates the provider's objects of one kind, and makes sure that vk's marks stay on them."""
 
     def __init__(self, provider: Api, resource: Resource) -> None:
         self._provider = provider
         self._resource = resource
         self._stripping: set[str] = set()  # Namespaces in which the marks could not be put back.
-        self._keeps_gate: dict[str, float] = {}  # By namespace: until when that is taken as known.
+        self._keeps_gate: dict[str, float] = {}  # By namespace: when its last dry run expires.
 
     async def create(self, wanted: Json) -> Json | None:
-        """What was stored, or None if the name is taken. Raises Held if it cannot be marked."""
+        """Create `wanted` and return the stored object, or None if the name is taken.
+
+        Raises Held if the provider's admission removes vk's marks.
+        """
         remote = wanted["metadata"]["namespace"]
-        # A pod that loses its gate starts at once, so that has to be found out beforehand.
+        # A pod that loses its gate starts at once, so a dry run must show that it stays.
         untried = _is_gated(wanted) and time.monotonic() > self._keeps_gate.get(remote, 0.0)
         if untried or remote in self._stripping:
             # A dry run, or each retry would start a pod and delete it again.
@@ -49,7 +52,11 @@ class Creator:
         return stored and await self.keep_marked(stored, wanted)
 
     async def keep_marked(self, stored: Json, wanted: Json) -> Json:
-        """`stored`, with the marks of `wanted`. If that fails, deletes it and raises Held."""
+        """Put back the marks of `wanted` that `stored` lacks, and return the updated object.
+
+        If the marks do not stay, delete the object and raise Held. A pod that has lost its
+        scheduling gate is kept either way.
+        """
         stored = await self.mark(stored, wanted)
         if _lost_gate(stored, wanted):
             # It may have started, so it stays: a new copy would do its work again.
@@ -64,7 +71,7 @@ class Creator:
         raise self._stripped(wanted, stored)
 
     async def mark(self, stored: Json, wanted: Json) -> Json:
-        """Try to put back the marks that `stored` lacks. Returns it as it is afterwards."""
+        """Try to put back the marks that `stored` lacks, and return the object as it then is."""
         if not _lost(stored, wanted):
             return stored
         meta: Json = {"uid": stored["metadata"]["uid"], **marks.lacking(stored, wanted)}
@@ -79,6 +86,7 @@ class Creator:
             return stored
 
     def _stripped(self, wanted: Json, stored: Json) -> Held:
+        """Build the error that names the marks which the provider's admission removed."""
         keys = _lost(stored, wanted) + [marks.GATE] * _lost_gate(stored, wanted)
         return Held(
             "ProviderRefused",
@@ -90,7 +98,7 @@ class Creator:
 
 
 def _lost(stored: Json, wanted: Json) -> list[str]:
-    """Those of vk's labels, annotations and finalizer on `wanted` that `stored` does not have."""
+    """Return the keys of vk's labels, annotations and finalizer that `stored` has lost."""
     keys = sorted(key for pairs in marks.lacking(stored, wanted).values() for key in pairs)
     return keys + [FINALIZER] * (marks.has_finalizer(wanted) and not marks.has_finalizer(stored))
 
@@ -104,13 +112,14 @@ def _lost_gate(stored: Json, wanted: Json) -> bool:
 
 
 def is_refusal(error: ApiError) -> bool:
-    """Whether the cluster said no, as against a failure that will pass."""
+    """Whether the cluster rejected the request, as opposed to failing temporarily."""
     if error.status == 500:
         return "webhook" in error.message
     return error.status < 500 and error.status not in (408, 409, 429)
 
 
 def clash(resource: Resource, key: Key) -> Held:
+    """Build the error for a name that is taken by a provider's object that vk did not make."""
     return Held(
         "NameClash",
         f"The provider has a {resource.kind} {'/'.join(key)} that is not this peering's copy, "
@@ -121,7 +130,7 @@ def clash(resource: Resource, key: Key) -> Held:
 async def create_if_absent(
     api: Api, resource: Resource, obj: Json, *, dry_run: bool = False
 ) -> Json | None:
-    """None if the name is taken."""
+    """Create `obj` and return the stored object, or None if the name is taken."""
     params = {"dryRun": "All"} if dry_run else None
     try:
         return await api.create(
@@ -134,6 +143,7 @@ async def create_if_absent(
 
 
 async def remove_finalizer(provider: Api, copy: Json) -> None:
+    """Remove vk's finalizer from a pod's copy. A copy that is already gone is no error."""
     meta = {"uid": copy["metadata"]["uid"], "$deleteFromPrimitiveList/finalizers": [FINALIZER]}
     try:
         await provider.patch(PODS.of(copy), {"metadata": meta}, STRATEGIC)

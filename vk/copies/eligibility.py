@@ -12,7 +12,7 @@ from vk.kube.status import condition
 from vk.names import NODE_LABEL, PEERING_LABEL, Peering
 from vk.node.placement import OS_LABEL
 
-# Each costs requests before the pod can start, and again at every poll.
+# Each reference costs requests before the pod can start, and again at every poll.
 MAX_REFERENCES = 500
 
 # Any other kind would name storage or credentials of the provider's. Its Pod Security level
@@ -33,6 +33,10 @@ _PROJECTION_KINDS = {"configMap", "downwardAPI", "secret", "serviceAccountToken"
 
 
 def may_be_copied(pod: Json, peering: Peering) -> bool:
+    """Whether the pod is eligible for a copy: it is no placeholder, and passes `check`.
+
+    A misscheduled pod with a controller is not eligible, as it is to be replaced on another node.
+    """
     if is_placeholder(pod) or (is_misscheduled(pod, peering) and controller_of(pod)):
         return False
     try:
@@ -90,6 +94,7 @@ def check(pod: Json, peering: Peering) -> None:
 
 
 def unsupported_kinds(volume: Json) -> set[str]:
+    """Return the volume's source types, projected ones too, that cannot be copied as they are."""
     kinds = volume.keys() - _VOLUME_KINDS - {"name"}
     for source in projections({"volumes": [volume]}):
         kinds |= source.keys() - _PROJECTION_KINDS
@@ -97,12 +102,13 @@ def unsupported_kinds(volume: Json) -> set[str]:
 
 
 def controller_of(pod: Json) -> Json | None:
+    """Return the owner reference that has `controller: true`, if there is one."""
     owners = pod["metadata"].get("ownerReferences") or []
     return next((owner for owner in owners if owner.get("controller")), None)
 
 
 def is_misscheduled(pod: Json, peering: Peering, node_labels: Collection[str] = ()) -> bool:
-    """Whether the scheduler put the pod here only because it tolerates every taint.
+    """Whether the scheduler put the pod on the node only because it tolerates every taint.
 
     `node_labels` are the keys that the peering was given with --node-label.
     """
@@ -128,7 +134,7 @@ def _wants_extended_resource(spec: Json) -> bool:
 
 
 def _selected_labels(spec: Json) -> dict[str, list[str]]:
-    """The node labels and fields that a selector or an affinity asks for, with their values."""
+    """Return the node labels and fields that the pod selects or prefers, with their values."""
     affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
     required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
     preferred = affinity.get("preferredDuringSchedulingIgnoredDuringExecution") or []

@@ -19,7 +19,7 @@ from vk.names import FINALIZER
 
 PREFIX = "vk/"
 
-# Annotations on provider objects: the consumer object that each stands for.
+# Annotations on a copy in the provider, which name its original in the consumer.
 NAMESPACE = "vk/namespace"
 NAME = "vk/name"
 UID = "vk/uid"
@@ -29,7 +29,7 @@ APPLIED = "vk/applied"
 LABELS_FILE = "vk/labels"
 ANNOTATIONS_FILE = "vk/annotations"
 RENEW_AT = "vk/renew-at"
-CLUSTER_IP = "vk/cluster-ip"  # The consumer's, which a Service's copy may not have been given.
+CLUSTER_IP = "vk/cluster-ip"  # The original Service's ClusterIP. The copy's own may differ.
 
 # Annotations that users put on a pod.
 NODE_SELECTOR = "vk/node-selector"
@@ -63,7 +63,10 @@ class Record(NamedTuple):
 
 
 class Held(Exception):
-    """Why a pod cannot start. It is retried unless `final`: then only a change to it can help."""
+    """Says why a pod cannot start, as the reason and message for its status and for an event.
+
+    vk retries soon, unless the error is `final`: then only a change to the pod can help.
+    """
 
     def __init__(self, reason: str, message: str, *, final: bool = False) -> None:
         super().__init__(message)
@@ -72,12 +75,14 @@ class Held(Exception):
 
 
 def record_on(pod: Json) -> Record | None:
+    """Return the record of the pod's copy from the pod's status, or None if there is none."""
     found = condition(pod, OFFLOADED)
     match = _RECORD.fullmatch(found.get("message", ""))
     return Record(*match.groups()) if match and found["status"] == "True" else None
 
 
 def record_of(copy: Json) -> Record:
+    """Return the record that identifies `copy`."""
     meta = copy["metadata"]
     return Record(meta["namespace"], meta["name"], meta["uid"])
 
@@ -87,11 +92,13 @@ def annotation(obj: Json, key: str) -> str:
 
 
 def origin_marks(obj: Json) -> dict[str, str]:
+    """Return the annotations that mark a copy as a copy of the consumer's object `obj`."""
     meta = obj["metadata"]
     return {NAMESPACE: meta["namespace"], NAME: meta["name"], UID: meta["uid"]}
 
 
 def origin(copy: Json) -> Key:
+    """Return the key of the copy's original. Its parts are empty if the marks are missing."""
     return annotation(copy, NAMESPACE), annotation(copy, NAME)
 
 
@@ -109,7 +116,7 @@ def without_vk_keys(pairs: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def lacking(stored: Json, wanted: Json) -> dict[str, dict[str, str]]:
-    """Those of vk's labels and annotations on `wanted` that `stored` does not have."""
+    """Return vk's labels and annotations on `wanted` that are missing or changed in `stored`."""
     found = {}
     for kind in ("labels", "annotations"):
         present = stored["metadata"].get(kind) or {}
@@ -124,9 +131,12 @@ def has_finalizer(copy: Json) -> bool:
 
 
 def copy_name(remote_namespace: str, name: str) -> str:
-    """The pod's own name, unless the provider's longer namespace leaves no room for it."""
+    """Return the name of a pod's copy: the pod's own name, shortened with a hash if too long.
+
+    The provider's namespace counts towards the limit, and may be longer than the consumer's.
+    """
     limit = _MAX_NAMES_LENGTH - len(remote_namespace)
-    if len(name) < limit:  # Only shortened names fill the room, so the two sorts cannot clash.
+    if len(name) < limit:  # Only shortened names reach the limit, so no other name can equal one.
         return name
     suffix = digest(name)
     head = name[: limit - len(suffix)]
@@ -138,4 +148,5 @@ def digest(value: object) -> str:
 
 
 def gated(copy: Json) -> bool:
+    """Whether the copy still has vk's scheduling gate."""
     return any(gate["name"] == GATE for gate in copy["spec"].get("schedulingGates") or [])

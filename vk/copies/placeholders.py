@@ -1,4 +1,4 @@
-"""Pods that are bound to the node and run nothing. Nothing here touches a cluster.
+"""Placeholders: pods that are bound to the node and run nothing. Nothing here touches a cluster.
 
 A DaemonSet's rollout waits for its pod on every node, so such a pod is reported Ready.
 """
@@ -12,7 +12,7 @@ DAEMON_SET_REASON = "DaemonSetNotOffloaded"
 
 
 def is_placeholder(pod: Json) -> bool:
-    """Whether it is vk's own mirror pod, or of a DaemonSet that did not ask for the node."""
+    """Whether the pod is vk's mirror pod, or a DaemonSet's pod that did not ask for the node."""
     owners = {owner["kind"] for owner in pod["metadata"].get("ownerReferences") or []}
     asked = NODE_LABEL in (pod["spec"].get("nodeSelector") or {})
     # The reason outlasts the owner, which `kubectl delete --cascade=orphan` removes.
@@ -22,7 +22,7 @@ def is_placeholder(pod: Json) -> bool:
 
 
 def idle_container(name: str) -> Json:
-    """For a pod that never runs. Every Pod Security level admits it."""
+    """Return a container for a pod that never runs. Every Pod Security level admits it."""
     restricted = {
         "runAsNonRoot": True,
         "allowPrivilegeEscalation": False,
@@ -37,7 +37,7 @@ def is_mirror(pod: Json) -> bool:
 
 
 def explanation(pod: Json) -> tuple[str, str]:
-    """The reason and the message of a placeholder's status."""
+    """Return the reason and the message for a placeholder's status."""
     node = pod["spec"]["nodeName"]
     if is_mirror(pod):
         return "RunsNothing", (

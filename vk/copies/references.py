@@ -20,7 +20,10 @@ _OBJECT_NAME = re.compile(rf"(?=.{{1,253}}\Z){_LABEL}(?:\.{_LABEL})*")
 
 
 class Reference(NamedTuple):
-    """`holder[field]` is the name. One with no volume and no container is a pull secret."""
+    """One place in a pod's spec that names a ConfigMap or a Secret.
+
+    `holder[field]` is the name. A reference with no volume and no container is a pull secret.
+    """
 
     kind: str
     holder: Json
@@ -44,12 +47,13 @@ def containers(spec: Json) -> Iterator[Json]:
 
 
 def projections(spec: Json) -> Iterator[Json]:
+    """Yield each source of the pod's projected volumes."""
     for volume in spec.get("volumes") or []:
         yield from (volume.get("projected") or {}).get("sources") or []
 
 
 def mounted_volumes(spec: Json) -> set[str]:
-    """A kubelet sets up these, and ignores the pod's other volumes."""
+    """Return the names of the volumes that a container uses. A kubelet ignores the others."""
     return {
         use["name"]
         for container in containers(spec)
@@ -59,7 +63,11 @@ def mounted_volumes(spec: Json) -> set[str]:
 
 
 def references(spec: Json) -> list[Reference]:
-    """Volumes of other kinds can name Secrets too, but they are never copied."""
+    """Return every reference to a ConfigMap or Secret in a pod's spec.
+
+    Volumes of other kinds, such as `csi`, can name Secrets too. Those are left out, as such volumes
+    are never copied.
+    """
     found = [Reference(SECRET, item) for item in spec.get("imagePullSecrets") or []]
 
     def look(parent: Json, config_map: str, secret: str, field: str = "name", **user: str) -> None:
@@ -82,39 +90,44 @@ def references(spec: Json) -> list[Reference]:
 
 
 def needed(spec: Json) -> list[Reference]:
-    """The references that a kubelet would read."""
+    """Return the references that a kubelet would read: all but those of unmounted volumes."""
     mounted = mounted_volumes(spec)
     return [each for each in references(spec) if each.volume is None or each.volume in mounted]
 
 
 def blocks_all_containers(spec: Json, missing: Collection[Reference]) -> bool:
-    """Whether a kubelet could start no container at all without these objects."""
+    """Whether a kubelet could start no container at all without the `missing` objects."""
     blocked = {reference.container for reference in missing}
     first = (spec.get("initContainers") or [])[:1] or containers(spec)
     return any(each.volume for each in missing) or all(each["name"] in blocked for each in first)
 
 
 def is_object_name(name: str) -> bool:
-    """The API server lets a pod name things that cannot exist, such as `..`."""
+    """Whether `name` is a valid object name. A pod may refer to invalid ones, such as `..`."""
     return bool(_OBJECT_NAME.fullmatch(name))
 
 
 def remote_name(kind: str, name: str) -> str:
-    """The copy's name. No name of a user's can reach one of vk's own objects."""
+    """Return the name for the copy of a ConfigMap or Secret, which is usually the original's.
+
+    The root CA, invalid names and names that start with `vk.` are changed, so that no user's
+    reference can reach one of vk's own objects.
+    """
     if (kind, name) == (CONFIG_MAP, ROOT_CA):
         return RESERVED + name
     return alias(name) if name.startswith(RESERVED) or not is_object_name(name) else name
 
 
 def alias(name: str) -> str:
-    """The copy's name where it cannot have its original's."""
+    """Return the hashed name for a copy that cannot have its original's name."""
     return f"{RESERVED}named.{marks.digest(name)}"
 
 
 def token_secret(pod_uid: str) -> str:
+    """Return the name of the provider's Secret that holds the pod's tokens."""
     return TOKEN_PREFIX + pod_uid
 
 
 def token_key(source: Json) -> str:
-    """Where in the pod's token Secret the token for one projection lies."""
+    """Return the key in the pod's token Secret for one `serviceAccountToken` projection."""
     return marks.digest([source.get("audience", ""), source.get("expirationSeconds")])

@@ -20,7 +20,10 @@ DEFAULT_GRACE = 30  # Kubernetes' own, in seconds.
 
 
 def grace_within(pod: Json, limit: int) -> int:
-    """The pod's grace period, cut to `limit`. With 0 a copy would vanish while it still ran."""
+    """Return the pod's grace period, cut to `limit`.
+
+    The result is at least 1, since with 0 a copy would vanish while it still ran.
+    """
     own = pod["spec"].get("terminationGracePeriodSeconds", DEFAULT_GRACE)
     return max(1, min(int(own), limit))
 
@@ -45,7 +48,10 @@ def may_run(copy: Json) -> bool:
 
 
 async def with_recorded(provider: Api, labelled: list[Json], pods: Iterable[Json]) -> list[Json]:
-    """The copies among the labelled pods, and those that have lost vk's marks but have a record.
+    """Return the copies among the `labelled` pods, plus any others that `pods` have on record.
+
+    The others are copies that have lost vk's marks. vk's own pods in the provider have the
+    peering's labels too, but are not copies, and are left out.
 
     vk's own pods in the provider have the peering's labels too, and stand for no pod.
     """
@@ -58,7 +64,10 @@ async def with_recorded(provider: Api, labelled: list[Json], pods: Iterable[Json
 
 
 async def stop(provider: Api, copies: list[Json], limit: int) -> list[str]:
-    """Delete each copy that may run, giving it at most `limit` seconds. Returns their names."""
+    """Delete each copy that may run, giving it at most `limit` seconds, and return their names.
+
+    Every copy also loses vk's finalizer.
+    """
 
     async def one(copy: Json) -> None:
         meta, grace = copy["metadata"], grace_within(copy, limit)
@@ -68,7 +77,7 @@ async def stop(provider: Api, copies: list[Json], limit: int) -> list[str]:
             if marks.has_finalizer(copy):
                 await remove_finalizer(provider, copy)
         except ApiError as error:
-            if not is_refusal(error):  # A refusal keeps this copy on the list, and no other.
+            if not is_refusal(error):  # One refusal must not keep the other copies running.
                 raise
 
     await parallel.each(one, copies)

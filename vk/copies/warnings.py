@@ -21,6 +21,8 @@ MAX_REMEMBERED = 10_000
 
 
 class Warnings:
+    """Queues Warning events and writes them in the background, without repeats."""
+
     def __init__(self, consumer: Api, node: str) -> None:
         self._consumer = consumer
         self._node = node
@@ -32,7 +34,10 @@ class Warnings:
         await self._warnings.run(self._write_warning, 1)
 
     def warn(self, obj: Json, reason: str, message: str, resource: Resource = PODS) -> None:
-        """Record a Warning event, once however often this is called. It never fails or waits."""
+        """Queue a Warning event about `obj`. This never fails or waits.
+
+        The same warning is written at most once in REPEAT_AFTER seconds.
+        """
         now = timestamp()
         fields = {"type": "Warning", "reason": reason, "message": message, "count": 1}
         fields |= {"firstTimestamp": now, "lastTimestamp": now}
@@ -62,6 +67,7 @@ class Warnings:
             log.debug("cannot record an event: %s", error)
 
     def _about(self, obj: Json, resource: Resource, identity: object, fields: Json) -> Json:
+        """Build an Event about `obj`, with a name derived from `identity`."""
         meta = obj["metadata"]
         # The same cause gets the same name, so a restart repeats nothing.
         name = f"{meta['name'][:MAX_NAME].rstrip('.-')}.{marks.digest([meta['uid'], identity])}"
@@ -74,6 +80,7 @@ class Warnings:
         )
 
     async def _write(self, event: Json) -> None:
+        """Create the event, or update its count, time and message if it exists."""
         consumer = self._consumer
         try:
             if not await create_if_absent(consumer, EVENTS, event):

@@ -21,7 +21,7 @@ RETRY = 30.0
 
 
 class NamespacedCaches:
-    """The objects of one kind, in the namespaces that are being watched."""
+    """Caches the objects of one kind in each provider namespace that is being watched."""
 
     def __init__(self, new_cache: Callable[[str], Cache], *, optional: bool, lasting: bool) -> None:
         self.optional = optional
@@ -35,6 +35,7 @@ class NamespacedCaches:
         return self.caches[key[0]].get(key) if key[0] in self.caches else None
 
     def covers(self, remote: str) -> bool:
+        """Whether the namespace `remote` is being watched, and its objects have been listed."""
         return remote in self.caches and self.caches[remote].synced.is_set()
 
     def keys_in(self, remote: str) -> list[Key]:
@@ -44,7 +45,10 @@ class NamespacedCaches:
         return [key for remote in self.caches for key in self.keys_in(remote)]
 
     def listen(self, listener: Listener) -> None:
-        """As `Cache.listen`. The end of a watch is not announced, as nothing was deleted."""
+        """Call `listener(old, new)` after each change, as `Cache.listen` does.
+
+        The end of a watch is not announced, as nothing was deleted.
+        """
         self._listeners.append(listener)
 
     def open(self, remote: str) -> Cache:
@@ -60,13 +64,15 @@ class NamespacedCaches:
 
 
 class Watches:
+    """Starts the caches of a provider's namespace when it is used, and stops them once idle."""
+
     def __init__(self, provider: Api, namespaces: Collection[str]) -> None:
         self.users: Counter[str] = Counter()  # Pods and copies, by provider namespace.
         self._provider = provider
         self._namespaces = namespaces
         self._kinds: list[NamespacedCaches] = []
         self._listeners: list[Callable[[str], None]] = []
-        self._until: dict[str, float] = {}  # Of each namespace that is being watched.
+        self._until: dict[str, float] = {}  # By watched namespace: the earliest end of its watch.
         self._listed: dict[str, asyncio.Event] = {}
         self._new: asyncio.Queue[tuple[str, list[Cache]]] = asyncio.Queue()
 
@@ -103,21 +109,21 @@ class Watches:
         return list(self._until)
 
     def count(self, remote: str, change: int) -> None:
-        """Note that a pod or a copy came or went."""
+        """Add `change` to the namespace's count of pods and copies, and watch the namespace."""
         self.users[remote] += change
         if not self.users[remote]:
             del self.users[remote]
         self.use(remote)
 
     def use(self, remote: str, seconds: float = IDLE) -> None:
-        """Watch the namespace for at least this long."""
+        """Watch the namespace for at least `seconds` from now."""
         if remote not in self._until:
             self._listed[remote] = asyncio.Event()
             self._new.put_nowait((remote, [kind.open(remote) for kind in self._kinds]))
         self._until[remote] = max(self._until.get(remote, 0.0), time.monotonic() + seconds)
 
     async def ready(self, remote: str) -> None:
-        """Watch the namespace, and wait until its caches are filled or late."""
+        """Watch the namespace, and wait until its caches are filled or SYNC_TIMEOUT has passed."""
         self.use(remote)
         await self._listed[remote].wait()
 
@@ -127,7 +133,7 @@ class Watches:
                 group.create_task(self._watch(*await self._new.get()))
 
     async def sweep(self) -> None:
-        """Look into each idle namespace once, for what changed while vk was away."""
+        """Watch each namespace briefly, to find what changed while vk was not running."""
         left = list(self._namespaces)
         while left:
             unread = []
@@ -145,6 +151,7 @@ class Watches:
         return [kind.caches[remote] for kind in self._kinds if not kind.optional]
 
     async def _watch(self, remote: str, caches: list[Cache]) -> None:
+        """Run the caches of one namespace until the namespace is no longer in use."""
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(cache.run()) for cache in caches]
             await wait_synced(self._required(remote))
@@ -163,12 +170,13 @@ class Watches:
                 task.cancel()
 
     def _needed(self, remote: str) -> bool:
+        """Whether the namespace has pods, copies, or objects that are yet to be cleaned up."""
         leftovers = any(len(kind.caches[remote]) for kind in self._kinds if not kind.lasting)
         return remote in self.users or leftovers
 
 
 async def wait_synced(caches: list[Cache]) -> None:
-    """Wait for their first lists, but not for long."""
+    """Wait until each cache has its first list, for at most SYNC_TIMEOUT seconds in all."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(SYNC_TIMEOUT):
             for cache in caches:

@@ -11,7 +11,10 @@ from vk.kube.dial import split_url
 def choose(
     distro: str, node_ip: str | None, service_ip: str | None, servers: Iterable[str]
 ) -> str | None:
-    """The Node's InternalIP, or None if a supervisor is to route by name. Raises VkError."""
+    """Return the Node's InternalIP, or None if a supervisor is to route by name.
+
+    Raises VkError if the API server dials nodes directly and this machine has no route to it.
+    """
     if node_ip:
         return node_ip
     if distro != "kubernetes":
@@ -28,7 +31,10 @@ def choose(
 
 
 def _source_address(host: str, port: int) -> str | None:
-    """Our address on the route to `host`. Connecting a UDP socket sends nothing."""
+    """Return this machine's address on the route to the IP `host`, or None if there is none.
+
+    Connecting a UDP socket sends nothing.
+    """
     try:
         ipaddress.ip_address(host)  # Looking up a name would block the event loop.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,4 +1,4 @@
-"""How much the provider has room for, and of which architecture."""
+"""Works out the provider's free capacity, and the OS and architecture that the Node reports."""
 
 import asyncio
 import functools
@@ -20,7 +20,7 @@ _SCHEDULED_AND_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phas
 ESSENTIAL = ("cpu", "memory", "pods")
 # What a new node offers until the provider's nodes are listed, so that pods need not wait.
 PROVISIONAL = {"cpu": "32", "memory": "128Gi", "ephemeral-storage": "500Gi", "pods": "110"}
-# After a start, the Node keeps its last figures for up to this long while pods are being counted.
+# After a start, the Node keeps its last capacity for up to this long while pods are being counted.
 KEEP_SECONDS = 30.0
 QUOTA_POLL = 0.1  # A cache has no event for being forbidden.
 _DEFAULT_OS, _DEFAULT_ARCH = "linux", "amd64"  # For a provider node that names none.
@@ -31,11 +31,11 @@ Platform = tuple[str, str]  # The OS and the architecture, which is "" while unk
 
 
 class Capacity:
-    """The provider's usable nodes, less the requests of others' pods, and within its quotas.
+    """Tracks what the provider's usable nodes have free for this peering, within its quotas.
 
-    Until the provider's nodes are listed, it reports the Node's last figures, or PROVISIONAL
-    for a new Node. `node` returns the virtual Node, and `requested` what this peering's pods
-    request in each of the provider's namespaces.
+    Until the provider's nodes are listed, it reports the Node's last capacity, or PROVISIONAL for a
+    new Node. `node` returns the virtual Node, and `requested` what this peering's pods request in
+    each of the provider's namespaces.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Capacity:
         self._listed = self._caches[0].synced
         self._caches[0].listen(self._node_changed)
         # Other pods differ in the peering's name or in its consumer. A selector has no "or", so
-        # that takes two watches, which cost less than one that also decodes our own pods.
+        # that takes two watches, which cost less than one that also decodes this peering's pods.
         selectors = (
             f"{PEERING_LABEL}!={peering.name}",
             f"{PEERING_LABEL}={peering.name},{CONSUMER_LABEL}!={peering.consumer_id}",
@@ -85,7 +85,7 @@ class Capacity:
             self.synced.set()
 
     def status(self) -> Json:
-        """The Node's capacity, allocatable, architecture and operatingSystem.
+        """Return the Node's capacity, allocatable, architecture and operatingSystem.
 
         If `partial` is true, resources that are left out keep the values that the Node has.
         `underQuota` names the resources of which a quota leaves less than the nodes do.
@@ -114,7 +114,11 @@ class Capacity:
         }
 
     def platform_selector(self) -> dict[str, str]:
-        """The nodeSelector that keeps a copy on the Node's platform. Empty if there is no other."""
+        """Return the nodeSelector that keeps a copy on the Node's OS and architecture.
+
+        It is empty if all the provider's nodes have that platform, and no override offers more than
+        they have.
+        """
         platform = self._platform()
         uniform = {node["platform"] for node in self._nodes.values()} == {platform}
         capacity, _ = self._add_up(platform)
@@ -125,7 +129,11 @@ class Capacity:
         return {k: v for k, v in zip((OS_LABEL, ARCH_LABEL), platform, strict=True) if v}
 
     def _platform(self) -> Platform:
-        """The platform in the peering's selector or else the Node's labels, while it has nodes."""
+        """Return the Node's OS and architecture.
+
+        The platform in the peering's selector, or else in the Node's labels, is kept as long as the
+        provider has nodes of that platform.
+        """
         labels = (self._node() or {}).get("metadata", {}).get("labels") or {}
         known = {**labels, **self._placement.node_selector}
         system, architecture = self._last_platform
@@ -135,7 +143,7 @@ class Capacity:
         return self._last_platform
 
     def _add_up(self, platform: Platform) -> tuple[Counter[str], Counter[str]]:
-        """What the usable nodes of that platform have in all, and have free."""
+        """Return the total and the free capacity of the usable nodes of `platform`."""
         if platform not in self._sums:
             capacity = Counter(dict.fromkeys(ESSENTIAL, 0))
             free = capacity.copy()
@@ -189,7 +197,10 @@ class Capacity:
 
 
 def choose_platform(nodes: Iterable[Json], current: Platform | None) -> Platform | None:
-    """`current` while any selected node has it, or else the platform with the most usable CPU."""
+    """Return `current` if a selected node has it, or else the platform with the most usable CPU.
+
+    Linux comes before any other OS. With no selected node, `current` stays.
+    """
     weights: dict[Platform, int] = {}
     for node in nodes:
         if node["selected"]:
@@ -201,12 +212,12 @@ def choose_platform(nodes: Iterable[Json], current: Platform | None) -> Platform
 
 
 def exhausted(allocatable: Mapping[str, str]) -> list[str]:
-    """The essential resources that `allocatable` gives as zero."""
+    """Return the essential resources that `allocatable` gives as zero."""
     return [name for name in ESSENTIAL if name in allocatable and not to_milli(allocatable[name])]
 
 
 def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
-    """`status` with these allocatable amounts, and its capacity raised to match where needed."""
+    """Return `status` with the amounts in `allocatable`, and its capacity raised where lower."""
     offered = _amounts({name: allocatable[name] for name in status["allocatable"]})
     capacity = _amounts(status["capacity"])
     raised = {name: max(amount, capacity[name]) for name, amount in offered.items()}
@@ -217,7 +228,7 @@ def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
 
 
 def pod_requests(spec: Json) -> Counter[str]:
-    """What the scheduler sets aside for a pod, in thousandths."""
+    """Return what the scheduler sets aside for a pod, in thousandths."""
 
     def of(holder: Json) -> Counter[str]:
         return _amounts((holder.get("resources") or {}).get("requests"))
@@ -250,6 +261,7 @@ def _amounts(texts: Mapping[str, str] | None) -> Counter[str]:
 
 
 def quantities(amounts: Mapping[str, int]) -> dict[str, str]:
+    """Format amounts in thousandths as the quantities of a Node's status."""
     return {
         name: from_milli(
             amount, binary=name.startswith(("memory", "storage", "ephemeral-", "hugepages-"))

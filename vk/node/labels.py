@@ -25,7 +25,7 @@ _DNS_PART = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 
 
 def own(name: str) -> dict[str, str]:
-    """What every vk node is labelled with."""
+    """Return the labels that vk always puts on the node `name`."""
     return {
         PEERING_LABEL: name,
         NODE_LABEL: name,
@@ -37,7 +37,10 @@ def own(name: str) -> dict[str, str]:
 
 
 def parse(items: Iterable[str], source: str) -> dict[str, str]:
-    """From lists of `KEY=VALUE`. Raises VkError, which names `source`."""
+    """Parse node labels from comma-separated lists of `KEY=VALUE`.
+
+    Raises VkError, which names `source`, for a label that is malformed or may not be set.
+    """
     labels = parse_selector(items, source)
     for key in labels:
         if refusal := _refusal(key):
@@ -48,13 +51,14 @@ def parse(items: Iterable[str], source: str) -> dict[str, str]:
 def replaced(
     present: Mapping[str, str], earlier: Iterable[str], given: Mapping[str, str]
 ) -> dict[str, str]:
-    """`present`, with the labels `given` now in place of the keys that were given `earlier`."""
+    """Return the labels `present`, without the keys in `earlier` and with the labels `given`."""
     # One key that a node may not touch would have the whole write refused.
     dropped = {key for key in earlier if not _refusal(key)}
     return {key: value for key, value in present.items() if key not in dropped} | dict(given)
 
 
 def _refusal(key: str) -> str | None:
+    """Return why --node-label may not set the label `key`, or None if it may."""
     domain = key.rpartition("/")[0]
     if domain and not all(map(_DNS_PART.fullmatch, domain.split("."))):
         return f"{domain} is not a DNS name. Write it like example.com/gpu=a100."

@@ -37,7 +37,7 @@ LEADER = Gauge("vk_leader", "1 while this replica holds the Lease and writes.")
 
 
 def replica_name(port: int) -> str:
-    """This replica's identity in the Lease, made from its host, network namespace and port.
+    """Return this replica's identity in the Lease, from its host, network namespace and port.
 
     A restarted replica gets the same name, so it need not wait for its own Lease to expire.
     Two live processes cannot have the same name, since they cannot listen on the same port.
@@ -50,7 +50,7 @@ def replica_name(port: int) -> str:
 
 
 def describe_consumer_error(error: KubeError, repair: str) -> str:
-    """What to tell the user when the consumer cannot be used."""
+    """Return the message that tells the user why the consumer cannot be used."""
     if isinstance(error, ApiError) and error.status == 401:
         return f"the consumer rejects the node's certificate. {repair}"
     if isinstance(error, Unreachable) and error.untrusted:
@@ -60,10 +60,10 @@ def describe_consumer_error(error: KubeError, repair: str) -> str:
 
 @dataclass(frozen=True)
 class OtherHolder:
-    """The Lease as it was last seen in another replica's hands."""
+    """The Lease's spec as last seen while another replica held it."""
 
     spec: Json
-    unchanged_since: float  # By our own clock. The spec's renewTime is by the rival's.
+    unchanged_since: float  # By this replica's clock. The spec's renewTime is by the holder's.
 
 
 def _has_no_other_holder(lease: Json, replica: str) -> bool:
@@ -73,7 +73,7 @@ def _has_no_other_holder(lease: Json, replica: str) -> bool:
 def observe(
     lease: Json | None, replica: str, other: OtherHolder | None, now: float
 ) -> OtherHolder | None:
-    """What is known of the rival after reading `lease`. Any change to its spec is a renewal."""
+    """Update `other` from a read of `lease`. Any change to the spec counts as a renewal."""
     if lease is None or _has_no_other_holder(lease, replica):
         return other
     return other if other and other.spec == lease["spec"] else OtherHolder(lease["spec"], now)
@@ -88,15 +88,16 @@ def may_take(lease: Json | None, replica: str, other: OtherHolder | None, now: f
 
 
 def time_left(sent_at: float, now: float) -> float:
-    """How much longer the holder may write, if its last successful renewal was sent at `sent_at`.
+    """Return how much longer the holder may write, if it sent its last renewal at `sent_at`.
 
-    It counts from the sending, since a rival may see the renewal long before the answer arrives.
+    The time counts from the sending of the last successful renewal, since another replica may see
+    that renewal long before the answer arrives.
     """
     return sent_at + RENEW_DEADLINE - now
 
 
 def renewed(lease: Json | None, name: str, replica: str, node: Json | None, now: str) -> Json:
-    """The Lease to write. It keeps the resourceVersion, so of two writers only one succeeds."""
+    """Build the Lease to write. It keeps the resourceVersion, so only one writer succeeds."""
     metadata = lease["metadata"] if lease else {"name": name, "labels": {PEERING_LABEL: name}}
     owner = {"apiVersion": "v1", "kind": "Node", "name": name}
     owners = [{**owner, "uid": node["metadata"]["uid"]}] if node else []
@@ -119,7 +120,7 @@ class Lease:
         self._faults = FaultLog(log)
 
     async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run `lead` whenever this replica holds the Lease. Hands it over when cancelled."""
+        """Run `lead` whenever this replica holds the Lease. Releases the Lease when cancelled."""
         try:
             while True:
                 while (sent_at := await self._try()) is None:
@@ -162,6 +163,7 @@ class Lease:
         return sent_at
 
     async def _take(self) -> float | None:
+        """Write the Lease and return the time of sending, or None if another replica holds it."""
         lease = self._held or await self._api.find(self._path, timeout=REQUEST_TIMEOUT)
         now = time.monotonic()
         self._other = observe(lease, self._replica, self._other, now)
@@ -176,6 +178,7 @@ class Lease:
         return now
 
     async def _release(self) -> None:
+        """Clear the holder if it is this replica, so that another can take over at once."""
         if self._other is not None or self._faults.message:
             return
         mine = {"op": "test", "path": "/spec/holderIdentity", "value": self._replica}

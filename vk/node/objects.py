@@ -1,4 +1,4 @@
-"""What the Node and its RuntimeClass look like. Pure functions."""
+"""Builds the Node and its RuntimeClass. Pure functions."""
 
 import copy
 import dataclasses
@@ -67,7 +67,7 @@ def runtime_class(name: str) -> Json:
 
 
 def new_node(name: str) -> Json:
-    """The Node to register. It has the taint, since a node may not add one later."""
+    """Build the Node to register. It has the taint, since a node may not add one later."""
     taint = {"key": NODE_LABEL, "value": name, "effect": "NoSchedule"}
     # Some cloud controllers delete a NotReady node, unless its ID is one they cannot parse.
     spec = {"providerID": provider_id(name), "taints": [taint]}
@@ -75,7 +75,7 @@ def new_node(name: str) -> Json:
 
 
 def check_ours(node: Json | None, provider: str | None = None) -> None:
-    """Raises VkError if `node` is not vk's, or stands for a provider other than `provider`."""
+    """Raise VkError if `node` is not vk's, or belongs to a provider other than `provider`."""
     if node is None:
         return
     name = node["metadata"]["name"]
@@ -91,7 +91,11 @@ def check_ours(node: Json | None, provider: str | None = None) -> None:
 
 
 def readiness(node: Json | None, outage: tuple[str, str] | None, known: bool) -> list[Condition]:
-    """The Ready condition. It ignores tunnels, since pods run without them and NotReady evicts."""
+    """Return the Node's Ready condition, or an empty list to leave the condition as it is.
+
+    `known` says whether the provider has answered yet. Tunnels do not count, since pods run without
+    them and NotReady starts evictions.
+    """
     if outage:
         return [Condition("Ready", False, *outage)]
     if known:
@@ -102,7 +106,7 @@ def readiness(node: Json | None, outage: tuple[str, str] | None, known: bool) ->
 
 
 def tunnel_condition(missing: Mapping[str, str | None], total: int) -> Condition:
-    """`missing` gives the cause for each server that has no tunnel."""
+    """Return the TunnelsReady condition. `missing` has the cause for each server with no tunnel."""
     if not total:
         return Condition(TUNNELS_READY, True, "NotNeeded", "the API server dials this node itself")
     if not missing:
@@ -112,7 +116,7 @@ def tunnel_condition(missing: Mapping[str, str | None], total: int) -> Condition
 
 
 def updated(node: Json, desired: DesiredNode, now: str) -> Json:
-    """A copy of `node` that says what is `desired`. Equal to `node` if nothing has to change."""
+    """Return a copy of `node` with `desired` applied. It equals `node` if nothing has to change."""
     node = copy.deepcopy(node)
     metadata, status = node["metadata"], node.setdefault("status", {})
     name = metadata["name"]
@@ -147,7 +151,10 @@ def updated(node: Json, desired: DesiredNode, now: str) -> Json:
 
 
 def _set_finalizer(node: Json, has_work: bool | None) -> None:
-    """Make the Node's deletion wait for vk, which lets it through and then registers again."""
+    """Keep vk's finalizer on the Node while it has work, and remove it once the Node is deleted.
+
+    A deletion thus waits for a running vk, which lets it through and registers the Node again.
+    """
     present = node["metadata"].get("finalizers") or []
     held = NODE_FINALIZER in present
     wanted = not deleting(node) and (held if has_work is None else has_work)
@@ -175,6 +182,7 @@ _PRESSURES = [
 
 
 def _merged(old: Json, condition: Condition, now: str) -> Json:
+    """Return the stored condition `old` updated to `condition`, with new times only on a change."""
     new = {
         **old,
         "type": condition.type,

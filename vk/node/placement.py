@@ -31,7 +31,11 @@ class Place(StrEnum):
 
 
 def parse_places(items: Iterable[str], source: str) -> dict[str, str]:
-    """Each namespace's `Place`, from NS=MODE items. Raises VkError."""
+    """Parse `NS=MODE` items into each namespace's `Place`.
+
+    Raises VkError for a malformed item, two modes for one namespace, or kube-system with any mode
+    but manual.
+    """
     places: dict[str, str] = {}
     for item in items:
         namespace, _, mode = item.partition("=")
@@ -55,12 +59,14 @@ def parse_places(items: Iterable[str], source: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Placement:
+    """The node selector, tolerations and RuntimeClass for a peering's copies in the provider."""
+
     node_selector: Mapping[str, str] = field(default_factory=dict)
     tolerations: tuple[Json, ...] = ()
     runtime_class: str | None = None
 
     def admits(self, node: Json) -> bool:
-        """Whether a pod placed like this could be scheduled to `node`."""
+        """Whether `node` matches the selector, and has no taint that would keep a copy off."""
         return self.node_selector.items() <= (node["metadata"].get("labels") or {}).items() and all(
             any(tolerates(toleration, taint) for toleration in self.tolerations)
             for taint in node["spec"].get("taints") or []
@@ -80,7 +86,10 @@ def tolerates(toleration: Json, taint: Json) -> bool:
 
 
 def parse_selector(items: Iterable[str], source: str) -> dict[str, str]:
-    """From lists of `KEY=VALUE`. Raises VkError, which names `source`."""
+    """Parse a node selector from comma-separated lists of `KEY=VALUE`.
+
+    Raises VkError, which names `source`, for malformed, conflicting or too many items.
+    """
     selector: dict[str, str] = {}
     for item in _limited(items, source):
         if not (match := _SELECTOR.fullmatch(item)):
@@ -92,7 +101,10 @@ def parse_selector(items: Iterable[str], source: str) -> dict[str, str]:
 
 
 def parse_tolerations(items: Iterable[str], source: str) -> tuple[Json, ...]:
-    """From lists of taints as `kubectl taint` writes them. Raises VkError."""
+    """Parse tolerations from comma-separated lists of taints, as `kubectl taint` writes them.
+
+    Raises VkError, which names `source`, for malformed or too many items.
+    """
     tolerations = []
     for item in _limited(items, source):
         if not (match := _TOLERATION.fullmatch(item)):
@@ -111,7 +123,7 @@ def parse_runtime_class(text: str | None, source: str) -> str | None:
 
 
 def parse_class(text: str | None, source: str, kind: str) -> str | None:
-    """Raises VkError."""
+    """Return `text` as the name of a `kind`, or None if empty. Raises VkError if it is invalid."""
     if text and not re.fullmatch(_DOMAIN, text):
         raise VkError(
             f"{text!r} in {source} is not the name of a {kind}. "
@@ -121,7 +133,10 @@ def parse_class(text: str | None, source: str, kind: str) -> str | None:
 
 
 def _limited(items: Iterable[str], source: str) -> list[str]:
-    """Split lists into their items. Raises VkError for too many, as a pod's annotation may have."""
+    """Split comma-separated lists into items. Raises VkError for more than MAX_ENTRIES.
+
+    The limit is needed because the lists can come from a pod's annotation.
+    """
     parts = split_commas(items)
     if len(parts) > MAX_ENTRIES:
         raise VkError(f"{source} is past its limit: at most {MAX_ENTRIES} items. Give fewer.")

@@ -25,7 +25,7 @@ REACHABLE = Gauge("vk_provider_reachable", "1 while the provider answers vk's re
 
 
 def explained(error: KubeError, guest: str | None) -> KubeError:
-    """`error`, with its usual cause if the provider has rejected vk's credentials."""
+    """Return `error`, with the usual cause added if the provider rejected vk's credentials."""
     if not isinstance(error, ApiError) or error.status != 401:
         return error
     what = f"the invitation of {guest}" if guest else "vk's credentials, or they have expired"
@@ -35,6 +35,8 @@ def explained(error: KubeError, guest: str | None) -> KubeError:
 
 
 class ProviderHealth:
+    """Probes the provider, and keeps its cluster ID and the last probe's error."""
+
     def __init__(self, api: Api, guest: str | None = None) -> None:
         self.cluster_id: str | None = None
         self.error: KubeError | None = None
@@ -44,7 +46,7 @@ class ProviderHealth:
 
     @property
     def outage(self) -> tuple[str, str] | None:
-        """A condition's reason and message, once the provider has been away for too long."""
+        """The reason and message for NotReady once probes have failed for GRACE, else None."""
         if self.error is None or time.monotonic() - self._failing_since < GRACE:
             return None
         unreachable = isinstance(self.error, Unreachable)

@@ -19,7 +19,7 @@ _QUANTITY = re.compile(
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Fraction:
-    """Raises ValueError, for a negative quantity too."""
+    """Parse a quantity exactly. Raises ValueError if it is malformed or negative."""
     match = _QUANTITY.fullmatch(text)
     if not match or (match[3] or "") not in _SUFFIXES:
         raise ValueError(f"{text!r} is not a quantity")
@@ -40,7 +40,7 @@ def to_milli(text: str) -> int:
 
 
 def from_milli(amount: int, *, binary: bool = False) -> str:
-    """The spelling that the API server keeps, so that a stored value compares equal."""
+    """Format thousandths as the API server spells a quantity, so a stored value compares equal."""
     whole, rest = divmod(amount, MILLI)
     if rest:
         return f"{amount}m"

@@ -13,7 +13,7 @@ Amounts = Mapping[str, int]  # In thousandths, by a node's name for each resourc
 
 
 def node_resource(key: str) -> str | None:
-    """The resource of a node that this key of a quota limits, if any."""
+    """Return the node resource that a quota's `key` limits, if any: cpu for `limits.cpu`."""
     if key in ("pods", "count/pods"):
         return "pods"
     prefix, _, rest = key.partition(".")
@@ -23,7 +23,9 @@ def node_resource(key: str) -> str | None:
 
 
 def remaining_in(quotas: Iterable[Json], requested: Amounts) -> dict[str, int]:
-    """What one namespace's quotas leave, counting as free what this peering's pods request.
+    """Return what one namespace's quotas leave, counting the `requested` amounts as free.
+
+    `requested` is what this peering's pods in the namespace request.
 
     The consumer's scheduler subtracts those requests itself.
     """
@@ -31,7 +33,7 @@ def remaining_in(quotas: Iterable[Json], requested: Amounts) -> dict[str, int]:
     for quota in quotas:
         spec, used = quota["spec"], (quota.get("status") or {}).get("used") or {}
         if spec.get("scopes") or spec.get("scopeSelector"):
-            continue  # It limits only some pods, and a node has one figure for all.
+            continue  # It limits only some pods, and a node has one allocatable for all.
         for key, text in (spec.get("hard") or {}).items():
             if name := node_resource(key):
                 others = max(0, to_milli(used.get(key, "0")) - requested.get(name, 0))
@@ -41,7 +43,7 @@ def remaining_in(quotas: Iterable[Json], requested: Amounts) -> dict[str, int]:
 
 
 def total_remaining(by_namespace: list[dict[str, int]]) -> dict[str, int]:
-    """The sum, of each resource that is limited in every namespace."""
+    """Sum what remains across namespaces, for each resource that every namespace limits."""
     limited = set.intersection(*map(set, by_namespace)) if by_namespace else set()
     return {name: sum(remaining[name] for remaining in by_namespace) for name in limited}
 
@@ -58,11 +60,14 @@ class Quotas:
 
     @property
     def everywhere(self) -> bool:
-        """Whether each mapped namespace has one. If not, pods have somewhere with no limit."""
+        """Whether every mapped namespace has a quota. If not, pods can run without a limit."""
         return all(self._quotas.values())
 
     def remaining(self, requested: Mapping[str, Counter[str]]) -> dict[str, int]:
-        """`requested` is what this peering's pods request in each of the provider's namespaces."""
+        """Return what the quotas of all mapped namespaces leave for this peering's pods.
+
+        `requested` is what those pods request in each of the provider's namespaces.
+        """
         return total_remaining(
             [
                 remaining_in(each.values(), requested.get(ns, {}))

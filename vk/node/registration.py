@@ -51,7 +51,10 @@ class Registration:
         return endpoints.get("kubeletEndpoint", {}).get("Port") or None
 
     async def run(self, desired: Callable[[], DesiredNode]) -> None:
-        """Write the Node whenever it differs from `desired`. Raises VkError if it is not vk's."""
+        """Write the Node whenever it differs from `desired`.
+
+        Raises VkError if the Node is not vk's, or belongs to another provider.
+        """
         faults = FaultLog(log)
         await self.cache.synced.wait()
         read_at = time.monotonic() + READ_INTERVAL
@@ -65,7 +68,7 @@ class Registration:
                     faults.clear("the Node is up to date again")
                 except KubeError as error:
                     if isinstance(error, ApiError) and error.status in (404, 409):
-                        read_at = 0.0  # What we had is out of date.
+                        read_at = 0.0  # The known Node is out of date, so read it again.
                     elif not isinstance(error, Unreachable):
                         faults.report(f"cannot write the Node: {error}")
                 await asyncio.sleep(SYNC_INTERVAL)

@@ -1,4 +1,4 @@
-"""A cluster's version, which an upgrade changes under a running vk."""
+"""Polls a cluster's version, which an upgrade can change while vk is running."""
 
 import asyncio
 import contextlib

@@ -1,10 +1,10 @@
-"""Keeps bystanders off the node: pods that tolerate every taint, and never asked for the node.
+"""Keeps pods off the node that tolerate every taint and never asked for the node.
 
-No taint stops them, but another pod's anti-affinity does, so the node has one mirror pod for that.
-A preferred term steers away the pods of namespaces that are not offloaded. It cannot be a required
-one: a pod there that does ask for the node must arrive, to be told why it cannot run. When a
-bystander arrives all the same, its workload gets a required term and the pod is deleted, for its
-controller to replace.
+No taint stops such pods, but another pod's anti-affinity does, so the node has one mirror pod for
+that. A preferred term steers away the pods of namespaces that are not offloaded. The term cannot be
+a required one: a pod there that does ask for the node must arrive, to be told why it cannot run.
+When a pod is misscheduled all the same, its workload gets a required term and the pod is deleted,
+for its controller to replace.
 
 The preferred term also covers the namespaces of `--place overflow`. Their pods prefer real nodes
 themselves, but that alone scores less than spreading a Deployment does.
@@ -115,7 +115,7 @@ def mirror_pod(
     }
     spec = {
         "nodeName": name,
-        "priorityClassName": "system-node-critical",  # Or a bystander could preempt it.
+        "priorityClassName": "system-node-critical",  # Or another pod could preempt it.
         "tolerations": [{"operator": "Exists"}],
         "affinity": {"podAntiAffinity": terms},
         "containers": [idle_container("none")],
@@ -130,7 +130,7 @@ class AntiAffinity:
         self._view = view
         self._overflow = overflow
         self._mirrors: set[Key] = set()
-        self._current: Json | None = None  # The cache may have yet to show it.
+        self._current: Json | None = None  # The latest mirror pod, which the cache may lack.
         self._lock = asyncio.Lock()
         self._faults = FaultLog(log)
         self.controller = Controller("bystanders", self._reconcile, lambda: [_KEY], view, 1)
@@ -160,6 +160,7 @@ class AntiAffinity:
         self.controller.add(key, EXPIRY_INTERVAL if stored else RETRY)
 
     def _newest(self) -> Json | None:
+        """Return the latest mirror pod that has not ended, if there is one."""
         return self._current or max(
             self._cached(), key=lambda pod: pod["metadata"]["creationTimestamp"], default=None
         )

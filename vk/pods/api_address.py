@@ -21,7 +21,11 @@ Address = tuple[str, int]
 
 
 class ApiAddress:
-    """The flag, or else vk's own address for the consumer if it can mean the same to a pod.
+    """Chooses the address of the consumer's API server that a new copy is given.
+
+    The first choice is --pod-api-server, or else the address that vk itself uses, if that also
+    works from the provider. A pod keeps its address for life, so a server that does not answer is
+    passed over for one that does.
 
     A pod keeps its address for life, so one that is dead gives way to a server that answers.
     """
@@ -60,6 +64,7 @@ class ApiAddress:
             return self._found[2]
 
     async def _is_usable(self, own: Address) -> bool:
+        """Whether pods in the provider can use `own`, the address that vk itself uses."""
         if self._own_is_usable is None:
             try:
                 service = await self._consumer.find(SERVICES.at("default", "kubernetes")) or {}
@@ -84,7 +89,7 @@ class ApiAddress:
 
 
 def is_local(host: str) -> bool:
-    """Whether the host means something else inside the provider."""
+    """Whether `host` would lead elsewhere in the provider, as `localhost` and `kubernetes` do."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

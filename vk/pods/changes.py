@@ -12,6 +12,7 @@ _LISTS = ("initContainers", "containers")
 
 
 def last_applied(copy: Json) -> Json:
+    """Return the `translate.applied` summary that is stored on the copy, or {} if unreadable."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(applied := json.loads(marks.annotation(copy, marks.APPLIED)), dict):
             return applied
@@ -19,12 +20,13 @@ def last_applied(copy: Json) -> Json:
 
 
 def outdated(pod: Json, copy: Json) -> bool:
+    """Whether the pod has changes that have not been sent to its copy."""
     lacking = translate.lacking_ephemeral(pod, copy)
     return bool(lacking) or translate.applied(pod) != last_applied(copy)
 
 
 def resize_patch(pod: Json, copy: Json) -> Json | None:
-    """A strategic merge patch for the resize subresource."""
+    """Return a strategic merge patch that resizes the copy, or None if no resize is due."""
     if translate.applied(pod)["resources"] == last_applied(copy).get("resources"):
         return None
     spec = {
@@ -37,7 +39,11 @@ def resize_patch(pod: Json, copy: Json) -> Json | None:
 
 
 def update_patch(pod: Json, copy: Json, *, resized: bool) -> Json | None:
-    """A strategic merge patch that leaves alone whatever the provider added or rewrote."""
+    """Return a patch of the copy's labels, annotations, images and deadline, or None.
+
+    It is a strategic merge patch, so what the provider added or rewrote is left alone. Unless
+    `resized`, the old resources stay on record, so that the resize is tried again.
+    """
     before, after = last_applied(copy), translate.applied(pod)
     if not resized:
         after["resources"] = before.get("resources")
@@ -60,7 +66,7 @@ def update_patch(pod: Json, copy: Json, *, resized: bool) -> Json | None:
 
 
 def spec_patch(copy: Json, spec: Json) -> Json:
-    """A strategic merge patch that names the copy's UID, and keeps its containers in order."""
+    """Wrap `spec` in a strategic merge patch with the copy's UID and its order of containers."""
     order = {
         f"$setElementOrder/{kind}": [{"name": c["name"]} for c in copy["spec"][kind]]
         for kind in CONTAINER_LISTS

@@ -31,12 +31,14 @@ Platform = Callable[[], Mapping[str, str]]
 
 @dataclass
 class Update:
+    """The outcome of sending a pod's changes to its copy."""
+
     complete: bool = True  # Otherwise it should be tried again.
     refused: dict[str, str] = field(default_factory=dict)  # Why, by ephemeral container.
 
 
 def refusal(error: ApiError, remote: str, peering: Peering) -> Held | None:
-    """The provider's refusal as a reason to hold the pod. None for a failure that will pass."""
+    """Turn the provider's refusal into a reason to hold the pod. Returns None for other errors."""
     if error.role != "provider" or not is_refusal(error):
         return None
     message = f"The provider refused the pod: {error.message}"
@@ -66,7 +68,11 @@ class Copier:
         self._namespace_owners: dict[str, tuple[float, list[Json]]] = {}
 
     async def create(self, pod: Json) -> None:
-        """Raises Held. A repeat starts no work twice, as a run-once copy is created gated."""
+        """Create the pod's copy and all that it needs. Raises Held if the pod cannot start.
+
+        Calling this twice starts no work twice, as a run-once copy is created with a scheduling
+        gate.
+        """
         view = self._view
         eligibility.check(pod, view.peering)
         address = await self._address.get()
@@ -92,6 +98,7 @@ class Copier:
             raise refusal(error, remote, self._view.peering) or error from None
 
     async def _store(self, pod: Json, copy: Json) -> None:
+        """Send the copy to the provider. Raises Held while `vk unpeer --force` is running."""
         if self._view.stop_within is not None:
             again = remedies.repair(self._view.peering.name, installed=self._view.peering.installed)
             message = f"`vk unpeer --force` is removing the node. {again} to keep it."
@@ -115,6 +122,7 @@ class Copier:
             await kind.resume(pod)
 
     async def _handle_taken_name(self, pod: Json, copy: Json) -> None:
+        """Accept the pod that has the copy's name if it is this pod's copy, or else raise Held."""
         found = await self._view.provider.find(PODS.of(copy))
         if found and was_made_for(found, pod):
             await self._creator.keep_marked(found, copy)  # An earlier request made it.
@@ -124,7 +132,11 @@ class Copier:
             raise earlier_copy()
 
     async def _protection(self, pod: Json, remote: str) -> Json:
-        """The metadata that keeps a copy's result, and lets `kubectl drain` evict it."""
+        """Return the copy's finalizer and owner reference, as far as the pod needs them.
+
+        The finalizer keeps a run-once copy's result, and the owner lets `kubectl drain` evict the
+        copy.
+        """
         meta: Json = {}
         if translate.runs_once(pod) and not self._view.unpeering:
             meta["finalizers"] = [FINALIZER]
@@ -133,9 +145,10 @@ class Copier:
         return meta
 
     async def _namespace_owner(self, remote: str) -> list[Json]:
-        """A controller reference to the Namespace, as `kubectl drain` refuses pods with none.
+        """Return owner references that name the Namespace, or [] if vk cannot read it.
 
-        Any other owner could be deleted by mistake, and take the copy with it.
+        `kubectl drain` refuses pods with no controller. Any other owner could be deleted by
+        mistake, and take the copy with it.
         """
         until, owners = self._namespace_owners.get(remote, (0.0, []))
         if (asked := time.monotonic()) > until:
@@ -168,13 +181,13 @@ class Copier:
             await self._send(copy, "", {"metadata": {"uid": meta["uid"], **wanted}})
 
     async def mark(self, pod: Json, copy: Json) -> bool:
-        """Put back vk's labels and annotations. False if the provider does not let them stay."""
+        """Put vk's labels and annotations back on the copy, and return whether they stayed."""
         wanted = {"labels": self._view.peering.labels, "annotations": marks.origin_marks(pod)}
         stored = await self._creator.mark(copy, {"metadata": wanted})
         return not marks.lacking(stored, {"metadata": wanted})
 
     async def ungate(self, copy: Json) -> str | None:
-        """Let the copy start. Returns why the provider refused that, if it did."""
+        """Remove vk's scheduling gate from the copy. Returns a message if the provider refused."""
         lifted = {"schedulingGates": [{"name": marks.GATE, "$patch": "delete"}]}
         error = await self._send(copy, "", changes.spec_patch(copy, lifted))
         if error is None or error.status == 404:
@@ -182,7 +195,7 @@ class Copier:
         return f"The provider refused to lift the pod's scheduling gate: {error.message}"
 
     async def update(self, cached: Json) -> Update:
-        """Pass on the pod's changes."""
+        """Read the pod and its copy afresh, and send the pod's changes to the copy."""
         # A stale pod would put an old image back, and restart the container.
         pod = await self._view.live_pod(key_of(cached))
         copy = await self._view.live_copy(pod) if pod else None
@@ -198,6 +211,7 @@ class Copier:
         return update
 
     async def _add_ephemeral(self, pod: Json, copy: Json, update: Update) -> None:
+        """Add the pod's new ephemeral containers to the copy, and note failures in `update`."""
         # One at a time: none can be taken back, so a refused one must not block the next.
         for own in translate.lacking_ephemeral(pod, copy):
             added = translate.ephemeral_container(own, pod, await self._address.get())
@@ -220,7 +234,7 @@ class Copier:
                 update.refused[own["name"]] = message
 
     async def _change(self, pod: Json, copy: Json, sub: str, patch: Json | None) -> bool:
-        """False if the provider refused it."""
+        """Patch the copy, and return False if the provider refused. An empty patch succeeds."""
         if not patch or (error := await self._send(copy, sub, patch)) is None:
             return True
         if error.status == 404 and sub == "resize":  # Before 1.32 there is no subresource.
@@ -231,7 +245,7 @@ class Copier:
         return False
 
     async def _send(self, copy: Json, sub: str, patch: Json) -> ApiError | None:
-        """Returns the provider's refusal, and raises any other failure."""
+        """Patch the copy, or its subresource `sub`. Returns a refusal, and raises other errors."""
         try:
             await self._view.provider.patch(PODS.of(copy, sub), patch, STRATEGIC)
         except ApiError as error:
@@ -242,6 +256,7 @@ class Copier:
 
 
 def earlier_copy() -> Held:
+    """Build the error for a pod whose name is still taken by an earlier pod's copy."""
     return Held(
         "EarlierPodStopping", "An earlier pod of this name is still stopping in the provider."
     )

@@ -1,7 +1,7 @@
-"""The downward API, which must speak of the consumer's pod. Nothing here touches a cluster.
+"""Makes the downward API describe the consumer's pod. Nothing here touches a cluster.
 
-The provider's kubelet can tell a container only about the copy, so what it should say is kept
-in the copy's annotations.
+The provider's kubelet can tell a container only about the copy. So the pod's values are stored in
+the copy's annotations, and the field selectors are pointed at those.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,7 @@ _ESCAPES = dict(zip('\a\b\f\n\r\t\v\\"', 'abfnrtv\\"', strict=True))
 
 
 def redirect(spec: Json, pod: Json) -> None:
-    """Make the field selectors in `spec`, a copy's, give the values of `pod`."""
+    """Rewrite the field selectors in a copy's `spec` so that they give the values of `pod`."""
     fixed = {
         "spec.nodeName": pod["spec"].get("nodeName", ""),
         "spec.serviceAccountName": pod["spec"].get("serviceAccountName", ""),
@@ -40,10 +40,10 @@ def redirect(spec: Json, pod: Json) -> None:
 
 
 def annotations(pod: Json, labels: Mapping[str, str]) -> dict[str, str]:
-    """The pod's own annotations for its copy, and the files that it asks for.
+    """Return the copy's annotations: the pod's own, and the contents of its downward API files.
 
-    If that is more than a pod may have, the largest of those that no container reads are left
-    out. The file loses lines only if it is too large by itself.
+    If the total is more than a pod may have, the largest annotations that no container reads are
+    left out. The file of annotations loses lines only if that is not enough.
     """
     own = marks.without_vk_keys(pod["metadata"].get("annotations"))
     paths = {selector["fieldPath"] for selector in _selectors(pod["spec"])}
@@ -66,7 +66,10 @@ def annotations(pod: Json, labels: Mapping[str, str]) -> dict[str, str]:
 
 
 def _drop_largest(holder: dict[str, str], sizes: Mapping[str, int], excess: int) -> int:
-    """Delete keys that `sizes` has until `excess` bytes are saved. Returns the bytes saved."""
+    """Delete the largest entries in `sizes` from `holder` until `excess` bytes are saved.
+
+    Returns the number of bytes saved.
+    """
     saved = 0
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if saved < excess:
@@ -76,7 +79,7 @@ def _drop_largest(holder: dict[str, str], sizes: Mapping[str, int], excess: int)
 
 
 def quoted(text: str) -> str:
-    """As Go's %q, with which a kubelet writes values."""
+    """Quote `text` as Go's %q does, which is how a kubelet writes values to these files."""
     return '"' + "".join(map(_escaped, text)) + '"'
 
 

@@ -20,7 +20,7 @@ class HostPort(NamedTuple):
 
 
 def host_ports(pod: Json) -> set[HostPort]:
-    """Those that the pod holds for as long as it runs."""
+    """Return the host ports of the pod's containers and sidecars, which it holds while it runs."""
     spec = pod["spec"]
     sidecars = [c for c in spec.get("initContainers") or [] if c.get("restartPolicy") == "Always"]
     return {
@@ -32,7 +32,7 @@ def host_ports(pod: Json) -> set[HostPort]:
 
 
 def conflict(wanted: set[HostPort], held: set[HostPort]) -> HostPort | None:
-    """The lowest of the wanted ports that is held."""
+    """Return the lowest of the `wanted` ports that clashes with a `held` one, or None."""
     on_any = {port._replace(address=EVERY_ADDRESS) for port in held}
     taken = (p for p in wanted if p in on_any or {p, p._replace(address=EVERY_ADDRESS)} & held)
     return min(taken, default=None)
@@ -45,7 +45,10 @@ class HostPorts:
         view.pods.listen(self._pod_changed)
 
     async def taken(self, pod: Json) -> HostPort | None:
-        """A host port of this pod that another holds. The pod is sure to have no copy then."""
+        """Return a host port of the pod that another pod holds, or None.
+
+        A port is returned only once the provider has confirmed that the pod has no copy.
+        """
         view, wanted = self._view, self._wanted.get(key_of(pod))
         if not wanted or condition(pod, "PodScheduled"):
             return None

@@ -329,7 +329,7 @@ class Lifecycle:
             progress.resumed = True
 
     async def _end(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
-        """Give the pod its final status and, if it is being deleted, let it go."""
+        """Give the pod its final status and, if it is being deleted, complete the deletion."""
         if copy and not finished(copy):
             # The watch may have missed the copy's end, so ask before giving up on it.
             live = await self._view.live_copy(pod)
@@ -343,6 +343,7 @@ class Lifecycle:
         await self._finish(pod, last, progress)
 
     async def _finish(self, pod: Json, last: Json | None, progress: _Progress) -> None:
+        """Write the pod's final status from `last`, its copy's last state, and release the pod."""
         if steps.needs_final_status(pod, last):
             if last and marks.record_on(pod) not in (None, marks.record_of(last)):
                 last = None  # A second copy says nothing about the first.
@@ -353,6 +354,7 @@ class Lifecycle:
         await self._release(pod)
 
     async def _release(self, pod: Json) -> None:
+        """Complete a Terminating pod's deletion, as a kubelet does once the pod has stopped."""
         if steps.awaits_release(pod):
             await self._view.consumer.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0)
 
@@ -382,6 +384,7 @@ class Lifecycle:
         self._events.warn(pod, "NamespaceNotOffloaded", message)
 
     def _status(self, pod: Json, copy: Json, progress: _Progress) -> Json:
+        """Return the status that the pod should have, given its copy's."""
         now = timestamp()
         wanted = status.mirrored(
             pod, copy, now, routed=self._routed, gate_refusal=progress.gate_refusal

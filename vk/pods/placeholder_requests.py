@@ -1,4 +1,4 @@
-"""Gives the scheduler back the room that placeholders hold, as they take none in the provider."""
+"""Adds placeholders' requests to the Node's allocatable, as they use nothing in the provider."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from vk.kube.status import finished
 from vk.node.capacity import pod_requests
 from vk.node.quantity import MILLI, from_milli, to_milli
 
-# A DaemonSet's room stays this long after its pod, so that the next one fits on a full node.
+# A DaemonSet's requests count this long after its pod has gone, so the next fits on a full node.
 REPLACEMENT_WAIT = 300.0
 
 
@@ -26,6 +26,7 @@ class PlaceholderRequests:
         pods.listen(self._pod_changed)
 
     def allocatable(self, offered: Mapping[str, str]) -> dict[str, str]:
+        """Return `offered`, with each resource raised by what the placeholders request."""
         now = time.monotonic()
         self._held = {owner: held for owner, held in self._held.items() if held[2] > now}
         extra = sum((requests for _, requests, _ in self._held.values()), Counter[str]())

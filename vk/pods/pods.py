@@ -118,7 +118,7 @@ class Pods:
         return self._claims.inventory.left_over() if self._claims else None
 
     def allocatable(self, offered: Mapping[str, str]) -> dict[str, str]:
-        """Return the Node's allocatable: `offered`, plus the room that placeholders take up."""
+        """Return the Node's allocatable: `offered`, plus what placeholder pods request."""
         return self._placeholder_requests.allocatable(offered)
 
     async def watch(self) -> None:
@@ -176,11 +176,11 @@ class Pods:
         raise NotStarted(f"the pod {namespace}/{name} has not started in the provider. {why}")
 
     def bound(self) -> Iterator[Json]:
-        """The pods bound to the node, as last seen."""
+        """Iterate over the cached pods that are bound to the node."""
         return self._view.pods.values()
 
     def original(self, place: Key) -> Json | None:
-        """The pod whose copy is at `place` in the provider, as last seen."""
+        """Return the cached pod whose copy has the key `place` in the provider, or None."""
         copy = self._view.copies.get(place)
         pod = self._view.pods.get(marks.origin(copy)) if copy else None
         return pod if marks.is_copy_of(copy, pod) else None

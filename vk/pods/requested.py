@@ -1,4 +1,4 @@
-"""What the pods that have a copy request, which the provider's quotas already count."""
+"""Sums the requests of the pods that have a copy, which the provider's quotas already count."""
 
 from collections import Counter, defaultdict
 
@@ -17,7 +17,7 @@ class Requested:
         view.copies.listen(self._forget)
 
     def by_namespace(self) -> dict[str, Counter[str]]:
-        """The keys are the provider's namespaces."""
+        """Return the requests of the pods with an unfinished copy, by provider namespace."""
         if self._sums is None:
             self._sums = defaultdict(Counter)
             # The pod's own requests, as the consumer counts them. The provider may add defaults.

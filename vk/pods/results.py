@@ -1,4 +1,4 @@
-"""How run-once pods ended, for a consumer that forgets it in a restore from a backup."""
+"""Remembers how run-once pods ended, in case the consumer is restored from an older backup."""
 
 import marshal
 
@@ -12,14 +12,17 @@ MAX_RESULTS = 5000  # At about 1.5 KB each.
 
 
 class Results:
-    """The latest, in memory only. A pod that is still there as finished needs no entry."""
+    """Keeps the final statuses of the last MAX_RESULTS run-once pods, in memory only.
+
+    A status is stored when the finished pod disappears or becomes unfinished again.
+    """
 
     def __init__(self, pods: Cache) -> None:
         self._statuses: dict[str, bytes] = {}  # By UID.
         pods.listen(self._pod_changed)
 
     def of(self, pod: Json) -> Json | None:
-        """The final status that this pod once had."""
+        """Return the final status that the pod once had, or None if none is remembered."""
         packed = self._statuses.get(pod["metadata"]["uid"])
         return marshal.loads(packed) if packed else None
 

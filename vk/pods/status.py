@@ -35,7 +35,10 @@ _NEWER_FIELDS = {"observedGeneration", "resize", "resources", "allocatedResource
 
 
 def mirrored(pod: Json, copy: Json, now: str, *, routed: bool, gate_refusal: str = "") -> Json:
-    """The copy's status, without the containers and addresses that are the provider's own."""
+    """Return the pod's status as its copy reports it.
+
+    Containers that the provider added are left out, and so are the pod IPs unless `routed`.
+    """
     copy_status = copy.get("status") or {}
     status = _editable_status(pod)
     for key in _COPIED + _ADDRESSES:
@@ -69,7 +72,10 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool, gate_refusal: str
 
 
 def _why_unscheduled(copy: Json, gate_refusal: str) -> Json | None:
-    """The reason and the message, if the copy waits for more than vk's own gate."""
+    """Return a reason and a message if the copy cannot be scheduled, or else None.
+
+    vk's own gate counts only if the provider has refused to remove it.
+    """
     scheduling = condition(copy, "PodScheduled")
     gates = {gate["name"] for gate in copy["spec"].get("schedulingGates") or []}
     if finished(copy):
@@ -86,6 +92,7 @@ def _why_unscheduled(copy: Json, gate_refusal: str) -> Json | None:
 
 
 def held(pod: Json, why: Held, now: str) -> Json:
+    """Return the status of a pod that stays Pending for the reason `why`."""
     cause = {"reason": why.reason, "message": str(why)}
     status = _editable_status(pod) | cause
     status.setdefault("startTime", now)
@@ -97,7 +104,7 @@ def held(pod: Json, why: Held, now: str) -> Json:
 
 
 def placeholder(pod: Json, reason: str, message: str, now: str) -> Json:
-    """Ready, with no container: kubectl then shows 0/1 and the reason."""
+    """Return a placeholder's status: Ready with no container, so kubectl shows 0/1 and `reason`."""
     status = {
         key: value for key, value in _editable_status(pod).items() if key not in _LISTS.values()
     }
@@ -110,7 +117,7 @@ def placeholder(pod: Json, reason: str, message: str, now: str) -> Json:
 
 
 def rejected(pod: Json, reason: str, message: str) -> Json:
-    """Failed before any container was made."""
+    """Return the status of a pod that failed before any container was created."""
     status = {
         key: value for key, value in _editable_status(pod).items() if key not in _LISTS.values()
     }
@@ -118,13 +125,16 @@ def rejected(pod: Json, reason: str, message: str) -> Json:
 
 
 def on_host(status: Json, address: str | None) -> Json:
-    """`status`, for a pod on a node with that address."""
+    """Return `status` with `address` as its host IP, or with no host IP if `address` is None."""
     status = {key: value for key, value in status.items() if key not in ("hostIP", "hostIPs")}
     return status | {"hostIP": address, "hostIPs": [{"ip": address}]} if address else status
 
 
 def with_refused(status: Json, refused: Mapping[str, str], now: str) -> Json:
-    """`status`, with those ephemeral containers ended, so that `kubectl debug` stops waiting."""
+    """Return `status` with the `refused` ephemeral containers shown as terminated.
+
+    That makes `kubectl debug` stop waiting for them.
+    """
 
     def shown(container: Json) -> Json:
         if container["name"] not in refused or "waiting" not in container["state"]:
@@ -137,14 +147,14 @@ def with_refused(status: Json, refused: Mapping[str, str], now: str) -> Json:
 
 
 def refused_containers(pod: Json) -> dict[str, str]:
-    """The ephemeral containers that the provider refused, with its reason."""
+    """Return the provider's message for each ephemeral container that it refused, by name."""
     containers = (pod.get("status") or {}).get(_LISTS["ephemeralContainers"]) or []
     ends = {each["name"]: each["state"].get("terminated", {}) for each in containers}
     return {name: end["message"] for name, end in ends.items() if end.get("reason") == REFUSED}
 
 
 def disrupted(status: Json, now: str) -> Json:
-    """`status`, for a pod whose copy someone in the provider took away before it finished."""
+    """Return `status` marked to say that the provider evicted or deleted the unfinished copy."""
     status = _editable_status({"status": status, "metadata": {}})
     cause = condition({"status": status}, _DISRUPTION)
     if cause.get("status") == "True" and cause.get("reason") != DELETED:
@@ -159,18 +169,20 @@ def disrupted(status: Json, now: str) -> Json:
 
 
 def final(pod: Json, status: Json, now: str) -> Json:
-    """`status`, for a pod whose copy is gone, or will report nothing more."""
+    """Return the final status of a pod whose copy is gone, or will report nothing more."""
     if not deleting(pod) and not finished({"status": status}):
         status = disrupted(status, now)
     return _ended(pod, status, now)
 
 
 def past_deadline(pod: Json, status: Json, now: str) -> Json:
+    """Return `status` as Failed because the pod's activeDeadlineSeconds have run out."""
     message = "Pod was active on the node longer than the specified deadline"
     return _ended(pod, status, now) | {"reason": "DeadlineExceeded", "message": message}
 
 
 def _ended(pod: Json, status: Json, now: str) -> Json:
+    """Return `status` as Failed with every container terminated, unless it is already final."""
     if finished({"status": status}):
         return status
     status = _editable_status({"status": status, "metadata": {}}) | {"phase": "Failed"}
@@ -184,7 +196,7 @@ def _ended(pod: Json, status: Json, now: str) -> Json:
 
 
 def without_newer_fields(status: Json) -> Json:
-    """`status` without the newer fields, which a consumer of another version may refuse."""
+    """Return `status` without the newer fields, which a consumer of another version may refuse."""
     return _without_newer(status, {})
 
 
@@ -194,6 +206,7 @@ def same(wanted: Json, stored: Json) -> bool:
 
 
 def _without_newer(status: Json, known: Json) -> Json:
+    """Return `status` without the newer fields, except those that the status `known` has."""
     result = {k: v for k, v in status.items() if k not in _NEWER_FIELDS or k in known}
     for key in result.keys() & _LISTS.values():
         stored = _by_name(known, key)
@@ -205,6 +218,7 @@ def _without_newer(status: Json, known: Json) -> Json:
 
 
 def _editable_status(pod: Json) -> Json:
+    """Return a shallow copy of the pod's status to build on, with observedGeneration set."""
     status = dict(pod.get("status") or {})
     status["conditions"] = list(status.get("conditions") or [])
     # A deletion raises the generation, which alone is not worth a write.
@@ -220,9 +234,9 @@ def _by_name(status: Json, key: str) -> dict[str, Json]:
 def _fill_containers(
     status: Json, pod: Json, copy_status: Json, waiting: Json | None = None
 ) -> None:
-    """One entry for each of the pod's containers, and none for those the provider added.
+    """Give `status` an entry for each of the pod's containers, and none that the provider added.
 
-    `waiting` is the state of those that have yet to be created.
+    `waiting` is the state of the containers that have yet to be created.
     """
     spec = pod["spec"]
     usual = "PodInitializing" if spec.get("initContainers") else "ContainerCreating"
@@ -281,11 +295,15 @@ def _stopped(container: Json, now: str) -> Json:
 
 
 def _before_start(pod: Json, kind: str) -> str:
+    """Return the value, "True" or "False", of the condition `kind` before any container starts."""
     return str(kind == "Initialized" and not pod["spec"].get("initContainers"))
 
 
 def _failed_readiness_gate(pod: Json) -> Json | None:
-    """The Ready condition, if a readiness gate is not True. Only the consumer's pod has them."""
+    """Return a False Ready condition if a readiness gate is not True, or else None.
+
+    Only the consumer's pod has readiness gates, so the copy's Ready ignores them.
+    """
     for gate in pod["spec"].get("readinessGates") or []:
         if condition(pod, gate["conditionType"]).get("status") != "True":
             message = f'the readiness gate "{gate["conditionType"]}" is not "True"'

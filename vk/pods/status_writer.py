@@ -31,7 +31,10 @@ class StatusWriter:
         return self._replaced.get(pod["metadata"]["uid"]) == self._version(pod)
 
     async def write(self, pod: Json, wanted: Json, pod_ip: str = "") -> bool:
-        """False if the pod has changed or gone since it was read."""
+        """Write the status `wanted`, and the annotation with the copy's `pod_ip`, if they differ.
+
+        Returns False if the pod has changed or gone since it was read.
+        """
         meta, version = pod["metadata"], self._version(pod)
         wanted = status.on_host(wanted, self._view.host_ip)
         patch: list[Json] = [
@@ -59,6 +62,8 @@ class StatusWriter:
         return self._view.pods.lists, pod["metadata"]["resourceVersion"]
 
     async def _patch(self, pod: Json, patch: list[Json], wanted: Json) -> Json:
+        """Send `patch` with the status. After a 422, send only the status, without newer fields."""
+
         async def send(steps: list[Json], value: Json) -> Json:
             body = [*steps, {"op": "add", "path": "/status", "value": value}]
             return await self._view.consumer.patch(PODS.of(pod, "status"), body, JSON_PATCH)

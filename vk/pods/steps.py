@@ -29,7 +29,7 @@ class Step(Enum):
 
 
 def next_step(pod: Json, copy: Json | None, now: float) -> Step:
-    """What brings the pod and its copy in line."""
+    """Return the next step that brings the pod and its copy in line."""
     if copy is None:
         if deleting(pod):
             return Step.RELEASE
@@ -77,6 +77,7 @@ def _is_overdue(copy: Json, now: float) -> bool:
 
 
 def _awaits_start(pod: Json, copy: Json) -> bool:
+    """Whether `copy` is the one on the pod's record, and the pod has not started yet."""
     status = pod["status"]
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
     started = status["phase"] != "Pending" or any("containerID" in each for each in containers)
@@ -97,18 +98,25 @@ def must_look_for_copy(pod: Json, last: Json | None, *, watched: bool) -> bool:
 
 
 def may_release_unseen(pod: Json) -> bool:
-    """Whether to let a deleted pod go although the provider forbids vk to look at its copy."""
+    """Whether to complete a pod's deletion although the provider forbids vk to read its copy."""
     return deleting(pod) and (finished(pod) or not may_have_run(pod))
 
 
 def needs_final_status(pod: Json, last: Json | None) -> bool:
-    """Whether to write how a pod ended. A status that vk makes up needs a pod that stays."""
+    """Whether to write a final status to the pod. `last` is its copy's last known state.
+
+    The copy's own result is always written. vk makes up a status only for a pod that will still
+    exist afterwards.
+    """
     stays = not deleting(pod) or bool(pod["metadata"].get("finalizers"))
     return not finished(pod) and (stays or bool(last and finished(last)))
 
 
 def only_readiness_returns(pod: Json, wanted: Json) -> bool:
-    """Whether `wanted` undoes what the consumer does to the pods of a node that is not Ready."""
+    """Whether `wanted` restores Ready on a pod that lost Ready but kept ContainersReady.
+
+    That is the state in which the consumer leaves the pods of a node that is not Ready.
+    """
 
     def holds(obj: Json, kind: str) -> bool:
         return condition(obj, kind).get("status") == "True"
@@ -118,6 +126,7 @@ def only_readiness_returns(pod: Json, wanted: Json) -> bool:
 
 
 def may_have_run(pod: Json) -> bool:
+    """Whether the pod has left Pending, or has a copy on record."""
     phase = (pod.get("status") or {}).get("phase", "Pending")
     return phase != "Pending" or marks.record_on(pod) is not None
 
@@ -135,7 +144,10 @@ def awaits_release(pod: Json) -> bool:
 
 
 def grace_of(pod: Json) -> int | None:
-    """The grace period for the pod's copy. With 0 the copy would vanish while it still ran."""
+    """Return the grace period for deleting the pod's copy, or None if the pod has none set.
+
+    The result is at least 1, since with 0 the copy would vanish while it still ran.
+    """
     asked = pod["metadata"].get("deletionGracePeriodSeconds")
     return None if asked is None else max(1, int(asked))
 
@@ -150,11 +162,14 @@ def needs_deleting(copy: Json, grace: int | None) -> bool:
 
 
 def wait_left(copy: Json, now: float) -> float:
-    """The seconds until a deleted copy is overdue."""
+    """Return the seconds until a copy that is being deleted counts as overdue."""
     return seconds(copy["metadata"]["deletionTimestamp"]) + OVERDUE_AFTER - now
 
 
 def deadline_left(pod: Json, now: float) -> float | None:
-    """The seconds left of activeDeadlineSeconds, which count while a pod is held too."""
+    """Return the seconds left of the pod's activeDeadlineSeconds, or None if none are running.
+
+    The time for which a pod is held counts too.
+    """
     limit, start = pod["spec"].get("activeDeadlineSeconds"), pod["status"].get("startTime")
     return seconds(start) + limit - now if limit and start else None

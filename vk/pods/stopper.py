@@ -17,7 +17,7 @@ INTERVAL = 1.0  # Until the request comes, a round only looks at the cached Node
 
 class Stopper:
     def __init__(self, view: View, copier: Copier) -> None:
-        # The copies that may still run. None unless the provider has just said so.
+        # The copies that may still run. None unless the last round listed them in the provider.
         self.running: list[str] | None = None
         self._view = view
         self._copier = copier
@@ -36,6 +36,7 @@ class Stopper:
             self.running = None
 
     async def _stop(self) -> list[str] | None:
+        """Delete every copy and return those that may still run, or None if no stop was asked."""
         view = self._view
         if (limit := view.stop_within) is None:
             return None

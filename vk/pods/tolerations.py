@@ -22,14 +22,14 @@ USUAL_DEFAULTS = [taint | {"operator": "Exists", "tolerationSeconds": 300} for t
 
 
 class Authored(NamedTuple):
-    """Whether a pod's creator wrote these fields, as against admission or the scheduler."""
+    """Which of these fields a pod's creator wrote, as opposed to admission or the scheduler."""
 
     tolerations: bool = False
     node_name: bool = False
 
 
 def authored(managed_fields: list[Json]) -> Authored:
-    """Read a pod's `managedFields`, which never list what admission has added."""
+    """Work out what the creator wrote from `managedFields`, which omit what admission added."""
     specs = [(entry.get("fieldsV1") or {}).get("f:spec") for entry in managed_fields]
     created = [spec for spec in specs if isinstance(spec, dict) and "f:containers" in spec]
     return Authored(
@@ -106,7 +106,11 @@ def without_default_limits(
 
 
 def _lifted(tolerations: list[Json], liftable: list[Json]) -> list[Json]:
-    """The first toleration that matches a taint decides, so each is changed where it stands."""
+    """Return `tolerations` with the time limit removed from the `liftable` ones for outages.
+
+    The first toleration that matches a taint decides, so each keeps its position. An outage taint
+    that nothing tolerates gets a new toleration.
+    """
     result = [dict(toleration) for toleration in tolerations]
     for taint in _OUTAGES:
         matching = [toleration for toleration in result if tolerates(toleration, taint)]

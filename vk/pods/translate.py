@@ -1,4 +1,4 @@
-"""From a consumer's pod to its copy in the provider. Nothing here touches a cluster."""
+"""Translates a consumer's pod into its copy for the provider. Nothing here touches a cluster."""
 
 import json
 from collections.abc import Mapping
@@ -61,11 +61,15 @@ class Destination:
 
 
 def runs_once(pod: Json) -> bool:
+    """Whether the pod runs to completion, as a Job's does: its restartPolicy is not Always."""
     return bool(pod["spec"].get("restartPolicy", "Always") != "Always")
 
 
 def translate(pod: Json, destination: Destination) -> Json:
-    """The copy of a pod that passed `eligibility.check`. Raises Held."""
+    """Build the copy of a pod that passed `eligibility.check`.
+
+    Raises Held if the pod's placement annotations are invalid.
+    """
     spec = _clone({k: v for k, v in pod["spec"].items() if k not in _CONSUMER_FIELDS})
     spec |= _place(pod, destination)
     spec["automountServiceAccountToken"] = False
@@ -89,14 +93,14 @@ def translate(pod: Json, destination: Destination) -> Json:
 
 
 def ephemeral_container(container: Json, pod: Json, api_server: tuple[str, int]) -> Json:
-    """The part of a spec that adds this one of the pod's containers to its copy."""
+    """Return a partial spec that adds the pod's ephemeral `container` to the copy."""
     spec = _clone({"ephemeralContainers": [container]})
     _rewrite(spec, pod, api_server)
     return spec
 
 
 def lacking_ephemeral(pod: Json, copy: Json) -> list[Json]:
-    """The ephemeral containers that are yet to be offered to the provider."""
+    """Return the pod's ephemeral containers that the copy lacks, less those already refused."""
     if not (wanted := pod["spec"].get("ephemeralContainers")):
         return []
     present = {c["name"] for c in copy["spec"].get("ephemeralContainers") or []}
@@ -112,7 +116,7 @@ def annotations(pod: Json) -> dict[str, str]:
 
 
 def applied(pod: Json) -> Json:
-    """A summary of all that can change in a running pod. It is stored to detect changes."""
+    """Summarize all that can change in a running pod. The copy stores this, to detect changes."""
     spec, pairs = pod["spec"], (labels(pod), annotations(pod))
     regular = [*(spec.get("initContainers") or []), *spec["containers"]]
     return {
@@ -126,6 +130,8 @@ def applied(pod: Json) -> Json:
 
 
 def _place(pod: Json, destination: Destination) -> Json:
+    """Return the copy's node selector, tolerations and RuntimeClass. Raises Held if invalid."""
+
     def asked(key: str) -> tuple[str, str]:
         return marks.annotation(pod, key), f"the annotation {key}"
 
@@ -177,9 +183,10 @@ def _rewrite(spec: Json, pod: Json, api_server: tuple[str, int]) -> None:
 
 
 def _token_mode(spec: Json) -> Json:
-    """A kubelet gives a token the mode 0600 and the pod's fsGroup or user, if it has either.
+    """Return the file mode for a token that the copy mounts from a Secret, or {} for the default.
 
-    A Secret's file takes the group too, but stays root's, so another user needs a wider mode.
+    A kubelet gives a token the mode 0600 and the pod's fsGroup or user, if the pod has either. A
+    Secret's file takes the group too, but stays root's, so another user needs a wider mode.
     """
     context = spec.get("securityContext") or {}
     users = {
@@ -192,7 +199,7 @@ def _token_mode(spec: Json) -> Json:
 
 
 def _fqdn_fits(spec: Json, name: str, remote: str) -> bool:
-    """Whether the provider's longer namespace leaves a full name that can be a hostname."""
+    """Whether the copy's FQDN in the namespace `remote` is short enough to be a hostname."""
     fqdn = f"{spec.get('hostname') or name}.{spec['subdomain']}.{remote}.svc.cluster.local"
     return len(fqdn) <= MAX_HOSTNAME
 

@@ -1,4 +1,4 @@
-"""What follows a pod to the provider, one file a kind. `kind.py` has the contract."""
+"""Copies what pods need to the provider, one file a kind. `kind.py` has the contract."""
 
 from vk.reflect.budgets import Budgets
 from vk.reflect.config import Config

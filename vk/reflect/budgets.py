@@ -18,7 +18,7 @@ from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore
 
 # An eviction shows in the provider before the consumer's budget counts it, and in between the
-# sum allows one too many. So a lower figure must stand this long before it is written.
+# sum allows one too many. So a lower minAvailable must stand this long before it is written.
 SETTLE = 5.0
 
 _COPIED = ("selector", "minAvailable", "unhealthyPodEvictionPolicy")
@@ -30,11 +30,12 @@ class MinAvailable(NamedTuple):
     written: int
     proposed: int
     since: float  # When `proposed` was first proposed.
-    version: str  # The budget's.
+    version: str  # The resourceVersion of the consumer's budget.
     ready: int  # The most copies that have been Ready while the budget had that version.
 
 
 def content(budget: Json) -> Json:
+    """Return the fields of a PodDisruptionBudget that are copied."""
     return {"spec": {key: budget["spec"][key] for key in _COPIED if key in budget["spec"]}}
 
 

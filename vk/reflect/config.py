@@ -38,7 +38,7 @@ WORKERS = 4
 SHORTEST_POLL = 10.0
 LONGEST_POLL = 50.0  # Changes must arrive within a minute.
 POLLS_PER_SECOND = 20  # Between those two, the interval grows with the number of objects.
-MAX_REPAIRS = 3  # Of one copy. Then a controller in the provider claims its name.
+MAX_REPAIRS = 3  # Of one copy. Then vk leaves the name to whoever changes it, and uses an alias.
 LINGER = 3.0  # An unused copy stays this long, as a rollout's next pod often needs it too.
 
 _RESOURCES = {CONFIG_MAP: CONFIG_MAPS, SECRET: SECRETS}
@@ -63,7 +63,7 @@ class _Source:
     read_at: float = float("-inf")
     version: tuple[str, str] | None = None  # Its UID and resourceVersion; None if it is missing.
     digest: str | None = None
-    api_keys: frozenset[str] = frozenset()  # Those that could set a KUBERNETES_* variable.
+    api_keys: frozenset[str] = frozenset()  # Its keys that could set a KUBERNETES_* variable.
 
     def __post_init__(self) -> None:
         self.plain: Item = self.remote, remote_name(self.kind, self.name), self.kind
@@ -278,8 +278,9 @@ class Config(Kind):
         return False
 
     def _wants(self, pod: Json) -> list[_Source]:
+        """Return the ConfigMaps and Secrets to copy for the pod."""
         if not may_be_copied(pod, self.view.peering):
-            return []  # Its Secrets have no business in the provider.
+            return []  # The pod will not run in the provider, so its Secrets must not go there.
         remote = self.view.peering.namespaces[pod["metadata"]["namespace"]]
         names = {(reference.name, reference.kind) for reference in needed(pod["spec"])}
         return [self._source(remote, *each) for each in sorted(names)]

@@ -23,7 +23,10 @@ _SOURCES = {"configMapRef": CONFIG_MAP, "secretRef": SECRET}
 
 
 def with_api_variables(own: list[Json], host: str, port: int) -> list[Json]:
-    """vk's come first, so that the container's own can expand them, and then replace them."""
+    """Return a container's `own` variables, preceded by KUBERNETES_* for `host` and `port`.
+
+    vk's variables come first, so that the container's own can expand them, and then replace them.
+    """
     taken = {variable["name"] for variable in own}
     texts = " ".join(variable.get("value", "") for variable in own)
     address = join_host(host, port)
@@ -36,7 +39,7 @@ def with_api_variables(own: list[Json], host: str, port: int) -> list[Json]:
 
 
 def point_at(spec: Json, copied: Json, host: str, port: int) -> None:
-    """Give vk's variables in `copied`, the copy of `spec`, another address."""
+    """Change vk's variables in `copied`, the copy of `spec`, to name `host` and `port`."""
     values = {each["name"]: each["value"] for each in with_api_variables([], host, port)}
     for container, added in _added(spec, copied):
         for variable in container["env"][:added]:
@@ -44,20 +47,20 @@ def point_at(spec: Json, copied: Json, host: str, port: int) -> None:
 
 
 def _added(spec: Json, copied: Json) -> Iterator[tuple[Json, int]]:
-    """Each container of `copied`, with how many of its first variables are vk's."""
+    """Yield each container of `copied`, with the number of leading variables that vk added."""
     own = {container["name"]: len(container.get("env") or []) for container in containers(spec)}
     return ((each, len(each["env"]) - own[each["name"]]) for each in containers(copied))
 
 
 def api_keys(keys: Iterable[str]) -> frozenset[str]:
-    """Those of a ConfigMap's or Secret's keys that, with some prefix, name one of the variables."""
+    """Return the ConfigMap or Secret keys that, with some prefix, name one of vk's variables."""
     return frozenset(key for key in keys if any(name.endswith(key) for name in _VALUES))
 
 
 def drop_overridden_by_env_from(
     spec: Json, copied: Json, keys: Mapping[tuple[str, str], frozenset[str]]
 ) -> None:
-    """Take out of `copied` those of vk's variables that `envFrom` sets.
+    """Remove from `copied` each of vk's variables that the container's `envFrom` also sets.
 
     `keys` has the `api_keys` of each source, by its kind and its name in the provider.
     """

@@ -1,4 +1,4 @@
-"""Without --network, keeps the names of the consumer's Services from leading to strangers.
+"""Without --network, keeps the consumer's Service names from resolving to the provider's own.
 
 A copy asks the provider's DNS, for which `db.shop.svc.cluster.local` is the provider's own `db`.
 No `dnsConfig` can take a full name away, but /etc/hosts is read first. So a copy has each such
@@ -26,7 +26,7 @@ NOWHERE_IPV4, NOWHERE_IPV6 = "255.255.255.255", "ff01::ffff"
 MAX_LINE = 480  # musl reads /etc/hosts in lines of at most 511 bytes, the address included.
 MAX_NAME = 253  # The API refuses a longer one, and DNS has none.
 MAX_BYTES = 512 * 1024  # Of names in one copy: with IPv6 too, they still fit etcd's 1.5 MiB.
-MAX_BYTES_EACH = 128 * 1024  # From each other namespace, so that no tenant can hold all pods.
+MAX_BYTES_EACH = 128 * 1024  # From each other namespace, so that no tenant can block all pods.
 # Every copy lists the members, so without these an Indexed Job's size would count squared.
 MAX_MEMBERS_EACH = 100  # Of one headless Service: about 13 KiB.
 MAX_MEMBERS = 1000  # Of all: a quarter of MAX_BYTES.
@@ -38,7 +38,10 @@ Host = tuple[str, str, str]
 
 
 def dns_names(host: Host, domains: Collection[str], *, in_own_namespace: bool = False) -> list[str]:
-    """The names by which a pod can ask for the host. Its own namespace adds the shortest."""
+    """Return the DNS names by which a pod can ask for `host`.
+
+    `in_own_namespace` adds the shortest name, which works only in the host's namespace.
+    """
     namespace, service, member = host
     short = f"{member}.{service}" if member else service
     names = [short] if in_own_namespace else []
@@ -48,7 +51,10 @@ def dns_names(host: Host, domains: Collection[str], *, in_own_namespace: bool = 
 
 
 def first_members(by_service: Mapping[Key, Collection[str]]) -> list[Host]:
-    """The members to hide, lowest ordinals first. Namespaces take turns, as do their Services."""
+    """Choose the members of headless Services to hide, within the limits on their number.
+
+    The lowest ordinals come first. Namespaces take turns, as do their Services.
+    """
     ranked: dict[str, list[tuple[int, Host]]] = defaultdict(list)
     for (namespace, service), names in by_service.items():
         first = heapq.nsmallest(MAX_MEMBERS_EACH, zip(map(len, names), names, strict=True))
@@ -58,7 +64,10 @@ def first_members(by_service: Mapping[Key, Collection[str]]) -> list[Host]:
 
 
 def choose(by_namespace: Mapping[str, list[str]], own: str) -> tuple[list[str], list[str]]:
-    """The names to hide from a pod in `own`, and the namespaces with too many. Raises Held."""
+    """Return the names to hide from a pod in `own`, and the namespaces left out as too large.
+
+    Raises Held if the names that remain exceed MAX_BYTES.
+    """
     sizes = {namespace: sum(map(len, names)) for namespace, names in by_namespace.items()}
     left_out = [each for each, size in sizes.items() if size > MAX_BYTES_EACH and each != own]
     taken = [each for each in by_namespace if each not in left_out]
@@ -72,7 +81,7 @@ def choose(by_namespace: Mapping[str, list[str]], own: str) -> tuple[list[str], 
 
 
 def host_aliases(names: Iterable[str], own: list[Json], *, ipv6: bool) -> list[Json]:
-    """A pod's `own` hostAliases, followed by those that lead its other `names` nowhere."""
+    """Return a pod's `own` hostAliases, plus ones that give the other `names` a dead address."""
     taken = {name for alias in own for name in alias.get("hostnames") or []}
     lines: list[list[str]] = []
     space = 0
@@ -96,7 +105,7 @@ def may_ask_cluster_dns(spec: Json) -> bool:
 
 
 def pod_host(pod: Json | None) -> Host | None:
-    """The pod as a member of a headless Service, if it has a subdomain and has not finished."""
+    """Return the pod as a headless Service's member, or None if finished or without a subdomain."""
     if not pod or finished(pod) or not (subdomain := pod["spec"].get("subdomain")):
         return None
     namespace, name = key_of(pod)
@@ -104,10 +113,11 @@ def pod_host(pod: Json | None) -> Host | None:
 
 
 class HiddenNames:
-    """Gives each new copy its hostAliases.
+    """Gives each new copy the hostAliases that hide the consumer's Service names.
 
-    `services` has the consumer's Services. `has_copy` tells whether the provider's Service at the
-    place of one is its copy (True), somebody else's (False), or not there (None).
+    `services` caches the consumer's Services. Given the key of one, `has_copy` tells whether the
+    provider's Service of that name is vk's copy (True), somebody else's (False), or not there
+    (None).
     """
 
     def __init__(
@@ -135,7 +145,10 @@ class HiddenNames:
         view.caches.append(self._slices)
 
     async def hide(self, pod: Json, copy: Json) -> None:
-        """Add the aliases to the copy. Raises Held, or KubeError if the names are not known."""
+        """Add the hostAliases to the copy.
+
+        Raises Held if there are too many names, and KubeError if the names are not known.
+        """
         if not may_ask_cluster_dns(pod["spec"]):
             return
         await wait_synced([] if self._slices.forbidden else [self._slices])
@@ -156,10 +169,13 @@ class HiddenNames:
             spec["hostAliases"] = aliases
 
     def _names(self, own: str) -> dict[str, list[str]]:
-        """By namespace, the names that the provider's DNS would not answer rightly."""
+        """Return, by namespace, the names to hide from a pod in the namespace `own`.
+
+        These are the names that the provider's DNS would not answer correctly.
+        """
         consumers, providers = (each.known for each in self._domains)
         domains = consumers or frozenset([domain.DEFAULT])
-        domains &= providers or domains  # The provider has no stranger under another domain.
+        domains &= providers or domains  # No provider's Service answers under another domain.
         mapped = self._view.peering.namespaces
         hosts = [(namespace, name, "") for namespace, name in self._services.keys()]  # noqa: SIM118
         hosts += first_members({k: v for k, v in self._members.items() if k in self._services})
@@ -194,6 +210,7 @@ class HiddenNames:
         self._set_members(("pod", key_of(new or old or {})), [host] if host else [])
 
     def _set_members(self, source: tuple[str, Key], hosts: list[Host]) -> None:
+        """Replace the members that one slice or pod, the `source`, contributes with `hosts`."""
         for namespace, service, name in self._named_by.pop(source, ()):
             names = self._members[namespace, service]
             names[name] -= 1

@@ -6,7 +6,7 @@ from vk.kube.cache import Key
 
 
 class LabelIndex:
-    """Sets of labels, searchable by each pair, so that no lookup reads a whole namespace."""
+    """Indexes objects' labels by key and value, so that no lookup reads a whole namespace."""
 
     def __init__(self) -> None:
         self._labels: dict[Key, Mapping[str, str]] = {}
@@ -28,14 +28,14 @@ class LabelIndex:
             self._names.setdefault((namespace, *pair), set()).add(name)
 
     def selected_by(self, namespace: str, selector: Mapping[str, str]) -> Iterator[Key]:
-        """The entries that have all of `selector`. An empty one selects nothing."""
+        """Yield the keys whose labels match `selector`. An empty selector matches nothing."""
         sets = (self._names.get((namespace, *pair), ()) for pair in selector.items())
         for name in min(sets, key=len, default=()):
             if selector.items() <= self._labels[namespace, name].items():
                 yield namespace, name
 
     def selecting(self, namespace: str, labels: Mapping[str, str]) -> list[Key]:
-        """The entries that `labels` has all of."""
+        """Return the keys whose stored labels, read as a selector, match `labels`."""
         names = {n for pair in labels.items() for n in self._names.get((namespace, *pair), ())}
         keys = ((namespace, name) for name in sorted(names))
         return [key for key in keys if self._labels[key].items() <= labels.items()]

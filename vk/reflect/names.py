@@ -31,7 +31,10 @@ def uses_cluster_dns(spec: Json) -> bool:
 
 
 def dns_config(pod: Json, server: str, settings: DnsSettings) -> Json | None:
-    """The copy's `dnsConfig`, merged as a kubelet would. None if it needs no gateway."""
+    """Return the copy's `dnsConfig`, or None if the pod does not need the gateway's DNS.
+
+    The pod's own settings are merged in as a kubelet would merge them.
+    """
     own = pod["spec"].get("dnsConfig") or {}
     asked = own.get("nameservers") or []
     # In the provider, the address of the consumer's DNS may well be that of the provider's.
@@ -49,6 +52,7 @@ def dns_config(pod: Json, server: str, settings: DnsSettings) -> Json | None:
 
 
 def use_gateway(pod: Json, copy: Json, server: str, settings: DnsSettings) -> None:
+    """Change `copy` to resolve names through the gateway's DNS at `server`, if it needs to."""
     if not (config := dns_config(pod, server, settings)):
         return
     spec = copy["spec"]
@@ -62,9 +66,10 @@ def use_gateway(pod: Json, copy: Json, server: str, settings: DnsSettings) -> No
 
 
 def _hide_provider_name(copy: Json) -> None:
-    """The provider's kubelet would write the copy's full name there to /etc/hosts.
+    """Mount an /etc/hosts in the copy that lacks the copy's FQDN in the provider.
 
-    A file without that line makes `hostname -f` ask the gateway, which gives the consumer's.
+    The provider's kubelet would write that name to the file. Without it, `hostname -f` asks the
+    gateway, which gives the name in the consumer.
     """
     spec = copy["spec"]
     spec.pop("setHostnameAsFQDN", None)
@@ -86,6 +91,8 @@ def _hide_provider_name(copy: Json) -> None:
 
 
 class Names(Kind):
+    """The kind that sets a copy's DNS settings. It creates no objects."""
+
     resources = ()
     disposable = True
 
@@ -101,7 +108,8 @@ class Names(Kind):
         spec = pod["spec"]
         is_new = "containers" in spec  # Otherwise an ephemeral container is being added.
         if spec.get("hostNetwork"):
-            # The gateway cannot tell it from a stranger, and the provider's DNS would lead to one.
+            # The gateway cannot identify a pod that has its node's address, and the provider's
+            # cluster DNS would answer with the provider's own Services.
             if uses_cluster_dns(spec):
                 copy["spec"]["dnsPolicy"] = "Default"
         elif is_new and (
@@ -116,7 +124,10 @@ class Names(Kind):
             point_at(spec, copy["spec"], *API_ADDRESS)
 
     async def _read_gateway(self) -> tuple[str, DnsSettings]:
-        """The address of the gateway's DNS, and its settings. Raises Held."""
+        """Return the address of the gateway's DNS, and its settings.
+
+        Raises Held if vk cannot read the gateway's Service or directory yet.
+        """
         async with self._lock:
             if not self._gateway or time.monotonic() > self._gateway[0]:
                 provider, name = self.view.provider, self.view.peering.remote_name
@@ -137,4 +148,4 @@ class Names(Kind):
             return self._gateway[1:]
 
     async def run(self) -> None:
-        """A copy's DNS settings cannot change, so there is nothing to keep up."""
+        """Do nothing, as a copy's DNS settings cannot change."""

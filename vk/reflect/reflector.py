@@ -62,7 +62,7 @@ class Reflector(Kind):
         return self.view.peering.namespaces[key[0]], key[1]
 
     async def provide(self, pod: Json, copy: Json) -> None:
-        """Bring the namespace's copies up to date first. A refused copy does not hold the pod."""
+        """Sync the copies of the pod's namespace. A refused copy does not hold the pod."""
         if not self.cost_of_lacking:
             await wait_synced([self.originals])
         await self.catch_up(pod["metadata"]["namespace"])

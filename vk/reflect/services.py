@@ -61,7 +61,7 @@ def address_of(service: Json) -> str:
 
 
 def cluster_ip_changed(copy: Json, original: Json) -> bool:
-    """Whether the original has another address than when the copy was written."""
+    """Whether the original's ClusterIP has changed since the copy was written."""
     before, now = marks.annotation(copy, marks.CLUSTER_IP), address_of(original)
     return bool(before and now) and before != now
 
@@ -123,7 +123,7 @@ class Services(Reflector):
         return copy_of(original, self.view.peering, self._consumer_domains)
 
     def _points_at_uncopied_service(self, original: Json) -> bool:
-        """Whether this is an ExternalName for one of the consumer's Services that has no copy.
+        """Whether `original` is an ExternalName for a consumer's Service that has no copy.
 
         In the provider, that name could lead to an unrelated Service.
         """

@@ -49,7 +49,7 @@ class Slices(Reflector):
     def copy_of(self, original: Json) -> Json | None:
         if self._network:
             return None  # The gateways carry these endpoints.
-        # Or a slice could add endpoints to one of the provider's own Services.
+        # Without a copy of its Service, the slice could add endpoints to the provider's own.
         if not self._services.known(self.place((key_of(original)[0], _service_of(original)))):
             return None
         # Without routes, a consumer pod's address may be that of some other pod in the provider.

@@ -1,4 +1,4 @@
-"""Writing the provider's copies of what pods use, without ever taking over its own objects."""
+"""Writes the provider's copies of what pods use, never taking over the provider's own objects."""
 
 import asyncio
 import time
@@ -19,10 +19,11 @@ REPAIR_DELAY = 3.0
 
 
 class CopyStore:
-    """The copies of one kind. Of the `content` that vk sets in each, only a digest is cached.
+    """Reads and writes the copies of one kind, and caches their metadata and a content digest.
 
-    A copy that cannot be changed is deleted and made again, so this is not for kinds that hold
-    data of their own. `labels` go on every copy; `Watches.add` describes the other keywords.
+    `content` picks the fields that vk sets. A copy that cannot be changed is deleted and made
+    again, so this is not for kinds that hold data of their own. `labels` go on every copy, and
+    `Watches.add` describes the other keywords.
     """
 
     def __init__(
@@ -53,18 +54,21 @@ class CopyStore:
         return self._locks.setdefault(key, asyncio.Lock())
 
     def known(self, key: Key) -> Json | None:
-        """The copy as last seen or written."""
+        """Return the copy's metadata and digest as last cached or written, or None."""
         if (written := self._written.get(key)) and time.monotonic() < written[0]:
             return written[1]
         self._written.pop(key, None)
         return self.copies.get(key)
 
     def digest(self, key: Key) -> str | None:
-        """`marks.digest` of the copy's content, or None if there is no copy."""
+        """Return the `marks.digest` of the copy's content, or None if there is no copy."""
         return (self.known(key) or {}).get("digest")
 
     async def put(self, key: Key, body: Json, annotations: dict[str, str]) -> None:
-        """Make the copy hold `body`. Raises Held if the name is taken or the marks do not stay."""
+        """Create or update the copy so that it holds `body`.
+
+        Raises Held if the name is taken, or if the provider's admission removes vk's marks.
+        """
         self._view.check_vacated(key[0])
         provider, resource = self._view.provider, self._resource
         labels = body.get("metadata", {}).get("labels", {}) | self._labels
@@ -89,7 +93,7 @@ class CopyStore:
             self._written[key] = time.monotonic() + WATCH_LAG, self._trim(stored)
 
     async def find(self, key: Key) -> Json | None:
-        """The copy as it is now. Raises Held if the name is taken."""
+        """Read the copy from the provider. Raises Held if the object there is not vk's."""
         found = await self._view.provider.find(self._resource.at(*key))
         if found and not self._view.peering.owns(found) and not self._lost_its_labels(found):
             raise clash(self._resource, key)
@@ -101,6 +105,7 @@ class CopyStore:
             self._written.pop(key, None)
 
     def _lost_its_labels(self, found: Json) -> bool:
+        """Whether `found` lacks vk's consumer label, but its annotations show it to be a copy."""
         meta = found["metadata"]
         unclaimed = CONSUMER_LABEL not in (meta.get("labels") or {})
         return unclaimed and marks.origin(found)[0] == self._view.local[meta["namespace"]]
@@ -119,7 +124,11 @@ def _version(obj: Json) -> str:
 
 
 def _replaceable(found: Json, wanted: Json) -> bool:
-    """A Secret's type cannot change, nor a slice's, nor whether a Service is headless."""
+    """Whether `found` can be updated to `wanted` in place.
+
+    An immutable object cannot. Nor can a Secret's type change, or a slice's address type, or
+    whether a Service is headless.
+    """
 
     def fixed(obj: Json) -> tuple[object, ...]:
         headless = obj.get("spec", {}).get("clusterIP") == "None"

@@ -60,7 +60,7 @@ class Tokens(Kind):
         await self._issue(pod)
 
     async def resume(self, pod: Json) -> None:
-        await self._issue(pod)  # Their Secret may have gone while no replica led.
+        await self._issue(pod)  # The pod's Secret may have gone while no replica led.
 
     async def _issue(self, pod: Json) -> None:
         """Write new tokens to the pod's Secret, unless its tokens are still fresh.

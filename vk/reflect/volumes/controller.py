@@ -102,7 +102,7 @@ class VolumeController:
         self.controller.add(key, RETRY)
 
     async def _sync(self, key: Key, volume: Json, backing: Backing, claim: Json) -> None:
-        """Carry size, events and marks between the two claims of a bound volume.
+        """Sync size, events and marks between the two claims of a bound volume.
 
         Raises Held if the claim's pods could not mount the volume.
         """
@@ -135,6 +135,7 @@ class VolumeController:
             await self._change(remote_claim, dict(lacking))
 
     def _warn_of_new_annotation(self, claim: Json, backing: Backing) -> None:
+        """Warn if the bound claim's REMOTE_CLAIM annotation names a claim other than its own."""
         named = marks.annotation(claim, objects.REMOTE_CLAIM)
         if named and named != backing.place[1]:
             message = (

@@ -1,4 +1,4 @@
-"""The claims and volumes of both clusters, as last seen."""
+"""Caches the claims and volumes of both clusters, and finds the provider's unused claims."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ class Inventory:
         self.classes = Cache(view.consumer, STORAGE_CLASSES)
         self.claims = Cache(view.consumer, CLAIMS, trim=_trim_claim)
         self.volumes = Cache(view.consumer, VOLUMES, trim=self._trim_volume)
-        # With no selector, since shared claims have no label of vk's and its own may lose theirs.
+        # No selector: shared claims lack vk's labels, and the claims that vk made may lose them.
         self.remote_claims = view.watches.add(CLAIMS, lambda claim: claim)
         self._caches = [self.classes, self.claims, self.volumes]
         view.caches += self._caches
@@ -42,9 +42,11 @@ class Inventory:
         return objects.backing_of(volume, self._view.peering.name)
 
     def volumes_for(self, place: Key) -> set[str]:
+        """Return the names of the volumes that point at the provider's claim `place`."""
         return self._volume_names.get(place, set())
 
     def claim_of(self, volume: Json) -> Json | None:
+        """Return the consumer's claim that is bound to the volume, if there is one."""
         claim = self.claims.get(objects.holder_of(volume)[0])
         return claim if claim and objects.is_bound(volume, claim) else None
 
@@ -56,7 +58,7 @@ class Inventory:
         return not rules.is_own_class(self.storage_class(claim), self._view.peering.name)
 
     def left_over(self) -> list[LeftOverClaim]:
-        """The provider's claims that vk made, and that no pod can use as things are."""
+        """Return the provider's claims that vk made, and that no pod can use at present."""
         if self._left_over is None and all(cache.synced.is_set() for cache in self._caches):
             self._left_over = [
                 LeftOverClaim("/".join(place), reason) for place, reason in sorted(self._unused())
@@ -74,6 +76,7 @@ class Inventory:
                 yield place, reason
 
     def _why_unused(self, remote_claim: Json) -> LeftOver | None:
+        """Return why a claim that vk made in the provider is left over, or None if it is not."""
         peering = self._view.peering
         if deleting(remote_claim) or objects.is_shared(remote_claim):
             return None
@@ -83,7 +86,7 @@ class Inventory:
             if rules.holds_data(remote_claim, each[0], peering)
         ]
         if volumes:
-            # One that is about to be bound, or to be deleted, is on its way.
+            # A volume that is about to be bound or deleted does not count as retained.
             waiting = (
                 volume["status"]["phase"] in ("Released", "Available", "Failed")
                 and not rules.may_reclaim(volume, backing)

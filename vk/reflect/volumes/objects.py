@@ -1,4 +1,4 @@
-"""What a volume and the provider's claim look like. Nothing here touches a cluster.
+"""Builds and reads volumes and the provider's claims. Nothing here touches a cluster.
 
 The names are stored in users' clusters, so none of them may change.
 """
@@ -32,10 +32,10 @@ SUFFIX_LENGTH = 12
 
 
 class Backing(NamedTuple):
-    """The provider's claim that a volume stands for."""
+    """Identifies the provider's claim that holds a volume's data."""
 
     place: Key
-    shared: bool  # It is the provider's own, so vk only mounts it.
+    shared: bool  # The provider's admin made the claim, so vk only mounts it.
     uid: str
 
     def __str__(self) -> str:
@@ -43,11 +43,12 @@ class Backing(NamedTuple):
 
 
 def driver(name: str) -> str:
-    """The provisioner of the peering's StorageClass, and the CSI driver of its volumes."""
+    """Return the name of the peering's provisioner, which is also its volumes' CSI driver."""
     return f"{name}.vk"
 
 
 def labels(peering: Peering) -> dict[str, str]:
+    """Return the labels for a claim that vk makes in the provider."""
     return {PEERING_LABEL: peering.remote_name, CLAIM_OF: peering.remote_id}
 
 
@@ -56,6 +57,7 @@ def is_labelled(remote_claim: Json, peering: Peering) -> bool:
 
 
 def is_shared(remote_claim: Json) -> bool:
+    """Whether the provider's admin has offered the claim with the label SHARED."""
     return labels_of(remote_claim).get(SHARED) in (READ_ONLY, READ_WRITE)
 
 
@@ -76,12 +78,12 @@ def volume_name(claim: Json) -> str:
 
 
 def suffix(volume: str, peering: Peering) -> str:
-    """Ends the name of the provider's claim, so that no later claim ever gets that name."""
+    """Return the suffix for the name of the provider's claim, which no later claim will get."""
     return "-" + marks.digest([peering.remote_id, peering.remote_name, volume])[:SUFFIX_LENGTH]
 
 
 def backing_of(volume: Json | None, name: str) -> Backing | None:
-    """None unless this is a volume of the peering `name`."""
+    """Return the volume's claim in the provider, or None unless the volume is peering `name`'s."""
     source = (volume or {}).get("spec", {}).get("csi") or {}
     remote, _, claim = source.get("volumeHandle", "").partition("/")
     valid = is_object_name(remote) and is_object_name(claim)
@@ -92,13 +94,16 @@ def backing_of(volume: Json | None, name: str) -> Backing | None:
 
 
 def holder_of(volume: Json) -> tuple[Key, str]:
-    """The key and the UID of the claim that the volume is or was bound to. They may be empty."""
+    """Return the key and the UID in the volume's claimRef, which are empty if it has none."""
     ref = volume["spec"].get("claimRef") or {}
     return (ref.get("namespace", ""), ref.get("name", "")), ref.get("uid", "")
 
 
 def is_bound(volume: Json, claim: Json) -> bool:
-    """A claim's author can name any volume, so the volume must name the claim too."""
+    """Whether the claim and the volume name each other.
+
+    Both directions are checked, because a claim's author can name any volume.
+    """
     named = claim["spec"].get("volumeName") == volume["metadata"]["name"]
     return named and holder_of(volume) == (key_of(claim), claim["metadata"]["uid"])
 
@@ -112,7 +117,10 @@ def capacity_of(claim: Json) -> str | None:
 
 
 def new_claim(claim: Json, peering: Peering, storage_class: str | None) -> Json:
-    """The provider's claim. No label or annotation follows, as some choose or steer a class."""
+    """Build the provider's claim for the consumer's `claim`.
+
+    No label or annotation is copied, as some of them choose or configure a storage class.
+    """
     namespace, name = key_of(claim)
     meta = {
         "namespace": peering.namespaces[namespace],
@@ -127,7 +135,7 @@ def new_claim(claim: Json, peering: Peering, storage_class: str | None) -> Json:
 
 
 def new_volume(claim: Json, storage_class: Json, backing: Backing, name: str) -> Json:
-    """A volume that only `claim` can bind, and that keeps its pods on the node `name`."""
+    """Build a volume that only `claim` can bind, and that keeps its pods on the node `name`."""
     annotations = {PROVISIONED_BY: driver(name), ACCESS_BY_LABEL: "true"}
     source: Json = {"driver": driver(name), "volumeHandle": str(backing)}
     if backing.shared:

@@ -72,7 +72,7 @@ class Provisioner:
         """Return which provider's claim will hold the data, and create it unless it is shared."""
         view = self._view
         if shared := marks.annotation(claim, objects.REMOTE_CLAIM):
-            # Its label is checked for each pod, which by then is on the node and can be told.
+            # SHARED is checked later, for each pod: once on the node, a pod can show a refusal.
             return Backing((view.peering.namespaces[key_of(claim)[0]], shared), True, "")
         wanted = objects.new_claim(claim, view.peering, self._remote_class)
         # Read first, since a full quota refuses even a claim that exists.

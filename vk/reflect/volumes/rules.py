@@ -24,11 +24,11 @@ class Reclaim(Enum):
     NOTHING = auto()
     DELETE_REMOTE_CLAIM = auto()  # Delete the provider's claim, and with it the data.
     WAIT = auto()  # The provider's claim is being deleted.
-    DELETE_VOLUME = auto()  # It stands for no data that vk may delete.
+    DELETE_VOLUME = auto()  # Delete only the volume: it has no data that vk may delete.
 
 
 def claim_names(pod: Json, *, mounted_only: bool) -> list[tuple[Json, str]]:
-    """Each of the pod's volumes that uses a claim, with that claim's name."""
+    """Return each of the pod's volumes that uses a claim, with that claim's name."""
     mounted, found = mounted_volumes(pod["spec"]), []
     for volume in pod["spec"].get("volumes") or []:
         if mounted_only and volume["name"] not in mounted:
@@ -41,6 +41,7 @@ def claim_names(pod: Json, *, mounted_only: bool) -> list[tuple[Json, str]]:
 
 
 def is_own_class(storage_class: Json | None, name: str) -> bool:
+    """Whether the StorageClass has the provisioner of the peering `name`."""
     return bool(storage_class and storage_class["provisioner"] == objects.driver(name))
 
 
@@ -84,7 +85,7 @@ def check_request(claim: Json, peering: Peering) -> None:
 
 
 def foreign_claim_error(claim: Json, peering: Peering) -> Held:
-    """Why a claim that is not, and will not be, bound to a volume of vk's holds its pods."""
+    """Build the error for a claim that is not, and will not be, bound to a volume of vk's."""
     name = peering.name
     subject, used = f"The claim {claim['metadata']['name']}", objects.class_of(claim)
     if used != name:
@@ -177,7 +178,7 @@ def read_only_message(remote_claim: Json) -> str:
 
 
 def may_reclaim(volume: Json, backing: Backing) -> bool:
-    """Whether the volume by itself says that it is no longer wanted."""
+    """Whether the volume is Released, and is shared or has the reclaim policy Delete."""
     released = (volume.get("status") or {}).get("phase") == "Released"
     # The phase lags behind an admin who clears claimRef in order to bind the volume again.
     if not released or not objects.holder_of(volume)[1] or deleting(volume):
@@ -186,14 +187,19 @@ def may_reclaim(volume: Json, backing: Backing) -> bool:
 
 
 def refers_to_volume(claim: Json, volume: Json) -> bool:
-    """A claim that is restored from a backup still does, although it has a new UID."""
+    """Whether the claim's `volumeName` is the volume's name.
+
+    UIDs are not compared, because a claim that is restored from a backup has a new UID.
+    """
     return bool(claim["spec"].get("volumeName") == volume["metadata"]["name"])
 
 
 def reclaim_step(
     volume: Json, claim: Json | None, remote_claim: Json | None, peering: Peering, *, volumes: int
 ) -> Reclaim:
-    """What to do for a volume, given live objects. Only this lets the daemon delete data.
+    """Decide the next step in reclaiming a volume, from objects that were just read.
+
+    This is the only rule that lets the daemon delete data.
 
     `claim` has the name in the volume's claimRef, and `volumes` is how many volumes point at
     `remote_claim`.
@@ -214,7 +220,7 @@ def reclaim_step(
 
 
 def new_request(claim: Json, remote_claim: Json) -> str | None:
-    """The size to ask of the provider, if its claim should change."""
+    """Return the size to expand the provider's claim to, or None if no change is needed."""
     capacity, wanted = objects.capacity_of(remote_claim), objects.request_of(claim)
     if capacity is None:
         return None  # A claim cannot be resized before it is bound.
@@ -224,7 +230,10 @@ def new_request(claim: Json, remote_claim: Json) -> str | None:
 
 
 def new_status(claim: Json, remote_claim: Json) -> Json | None:
-    """The patch that shows the provider's capacity and resizing on the claim, if one is due."""
+    """Return a status patch for `claim` with the provider's capacity and resize conditions.
+
+    Returns None if the claim is up to date, or if either claim is not bound yet.
+    """
     status, capacity = claim.get("status") or {}, objects.capacity_of(remote_claim)
     if status.get("phase") != "Bound" or capacity is None:
         return None

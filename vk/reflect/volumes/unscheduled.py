@@ -24,7 +24,7 @@ _UNSCHEDULED = {"fieldSelector": "spec.nodeName=,status.phase=Pending", "resourc
 
 
 class Unscheduled:
-    """The controller that warns such pods. Each key is one of the consumer's namespaces."""
+    """The controller that warns unscheduled pods. Each key is one of the consumer's namespaces."""
 
     def __init__(
         self, view: View, events: Events, inventory: Inventory, refused: Mapping[Key, Held]
