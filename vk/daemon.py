@@ -36,7 +36,7 @@ from vk.node.version import Version
 from vk.pods import Pods
 from vk.report import Code, Reason
 from vk.reporter import Reporter
-from vk.supervisors.discovery import Servers, recall, remember
+from vk.supervisors.discovery import Servers, load_servers, save_servers
 from vk.supervisors.reconnect import TunnelConfig
 from vk.supervisors.tunnels import Tunnels
 
@@ -147,14 +147,14 @@ class _Daemon:
 
     async def run(self) -> None:
         options = self._options
-        self._servers = Servers(self._consumer, await recall(self._store))
+        self._servers = Servers(self._consumer, await load_servers(self._store))
         version = self._consumer_version.current = await self._reach_consumer()
         self._distro = options.distro or cluster.distro_of(version)
         started = f"vk {__version__}: node {self._peering.name} of a {self._distro} consumer"
         log.info(started, extra=coded(Code(Reason.CONNECTED, "consumer")))
         async with asyncio.TaskGroup() as group:
             start = group.create_task
-            start(remember(self._servers, self._store))
+            start(save_servers(self._servers, self._store))
             start(self._servers.run())
             start(self._registration.cache.run())
             await self._registration.cache.synced.wait()
@@ -168,7 +168,7 @@ class _Daemon:
             self._ip = self._choose_address()
             self._identity = self._new_identity()
             start(self._identity.run())
-            start(self._follow_address())
+            start(self._poll_address())
             start(self._serve())
             await _wait_until(self.serving, asyncio.get_running_loop().time() + STARTUP_SECONDS)
             await _wait_until(self._capacity.synced, lists_due)
@@ -234,7 +234,7 @@ class _Daemon:
                 raise
             return None  # It is chosen again once the servers are listed.
 
-    async def _follow_address(self) -> None:
+    async def _poll_address(self) -> None:
         """A machine's own address can change under a running vk."""
         while True:
             await asyncio.sleep(ADDRESS_INTERVAL)
@@ -242,7 +242,7 @@ class _Daemon:
                 if (ip := self._choose_address()) != self._ip:
                     log.info("the node's address is now %s", ip)
                     self._ip = ip
-                    self._identity.serving.move(self._hosts())
+                    self._identity.serving.set_hosts(self._hosts())
 
     def _hosts(self) -> list[str]:
         return [self._peering.name, *filter(None, [self._ip])]

@@ -55,12 +55,14 @@ class Reporter:
         capacity_state: CapacityState | UnsetType = UNSET
         capacity = self.capacity.status() if self.health.cluster_id else None
         if capacity:
-            room = capacity["allocatable"]
+            allocatable = capacity["allocatable"]
             capacity_state = CapacityState(
-                self.capacity.synced.is_set(), exhausted(room), capacity["underQuota"] or UNSET
+                self.capacity.synced.is_set(),
+                exhausted(allocatable),
+                capacity["underQuota"] or UNSET,
             )
             # Placeholders take no room in the provider, but the consumer's scheduler counts them.
-            capacity = with_allocatable(capacity, self.pods.allocatable(room))
+            capacity = with_allocatable(capacity, self.pods.allocatable(allocatable))
         return objects.DesiredNode(
             self.ip(),
             self.port,

@@ -8,7 +8,7 @@ from time import time
 import pytest
 
 from vk.kube import bodies, paging
-from vk.kube.cache import MIN_WATCH_SECONDS, WATCH_SECONDS, next_watch
+from vk.kube.cache import MIN_WATCH_SECONDS, WATCH_SECONDS, next_watch_timeout
 from vk.kube.decode import decode, outline_of_list
 from vk.kube.errors import MAX_RETRY_AFTER, ApiError
 
@@ -89,10 +89,10 @@ def test_pages_grow_for_small_objects_and_shrink_for_large_ones():
 
 
 def test_watches_are_kept_shorter_than_a_balancer_lets_them_live():
-    assert next_watch(WATCH_SECONDS, 50, cut=True) == 40
-    assert next_watch(40, 21, cut=True) == MIN_WATCH_SECONDS
-    assert next_watch(40, 30, cut=False) == 41
-    assert next_watch(WATCH_SECONDS, 0.1, cut=True) == WATCH_SECONDS
+    assert next_watch_timeout(WATCH_SECONDS, 50, cut=True) == 40
+    assert next_watch_timeout(40, 21, cut=True) == MIN_WATCH_SECONDS
+    assert next_watch_timeout(40, 30, cut=False) == 41
+    assert next_watch_timeout(WATCH_SECONDS, 0.1, cut=True) == WATCH_SECONDS
 
 
 class Stream:

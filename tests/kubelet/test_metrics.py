@@ -49,7 +49,7 @@ def test_with_no_usage_from_the_provider_only_the_error_is_reported():
 
 
 def test_only_pods_with_a_running_container_count_as_running():
-    running, placeholder = metrics.Running(), {"status": {"phase": "Running"}}
+    running, placeholder = metrics.RunningCounts(), {"status": {"phase": "Running"}}
     for pod in (pod_with("running", "running"), pod_with("terminated", "waiting"), placeholder):
         running.add(pod)
     assert [sample[:3] for sample in samples(metrics.kubelet("edge", running))] == [

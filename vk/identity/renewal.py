@@ -97,7 +97,7 @@ class Renewal:
         self._unsaved = False
         self._fresh: Certificate | None = None  # Signed, but not yet seen to work.
 
-    def move(self, hosts: Sequence[str]) -> None:
+    def set_hosts(self, hosts: Sequence[str]) -> None:
         """Have the next `renew` ask for a certificate for these names."""
         self._request = dataclasses.replace(self._request, hosts=hosts)
         self._schedule.hosts_changed = True
@@ -110,10 +110,10 @@ class Renewal:
                 self._use(stored)
                 self._unsaved = False
 
-    async def renew(self, api: Api, bundle: bytes | None = None, *, own: bool = False) -> None:
+    async def renew(self, api: Api, bundle: bytes | None = None, *, verify: bool = False) -> None:
         """Ask for a new certificate if one is due, and store it.
 
-        `bundle` holds the CAs by which others verify this certificate. `own` says that `api`
+        `bundle` holds the CAs by which others verify this certificate. `verify` says that `api`
         itself authenticates with it, so that a new one must be tried before it is used.
         """
         schedule = self._schedule
@@ -123,11 +123,12 @@ class Renewal:
         if schedule.is_due(self.current, datetime.now(UTC), time.monotonic()):
             request = self._request
             self._fresh = await csr.obtain(api, request)
-            schedule.hosts_changed = request is not self._request  # `move` was called meanwhile.
+            # True if `set_hosts` was called during the request.
+            schedule.hosts_changed = request is not self._request
             schedule.signed(time.monotonic())
         if fresh := self._fresh:
-            if own:
-                await _try_out(api, fresh)
+            if verify:
+                await _check_accepted(api, fresh)
             log.info(
                 "got a %s certificate for %s, valid until %s",
                 self._request.kind,
@@ -152,7 +153,7 @@ class Renewal:
         EXPIRY.labels(self._request.node, self._request.kind).set(certificate.expires.timestamp())
 
 
-async def _try_out(api: Api, client: Certificate) -> None:
+async def _check_accepted(api: Api, client: Certificate) -> None:
     """Raises VkError if the consumer rejects `client`.
 
     A node that switched to a rejected certificate could never ask for another.
@@ -224,7 +225,7 @@ class Identity:
             if (ca := await authorities.server_ca(self._api)) != access.ca:
                 log.info("the consumer's CA bundle has changed")
                 access.ca = ca
-            await self.client.renew(self._api, await authorities.client_ca(self._api), own=True)
+            await self.client.renew(self._api, await authorities.client_ca(self._api), verify=True)
             if ca != self._stored_ca:
                 await self._store.write({state.CA: ca})
                 self._stored_ca = ca

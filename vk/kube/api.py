@@ -248,7 +248,7 @@ class Api:
                 self._responses.add(response)
                 try:
                     if response.status >= 300:
-                        raise self._refusal(server, response, await response.read())
+                        raise self._api_error(server, response, await response.read())
                     yield response
                 finally:
                     self._responses.discard(response)
@@ -286,7 +286,7 @@ class Api:
             timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
         )
 
-    def _refusal(self, server: str, response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+    def _api_error(self, server: str, response: aiohttp.ClientResponse, body: bytes) -> ApiError:
         status = response.status
         if status not in (404, 409):
             ERRORS.labels(self.role, str(status)).inc()
@@ -320,10 +320,10 @@ class Api:
 
     def _consider_failover(self, server: str) -> None:
         idle = self._failover is None or self._failover.done()
-        if idle and server == self.server and self._others():
+        if idle and server == self.server and self._other_servers():
             self._failover = asyncio.create_task(self._fail_over())
 
-    def _others(self) -> set[str]:
+    def _other_servers(self) -> set[str]:
         return {self.access.server, *self.alternates} - {self.server}
 
     async def _moved_from(self, server: str) -> bool:
@@ -333,7 +333,9 @@ class Api:
 
     async def _fail_over(self) -> None:
         """Move to a ready server, and end the requests to the old one, which would hang."""
-        ready = await failover.choose(self.server, self._others(), self._probe, self._moved_at)
+        ready = await failover.choose(
+            self.server, self._other_servers(), self._probe, self._moved_at
+        )
         if ready != self.server:
             log.info("the %s at %s is away; using %s", self.role, self.server, ready)
             self.server, self._moved_at = ready, time.monotonic()

@@ -47,7 +47,7 @@ def key_of(obj: Json) -> Key:
     return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
 
 
-def next_watch(seconds: float, lasted: float, *, cut: bool) -> float:
+def next_watch_timeout(seconds: float, lasted: float, *, cut: bool) -> float:
     """The time limit for the next watch, after one with a limit of `seconds`.
 
     Every watch that is cut costs a list, so the limit drops below that of a balancer that cuts.
@@ -147,11 +147,11 @@ class Cache:
         self._must_list, self._current_at = True, time.monotonic()
         _running.add(self)
         try:
-            await self._follow()
+            await self._list_and_watch()
         finally:
             _running.discard(self)
 
-    async def _follow(self) -> None:
+    async def _list_and_watch(self) -> None:
         backoff = Backoff()
         refusals = Backoff(longest=OPTIONAL_RETRY if self._optional else FORBIDDEN_RETRY)
         while True:
@@ -167,13 +167,13 @@ class Cache:
             except Unreachable as error:
                 log.debug("cannot follow %s: %s", self._what, error)  # Lease and probe report it.
             except ApiError as error:
-                self._refused(error)
+                self._handle_api_error(error)
                 wait = refusals.next() if error.status == 403 else at_least(error.retry_after)
             except KubeError as error:
                 self._faults.report(f"cannot follow {self._what}: {error}", error.code)
             await asyncio.sleep(max(wait, backoff.next()))
 
-    def _refused(self, error: ApiError) -> None:
+    def _handle_api_error(self, error: ApiError) -> None:
         if error.status == 410 or "resource version" in error.message.lower():
             self._must_list = True  # Our resourceVersion is too old or too new.
         elif error.status != 403 or not self._optional:
@@ -244,7 +244,9 @@ class Cache:
             if self._watching:
                 self._watching = False
                 self._current_at = opened + min(lasted, seconds)
-                self._watch_seconds = next_watch(self._watch_seconds, lasted, cut=self._must_list)
+                self._watch_seconds = next_watch_timeout(
+                    self._watch_seconds, lasted, cut=self._must_list
+                )
         return lasted
 
     def _apply(self, kind: str, obj: Json) -> None:
@@ -255,12 +257,12 @@ class Cache:
         if kind == "DELETED":
             key, last = key_of(obj), None
             with contextlib.suppress(Exception):  # Fall back on its last readable state.
-                last = self._slim(obj)
+                last = self._trimmed(obj)
             self._remove(key, last)
         elif kind != "BOOKMARK":
             self._store(obj)
 
-    def _slim(self, obj: Json) -> Json:
+    def _trimmed(self, obj: Json) -> Json:
         # Items of a list lack these two fields, and must compare equal to those from a watch.
         obj.pop("apiVersion", None)
         obj.pop("kind", None)
@@ -269,7 +271,7 @@ class Cache:
     def _store(self, obj: Json) -> Key:
         key, version = key_of(obj), obj["metadata"]["resourceVersion"]
         try:
-            new = self._slim(obj)
+            new = self._trimmed(obj)
             packed = marshal.dumps(new)
         except Exception as error:  # Only its type is logged: its text could quote a Secret.
             self._cannot_read(key, type(error).__name__)

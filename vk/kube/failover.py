@@ -19,15 +19,15 @@ async def choose(current: str, others: Iterable[str], probe: Probe, moved_at: fl
     """`current`, unless it is not ready, or far slower, while another is ready."""
     settling = time.monotonic() - moved_at < SETTLING_SECONDS
     async with asyncio.TaskGroup() as group:
-        own = group.create_task(probe(current))
-        await asyncio.wait([own], timeout=SETTLING_HEAD_START if settling else HEAD_START)
+        current_probe = group.create_task(probe(current))
+        await asyncio.wait([current_probe], timeout=SETTLING_HEAD_START if settling else HEAD_START)
         started = time.monotonic()
-        probes = [own, *(group.create_task(probe(server)) for server in others)]
+        probes = [current_probe, *(group.create_task(probe(server)) for server in others)]
         for finished in asyncio.as_completed(probes):
             if ready := await finished:
                 break
-        await asyncio.wait([own], timeout=(SLOWER - 1) * (time.monotonic() - started))
-        chosen = (own.done() and own.result()) or ready or current
+        await asyncio.wait([current_probe], timeout=(SLOWER - 1) * (time.monotonic() - started))
+        chosen = (current_probe.done() and current_probe.result()) or ready or current
         for task in probes:
             task.cancel()
     return chosen

@@ -163,7 +163,7 @@ def ambiguity(kubeconfig: str | None, context: str | None) -> str | None:
             return None
         return f"kubectl here takes {k3s} ahead of {HOME_FILE}, but vk may not read it. {advice}"
     # A script or a shell's alias may stand for `k3s kubectl`, and vk cannot see through either.
-    if not _kubectl_is_k3s() and _authority(k3s) != _authority(HOME_FILE):
+    if not _kubectl_is_k3s() and _ca_of(k3s) != _ca_of(HOME_FILE):
         return (
             f"{k3s} and {HOME_FILE} lead to different clusters, and `k3s kubectl` takes the first "
             f"where other kubectls take the second. {advice}"
@@ -171,7 +171,7 @@ def ambiguity(kubeconfig: str | None, context: str | None) -> str | None:
     return None
 
 
-def _authority(file: str) -> bytes | None:
+def _ca_of(file: str) -> bytes | None:
     with contextlib.suppress(VkError):
         return (load("consumer", file).ca or b"").strip()
     return None

@@ -94,15 +94,15 @@ async def first_lacking(
 async def require(api: Api, rules: Iterable[Json], namespace: str | None = None) -> None:
     """Raises VkError unless the caller may do all that `rules` allow."""
     if missing := await lacking(api, rights_in(rules), namespace):
-        raise _lacks(api, namespace, missing)
+        raise _permission_error(api, namespace, missing)
 
 
 async def require_in_each(api: Api, rules: Iterable[Json], namespaces: Iterable[str]) -> None:
     if found := await first_lacking(api, rights_in(rules), namespaces):
-        raise _lacks(api, *found)
+        raise _permission_error(api, *found)
 
 
-def _lacks(api: Api, namespace: str | None, missing: list[Right]) -> VkError:
+def _permission_error(api: Api, namespace: str | None, missing: list[Right]) -> VkError:
     where = f" in the namespace {namespace}" if namespace else ""
     return VkError(
         f"the {api.role}'s user lacks permission to {listed(map(str, missing))}{where}. "

@@ -53,7 +53,7 @@ async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
     interactive = attended and config.get("interactiveMode") != "Never"
     try:
         command = [str(config["command"]), *map(str, config.get("args") or [])]
-        own = {str(each["name"]): str(each["value"]) for each in config.get("env") or []}
+        env = {str(each["name"]): str(each["value"]) for each in config.get("env") or []}
         request = json.dumps(_request(config, cluster, interactive), default=str)
     except (KeyError, TypeError, AttributeError):
         raise PluginFailed("its command, args or env in the kubeconfig are malformed") from None
@@ -63,7 +63,7 @@ async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
             process, output = await asyncio.get_running_loop().subprocess_exec(
                 _Output,
                 *command,
-                env={**os.environ, **own, "KUBERNETES_EXEC_INFO": request},
+                env={**os.environ, **env, "KUBERNETES_EXEC_INFO": request},
                 stdin=None if interactive else subprocess.DEVNULL,
                 stderr=None if attended else subprocess.PIPE,
                 start_new_session=not attended,  # So that its children can be killed with it.
@@ -90,7 +90,7 @@ async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
         raise PluginFailed(f"it printed more than {in_units(MAX_OUTPUT)}")
     if code == 0:
         return _status(bytes(output.data[STDOUT]))
-    secrets = [value for name, value in own.items() if re.search(_SECRET_NAME, name, re.IGNORECASE)]
+    secrets = [value for name, value in env.items() if re.search(_SECRET_NAME, name, re.IGNORECASE)]
     secrets += re.findall(r'"token"\s*:\s*"([^"]+)', output.data[STDOUT].decode(errors="replace"))
     stderr = redact(output.data[STDERR].decode(errors="replace"), secrets)
     cause = f"it gave no answer in {deadline:g} s" if code is None else f"it exited with {code}"

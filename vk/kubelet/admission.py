@@ -54,7 +54,7 @@ class Admission:
         """The stream counts against both limits until the block ends. Raises Refusal."""
         head = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
         stream = OpenStream(call, HEAD_COPIES * max(head - ORDINARY_HEAD, 0), client)
-        self._check_room(call)
+        self._check_limits(call)
         self._streams.add(stream)
         self._budget.add(stream)
         try:
@@ -64,7 +64,7 @@ class Admission:
             self._budget.remove(stream)
             self._streams.remove(stream)
 
-    def _check_room(self, call: PodCall) -> None:
+    def _check_limits(self, call: PodCall) -> None:
         if len(self._streams) >= self._limit:
             raise Refusal(429, f"this node is serving its limit of {self._limit} streams")
         budget = self._budget

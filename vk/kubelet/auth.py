@@ -33,28 +33,28 @@ class User:
 class _Reviews:
     """Sends one kind of review to the consumer, a few at a time, and caches the results."""
 
-    def __init__(self, ask: Callable[[Json], Awaitable[Json]], verdict: str) -> None:
+    def __init__(self, ask: Callable[[Json], Awaitable[Json]], verdict_field: str) -> None:
         self._ask = ask
-        self._verdict = verdict
+        self._verdict_field = verdict_field
         self._answers: dict[bytes, tuple[float, Json]] = {}
         self._slots = asyncio.Semaphore(PARALLEL_REVIEWS)
 
     async def get(self, spec: Json) -> Json:
         key = hashlib.sha256(json.dumps(spec).encode()).digest()  # Keeps no token in memory.
-        if (status := self._remembered(key)) is not None:
+        if (status := self._cached(key)) is not None:
             return status
         async with self._slots:
-            if (status := self._remembered(key)) is not None:
+            if (status := self._cached(key)) is not None:
                 return status
             answer: Json = (await self._ask(spec)).get("status") or {}
         self._answers.pop(key, None)
         if len(self._answers) >= MAX_CACHED:
             del self._answers[next(iter(self._answers))]
-        keep = ALLOW_SECONDS if answer.get(self._verdict) else DENY_SECONDS
+        keep = ALLOW_SECONDS if answer.get(self._verdict_field) else DENY_SECONDS
         self._answers[key] = time.monotonic() + keep, answer
         return answer
 
-    def _remembered(self, key: bytes) -> Json | None:
+    def _cached(self, key: bytes) -> Json | None:
         until, status = self._answers.get(key, (0.0, None))
         return status if time.monotonic() < until else None
 
@@ -66,12 +66,12 @@ class DelegatedAuth:
     """
 
     def __init__(self, consumer: Api, node: str) -> None:
-        def reviews(resource: Resource, verdict: str) -> _Reviews:
+        def reviews(resource: Resource, verdict_field: str) -> _Reviews:
             return _Reviews(
                 lambda spec: consumer.create(
                     resource.at(), resource.new({}, spec=spec), timeout=REVIEW_TIMEOUT
                 ),
-                verdict,
+                verdict_field,
             )
 
         self._node = node

@@ -99,7 +99,7 @@ class Handler:
             case ("healthz",):
                 return TEXT, b"ok"
             case ("metrics",):
-                running = metrics.Running()
+                running = metrics.RunningCounts()
                 async for pod in usage.bound():
                     running.add(pod)
                 return metrics.CONTENT_TYPE, metrics.kubelet(usage.node_name, running)

@@ -23,7 +23,7 @@ class _Page(Collector):
         return self._families
 
 
-class Running:
+class RunningCounts:
     """Counts what runs, from the statuses of the node's pods. A placeholder has none."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Running:
         self.containers.update(states)
 
 
-def kubelet(node_name: str, running: Running) -> bytes:
+def kubelet(node_name: str, running: RunningCounts) -> bytes:
     """/metrics."""
     name = GaugeMetricFamily("kubelet_node_name", "The node's name. Always 1.", labels=["node"])
     name.add_metric([node_name], 1)

@@ -43,12 +43,12 @@ class Server:
     async def dial(self, network: str, address: str) -> socket.socket:
         """The tunnels' dialer. It leads to this server and opens no connection anywhere."""
         host, _, port = address.rpartition(":")
-        ours = port in map(str, self._ports()) and is_loopback(host.strip("[]"))
-        if network != "tcp" or not ours:
+        is_kubelet_api = port in map(str, self._ports()) and is_loopback(host.strip("[]"))
+        if network != "tcp" or not is_kubelet_api:
             raise tunnel.DialRefused("a virtual node's tunnel reaches only its kubelet API")
-        near, far = socket.socketpair()
-        self._dialled.put_nowait(far)
-        return near
+        tunnel_end, server_end = socket.socketpair()
+        self._dialled.put_nowait(server_end)
+        return tunnel_end
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:

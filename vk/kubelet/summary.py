@@ -7,7 +7,7 @@ from vk.kubelet.usage import NANO, Meter, Reading
 
 
 def summary(reading: Reading) -> Json:
-    node = {"nodeName": reading.node_name, "startTime": _text(reading.node.started)}
+    node = {"nodeName": reading.node_name, "startTime": _timestamp(reading.node.started)}
     pods = [
         {
             "podRef": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid},
@@ -20,9 +20,9 @@ def summary(reading: Reading) -> Json:
 
 
 def _stats(meter: Meter) -> Json:
-    moment = _text(meter.at)
+    moment = _timestamp(meter.at)
     return {
-        "startTime": _text(meter.started),
+        "startTime": _timestamp(meter.started),
         "cpu": {
             "time": moment,
             "usageNanoCores": round(meter.cores * NANO),
@@ -32,5 +32,5 @@ def _stats(meter: Meter) -> Json:
     }
 
 
-def _text(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     return timestamp(datetime.fromtimestamp(seconds, UTC))

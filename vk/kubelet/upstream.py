@@ -44,12 +44,12 @@ class ProviderResponse:
         if b"transfer-encoding" in headers:
             chunks = Chunks()
             while not chunks.ended:
-                yield chunks.unpack(await self._more())
+                yield chunks.unpack(await self._read_more())
             self.complete = chunks.ended_exactly
         elif b"content-length" in headers:
             left = int(headers[b"content-length"])
             while left > 0:
-                data = await self._more()
+                data = await self._read_more()
                 yield data[:left]
                 left -= len(data)
             self.complete = left == 0
@@ -59,7 +59,7 @@ class ProviderResponse:
             if self.connection.broken:
                 raise ValueError("the connection broke")
 
-    async def _more(self) -> bytes:
+    async def _read_more(self) -> bytes:
         if data := await self.connection.read():
             return data
         raise ValueError("the connection ended before the body")
@@ -91,13 +91,13 @@ class Upstream:
         """
         context, credentials = await self._access.present()
         server = urlsplit(self._access.server)
-        ours = [("Host", server.netloc), ("User-Agent", USER_AGENT), *credentials]
+        base_headers = [("Host", server.netloc), ("User-Agent", USER_AGENT), *credentials]
         if method == "POST":
-            ours.append(("Content-Length", "0"))
+            base_headers.append(("Content-Length", "0"))
         head = h11.Request(
             method=method,
             target=server.path + target,
-            headers=[*((key.encode(), value.encode()) for key, value in ours), *headers],
+            headers=[*((key.encode(), value.encode()) for key, value in base_headers), *headers],
         )
         with contextlib.ExitStack() as stack:
             response = None
@@ -107,7 +107,7 @@ class Upstream:
                     if connection := used or self._take_spare(context):
                         stack.callback(connection.transport.abort)
                         try:
-                            response = await self._ask(connection, head)
+                            response = await self._send_request(connection, head)
                         except h11.RemoteProtocolError:
                             if not repeatable:
                                 raise
@@ -115,7 +115,7 @@ class Upstream:
                     if response is None:
                         connection = await self._connect(context)
                         stack.callback(connection.transport.abort)
-                        response = await self._ask(connection, head)
+                        response = await self._send_request(connection, head)
             except (OSError, h11.RemoteProtocolError) as error:
                 raise Unreachable(self._access.role, self._access.server, error) from None
             yield response
@@ -123,7 +123,7 @@ class Upstream:
                 stack.pop_all()
                 self._keep_idle(response.connection, context)
 
-    async def _ask(self, connection: Connection, head: h11.Request) -> ProviderResponse:
+    async def _send_request(self, connection: Connection, head: h11.Request) -> ProviderResponse:
         http = h11.Connection(h11.CLIENT)
         connection.write(http.send(head) + http.send(h11.EndOfMessage()))
         while True:

@@ -104,7 +104,7 @@ class Usage:
     async def _refresh(self) -> None:
         deadline = time.monotonic() + TIMEOUT
         remotes = self._pods.namespaces_in_use
-        answers = await asyncio.gather(*(self._ask(remote, deadline) for remote in remotes))
+        answers = await asyncio.gather(*(self._fetch(remote, deadline) for remote in remotes))
         # A node with no pods is known to use nothing.
         self._known = not answers or any(answer is not None for answer in answers)
         if not self._known:
@@ -113,7 +113,7 @@ class Usage:
             self._faults.clear("the provider reports usage again")
         metered: dict[str, PodUsage] = {}
         for count, item in enumerate(item for answer in answers for item in answer or []):
-            if pod := self._meter(item):
+            if pod := self._pod_usage(item):
                 metered[pod.uid] = pod
             if count % BATCH == 0:
                 await asyncio.sleep(0)
@@ -122,7 +122,7 @@ class Usage:
         cores, memory = sum(m.cores for m in meters), sum(m.memory for m in meters)
         self._node = self._node.advanced(time.time(), cores, memory)
 
-    async def _ask(self, remote: str, deadline: float) -> list[Json] | None:
+    async def _fetch(self, remote: str, deadline: float) -> list[Json] | None:
         query = {"labelSelector": self._peering.selector}
         async with self._slots:
             if (left := deadline - time.monotonic()) <= 0:
@@ -136,7 +136,7 @@ class Usage:
                 return None
         return answer.get("items") or []
 
-    def _meter(self, item: Json) -> PodUsage | None:
+    def _pod_usage(self, item: Json) -> PodUsage | None:
         pod = self._pods.original((item["metadata"]["namespace"], item["metadata"]["name"]))
         if not pod:
             return None

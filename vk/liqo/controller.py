@@ -71,7 +71,7 @@ class RelayController:
         for name, node in wanted.items():
             kubelet = Kubelet(*node["kubelet"])
             if name in self._relays:  # If that relay is stopping, we run again when it has ended.
-                self._relays[name][0].follow(kubelet)
+                self._relays[name][0].set_kubelet(kubelet)
             else:
                 self._start(
                     group, name, Relay(name, node["metadata"]["uid"], kubelet, self._context)

@@ -106,17 +106,17 @@ async def _reach(settings: Settings, api: Api) -> HookContext | None:
         await backoff.wait()
 
 
-def supervisor_access(own: ClusterAccess, server_ca: bytes) -> ClusterAccess:
+def supervisor_access(access: ClusterAccess, server_ca: bytes) -> ClusterAccess:
     """How to reach the supervisors, without credentials.
 
     A kubeconfig may lead to a proxy such as Rancher's, which has its own CA and TLS name. So this
     trusts the cluster's CA, and keeps the kubeconfig's TLS name only if it has that CA too.
     """
     lines = set(server_ca.split())
-    direct = bool(own.ca) and set((own.ca or b"").split()) <= lines
-    tls_name = own.tls_name if direct else None
+    direct = bool(access.ca) and set((access.ca or b"").split()) <= lines
+    tls_name = access.tls_name if direct else None
     return ClusterAccess(
-        own.role, own.server, Credential(), server_ca, tls_name, proxy_url=own.proxy_url
+        access.role, access.server, Credential(), server_ca, tls_name, proxy_url=access.proxy_url
     )
 
 

@@ -81,7 +81,7 @@ class Relay:
         """Whether it has tried every server once, or has failed to get a certificate."""
         return self._tunnels.settled.is_set() or self._renewal_faults.message is not None
 
-    def follow(self, kubelet: Kubelet) -> None:
+    def set_kubelet(self, kubelet: Kubelet) -> None:
         if kubelet != self._kubelet:
             log.info("the kubelet of %s has moved to %s", self._name, kubelet)
             self._kubelet, self._dial_faults = kubelet, FaultLog(log)

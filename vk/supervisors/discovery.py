@@ -33,8 +33,8 @@ def servers_in(endpoint_slice: Json) -> list[str]:
 class Servers:
     """Follows the list through `api`, and lets `api` fail over to any server on it."""
 
-    def __init__(self, api: Api, remembered: Iterable[str] = ()) -> None:
-        self.urls = api.alternates = list(remembered)
+    def __init__(self, api: Api, saved: Iterable[str] = ()) -> None:
+        self.urls = api.alternates = list(saved)
         self._api = api
         self._listeners: set[Callable[[], None]] = set()
         self._cache = Cache(api, ENDPOINT_SLICES, NAMESPACE, fields=f"metadata.name={NAME}")
@@ -63,7 +63,7 @@ class Servers:
                 listener()
 
 
-async def recall(store: Store) -> list[str]:
+async def load_servers(store: Store) -> list[str]:
     """The servers of the last run, in case the configured one has been replaced since."""
     try:
         stored = json.loads((await store.read(SERVERS))[SERVERS])
@@ -72,8 +72,8 @@ async def recall(store: Store) -> list[str]:
         return []
 
 
-async def remember(servers: Servers, store: Store) -> None:
-    """Keep the list in `store`, for `recall`."""
+async def save_servers(servers: Servers, store: Store) -> None:
+    """Keep the list in `store`, for `load_servers`."""
     changed, backoff = asyncio.Event(), Backoff(1.0, 60.0)
     servers.listen(changed.set)
     while True:

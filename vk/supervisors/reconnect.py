@@ -53,7 +53,7 @@ class ReconnectingTunnel:
         self.reason: Reason | None = None
         self._config = config
         self._changed = changed
-        self._last: socket.socket | None = None  # The latest session's connection.
+        self._last_socket: socket.socket | None = None  # The latest session's connection.
 
     @property
     def tried(self) -> bool:
@@ -67,8 +67,8 @@ class ReconnectingTunnel:
         try:
             await self._run(wanted, fallback)
         finally:
-            if self._last:
-                self._last.close()
+            if self._last_socket:
+                self._last_socket.close()
 
     async def _run(self, wanted: Callable[[], bool], fallback: bool) -> None:
         what = f"tunnel of {self._config.node} to {self.address}"
@@ -78,20 +78,20 @@ class ReconnectingTunnel:
                 session = await self._connect()
             except (OSError, tunnel.TunnelError, KubeError) as error:
                 ATTEMPTS.labels(self._config.node, "failed").inc()
-                self._set(*describe_failure(error))
+                self._set_state(*describe_failure(error))
             else:
                 ATTEMPTS.labels(self._config.node, "connected").inc()
                 log.info("%s is up", what)
                 faults, self.connected_at = FaultLog(log), time.monotonic()
-                self._set(None)
+                self._set_state(None)
                 # Close it cleanly, or the supervisor would send it the next session's dials.
                 async with session:
-                    ended = await self._end_of(session, wanted if fallback else None)
+                    ended = await self._wait_for_end(session, wanted if fallback else None)
                     if ended is None:
                         log.info("%s is no longer needed", what)
-                        self._set("closed")
+                        self._set_state("closed")
                         return
-                    self._set(ended)
+                    self._set_state(ended)
                 if time.monotonic() - self.connected_at > STABLE_SECONDS:
                     backoff.reset()
             faults.report(f"{what} is down: {self.error}")
@@ -110,13 +110,13 @@ class ReconnectingTunnel:
         # After a network outage the supervisor does not know that the last session has ended, and
         # would send it every dial for up to a minute. We kept that session's socket open so that
         # we can reset it now, when the reset will arrive.
-        if self._last:
-            with self._last:
-                reset_on_close(self._last)
-        self._last = kept
+        if self._last_socket:
+            with self._last_socket:
+                reset_on_close(self._last_socket)
+        self._last_socket = kept
         return session
 
-    async def _end_of(
+    async def _wait_for_end(
         self, session: tunnel.Session, wanted: Callable[[], bool] | None
     ) -> str | None:
         """Why the session ended, or None once it is idle and not `wanted`."""
@@ -132,7 +132,7 @@ class ReconnectingTunnel:
                 if self._config.close_idle:
                     self._config.close_idle()
 
-    def _set(self, error: str | None, reason: Reason = Reason.UNREACHABLE) -> None:
+    def _set_state(self, error: str | None, reason: Reason = Reason.UNREACHABLE) -> None:
         self.connected, self.error = error is None, error
         self.reason = None if self.connected else reason
         self._changed()

@@ -98,13 +98,13 @@ class Tunnels:
 
     def _wanted(self) -> set[_Key]:
         targets = tuple(self._targets())
-        own = set(map(_Key, targets))
-        failing = any(tunnel.error for key, tunnel in self._tunnels.items() if key in own)
+        direct = set(map(_Key, targets))
+        failing = any(tunnel.error for key, tunnel in self._tunnels.items() if key in direct)
         if not failing or self._given or self._shared in targets:
-            return own
+            return direct
         count = TRIES_PER_SERVER * len(targets) if len(self._behind_shared) > 1 else 1
         more = (_Key(self._shared, number + 1, targets) for number in range(1, count))
-        return {*own, self._first_fallback, *more}
+        return {*direct, self._first_fallback, *more}
 
     async def _hold(self, key: _Key) -> None:
         # A fallback closes as soon as it can. If the shared address moved to another server, the

@@ -11,7 +11,7 @@ _ON_A_REAL_NODE = {
     "weight": 100,
     "preference": {"matchExpressions": [{"key": NODE_LABEL, "operator": "DoesNotExist"}]},
 }
-_OF_THE_HOST = ("hostNetwork", "hostPID", "hostIPC")
+_HOST_NAMESPACES = ("hostNetwork", "hostPID", "hostIPC")
 
 
 def patch(spec: Json, name: str, place: Place) -> list[Json]:
@@ -20,13 +20,15 @@ def patch(spec: Json, name: str, place: Place) -> list[Json]:
     if NODE_LABEL in selector or (place is Place.OVERFLOW and _needs_a_real_node(spec)):
         return []
     scheduling = runtime_class(name)["scheduling"]
-    fields: Json = {"tolerations": _with(spec.get("tolerations"), *scheduling["tolerations"])}
+    fields: Json = {
+        "tolerations": _add_missing(spec.get("tolerations"), *scheduling["tolerations"])
+    }
     if place is Place.ALWAYS:
         fields["nodeSelector"] = selector | scheduling["nodeSelector"]
     else:
         affinity = spec.get("affinity") or {}
         terms = affinity.get("nodeAffinity") or {}
-        terms = terms | {_PREFERRED: _with(terms.get(_PREFERRED), _ON_A_REAL_NODE)}
+        terms = terms | {_PREFERRED: _add_missing(terms.get(_PREFERRED), _ON_A_REAL_NODE)}
         fields["affinity"] = affinity | {"nodeAffinity": terms}
     return [
         {"op": "add", "path": f"/spec/{field}", "value": value}
@@ -42,10 +44,10 @@ def _needs_a_real_node(spec: Json) -> bool:
     """
     volumes = spec.get("volumes") or []
     local = any("hostPath" in volume or unsupported_kinds(volume) for volume in volumes)
-    return local or any(map(spec.get, (*_OF_THE_HOST, "resourceClaims")))
+    return local or any(map(spec.get, (*_HOST_NAMESPACES, "resourceClaims")))
 
 
-def _with(present: list[Json] | None, *wanted: Json) -> list[Json]:
+def _add_missing(present: list[Json] | None, *wanted: Json) -> list[Json]:
     """A pod that is restored or cloned has been through the webhook before."""
     present = present or []
     return [*present, *(each for each in wanted if each not in present)]
