@@ -344,7 +344,7 @@ class Options:
             raise VkError("--remote-storage-class has no use without --volumes. Give both.")
 
     def placed(self, *modes: Place) -> list[str]:
-        """The namespaces that --place gives one of these modes."""
+        """Return the namespaces to which --place gives one of these modes."""
         return [namespace for namespace, mode in self.place.items() if mode in modes]
 
     @property
@@ -360,7 +360,10 @@ DECLARED: dict[str, Option] = {each.name: get_args(each.type)[1] for each in fie
 
 
 def to_flags(options: Options) -> dict[str, str]:
-    """The flags that give these options, each by a key that stays when its value changes."""
+    """Return the flags for the options that differ from their defaults.
+
+    Each flag is stored under a key that stays the same when the option's value changes.
+    """
     flags: dict[str, str] = {}
     for name, option in DECLARED.items():
         if (value := getattr(options, name)) != getattr(DEFAULTS, name):
@@ -369,7 +372,7 @@ def to_flags(options: Options) -> dict[str, str]:
 
 
 def to_values(given: Mapping[str, Any]) -> Json:
-    """The chart's values for these fields of `Options`."""
+    """Convert fields of `Options` into the chart's values."""
     values: Json = {}
     for name, value in given.items():
         if (path := DECLARED[name].path) and value not in (None, (), {}):
@@ -382,7 +385,7 @@ def to_values(given: Mapping[str, Any]) -> Json:
 
 
 def from_values(values: Json) -> dict[str, Any]:
-    """The fields of `Options` that the chart's values set. Raises VkError."""
+    """Convert the chart's values into fields of `Options`. Raises VkError for a bad value."""
     found = {}
     for name, option in DECLARED.items():
         if option.path and (value := _value_at(values, option.path)) not in (None, ""):

@@ -61,7 +61,10 @@ async def run(
     listener: socket.socket,
     monitor: socket.socket | None,
 ) -> None:
-    """Serve until SIGTERM or Ctrl-C. Raises VkError, perhaps in a group, if it cannot go on."""
+    """Run the virtual node until SIGTERM or Ctrl-C.
+
+    Raises VkError, perhaps inside an ExceptionGroup, if the node cannot go on.
+    """
     serving.allow_many_files()
     stop = serving.stop_signal()
     daemon: _Daemon | None = None
@@ -182,9 +185,9 @@ class _Daemon:
             self._lease_task = start(lease.run(self._lead))
 
     def ready(self) -> bool:
-        """Whether this replica can replace another.
+        """Whether this replica is ready to take over from another.
 
-        An outage after startup does not make it unready, as every replica would share it.
+        An outage after startup does not make a replica unready, as it would affect every replica.
         """
         try:
             objects.check_ours(self._registration.node, self._health.cluster_id)
@@ -207,6 +210,7 @@ class _Daemon:
             await asyncio.wait([self._tunnels_task])
 
     async def _reach_consumer(self) -> str:
+        """Retry until the consumer answers, and return its version. Raises Repairable on a 401."""
         faults, backoff = FaultLog(log), Backoff()
         repair = repair_hint(self._peering.name, self._store)
         while True:
@@ -235,7 +239,7 @@ class _Daemon:
             return None  # It is chosen again once the servers are listed.
 
     async def _poll_address(self) -> None:
-        """A machine's own address can change under a running vk."""
+        """Keep the node's address current, as a machine's address can change while vk runs."""
         while True:
             await asyncio.sleep(ADDRESS_INTERVAL)
             with contextlib.suppress(VkError):  # The machine may be between two networks.
@@ -245,6 +249,7 @@ class _Daemon:
                     self._identity.serving.set_hosts(self._hosts())
 
     def _hosts(self) -> list[str]:
+        """Return the names that the serving certificate must cover."""
         return [self._peering.name, *filter(None, [self._ip])]
 
     def _new_identity(self) -> Identity:
@@ -261,6 +266,7 @@ class _Daemon:
         return Identity(self._consumer, self._store, client, serving_request)
 
     async def _serve(self) -> None:
+        """Run the kubelet API and, on k3s and RKE2, the tunnels."""
         # A tunnel opened without a serving certificate would receive requests that must fail.
         await self._identity.can_serve.wait()
         options, upstream = self._options, Upstream(self._provider.access)
@@ -295,7 +301,7 @@ class _Daemon:
             self.serving.set()
 
     async def _lead(self) -> None:
-        """The work of the one replica that holds the Lease."""
+        """Keep the Node up to date and reconcile pods. Only the holder of the Lease runs this."""
         reporter = Reporter(
             peering=self._peering,
             replica=self._replica,

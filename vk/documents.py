@@ -24,7 +24,7 @@ if yaml.__with_libyaml__:
 
 
 class _PastLimit(Exception):
-    """The message says what the document has too much of."""
+    """The document is too large or too deep. The message says which."""
 
 
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
@@ -34,8 +34,8 @@ _TOO_MANY = f"has more than {MAX_NODES:,} keys and values, with its aliases writ
 def read(path: Path, what: str, limit: int, loader: type[Loader]) -> Iterator[Any]:
     """Parse the file's documents one by one, and yield those that are not empty.
 
-    `limit` is the most bytes that the file may have, also with its aliases written out.
-    Raises VkError, in which `what` names the file.
+    `limit` is the most bytes that the file may have, also with its aliases written out. Raises
+    VkError if the file is unreadable, invalid or too large. `what` names the file in the error.
     """
     text = files.read_text(path, what, limit)
     try:
@@ -64,7 +64,7 @@ def _explain(error: Exception) -> str:
 
 
 def as_text(loader: Loader, node: yaml.ScalarNode) -> str:
-    """A constructor for a loader that should leave some tag's scalars as they were written."""
+    """Return a scalar as it was written. Register this as a tag's constructor in a loader."""
     return loader.construct_scalar(node)
 
 
@@ -115,7 +115,10 @@ def _measure(events: Iterator[yaml.Event], limit: int) -> Iterator[None]:
 
 
 def _check_nesting(document: object) -> None:
-    """Check what was built: JSON has had no check yet, and aliases can add levels to YAML."""
+    """Raise _PastLimit if the parsed document is too deep or has too many nodes.
+
+    JSON has had no check before this one, and aliases can add levels to YAML.
+    """
     level, nodes = [document], 0
     for _ in range(MAX_DEPTH):
         level = [child for each in level for child in _children(each)]

@@ -1,4 +1,4 @@
-"""The error that a person is meant to read."""
+"""VkError, the error that is shown to the user, and helpers that keep its message short."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _LONG_WORD = re.compile(r"(\S{60})\S{320,}(\S{20})")
 
 
 class VkError(Exception):
-    """Names the thing, the cause and the way out. Shown without a traceback."""
+    """An error shown without a traceback. Its message names the thing, the cause and the fix."""
 
     def __str__(self) -> str:
         return brief(super().__str__())
@@ -29,7 +29,7 @@ def brief(message: str) -> str:
 
 
 def listed(items: Iterable[str]) -> str:
-    """The first few, and how many more there are."""
+    """Join the first few items with commas, and say how many more there are."""
     names = list(items)
     more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
     return ", ".join(names[:MAX_LISTED]) + more

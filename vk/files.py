@@ -1,4 +1,4 @@
-"""Reads the files that a user names, however large or endless they turn out to be."""
+"""Reads the files that a user names, with limits on their size and on the wait for a pipe."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def read_text(path: Path, what: str, limit: int, *, wait: bool = True) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise VkError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, ValueError) as error:  # The latter for a path with a NUL.
+    except (OSError, ValueError) as error:  # A path with a NUL gives ValueError.
         cause = getattr(error, "strerror", error)
         raise VkError(f"cannot read the {what} {path}: {cause}. Check the path.") from None
 
@@ -57,14 +57,14 @@ def read_bytes(path: Path, what: str, limit: int, *, wait: bool = True) -> bytes
 
 
 def in_units(size: int) -> str:
-    """Write a number of bytes in MiB or, if that leaves a fraction, KiB."""
+    """Format a number of bytes in MiB or, if that leaves a fraction, KiB."""
     return f"{size >> 10} KiB" if size % (1 << 20) else f"{size >> 20} MiB"
 
 
 def _read(descriptor: int, most: int, deadline: float) -> bytes:
     """Read to the end, or `most` bytes. Raises TimeoutError rather than wait past `deadline`."""
     if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-        _wait_for_data(descriptor, deadline)  # Until it has a writer, it would read as empty.
+        _wait_for_data(descriptor, deadline)  # A pipe with no writer yet would read as empty.
     data = bytearray()
     while len(data) < most:
         try:

@@ -28,12 +28,13 @@ _READ_WRITE = "get list watch create update patch delete"
 
 
 def rule(verbs: str, resources: str, group: str = "", names: Iterable[str] = ()) -> Json:
+    """Build an RBAC rule. `verbs` and `resources` are separated by spaces."""
     named = {"resourceNames": list(names)} if names else {}
     return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split(), **named}
 
 
 def _rules(verbs: str, resources: Iterable[Resource]) -> list[Json]:
-    """One rule for each API group."""
+    """Build one RBAC rule for each API group among `resources`."""
     groups: dict[str, list[str]] = {}
     for resource in dict.fromkeys(resources):
         groups.setdefault(resource.api_version.rpartition("/")[0], []).append(resource.plural)
@@ -71,9 +72,9 @@ PROVIDER_NAMESPACE_RULES = [*PROVIDER_NEEDED_RULES, *PROVIDER_OPTIONAL_RULES]
 # Across the provider, to count its free capacity and to tell it from any other cluster.
 _CLUSTER_ID = rule("get", "namespaces", names=["kube-system"])
 PROVIDER_CLUSTER_RULES = [rule("list watch", "nodes pods"), _CLUSTER_ID]
-# Across the provider too. Without it, the node may offer more than the quotas leave.
+# Across the provider too. Without this rule, the node may offer more than the quotas leave.
 QUOTA_RULES = [rule("list watch", "resourcequotas")]
-# A guest has these instead of the last two, and QUOTA_RULES in each mapped namespace.
+# A guest has these instead of PROVIDER_CLUSTER_RULES, and QUOTA_RULES only in mapped namespaces.
 GUEST_CLUSTER_RULES = [rule("list watch", "nodes"), _CLUSTER_ID]
 # For the user whom the node impersonates, in each offloaded namespace. A policy narrows it.
 AUTONOMY_RULES = [rule("patch", "pods")]
@@ -91,7 +92,7 @@ _SERVER_LIST = rule("list watch", "endpointslices", "discovery.k8s.io", [discove
 
 
 def provider_rules(*, guest: bool, volumes: bool) -> tuple[list[Json], list[Json]]:
-    """The rules of vk's account across the provider, and those in each mapped namespace."""
+    """Return the rules of vk's provider account: cluster-wide, and in each mapped namespace."""
     mapped = [*PROVIDER_NAMESPACE_RULES, *(PROVIDER_VOLUME_RULES if volumes else ())]
     if guest:
         return GUEST_CLUSTER_RULES, [*mapped, *QUOTA_RULES]
@@ -99,7 +100,10 @@ def provider_rules(*, guest: bool, volumes: bool) -> tuple[list[Json], list[Json
 
 
 def hook_rules(home: str) -> list[tuple[str | None, list[Json]]]:
-    """The rules of a hook whose Lease is in `home`, by namespace. None is the whole cluster."""
+    """Return the Liqo hook's rules by namespace, where None is the whole cluster.
+
+    `home` is the namespace of the hook's Lease.
+    """
     across = [
         rule("list watch", "nodes"),
         rule("create get", "certificatesigningrequests", _CERTIFICATES),
@@ -114,7 +118,10 @@ def hook_rules(home: str) -> list[tuple[str | None, list[Json]]]:
 
 
 def role_name(name: str) -> str:
-    """No peering's name has a colon, so one peering's roles cannot be named like another's."""
+    """Return the name of the peering's roles and bindings.
+
+    A peering's name cannot contain a colon, so `vk:NAME:SUFFIX` never clashes with another's role.
+    """
     return f"vk:{name}"
 
 
@@ -125,7 +132,7 @@ def consumer_grants(
     approve_serving: bool,
     volumes: bool = False,
 ) -> list[Json]:
-    """The consumer's roles and bindings for the node `name`, its ClusterRole first."""
+    """Return the consumer's roles and bindings for the node `name`, its ClusterRole first."""
     role, node = role_name(name), node_user(name)
     across = [
         rule("create", "certificatesigningrequests/selfnodeclient", _CERTIFICATES),
@@ -156,6 +163,7 @@ def consumer_grants(
 def _grant(
     peering: str, name: str, namespace: str | None, user: str, rules: list[Json]
 ) -> list[Json]:
+    """Return a role and the binding that gives it to `user`. With no namespace, cluster-wide."""
     role, binding = (ROLES, ROLE_BINDINGS) if namespace else (CLUSTER_ROLES, CLUSTER_ROLE_BINDINGS)
     metadata: Json = {"name": name, "labels": {PEERING_LABEL: peering}}
     if namespace:

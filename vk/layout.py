@@ -1,4 +1,4 @@
-"""Where an installed peering keeps things. These names are stored, so none may change."""
+"""The names and labels of what an install creates. They are stored, so none may change."""
 
 from dataclasses import dataclass
 
@@ -67,11 +67,12 @@ class PeeringSide:
         return f"{PEERING_LABEL}={self.name},{whose}"
 
     def secret(self, name: str) -> Json:
-        """An empty Secret of the release's namespace."""
+        """Build an empty Secret in the release's namespace."""
         meta = {"namespace": self.release_namespace, "name": name, "labels": self.labels}
         return SECRETS.new(meta)
 
     def owns(self, obj: Json) -> bool:
+        """Whether the object has this side's peering and consumer labels."""
         labels = labels_of(obj)
         return all(labels.get(k) == self.labels.get(k) for k in (PEERING_LABEL, CONSUMER_LABEL))
 
@@ -82,14 +83,15 @@ class PeeringSide:
         return {"side": self.api.role, "consumerId": self.consumer_id, "enrol": {"enabled": False}}
 
     def is_own_release(self, values: Json) -> bool:
+        """Whether these are the values of a release that `vk peer` made for this side."""
         return all(values.get(key) == value for key, value in self.identifying_values.items())
 
     async def items(self, resource: Resource, selector: str) -> list[Json]:
-        """The objects with these labels, wherever this side's credentials can see them."""
+        """List the objects that match the label selector, in all namespaces."""
         return await self.api.items(resource.at(), {"labelSelector": selector})
 
     async def replicas(self, namespace: str | None) -> list[Json]:
-        """vk's own pods, including those that are terminating."""
+        """List vk's own pods, including those that are terminating."""
         selector = f"{self.selector},app.kubernetes.io/name=vk,app.kubernetes.io/component=node"
         return await self.api.items(PODS.at(namespace), {"labelSelector": selector})
 
@@ -99,7 +101,7 @@ def provider_release_namespace(name: str, consumer_id: str) -> str:
 
 
 def webhook_name(name: str) -> str:
-    """Of the Deployment, Service and Secret of --place."""
+    """Return the name of the Deployment, Service and Secret of the --place webhook."""
     return f"vk-{name}-webhook"
 
 
@@ -112,7 +114,7 @@ def annotations_of(obj: Json | None) -> dict[str, str]:
 
 
 def release_namespace_of(runtime_class: Json | None) -> str | None:
-    """Where the consumer's release is, if the chart made this RuntimeClass."""
+    """Return the namespace of the consumer's release, if the chart made this RuntimeClass."""
     return annotations_of(runtime_class).get(RELEASE_ANNOTATION, "").partition("/")[0] or None
 
 
@@ -122,6 +124,6 @@ def full_name(obj: Json) -> str:
 
 
 def cordon(cordoned: bool) -> Json:
-    """The patch with which `vk unpeer` cordons the Node, or the one that undoes it."""
+    """Return the patch with which `vk unpeer` cordons or uncordons the Node."""
     mark = {CORDON_ANNOTATION: "unpeer" if cordoned else None}
     return {"metadata": {"annotations": mark}, "spec": {"unschedulable": cordoned}}

@@ -38,30 +38,39 @@ _AMOUNT_LENGTH = 32  # The largest amount has 18 digits.
 
 
 def text(most: int, pattern: str | None = None) -> Schema:
+    """Return the schema of a string of at most `most` characters."""
     return {"type": "string", "maxLength": most} | ({"pattern": pattern} if pattern else {})
 
 
 def whole(least: int, most: int) -> Schema:
+    """Return the schema of an integer from `least` to `most`."""
     return {"type": "integer", "minimum": least, "maximum": most}
 
 
 def items(most: int, each: Schema) -> Schema:
+    """Return the schema of a list of at most `most` items."""
     return {"type": "array", "maxItems": most, "items": each}
 
 
 def pairs(most: int, each: Schema, key: int = MAX_KEY) -> Schema:
-    """A map with at most that many keys, each of at most `key` characters."""
+    """Return the schema of a map with at most `most` keys, each of at most `key` characters."""
     sizes = {"maxProperties": most, "propertyNames": {"maxLength": key}}
     return {"type": "object", **sizes, "additionalProperties": each}
 
 
 def record(fields: dict[str, Schema], *, others: bool = False) -> Schema:
-    """An object with these fields. `others` admits more, as a newer Kubernetes may have them."""
+    """Return the schema of an object with these fields.
+
+    `others` allows unknown fields too, as a newer Kubernetes may have more.
+    """
     return FIELDS | {"additionalProperties": FREE if others else False, "properties": fields}
 
 
 def amount(digits: int) -> Schema:
-    """A Kubernetes quantity below 10 ** digits, where Ki counts as k, Mi as M, and so on."""
+    """Return the schema of a Kubernetes quantity below 10 ** digits.
+
+    Ki counts as k, Mi as M, and so on.
+    """
     powers = {"n": -9, "u": -6, "m": -3, "([eE]-[0-9]+)?": 0}
     powers |= {f"{s}i?": 3 * n for n, s in enumerate(["[kK]", *"MGTPE"], 1)}
     powers |= {rf"[eE]\+?0*{n}": n for n in range(digits + 1)}
@@ -88,6 +97,7 @@ def amount(digits: int) -> Schema:
 
 
 def _free(depth: int) -> Schema:
+    """Return the schema of a value of any type that is nested at most `depth` levels deep."""
     inner = {"$ref": f"#/definitions/free{depth - 1}"} if depth else {}
     entries = _FREE_ENTRIES if depth else 0
     shapes = pairs(entries, inner) | items(entries, inner) | text(MAX_ANNOTATIONS)
@@ -115,7 +125,7 @@ SELECTORS = items(MAX_ENTRIES, text(4096, r"^[^$]*[^\s$][^$]*$"))
 def check(schema: Schema, value: object, name: str, where: str = "") -> None:
     """Raise VkError if `value` is past one of the schema's limits.
 
-    The error calls it `name`, followed by `where`, such as " in values.yaml".
+    The error calls the value `name`, followed by `where`, such as " in values.yaml".
     """
     if past := _find_excess(schema, value, name):
         path, broken = past
@@ -144,7 +154,7 @@ def _find_excess(schema: Schema, value: object, path: str) -> tuple[str, Schema]
 
 
 def _is_within(schema: Schema, value: object) -> bool:
-    """Check the value's own size, and not that of what it holds."""
+    """Whether the value's own size is within the limits. Nested values are not checked."""
     if isinstance(value, str):
         if schema.get("type") == "integer":
             return False  # YAML reads 1e400 as text.

@@ -24,7 +24,7 @@ _TEXT_LINE = re.compile(
 
 
 def coded(code: Code | None) -> dict[str, Code | None]:
-    """The `extra` argument that gives a log line its code."""
+    """Return the `extra` argument that attaches `code` to a log line."""
     return {"code": code}
 
 
@@ -88,6 +88,7 @@ class FaultLog:
         self.message: str | None = None
 
     def report(self, message: str, code: Code | None = None) -> None:
+        """Log a fault as a warning, or at debug level if it repeats a recent one."""
         if message in self._logged:
             self._log.debug("%s", message, extra=coded(code))
         else:
@@ -98,6 +99,7 @@ class FaultLog:
         self.message = message
 
     def clear(self, message: str) -> None:
+        """Forget the fault, and log `message` if there was one."""
         if self.message is not None:
             self._log.info("%s", message, extra=coded(self._recovery))
         self._logged.clear()
@@ -110,7 +112,7 @@ class LoggedError(NamedTuple):
 
 
 def unresolved_errors(log: str) -> list[LoggedError]:
-    """The errors in `log` about a cluster that has not answered since, oldest first."""
+    """Return the errors in `log` about a cluster that has not answered since, oldest first."""
     errors: list[LoggedError] = []
     for message, code in map(_parse, log.splitlines()):
         if code and code.reason is Reason.CONNECTED:
@@ -121,7 +123,7 @@ def unresolved_errors(log: str) -> list[LoggedError]:
 
 
 def _parse(line: str) -> tuple[str, Code | None]:
-    """The message and the code of a line in either format."""
+    """Return the message and the code of a log line in either format."""
     message, code = line, None
     with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
         fields = text.groupdict() if (text := _TEXT_LINE.fullmatch(line)) else json.loads(line)

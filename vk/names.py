@@ -40,14 +40,17 @@ HOOK_LIFETIME = 24 * 3600  # Of the hook's certificates. Short, as it can always
 DISTROS = ("k3s", "rke2", "kubernetes")
 KUBELET_PORT = 10250
 CERTIFICATE_LIFETIME = 30 * 24 * 3600  # Short, since a node's certificate cannot be revoked.
-MAX_NAME = 40  # Leaves room for prefixes and suffixes within Helm's 53 and a label's 63.
+MAX_NAME = 40  # Leaves space for prefixes and suffixes within Helm's 53 and a label's 63.
 MAX_LABEL = 63
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 _GUESTS = uuid.UUID("5b1f6c0e-7a43-4c57-9d2e-8f30a6b4c1d9")
 
 
 def guest_id(guest: str) -> str:
-    """A guest's value of CONSUMER_LABEL, since the provider invites a consumer it does not know."""
+    """Return a guest's value of CONSUMER_LABEL.
+
+    It is derived from the guest's name, since the inviting provider does not know the consumer.
+    """
     return str(uuid.uuid5(_GUESTS, guest))
 
 
@@ -64,12 +67,15 @@ def tolerations_policy_name(name: str) -> str:
 
 
 def autonomy_user(name: str) -> str:
-    """Whom the node impersonates to add tolerations, which NodeRestriction forbids a node."""
+    """Return the user that the node impersonates to add tolerations to pods.
+
+    NodeRestriction forbids a node to add them itself.
+    """
     return f"vk:autonomy:{name}"
 
 
 def check_label(text: str, what: str, limit: int = MAX_LABEL) -> str:
-    """Return `text` if it is a DNS label. Raises VkError."""
+    """Return `text` if it is a DNS label, and raise VkError if not."""
     if len(text) > limit or not _DNS_LABEL.fullmatch(text):
         raise VkError(
             f"{text!r} is not a valid {what}. Use at most {limit} lower-case letters, "
@@ -87,7 +93,10 @@ def check_guest(guest: str, source: str = "") -> str:
 
 
 def parse_offload(name: str, items: Iterable[str]) -> dict[str, str]:
-    """Map consumer namespaces to provider ones, from `NS[=REMOTE]` items. Raises VkError."""
+    """Map consumer namespaces to provider ones, from `NS[=REMOTE]` items.
+
+    Raises VkError for an invalid name, or unless the mapping is one to one.
+    """
     mapped: dict[str, str] = {}
     owners: dict[str, str] = {}
     for item in items:
@@ -113,13 +122,13 @@ def parse_offload(name: str, items: Iterable[str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Peering:
-    """A provider's role as one node of a consumer."""
+    """The link that makes a provider cluster one node of a consumer cluster."""
 
     name: str
     consumer_id: str
     namespaces: Mapping[str, str]  # Consumer namespace to provider namespace.
     volumes: bool = False  # Whether volume claims follow pods.
-    guest: str | None = None  # The provider's name for the consumer, if it has invited it.
+    guest: str | None = None  # The name under which the provider invited the consumer, if any.
     installed: bool = False  # Whether the chart runs vk, and not a person.
 
     @property
@@ -147,4 +156,5 @@ class Peering:
         return ",".join(f"{key}={value}" for key, value in self.labels.items())
 
     def owns(self, obj: Mapping[str, Any]) -> bool:
+        """Whether a provider object has this peering's labels."""
         return bool(self.labels.items() <= (obj["metadata"].get("labels") or {}).items())

@@ -12,7 +12,7 @@ from vk.names import check_label
 
 LINK_PORT = 8443
 STATUS_PORT = 8080
-DNS_PORT = 5353  # The Service maps 53 to it, as a pod with no capability cannot bind 53.
+DNS_PORT = 5353  # The Service maps 53 to this port, as a pod with no capability cannot bind 53.
 
 GATEWAY_LABEL = "vk/gateway"  # On the gateways' pods. The value is the peering's name.
 SERVICE_LABEL = "kubernetes.io/service-name"
@@ -21,7 +21,7 @@ SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
 GATEWAY_MANAGER = "gateway.vk"  # The value of MANAGER_LABEL on all that a gateway writes.
 # On a consumer's Service, as "true": carry its traffic even if a NetworkPolicy isolates an end.
 IGNORE_POLICY_ANNOTATION = "vk/ignore-network-policy"
-# On the copy of a pod that resolves names through the gateway: the address that it asks.
+# On the copy of a pod that resolves names through the gateway: the nameserver's address.
 DNS_ANNOTATION = "vk/dns"
 
 API_SERVICE = ("default", "kubernetes")
@@ -30,12 +30,12 @@ KEY_FILES = ("tls.crt", "tls.key", "peer.crt")
 
 
 def gateway_name(name: str) -> str:
-    """Of the gateways' Deployment, Service and account, and the ConfigMap with their ports."""
+    """Return the name of a gateway's Deployment, Service, ServiceAccount and ports ConfigMap."""
     return f"vk-{name}-gateway"
 
 
 def directory_name(name: str) -> str:
-    """Of the provider's ConfigMap that describes the consumer's Services."""
+    """Return the name of the provider's ConfigMap that describes the consumer's Services."""
     return f"vk-{name}-directory"
 
 
@@ -44,7 +44,7 @@ def link_secret(name: str) -> str:
 
 
 def gateway_role(name: str, consumer_id: str | None) -> str:
-    """Of the gateways' roles and bindings. `consumer_id` is given for the provider's."""
+    """Return the name of a gateway's roles and bindings. Give `consumer_id` for the provider's."""
     return f"vk:{name}:gateway" + (f":for:{consumer_id}" if consumer_id else "")
 
 
@@ -64,7 +64,7 @@ def parse_link_address(text: str, source: str) -> str:
 
 
 def link_address(text: str, source: str = "--link-address") -> tuple[str, int]:
-    """The host and the port. Raises VkError."""
+    """Split HOST:PORT into the host and the port. Raises VkError for any other form."""
     try:
         url = urlsplit(f"//{text}")
         if re.fullmatch(r"[-\w.:\[\]]+", text, re.ASCII) and url.hostname and url.port:

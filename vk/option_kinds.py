@@ -39,19 +39,19 @@ class Option:
         raise NotImplementedError
 
     def empty(self) -> Any:
-        """What values.yaml shows for an option that is not set."""
+        """Return what values.yaml shows for an option that is not set."""
         return ""
 
     def arguments(self, value: Any) -> Any:
-        """What `parse` gets when the chart has this value. Raises VkError."""
+        """Convert the chart's value into the input of `parse`. Raises VkError if malformed."""
         raise NotImplementedError
 
     def as_value(self, arguments: Any) -> Any:
-        """The flag's unchecked arguments in the shape of the chart's value, to check its limits."""
+        """Convert the flag's unchecked arguments into the chart's shape, to check their limits."""
         return arguments
 
     def flags(self, value: Any) -> dict[str, str]:
-        """The flags that give the field this value. See `config.to_flags`."""
+        """Return the flags that give the field this value. See `config.to_flags`."""
         return {self.flag: f"{self.flag}={value}"}
 
     def _require(self, valid: object, form: str) -> None:
@@ -60,7 +60,7 @@ class Option:
 
 
 class Switch(Option):
-    """On, or off with a `--no-` flag."""
+    """A boolean flag, which its `--no-` form turns off."""
 
     kind = "switch"
 

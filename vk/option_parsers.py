@@ -1,4 +1,4 @@
-"""Checks of the text that flags and chart values give. Each raises VkError.
+"""Parsers for the text of flags and chart values. Each raises VkError for invalid text.
 
 `--help` loads this module, so it imports nothing that is slow to load.
 """
@@ -49,7 +49,10 @@ def parse_pod_api_server(text: str, source: str) -> str:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    """Raises VkError unless `address` fits the variables that in-cluster clients read."""
+    """Split the address of --pod-api-server into a host and a port.
+
+    Raises VkError if it has more than that, as in-cluster clients are given only those two.
+    """
     try:
         url = urlsplit(address if "://" in address else f"https://{address}")
         extras = url.path.strip("/") or url.query or url.fragment or "@" in url.netloc

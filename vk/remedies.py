@@ -4,19 +4,19 @@ from vk.names import Peering
 
 
 def peer_again(name: str, flags: str = "") -> str:
-    """The command that repairs an installed peering, or adds `flags`, and keeps its options."""
+    """Return the command that repairs an installed peering or adds `flags`, and keeps the rest."""
     return f"`{f'vk peer {name} --reuse-values {flags}'.strip()}`"
 
 
 def repair(name: str, *, installed: bool) -> str:
-    """How to put back what a peering has lost. `installed` is false for a `vk run` by hand."""
+    """Say how to restore what a peering has lost. `installed` is false for a `vk run` by hand."""
     if installed:
         return f"Run {peer_again(name)} (with Helm alone, `helm upgrade`)"
     return f"Restart `vk run {name}` with an admin's kubeconfigs"
 
 
 def add_flags(name: str, flags: str, value: str, *, installed: bool) -> str:
-    """How to give a peering `flags`, which the chart calls `value`."""
+    """Say how to add `flags` to a peering. `value` is the chart's name for the same option."""
     if installed:
         return f"Run {peer_again(name, flags)} (with Helm alone, set {value})"
     return f"Restart `vk run {name}` with `{flags}` added"
@@ -27,7 +27,7 @@ def add_switch(peering: Peering, switch: str) -> str:
 
 
 def offload(peering: Peering, item: str) -> str:
-    """How to offload one more namespace, given as NS[=REMOTE]."""
+    """Say how to offload one more namespace, given as NS[=REMOTE]."""
     if peering.installed:
         return f"Run `vk offload {peering.name} {item}` (with Helm alone, add it to offload)"
     # A single namespace may be the default one, which any --offload would replace.

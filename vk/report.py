@@ -103,14 +103,14 @@ class DaemonReport(msgspec.Struct, frozen=True):
     version: str = ""
     replica: str = ""  # The writer's name as a holder of the Lease.
     distro: str = ""
-    namespaces: dict[str, str] = {}  # The consumer's to the provider's.
+    namespaces: dict[str, str] = {}  # Consumer namespace to provider namespace.
     servers: int = 0
     tunnels: list[TunnelState] = []
     provider: ProviderState = ProviderState()
     certificates: Certificates = Certificates()
-    # Caches that have stopped following their cluster.
+    # Caches that are out of date, as their watch is failing.
     stale: list[str] | UnsetType = UNSET
-    # During `vk unpeer`: whether a copy still has vk's.
+    # Set during `vk unpeer`, which waits for false: whether any copy may still have vk's finalizer.
     finalizers: bool | UnsetType = UNSET
     # During `vk unpeer --force`: the first few copies that may still run, if the provider answers.
     running: list[str] | UnsetType = UNSET
@@ -133,7 +133,7 @@ class HookReport(msgspec.Struct, frozen=True):
     version: str = ""
     distro: str = ""
     nodes: dict[str, RelayReport] = {}
-    refused: dict[str, str] = {}  # Why it leaves each of these alone.
+    refused: dict[str, str] = {}  # The Nodes that the hook does not serve, each with the reason.
 
 
 class DnsSettings(msgspec.Struct, frozen=True, rename="camel"):
@@ -149,8 +149,8 @@ class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):
 
     replica: str = ""
     linked: bool = False
-    draining: bool = False  # It is stopping, and should get no new connections.
-    stale: bool = False  # It is not following its own cluster.
+    draining: bool = False  # The gateway is stopping, and should get no new connections.
+    stale: bool = False  # The gateway's caches of its own cluster are out of date.
     peers: list[str] = []  # The replicas at the other end of its links.
     link_failure: str | None = None  # A `vk.gateway.link.Failure`.
     link_error: str | None = None
@@ -162,7 +162,7 @@ class ProbeStep(msgspec.Struct, frozen=True):
     """One hop of a connection that a gateway has followed for `vk doctor`."""
 
     hop: str
-    ok: bool | None  # None if it was not tried.
+    ok: bool | None  # None if the hop was not tried.
     detail: str
 
 

@@ -1,4 +1,4 @@
-"""Turns the state of the daemon's parts into what its Node should say, the report included."""
+"""Builds the desired state of the Node, with its report, from the state of the daemon's parts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ class Reporter:
                 exhausted(allocatable),
                 capacity["underQuota"] or UNSET,
             )
-            # Placeholders take no room in the provider, but the consumer's scheduler counts them.
+            # Placeholders use nothing in the provider, but the consumer's scheduler counts them.
             capacity = with_allocatable(capacity, self.pods.allocatable(allocatable))
         return objects.DesiredNode(
             self.ip(),

@@ -27,7 +27,10 @@ TASKS = Gauge("vk_tasks", "Running asyncio tasks. Growth at rest is a leak.")
 
 
 def listen(address: str | None, port: int, flag: str) -> socket.socket:
-    """A listening socket; on every address, of both families, if none is given."""
+    """Open a listening socket. With no `address`, listen on every IPv4 and IPv6 address.
+
+    Raises VkError, which suggests changing `flag`, if that fails.
+    """
     dual = address is None and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual or ":" in (address or "") else socket.AF_INET
     try:
@@ -75,7 +78,7 @@ async def monitoring(
 
 
 def stop_signal() -> asyncio.Event:
-    """Set by SIGTERM or Ctrl-C."""
+    """Return an event that SIGTERM or Ctrl-C sets."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -83,6 +86,7 @@ def stop_signal() -> asyncio.Event:
 
 
 def allow_many_files() -> None:
+    """Raise the limit on open files to OPEN_FILES, or as near as the hard limit allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
     with contextlib.suppress(OSError, ValueError):
@@ -90,6 +94,7 @@ def allow_many_files() -> None:
 
 
 def tune_allocator() -> None:
+    """Set the garbage collector and glibc's malloc to spend less time on short-lived memory."""
     gc.freeze()  # What the imports made stays, so the collector need never walk it.
     gc.set_threshold(*GC_THRESHOLDS)
     with contextlib.suppress(AttributeError):  # Not glibc.

@@ -1,4 +1,4 @@
-"""The one budget for all that this process's streams hold, in tunnels and in the kubelet API."""
+"""The memory budget that all of this process's streams share, in tunnels and the kubelet API."""
 
 from prometheus_client import Gauge
 

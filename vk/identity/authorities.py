@@ -11,12 +11,12 @@ AUTHENTICATION = "extension-apiserver-authentication"
 
 
 async def server_ca(api: Api) -> bytes:
-    """The CAs that sign the serving certificates of API servers, supervisors and kubelets."""
+    """Fetch the CAs that sign the serving certificates of API servers, supervisors and kubelets."""
     return await _bundle(api, ROOT, "ca.crt")
 
 
 async def client_ca(api: Api) -> bytes:
-    """The CAs that sign the client certificates of nodes, and of the API server itself."""
+    """Fetch the CAs that sign the client certificates of nodes, and of the API server itself."""
     return await _bundle(api, AUTHENTICATION, "client-ca-file")
 
 

@@ -21,7 +21,7 @@ _SURNAME, _COMMON_NAME = bytes.fromhex("0603550404"), bytes.fromhex("0603550403"
 
 
 class Certificate:
-    """One PEM text holds the chain and the key, so the two are replaced together."""
+    """A certificate chain and its key. One PEM text holds both, so they are replaced together."""
 
     def __init__(self, pem: bytes) -> None:
         """Raises ValueError unless `pem` holds a certificate and its own key."""
@@ -59,16 +59,20 @@ class Certificate:
         return {str(name.value) for name in names.value}
 
     def is_from(self, bundle: bytes) -> bool:
+        """Whether a CA in `bundle` signed this certificate."""
         return self._is_from_any(_authorities(bundle))
 
     def is_from_newest(self, bundle: bytes) -> bool:
-        """False while `bundle` is rotating to a CA that did not sign this certificate."""
+        """Whether the newest CA in `bundle` signed this certificate. False after a CA rotation."""
         authorities = _authorities(bundle)
         newest = max((ca.not_valid_before_utc for ca in authorities), default=None)
         return self._is_from_any([ca for ca in authorities if ca.not_valid_before_utc == newest])
 
     def _is_from_any(self, authorities: list[x509.Certificate]) -> bool:
-        """True for no authorities, since an unreadable bundle says nothing against it."""
+        """Whether one of these CAs signed a certificate of the chain.
+
+        True for an empty list, since an unreadable bundle is no evidence against the certificate.
+        """
         return not authorities or any(
             _signed(each, ca) for ca in authorities for each in self._chain
         )
@@ -90,7 +94,7 @@ def _signed(certificate: x509.Certificate, ca: x509.Certificate) -> bool:
 
 
 def check_bundle(bundle: bytes) -> bytes:
-    """Return `bundle` if it holds certificates. Raises ValueError."""
+    """Return `bundle` if it holds certificates, and raise ValueError if not."""
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=bundle.decode())
     except (ssl.SSLError, TypeError) as error:
@@ -99,7 +103,7 @@ def check_bundle(bundle: bytes) -> bytes:
 
 
 def new_request(node: str, hosts: Sequence[str] = ()) -> tuple[bytes, bytes]:
-    """A fresh key and its signing request, both as PEM."""
+    """Generate a key and its signing request, both as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     builder = x509.CertificateSigningRequestBuilder().subject_name(_subject(node_user(node), key))
     if hosts:

@@ -20,11 +20,11 @@ WAIT = 60.0  # A controller-manager signs in well under a second, once it holds 
 
 @dataclass(frozen=True)
 class Request:
-    """What to ask for. With `hosts` it is a serving certificate, without them a client one."""
+    """The certificate to ask for: a serving certificate with `hosts`, a client one without."""
 
     node: str
     hosts: Sequence[str] = ()
-    approve: bool = False  # Approve it ourselves, instead of waiting for the cluster to.
+    approve: bool = False  # vk approves the CSR itself, instead of waiting for the cluster to.
     lifetime: int = CERTIFICATE_LIFETIME
     labels: Mapping[str, str] = field(default_factory=dict)
     wait: float = WAIT
@@ -35,7 +35,10 @@ class Request:
 
 
 async def obtain(api: Api, request: Request) -> Certificate:
-    """A certificate for a fresh key. Raises VkError."""
+    """Generate a key, submit a CSR for it, and wait for the certificate.
+
+    Raises VkError if the CSR is refused, or is not signed within `request.wait`.
+    """
     key, signing_request = new_request(request.node, request.hosts)
     csr = await api.create(
         CSRS.at(),

@@ -8,7 +8,10 @@ from vk.kube.credentials import ClusterAccess
 
 
 def fingerprint(access: ClusterAccess) -> str:
-    """Identifies a cluster without asking it. The CA counts, as many share 127.0.0.1:6443."""
+    """Return a short hash that identifies a cluster without a request.
+
+    The CA is part of the hash, as many clusters have the address 127.0.0.1:6443.
+    """
     return hashlib.sha256(access.server.encode() + (access.ca or b"")).hexdigest()[:12]
 
 

@@ -47,7 +47,7 @@ def should_adopt(
 
 
 class Schedule:
-    """When to ask for a new certificate. It does no I/O and reads no clock.
+    """Decides when to ask for a new certificate, with no I/O and no clock of its own.
 
     `now` is the date, to compare with a certificate's. `clock` is monotonic, for the retries.
     """
@@ -70,13 +70,13 @@ class Schedule:
         return not current.is_from_newest(self.bundle)
 
     def bundle_changed(self, bundle: bytes | None) -> None:
-        """Other CAs are trusted now, so a request that was of no use before may succeed."""
+        """Record a new CA bundle and end the backoff, as a request may now succeed."""
         self.bundle = bundle
         self._rotation.reset()
         self._rotation_retry_at = self._rejection_retry_at = 0.0
 
     def signed(self, clock: float) -> None:
-        """A request was signed. The certificate counts as rejected until `accepted` is called."""
+        """Record that a CSR was signed. The certificate counts as rejected until `accepted`."""
         self._rotation_retry_at = clock + self._rotation.next()
         self._rejection_retry_at = clock + self._rejection.next()
 
@@ -86,7 +86,7 @@ class Schedule:
 
 
 class Renewal:
-    """One certificate, shared with other replicas through one file of the store."""
+    """Renews one certificate, and shares it with other replicas through one file of the store."""
 
     def __init__(self, request: csr.Request, store: Store, file: str) -> None:
         self.current: Certificate | None = None
@@ -113,8 +113,8 @@ class Renewal:
     async def renew(self, api: Api, bundle: bytes | None = None, *, verify: bool = False) -> None:
         """Ask for a new certificate if one is due, and store it.
 
-        `bundle` holds the CAs by which others verify this certificate. `verify` says that `api`
-        itself authenticates with it, so that a new one must be tried before it is used.
+        `bundle` holds the CAs by which others verify this certificate. Pass `verify` if `api`
+        itself authenticates with the certificate: a new one is then tried out before it is used.
         """
         schedule = self._schedule
         if bundle != schedule.bundle:
@@ -154,7 +154,7 @@ class Renewal:
 
 
 async def _check_accepted(api: Api, client: Certificate) -> None:
-    """Raises VkError if the consumer rejects `client`.
+    """Make a request with the new client certificate, and raise VkError on a 401.
 
     A node that switched to a rejected certificate could never ask for another.
     """
@@ -186,7 +186,7 @@ class Identity:
         self._context: tuple[object, ssl.SSLContext] | None = None
 
     def server_context(self) -> ssl.SSLContext:
-        """The TLS context for a new connection. Call it only once `can_serve` is set."""
+        """Return the TLS context for a new connection. Call this only once `can_serve` is set."""
         assert self.serving.current
         inputs = self.serving.current.pem, self._client_ca
         if self._context is None or self._context[0] != inputs:

@@ -1,4 +1,4 @@
-"""A certificate that is trusted by being named, and needs no authority."""
+"""Self-signed certificates, for peers that are given the certificate itself to trust."""
 
 from datetime import UTC, datetime
 
@@ -13,7 +13,7 @@ NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)  # RFC 5280's "no exp
 
 
 def generate(common_name: str, host: str | None = None) -> tuple[bytes, bytes]:
-    """The certificate and its key, in PEM."""
+    """Generate a certificate and its key, both as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
     builder = (

@@ -1,4 +1,4 @@
-"""What enrolment leaves for the daemon. Format 1, which every later release must read."""
+"""Loads and saves what enrolment leaves for the daemon. Every later release must read format 1."""
 
 import json
 import logging
@@ -63,7 +63,7 @@ class State:
     client: Certificate
 
     def access(self) -> ClusterAccess:
-        """How to reach the consumer and authenticate as the node."""
+        """Return the access that reaches the consumer and authenticates as the node."""
         return ClusterAccess(
             "consumer",
             self.record.server,
@@ -75,7 +75,10 @@ class State:
 
 
 async def load_record(store: Store, name: str) -> Enrolment | None:
-    """None if nothing is enrolled here. Raises Repairable, or VkError if it is another node's."""
+    """Load the enrolment's record, or return None if nothing is enrolled in this store.
+
+    Raises Repairable if the record is damaged, and VkError if it is another node's or a newer vk's.
+    """
     if (data := (await store.read(RECORD)).get(RECORD)) is None:
         return None
     try:
@@ -94,7 +97,10 @@ async def load_record(store: Store, name: str) -> Enrolment | None:
 
 
 async def load(store: Store, name: str) -> State | None:
-    """As `load_record`, but also loads and checks the CA and the client certificate."""
+    """Load the record, the CA and the client certificate, or return None if nothing is enrolled.
+
+    Raises as `load_record` does, and Repairable for a missing, damaged or expired certificate.
+    """
     if (record := await load_record(store, name)) is None:
         return None
     files = await store.read(CA, CLIENT)
@@ -114,7 +120,7 @@ async def load(store: Store, name: str) -> State | None:
 
 
 async def wait_for(store: Store, name: str) -> State:
-    """As `load`, but waits until the enrolment has finished and the store can be read."""
+    """Wait until the enrolment has finished and the store can be read, then return as `load`."""
     faults, backoff = FaultLog(log), Backoff()
     while True:
         try:

@@ -25,10 +25,10 @@ class Store(Protocol):
     flag: str  # The option that selects this store, for commands that messages suggest.
 
     async def read(self, *names: str) -> dict[str, bytes]:
-        """Those of the named files that exist. Raises VkError."""
+        """Return those of the named files that exist. Raises VkError if the store is unreadable."""
 
     async def write(self, files: Mapping[str, bytes]) -> None:
-        """Replace each file whole, in order, and leave the others. Raises VkError."""
+        """Replace each file whole, in order, and leave the others. Raises VkError on failure."""
 
 
 class Memory:
@@ -93,7 +93,7 @@ class Folder:
 
 
 class SecretStore:
-    """Needs get and patch on this one name. Only its first write needs create."""
+    """A store in one Secret. It needs get and patch on that name, and create for a first write."""
 
     def __init__(
         self, api: Api, namespace: str, name: str, labels: Mapping[str, str] | None = None

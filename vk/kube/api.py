@@ -62,15 +62,15 @@ Params = Mapping[str, str]
 
 
 class Api:
-    """Every method raises KubeError: ApiError for an error status, Unreachable for no response.
+    """A client for one cluster's API. The objects that it returns have no `managedFields`.
 
-    Objects come without their `managedFields`.
+    Every method raises KubeError: ApiError for an error status, Unreachable for no response.
     """
 
     def __init__(self, access: ClusterAccess) -> None:
         self.access = access
         self.role = access.role
-        self.server = access.server  # The one in use.
+        self.server = access.server  # The server in use.
         self.alternates: Sequence[str] = ()  # Other servers of the same cluster.
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
         self._failover: asyncio.Task[None] | None = None
@@ -96,7 +96,7 @@ class Api:
         return await self.request("GET", path, params=params, **options)
 
     async def find(self, path: str, **options: Any) -> Json | None:
-        """The object, or None if the server says that it does not exist."""
+        """Return the object, or None if the server says that it does not exist."""
         try:
             return await self.get(path, **options)
         except ApiError as error:
@@ -105,7 +105,7 @@ class Api:
             raise
 
     async def metadata(self, path: str) -> Json | None:
-        """As `find`, but the object has only its `metadata`, and the rest is not fetched."""
+        """Fetch only the object's `metadata`. Like `find`, returns None if there is no object."""
         return await self.find(path, headers={"Accept": _METADATA})
 
     async def create(self, path: str, body: Json, **options: Any) -> Json:
@@ -118,11 +118,11 @@ class Api:
         return await self.request("PATCH", path, body, content_type=kind, **options)
 
     async def apply(self, path: str, body: Json) -> Json:
-        """Create the object, or make the fields in `body` ours."""
+        """Create or update the object by server-side apply, taking over the fields in `body`."""
         return await self.patch(path, body, APPLY, params={"fieldManager": "vk", "force": "true"})
 
     async def delete(self, path: str, *, uid: str | None = None, grace: int | None = None) -> bool:
-        """False if the object is gone already or, given `uid`, has been replaced."""
+        """Delete the object. Return False if it is gone already or no longer has this `uid`."""
         body: Json = {"preconditions": {"uid": uid}} if uid else {}
         if grace is not None:
             body["gracePeriodSeconds"] = grace
@@ -137,9 +137,9 @@ class Api:
         return True
 
     def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
-        """One consistent list, a page at a time.
+        """Yield one consistent list, a page at a time.
 
-        If some objects cannot be read, IncompleteList names them after the last page.
+        If some objects cannot be read, IncompleteList is raised after the last page and names them.
         """
         return self._pager.pages(path, params or {})
 
@@ -147,7 +147,7 @@ class Api:
         return [item async for page in self.pages(path, params) for item in page["items"] or []]
 
     async def request(self, method: str, path: str, body: object = None, **options: Any) -> Json:
-        """A request whose answer is a JSON object. Takes the options of `read`."""
+        """Make a request and decode the answer, a JSON object. Takes the options of `read`."""
         return self._decode(path, await self.read(method, path, body, **options))
 
     async def read(
@@ -162,9 +162,10 @@ class Api:
         timeout: float = TIMEOUT,
         max_bytes: int | None = None,
     ) -> bytes:
-        """The answer's bytes. Only a request that was certainly not carried out is repeated.
+        """Make a request and return the answer's bytes.
 
-        Raises TooLarge for an answer of more than `max_bytes`.
+        The request is retried only if it was certainly not carried out. Raises TooLarge for an
+        answer of more than `max_bytes`.
         """
         data = None if body is None else orjson.dumps(body)
         sent = {**({"Content-Type": content_type} if data else {}), **(headers or {})}
@@ -186,7 +187,7 @@ class Api:
         return await self._read(max_bytes, *request)
 
     async def watch(self, path: str, params: Params, timeout: float) -> AsyncGenerator[Json, None]:
-        """OPENED, then events until the watch ends. Close it with `contextlib.aclosing`."""
+        """Yield OPENED, then the watch's events. Close the generator with `contextlib.aclosing`."""
         query = {**params, "watch": "true"}
         async with self._open(
             "GET", path, query, None, {}, timeout, WATCH_OPEN_TIMEOUT
@@ -238,6 +239,7 @@ class Api:
         timeout: float,
         opening: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Send one request and yield its response. `opening` limits the wait for the headers."""
         server, began = self.server, time.monotonic()
         slow = asyncio.get_running_loop().call_later(SLOW_REQUEST, self._consider_failover, server)
         try:
@@ -287,6 +289,10 @@ class Api:
         )
 
     def _api_error(self, server: str, response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+        """Build the error for a failed response, and note the failure.
+
+        A 401 makes the credentials refresh, and a server that seems to be down starts a failover.
+        """
         status = response.status
         if status not in (404, 409):
             ERRORS.labels(self.role, str(status)).inc()
@@ -319,6 +325,7 @@ class Api:
         return self._sessions[proxy]
 
     def _consider_failover(self, server: str) -> None:
+        """Start a search for a better server, if `server` is in use and no search is running."""
         idle = self._failover is None or self._failover.done()
         if idle and server == self.server and self._other_servers():
             self._failover = asyncio.create_task(self._fail_over())
@@ -327,6 +334,7 @@ class Api:
         return {self.access.server, *self.alternates} - {self.server}
 
     async def _moved_from(self, server: str) -> bool:
+        """Wait for any running failover, and return whether `server` is no longer in use."""
         if self._failover:
             await asyncio.wait([self._failover])
         return self.server != server
@@ -342,6 +350,7 @@ class Api:
             await self._drop_connections()
 
     async def _probe(self, server: str) -> str | None:
+        """Return `server` if its /readyz answers 200, and None otherwise."""
         with contextlib.suppress(*_NO_ANSWER, VkError):
             request = await self._send(server, "GET", "/readyz", None, None, {}, CONNECT_TIMEOUT)
             async with request as response:

@@ -8,12 +8,12 @@ MAX_SPREAD = 3.0
 
 
 def jitter(seconds: float) -> float:
-    """Between half of `seconds` and all of it, so that retries do not arrive together."""
+    """Return a random time from half of `seconds` to all of it, to spread retries out."""
     return seconds * random.uniform(0.5, 1.0)
 
 
 def at_least(seconds: float) -> float:
-    """`seconds` and a little more, for a wait that the server asked of many requests."""
+    """Return `seconds` plus a little jitter, for a wait that the server asked of many requests."""
     return seconds + jitter(min(seconds, MAX_SPREAD))
 
 

@@ -17,17 +17,17 @@ class TooLarge(Exception):
 
 
 class Reader:
-    """Lets only a few large bodies be gathered at once. The others wait in their sockets."""
+    """Reads response bodies, only a few large ones at once. The others wait in their sockets."""
 
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(LARGE_AT_ONCE)
 
     async def whole(self, stream: aiohttp.StreamReader, limit: int) -> bytes:
-        """The body. Raises TooLarge."""
+        """Read the whole body. Raises TooLarge if it has more than `limit` bytes."""
         return b"".join(await self._gather(stream, [], limit, until_newline=False))
 
     async def lines(self, stream: aiohttp.StreamReader) -> AsyncGenerator[bytes, None]:
-        """Each complete line. Raises TooLarge."""
+        """Yield each complete line. Raises TooLarge for a line of more than MAX_OBJECT bytes."""
         chunks: list[bytes] = []
         while True:
             chunks = await self._gather(stream, chunks, MAX_OBJECT, until_newline=True)

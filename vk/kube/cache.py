@@ -48,9 +48,10 @@ def key_of(obj: Json) -> Key:
 
 
 def next_watch_timeout(seconds: float, lasted: float, *, cut: bool) -> float:
-    """The time limit for the next watch, after one with a limit of `seconds`.
+    """Return the timeout for the next watch, after one whose timeout was `seconds`.
 
-    Every watch that is cut costs a list, so the limit drops below that of a balancer that cuts.
+    `cut` means that the last watch ended early. Each cut costs a new list, so the timeout drops
+    below that of a load balancer that cuts watches.
     """
     if cut and lasted > MIN_WATCH_SECONDS:
         return max(MIN_WATCH_SECONDS, min(seconds, lasted * 0.8))
@@ -58,16 +59,17 @@ def next_watch_timeout(seconds: float, lasted: float, *, cut: bool) -> float:
 
 
 def stale(role: PeeringRole | None = None) -> list[str]:
-    """Each running cache that is stale, in words such as "the provider's pods in x"."""
+    """Describe each running cache that is stale, in words such as "the provider's pods in x"."""
     caches = [cache for cache in list(_running) if role in (None, cache.role)]
     return sorted({str(cache) for cache in caches if cache.stale})
 
 
 class Cache:
-    """Absence here proves nothing: the cache may lag. Ask the server before acting on it.
+    """The objects of one kind, as last seen by list and watch.
 
+    The cache may lag, so ask the server before acting on an object's absence.
     Objects are stored packed, at a fifth of the memory, so each read returns a private copy.
-    `trim` picks what to keep of each; it must keep the name, namespace and resourceVersion.
+    `trim` picks what to keep of an object, and must keep the name, namespace and resourceVersion.
     An object that cannot be read keeps its last readable state, if it had one.
     An `optional` cache is one that vk may have no right to: being forbidden is no fault.
     """
@@ -88,7 +90,7 @@ class Cache:
         # cannot be compared, as the cluster may have been restored in between.
         self.lists = 0
         self.forbidden = False  # Whether the last answer was a 403.
-        self.unreadable: set[Key] = set()  # These exist, whatever `get` says of them.
+        self.unreadable: set[Key] = set()  # These objects exist, whatever `get` says of them.
         self.role = api.role
         self._api = api
         self._path = resource.at(namespace)
@@ -113,6 +115,7 @@ class Cache:
 
     @property
     def stale(self) -> bool:
+        """Whether the contents are out of date: long unwatched, or from before an etcd restore."""
         if self._watching or (self._optional and self.forbidden):
             return False
         return self._restored or time.monotonic() - self._current_at > STALE_AFTER
@@ -175,7 +178,7 @@ class Cache:
 
     def _handle_api_error(self, error: ApiError) -> None:
         if error.status == 410 or "resource version" in error.message.lower():
-            self._must_list = True  # Our resourceVersion is too old or too new.
+            self._must_list = True  # The cache's resourceVersion is too old or too new.
         elif error.status != 403 or not self._optional:
             self._faults.report(f"cannot follow {self._what}: {error}", error.code)
         elif not self.forbidden:
@@ -214,7 +217,7 @@ class Cache:
         self._version = version
 
     async def _watch(self) -> float:
-        """Follow one watch to its end, and say how long it lasted."""
+        """Run one watch to its end, and return how many seconds it lasted."""
         seconds = round(jitter(self._watch_seconds))
         params = {
             **self._params,

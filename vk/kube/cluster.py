@@ -10,12 +10,12 @@ REACH_TIMEOUT = 10.0
 
 
 async def cluster_id(api: Api, timeout: float = TIMEOUT) -> str:
-    """The UID of kube-system, which lasts as long as the cluster."""
+    """Return the UID of kube-system, which lasts as long as the cluster."""
     return str((await api.get(NAMESPACES.named("kube-system"), timeout=timeout))["metadata"]["uid"])
 
 
 async def version(api: Api, timeout: float = TIMEOUT) -> str:
-    """Such as v1.34.3+k3s1."""
+    """Return the cluster's version, such as v1.34.3+k3s1."""
     return str((await api.get("/version", timeout=timeout)).get("gitVersion", ""))
 
 
@@ -25,12 +25,13 @@ def distro_of(git_version: str) -> str:
 
 
 def credential_flags(api: Api) -> str:
+    """Name the flags that choose this cluster's credentials, for an error message."""
     prefix = flag_prefix(api.role)
     return f"{prefix}kubeconfig or {prefix}context"
 
 
 async def reach(api: Api) -> str:
-    """The cluster's version. Raises VkError, which tells the user what to check."""
+    """Return the cluster's version, or raise a VkError that tells the user what to check."""
     try:
         return await version(api, REACH_TIMEOUT)
     except Unreachable as error:

@@ -39,14 +39,14 @@ class Credential:
 
 class CredentialSource(Protocol):
     async def get(self) -> Credential:
-        """What to present now. Raises KubeError."""
+        """Return the credential for a request made now. Raises KubeError if none can be had."""
 
     def rejected(self) -> None:
-        """The server answered 401, so fetch afresh next time."""
+        """Note that the server answered 401, so that the next `get` fetches a fresh credential."""
 
 
 class TokenFile:
-    """A token that something else keeps fresh."""
+    """A token that is read from a file again every few seconds, as another program rotates it."""
 
     def __init__(self, path: Path, pem: bytes | None = None) -> None:
         self._path = path
@@ -70,7 +70,7 @@ class TokenFile:
 class ExecPlugin:
     """Credentials from a kubeconfig's `exec` command, kept until they expire.
 
-    All who need them wait for one run, which goes on even if they stop waiting.
+    Concurrent callers share one run of the command, which goes on even if they are cancelled.
     """
 
     def __init__(self, config: Json, cluster: Json) -> None:
@@ -143,7 +143,10 @@ class ClusterAccess:
     async def present(
         self, tls_name: str | None = None
     ) -> tuple[ssl.SSLContext, list[tuple[str, str]]]:
-        """The TLS context and headers for a request made now. Raises KubeError."""
+        """Return the TLS context and the headers that authenticate a request made now.
+
+        Raises KubeError if the credentials cannot be fetched or used.
+        """
         credential = await self.credentials.get()
         headers = list(self.headers)
         if credential.token:

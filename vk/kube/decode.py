@@ -22,12 +22,12 @@ _PROTOBUF_PREFIX = b"k8s\0"
 
 
 def is_from_kubernetes(data: bytes) -> bool:
-    """Whether it at least begins like an object, a list or a watch event."""
+    """Whether `data` at least begins like an object, a list or a watch event."""
     return _OPENING.match(data) is not None
 
 
 def decode(data: bytes) -> Json:
-    """An object, a list or a watch event. Raises ValueError."""
+    """Decode an object, a list or a watch event. Raises ValueError unless it is a JSON object."""
     try:
         answer = orjson.loads(data)
     except ValueError:
@@ -61,9 +61,10 @@ def _end_of_array(data: bytes, position: int) -> int:
 
 
 def outline_of_list(data: bytes) -> tuple[Json, list[tuple[str, str]]]:
-    """A protobuf list's metadata, and each item's namespace and name. Raises ValueError.
+    """Return a protobuf list's metadata, and each item's namespace and name.
 
-    The field numbers are those of runtime.Unknown, ListMeta and ObjectMeta in k8s.io/apimachinery.
+    Raises ValueError if `data` is not such a list. The field numbers are those of runtime.Unknown,
+    ListMeta and ObjectMeta in k8s.io/apimachinery.
     """
     if not data.startswith(_PROTOBUF_PREFIX):
         raise ValueError("it is not protobuf")
@@ -79,7 +80,10 @@ def _field(message: bytes, wanted: int) -> bytes:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """The strings and messages in a message. Besides those, metadata holds only integers."""
+    """Yield the number and bytes of each string or nested message in a protobuf message.
+
+    The only other fields in metadata are integers, which are skipped.
+    """
     position = 0
     while position < len(message):
         tag, position = _varint(message, position)

@@ -36,7 +36,7 @@ def split_url(url: str) -> tuple[str, int]:
 
 
 def check_url(text: str, what: str) -> str:
-    """`text` as an https URL with no trailing slash. Raises VkError."""
+    """Return `text` as an https URL with no trailing slash. Raises VkError if it is not one."""
     try:
         parts = urlsplit(text if "://" in text else f"https://{text}")
         usable = parts.scheme == "https" and parts.hostname and parts.port != 0
@@ -50,7 +50,10 @@ def check_url(text: str, what: str) -> str:
 
 
 def check_proxy(text: str, what: str) -> str:
-    """`text` as a proxy URL with a port. Raises VkError, which never shows the URL's password."""
+    """Return `text` as a proxy URL with a port.
+
+    Raises VkError unless the proxy is HTTP or SOCKS5. The error never shows the URL's password.
+    """
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
         scheme = parts.scheme.replace("socks5h", "socks5")
@@ -65,7 +68,7 @@ def check_proxy(text: str, what: str) -> str:
 def proxy_for(
     url: str, configured: str | None = None, environ: Mapping[str, str] = os.environ
 ) -> str | None:
-    """The proxy for `url`, by Go's rules, so that vk goes the way that kubectl goes."""
+    """Return the proxy for `url`, if any. The rules are Go's, so that vk agrees with kubectl."""
     if configured:
         return configured
     proxy = environ.get("HTTPS_PROXY") or environ.get("https_proxy")
@@ -91,6 +94,7 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _exempts(entry: str, host: str, port: int) -> bool:
+    """Whether this entry of NO_PROXY matches the host and port."""
     if entry == "*":
         return True
     entry = entry if _address(entry) else entry.removesuffix(f":{port}")
@@ -106,6 +110,7 @@ def _exempts(entry: str, host: str, port: int) -> bool:
 
 
 def keep_alive(sock: socket.socket) -> socket.socket:
+    """Turn on TCP keepalive and TCP_NODELAY, and return the socket."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for option, value in KEEPALIVE.items():
@@ -119,7 +124,7 @@ def new_socket(info: aiohappyeyeballs.AddrInfoType) -> socket.socket:
 
 
 async def open_socket(url: str, configured_proxy: str | None = None) -> socket.socket:
-    """A TCP connection to `url`'s host, through a proxy if one applies. Raises OSError."""
+    """Connect to `url`'s host, through a proxy if one applies. Raises OSError on failure."""
     host, port = split_url(url)
     async with asyncio.timeout(CONNECT_TIMEOUT):
         if proxy := proxy_for(url, configured_proxy):
@@ -131,7 +136,7 @@ async def open_socket(url: str, configured_proxy: str | None = None) -> socket.s
 
 
 async def connect(host: str, port: int) -> socket.socket:
-    """A direct TCP connection. The caller sets the deadline."""
+    """Open a TCP connection with no proxy. The caller sets the deadline."""
     infos = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return await aiohappyeyeballs.start_connection(
         infos, happy_eyeballs_delay=NEXT_ADDRESS_DELAY, socket_factory=new_socket

@@ -4,12 +4,15 @@ from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.resources import Resource
 
-# They store nothing, and often do not answer.
+# The metrics APIs are skipped: they store nothing, and often do not answer.
 _METRICS = "metrics.k8s.io"
 
 
 async def namespaced_resources(api: Api) -> list[Resource]:
-    """Those that go with their namespace, custom ones included. Raises KubeError."""
+    """Return the resources, custom ones included, that are deleted with their namespace.
+
+    Raises KubeError if an API group does not answer.
+    """
     groups = [g for g in (await api.get("/apis"))["groups"] if not g["name"].endswith(_METRICS)]
     versions = ["v1", *(each["groupVersion"] for group in groups for each in group["versions"])]
     paths = [f"/apis/{version}" if "/" in version else "/api/v1" for version in versions]

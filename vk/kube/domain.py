@@ -16,13 +16,16 @@ _API_SERVICE = "kubernetes.default.svc."
 
 
 def domains_in(host_names: Iterable[str]) -> frozenset[str]:
-    """The cluster domains under which these host names include the API's own Service."""
+    """Return the DOMAIN of each host name that has the form kubernetes.default.svc.DOMAIN."""
     found = (name.lower() for name in host_names)
     return frozenset(n.removeprefix(_API_SERVICE) for n in found if n.startswith(_API_SERVICE))
 
 
 class ClusterDomains:
-    """The domains in the API server's certificate. Some installers list two, and a proxy none."""
+    """The cluster domains that are named in the API server's certificate.
+
+    Some installers list two, and a proxy's certificate has none.
+    """
 
     def __init__(self, api: Api) -> None:
         self.known: frozenset[str] = frozenset()
@@ -31,7 +34,7 @@ class ClusterDomains:
         self._lock = asyncio.Lock()
 
     async def learn(self) -> None:
-        """Fill `known`, unless that has been done. A failure leaves it empty."""
+        """Read the certificate into `known`, unless that is done. A failure leaves it empty."""
         async with self._lock:
             if self._next_try is None or time.monotonic() < self._next_try:
                 return

@@ -17,7 +17,7 @@ MAX_NAMED = 5
 
 
 class KubeError(VkError):
-    """A request failed. It says nothing about whether the object exists, unless it is a 404."""
+    """A request failed. Only a 404 says anything about whether the object exists."""
 
     code = Code(Reason.OTHER)
 
@@ -59,7 +59,7 @@ class Unreadable(KubeError):
 
 
 class IncompleteList(Unreadable):
-    """The list also has the objects in `keys`, by namespace and name, which cannot be read."""
+    """Some objects of a list cannot be read. `keys` has their namespaces and names."""
 
     def __init__(self, role: str, path: str, keys: list[tuple[str, str]]) -> None:
         self.keys = keys
@@ -72,7 +72,7 @@ class IncompleteList(Unreadable):
 
 
 def _seconds(retry_after: str) -> float:
-    """A Retry-After header holds seconds or a date."""
+    """Convert a Retry-After header, which holds seconds or a date, into seconds from now."""
     if retry_after.isdecimal():
         return float(retry_after)
     try:
@@ -93,7 +93,7 @@ def network_reason(error: BaseException) -> Reason:
 
 
 def explain(error: BaseException) -> str:
-    """A network failure in a few words, without the libraries' wrapping."""
+    """Describe a network failure in a few words, without the libraries' wrapping."""
     error = _innermost(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message.rstrip('.')})"

@@ -16,7 +16,11 @@ Probe = Callable[[str], Coroutine[Any, Any, str | None]]  # Returns the server i
 
 
 async def choose(current: str, others: Iterable[str], probe: Probe, moved_at: float) -> str:
-    """`current`, unless it is not ready, or far slower, while another is ready."""
+    """Probe the servers, and return the one to use.
+
+    That is `current`, unless another is ready while `current` is not ready or is far slower.
+    `moved_at` is the monotonic time of the last change of server.
+    """
     settling = time.monotonic() - moved_at < SETTLING_SECONDS
     async with asyncio.TaskGroup() as group:
         current_probe = group.create_task(probe(current))

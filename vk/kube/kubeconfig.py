@@ -64,7 +64,7 @@ class _Entry:
         return self.file.parent / os.path.expanduser(value) if value else None
 
     def pem(self, key: str) -> bytes | None:
-        """The value of `KEY-data`, or else of the file that `KEY` names."""
+        """Return the decoded `KEY-data`, or else the content of the file named by `KEY`."""
         if data := self.text(f"{key}-data", MAX_PEM):
             try:
                 return base64.b64decode("".join(data.split()), validate=True)
@@ -79,9 +79,10 @@ class _Entry:
 def load(
     role: PeeringRole, kubeconfig: str | None = None, context: str | None = None
 ) -> ClusterAccess:
-    """How to reach a cluster, from the named files, $KUBECONFIG, `default_files` or the pod.
+    """Load a cluster's address and credentials.
 
-    Raises VkError; NoKubeconfig when there is nothing to read.
+    They come from the named files, $KUBECONFIG, `default_files` or the pod's service account.
+    Raises NoKubeconfig if there is nothing to read, and VkError if the kubeconfig is unusable.
     """
     flag = flag_prefix(role)
     looked = kubeconfig or os.environ.get("KUBECONFIG") or _default_file(role, context)
@@ -135,12 +136,12 @@ def load(
 
 
 def on_server() -> bool:
-    """Whether this is a k3s or RKE2 server, and $KUBECONFIG leaves the choice of a file open."""
+    """Whether this machine is a k3s or RKE2 server and $KUBECONFIG is not set."""
     return not os.environ.get("KUBECONFIG") and bool(_k3s_file() or os.path.exists(RKE2_FILE))
 
 
 def default_files(role: PeeringRole) -> list[str]:
-    """The readable files that may serve when none is named, in order of preference.
+    """Return the readable kubeconfigs to try when none is named, in order of preference.
 
     k3s's kubectl takes its server's file ahead of ~/.kube/config. Any other kubectl knows only
     the latter, so with one of those a server's file comes last. It always comes last for the
@@ -153,7 +154,7 @@ def default_files(role: PeeringRole) -> list[str]:
 
 
 def ambiguity(kubeconfig: str | None, context: str | None) -> str | None:
-    """Why `load` might choose another consumer than the user's kubectl does, or None."""
+    """Return why `load` might choose another consumer than the user's kubectl does, or None."""
     k3s, files = _k3s_file(), default_files("consumer")
     if kubeconfig or context or not on_server() or not k3s or HOME_FILE not in files:
         return None
@@ -202,7 +203,10 @@ def _k3s_file() -> str | None:
 
 
 def _kubectl_is_k3s() -> bool:
-    """k3s's installer links kubectl to k3s, unless the machine has a kubectl already."""
+    """Whether `kubectl` on this machine is k3s's, or k3s is installed and no kubectl is.
+
+    k3s's installer links kubectl to k3s, unless the machine has a kubectl already.
+    """
     kubectl, k3s = shutil.which("kubectl"), shutil.which("k3s")
     if kubectl is None:
         return k3s is not None
@@ -210,7 +214,7 @@ def _kubectl_is_k3s() -> bool:
 
 
 def in_cluster(role: PeeringRole) -> ClusterAccess | None:
-    """The pod's own service account, when this runs in a pod that has one."""
+    """Return access by the pod's service account, or None unless vk is in a pod that has one."""
     host, token = os.environ.get("KUBERNETES_SERVICE_HOST"), SERVICE_ACCOUNT / "token"
     if not host or not token.exists():
         return None
@@ -225,7 +229,7 @@ def in_cluster(role: PeeringRole) -> ClusterAccess | None:
 
 
 def _files(text: str) -> list[Path]:
-    """The files of a path or a list of paths. As in kubectl, missing ones are passed over."""
+    """Return the files in a path or a list of paths. As in kubectl, missing ones are skipped."""
     names = [text] if os.path.exists(text) else map(os.path.expanduser, text.split(os.pathsep))
     files = list(dict.fromkeys(Path(name).absolute() for name in names if os.path.exists(name)))
     if len(files) > MAX_FILES:
@@ -262,7 +266,7 @@ _TextLoader.add_constructor("tag:yaml.org,2002:float", documents.as_text)
 
 
 def _merge(parsed: list[tuple[Path, Json]], kind: str) -> dict[str, _Entry]:
-    """Entries by name. The first file to define a name wins."""
+    """Return the clusters, users or contexts by name. The first file to define a name wins."""
     merged: dict[str, _Entry] = {}
     for file, document in parsed:
         try:

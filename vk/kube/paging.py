@@ -1,4 +1,4 @@
-"""Lists, in pages of bounded size that skip an object that cannot be read."""
+"""Lists objects in pages of bounded size, skipping any object that cannot be read."""
 
 import asyncio
 import contextlib
@@ -24,13 +24,13 @@ _NAMES = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=met
 
 
 def next_size(size: int, length: int) -> int:
-    """How many objects to ask for after `size` of them took `length` bytes."""
+    """Return how many objects to ask for next, after `size` of them took `length` bytes."""
     fitting = size * (PAGE_BYTES * 3 // 4) // max(length, 1)
     return max(1, min(fitting, size * SHRINK, PAGE_SIZE))
 
 
 class Pager:
-    """One cluster's lists. `read` is `Api.read`, and `decode` takes a path and its answer."""
+    """Fetches one cluster's lists. `read` is `Api.read`; `decode` takes a path and its answer."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Pager:
         self._slots = asyncio.Semaphore(PAGES_AT_ONCE)
 
     async def pages(self, path: str, params: Mapping[str, str]) -> AsyncGenerator[Json, None]:
-        """Every object that can be read. After the last page, raises IncompleteList for others."""
+        """Yield pages of the readable objects, then raise IncompleteList if there were others."""
         query, size = dict(params), FIRST_PAGE_SIZE
         unreadable: list[tuple[str, str]] = []
         while True:
@@ -67,7 +67,7 @@ class Pager:
             raise IncompleteList(self._role, path, unreadable)
 
     async def _page(self, path: str, query: Json, limit: int) -> tuple[Json, int] | None:
-        """A page and its length, or None if one with fewer objects may do better."""
+        """Fetch a page and its size in bytes. Return None if a smaller page may do better."""
         try:
             async with self._slot():
                 data = await self._read(
@@ -98,6 +98,7 @@ class Pager:
 
     @contextlib.asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
+        """Hold one of the PAGES_AT_ONCE slots until the block ends, or for SLOW_PAGE seconds."""
         await self._slots.acquire()
         with contextlib.ExitStack() as slot:  # Closing it a second time does nothing.
             slot.callback(self._slots.release)

@@ -11,7 +11,10 @@ AT_ONCE = 16
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    """The result for each item, in order. The first failure is raised, and stops the rest."""
+    """Run `work` on each item, and return the results in order.
+
+    The first failure is raised, and cancels the rest.
+    """
     waiting = enumerate(items)
     results: dict[int, R] = {}
 

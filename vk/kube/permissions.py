@@ -24,6 +24,7 @@ class Right(NamedTuple):
 
 
 def rights_in(rules: Iterable[Json]) -> list[Right]:
+    """Expand RBAC rules into single rights."""
     return [
         Right(verb, group, resource, name)
         for rule in rules
@@ -50,7 +51,7 @@ async def lacking(
     headers: Mapping[str, str] | None = None,
     user: str | None = None,
 ) -> list[Right]:
-    """The rights that `user`, or the caller, lacks in `namespace`, or else cluster-wide."""
+    """Return the rights that `user`, or the caller, lacks in `namespace`, or else cluster-wide."""
     reviews = ACCESS_REVIEWS if user else SELF_ACCESS_REVIEWS
 
     async def has(right: Right) -> bool:
@@ -71,9 +72,9 @@ async def first_lacking(
     namespaces: Iterable[str],
     headers: Mapping[str, str] | None = None,
 ) -> tuple[str, list[Right]] | None:
-    """The first namespace in which the caller lacks some of `rights`, and those rights.
+    """Return the first namespace in which the caller lacks some of `rights`, and those rights.
 
-    It takes about one request a namespace, and none for an admin of the whole cluster.
+    This takes about one request for each namespace, and none of those for a cluster-wide admin.
     """
     if not (local := await lacking(api, rights, None, headers)):
         return None
@@ -92,7 +93,7 @@ async def first_lacking(
 
 
 async def require(api: Api, rules: Iterable[Json], namespace: str | None = None) -> None:
-    """Raises VkError unless the caller may do all that `rules` allow."""
+    """Raise VkError unless the caller may do all that `rules` allow."""
     if missing := await lacking(api, rights_in(rules), namespace):
         raise _permission_error(api, namespace, missing)
 

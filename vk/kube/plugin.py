@@ -44,11 +44,14 @@ _LOOKS_SECRET = re.compile(
 
 
 class PluginFailed(Exception):
-    """The message is the cause, with no credential in it."""
+    """The plugin gave no credential. The message is the cause, with secrets removed."""
 
 
 async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
-    """The ExecCredential's `status`. With `may_prompt`, the plugin gets vk's terminal, if any."""
+    """Run the plugin, and return its ExecCredential's `status` or raise PluginFailed.
+
+    With `may_prompt`, the plugin gets vk's terminal, if there is one.
+    """
     attended = may_prompt and sys.stdin is not None and sys.stdin.isatty()
     interactive = attended and config.get("interactiveMode") != "Never"
     try:
@@ -77,7 +80,7 @@ async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
         ends = [output.exited, output.overflowed]
         await asyncio.wait(ends, timeout=deadline, return_when=asyncio.FIRST_COMPLETED)
         if output.exited.done():
-            # An agent that it started may keep the pipes open for good.
+            # An agent that the plugin started may keep the pipes open for good.
             await asyncio.wait([output.closed], timeout=PIPE_GRACE)
         code = process.get_returncode()
     finally:
@@ -98,7 +101,7 @@ async def run(config: Json, cluster: Json, *, may_prompt: bool) -> Json:
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """The end of a plugin's message, on one line, without `secrets` or what looks like one."""
+    """Return the end of `text` on one line, with `secrets` and whatever looks like one masked."""
     for secret in filter(None, secrets):
         text = text.replace(secret, "***")
     words = [word if len(word) < MAX_CAUSE else "***" for word in text.split(" ")]
@@ -128,7 +131,7 @@ class _Output(asyncio.SubprocessProtocol):
         loop = asyncio.get_running_loop()
         self.data = {STDOUT: bytearray(), STDERR: bytearray()}
         self.exited: asyncio.Future[None] = loop.create_future()
-        self.overflowed: asyncio.Future[None] = loop.create_future()  # Its standard output.
+        self.overflowed: asyncio.Future[None] = loop.create_future()  # Stdout passed MAX_OUTPUT.
         self.closed: asyncio.Future[None] = loop.create_future()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:

@@ -26,8 +26,9 @@ SECONDS = prometheus.Histogram("vk_reconcile_seconds", "Time taken by one reconc
 
 
 class WorkQueue(Generic[K]):
-    """A key waits once however often it is added, and only one worker has it at a time.
+    """Hands queued keys to workers, and shares the workers between namespaces.
 
+    A key is queued once however often it is added, and only one worker has it at a time.
     A key whose handler raises is retried with backoff, for ever.
 
     One namespace may use all the workers. When another needs some, extra workers are started
@@ -53,7 +54,7 @@ class WorkQueue(Generic[K]):
                 self._push(key)
 
     def add_after(self, key: K, seconds: float) -> None:
-        """Of several delays for one key, the soonest holds."""
+        """Add the key after a delay. Of several delays for one key, the first to end wins."""
         due = time.monotonic() + seconds
         if pending := self._timers.get(key):
             if pending[0] <= due:
@@ -62,7 +63,7 @@ class WorkQueue(Generic[K]):
         self._timers[key] = due, asyncio.get_running_loop().call_later(seconds, self._due, key)
 
     async def run(self, handle: Callable[[K], Awaitable[None]], workers: int) -> None:
-        """Work until cancelled. It may be run again, and then takes up what was interrupted."""
+        """Call `handle` for each key until cancelled. A later run redoes the interrupted keys."""
         try:
             async with asyncio.TaskGroup() as group:
                 while True:
@@ -82,7 +83,7 @@ class WorkQueue(Generic[K]):
         self._changed.set()
 
     def _take(self, workers: int) -> K | None:
-        """A key of the namespace that has the fewest workers, if it may have one more."""
+        """Take a key from the namespace with the fewest workers, if it may have one more."""
         if not self._ready or len(self._busy) >= OVERFLOW * workers:
             return None
         namespace = min(self._ready, key=self._workers.__getitem__)

@@ -17,7 +17,7 @@ class Resource:
     plural: str
 
     def at(self, namespace: str | None = None, name: str | None = None, sub: str = "") -> str:
-        """The path of a collection, an object or a subresource. Names cannot escape it."""
+        """Return the path of a collection, an object or a subresource. Names are escaped."""
         parts = ["/apis" if "/" in self.api_version else "/api", self.api_version]
         if namespace is not None:
             parts += ["namespaces", _segment(namespace)]
@@ -27,13 +27,15 @@ class Resource:
         return "/".join([*parts, sub] if sub else parts)
 
     def named(self, name: str, sub: str = "") -> str:
-        """The path of an object that has no namespace."""
+        """Return the path of a cluster-scoped object."""
         return self.at(None, name, sub)
 
     def of(self, obj: Json, sub: str = "") -> str:
+        """Return the path of `obj`, or of its subresource."""
         return self.at(obj["metadata"].get("namespace"), obj["metadata"]["name"], sub)
 
     def new(self, metadata: Json, **fields: Any) -> Json:
+        """Build an object of this kind."""
         return {"apiVersion": self.api_version, "kind": self.kind, "metadata": metadata, **fields}
 
 
@@ -44,13 +46,13 @@ def _segment(text: str) -> str:
 
 
 def timestamp(moment: datetime | None = None, *, micro: bool = False) -> str:
-    """`moment`, or now, as the API writes times."""
+    """Format `moment`, or the present time, as the API writes times."""
     layout = "%Y-%m-%dT%H:%M:%S.%fZ" if micro else "%Y-%m-%dT%H:%M:%SZ"
     return (moment or datetime.now(UTC)).astimezone(UTC).strftime(layout)
 
 
 def seconds(moment: str) -> float:
-    """A time from the API, in seconds since 1970."""
+    """Convert a time from the API into seconds since 1970."""
     return datetime.fromisoformat(moment).timestamp()
 
 

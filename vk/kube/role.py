@@ -6,5 +6,5 @@ PeeringRole = Literal["consumer", "provider"]
 
 
 def flag_prefix(role: PeeringRole) -> str:
-    """How the flags that choose that cluster begin, as in --remote-kubeconfig."""
+    """Return the prefix of the flags that choose this cluster, as in --remote-kubeconfig."""
     return "--remote-" if role == "provider" else "--"

@@ -12,7 +12,7 @@ def finished(pod: Json) -> bool:
 
 
 def condition(obj: Json | None, kind: str) -> Json:
-    """The condition of that type, or an empty one."""
+    """Return the object's condition of that type, or {} if it has none."""
     conditions: list[Json] = ((obj or {}).get("status") or {}).get("conditions") or []
     for each in conditions:
         if each["type"] == kind:

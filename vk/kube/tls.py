@@ -29,7 +29,7 @@ class _ClientContext(ssl.SSLContext):
 
 
 def check_name(text: str, what: str) -> str:
-    """Return `text` if TLS can ask for it. Raises VkError."""
+    """Return `text` if it is valid as a TLS server name, and raise VkError if not."""
     with contextlib.suppress(UnicodeError):
         if _HOST.fullmatch(text.encode("idna")):
             return text
@@ -39,7 +39,10 @@ def check_name(text: str, what: str) -> str:
 def client_context(
     ca: bytes | None, pem: bytes | None, name: str | None = None, *, insecure: bool = False
 ) -> ssl.SSLContext:
-    """Trust `ca`, or else the system's roots, and present `pem`. Raises ssl.SSLError."""
+    """Build a context that trusts `ca`, or else the system's roots, and presents `pem`.
+
+    Raises ssl.SSLError if either cannot be loaded.
+    """
     context = _ClientContext(ssl.PROTOCOL_TLS_CLIENT)
     context.name = name
     context.set_alpn_protocols(["http/1.1"])  # Upgrades do not exist in HTTP/2.
@@ -56,7 +59,7 @@ def client_context(
 
 
 def server_context(pem: bytes, client_ca: bytes) -> ssl.SSLContext:
-    """Present `pem`, and verify a client's certificate if it sends one."""
+    """Build a context that presents `pem`, and verifies a client's certificate if it sends one."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     context.verify_mode = ssl.CERT_OPTIONAL  # metrics-server sends a token instead.

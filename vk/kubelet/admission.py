@@ -1,4 +1,4 @@
-"""Whether there is room for one more stream, and what each open one costs."""
+"""Admits or refuses each new stream, and counts the memory that open streams hold."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,9 +34,10 @@ class OpenStream:
 
 
 def is_alike(one: PodCall, other: PodCall) -> bool:
-    """Whether a stall of `one` is a reason to refuse `other`.
+    """Whether both calls are in one namespace, and both or neither take input.
 
-    Stalled uploads must not keep out logs, or the streams of another namespace.
+    A stalled stream counts only against calls like it, so that stalled uploads do not keep out logs
+    or the streams of another namespace.
     """
     return one.namespace == other.namespace and one.takes_input == other.takes_input
 
@@ -51,7 +52,10 @@ class Admission:
     def admit(
         self, call: PodCall, request: h11.Request, client: Connection
     ) -> Iterator[OpenStream]:
-        """The stream counts against both limits until the block ends. Raises Refusal."""
+        """Count the stream against the stream limit and the memory budget until the block ends.
+
+        Raises Refusal (429) at the stream limit, or if memory is short and similar streams stall.
+        """
         head = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
         stream = OpenStream(call, HEAD_COPIES * max(head - ORDINARY_HEAD, 0), client)
         self._check_limits(call)

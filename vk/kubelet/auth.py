@@ -1,4 +1,4 @@
-"""Who is calling, and whether the consumer lets them."""
+"""Authenticates and authorizes the kubelet API's callers, by asking the consumer."""
 
 import asyncio
 import hashlib
@@ -79,7 +79,10 @@ class DelegatedAuth:
         self._rights = reviews(ACCESS_REVIEWS, "allowed")
 
     async def authenticate(self, certificate: dict[str, Any] | None, header: bytes) -> User:
-        """`certificate` is the peer's, which TLS has verified. `header` is Authorization."""
+        """Identify the caller by its client certificate, or else by its bearer token.
+
+        TLS has already verified `certificate`. `header` is the value of Authorization.
+        """
         if certificate and (user := _user_of(certificate)):
             return user
         scheme, _, token = header.decode("latin-1").partition(" ")
@@ -106,6 +109,7 @@ class DelegatedAuth:
 
 
 def _user_of(certificate: dict[str, Any]) -> User | None:
+    """Return the user that a client certificate names, or None if it is expired or nameless."""
     subject = [pair for part in certificate["subject"] for pair in part]
     names = [value for key, value in subject if key == "commonName"]
     # TLS checked the dates at the handshake, but a connection can outlive them.

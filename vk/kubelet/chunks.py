@@ -18,7 +18,7 @@ class Chunks:
         return self.ended and self._rest == b"\r\n"
 
     def unpack(self, data: bytes) -> bytes:
-        """The content in the body's next bytes. Raises ValueError."""
+        """Return the content in the body's next bytes. Raises ValueError if malformed."""
         data, at, left, pieces = self._rest + data, 0, self._left, []
         while at < len(data) and not self.ended:
             if not left:

@@ -24,25 +24,28 @@ class Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
-        self.broken = False  # It ended in an error.
+        self.broken = False  # The connection ended in an error.
         self.written = 0
         self.piped = 0  # Bytes read since the splice began.
         self._received = bytearray()
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
-        self._sink: Connection | None = None  # Where our bytes go, once spliced.
-        self._source: Connection | None = None  # Whose bytes we write, once spliced.
+        self._sink: Connection | None = None  # Once spliced, gets the bytes that are read here.
+        self._source: Connection | None = None  # Once spliced, gives the bytes to write here.
         self._feeder: Connection | None = None  # See `fed_by`.
 
     async def next_event(self, http: h11.Connection) -> h11.Event:
-        """Raises h11.RemoteProtocolError. The caller sets the deadline."""
+        """Read until `http` has an event, and return the event. The caller sets the deadline.
+
+        Raises h11.RemoteProtocolError if the peer sends invalid HTTP or leaves in mid-message.
+        """
         while (event := http.next_event()) is h11.NEED_DATA:
             http.receive_data(await self.read())
         return cast(h11.Event, event)
 
     async def read(self) -> bytes:
-        """All that has arrived. Empty at the end."""
+        """Wait for data, and return all that has arrived. Returns b"" once the connection ends."""
         while not self._received and not self.closed.is_set():
             self._arrived.clear()
             await self._arrived.wait()
@@ -53,11 +56,11 @@ class Connection(asyncio.Protocol):
         self._received[:0] = data
 
     def is_idle(self) -> bool:
-        """Whether it is open, with nothing waiting to be read."""
+        """Whether the connection is open, with nothing waiting to be read."""
         return not self._received and not self.transport.is_closing()
 
     def held(self) -> int:
-        """The bytes that wait in either direction, those in the kernel included."""
+        """Return how many bytes are buffered in either direction, including in the kernel."""
         return len(self._received) + self.transport.held()
 
     def write(self, data: bytes) -> None:
@@ -66,6 +69,7 @@ class Connection(asyncio.Protocol):
             self.transport.write(data)
 
     async def drain(self, seconds: float | None = None) -> bool:
+        """Wait until the socket has taken all that was written. Return False on a timeout."""
         return self._writable.is_set() or await is_set_within(self._writable, seconds)
 
     @contextlib.contextmanager

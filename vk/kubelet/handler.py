@@ -1,4 +1,4 @@
-"""The requests of one connection: read, authenticate, authorize, answer."""
+"""Serves the requests of one connection: reads, authenticates, authorizes and answers each."""
 
 import asyncio
 import contextlib
@@ -92,6 +92,7 @@ class Handler:
         await is_set_within(connection.closed, None if streamed else HEAD_TIMEOUT)
 
     async def _page(self, route: Route) -> tuple[str, bytes]:
+        """Return the content type and the body for a path that is not a log or a stream."""
         if route.method != "GET":
             raise Refusal(405, "a virtual node serves this path only to GET, if at all")
         usage = self._usage
@@ -121,7 +122,10 @@ class Handler:
 async def read_request(
     connection: Connection, http: h11.Connection, limit: int, timeout: float
 ) -> h11.Request | None:
-    """None if the client left or stayed silent. Raises Refusal."""
+    """Read the next request, or return None if the client left or stayed silent.
+
+    Raises Refusal if the request is too long, has a body or is not HTTP/1.1.
+    """
     too_long = Refusal(431, f"the request's URL and headers are over {limit >> 10} KiB")
     try:
         async with asyncio.timeout(timeout):
@@ -158,7 +162,7 @@ async def _send(
 
 @contextlib.contextmanager
 def _as_refusals() -> Iterator[None]:
-    """The one place where errors become statuses.
+    """Turn vk's errors into a Refusal with an HTTP status. No other place does so.
 
     An API server shows its user the text of a 400 or a 502, but hides that of a 404 or a 503.
     """

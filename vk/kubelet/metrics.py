@@ -24,7 +24,7 @@ class _Page(Collector):
 
 
 class RunningCounts:
-    """Counts what runs, from the statuses of the node's pods. A placeholder has none."""
+    """Counts running pods, and containers by state. A placeholder has no container statuses."""
 
     def __init__(self) -> None:
         self.pods = 0
@@ -37,7 +37,7 @@ class RunningCounts:
 
 
 def kubelet(node_name: str, running: RunningCounts) -> bytes:
-    """/metrics."""
+    """Render /metrics."""
     name = GaugeMetricFamily("kubelet_node_name", "The node's name. Always 1.", labels=["node"])
     name.add_metric([node_name], 1)
     pods = GaugeMetricFamily("kubelet_running_pods", "Pods with a running container.", running.pods)
@@ -50,7 +50,10 @@ def kubelet(node_name: str, running: RunningCounts) -> bytes:
 
 
 def resource(reading: Reading) -> bytes:
-    """/metrics/resource, for metrics-server, which drops a pod or a node with no memory."""
+    """Render /metrics/resource for metrics-server.
+
+    Memory is at least 1 byte, as metrics-server drops a pod or a node that uses none.
+    """
     node: Series = [({}, reading.node)] if reading.known else []
     pods = [({"namespace": pod.namespace, "pod": pod.name}, pod.total()) for pod in reading.pods]
     containers = [
@@ -65,7 +68,7 @@ def resource(reading: Reading) -> bytes:
 
 
 def cadvisor(reading: Reading) -> bytes:
-    """/metrics/cadvisor. The usual recording rules count only series that name an image."""
+    """Render /metrics/cadvisor. Each series names its image, as the usual recording rules need."""
     containers = [
         (
             {"container": n, "image": pod.images[n], "namespace": pod.namespace, "pod": pod.name},
@@ -80,7 +83,7 @@ def cadvisor(reading: Reading) -> bytes:
 
 
 def probes() -> bytes:
-    """/metrics/probes. It has no samples."""
+    """Render /metrics/probes, which has no samples."""
     about = "Probes that this node ran. It runs none: the provider's kubelets do."
     return generate_latest(_Page(CounterMetricFamily("prober_probe", about)))
 

@@ -45,13 +45,15 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Right:
+    """A verb on the Node's subresources. A caller needs it on any one of them."""
+
     verb: str
     subresources: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class PodCall:
-    """A request about one pod, in the words of the provider's API."""
+    """A log, exec, attach or port-forward request, with the provider API's names for its parts."""
 
     namespace: str
     pod: str
@@ -81,7 +83,10 @@ class Route:
         return Right(verb, _SUBRESOURCES.get(first, ("proxy",)))
 
     def pod_call(self) -> PodCall | None:
-        """None if this is not about a pod. Raises Refusal."""
+        """Return the log or stream request that this route makes, or None for any other path.
+
+        Raises Refusal if the path does not name a pod properly, or the method is wrong.
+        """
         first, *names = self.segments
         if first != "containerLogs" and first not in _STREAMS:
             return None
@@ -95,7 +100,10 @@ class Route:
         return PodCall(names[0], names[1], _STREAMS.get(first, "log"), query)
 
     def _options(self, first: str) -> Query:
-        """Only known options pass: `container`, for one, must come from the path alone."""
+        """Translate the query for the provider's API, dropping unknown options.
+
+        `container`, for example, must come from the path alone.
+        """
         if first == "containerLogs":
             return [(key, value) for key, value in self.query if key in _LOG_OPTIONS]
         if first == "portForward":
@@ -107,7 +115,10 @@ class Route:
 
 
 def parse(method: bytes, target: bytes) -> Route:
-    """Raises Refusal. Authorization and routing both use the result, so they cannot disagree."""
+    """Parse a request's method and target. Raises Refusal if the target is not a path.
+
+    Authorization and routing both use the result, so they cannot disagree.
+    """
     path, _, query = target.decode(QUERY_ENCODING).partition("?")
     if not path.startswith("/"):
         raise Refusal(400, "the request's target must be a path")

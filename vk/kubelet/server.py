@@ -41,7 +41,10 @@ class Server:
         self._unauthorized: dict[asyncio.Task[None], None] = {}  # An ordered set.
 
     async def dial(self, network: str, address: str) -> socket.socket:
-        """The tunnels' dialer. It leads to this server and opens no connection anywhere."""
+        """Answer a supervisor's dial with a socket to this server. No network connection is made.
+
+        Raises DialRefused for any address but the kubelet's port on loopback.
+        """
         host, _, port = address.rpartition(":")
         is_kubelet_api = port in map(str, self._ports()) and is_loopback(host.strip("[]"))
         if network != "tcp" or not is_kubelet_api:

@@ -27,7 +27,7 @@ _TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io."
 
 
 def upgrade_headers(headers: Headers) -> Headers:
-    """The headers that negotiate a stream. No others, least of all credentials, are passed on."""
+    """Return only the headers that negotiate a stream, so that no credentials are passed on."""
     kept = []
     for name, value in headers:
         if name == b"sec-websocket-protocol":
@@ -39,7 +39,7 @@ def upgrade_headers(headers: Headers) -> Headers:
 
 
 def one_line_log(line: str, query: Query) -> bytes:
-    """What a log request with these options gets of a log that has only this line."""
+    """Return a log that has only this line, after applying `tailLines=0` and `limitBytes`."""
     options = dict(query)
     log = b"" if options.get("tailLines") == "0" else f"{line}\n".encode()
     limit = options.get("limitBytes", "")
@@ -55,7 +55,7 @@ class Streams:
     async def serve(
         self, call: PodCall, request: h11.Request, client: Connection, http: h11.Connection
     ) -> None:
-        """Returns when the stream is over. Raises only before anything has been sent."""
+        """Relay a log or a stream until it ends. Raises only before anything has been sent."""
         with self._admission.admit(call, request, client) as stream:
             await self._serve(call, request, stream, http)
 
@@ -100,18 +100,22 @@ def _send_log(client: Connection, http: h11.Connection, log: bytes) -> None:
 
 
 async def _relay_log(client: Connection, http: h11.Connection, response: ProviderResponse) -> None:
-    """A log that breaks off lacks its last chunk, so the client sees that it is not complete."""
+    """Copy the provider's log to the client.
+
+    If the log breaks off, the final chunk is left out, so the client sees that it is incomplete.
+    """
     headers = [header for header in response.headers if header[0] == b"content-type"]
     client.write(http.send(h11.Response(status_code=200, headers=headers, reason=b"OK")))
     with client.fed_by(response.connection), contextlib.suppress(ValueError):
         async for data in response.body():
             client.write(http.send(h11.Data(data=data)))
-            del data  # A follower may now wait for hours, and should not hold it meanwhile.
+            del data  # `logs --follow` may now wait for hours, and should not hold the data.
             await client.drain()
         client.write(http.send(h11.EndOfMessage()))
 
 
 async def _splice(client: Connection, http: h11.Connection, response: ProviderResponse) -> None:
+    """Accept the client's upgrade, then copy bytes both ways until the client hangs up."""
     client.write(_head(b"101 Switching Protocols", upgrade_headers(response.headers)))
     client.put_back(http.trailing_data[0])
     client.pipe_to(response.connection)

@@ -1,4 +1,4 @@
-"""A reading of usage as a kubelet's /stats/summary."""
+"""Renders CPU and memory usage as a kubelet's /stats/summary."""
 
 from datetime import UTC, datetime
 

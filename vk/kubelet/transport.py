@@ -61,7 +61,7 @@ async def _handshake(sock: ssl.SSLSocket) -> None:
 
 
 class TlsTransport(asyncio.Transport):
-    """Pauses its protocol's writing as soon as the socket leaves anything unsent."""
+    """A TLS transport that pauses its protocol's writing as soon as any bytes are left unsent."""
 
     def __init__(self, sock: ssl.SSLSocket, protocol: asyncio.Protocol) -> None:
         super().__init__()
@@ -76,11 +76,11 @@ class TlsTransport(asyncio.Transport):
         self._watcher.watch_reads(True)
 
     def held(self) -> int:
-        """The bytes that wait here and in the kernel."""
+        """Return how many bytes are buffered here and in the kernel."""
         return len(self._unsent) + sockets.queued(self._socket)
 
     def undelivered(self) -> int:
-        """The written bytes that have yet to reach the peer."""
+        """Return how many written bytes have yet to reach the peer."""
         return len(self._unsent) + sockets.undelivered(self._socket)
 
     def has_hung_up(self) -> bool:
@@ -126,7 +126,7 @@ class TlsTransport(asyncio.Transport):
         self._finish(None)
 
     def _send(self, data: bytes | bytearray | memoryview) -> int:
-        """Returns how many bytes were sent. After an error, all are dropped and count as sent."""
+        """Send what the socket takes, and return the count. After an error, all counts as sent."""
         sent = 0
         with memoryview(data) as view:
             try:

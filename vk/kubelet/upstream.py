@@ -30,7 +30,7 @@ Headers = list[tuple[bytes, bytes]]
 
 @dataclass
 class ProviderResponse:
-    """The status and headers with which the provider accepted. The body is still unread."""
+    """The provider's 200 or 101 response to a request. The body is still unread."""
 
     status: int
     headers: Headers
@@ -39,7 +39,7 @@ class ProviderResponse:
     complete: bool = False  # The body has been read to its last byte, and no further.
 
     async def body(self) -> AsyncIterator[bytes]:
-        """The body, in pieces as it arrives. Raises ValueError if it breaks off."""
+        """Yield the body in pieces as it arrives. Raises ValueError if it breaks off."""
         headers = dict(self.headers)
         if b"transfer-encoding" in headers:
             chunks = Chunks()
@@ -179,6 +179,7 @@ class Upstream:
         return None
 
     async def _keep_spare(self) -> None:
+        """Keep one unused connection open, and replace it when it is taken or grows old."""
         backoff = Backoff(1.0, SPARE_SECONDS)
         while True:
             try:

@@ -1,4 +1,4 @@
-"""CPU and memory under the consumer's names, from the provider's metrics API.
+"""Reads pods' CPU and memory from the provider's metrics API, under the consumer's names.
 
 The provider's kubelets know more, but the right to ask them is also the right to exec.
 """
@@ -38,6 +38,7 @@ class Meter:
     seconds: float = 1 / NANO  # CPU time. It starts above zero, or metrics-server drops the pod.
 
     def advanced(self, at: float, cores: float, memory: int) -> "Meter":
+        """Return the meter updated with a sample taken at `at`. An older sample changes nothing."""
         if at <= self.at:
             return self
         total = self.seconds + cores * max(0.0, at - (self.at or self.started))
@@ -65,6 +66,8 @@ class PodUsage:
 
 @dataclass(frozen=True)
 class Reading:
+    """The usage of the node and of its pods at one moment."""
+
     node_name: str
     node: Meter
     pods: list[PodUsage]
@@ -86,7 +89,7 @@ class Usage:
         self._faults = FaultLog(log)
 
     async def read(self) -> Reading:
-        """A provider with no metrics gives a reading that is not `known`, never an error."""
+        """Return the current usage. If the provider gives none, the result is not `known`."""
         async with self._lock:
             if time.monotonic() >= self._fresh_until:
                 await self._refresh()
@@ -95,7 +98,7 @@ class Usage:
         return Reading(self.node_name, self._node, pods, self._known)
 
     async def bound(self) -> AsyncIterator[Json]:
-        """The node's pods."""
+        """Yield the pods that are bound to the node, letting other tasks run between batches."""
         for count, pod in enumerate(self._pods.bound(), 1):
             yield pod
             if count % BATCH == 0:
@@ -123,6 +126,7 @@ class Usage:
         self._node = self._node.advanced(time.time(), cores, memory)
 
     async def _fetch(self, remote: str, deadline: float) -> list[Json] | None:
+        """Return the PodMetrics of the copies in a provider namespace, or None on failure."""
         query = {"labelSelector": self._peering.selector}
         async with self._slots:
             if (left := deadline - time.monotonic()) <= 0:
@@ -137,6 +141,7 @@ class Usage:
         return answer.get("items") or []
 
     def _pod_usage(self, item: Json) -> PodUsage | None:
+        """Convert a copy's PodMetrics into its pod's usage. None if no container is running."""
         pod = self._pods.original((item["metadata"]["namespace"], item["metadata"]["name"]))
         if not pod:
             return None

@@ -70,7 +70,7 @@ class RelayController:
                 task.cancel()
         for name, node in wanted.items():
             kubelet = Kubelet(*node["kubelet"])
-            if name in self._relays:  # If that relay is stopping, we run again when it has ended.
+            if name in self._relays:  # If that relay is stopping, its end causes another reconcile.
                 self._relays[name][0].set_kubelet(kubelet)
             else:
                 self._start(
@@ -95,7 +95,7 @@ class RelayController:
 
 
 def _trim(node: Json) -> Json:
-    """The cache keeps only where the node's kubelet is, or why the hook leaves it alone."""
+    """Reduce a Node to its identity and either its kubelet's address or why the hook skips it."""
     metadata = {key: node["metadata"][key] for key in ("name", "uid", "resourceVersion")}
     found = kubelet_of(node)
     if isinstance(found, str):

@@ -46,7 +46,7 @@ class Settings:
 
 
 async def run(settings: Settings, api: Api, monitor: socket.socket | None) -> None:
-    """Serve until SIGTERM or Ctrl-C. On plain Kubernetes it idles, as a pod must not exit."""
+    """Serve until SIGTERM or Ctrl-C. On plain Kubernetes the hook idles, as a pod must not exit."""
     serving.allow_many_files()
     stop, ready = serving.stop_signal(), asyncio.Event()
     async with serving.monitoring(monitor, ready.is_set), asyncio.TaskGroup() as group:
@@ -83,7 +83,7 @@ async def _serve(settings: Settings, api: Api, ready: asyncio.Event) -> None:
 
 
 async def _reach(settings: Settings, api: Api) -> HookContext | None:
-    """Waits for the consumer to answer. Returns None on plain Kubernetes."""
+    """Wait for the consumer to answer, and return the relays' context. None on plain Kubernetes."""
     faults, backoff = FaultLog(log), Backoff()
     while True:
         try:
@@ -107,7 +107,7 @@ async def _reach(settings: Settings, api: Api) -> HookContext | None:
 
 
 def supervisor_access(access: ClusterAccess, server_ca: bytes) -> ClusterAccess:
-    """How to reach the supervisors, without credentials.
+    """Return the access that reaches the supervisors. It has no credentials.
 
     A kubeconfig may lead to a proxy such as Rancher's, which has its own CA and TLS name. So this
     trusts the cluster's CA, and keeps the kubeconfig's TLS name only if it has that CA too.

@@ -29,7 +29,7 @@ class Kubelet:
 
 
 def ips_of(node: Json) -> list[str]:
-    """The node's IP addresses, in the order that an API server prefers them."""
+    """Return the node's IP addresses, in the order that an API server prefers them."""
     found = []
     for kind in ("InternalIP", "ExternalIP"):
         for entry in node.get("status", {}).get("addresses") or []:
@@ -40,7 +40,7 @@ def ips_of(node: Json) -> list[str]:
 
 
 def port_of(node: Json) -> int:
-    """The kubelet's port, or 0 if the Node gives none."""
+    """Return the kubelet's port, or 0 if the Node gives none."""
     endpoints = node.get("status", {}).get("daemonEndpoints", {})
     return int(endpoints.get("kubeletEndpoint", {}).get("Port", 0))
 
@@ -51,7 +51,7 @@ def is_vk_node(node: Json) -> bool:
 
 
 def sign_of_agent(node: Json) -> str | None:
-    """A sign that a real kubelet runs the node, if there is one.
+    """Describe a sign that a real kubelet runs the node, or return None if there is no sign.
 
     Labels are not used, as anyone can add them. Nor is the version, as a virtual kubelet may
     report the cluster's.
@@ -69,7 +69,7 @@ def sign_of_agent(node: Json) -> str | None:
 
 
 def kubelet_of(node: Json) -> Kubelet | str:
-    """Where to relay the node's dials, or why the hook must leave it alone."""
+    """Return the kubelet to relay the node's dials to, or why the hook must not serve the node."""
     if is_vk_node(node):
         return "it is one of vk's own nodes, which hold their own tunnels"
     if sign := sign_of_agent(node):

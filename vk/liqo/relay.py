@@ -57,7 +57,7 @@ class HookContext:
 
 
 class Relay:
-    """Keeps the node's key in memory only, and drops it when it stops."""
+    """Serves one node. The node's key stays in memory only, and is dropped when the relay stops."""
 
     def __init__(self, name: str, uid: str, kubelet: Kubelet, context: HookContext) -> None:
         self.uid = uid
@@ -78,7 +78,7 @@ class Relay:
 
     @property
     def settled(self) -> bool:
-        """Whether it has tried every server once, or has failed to get a certificate."""
+        """Whether the relay has tried every server once, or has failed to get a certificate."""
         return self._tunnels.settled.is_set() or self._renewal_faults.message is not None
 
     def set_kubelet(self, kubelet: Kubelet) -> None:
@@ -127,7 +127,7 @@ class Relay:
             await asyncio.sleep(wait)
 
     async def _dial(self, network: str, address: str) -> socket.socket:
-        """A supervisor asks for the kubelet at a loopback address. Dial the Node's instead."""
+        """Dial the kubelet at the Node's address, when a supervisor asks for it on loopback."""
         kubelet = self._kubelet
         host, _, port = address.rpartition(":")
         if network != "tcp" or port != str(kubelet.port) or not dial.is_loopback(host.strip("[]")):

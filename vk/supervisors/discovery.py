@@ -21,7 +21,7 @@ NAME = "kubernetes"  # The API servers keep one slice, named like the Service.
 
 
 def servers_in(endpoint_slice: Json) -> list[str]:
-    """The URL of each API server that is ready."""
+    """Return the URL of each API server that is ready."""
     ports = endpoint_slice.get("ports") or []
     return sorted(
         f"https://{join_host(endpoint['addresses'][0], ports[0]['port'])}"
@@ -31,7 +31,7 @@ def servers_in(endpoint_slice: Json) -> list[str]:
 
 
 class Servers:
-    """Follows the list through `api`, and lets `api` fail over to any server on it."""
+    """Watches the list of API servers, and lets `api` fail over to any server on it."""
 
     def __init__(self, api: Api, saved: Iterable[str] = ()) -> None:
         self.urls = api.alternates = list(saved)
@@ -45,7 +45,7 @@ class Servers:
         return self._cache.synced
 
     def listen(self, listener: Callable[[], None]) -> Callable[[], None]:
-        """Call `listener` after each change. Returns the function that stops this."""
+        """Call `listener` after each change. Returns a function that removes the listener."""
         self._listeners.add(listener)
         return lambda: self._listeners.discard(listener)
 
@@ -64,7 +64,7 @@ class Servers:
 
 
 async def load_servers(store: Store) -> list[str]:
-    """The servers of the last run, in case the configured one has been replaced since."""
+    """Return the servers that the last run stored, in case the configured one is gone."""
     try:
         stored = json.loads((await store.read(SERVERS))[SERVERS])
         return [check_url(url, "a server") for url in stored]
@@ -73,7 +73,7 @@ async def load_servers(store: Store) -> list[str]:
 
 
 async def save_servers(servers: Servers, store: Store) -> None:
-    """Keep the list in `store`, for `load_servers`."""
+    """Write the list to `store` after each change, for `load_servers`. Runs until cancelled."""
     changed, backoff = asyncio.Event(), Backoff(1.0, 60.0)
     servers.listen(changed.set)
     while True:

@@ -60,7 +60,7 @@ class ReconnectingTunnel:
         return self.connected or self.error is not None
 
     async def run(self, wanted: Callable[[], bool], *, fallback: bool = False) -> None:
-        """Keeps the tunnel up, and returns once it is down and no longer `wanted`.
+        """Keep the tunnel up, and return once it is down and no longer `wanted`.
 
         An unwanted tunnel stays open until it breaks, except that a `fallback` closes when idle.
         """
@@ -108,8 +108,8 @@ class ReconnectingTunnel:
             session = await tunnel.connect(url, config.dial, ssl=context, sock=sock, limits=LIMITS)
             on_failure.pop_all()
         # After a network outage the supervisor does not know that the last session has ended, and
-        # would send it every dial for up to a minute. We kept that session's socket open so that
-        # we can reset it now, when the reset will arrive.
+        # would send it every dial for up to a minute. That session's socket was kept open in order
+        # to reset it now, when the reset will arrive.
         if self._last_socket:
             with self._last_socket:
                 reset_on_close(self._last_socket)
@@ -119,7 +119,7 @@ class ReconnectingTunnel:
     async def _wait_for_end(
         self, session: tunnel.Session, wanted: Callable[[], bool] | None
     ) -> str | None:
-        """Why the session ended, or None once it is idle and not `wanted`."""
+        """Wait for the session to end, and return why. Return None once it is idle and unwanted."""
         if wanted is None:
             return await session.wait_closed()
         while True:

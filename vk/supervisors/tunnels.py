@@ -1,4 +1,4 @@
-"""A node's tunnels. Servers share no sessions, so each needs its own."""
+"""Holds a node's tunnels, one to each server, since servers share no sessions."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ class Tunnels:
         self._wake = asyncio.Event()
 
     def states(self) -> list[TunnelState]:
-        """One for each server."""
+        """Return the state of the tunnel to each server."""
         return [self._state(url) for url in self._targets()]
 
     async def run(self) -> None:
@@ -93,10 +93,12 @@ class Tunnels:
                     ATTEMPTS.remove(node, result)
 
     def _targets(self) -> list[str]:
+        """Return the supervisors' URLs: those given, else those discovered, else the shared one."""
         found = [supervisor_url(url, self._config.distro) for url in self._servers.urls]
         return list(self._given) or found or [self._shared]
 
     def _wanted(self) -> set[_Key]:
+        """Return the tunnels to hold: one to each server, and fallbacks while any is failing."""
         targets = tuple(self._targets())
         direct = set(map(_Key, targets))
         failing = any(tunnel.error for key, tunnel in self._tunnels.items() if key in direct)
@@ -130,7 +132,10 @@ class Tunnels:
         return TunnelState(address, False, error, reason=reason or UNSET)
 
     async def _identify_shared(self) -> None:
-        """Learn where the shared address leads, for each session there and each list of servers."""
+        """Find out which servers answer at the shared address.
+
+        This is repeated for each new session there, and whenever the list of servers changes.
+        """
         backoff, asked = Backoff(1.0, 60.0), None
         while True:
             await asyncio.sleep(POLL_INTERVAL)
@@ -149,6 +154,7 @@ class Tunnels:
             self._wake.set()
 
     async def _ask_shared(self) -> set[str]:
+        """Return the servers that answer new connections to the shared address. Stops at two."""
         hosts: set[str] = set()
         for _ in range(TRIES_PER_SERVER * len(self._targets())):
             async with Api(replace(self._config.access)) as fresh:

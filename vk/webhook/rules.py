@@ -15,7 +15,7 @@ _HOST_NAMESPACES = ("hostNetwork", "hostPID", "hostIPC")
 
 
 def patch(spec: Json, name: str, place: Place) -> list[Json]:
-    """The JSON patch for a pod's spec. It only adds, so whatever the pod asks for still holds."""
+    """Return the JSON patch for a pod. It only adds, so whatever the pod asks for still holds."""
     selector = spec.get("nodeSelector") or {}
     if NODE_LABEL in selector or (place is Place.OVERFLOW and _needs_a_real_node(spec)):
         return []
@@ -38,9 +38,10 @@ def patch(spec: Json, name: str, place: Place) -> list[Json]:
 
 
 def _needs_a_real_node(spec: Json) -> bool:
-    """Such a pod should wait for room, as on the virtual node it could be held for ever.
+    """Whether the pod uses host namespaces, resource claims or a volume that vk may not support.
 
-    That includes a pod with a volume claim, whose class cannot be seen from here.
+    Such a pod should wait for a real node, as on the virtual node it could be held for ever. Any
+    volume claim counts, since the webhook cannot see the claim's class.
     """
     volumes = spec.get("volumes") or []
     local = any("hostPath" in volume or unsupported_kinds(volume) for volume in volumes)
@@ -48,6 +49,6 @@ def _needs_a_real_node(spec: Json) -> bool:
 
 
 def _add_missing(present: list[Json] | None, *wanted: Json) -> list[Json]:
-    """A pod that is restored or cloned has been through the webhook before."""
+    """Append the items that `present` lacks. A restored or cloned pod has them already."""
     present = present or []
     return [*present, *(each for each in wanted if each not in present)]

@@ -28,7 +28,7 @@ LINGER = 5.0  # After SIGTERM: time for the API servers to learn that this repli
 
 
 def answer(review: Json, name: str, place: Place) -> Json:
-    """It never denies a pod."""
+    """Return the response to an AdmissionReview of a pod. The pod is always allowed."""
     request = review["request"]
     response = {"uid": request["uid"], "allowed": True}
     if patch := rules.patch(request["object"]["spec"], name, place):
@@ -54,7 +54,10 @@ def application(name: str) -> web.Application:
 
 
 async def run(name: str, keys: Path) -> None:
-    """Serve until SIGTERM. `keys` is the folder of a TLS Secret. Raises VkError."""
+    """Serve the webhook until SIGTERM. `keys` is the folder where a TLS Secret is mounted.
+
+    Raises VkError if the keys cannot be used or the port cannot be opened.
+    """
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     for file in ("tls.crt", "tls.key"):  # OpenSSL would read an endless file for ever.
         files.read_bytes(keys / file, "TLS file", MAX_PEM, wait=False)
