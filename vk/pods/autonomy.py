@@ -44,6 +44,7 @@ class Autonomy:
         self._asking = asyncio.Lock()
         self.controller = Controller("autonomy", self._reconcile, view.pods.keys, view, WORKERS)
         self.controller.watch(view.pods, self._pod_changed)
+        self.controller.watch(view.copies, self._copy_changed)
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if old and marks.replaced(old, new):
@@ -51,14 +52,20 @@ class Autonomy:
         if new and self._may_need_change(new):
             yield key
 
+    def _copy_changed(self, _: Key, old: Json | None, new: Json | None) -> Keys:
+        """Queue a pod as soon as it has a copy, so that its first status covers the change."""
+        if new and not old and all(key := marks.origin(new)):
+            yield key
+
     def _may_need_change(self, pod: Json) -> bool:
-        # A pod with no running copy loses nothing by being evicted and scheduled elsewhere.
-        if not marks.record_on(pod) or finished(pod) or deleting(pod):
+        if finished(pod) or deleting(pod):
             return False
         return (
             pod["metadata"]["namespace"] in self._view.peering.namespaces
             and self._left_alone.get(pod["metadata"]["uid"]) != pod["spec"].get("tolerations", [])
             and not tolerations.stays_bound(pod)
+            # A pod with no copy loses nothing by being evicted and scheduled elsewhere.
+            and bool(marks.record_on(pod) or self._view.cached_copy(pod))
         )
 
     async def _reconcile(self, key: Key) -> None:
