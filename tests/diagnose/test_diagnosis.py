@@ -71,12 +71,12 @@ def test_a_missing_runtime_class_is_named_once():
     ("runtime_class", "command"),
     [(CLASS, "run edge` with `"), (CHART_CLASS, "peer edge --reuse-values ")],
 )
-def test_no_room_points_to_the_flags_of_the_command_in_use(runtime_class, command):
+def test_no_capacity_points_to_the_flags_of_the_command_in_use(runtime_class, command):
     (found,) = scheduling.obstacles(node(cpu="0", pods="0"), runtime_class)
     assert f"`vk {command}--cpu 8 --pods 110`" in found.remedy
 
 
-def test_room_that_only_placeholders_have_is_no_room():
+def test_capacity_that_only_placeholders_have_is_not_free():
     full = node(report={"capacity": {"exhausted": ["memory"]}})
     assert "offers no memory" in scheduling.obstacles(full, CLASS)[0].detail
 

@@ -22,7 +22,7 @@ async def test_a_namespace_that_hangs_or_fails_holds_up_no_other():
 
     tables = PerNamespace(build, changed.set)
     for name in ("slow", "broken", "calm"):
-        tables.outdate(name)
+        tables.invalidate(name)
     async with asyncio.TaskGroup() as group:
         running = group.create_task(tables.run())
         try:

@@ -13,7 +13,7 @@ LIMIT = 10_000
 def take_all(usage, tenant):
     """Take one at a time until refused, and return how many that gave."""
     count = 0
-    while usage.room(tenant, LIMIT) > 0:
+    while usage.available(tenant, LIMIT) > 0:
         usage.hold(object(), tenant)
         count += 1
     return count
@@ -55,7 +55,7 @@ def test_any_use_keeps_within_the_limit_and_leaves_nothing_behind(seed):
     tenants = [tuple(rng.choices("abc", k=3)) for _ in range(40)]
     for _ in range(2000):
         tenant = tenants[holder := rng.randrange(len(tenants))]
-        most = max(0, usage.size_of(holder) + usage.room(tenant, LIMIT))
+        most = max(0, usage.size_of(holder) + usage.available(tenant, LIMIT))
         sizes[holder] = rng.choice([0, most, rng.randint(0, most)])
         usage.hold(holder, tenant, sizes[holder])
         assert usage.total == sum(sizes.values()) <= LIMIT

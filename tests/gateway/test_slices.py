@@ -11,15 +11,15 @@ from vk.gateway import directory, ports, replicas, shares, slices
 from vk.gateway.directory import Directory, Endpoint, Port, Service, unpack
 from vk.gateway.plan import plan
 from vk.gateway.ports import PORTS, QUARANTINE, PortTable, allocate
-from vk.gateway.writer import holds, is_about_the_object
+from vk.gateway.writer import is_tenant_error, matches
 from vk.kube.errors import ApiError
 
 TWO = [replica("a", "10.42.0.8"), replica("b", "10.42.0.9")]
 
 
-def objects(remotes, carriers=TWO, stand_ins=None):
+def objects(remotes, available_replicas=TWO, stand_ins=None):
     table = allocate(PortTable(), slices.targets(remotes), (), 0)
-    layout = slices.Layout("edge", "vk-edge", stand_ins or {}, table.ports, carriers)
+    layout = slices.Layout("edge", "vk-edge", stand_ins or {}, table.ports, available_replicas)
     return list(layout.objects(remotes))
 
 
@@ -144,7 +144,7 @@ def test_a_service_that_gets_no_port_is_told_so():
 
 
 @pytest.mark.parametrize(
-    ("status", "message", "at_home", "tenants"),
+    ("status", "message", "in_own_namespace", "tenants"),
     [
         (422, "is invalid", True, True),
         (403, "exceeded quota: slices", False, True),
@@ -154,12 +154,12 @@ def test_a_service_that_gets_no_port_is_told_so():
     ],
 )
 def test_a_write_that_a_tenant_has_spoilt_is_no_fault_of_the_gateway(
-    status, message, at_home, tenants
+    status, message, in_own_namespace, tenants
 ):
     error = ApiError(
         "consumer", status, json.dumps({"kind": "Status", "message": message}).encode()
     )
-    assert is_about_the_object(error, at_home=at_home) is tenants
+    assert is_tenant_error(error, in_own_namespace=in_own_namespace) is tenants
 
 
 @pytest.mark.parametrize("compressible", [False, True])
@@ -210,8 +210,8 @@ def test_the_oldest_replica_leads_unless_another_is_better_off(fault):
 
 def test_only_replicas_that_have_a_link_and_stay_carry_traffic():
     stopping = replica("a", draining=True)
-    assert replicas.carriers([stopping, replica("b")]) == [replica("b")]
-    assert replicas.carriers([stopping, replica("b", linked=False)]) == []
+    assert replicas.available([stopping, replica("b")]) == [replica("b")]
+    assert replicas.available([stopping, replica("b", linked=False)]) == []
 
 
 @pytest.mark.parametrize(
@@ -225,4 +225,4 @@ def test_only_replicas_that_have_a_link_and_stay_carry_traffic():
     ],
 )
 def test_what_the_api_adds_or_leaves_out_is_no_reason_to_write(stored, wanted, same):
-    assert holds(stored, wanted) is same
+    assert matches(stored, wanted) is same

@@ -168,12 +168,12 @@ JSON = st.recursive(
 
 def written(remotes):
     """The objects for these endpoints. A port's number is replaced by the target that it is for."""
-    carriers = [support.replica("a")]
+    available = [support.replica("a")]
     table = plan(
-        remotes, slices.Layout("edge", "vk-edge", {}, {}, carriers), PortTable(), (), 0
+        remotes, slices.Layout("edge", "vk-edge", {}, {}, available), PortTable(), (), 0
     ).table
     by_port = {port: name for (_, port), name in table.listeners().items()}
-    made = plan(remotes, slices.Layout("edge", "vk-edge", {}, table.ports, carriers), table, (), 0)
+    made = plan(remotes, slices.Layout("edge", "vk-edge", {}, table.ports, available), table, (), 0)
     assert made.problems == []
     for _, each in made.objects:
         for port in each.get("ports", []):

@@ -54,7 +54,7 @@ class Talker:
         self.end = "reset"
 
     def turn_came(self):
-        if piece := bytes(self.outgoing[: self.stream.room()]):
+        if piece := bytes(self.outgoing[: self.stream.write_limit()]):
             del self.outgoing[: len(piece)]
             self.stream.write(piece)
         if self.outgoing:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab import pod
-from vk.diagnose import room
+from vk.diagnose import allocation
 from vk.node.quotas import node_resource, remaining_in, total_remaining
 
 
@@ -64,7 +64,7 @@ def test_status_counts_the_pods_that_have_not_finished():
 
     node = {"status": {"allocatable": {"cpu": "2", "pods": "10", "hugepages-1Gi": "0"}}}
     pods = [asking("250m", "Running"), asking("500m", "Pending"), asking("1", "Succeeded")]
-    assert room.of(node, pods) == {
-        "cpu": room.Room("2", "750m", "1250m"),
-        "pods": room.Room("10", "2", "8"),
+    assert allocation.by_resource(node, pods) == {
+        "cpu": allocation.Allocation("2", "750m", "1250m"),
+        "pods": allocation.Allocation("10", "2", "8"),
     }

@@ -28,10 +28,10 @@ async def examine(
     Those that stand for the provider `remote` are checked there too.
     """
     snapshot = await take_snapshot(api, name)
-    theirs = await provider.concerning(remote, snapshot.virtual_nodes) if remote else ()
+    at_provider = await provider.peerings_with(remote, snapshot.virtual_nodes) if remote else ()
     return await asyncio.gather(
         *(
-            _examine(api, snapshot, each, state_dir, remote if each.name in theirs else None)
+            _examine(api, snapshot, each, state_dir, remote if each.name in at_provider else None)
             for each in snapshot.virtual_nodes
         )
     )

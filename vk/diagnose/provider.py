@@ -51,7 +51,7 @@ async def examine(
     return hops, waiting_copies(await checks.pods(peering.selector))
 
 
-async def concerning(api: Api, nodes: Sequence[VirtualNode]) -> set[str]:
+async def peerings_with(api: Api, nodes: Sequence[VirtualNode]) -> set[str]:
     """The names of those that stand for this provider. Raises VkError if there are none."""
     await cluster.reach(api)
     uid = await cluster.cluster_id(api)

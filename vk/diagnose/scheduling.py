@@ -21,7 +21,7 @@ _DERIVED_TAINTS = (
     "node.kubernetes.io/unreachable",
     "node.kubernetes.io/unschedulable",
 )
-_EXAMPLE_ROOM = {"cpu": "8", "memory": "32Gi", "pods": "110"}
+_EXAMPLE_CAPACITY = {"cpu": "8", "memory": "32Gi", "pods": "110"}
 
 
 def obstacles(node: Json, runtime_class: Json | None) -> list[Finding]:
@@ -39,7 +39,7 @@ def obstacles(node: Json, runtime_class: Json | None) -> list[Finding]:
         and not any(tolerates(each, taint) for each in scheduling.get("tolerations") or [])
     ]
     if lacking := _exhausted_resources(node):
-        found.append(_no_room(node, lacking, snapshot.run_on(runtime_class)))
+        found.append(_no_capacity(node, lacking, snapshot.run_on(runtime_class)))
     return found
 
 
@@ -94,12 +94,12 @@ def _exhausted_resources(node: Json) -> list[str]:
     return [each for each in ESSENTIAL if each in used_up]
 
 
-def _no_room(node: Json, lacking: list[str], run_on: PeeringRole | None) -> Finding:
+def _no_capacity(node: Json, lacking: list[str], run_on: PeeringRole | None) -> Finding:
     reported = read_report(DaemonReport, node).capacity or CapacityState()
     if limited := [each for each in lacking if each in (reported.under_quota or ())]:
         detail = f"the provider's quotas leave no {', no '.join(limited)}, so pods stay Pending"
         return Finding("capacity", detail, "Ask the provider's admin to raise them.")
-    flags = " ".join(f"--{each} {_EXAMPLE_ROOM[each]}" for each in lacking)
+    flags = " ".join(f"--{each} {_EXAMPLE_CAPACITY[each]}" for each in lacking)
     offer = add_flags(node["metadata"]["name"], run_on, flags, "capacity")
     return Finding(
         "capacity",

@@ -5,7 +5,7 @@ from collections import Counter
 import msgspec
 
 from vk.copies.marks import OFFLOADED
-from vk.diagnose import room, scheduling
+from vk.diagnose import allocation, scheduling
 from vk.diagnose.findings import Finding, Kind, Result, add_flags
 from vk.diagnose.network import NetworkStatus, check, summarize
 from vk.diagnose.snapshot import Snapshot, VirtualNode
@@ -37,7 +37,7 @@ class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=T
     namespaces: dict[str, str] | None  # The consumer's to the provider's.
     options: list[str] | None  # The flags that differ from their defaults.
     run_on: str | None  # None unless the chart runs vk.
-    capacity: dict[str, room.Room]
+    capacity: dict[str, allocation.Allocation]
     network: NetworkStatus | None = None
     volumes: VolumeState | None = None  # With --volumes.
 
@@ -68,7 +68,7 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
         namespaces=daemon.namespaces if daemon else None,
         options=daemon.options if daemon and daemon.options is not msgspec.UNSET else None,
         run_on=virtual.run_on,
-        capacity=room.of(virtual.node, virtual.pods),
+        capacity=allocation.by_resource(virtual.node, virtual.pods),
         network=summarize(virtual.gateways) if virtual.gateways else None,
         volumes=daemon.volumes or None if daemon else None,
     )

@@ -22,7 +22,7 @@ SWITCH_INTERVAL = 0.0002
 _THREADS = ThreadPoolExecutor(OVERFLOW * WORKERS + 1, "tables")
 
 
-def favour_the_loop() -> None:
+def shorten_switch_interval() -> None:
     sys.setswitchinterval(SWITCH_INTERVAL)
 
 
@@ -52,7 +52,7 @@ class PerNamespace(Generic[T]):
         self._resting: dict[str, float] = {}  # Until when.
         self._running = False
 
-    def outdate(self, namespace: str) -> None:
+    def invalidate(self, namespace: str) -> None:
         if not self._running:
             self._untried.add(namespace)
         self._queue.add((namespace,))

@@ -32,7 +32,7 @@ class _Pod(NamedTuple):
 class Clients(Mapping[str, dns.Client]):
     """The offloaded pods and the gateway's replicas, by address.
 
-    `local` gives the consumer's name for each mapped namespace. `is_followed` says whether the
+    `local` gives the consumer's name for each mapped namespace. `is_watched` says whether the
     gateway still sees a namespace's pods. If not, their addresses may be strangers' by now.
     """
 
@@ -40,11 +40,11 @@ class Clients(Mapping[str, dns.Client]):
         self,
         local: Mapping[str, str],
         own_addresses: Callable[[], Collection[str]],
-        is_followed: Callable[[str], bool],
+        is_watched: Callable[[str], bool],
     ) -> None:
         self._local = local
         self._own_addresses = own_addresses
-        self._is_followed = is_followed
+        self._is_watched = is_watched
         self._pods: dict[Key, _Pod] = {}
         self._claims: Claims[_Pod] = Claims()  # By address, and by namespace and endpoint name.
 
@@ -94,7 +94,7 @@ class Clients(Mapping[str, dns.Client]):
 
     def _holder(self, place: str | tuple[str, str]) -> _Pod | None:
         pod = max(self._claims.at(place), key=lambda each: (each.rank, each.key), default=None)
-        return pod if pod and self._is_followed(pod.key[0]) else None
+        return pod if pod and self._is_watched(pod.key[0]) else None
 
     def __getitem__(self, address: str) -> dns.Client:
         if address in self._own_addresses():

@@ -71,7 +71,7 @@ class ConsumerSide(Side):
             objects.listen(functools.partial(self._index, objects, index))
         for objects in (self.services, self.slices, self._pods):
             objects.listen(self._changed)
-        self._policies.listen(lambda key: self._namespaces.outdate(key[0]))
+        self._policies.listen(lambda key: self._namespaces.invalidate(key[0]))
         self._classes.listen(self._class_changed)
 
     def _trim_slice(self, endpoint_slice: Json) -> Json:
@@ -87,7 +87,7 @@ class ConsumerSide(Side):
 
     def _changed(self, key: Key) -> None:
         if key[0] in self._with_services or self._policies.any_in(key[0]):
-            self._namespaces.outdate(key[0])
+            self._namespaces.invalidate(key[0])
 
     def _class_changed(self, _: Key) -> None:
         found = set(filter(None, map(release_namespace_of, self._classes.everything())))

@@ -39,7 +39,7 @@ class Controller:
         self._parts = parts = side.parts
         self._relay = relay
         self._changed = changed
-        self._place = parts.settings.namespace, gateway_name(parts.settings.peering.name)
+        self._key = parts.settings.namespace, gateway_name(parts.settings.peering.name)
         self._table = PortTable()
         self._listeners: dict[tuple[str, int], str] = {}
         self._listed: dict[Key, tuple[int, ...]] = {}  # The ports in each of the gateway's slices.
@@ -55,11 +55,13 @@ class Controller:
         return next(iter(self._writer.errors.values()), None)
 
     async def run(self) -> None:
-        home = self._place[0]
+        namespace = self._key[0]
         async with asyncio.TaskGroup() as group:
             group.create_task(self._writer.run())
             group.create_task(
-                self._parts.own_service.run(self._leads_and_stays, lambda: self._writer.owner(home))
+                self._parts.own_service.run(
+                    self._may_restore_service, lambda: self._writer.owner(namespace)
+                )
             )
             while True:
                 with contextlib.suppress(TimeoutError):
@@ -81,14 +83,14 @@ class Controller:
         self._relay.set_listeners(self._listeners)
         parts.links.set_replicas(parts.replicas.behind_service())
         # Read together, so that the new table replaces only the one that it was made from.
-        table, stored = self._table, parts.config_maps.get(self._place)
-        leading, carriers = parts.replicas.leading, replicas.carriers(parts.replicas.alive())
+        table, stored = self._table, parts.config_maps.get(self._key)
+        leading, available = parts.replicas.leading, replicas.available(parts.replicas.alive())
         listed = dict(self._listed)
 
         def work() -> tuple[list[Wanted], list[Problem]]:
             own = filter(settings.owns, side.services.in_namespace(settings.namespace))
             stand_ins = {service["metadata"]["name"]: service for service in own}
-            layout = Layout(settings.peering.name, self._place[0], stand_ins, table.ports, carriers)
+            layout = Layout(settings.peering.name, self._key[0], stand_ins, table.ports, available)
             remotes, found = side.refresh(layout, leading)
             if not leading:
                 return [], []
@@ -112,7 +114,7 @@ class Controller:
             self._writer.pause()
         return rest
 
-    def _leads_and_stays(self) -> bool:
+    def _may_restore_service(self) -> bool:
         siblings = self._parts.replicas
         return siblings.leading and not all(each.draining for each in siblings.alive())
 
@@ -123,7 +125,7 @@ class Controller:
             self._listed[key] = tuple(each.get("port", 0) for each in found.get("ports") or [])
 
     def _config_map(self, table: PortTable, stored: Json | None) -> Json:
-        meta = {"namespace": self._place[0], "name": self._place[1]}
+        meta = {"namespace": self._key[0], "name": self._key[1]}
         if stored:
             meta["resourceVersion"] = stored["metadata"]["resourceVersion"]
         data = {_SERVICE_KEY: self._parts.own_service.saved}
@@ -131,7 +133,7 @@ class Controller:
 
     def _config_map_changed(self, key: Key) -> None:
         # If it was deleted or damaged, the last table stays in use and is written again.
-        if key == self._place and (stored := self._parts.config_maps.get(key)):
+        if key == self._key and (stored := self._parts.config_maps.get(key)):
             own = self._parts.own_service
             own.saved = own.saved or stored.get("data", {}).get(_SERVICE_KEY, "")
             with contextlib.suppress(KeyError, ValueError):

@@ -67,7 +67,7 @@ class Usage(Generic[T]):
             account = part
         return account.size
 
-    def room(self, tenant: Tenant, limit: int) -> int:
+    def available(self, tenant: Tenant, limit: int) -> int:
         """How much more `tenant` may take of `limit`. Negative if it holds more than its share."""
         account: _Account[T] | None = self._root
         held = self._root.size

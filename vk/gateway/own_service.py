@@ -36,16 +36,16 @@ def with_any_address(saved: Json) -> Json:
 
 
 class OwnService:
-    def __init__(self, api: Api, place: Key) -> None:
-        self.cache = Cache(api, SERVICES, place[0], fields=f"metadata.name={place[1]}")
+    def __init__(self, api: Api, key: Key) -> None:
+        self.cache = Cache(api, SERVICES, key[0], fields=f"metadata.name={key[1]}")
         self.saved = ""  # The manifest, as JSON. It is also stored, for a replica that starts late.
         self._api = api
-        self._place = place
+        self._key = key
         self._faults = FaultLog(log)
         self.cache.listen(self._changed)
 
     def get(self) -> Json | None:
-        return self.cache.get(self._place)
+        return self.cache.get(self._key)
 
     def _changed(self, _: Json | None, service: Json | None) -> None:
         if service:
@@ -60,14 +60,14 @@ class OwnService:
         restored Service too.
         """
         while True:
-            was_missing = self._place not in self.cache
+            was_missing = self._key not in self.cache
             await asyncio.sleep(RESTORE_AFTER)
-            if was_missing and self._place not in self.cache and self.saved and may_write():
+            if was_missing and self._key not in self.cache and self.saved and may_write():
                 try:
                     await self._restore(await owner())
-                    log.warning("the Service %s was deleted, and is made again", self._place[1])
+                    log.warning("the Service %s was deleted, and is made again", self._key[1])
                 except (KubeError, ValueError, KeyError, TypeError) as error:
-                    self._faults.report(f"cannot restore the Service {self._place[1]}: {error}")
+                    self._faults.report(f"cannot restore the Service {self._key[1]}: {error}")
 
     async def _restore(self, owner: Json) -> None:
         saved = json.loads(self.saved)
@@ -75,7 +75,7 @@ class OwnService:
         try:
             await self._apply(saved)
         except ApiError as error:
-            if error.status != 422 or self._place in self.cache:
+            if error.status != 422 or self._key in self.cache:
                 raise
             # Another Service has the address. The link and new pods can do with any.
             await self._apply(with_any_address(saved))
@@ -83,4 +83,4 @@ class OwnService:
     async def _apply(self, body: Json) -> None:
         # Under any other manager's name, Helm 4's next change to a field would be a conflict.
         params = {"fieldManager": "helm"}
-        await self._api.patch(SERVICES.at(*self._place), body, APPLY, params=params)
+        await self._api.patch(SERVICES.at(*self._key), body, APPLY, params=params)

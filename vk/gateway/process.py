@@ -53,7 +53,7 @@ async def run(
     other: PeeringRole = "provider" if side == "consumer" else "consumer"
     remote = kubeconfig.load(other, remote_kubeconfig) if remote_kubeconfig else None
     serving.tune_allocator()
-    background.favour_the_loop()
+    background.shorten_switch_interval()
     serving.allow_many_files()
     stop = serving.stop_signal()
     settings = Settings(peering, options, side, access.namespace, socket.gethostname())
@@ -87,8 +87,10 @@ class _Gateway:
         changed = asyncio.Event()
         self._links = Links(settings.replica)
         self._replicas = Replicas(api, settings, self._status_if_serving, changed.set)
-        ours = ",".join(map("=".join, settings.labels.items()))
-        config_maps = Objects(api, CONFIG_MAPS, [settings.namespace], _trim_config_map, labels=ours)
+        selector = ",".join(map("=".join, settings.labels.items()))
+        config_maps = Objects(
+            api, CONFIG_MAPS, [settings.namespace], _trim_config_map, labels=selector
+        )
         own_service = OwnService(
             api, (settings.namespace, network.gateway_name(settings.peering.name))
         )

@@ -49,16 +49,16 @@ class ProviderSide(Side):
         super().__init__(parts)
         api, peering = parts.api, parts.settings.peering
         mapped = list(peering.namespaces.values())
-        watched, ours = [*mapped, self.settings.namespace], peering.selector
-        self.services = Objects(api, SERVICES, watched, endpoints.trim_service, labels=ours)
+        watched, selector = [*mapped, self.settings.namespace], peering.selector
+        self.services = Objects(api, SERVICES, watched, endpoints.trim_service, labels=selector)
         # The slices of a Service's copy inherit its labels.
-        self.slices = Objects(api, ENDPOINT_SLICES, watched, endpoints.trim_slice, labels=ours)
-        self._pods = Objects(api, PODS, mapped, endpoints.trim_pod, labels=ours)
+        self.slices = Objects(api, ENDPOINT_SLICES, watched, endpoints.trim_slice, labels=selector)
+        self._pods = Objects(api, PODS, mapped, endpoints.trim_pod, labels=selector)
         kinds = (self.services, self.slices, self._pods)
         self.caches = [cache for each in kinds for cache in each.caches.values()]
         self.events = Events(parts.warnings, self._subject)
         self._local = {remote: local for local, remote in peering.namespaces.items()}
-        self._place = self.settings.namespace, directory_name(peering.name)
+        self._directory_key = self.settings.namespace, directory_name(peering.name)
         self._copies = self.namespaces = PerNamespace(self._examine, parts.changed)
         self._clients = Clients(
             self._local,
@@ -79,7 +79,7 @@ class ProviderSide(Side):
 
     def _changed(self, key: Key) -> None:
         if key[0] in self._local:
-            self._copies.outdate(self._local[key[0]])
+            self._copies.invalidate(self._local[key[0]])
         else:
             self.parts.changed()
 
@@ -96,7 +96,7 @@ class ProviderSide(Side):
             self._received = ""  # A sibling may store a newer one meanwhile.
 
     def _config_map_changed(self, key: Key) -> None:
-        if key == self._place and (stored := self.parts.config_maps.get(key)):
+        if key == self._directory_key and (stored := self.parts.config_maps.get(key)):
             self._stored = stored.get("binaryData", {}).get(_KEY, "")
 
     def _subject(self, service: Key) -> Json | None:
@@ -136,7 +136,7 @@ class ProviderSide(Side):
         settings = DnsSettings(
             directory.domain, self.parts.resolv_conf.domain, directory.nameserver
         )
-        meta = {"namespace": self._place[0], "name": self._place[1]}
+        meta = {"namespace": self._directory_key[0], "name": self._directory_key[1]}
         return [
             CONFIG_MAPS.new(meta, data=msgspec.to_builtins(settings), binaryData={_KEY: packed}),
             *nameserver.earlier_addresses(
@@ -154,9 +154,9 @@ class ProviderSide(Side):
         return self._served.directory.servers if self._served else []
 
     async def probe(self) -> list[ProbeStep]:
-        own, home = sorted(self.parts.replicas.addresses), self.settings.namespace
-        slices, asked = self.slices.in_namespace(home), self._clients.nameservers()
-        services = self.services.in_namespace(home)
+        own, namespace = sorted(self.parts.replicas.addresses), self.settings.namespace
+        slices, asked = self.slices.in_namespace(namespace), self._clients.nameservers()
+        services = self.services.in_namespace(namespace)
         if fault := nameserver.fault(self.parts.own_service.get(), asked, services, slices, own):
             return [ProbeStep("nameserver", False, fault)]
         return [

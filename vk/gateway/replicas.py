@@ -47,7 +47,7 @@ def leader(replicas: Iterable[Replica]) -> str | None:
     return ranked[0].name if ranked else None
 
 
-def carriers(replicas: Iterable[Replica]) -> list[Replica]:
+def available(replicas: Iterable[Replica]) -> list[Replica]:
     """The last replica to stop also gives up its endpoints, as nobody could remove them later."""
     return [each for each in replicas if each.linked and not each.draining]
 
@@ -68,14 +68,14 @@ class Replicas:
         self._own = settings.replica
         self._status = status
         self._changed = changed
-        self._known: dict[str, Json] = {}
-        self._heard: dict[str, GatewayStatus | None] = {}
+        self._known_pods: dict[str, Json] = {}
+        self._statuses: dict[str, GatewayStatus | None] = {}
         self._pods_changed = asyncio.Event()
-        self._followers: set[asyncio.Event] = set()
+        self._subscribers: set[asyncio.Event] = set()
         self.pods.listen(lambda _: self._pod_changed())
 
     def alive(self) -> list[Replica]:
-        statuses = self._heard | {self._own: self._status()}
+        statuses = self._statuses | {self._own: self._status()}
         return [
             Replica(
                 name,
@@ -86,34 +86,36 @@ class Replicas:
                 draining=status.draining or deleting(pod),
                 stale=status.stale,
             )
-            for name, pod in sorted(self._known.items())
+            for name, pod in sorted(self._known_pods.items())
             if (status := statuses.get(name))
         ]
 
     def behind_service(self) -> list[str]:
         """Those that a dial to the gateway's Service may reach."""
-        return [name for name, pod in self._known.items() if pod["ready"] and not deleting(pod)]
+        return [
+            name for name, pod in self._known_pods.items() if pod["ready"] and not deleting(pod)
+        ]
 
     @property
     def leading(self) -> bool:
-        own = self._known.get(self._own)
-        untried = self._known.keys() - self._heard.keys() - {self._own}
+        own = self._known_pods.get(self._own)
+        untried = self._known_pods.keys() - self._statuses.keys() - {self._own}
         # An older sibling may be leading. A younger one is no reason to wait.
-        if not own or any(_created(self._known[name]) <= _created(own) for name in untried):
+        if not own or any(_created(self._known_pods[name]) <= _created(own) for name in untried):
             return False
         return leader(self.alive()) == self._own
 
     def announce(self) -> None:
         """Tell the siblings at once that this replica's status has changed."""
-        for follower in self._followers:
-            follower.set()
+        for subscriber in self._subscribers:
+            subscriber.set()
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         """A line of status at each change, and as a heartbeat."""
         if (request.remote or "").removeprefix("::ffff:") not in self.addresses:
             raise web.HTTPForbidden
         response, due = web.StreamResponse(), asyncio.Event()
-        self._followers.add(due)
+        self._subscribers.add(due)
         try:
             with contextlib.suppress(ConnectionError):
                 await response.prepare(request)
@@ -124,7 +126,7 @@ class Replicas:
                         async with asyncio.timeout(HEARTBEAT):
                             await due.wait()
         finally:
-            self._followers.discard(due)
+            self._subscribers.discard(due)
         return response
 
     async def run(self) -> None:
@@ -135,17 +137,17 @@ class Replicas:
                 self._pods_changed.clear()
                 siblings = {
                     (name, pod["addresses"][0])
-                    for name, pod in self._known.items()
+                    for name, pod in self._known_pods.items()
                     if name != self._own
                 }
                 for sibling in tasks.keys() - siblings:
                     tasks.pop(sibling).cancel()
-                    self._heard.pop(sibling[0], None)
+                    self._statuses.pop(sibling[0], None)
                 for sibling in siblings - tasks.keys():
-                    tasks[sibling] = group.create_task(self._follow(session, *sibling))
+                    tasks[sibling] = group.create_task(self._watch_sibling(session, *sibling))
                 await self._pods_changed.wait()
 
-    async def _follow(self, session: aiohttp.ClientSession, name: str, address: str) -> None:
+    async def _watch_sibling(self, session: aiohttp.ClientSession, name: str, address: str) -> None:
         url = f"http://{join_host(address, STATUS_PORT)}{PATH}"
         while True:
             refused = False
@@ -155,22 +157,24 @@ class Replicas:
                     refused = response.status == web.HTTPForbidden.status_code
                     if response.ok:
                         async for line in response.content:
-                            self._hear(name, msgspec.json.decode(line, type=GatewayStatus))
-            if not refused or name in self._heard:
-                self._hear(name, None)
+                            self._record_status(name, msgspec.json.decode(line, type=GatewayStatus))
+            if not refused or name in self._statuses:
+                self._record_status(name, None)
             await asyncio.sleep(RETRY)
 
-    def _hear(self, name: str, status: GatewayStatus | None) -> None:
+    def _record_status(self, name: str, status: GatewayStatus | None) -> None:
         before = self.alive(), self.leading
-        self._heard[name] = status if status and status.replica == name else None
+        self._statuses[name] = status if status and status.replica == name else None
         if (self.alive(), self.leading) != before:
             self._changed()
 
     def _pod_changed(self) -> None:
-        self._known = {
+        self._known_pods = {
             pod["metadata"]["name"]: pod for pod in self.pods.everything() if pod["addresses"]
         }
-        self.addresses = {address for pod in self._known.values() for address in pod["addresses"]}
+        self.addresses = {
+            address for pod in self._known_pods.values() for address in pod["addresses"]
+        }
         self._pods_changed.set()
         self._changed()
 

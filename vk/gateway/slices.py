@@ -53,7 +53,7 @@ def _family(address: str) -> str:
     return "IPv6" if ":" in address else "IPv4"
 
 
-def carrier(replicas: Sequence[Replica], endpoint: Endpoint) -> list[Replica]:
+def replica_for(replicas: Sequence[Replica], endpoint: Endpoint) -> list[Replica]:
     """One replica, or none. A replica's coming or going moves only its own endpoints."""
     return sorted(replicas, key=lambda replica: digest([replica.name, endpoint.name]))[:1]
 
@@ -66,7 +66,7 @@ class Layout:
     namespace: str  # The gateway's own.
     stand_ins: Mapping[str, Json]  # The Services there that it has made, by name.
     ports: Mapping[str, int]  # By target.
-    carriers: Sequence[Replica]  # The replicas that have a link.
+    available_replicas: Sequence[Replica]  # The replicas that have a link.
 
     def objects(self, remotes: Iterable[Remote]) -> Iterator[Json]:
         for service, local in remotes:
@@ -81,7 +81,7 @@ class Layout:
         if endpoint.routed:
             return endpoint.addresses
         stand_in = self.stand_ins.get(stand_in_name(service, endpoint))
-        return cluster_ips(stand_in) if self.carriers else []
+        return cluster_ips(stand_in) if self.available_replicas else []
 
     def _balanced(self, service: Service, local: Json | None) -> Iterator[Json]:
         if local is None:
@@ -95,7 +95,7 @@ class Layout:
                 yield from self._direct(local, endpoint, endpoint.addresses)
             else:
                 ports = self._gateway_ports(service, endpoint, endpoint.ports)
-                replicas = carrier(self.carriers, endpoint)
+                replicas = replica_for(self.available_replicas, endpoint)
                 yield from self._through(local, endpoint, ports, replicas, _fields(endpoint))
 
     def _member(self, service: Service, endpoint: Endpoint, local: Json | None) -> Iterator[Json]:
@@ -111,7 +111,7 @@ class Layout:
                 ports = self._gateway_ports(service, endpoint, carried)
                 # Like a pod's own address, it answers whether or not the pod is ready.
                 always = {"conditions": {"ready": True}}
-                yield from self._through(stand_in, endpoint, ports, self.carriers, always)
+                yield from self._through(stand_in, endpoint, ports, self.available_replicas, always)
         if local:
             yield from self._direct(local, endpoint, self.member_addresses(service, endpoint))
 

@@ -21,26 +21,26 @@ OWNER_FRESH = 2.0
 _Key = tuple[str, str, str]  # Namespace, name and kind.
 Wanted = tuple[Key | None, Json]  # An object, and the consumer's Service that it is for, if any.
 # These are sent, but need not be what is stored.
-_REQUESTS = ("apiVersion", "kind", "resourceVersion", "clusterIP", "ipFamilyPolicy")
+_NOT_COMPARED = ("apiVersion", "kind", "resourceVersion", "clusterIP", "ipFamilyPolicy")
 
 
-def holds(stored: object, wanted: object) -> bool:
+def matches(stored: object, wanted: object) -> bool:
     """Whether `stored` has all that `wanted` sets. The API leaves out what is empty."""
     if isinstance(wanted, dict):
         fields = stored if isinstance(stored, dict) else {}
-        return all(holds(fields.get(k), v) for k, v in wanted.items() if k not in _REQUESTS)
+        return all(matches(fields.get(k), v) for k, v in wanted.items() if k not in _NOT_COMPARED)
     if isinstance(wanted, list):
         items = stored if isinstance(stored, list) else []
-        return len(items) == len(wanted) and all(map(holds, items, wanted))
+        return len(items) == len(wanted) and all(map(matches, items, wanted))
     return stored == wanted or (wanted == "" and stored is None)
 
 
-def is_about_the_object(error: KubeError, *, at_home: bool) -> bool:
+def is_tenant_error(error: KubeError, *, in_own_namespace: bool) -> bool:
     """Whether a write failed for what a tenant has made, and not for a fault of the gateway's."""
     if not isinstance(error, ApiError):
         return False
     own_rules = any(word in error.message for word in ("exceeded quota", "denied", "terminated"))
-    return error.status in (413, 422) or (own_rules and not at_home)
+    return error.status in (413, 422) or (own_rules and not in_own_namespace)
 
 
 class Writer:
@@ -86,7 +86,7 @@ class Writer:
             }
         for key in before.keys() | wanted.keys():
             if before.get(key) != wanted.get(key):
-                self._queue.add(self._in_turn(key))
+                self._queue.add(self._queue_key(key))
 
     def pause(self) -> None:
         """Write nothing until the next `want`."""
@@ -97,7 +97,7 @@ class Writer:
     async def run(self) -> None:
         await self._queue.run(self._reconcile, WORKERS)
 
-    def _in_turn(self, key: _Key) -> tuple[str, str, str, str]:
+    def _queue_key(self, key: _Key) -> tuple[str, str, str, str]:
         """Tenants take turns in the queue, also for what is in the gateway's own namespace."""
         origin = self._origins.get(key)
         return origin[0] if origin else self._settings.tenant_of(key[0]), *key
@@ -106,7 +106,7 @@ class Writer:
         if self._wanted is not None:
             stored = self._kinds[kind].get(key)
             if (*key, kind) in self._wanted or (stored and self._settings.owns(stored)):
-                self._queue.add_after(self._in_turn((*key, kind)), REPAIR_DELAY)
+                self._queue.add_after(self._queue_key((*key, kind)), REPAIR_DELAY)
 
     async def _reconcile(self, queued: tuple[str, str, str, str]) -> None:
         if self._wanted is None:
@@ -116,7 +116,7 @@ class Writer:
         wanted, stored = self._wanted.get(key), objects.get(key[:2])
         path = objects.resource.at(*key[:2])
         try:
-            if wanted and not (stored and self._settings.owns(stored) and holds(stored, wanted)):
+            if wanted and not (stored and self._settings.owns(stored) and matches(stored, wanted)):
                 await self._apply(path, wanted, exists=stored is not None)
             elif not wanted and stored and self._settings.owns(stored):
                 await self._api.delete(path, uid=stored["metadata"]["uid"])
@@ -130,7 +130,7 @@ class Writer:
     def _failed(self, key: _Key, error: KubeError) -> None:
         cause = f"cannot write the {key[2]} {key[0]}/{key[1]}: {error}"
         origin = self._origins.get(key)
-        if origin and is_about_the_object(error, at_home=key[0] == self._settings.namespace):
+        if origin and is_tenant_error(error, in_own_namespace=key[0] == self._settings.namespace):
             self.errors.pop(key, None)
             self._report(problems.endpoint_not_carried(origin, f"the gateway {cause}".rstrip(".")))
         elif not isinstance(error, ApiError) or error.status != 409:

@@ -130,7 +130,7 @@ def _record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> 
             if (addresses := layout.member_addresses(service, endpoint))
         ]
         # With a link, a member that has no address yet is about to get one.
-        pending = bool(layout.carriers) and len(members) < len(ready)
+        pending = bool(layout.available_replicas) and len(members) < len(ready)
         return dns.Service((), _ports(service.ports), (*offloaded, *members), pending=pending)
     addresses = cluster_ips(copy or layout.stand_ins.get(stand_in_name(service)))
     return dns.Service(tuple(addresses), _ports(service.ports), pending=not addresses)

@@ -138,13 +138,13 @@ def test_letter_case_does_not_matter_and_is_kept():
     ],
 )
 def test_other_names_are_left_to_the_providers_dns(name):
-    assert ask(name) is Unanswered.NOT_OURS
+    assert ask(name) is Unanswered.OUTSIDE_ZONE
 
 
 def test_any_cluster_domain_will_do():
     zone = replace(ZONE, domain="K8s.Corp.example.")
     assert data(ask("db.shop.svc.k8s.corp.example", zone=zone).records) == ["10.43.0.5"]
-    assert ask(f"db.{SHOP}", zone=zone) is Unanswered.NOT_OURS
+    assert ask(f"db.{SHOP}", zone=zone) is Unanswered.OUTSIDE_ZONE
 
 
 def test_nothing_is_answered_or_forwarded_until_the_domain_is_known():

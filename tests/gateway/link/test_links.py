@@ -6,7 +6,7 @@ import pytest
 from tests.gateway.link.support import KEYS, Cable, talks, until
 from tests.ports import free_port
 from vk.errors import VkError
-from vk.gateway.link import Failure, generate_keys, link, pulse, redial
+from vk.gateway.link import Failure, generate_keys, heartbeat, link, redial
 from vk.gateway.link.messages import MAX_MESSAGE, Kind, State, label
 from vk.gateway.link.yamux import HEADER, PING, SYN
 
@@ -103,7 +103,7 @@ async def test_a_replica_that_stops_breaks_only_its_own_connections(world):
 
 
 async def test_a_short_cut_stops_new_connections_and_spares_open_ones(world, quick, monkeypatch):
-    monkeypatch.setattr(pulse, "DEAD_TICKS", 10_000)
+    monkeypatch.setattr(heartbeat, "DEAD_TICKS", 10_000)
     near, far = await world.pair(cable=True)
     changes = []
     near.links.listen(lambda: changes.append(near.links.up))
@@ -122,7 +122,7 @@ async def test_a_short_cut_stops_new_connections_and_spares_open_ones(world, qui
 
 
 async def test_a_long_cut_resets_open_connections(world, quick, monkeypatch):
-    monkeypatch.setattr(pulse, "DEAD_TICKS", pulse.SILENT_TICKS + 2)
+    monkeypatch.setattr(heartbeat, "DEAD_TICKS", heartbeat.SILENT_TICKS + 2)
     near, far = await world.pair(cable=True)
     ends = await world.connection(near, far)
     await talks(*ends)
@@ -135,7 +135,7 @@ async def test_a_long_cut_resets_open_connections(world, quick, monkeypatch):
 async def test_a_replaced_link_that_revives_finishes_its_streams_and_ends(
     world, quick, monkeypatch
 ):
-    monkeypatch.setattr(pulse, "DEAD_TICKS", 10_000)
+    monkeypatch.setattr(heartbeat, "DEAD_TICKS", 10_000)
     near, far = await world.pair(cable=True)
     ends = await world.connection(near, far)
     await talks(*ends)
@@ -156,7 +156,7 @@ async def test_a_pause_of_this_process_is_not_taken_for_silence(world, quick):
     near, far = await world.pair()
     changes = []
     near.links.listen(lambda: changes.append(near.links.up))
-    time.sleep(link.TICK * (pulse.SILENT_TICKS + 2))
+    time.sleep(link.TICK * (heartbeat.SILENT_TICKS + 2))
     await talks(*await world.connection(near, far))
     assert not changes
 

@@ -73,7 +73,7 @@ async def test_an_older_gateways_nameless_clients_are_divided_by_their_target(wo
 
 async def test_strangers_with_many_addresses_do_not_keep_a_new_pod_out(world, pair, monkeypatch):
     monkeypatch.setattr(admission, "MAX_WAITING", 8)
-    monkeypatch.setattr(admission, "PATIENCE", 600)
+    monkeypatch.setattr(admission, "ADMISSION_TIMEOUT", 600)
     near, far = pair
     known, listener, before = {}, world.listener(), refusals("TooManyWaiting")
     near.admit = lambda source, target: known.get(source)
@@ -102,7 +102,7 @@ def test_the_limits_fit_the_descriptors_that_the_process_has(descriptors, listen
 
 
 async def test_one_namespaces_listeners_leave_descriptors_for_anothers(world, monkeypatch, caplog):
-    monkeypatch.setattr(sockets, "allow_many", lambda: 28)  # Ten of them are for listeners.
+    monkeypatch.setattr(sockets, "raise_file_limit", lambda: 28)  # Ten of them are for listeners.
     relay = world.gateway("near", KEYS[0]).relay
     wanted = {("TCP", free_port()): "greedy/db" for _ in range(12)}
     relay.set_listeners(wanted | {("TCP", port := free_port()): "quiet/db"})
@@ -152,13 +152,13 @@ def test_writes_out_of_turn_stop_until_the_wire_is_empty_and_leave_room_for_othe
     quiet, written = session.open(Recorder(), QUIET), 0
     for stream in greedy:
         session.take(unsent=1)  # The wire keeps up, but is never quite empty.
-        written += (size := stream.room())
+        written += (size := stream.write_limit())
         stream.write(bytes(size))
     assert 0 < written < yamux.OUT_OF_TURN
-    assert not any(stream.room() for stream in greedy)
-    assert quiet.room() >= yamux.SMALL_WRITE
+    assert not any(stream.write_limit() for stream in greedy)
+    assert quiet.write_limit() >= yamux.SMALL_WRITE
     session.take()
-    assert greedy[0].room() == yamux.TURN
+    assert greedy[0].write_limit() == yamux.TURN
 
 
 def test_a_flood_of_new_streams_on_a_full_link_is_refused_for_its_sender_alone():
@@ -170,7 +170,7 @@ def test_a_flood_of_new_streams_on_a_full_link_is_refused_for_its_sender_alone()
         opened += 1
     assert 2000 < opened < 2500
     assert session.may_open(QUIET)
-    assert session.open(Recorder(), QUIET).room()
+    assert session.open(Recorder(), QUIET).write_limit()
 
 
 async def test_a_quiet_socket_is_served_before_most_of_a_busy_namespaces(monkeypatch):

@@ -178,7 +178,7 @@ async def test_a_client_that_is_reported_late_is_held_until_then(world, pair):
 
 
 async def test_clients_that_stay_unknown_are_few_and_then_reset(world, pair, monkeypatch):
-    monkeypatch.setattr(admission, "PATIENCE", 0.2)
+    monkeypatch.setattr(admission, "ADMISSION_TIMEOUT", 0.2)
     monkeypatch.setattr(admission, "MAX_WAITING_PER_SOURCE", 2)
     near, far = pair
     near.admit = lambda source, target: None

@@ -29,7 +29,7 @@ class Recorder:
 class Bulk(Recorder):
     def turn_came(self):
         super().turn_came()
-        self.stream.write(bytes(self.stream.room()))
+        self.stream.write(bytes(self.stream.write_limit()))
         self.stream.wait_for_turn()
 
 
@@ -140,11 +140,11 @@ def test_bulk_writers_take_turns_and_only_when_the_wire_is_empty():
 def test_a_small_write_need_not_wait_until_the_link_is_full():
     session = Client()
     stream = session.open(Recorder())
-    rooms = []
+    limits = []
     for unsent in (0, TURN, yamux.FULL_BACKLOG):
         session.take(unsent)
-        rooms.append(stream.room())
-    assert rooms == [TURN, SMALL_WRITE, 0]
+        limits.append(stream.write_limit())
+    assert limits == [TURN, SMALL_WRITE, 0]
 
 
 def test_only_our_streams_that_lack_their_ack_are_given_up():

@@ -28,17 +28,17 @@ class Domains:
 
     def to_provider(self, name: Name) -> Name:
         """The name as the provider's DNS knows it. Raises NameTooLong."""
-        return _moved(name, PROVIDER_SERVICES, Name((b"svc", *self.provider.labels)))
+        return _replace_suffix(name, PROVIDER_SERVICES, Name((b"svc", *self.provider.labels)))
 
     def from_provider(self, name: Name) -> Name:
-        return _moved(name, Name((b"svc", *self.provider.labels)), PROVIDER_SERVICES)
+        return _replace_suffix(name, Name((b"svc", *self.provider.labels)), PROVIDER_SERVICES)
 
 
-def _moved(name: Name, old: Name, new: Name) -> Name:
+def _replace_suffix(name: Name, old: Name, new: Name) -> Name:
     return name.relativize(old).concatenate(new) if name.is_subdomain(old) else name
 
 
-def passed_on(
+def answer_from_reply(
     reply: Message, name: Name, kind: RdataType, domains: Domains, limit: int = MAX_RECORDS
 ) -> Answer:
     """The part of the provider's reply that answers the question, under the name that was asked."""
@@ -48,11 +48,11 @@ def passed_on(
         here = [each for each in reply.answer if each.name == owner and each.rdclass == IN]
         wanted = [each for each in here if kind in (each.rdtype, RdataType.ANY)]
         aliases = [each for each in here if each.rdtype == RdataType.CNAME]
-        room = limit
+        remaining = limit
         for each in wanted or aliases[:1]:
-            if room > 0:
-                records.append(_respelt(each, name, domains, room))
-                room -= len(each)
+            if remaining > 0:
+                records.append(_renamed(each, name, domains, remaining))
+                remaining -= len(each)
         if wanted:
             return Answer(records=tuple(records))
         if not aliases:
@@ -63,7 +63,7 @@ def passed_on(
     return FAILURE
 
 
-def _respelt(records: RRset, name: Name, domains: Domains, limit: int) -> RRset:
+def _renamed(records: RRset, name: Name, domains: Domains, limit: int) -> RRset:
     rdatas = list(records)[:limit]
     # Only these two kinds of answer come from the provider's own zone. Elsewhere, a name that ends
     # in the shared domain means the asker's cluster, as it would to a pod in the consumer.

@@ -12,7 +12,7 @@ from dns.name import Name
 from dns.rdatatype import RdataType
 
 from vk.gateway.dns.answer import FAILURE, MAX_DATAGRAM_RECORDS, MAX_RECORDS, Answer
-from vk.gateway.dns.forwarding import MAX_ALIASES, Domains, passed_on
+from vk.gateway.dns.forwarding import MAX_ALIASES, Domains, answer_from_reply
 from vk.gateway.dns.rules import Unanswered, look_up
 from vk.gateway.dns.slots import Full, Slots
 from vk.gateway.dns.zone import Client, Zone
@@ -73,4 +73,4 @@ class Resolver:
         domains = Domains(dns.name.from_text(zone.domain), self._provider_domain)
         with self._forwarded.take(source, client.namespace):
             reply = await self._ask(domains.to_provider(name), kind)
-        return FAILURE if reply is None else passed_on(reply, name, kind, domains, limit)
+        return FAILURE if reply is None else answer_from_reply(reply, name, kind, domains, limit)

@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 class Unanswered(enum.Enum):
     NOT_YET = enum.auto()  # The zone will soon know.
-    NOT_OURS = enum.auto()
+    OUTSIDE_ZONE = enum.auto()
 
 
 class _Question(NamedTuple):
@@ -70,7 +70,7 @@ def look_up(
     domain, question = dns.name.from_text(zone.domain), _Question(name, kind, limit)
     if not name.is_subdomain(domain):
         node = _outside(zone, client, name, domain, limit)
-        return _answer(node, question, domain, name) if node else Unanswered.NOT_OURS
+        return _answer(node, question, domain, name) if node else Unanswered.OUTSIDE_ZONE
     path = _path(name, domain)
     if node := _inside(zone, client, path, domain):
         return _answer(node, question, domain, domain)
@@ -108,7 +108,7 @@ def _outside(zone: Zone, client: Client, name: Name, domain: Name, limit: int) -
     if not (address := _reversed_address(name)):
         return None
     paths = [own.path] if own and address in own.addresses else zone.pointers.get(address, [])
-    pointers = [record(RdataType.PTR, _name(path, domain)) for path in _some(paths, limit)]
+    pointers = [record(RdataType.PTR, _name(path, domain)) for path in _sample(paths, limit)]
     return _Node(others=pointers) if pointers else None
 
 
@@ -167,7 +167,7 @@ def _undashed(label: str) -> str | None:
     return None
 
 
-def _some(items: Sequence[T], limit: int) -> Sequence[T]:
+def _sample(items: Sequence[T], limit: int) -> Sequence[T]:
     """At most `limit` of them, and each time others, so that every member gets its share."""
     return items if len(items) <= limit else random.sample(items, limit)
 
@@ -182,10 +182,10 @@ def _answer(node: _Node, question: _Question, domain: Name, apex: Name) -> Answe
     additional: list[RRset] = []
     if kind in (RdataType.A, RdataType.AAAA, RdataType.ANY):
         asked = [each for each in node.addresses if kind in (_kind_of(each), RdataType.ANY)]
-        found += _address_records(_some(asked, limit))
+        found += _address_records(_sample(asked, limit))
     elif kind is RdataType.SRV:
         weight = max(1, TOTAL_WEIGHT // max(1, len(node.targets)))
-        targets = _some(node.targets, limit)
+        targets = _sample(node.targets, limit)
         names = {host: _name(host.path, domain) for host in dict(targets)}
         found += [record(kind, 0, weight, port, names[host]) for host, port in targets]
         # A client can ask for the addresses that do not come along.

@@ -90,7 +90,7 @@ class Server:
                 return
             except Full:
                 continue
-            tasks.create_task(self._contained(partial(self._serve_datagram, udp, wire, peer)))
+            tasks.create_task(self._catch_errors(partial(self._serve_datagram, udp, wire, peer)))
 
     async def _serve_datagram(self, udp: socket.socket, wire: bytes, peer: tuple[str, int]) -> None:
         if response := await self._respond(wire, _source(peer), datagram=True):
@@ -105,15 +105,19 @@ class Server:
                 await asyncio.sleep(ACCEPT_PAUSE)
                 continue
             self._faults.clear("accepting connections for DNS again")
-            self._adopt(connection, _source(peer), tasks)
+            self._start_connection(connection, _source(peer), tasks)
             await asyncio.sleep(0)  # sock_accept does not yield while the backlog has more.
 
-    def _adopt(self, connection: socket.socket, source: str, tasks: asyncio.TaskGroup) -> None:
-        task = tasks.create_task(self._contained(lambda: self._converse(connection, source)))
+    def _start_connection(
+        self, connection: socket.socket, source: str, tasks: asyncio.TaskGroup
+    ) -> None:
+        task = tasks.create_task(
+            self._catch_errors(lambda: self._serve_connection(connection, source))
+        )
         # A task that is cancelled before its first step never reaches a `finally`.
         task.add_done_callback(lambda _: connection.close())
 
-    async def _contained(self, serve: Callable[[], Awaitable[None]]) -> None:
+    async def _catch_errors(self, serve: Callable[[], Awaitable[None]]) -> None:
         """One client's trouble must not end the server."""
         try:
             await serve()
@@ -122,7 +126,7 @@ class Server:
         except Exception:
             log.exception("could not answer a DNS query")
 
-    async def _converse(self, connection: socket.socket, source: str) -> None:
+    async def _serve_connection(self, connection: socket.socket, source: str) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if source not in self._zone().clients:
             with self._unknown_connections.take(source):

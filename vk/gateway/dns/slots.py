@@ -28,7 +28,7 @@ class Slots:
     def check(self, source: str, namespace: str = "") -> None:
         """Raise Full if `take` would."""
         tenant = namespace, source
-        if self._taken.held_by(tenant) >= self._each or not self._has_room(tenant):
+        if self._taken.held_by(tenant) >= self._each or not self._has_free_slot(tenant):
             self._shed.inc()
             raise Full
 
@@ -49,8 +49,8 @@ class Slots:
             self._taken.release(task)
             self._gauge.set(len(self._taken))
 
-    def _has_room(self, tenant: Tenant) -> bool:
-        return self._taken.room(tenant, self._total) > 0
+    def _has_free_slot(self, tenant: Tenant) -> bool:
+        return self._taken.available(tenant, self._total) > 0
 
 
 class UnknownSourceSlots(Slots):
@@ -59,5 +59,5 @@ class UnknownSourceSlots(Slots):
     A newcomer always gets a slot, and the oldest task of the address that has most is cancelled.
     """
 
-    def _has_room(self, tenant: Tenant) -> bool:
+    def _has_free_slot(self, tenant: Tenant) -> bool:
         return True

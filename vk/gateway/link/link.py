@@ -13,8 +13,8 @@ from prometheus_client import Counter
 
 from vk.gateway.link.failure import Failure, LinkError, cause, wrong_keys
 from vk.gateway.link.handshake import HANDSHAKE_TIMEOUT
+from vk.gateway.link.heartbeat import DEAD_TICKS, PING_TICKS, SILENT_TICKS, TICK
 from vk.gateway.link.messages import Exchange, Kind, LabelReader, State, label, settle
-from vk.gateway.link.pulse import DEAD_TICKS, PING_TICKS, SILENT_TICKS, TICK
 from vk.gateway.link.wire import Wire
 from vk.gateway.link.yamux import MAX_UINT32, PROTOCOL_ERROR, ProtocolError, Session, Stream
 
@@ -39,7 +39,7 @@ class Owner(Protocol):
     on_question: Callable[[bytes], Awaitable[bytes]]
     on_stream: Callable[[Stream, Kind, bytes], None]
 
-    def has_room_for_stream(self) -> bool: ...
+    def can_accept_stream(self) -> bool: ...
 
     def adopt(self, link: "Link", replica: str) -> bool:
         """The other end has named itself. False if this link is not wanted."""
@@ -63,7 +63,7 @@ class Link:
         self._ended = asyncio.Event()
         self._flush_due = False
         self._was_usable = False
-        self._news = {Kind.STATE: asyncio.Event(), Kind.DOCUMENT: asyncio.Event()}
+        self._updated = {Kind.STATE: asyncio.Event(), Kind.DOCUMENT: asyncio.Event()}
         self._incoming: dict[Kind, list[Stream]] = {}
         self._questions: set[asyncio.Task[None]] = set()
         self._ping_values = itertools.count()
@@ -73,7 +73,7 @@ class Link:
     @property
     def usable(self) -> bool:
         """Whether new streams may be opened on it."""
-        return bool(self.peer) and self.session.pulse.answers and not self.session.going_away
+        return bool(self.peer) and self.session.heartbeat.responsive and not self.session.going_away
 
     @property
     def ended(self) -> bool:
@@ -82,15 +82,15 @@ class Link:
     async def run(self) -> None:
         """Returns when the link has ended."""
         async with asyncio.TaskGroup() as self._tasks:
-            chores = [self._tasks.create_task(self._keep_told(kind)) for kind in self._news]
-            chores.append(self._tasks.create_task(self._watch()))
+            tasks = [self._tasks.create_task(self._send_updates(kind)) for kind in self._updated]
+            tasks.append(self._tasks.create_task(self._watch()))
             try:
                 self._send_ping()
                 self._wire.attach(self._received, self._flush, self._lost)
                 await self._ended.wait()
             finally:
                 self.end()
-                for task in (*chores, *self._questions):
+                for task in (*tasks, *self._questions):
                     task.cancel()
 
     def end(self, error: LinkError | None = None) -> None:
@@ -100,10 +100,10 @@ class Link:
             self.session.close()
             self._owner.link_changed(error)
 
-    def tell(self) -> None:
+    def notify(self) -> None:
         """The owner's state or document may have changed."""
-        for news in self._news.values():
-            news.set()
+        for updated in self._updated.values():
+            updated.set()
 
     async def exchange(self, kind: Kind, message: bytes) -> bytes | None:
         """The reply, or None if the stream broke. The caller sets the deadline."""
@@ -118,19 +118,21 @@ class Link:
         finally:
             exchange.stream.reset()
 
-    async def _keep_told(self, kind: Kind) -> None:
+    async def _send_updates(self, kind: Kind) -> None:
         """One message at a time, so the latest arrives last."""
-        told = None
+        sent = None
         while not self.session.going_away:
-            self._news[kind].clear()
+            self._updated[kind].clear()
             latest = self._latest(kind)
-            if latest is None or latest == told:
-                told = latest
-                await self._news[kind].wait()
-            elif self.session.pulse.answers and await self.exchange(kind, latest) is not None:
-                told = latest
+            if latest is None or latest == sent:
+                sent = latest
+                await self._updated[kind].wait()
+            elif (
+                self.session.heartbeat.responsive and await self.exchange(kind, latest) is not None
+            ):
+                sent = latest
             else:
-                told = None
+                sent = None
                 await asyncio.sleep(RESEND_DELAY)
 
     def _latest(self, kind: Kind) -> bytes | None:
@@ -139,15 +141,15 @@ class Link:
         return self._owner.state.encode() if self.peer or not self.dialled else None
 
     async def _watch(self) -> None:
-        pulse = self.session.pulse
+        heartbeat = self.session.heartbeat
         for tick in itertools.count(1):
             await asyncio.sleep(TICK)
-            pulse.quiet_ticks += 1
-            if pulse.dead:
+            heartbeat.quiet_ticks += 1
+            if heartbeat.dead:
                 self.end(_silent(DEAD_TICKS * TICK))
             elif self.peer is None and tick * TICK > HANDSHAKE_TIMEOUT:
                 self.end(_silent(HANDSHAKE_TIMEOUT))
-            elif pulse.quiet_ticks == SILENT_TICKS + 1:
+            elif heartbeat.quiet_ticks == SILENT_TICKS + 1:
                 self.session.give_up_unacknowledged()
             if tick % PING_TICKS == 0:
                 self._send_ping()
@@ -156,25 +158,25 @@ class Link:
     def _report_change(self) -> None:
         if self._was_usable != self.usable:
             self._was_usable = self.usable
-            silent = not self.session.pulse.answers
+            silent = not self.session.heartbeat.responsive
             self._owner.link_changed(_silent(SILENT_TICKS * TICK) if silent else None)
 
     def _send_ping(self) -> None:
         # Every ping shows the other end that we are alive, but only one at a time is timed.
         value = next(self._ping_values) & MAX_UINT32
-        self._ping = self._ping or (value, time.monotonic(), self._is_spent())
+        self._ping = self._ping or (value, time.monotonic(), self._is_drained())
         self.session.ping(value)
 
     def _pong(self, value: int) -> None:
         if self._ping and self._ping[0] == value:
-            _, sent_at, was_spent = self._ping
+            _, sent_at, was_drained = self._ping
             self._ping = None
-            self.session.pulse.measured(time.monotonic() - sent_at)
+            self.session.heartbeat.record_round_trip(time.monotonic() - sent_at)
             # The answer shows that the other end has read the last stream's last bytes.
-            if was_spent and self._is_spent():
+            if was_drained and self._is_drained():
                 self.end()
 
-    def _is_spent(self) -> bool:
+    def _is_drained(self) -> bool:
         return self.session.going_away and not self.session.streams
 
     def _wake(self) -> None:
@@ -202,7 +204,7 @@ class Link:
             self._wake()
 
     def _received(self, data: memoryview) -> None:
-        self.session.pulse.quiet_ticks = 0
+        self.session.heartbeat.quiet_ticks = 0
         _RECEIVED.inc(len(data))
         try:
             self.session.receive(data)
@@ -224,13 +226,13 @@ class Link:
         if self.peer is None and isinstance(error, ssl.SSLError):
             # In TLS 1.3, a client hears only after its handshake that it was rejected.
             self.end(wrong_keys())
-        elif self._is_spent() or (self.peer is None and not self.dialled):
+        elif self._is_drained() or (self.peer is None and not self.dialled):
             self.end()  # The other end has a better link.
         else:
             self.end(LinkError(Failure.UNREACHABLE, f"the link broke: {cause(error)}."))
 
     def _accept(self, stream: Stream) -> None:
-        if self.ended or not self._owner.has_room_for_stream():
+        if self.ended or not self._owner.can_accept_stream():
             stream.reset()
         else:
             stream.handler = LabelReader(stream, self._labelled)
@@ -279,7 +281,7 @@ class Link:
             self.end()
         else:
             self.peer = state
-            self.tell()
+            self.notify()
             self._owner.link_changed()
 
     async def _answer(self, exchange: Exchange, question: bytes) -> None:

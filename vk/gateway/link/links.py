@@ -62,7 +62,9 @@ class Links:
     @property
     def peers(self) -> dict[str, float]:
         """The round trip in seconds to each replica whose link answers."""
-        return {peer.replica: link.session.pulse.round_trip for link, peer in self._usable.items()}
+        return {
+            peer.replica: link.session.heartbeat.round_trip for link, peer in self._usable.items()
+        }
 
     @property
     def failure(self) -> tuple[Failure, str] | None:
@@ -86,18 +88,18 @@ class Links:
     def set_replicas(self, names: Collection[str]) -> None:
         """This side's ready replicas. A dialling side links to each of them."""
         self.state = replace(self.state, replicas=frozenset(names))
-        self._tell()
+        self._notify_links()
 
     def drain(self) -> None:
         """Have the other side open its new streams on other links, if it has any."""
         self.state = replace(self.state, draining=True)
-        self._tell()
+        self._notify_links()
 
     def publish(self, document: bytes | None) -> None:
         """Send `document` on every link, now and in future. Raises VkError if it is too large."""
         _check_size(document or b"")
         self.document = document
-        self._tell()
+        self._notify_links()
 
     async def ask(self, question: bytes) -> bytes:
         """What `on_question` returns in some replica of the other side. Raises VkError."""
@@ -151,7 +153,7 @@ class Links:
             await self._run_link(wire, trust, dialled=True)
 
     async def _run_link(self, wire: Wire, trust: Trust, *, dialled: bool) -> None:
-        if trust is not self._trust or not self._make_room():
+        if trust is not self._trust or not self._free_link_slot():
             wire.close()
             return
         link = Link(wire, self, dialled=dialled)
@@ -161,7 +163,7 @@ class Links:
         finally:
             self._links.remove(link)
 
-    def _make_room(self) -> bool:
+    def _free_link_slot(self) -> bool:
         live = [link for link in self._links if not link.ended]
         if len(live) < MAX_LINKS:
             return True
@@ -171,19 +173,19 @@ class Links:
             idle[0].end()
         return bool(idle)
 
-    def has_room_for_stream(self) -> bool:
+    def can_accept_stream(self) -> bool:
         return sum(len(link.session.streams) for link in self._links) <= MAX_STREAMS
 
     def adopt(self, link: Link, replica: str) -> bool:
         if not link.dialled:
             return True
-        twins = [each for each in self._links if each.peer and each.peer.replica == replica]
-        if any(twin.usable for twin in twins):
+        duplicates = [each for each in self._links if each.peer and each.peer.replica == replica]
+        if any(duplicate.usable for duplicate in duplicates):
             self._schedule.reached_linked_replica()
             self._redial.set()
             return False
-        for twin in twins:
-            twin.session.go_away()  # If it comes back to life, it only finishes its streams.
+        for duplicate in duplicates:
+            duplicate.session.go_away()  # If it comes back to life, it only finishes its streams.
         return True
 
     def link_changed(self, error: LinkError | None = None) -> None:
@@ -221,14 +223,14 @@ class Links:
         for link, peer in self._usable.items():
             session = link.session
             cost = peer.draining, len(session.streams)
-            has_room = not session.going_away and session.backlog < 2 * FULL_BACKLOG
-            if has_room and (lowest is None or cost < lowest):
+            can_open = not session.going_away and session.backlog < 2 * FULL_BACKLOG
+            if can_open and (lowest is None or cost < lowest):
                 best, lowest = link, cost
         return best
 
-    def _tell(self) -> None:
+    def _notify_links(self) -> None:
         for link in self._links:
-            link.tell()
+            link.notify()
 
 
 def _check_size(message: bytes) -> None:

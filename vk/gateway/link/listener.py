@@ -60,10 +60,10 @@ class Listener:
                     log.debug("Cannot accept a link: %s", error)
                     await asyncio.sleep(ACCEPT_RETRY)
                 else:
-                    group.create_task(self._greet(Wire(sock), address[0]))
+                    group.create_task(self._serve_connection(Wire(sock), address[0]))
                     await asyncio.sleep(0)  # A flood must leave the loop time for other work.
 
-    async def _greet(self, wire: Wire, source: str) -> None:
+    async def _serve_connection(self, wire: Wire, source: str) -> None:
         try:
             if trust := await self._shake_hands(wire, source):
                 await self._run_link(wire, trust)

@@ -109,7 +109,7 @@ class Exchange:
         self.turn_came()
 
     def turn_came(self) -> None:
-        if piece := self._outgoing[: self.stream.room()]:
+        if piece := self._outgoing[: self.stream.write_limit()]:
             self.stream.write(bytes(piece))
             self._outgoing = self._outgoing[len(piece) :]
         if self._outgoing:

@@ -3,9 +3,9 @@
 The owner of a Session passes it the bytes that arrive, and sends what `take` returns.
 
 Nothing here buffers a stream's data. What arrives goes straight to the stream's handler, which
-grants more once it has passed that on. A handler writes only what `room` allows, and otherwise
-leaves its data where it is and waits for its turn. Turns go round by tenant, and so does what may
-be written out of turn. A handler that fails loses its own stream, and the session goes on.
+grants more once it has passed that on. A handler writes only what `write_limit` allows, and
+otherwise leaves its data where it is and waits for its turn. Tenants take turns, and also share
+what may be written out of turn. A handler that fails loses its own stream, and the session goes on.
 """
 
 import logging
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from vk.gateway.fairness import GATEWAY, Tenant, Turns, Usage
-from vk.gateway.link.pulse import Pulse
+from vk.gateway.link.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -78,13 +78,13 @@ class Stream:
         self.acknowledged = self.closed = False
         self._sent_fin = self._got_fin = self._wants_window = False
 
-    def room(self) -> int:
+    def write_limit(self) -> int:
         """How much to write now, at most."""
         session = self.session
         if session.backlog < TURN and not session.unsent:
             return min(self.send_window, TURN)
         most = TURN if session.backlog < TURN else SMALL_WRITE
-        return min(self.send_window, most, session.room_out_of_turn(self.tenant))
+        return min(self.send_window, most, session.out_of_turn_limit(self.tenant))
 
     def wait_for_turn(self) -> None:
         """Have `turn_came` called once there is room and those who asked earlier had theirs."""
@@ -200,7 +200,7 @@ class Session:
         self.unsent = 0  # Bytes that the owner has taken and still holds.
         self.backlog = 0  # Those, and the bytes not yet taken.
         self.going_away = False
-        self.pulse = Pulse()
+        self.heartbeat = Heartbeat()
         self.wake = wake
         self._accept = accept
         self._pong = pong
@@ -229,15 +229,15 @@ class Session:
             self.go_away()
         return stream
 
-    def room_out_of_turn(self, tenant: Tenant) -> int:
+    def out_of_turn_limit(self, tenant: Tenant) -> int:
         """How much more `tenant` may write before the wire is next empty."""
         if self.backlog >= FULL_BACKLOG:
             return 0
-        return max(0, self._out_of_turn.room(tenant, OUT_OF_TURN))
+        return max(0, self._out_of_turn.available(tenant, OUT_OF_TURN))
 
     def may_open(self, tenant: Tenant) -> bool:
         """False if `tenant` may open no more streams before the wire is next empty."""
-        return not self._openings or self._openings.room(tenant, OUT_OF_TURN) > 0
+        return not self._openings or self._openings.available(tenant, OUT_OF_TURN) > 0
 
     def ping(self, value: int) -> None:
         self.send(PING, SYN, 0, value)
@@ -249,7 +249,7 @@ class Session:
 
     def give_up_unacknowledged(self) -> None:
         for stream in list(self.streams.values()):
-            if self._is_ours(stream.id) and not stream.acknowledged:
+            if self._is_local_id(stream.id) and not stream.acknowledged:
                 stream.give_up()
 
     def close(self) -> None:
@@ -336,7 +336,7 @@ class Session:
             self._arriving, self._arriving_flags, self._arriving_size = stream, flags, length
         if stream is None:
             return
-        if flags & ACK and self._is_ours(stream_id):
+        if flags & ACK and self._is_local_id(stream_id):
             stream.acknowledged = True
         if kind == DATA:
             stream._data_announced(length)
@@ -354,12 +354,12 @@ class Session:
             self._pong(value)
 
     def _syn_received(self, stream_id: int) -> None:
-        if not stream_id or self._is_ours(stream_id) or stream_id in self.streams:
+        if not stream_id or self._is_local_id(stream_id) or stream_id in self.streams:
             raise ProtocolError(f"stream {stream_id} is not the other end's to open")
         stream = self.streams[stream_id] = Stream(self, stream_id)
         self._accept(stream)
 
-    def _is_ours(self, stream_id: int) -> bool:
+    def _is_local_id(self, stream_id: int) -> bool:
         return stream_id % 2 == self._next_id % 2
 
 

@@ -66,7 +66,7 @@ class Budget:
         share = min(
             wanted - SMALLEST_WINDOW,
             (ALLOWANCE - reserved.total + own) // SHARE,
-            max(0, own + reserved.room(holder.tenant, ALLOWANCE)),
+            max(0, own + reserved.available(holder.tenant, ALLOWANCE)),
         )
         reserved.hold(holder, holder.tenant, share)
         self._used_at[holder] = now

@@ -46,10 +46,10 @@ class Listener:
             log.debug("Cannot take a client of %s: %s", self.target, error)
             self.failed()
         else:
-            self._remind()
+            self._rearm()
 
     def failed(self) -> None:
-        asyncio.get_running_loop().call_later(ACCEPT_RETRY, self._remind)
+        asyncio.get_running_loop().call_later(ACCEPT_RETRY, self._rearm)
 
     def retarget(self, target: str) -> None:
         self.target, self.tenant = target, tenant_of("", target)
@@ -58,8 +58,8 @@ class Listener:
         self.closed = True
         self.shared.poller.discard(self.sock)
 
-    def _remind(self) -> None:
-        self.shared.poller.remind(self.sock)
+    def _rearm(self) -> None:
+        self.shared.poller.rearm(self.sock)
 
     def _take_one(self) -> None:
         raise NotImplementedError
@@ -117,7 +117,7 @@ class UdpListener(Listener):
         size, ancillary, _, client = self.sock.recvmsg_into([buffer], ANCILLARY_SIZE)
         key = client, sockets.reply_from(ancillary)
         if flow := self.flows.get(key):
-            if flow.stream.session.pulse.answers:
+            if flow.stream.session.heartbeat.responsive:
                 flow.forward(buffer[:size])
                 return
             flow.abort()  # Unlike a connection, a flow can move to another link.

@@ -21,11 +21,11 @@ IN = {kind: STARTED.labels(kind.name, "in") for kind in (Kind.TCP, Kind.UDP)}
 _SEPARATOR = "\0"
 
 
-def check_room(shared: Shared, kind: Kind, tenant: Tenant) -> None:
+def check_share(shared: Shared, kind: Kind, tenant: Tenant) -> None:
     """Raise Refused if `tenant` has its whole share of connections, or of flows."""
-    if kind is Kind.TCP and shared.connections.room(tenant, shared.limits.connections) <= 0:
+    if kind is Kind.TCP and shared.connections.available(tenant, shared.limits.connections) <= 0:
         raise Refused(refusal.TOO_MANY_CONNECTIONS)
-    if kind is Kind.UDP and shared.flows.room(tenant, shared.limits.flows) <= 0:
+    if kind is Kind.UDP and shared.flows.available(tenant, shared.limits.flows) <= 0:
         raise Refused(refusal.TOO_MANY_FLOWS)
 
 
@@ -33,7 +33,7 @@ def prepare(
     links: Links, shared: Shared, kind: Kind, target: str, client: str
 ) -> tuple[Session, Tenant, bytes]:
     """Where to open the stream, whom to charge, and what to write first. Raises Refused."""
-    check_room(shared, kind, tenant := tenant_of(client, target))
+    check_share(shared, kind, tenant := tenant_of(client, target))
     if (session := links.session()) is None:
         raise Refused(refusal.NO_LINK)
     if not session.may_open(tenant):

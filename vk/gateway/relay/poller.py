@@ -53,7 +53,7 @@ class Poller:
         self._epoll.register(descriptor := sock.fileno(), _ALL if writes else _READS)
         self._watchers[descriptor] = watcher
 
-    def remind(self, sock: socket.socket) -> None:
+    def rearm(self, sock: socket.socket) -> None:
         """Report a socket that was added without `writes` again, if it is still readable."""
         if sock.fileno() >= 0:
             self._epoll.modify(sock.fileno(), _READS)

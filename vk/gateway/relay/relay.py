@@ -16,7 +16,7 @@ from vk.gateway.relay import limits, opening, refusal, sockets
 from vk.gateway.relay.admission import Admission, Admit
 from vk.gateway.relay.listeners import Listener, TcpListener, UdpListener
 from vk.gateway.relay.refusal import Refused
-from vk.gateway.relay.shared import Carried, Shared
+from vk.gateway.relay.shared import Abortable, Shared
 from vk.gateway.relay.tcp import Connection
 from vk.gateway.relay.udp import ServerFlow
 
@@ -46,7 +46,7 @@ class Relay:
     """
 
     def __init__(self, links: Links, admit: Admit, resolve: Resolve) -> None:
-        self._descriptors = sockets.allow_many()
+        self._descriptors = sockets.raise_file_limit()
         self._links = links
         self._resolve = resolve
         self._shared = shared = Shared(limits.within(self._descriptors, 0))
@@ -117,7 +117,7 @@ class Relay:
     def _listen(self, protocol: str, port: int, target: str) -> Listener:
         if protocol not in _LISTENERS:
             raise OSError("only TCP and UDP are carried")
-        if self._ports.room(_namespace(target), self._shared.limits.listeners) <= 0:
+        if self._ports.available(_namespace(target), self._shared.limits.listeners) <= 0:
             raise OSError(
                 f"its namespace has its share of the {self._descriptors} files that the gateway "
                 "may open. Raise the container runtime's limit (nofile)"
@@ -155,7 +155,7 @@ class Relay:
         try:
             target, client = opening.read_names(names)
             stream.tenant = tenant_of(client, target)
-            opening.check_room(self._shared, kind, stream.tenant)
+            opening.check_share(self._shared, kind, stream.tenant)
             addresses = self._addresses(kind, target, client)
         except Refused as error:
             refusal.count(error.reason)
@@ -173,7 +173,7 @@ def _namespace(target: str) -> tuple[str]:
     return (target.partition("/")[0],)
 
 
-def _expire(connection: Carried, expire: Callable[[], None]) -> None:
+def _expire(connection: Abortable, expire: Callable[[], None]) -> None:
     try:
         expire()
     except Exception:

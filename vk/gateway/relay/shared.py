@@ -10,7 +10,7 @@ from vk.gateway.relay.limits import Limits
 from vk.gateway.relay.poller import Poller
 
 
-class Carried(Protocol):
+class Abortable(Protocol):
     def abort(self) -> None: ...
 
 
@@ -20,8 +20,8 @@ class Shared:
         self.poller = Poller()
         self.budget = Budget()
         self.buffer = memoryview(bytearray(TURN))  # Every read goes here first.
-        self.connections: Usage[Carried] = Usage()
-        self.flows: Usage[Carried] = Usage()
-        self.last_datagram: dict[Carried, float] = {}  # Its time, for each flow.
+        self.connections: Usage[Abortable] = Usage()
+        self.flows: Usage[Abortable] = Usage()
+        self.last_datagram: dict[Abortable, float] = {}  # Its time, for each flow.
         # Connections being made: until when, and what to do then.
-        self.deadlines: dict[Carried, tuple[float, Callable[[], None]]] = {}
+        self.deadlines: dict[Abortable, tuple[float, Callable[[], None]]] = {}

@@ -96,7 +96,7 @@ def reply_from(ancillary: list[tuple[int, int, bytes]]) -> tuple[int, int, bytes
     return level, kind, bytes(4) + info[4:]
 
 
-def allow_many() -> int:
+def raise_file_limit() -> int:
     """Raise the limit on descriptors as far as it goes, and return it. It may start at 1,024."""
     import resource  # Windows has none.
 

@@ -151,9 +151,9 @@ class Connection:
     def _read(self) -> None:
         stream, buffer = self._stream, self._shared.buffer
         while not (self._read_all or self._ended):
-            if room := stream.room():
+            if limit := stream.write_limit():
                 try:
-                    size = self._sock.recv_into(buffer, room)
+                    size = self._sock.recv_into(buffer, limit)
                 except BlockingIOError:
                     return
                 except OSError:
@@ -165,7 +165,7 @@ class Connection:
                     self._end_if_finished()
                     return
                 stream.write(buffer[:size].tobytes())
-                if size < room:
+                if size < limit:
                     if self._read_on:
                         continue
                     return
@@ -189,7 +189,7 @@ class Connection:
     def _grant(self) -> None:
         now, taken, self._taken = time.monotonic(), self._taken, 0
         window = self._window = self._window or Window(now)
-        wanted = window.wanted(taken, now, self._stream.session.pulse.shortest_round_trip)
+        wanted = window.wanted(taken, now, self._stream.session.heartbeat.shortest_round_trip)
         self._stream.grant(window.credit(taken, self._shared.budget.reserve(self, wanted, now)))
 
     def _write_backlog(self) -> None:
@@ -212,9 +212,9 @@ class Connection:
         with contextlib.suppress(OSError):
             while (
                 not self._read_all
-                and (share := stream.session.room_out_of_turn(self.tenant))
-                and (room := min(stream.send_window, len(buffer), share))
-                and (size := self._sock.recv_into(buffer, room))
+                and (share := stream.session.out_of_turn_limit(self.tenant))
+                and (limit := min(stream.send_window, len(buffer), share))
+                and (size := self._sock.recv_into(buffer, limit))
             ):
                 stream.write(buffer[:size].tobytes())
         self.abort()

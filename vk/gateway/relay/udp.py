@@ -39,7 +39,7 @@ class Flow:
         stream = self.stream
         self._shared.last_datagram[self] = time.monotonic()
         # A datagram waits for no turn. It goes whole if its tenant has any room on the link.
-        if LENGTH + len(datagram) > stream.send_window or not stream.room():
+        if LENGTH + len(datagram) > stream.send_window or not stream.write_limit():
             DROPPED.inc()
         else:
             stream.write(len(datagram).to_bytes(LENGTH) + datagram)
@@ -162,7 +162,7 @@ class ServerFlow(Flow):
                 self._shared.budget.hold(self, self._held())
             self.forward(buffer[:size])
         if self._sock:
-            self._shared.poller.remind(self._sock)
+            self._shared.poller.rearm(self._sock)
 
     def failed(self) -> None:
         self.abort()

@@ -12,7 +12,7 @@ from vk.node.capacity import ESSENTIAL, pod_requests, quantities
 from vk.node.quantity import to_milli
 
 
-class Room(msgspec.Struct, frozen=True):
+class Allocation(msgspec.Struct, frozen=True):
     """Scripts read these fields in `vk status`, so none may change."""
 
     offered: str
@@ -20,7 +20,7 @@ class Room(msgspec.Struct, frozen=True):
     free: str
 
 
-def of(node: Json | None, pods: Sequence[Json]) -> dict[str, Room]:
+def by_resource(node: Json | None, pods: Sequence[Json]) -> dict[str, Allocation]:
     """By resource. Placeholders are left out, as the Node's allocatable is raised for them."""
     allocatable = ((node or {}).get("status") or {}).get("allocatable") or {}
     used, raised = Counter[str](), Counter[str]()
@@ -29,7 +29,7 @@ def of(node: Json | None, pods: Sequence[Json]) -> dict[str, Room]:
             (raised if is_placeholder(pod) else used).update(pod_requests(pod["spec"]))
     offered = {name: max(0, to_milli(text) - raised[name]) for name, text in allocatable.items()}
     return {
-        name: Room(
+        name: Allocation(
             *(
                 quantities({name: n})[name]
                 for n in (amount, used[name], max(0, amount - used[name]))

@@ -10,7 +10,7 @@ DEAD_TICKS = 60  # Open streams outlast a cut of up to 30 s.
 ROUND_TRIPS_KEPT = 120  # Two minutes' worth, which is likely to include a moment with no queue.
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self) -> None:
         self.quiet_ticks = 0
         self.round_trip = 0.0
@@ -18,14 +18,14 @@ class Pulse:
         self._round_trips: deque[float] = deque(maxlen=ROUND_TRIPS_KEPT)
 
     @property
-    def answers(self) -> bool:
+    def responsive(self) -> bool:
         return self.quiet_ticks <= SILENT_TICKS
 
     @property
     def dead(self) -> bool:
         return self.quiet_ticks > DEAD_TICKS
 
-    def measured(self, round_trip: float) -> None:
+    def record_round_trip(self, round_trip: float) -> None:
         self._round_trips.append(round_trip)
         self.round_trip = round_trip
         self.shortest_round_trip = min(self._round_trips)
