@@ -13,7 +13,7 @@ from vk.node.quantity import to_milli
 
 
 class Allocation(msgspec.Struct, frozen=True):
-    """Scripts read these fields in `vk status`, so none may change."""
+    """One resource of a node. Scripts read these fields in `vk status`, so none may change."""
 
     offered: str
     used: str
@@ -21,7 +21,10 @@ class Allocation(msgspec.Struct, frozen=True):
 
 
 def by_resource(node: Json | None, pods: Sequence[Json]) -> dict[str, Allocation]:
-    """By resource. Placeholders are left out, as the Node's allocatable is raised for them."""
+    """Return how much of each resource the node offers, and how much is used and free.
+
+    Placeholders count as neither offered nor used, as the Node's allocatable is raised for them.
+    """
     allocatable = ((node or {}).get("status") or {}).get("allocatable") or {}
     used, raised = Counter[str](), Counter[str]()
     for pod in pods:

@@ -23,9 +23,10 @@ from vk.report import DaemonReport, read_report
 async def examine(
     api: Api, name: str | None = None, state_dir: Path | None = None, remote: Api | None = None
 ) -> list[Diagnosis]:
-    """Diagnoses every virtual node, or the one named. Raises VkError.
+    """Diagnose every virtual node, or the one named.
 
-    Those that stand for the provider `remote` are checked there too.
+    Nodes whose provider is `remote` are checked there too. Raises VkError if a cluster cannot be
+    read, no node has that name, or `remote` is the provider of none.
     """
     snapshot = await take_snapshot(api, name)
     at_provider = await provider.peerings_with(remote, snapshot.virtual_nodes) if remote else ()
@@ -64,7 +65,7 @@ async def _harm_to_neighbours(api: Api, snapshot: Snapshot, virtual: VirtualNode
 
 
 async def _list_if_possible(api: Api, resource: Resource) -> list[Json]:
-    """Empty if the cluster has no such kind, or these credentials may not list it."""
+    """List a kind, or return nothing on any failure, such as a missing kind or right."""
     with contextlib.suppress(KubeError):
         return await api.items(resource.at())
     return []
@@ -73,6 +74,7 @@ async def _list_if_possible(api: Api, resource: Resource) -> list[Json]:
 async def _observe(
     api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None
 ) -> hops.Observations:
+    """Probe the node, and gather everything else that `hops.check` needs."""
     name, is_vk = virtual.name, virtual.kind is Kind.VK
     probes: dict[str, ProbeResult] = {}
     logs = None
@@ -94,7 +96,7 @@ async def _observe(
         snapshot = dataclasses.replace(snapshot, hooks=hooks)
     results = [*probes.values(), *([logs[1]] if logs else [])]
     silent = any(each.outcome is Outcome.SILENT for each in results)
-    # While we waited, vk may have reported that it is the provider that does not answer.
+    # During the probes, vk may have reported that it is the provider that does not answer.
     if is_vk and silent and (node := await api.find(NODES.named(name))):
         virtual = dataclasses.replace(virtual, report=read_report(DaemonReport, node))
     keys = pod = None
@@ -110,7 +112,7 @@ async def _observe(
 async def _ask_each(
     api: Api, servers: list[str], request: Request | None
 ) -> dict[str, ProbeResult]:
-    """Sends `request` to the kubeconfig's address and to each server: they share no tunnels."""
+    """Send `request` to the kubeconfig's address and to each server, as they share no tunnels."""
 
     async def ask(url: str, request: Request) -> ProbeResult:
         if url == api.server:

@@ -72,5 +72,8 @@ class Diagnosis(msgspec.Struct, frozen=True, rename="camel"):
 
 
 def add_flags(name: str, run_on: PeeringRole | None, flags: str, values: str) -> str:
-    """Tells how to give vk `flags`. `run_on` is the cluster that the chart runs it in, if any."""
+    """Return advice on how to give vk `flags`, or the chart's `values`.
+
+    `run_on` is the cluster that the chart runs vk in, or None for `vk run`.
+    """
     return remedies.add_flags(name, flags, values, installed=run_on is not None)

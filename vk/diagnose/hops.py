@@ -45,12 +45,15 @@ class Observations:
     pod: Verdict | None = None
 
     def through(self, *outcomes: Outcome) -> dict[str, ProbeResult]:
-        """The probes that had one of these outcomes, by API server."""
+        """Return the probes that had one of these outcomes, by API server."""
         return {url: each for url, each in self.probes.items() if each.outcome in outcomes}
 
 
 def check(seen: Observations) -> list[Hop]:
-    """Each hop in turn, up to the first that is broken."""
+    """Judge each hop in turn, up to the first that is broken.
+
+    A hop takes its name from its function, so renaming one of those changes the doctor's output.
+    """
     rules: list[Callable[[Observations], Verdict]] = [address, tunnel, kubelet, provider]
     if seen.virtual.kind is Kind.VK:
         rules = [certificate, process, *rules]
@@ -64,6 +67,7 @@ def check(seen: Observations) -> list[Hop]:
 
 
 def certificate(seen: Observations) -> Verdict:
+    """Check that the node's client and serving certificates are valid."""
     virtual = seen.virtual
     if seen.keys:
         return seen.keys
@@ -96,6 +100,7 @@ def certificate(seen: Observations) -> Verdict:
 
 
 def process(seen: Observations) -> Verdict:
+    """Check that vk is running and renews the node's Lease."""
     virtual = seen.virtual
     spec = (virtual.lease or {}).get("spec", {})
     if virtual.live and isinstance(virtual.report, DaemonReport):
@@ -109,6 +114,7 @@ def process(seen: Observations) -> Verdict:
 
 
 def address(seen: Observations) -> Verdict:
+    """Check that the Node has a usable address, which no other node or pod shares."""
     virtual, node = seen.virtual, seen.virtual.node or {}
     ips, port, routed = ips_of(node), port_of(node), virtual.distro != "kubernetes"
     if not ips and virtual.kind is Kind.VK and routed:
@@ -138,6 +144,7 @@ def address(seen: Observations) -> Verdict:
 
 
 def tunnel(seen: Observations) -> Verdict:
+    """Check that every server that needs a tunnel from the node has one."""
     snapshot, virtual = seen.snapshot, seen.virtual
     reached, no_session = seen.through(*REACHED), seen.through(Outcome.NO_SESSION)
     if virtual.distro == "kubernetes" or seen.through(Outcome.NO_ROUTE):
@@ -203,6 +210,7 @@ def _tunnel_remedy(reason: Reason | None, shared: str | None) -> str:
 
 
 def kubelet(seen: Observations) -> Verdict:
+    """Check that the probes through each API server reached the node's kubelet API."""
     virtual = seen.virtual
     if not seen.probes:
         return Verdict(UNTRIED, "a node with no IP can be asked only about a pod", NO_POD)
@@ -230,6 +238,7 @@ def kubelet(seen: Observations) -> Verdict:
 
 
 def provider(seen: Observations) -> Verdict:
+    """Check that the provider answers, and sends an offloaded pod's logs."""
     virtual, error = seen.virtual, seen.virtual.provider.error
     denied = virtual.provider.reason is Reason.DENIED
     request, answer = seen.logs or (Request(""), ProbeResult(Outcome.NOT_ASKED))

@@ -1,4 +1,4 @@
-"""The doctor's warnings of what a vk node does to other controllers. Pure functions."""
+"""Warnings about how a vk node disturbs other controllers, for `vk doctor`. Pure functions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -49,7 +49,7 @@ def zones_without_hints(node: Json, nodes: Sequence[Json]) -> list[str]:
 def topology(
     name: str, zones: Sequence[str], services: Sequence[Json], run_on: PeeringRole | None
 ) -> list[Finding]:
-    """A warning, if any Service asks for topology-aware routing."""
+    """Return a warning that the node has no zone, if a Service wants topology-aware routing."""
     asking = [
         full_name(service)
         for service in services

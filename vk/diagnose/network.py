@@ -42,7 +42,7 @@ _HOP_REMEDIES = {
 
 @dataclass(frozen=True)
 class Gateways:
-    """The replicas in the consumer."""
+    """The gateway's replicas in the consumer, and the status that each reported."""
 
     namespace: str
     ready: list[str]
@@ -51,12 +51,12 @@ class Gateways:
 
     @property
     def forbidden(self) -> bool:
-        """Whether these credentials may not ask."""
+        """True if these credentials may not ask the replicas for their status."""
         return any(isinstance(each, ApiError) and each.status == 403 for each in self.errors)
 
 
 class NetworkStatus(msgspec.Struct, frozen=True):
-    """Scripts read these fields in `vk status`, so none may change."""
+    """The network in `vk status`. Scripts read these fields, so none may change."""
 
     link: Literal["up", "down", "unknown"]
     gateways: int  # Ready replicas in the consumer.
@@ -65,7 +65,7 @@ class NetworkStatus(msgspec.Struct, frozen=True):
 
 
 def gateway_namespace(runtime_class: Json | None) -> str | None:
-    """None unless the peering has --network."""
+    """Return the namespace of the consumer's gateways, or None without --network."""
     on = annotations_of(runtime_class).get(NETWORK_ANNOTATION) == "true"
     return release_namespace_of(runtime_class) if on else None
 
@@ -108,7 +108,7 @@ def summarize(gateways: Gateways) -> NetworkStatus:
 
 
 def check(name: str, gateways: Gateways) -> list[Hop]:
-    """The hops that the gateways' status can vouch for, up to the first that is not ok."""
+    """Judge the hops that the gateways' status shows, up to the first that is not ok."""
     place = f"--namespace {gateways.namespace}"
     if not gateways.ready:
         remedy = f"See `kubectl {place} describe deployment {gateway_name(name)}`, and its pods."
@@ -138,7 +138,7 @@ def check(name: str, gateways: Gateways) -> list[Hop]:
 
 
 async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
-    """Follow a connection to an offloaded pod, and one back to the consumer's API."""
+    """Run `check`, then probe a connection to an offloaded pod and one to the consumer's API."""
     hops = check(name, gateways)
     if hops[-1].result is not Result.OK:
         return hops

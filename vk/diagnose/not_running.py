@@ -27,13 +27,19 @@ STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
 def selector_of(name: str) -> str:
-    """Selects vk's objects, but no helper's and none that the consumer holds as a provider."""
+    """Return the label selector for vk's own objects in the consumer.
+
+    It leaves out the gateway's and the webhook's, and those that the cluster holds as a provider.
+    """
     helpers = "app.kubernetes.io/component notin (gateway,webhook)"
     return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL},{helpers}"
 
 
 async def check_keys(api: Api, name: str, folder: Path | None) -> Verdict | None:
-    """None if the keys cannot be found. They are only inspected, never used to connect."""
+    """Check the node's stored client certificate. None if the keys cannot be found.
+
+    The keys are only inspected, never used to connect.
+    """
     store = Folder(folder) if folder else await _find_store(api, name)
     repair = repair_hint(name, store)
     try:
@@ -60,7 +66,7 @@ async def _find_store(api: Api, name: str) -> Store:
 
 
 async def check_pods(api: Api, selector: str, virtual_node: str) -> Verdict | None:
-    """The verdict on the newest pod that should be running. None if the consumer has none."""
+    """Explain why the newest pod that matches `selector` is not working. None if there is none."""
     pods = [
         pod
         for pod in await api.items(PODS.at(), {"labelSelector": selector})
@@ -84,7 +90,7 @@ async def check_pods(api: Api, selector: str, virtual_node: str) -> Verdict | No
 
 
 def cannot_start(pod: Json) -> Verdict | None:
-    """What keeps the pod's container from starting, if anything."""
+    """Return a verdict if the pod has no node or a container cannot start, or else None."""
     what, described = _name(pod), f"See `{_kubectl('describe pod', pod)}`."
     if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
         return Verdict(Result.BROKEN, f"{what} has no node: {scheduled.get('message')}", described)
@@ -103,7 +109,10 @@ def cannot_start(pod: Json) -> Verdict | None:
 
 
 def explain_log(pod: Json, log: str, service: str | None) -> Verdict:
-    """Why a started pod is not working. `service` is the `kubernetes` Service's HOST:PORT."""
+    """Explain from its log why a started pod is not working.
+
+    `service` is the HOST:PORT of the `kubernetes` Service.
+    """
     if any(
         code.cluster == "consumer"
         and code.reason in NOT_REACHED

@@ -23,7 +23,7 @@ from vk.names import PEERING_LABEL
 from vk.report import DaemonReport, read_report
 
 TIMEOUT = 12.0  # Longer than vk and the hook wait for a dial, so that their error arrives.
-RETRY_SECONDS = 10.0  # A server learns of a new Node's address a moment after we do.
+RETRY_SECONDS = 10.0  # A server learns of a new Node's address a moment after the CLI.
 # Every cluster has these, and nobody has a reason to offload them.
 PROBE_NAMESPACES = ("kube-public", "kube-node-lease", "kube-system")
 NOTHING_TO_ASK = "the node {} has no IP, so it can be asked only about a pod. Start one on it."
@@ -70,12 +70,15 @@ class ProbeResult:
 
 
 def health_request(node: Json) -> Request | None:
-    """None if the node has no IP, since the API server cannot resolve its name to proxy to it."""
+    """Return a request for the node's /healthz, or None if the node has no IP.
+
+    The API server cannot proxy to such a node, as it cannot resolve the node's name.
+    """
     return Request(NODES.of(node, "proxy/healthz")) if ips_of(node) else None
 
 
 def logs_request(pods: Sequence[Json]) -> Request | None:
-    """Asks for one byte of logs, from a running container if there is one."""
+    """Return a request for one byte of logs, from a running container if there is one."""
     if not pods:
         return None
     pod = max(
@@ -165,10 +168,11 @@ def _unwrapped(text: str) -> str:
 async def reach_node(
     consumer: Api, name: str, *, may_create: bool, run_on: PeeringRole | None = None
 ) -> None:
-    """Returns once a vk node's kubelet API has answered the API server. Raises VkError.
+    """Wait until a vk node's kubelet API answers the API server.
 
-    A node with no IP can be asked only about a pod. If it has none, as when vk has yet to make
-    its mirror pod, `may_create` allows one for a moment, in a namespace that is not offloaded.
+    Raises VkError after RETRY_SECONDS, or if there is nothing to ask. A node with no IP can be
+    asked only about a pod. If it has none, as when vk has yet to make its mirror pod, `may_create`
+    allows a temporary pod, in a namespace that is not offloaded.
     """
     node = await consumer.get(NODES.named(name))
     deadline, backoff = asyncio.get_running_loop().time() + RETRY_SECONDS, Backoff()
@@ -193,7 +197,7 @@ async def reach_node(
 
 @contextlib.asynccontextmanager
 async def _probe_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
-    """A temporary pod on the node. vk does not run it, but answers a request for its logs."""
+    """Keep a temporary pod on the node. vk does not run it, but answers a request for logs."""
     name = node["metadata"]["name"]
     offloaded = read_report(DaemonReport, node).namespaces
     free = [each for each in PROBE_NAMESPACES if each not in offloaded]

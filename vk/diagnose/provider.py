@@ -24,7 +24,10 @@ OK, BROKEN = Result.OK, Result.BROKEN
 async def examine(
     api: Api, virtual: VirtualNode, report: DaemonReport, consumer_id: str
 ) -> tuple[list[Hop], list[Finding]]:
-    """Each check in turn up to the first that fails, and warnings. Raises VkError."""
+    """Check a peering in the provider, up to the first failure. Return the hops and warnings.
+
+    A failed request makes its hop untried. Only the final listing of pods raises VkError.
+    """
     peering = Peering(
         virtual.name,
         consumer_id,
@@ -52,7 +55,10 @@ async def examine(
 
 
 async def peerings_with(api: Api, nodes: Sequence[VirtualNode]) -> set[str]:
-    """The names of those that stand for this provider. Raises VkError if there are none."""
+    """Return the names of the nodes whose provider is the cluster at `api`.
+
+    Raises VkError if there are none.
+    """
     await cluster.reach(api)
     uid = await cluster.cluster_id(api)
     names = {
@@ -71,6 +77,7 @@ async def peerings_with(api: Api, nodes: Sequence[VirtualNode]) -> set[str]:
 
 
 def waiting_copies(pods: Sequence[Json]) -> list[Finding]:
+    """Return a warning if the provider cannot schedule some of these pods."""
     stuck = [pod for pod in pods if condition(pod, "PodScheduled").get("reason") == "Unschedulable"]
     if not stuck:
         return []
@@ -124,7 +131,7 @@ class _Checks:
         return Verdict(OK, f"{user} has all that vk needs")
 
     async def replicas(self) -> Verdict:
-        """vk's own pods in the provider: its replicas, and the gateways."""
+        """Check that vk's own pods in the provider are ready: its replicas, and the gateways."""
         virtual, ready = self._virtual, []
         wanted = {"node": virtual.run_on == "provider", "gateway": bool(virtual.gateways)}
         for component in (name for name, is_wanted in wanted.items() if is_wanted):

@@ -1,4 +1,4 @@
-"""What would keep the pods that ask for a vk node off it. Pure functions."""
+"""Finds what keeps pods from being scheduled to a vk node. Pure functions."""
 
 import json
 import shlex
@@ -25,7 +25,10 @@ _EXAMPLE_CAPACITY = {"cpu": "8", "memory": "32Gi", "pods": "110"}
 
 
 def obstacles(node: Json, runtime_class: Json | None) -> list[Finding]:
-    """`runtime_class` is the one that the consumer has under the node's name."""
+    """Return findings for a missing RuntimeClass, a cordon, taints and exhausted capacity.
+
+    `runtime_class` is the consumer's RuntimeClass with the node's name.
+    """
     name = node["metadata"]["name"]
     found = [] if runtime_class else [_no_runtime_class(name)]
     if node["spec"].get("unschedulable"):
@@ -86,9 +89,9 @@ def _taint(name: str, taint: Json) -> Finding:
 
 def _exhausted_resources(node: Json) -> list[str]:
     if condition(node, "Ready").get("status") != "True":
-        return []  # The figures of a node that is not Ready may be out of date.
+        return []  # The capacity of a node that is not Ready may be out of date.
     offered = dict.fromkeys(ESSENTIAL, "0") | (node["status"].get("allocatable") or {})
-    # Allocatable includes the placeholders' requests, so it can be above zero with no room left.
+    # Allocatable includes the placeholders' requests, so it can be above zero with nothing free.
     reported = read_report(DaemonReport, node).capacity or CapacityState()
     used_up = {*exhausted(offered), *reported.exhausted}
     return [each for each in ESSENTIAL if each in used_up]

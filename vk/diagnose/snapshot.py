@@ -76,17 +76,17 @@ class VirtualNode:
 
     @property
     def guest(self) -> str | None:
-        """The provider's name for the consumer, if it has invited it."""
+        """The provider's name for the consumer, if the peering came from an invitation."""
         return annotations_of(self.runtime_class).get(GUEST_ANNOTATION)
 
     @property
     def workloads(self) -> list[Json]:
-        """Its pods, without vk's placeholders."""
+        """The node's pods, without vk's placeholders."""
         return [pod for pod in self.pods if self.kind is not Kind.VK or not is_placeholder(pod)]
 
     @property
     def provider(self) -> ProviderState:
-        """The hook knows nothing about the provider behind a node."""
+        """The provider's state as vk reports it. Empty for a Liqo node: the hook cannot tell."""
         return self.report.provider if isinstance(self.report, DaemonReport) else ProviderState()
 
 
@@ -112,7 +112,10 @@ class Snapshot:
         return "the hook is not running"
 
     def tunnels(self, virtual: VirtualNode) -> list[TunnelState]:
-        """One for each server. All are down if the process has stopped, whatever it reported."""
+        """Return the state of the node's tunnel to each server.
+
+        If vk or the hook has stopped, all are down, whatever it last reported.
+        """
         if virtual.distro == "kubernetes":
             return []
         if virtual.live and virtual.report.tunnels:
@@ -121,6 +124,7 @@ class Snapshot:
         return [TunnelState(self.supervisor(virtual, url), False, cause) for url in self.servers]
 
     def supervisor(self, virtual: VirtualNode, url: str) -> str:
+        """Return the HOST:PORT of the supervisor that belongs to the API server at `url`."""
         return supervisor_url(url, virtual.distro).removeprefix("https://")
 
 
@@ -160,7 +164,10 @@ async def list_hooks(api: Api) -> list[Hook]:
 
 
 async def take_snapshot(api: Api, name: str | None = None) -> Snapshot:
-    """A snapshot of every virtual node, or the one named. Raises VkError."""
+    """Read the state of every virtual node, or of the one named.
+
+    Raises VkError if the consumer cannot be read, or has no such node.
+    """
     distro = cluster.distro_of(await cluster.reach(api))
     servers = await api.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
     nodes = {node["metadata"]["name"]: node for node in await api.items(NODES.at())}

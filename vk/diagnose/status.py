@@ -75,7 +75,7 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
 
 
 def held_for(pod: Json) -> str | None:
-    """The reason why vk or the provider keeps the pod from starting."""
+    """Return the reason why vk or the provider keeps the pod from starting, or None."""
     if finished(pod) or deleting(pod):
         return None
     if (offloaded := condition(pod, OFFLOADED)).get("status") == "False":
@@ -120,7 +120,7 @@ def _stale(caches: list[str]) -> Finding:
 
 
 def too_few_tunnels(snapshot: Snapshot, virtual: VirtualNode) -> str | None:
-    """Says so if --supervisor names fewer servers than the consumer has."""
+    """Return a message if vk knows fewer servers than the consumer has, as with --supervisor."""
     known = len(snapshot.tunnels(virtual))
     if 0 < known < len(snapshot.servers):
         return f"it knows {known} of the consumer's {len(snapshot.servers)} servers"

@@ -1,4 +1,4 @@
-"""Whether --place is in force."""
+"""Checks that the admission webhook of --place is working."""
 
 import contextlib
 
@@ -13,7 +13,10 @@ from vk.names import PEERING_LABEL
 
 
 async def problems(api: Api, name: str, namespace: str) -> list[Finding]:
-    """For a peering that has --place. Empty if these credentials cannot tell."""
+    """Return a finding if the peering's webhook is not registered, or has no ready pod.
+
+    Call this only for a peering with --place. It returns nothing if these credentials cannot tell.
+    """
     with contextlib.suppress(ApiError):
         if not await api.find(WEBHOOKS.named(f"vk-{name}")):
             detail = "--place is not in force, as its webhook is not registered"

@@ -34,7 +34,7 @@ _UNKNOWN_POD = "its address is in a node's range for pods, and no running pod re
 class Access:
     settings: Settings
     addresses: Addresses
-    namespaces: Mapping[str, Namespace]  # Those that have policies or exported Services.
+    namespaces: Mapping[str, Namespace]  # Only those with policies or exported Services.
     own_addresses: Callable[[], Collection[str]]  # Of the gateway's replicas.
     # The namespaces of other peerings' releases. Their gateways give headless members ClusterIPs,
     # and apply the policies themselves.
@@ -42,7 +42,10 @@ class Access:
     report: Callable[[Problem], None]
 
     def admit(self, source: str, target: str) -> str:
-        """The name of a client in the consumer that may reach an offloaded pod. Raises Refused."""
+        """Return the name of a client in the consumer that connects to an offloaded pod.
+
+        Raises Refused if a NetworkPolicy isolates the client or the pod.
+        """
         asked, pods = Target.parse(target), self.addresses.pods_at(source)
         for pod in pods:
             if home := self.namespaces.get(pod.namespace):
@@ -61,7 +64,11 @@ class Access:
         return f"{namespace if offloaded else endpoint_name(namespace)}/{endpoint_name(uid)}"
 
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
-        """The addresses that an offloaded pod may reach for this target. Raises Refused."""
+        """Return the addresses that an offloaded pod may dial for this target.
+
+        Raises Refused if the target or the client is unknown, a NetworkPolicy isolates the client,
+        or none of the addresses may be dialled.
+        """
         asked = parse_target(target, protocol)
         namespace = self.namespaces.get(asked.namespace)
         backends = namespace.backends.get(asked.service) if namespace else None
@@ -79,9 +86,9 @@ class Access:
         return allowed
 
     def carried(self) -> tuple[list[Service], list[Remote], list[Problem]]:
-        """The Services to tell the provider of, those with offloaded pods, and what is set aside.
+        """Return the Services to export, the Services with offloaded pods, and the problems.
 
-        It may run in another thread.
+        The problems say what was left out. This may run in another thread.
         """
         services, remotes, found = [], [], []
         for _, namespace in sorted(dict(self.namespaces).items()):
@@ -100,7 +107,7 @@ class Access:
         )
 
     def _for_provider(self, service: Service) -> tuple[Service, list[Problem]]:
-        """The Service with the endpoints that may be reached, and why the others may not."""
+        """Return the Service with only the endpoints that may be dialled, and the problems."""
         judged = [(each, self._endpoint_obstacle(service.key, each)) for each in service.endpoints]
         kept = [endpoint for endpoint, problem in judged if not problem]
         # A controller's slice lists a pod for a moment after it has gone.
@@ -112,7 +119,7 @@ class Access:
         )
 
     def _endpoint_obstacle(self, service: Key, endpoint: Endpoint) -> Problem | None:
-        """An endpoint is left out only if none of its addresses and ports may be dialled."""
+        """Return why none of the endpoint's addresses and ports may be dialled, or None."""
         problem = None
         for address in endpoint.addresses:
             for port in endpoint.carried:
@@ -121,7 +128,7 @@ class Access:
         return problem
 
     def _obstacle(self, service: Key, address: str, protocol: str, port: int) -> Problem | None:
-        """Why the gateway may not dial this for that Service."""
+        """Return why the gateway may not dial this address and port for the Service, or None."""
         if is_special(address) or address in self.own_addresses():
             return problems.endpoint_not_carried(service, _OWN)
         found = self.addresses.behind(address, protocol, port)
@@ -139,7 +146,10 @@ class Access:
     def _isolated(
         self, service: Key, namespace: str, policy: str | None, *, client: bool = False
     ) -> Problem | None:
-        """The problem with a pod of `namespace` that `policy` limits, unless it is waived."""
+        """Return the problem with a pod of `namespace` that `policy` isolates.
+
+        None if there is no policy, or the Service's annotation waives it.
+        """
         if not policy:
             return None
         # The API's Service is the cluster's own, so its annotation speaks for every client.
@@ -150,6 +160,7 @@ class Access:
         return problems.isolated(service, policy if may_waive else None, client=client)
 
     def _refuse(self, problem: Problem | None) -> None:
+        """Report `problem` and raise Refused, unless `problem` is None."""
         if problem:
             if problem.reason != problems.NO_POD:  # Every pod that stops causes that for a moment.
                 self.report(problem)

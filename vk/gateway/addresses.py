@@ -12,7 +12,7 @@ from vk.kube.resources import Json
 
 T = TypeVar("T")
 
-_LONGEST = 64  # Of an address as text, with room for leading zeros.
+_LONGEST = 64  # Characters in an address, allowing for leading zeros.
 _REMEMBERED = 1 << 14  # Parsed addresses. Twice as many as the endpoints that are carried.
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _LEADING_ZEROS = re.compile(r"\b0+(?=\d)")
@@ -34,7 +34,7 @@ def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def canonical(text: str) -> str | None:
-    """The one spelling in which an address is compared and dialled. None if `text` is none."""
+    """Return the one spelling in which an address is compared and dialled. None if invalid."""
     address = _parse(text) if len(text) <= _LONGEST and "%" not in text else None
     return str(address) if address else None
 
@@ -44,7 +44,7 @@ def all_canonical(texts: Iterable[str]) -> list[str]:
 
 
 def is_special(text: str) -> bool:
-    """Whether the address means whoever dials it, or that host's own link."""
+    """True for a loopback, link-local, unspecified, multicast or invalid address."""
     if not (address := _parse(text)):
         return True
     local = address.is_loopback or address.is_link_local
@@ -142,7 +142,7 @@ class Addresses:
         return self._pods.at(address)
 
     def behind(self, address: str, protocol: str, port: int) -> Destination:
-        """Where a connection to this canonical address and port arrives."""
+        """Return where a connection to this canonical address and port arrives."""
         # kube-proxy acts first, even on an external IP that is also a pod's address.
         for namespace, ports in self._services.at(address):
             if ports is None or (protocol, port) in ports:
@@ -161,6 +161,7 @@ class Addresses:
         return Destination(unknown_pod=not nodes and self._is_for_pods(address))
 
     def _is_for_pods(self, address: str) -> bool:
+        """True if the address is in some node's pod CIDR."""
         version = 6 if ":" in address else 4
         return any(
             self._nodes.at(ipaddress.ip_network((address, length), strict=False))

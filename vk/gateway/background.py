@@ -27,7 +27,7 @@ def shorten_switch_interval() -> None:
 
 
 async def in_thread(work: Callable[[], T]) -> tuple[T, float]:
-    """The result of `work`, and for how many seconds the caller should rest afterwards."""
+    """Run `work` in a thread. Return its result, and how many seconds to pause afterwards."""
 
     def timed() -> tuple[T, float]:
         began = time.thread_time()
@@ -37,22 +37,23 @@ async def in_thread(work: Callable[[], T]) -> tuple[T, float]:
 
 
 class PerNamespace(Generic[T]):
-    """Keeps a table for each namespace. One that is slow to build holds up no other.
+    """Keeps a table for each namespace. A table that is slow to build delays no other.
 
-    `build(namespace)` runs in a thread, and gives None if the namespace needs no table.
+    `build(namespace)` runs in a thread, and returns None if the namespace needs no table.
     """
 
     def __init__(self, build: Callable[[str], T | None], changed: Callable[[], None]) -> None:
         self.tables: dict[str, T] = {}
-        self.built = asyncio.Event()  # Set once all that was outdated at the start has been tried.
+        self.built = asyncio.Event()  # Set once every table queued before `run` has been tried.
         self._build = build
         self._changed = changed
         self._queue: WorkQueue[tuple[str]] = WorkQueue("gateway_tables")
         self._untried: set[str] = set()
-        self._resting: dict[str, float] = {}  # Until when.
+        self._resting: dict[str, float] = {}  # When each namespace's pause ends.
         self._running = False
 
     def invalidate(self, namespace: str) -> None:
+        """Queue a rebuild of the namespace's table."""
         if not self._running:
             self._untried.add(namespace)
         self._queue.add((namespace,))

@@ -1,7 +1,7 @@
 """Who may use the provider's gateway, and where it may connect. Nothing here does I/O.
 
-Both are this peering's own pods, by the addresses that their kubelets report. No Service or slice
-counts, since a guest can write those.
+Clients and destinations must both be this peering's own pods, known by the addresses that their
+kubelets report. No Service or slice is trusted, since a guest can write those.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from vk.network import API_SERVICE, DNS_ANNOTATION
 
 
 class _Pod(NamedTuple):
-    rank: tuple[bool, str]  # Of two pods that report one address, the higher has it by now.
+    rank: tuple[bool, str]  # Of two pods that report one address, the higher rank owns it.
     key: Key  # In the provider.
     name: str  # NAMESPACE/POD, in the consumer.
     client: dns.Client
@@ -33,7 +33,7 @@ class Clients(Mapping[str, dns.Client]):
     """The offloaded pods and the gateway's replicas, by address.
 
     `local` gives the consumer's name for each mapped namespace. `is_watched` says whether the
-    gateway still sees a namespace's pods. If not, their addresses may be strangers' by now.
+    gateway can still watch a namespace's pods. If not, other pods may have their addresses by now.
     """
 
     def __init__(
@@ -66,11 +66,14 @@ class Clients(Mapping[str, dns.Client]):
         self._claims.set(key, dict.fromkeys([endpoint, *pod["addresses"]], found))
 
     def nameservers(self) -> Counter[str]:
-        """How many running pods ask each address of the gateway's DNS."""
+        """Count the running pods that have each address as their nameserver."""
         return Counter(pod.nameserver for pod in self._pods.values() if pod.nameserver)
 
     def admit(self, source: str, target: str) -> str | None:
-        """The name of the client at that address, or None if it is not known yet."""
+        """Return the name of the client at the address `source`, or None if not known yet.
+
+        Raises Refused if a gateway replica asks for anything but the consumer's API.
+        """
         if source in self._own_addresses():
             if Target.parse(target)[:2] != API_SERVICE:
                 raise Refused("UnknownClient")
@@ -79,7 +82,7 @@ class Clients(Mapping[str, dns.Client]):
         return pod.name if pod else None
 
     def resolve(self, target: str, protocol: str) -> Sequence[tuple[str, int]]:
-        """The addresses of the offloaded pod that the target names. Raises Refused."""
+        """Return the addresses of the offloaded pod that `target` names, or raise Refused."""
         asked = parse_target(target, protocol)
         pod = self._holder((asked.namespace, asked.endpoint))
         found = [
@@ -93,6 +96,7 @@ class Clients(Mapping[str, dns.Client]):
         return found
 
     def _holder(self, place: str | tuple[str, str]) -> _Pod | None:
+        """Return the pod that now has an address, or a namespace and endpoint name."""
         pod = max(self._claims.at(place), key=lambda each: (each.rank, each.key), default=None)
         return pod if pod and self._is_watched(pod.key[0]) else None
 

@@ -1,4 +1,4 @@
-"""The consumer's gateway: it tells the provider what may be reached, and holds it to that."""
+"""The consumer's gateway, which tells the provider what may be reached, and enforces that."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -75,6 +75,7 @@ class ConsumerSide(Side):
         self._classes.listen(self._class_changed)
 
     def _trim_slice(self, endpoint_slice: Json) -> Json:
+        """Trim a slice. In a namespace that the gateway does not serve, keep only its identity."""
         namespace = endpoint_slice["metadata"]["namespace"]
         if namespace in self._with_services or namespace == self.settings.namespace:
             return endpoints.trim_slice(endpoint_slice)
@@ -106,7 +107,7 @@ class ConsumerSide(Side):
         settings = self.settings
         services = self.services.read(name, lambda s: namespaces.is_exported(settings, *key_of(s)))
         slices = self.slices.read(name, lambda s: bool(services.objects) and not settings.owns(s))
-        # A finished pod is smaller than a running one, so it would take that one's room.
+        # A finished pod is smaller than a running one, so it would be read in its place.
         pods = self._pods.read(name, lambda pod: not pod["finished"])
         found = namespaces.examine(
             settings, services.objects, slices.objects, pods.objects, policies
@@ -148,7 +149,7 @@ class ConsumerSide(Side):
         return []
 
     async def probe(self) -> list[ProbeStep]:
-        """The provider's gateway does the dialling, of a ready pod and of the consumer's API."""
+        """Ask the provider's gateway to dial a ready offloaded pod and the consumer's API."""
         candidates = (
             Target.of(service, endpoint, port)
             for namespace in self._namespaces.tables.values()

@@ -1,4 +1,4 @@
-"""Keeps a replica's listeners current and, while it leads, the cluster's slices."""
+"""Keeps a replica's listeners up to date and, in the leader, the gateway's EndpointSlices."""
 
 import asyncio
 import contextlib
@@ -50,6 +50,7 @@ class Controller:
 
     @property
     def error(self) -> str | None:
+        """Why the gateway cannot write all the objects that it should, or None."""
         if len(self._table.ports) >= len(PORTS):
             return "the ports are taken or were in use too recently, so new endpoints wait"
         return next(iter(self._writer.errors.values()), None)
@@ -71,7 +72,7 @@ class Controller:
                 await asyncio.sleep(min(MAX_PAUSE, max(MIN_PAUSE, await self.refresh())))
 
     async def refresh(self) -> float:
-        """Make one pass, and say for how many seconds to rest after it."""
+        """Reconcile once, and return how many seconds to pause before the next pass."""
         try:
             return await self._refresh()
         except Exception:  # A restart would cut every connection, and meet the same fault.
@@ -115,6 +116,7 @@ class Controller:
         return rest
 
     def _may_restore_service(self) -> bool:
+        """True if this replica leads, unless all replicas are stopping, as in an uninstall."""
         siblings = self._parts.replicas
         return siblings.leading and not all(each.draining for each in siblings.alive())
 

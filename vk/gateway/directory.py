@@ -37,14 +37,14 @@ class Endpoint(msgspec.Struct, frozen=True, rename="camel", dict=True):
     serving: bool = True
     terminating: bool = False
     hostname: str = ""
-    other_ports: list[Port] = []  # Its pod's, if the Service is headless.
+    other_ports: list[Port] = []  # All its pod's ports, if the Service is headless.
     addresses: list[str] = []  # Sent across only if `routed`.
     routed: bool = False  # The other cluster reaches `addresses` without a gateway.
     target_ref: dict[str, str] | None = None  # Never sent across.
 
     @functools.cached_property
     def carried(self) -> list[Port]:
-        """Each port that a gateway carries, once."""
+        """The endpoint's distinct TCP and UDP ports that a gateway carries. Empty if routed."""
         ports = {(p.protocol, p.port): p for p in (*self.other_ports, *self.ports)}
         usable = (p for p in ports.values() if p.protocol in PROTOCOLS and 0 < p.port <= MAX_PORT)
         return [] if self.routed else list(usable)
@@ -105,7 +105,7 @@ class Target(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Target":
-        """Raises ValueError."""
+        """Parse NAMESPACE/SERVICE/ENDPOINT/PORT/PROTOCOL. Raises ValueError if malformed."""
         namespace, service, endpoint, port, protocol = text.split("/")
         if not 0 < int(port) <= MAX_PORT or protocol not in PROTOCOLS:
             raise ValueError("not a port")
@@ -116,12 +116,12 @@ class Target(NamedTuple):
 
 
 def endpoint_name(identity: str) -> str:
-    """From a pod's UID in the consumer, or from the address of an endpoint that is no pod."""
+    """Hash a pod's UID in the consumer, or another endpoint's address, into a short name."""
     return digest(identity)[:12]
 
 
 def flaw(service: Service) -> str | None:
-    """What keeps a gateway from writing the Service's objects or serving its names, if anything."""
+    """Return why a gateway cannot write the Service's objects or serve its names, or None."""
     alias, endpoints = service.external_name.removesuffix("."), service.endpoints
     ports = {*service.ports, *(port for each in endpoints for port in each.ports)}
     labels = {
@@ -143,12 +143,12 @@ def flaw(service: Service) -> str | None:
 
 
 def pack(value: object) -> str:
-    """A Struct, compressed, as a ConfigMap's `binaryData` holds it."""
+    """Encode a Struct as compressed JSON in base64, for a ConfigMap's `binaryData`."""
     return measure(value)[0]
 
 
 def measure(value: object) -> tuple[str, float]:
-    """What `pack` gives, and how much of one document that takes. Over 1, it does not fit."""
+    """Return what `pack` returns, and its fraction of the size limit. Over 1 does not fit."""
     text = msgspec.json.encode(value)
     packed = base64.b64encode(zlib.compress(text)).decode()
     return packed, max(len(packed) / MAX_PACKED, len(text) / MAX_UNPACKED)
@@ -164,9 +164,9 @@ def unpack(kind: type[T], packed: str | bytes) -> T:
 
 
 def unpack_directory(packed: str) -> tuple[Directory, dict[tuple[str, str], str]]:
-    """The directory, and the flaw of each Service that is left out of it.
+    """Unpack a directory, leaving out invalid Services. Also return the flaw of each of those.
 
-    Raises ValueError if the document is no directory at all.
+    Raises ValueError if the document is not a directory at all.
     """
     raw = unpack(_RawDirectory, packed)
     directory, flaws = Directory(raw.domain, raw.nameserver, raw.servers), {}

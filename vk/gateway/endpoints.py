@@ -55,7 +55,7 @@ def trim_slice(endpoint_slice: Json) -> Json:
 
 
 def trim_pod(pod: Json) -> Json:
-    """A pod of either cluster, in a shape of the gateway's own."""
+    """Reduce a pod of either cluster to the fields that the gateway uses, in a flat shape."""
     spec = pod["spec"]
     sidecars = [c for c in spec.get("initContainers") or [] if c.get("restartPolicy") == "Always"]
     ports = [port for c in (*spec["containers"], *sidecars) for port in c.get("ports") or []]
@@ -81,7 +81,7 @@ def trim_pod(pod: Json) -> Json:
 
 
 def ports_of(holder: Json) -> list[Port]:
-    """Of a Service's spec, or of a slice."""
+    """Return the valid ports of a Service's spec, or of a slice."""
     return [
         Port(each.get("name") or "", each.get("protocol") or "TCP", each["port"])
         for each in holder.get("ports") or []
@@ -90,6 +90,7 @@ def ports_of(holder: Json) -> list[Port]:
 
 
 def describe(service: Json, endpoints: list[Endpoint]) -> Service:
+    """Convert a trimmed Service to its directory entry, with these endpoints."""
     spec = service["spec"]
     return Service(
         service["metadata"]["namespace"],
@@ -103,7 +104,10 @@ def describe(service: Json, endpoints: list[Endpoint]) -> Service:
 
 
 def of_offloaded_pod(service: Json, pod: Json) -> Endpoint:
-    """What the EndpointSlice controller would make of the pod, if it had an address."""
+    """Return the endpoint that the EndpointSlice controller would make for an offloaded pod.
+
+    The endpoint has no address.
+    """
     spec, meta = service["spec"], pod["metadata"]
     named = {(name, protocol): number for name, protocol, number in pod["ports"]}
     ports = []
@@ -128,7 +132,7 @@ def of_offloaded_pod(service: Json, pod: Json) -> Endpoint:
 def in_slices(
     service: Json, slices: Iterable[Json], pods: Mapping[str, Json], *, routed: bool
 ) -> list[Endpoint]:
-    """The endpoints that the Service's slices list, with each pod once whatever its families."""
+    """Return the endpoints that the Service's slices list. A dual-stack pod appears once."""
     found: dict[str, Endpoint] = {}
     for endpoint_slice in slices:
         if endpoint_slice["addressType"] == "FQDN":
@@ -160,17 +164,17 @@ def in_slices(
 
 
 def pod_of(listed: Json, pods: Mapping[str, Json]) -> Json | None:
-    """The pod that an entry of a slice names. Whoever wrote the slice may have named any."""
+    """Return the pod that a slice's entry names. The slice's author may have named any pod."""
     return pods.get((listed.get("targetRef") or {}).get("name", ""))
 
 
 def _address(listed: Json) -> str | None:
-    """As for kube-proxy, only an entry's first address counts."""
+    """Return the first address of a slice's entry. Like kube-proxy, ignore the others."""
     return canonical((listed.get("addresses") or [""])[0])
 
 
 def unusable(endpoint_slice: Json) -> str | None:
-    """Why `in_slices` leaves out some of this slice, if it does."""
+    """Return why `in_slices` leaves out part of this slice, or None."""
     name, listed = endpoint_slice["metadata"]["name"], endpoint_slice.get("endpoints") or []
     if endpoint_slice["addressType"] == "FQDN":
         return f"the EndpointSlice {name} lists names. Use a Service of type ExternalName"
@@ -182,7 +186,10 @@ def unusable(endpoint_slice: Json) -> str | None:
 
 
 def _other_ports(service: Json, pod: Json | None) -> list[Port]:
-    """A member of a headless Service is dialled by its address, on any port that it declares."""
+    """Return all the ports that the pod declares, if the Service is headless.
+
+    A client dials such a pod by its address, and so on any of those ports.
+    """
     return [Port(*each) for each in pod["ports"]] if pod and is_headless(service) else []
 
 
@@ -191,7 +198,7 @@ def is_headless(service: Json) -> bool:
 
 
 def for_provider(service: Service) -> Service:
-    """Without what the provider has no need to know."""
+    """Return the Service without pod references and unrouted addresses, for the provider."""
     endpoints = [
         msgspec.structs.replace(
             each, addresses=each.addresses if each.routed else [], target_ref=None
@@ -202,7 +209,7 @@ def for_provider(service: Service) -> Service:
 
 
 class Backends:
-    """Where a connection that came over the link for this Service may go."""
+    """The addresses to which one Service's connections from the link may go."""
 
     def __init__(self, service: Service) -> None:
         self._headless = service.headless
@@ -215,10 +222,10 @@ class Backends:
                     self._ready.setdefault((port.port, port.protocol), []).append(endpoint)
 
     def addresses(self, target: Target) -> list[tuple[str, int]]:
-        """In the order in which to try them.
+        """Return the addresses for `target`, in the order in which to try them.
 
-        The provider hears of a rollout a moment late, so others stand in for an endpoint that
-        has just gone. A member of a headless Service has no stand-in.
+        The provider hears of a rollout a moment late, so other ready endpoints are fallbacks for
+        one that has just gone. A member of a headless Service has no fallback.
         """
         asked = self._named.get((target.endpoint, target.port, target.protocol))
         ready = [] if self._headless else self._ready.get((target.port, target.protocol), [])

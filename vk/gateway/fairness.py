@@ -39,7 +39,10 @@ class _Account(Generic[T]):
 
 
 class Usage(Generic[T]):
-    """How much of one resource each holder has, and so each tenant. Paths have the same length."""
+    """Tracks how much of one resource each holder and each tenant has.
+
+    All tenants in one Usage must be paths of the same length.
+    """
 
     def __init__(self) -> None:
         self._root: _Account[T] = _Account()
@@ -68,7 +71,7 @@ class Usage(Generic[T]):
         return account.size
 
     def available(self, tenant: Tenant, limit: int) -> int:
-        """How much more `tenant` may take of `limit`. Negative if it holds more than its share."""
+        """Return how much more of `limit` the tenant may take. Negative if over its share."""
         account: _Account[T] | None = self._root
         held = self._root.size
         for name in tenant:
@@ -79,7 +82,7 @@ class Usage(Generic[T]):
         return limit - held
 
     def hold(self, holder: T, tenant: Tenant, size: int = 1) -> None:
-        """Note that `holder` now has `size` in all. A holder never changes its tenant."""
+        """Record that `holder` now has `size` in total. A holder never changes its tenant."""
         entry = self._holders.get(holder)
         if not (change := size - entry[1] if entry else size):
             return
@@ -111,7 +114,7 @@ class Usage(Generic[T]):
         del account.holders[holder]
 
     def pop_heaviest(self) -> T:
-        """Release and return the largest holder of the tenant that has most. Oldest on a tie."""
+        """Release and return the largest holder of the largest tenant, the oldest on a tie."""
         account = self._root
         while account.parts:
             account = max(account.parts.values(), key=lambda part: part.size)
@@ -151,7 +154,7 @@ class Turns(Generic[T]):
         return len(self._tenants)
 
     def add(self, item: T, tenant: Tenant) -> None:
-        """Queue `item` behind its tenant's others. One that is queued already keeps its place."""
+        """Queue `item` behind its tenant's other items. An item already queued keeps its place."""
         if item in self._tenants:
             return
         self._tenants[item] = tenant
@@ -185,7 +188,7 @@ class Turns(Generic[T]):
         return found
 
     def charge(self, tenant: Tenant, cost: float) -> None:
-        """Add `cost` to the tenant's turn, and send it to the back if that is over."""
+        """Add `cost` to the tenant's turn, and move the tenant to the back if its turn is over."""
         queue = self._root
         for name in tenant:
             if (part := queue.parts.get(name)) is None:

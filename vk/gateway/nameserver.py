@@ -1,4 +1,4 @@
-"""The addresses that running pods ask for names, and whether they lead here. Pure functions."""
+"""Keeps running pods' nameserver addresses leading to the gateway. Pure functions."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -10,17 +10,18 @@ from vk.kube.resources import SERVICES, Json
 from vk.network import DNS_PORT, SERVICE_LABEL
 
 PORT = 53
-LABEL = "vk/nameserver"  # On a Service that is of no use with another ClusterIP than it asks for.
+LABEL = "vk/nameserver"  # Marks a Service that is useful only with the ClusterIP it asks for.
 MAX_EARLIER = 4  # Each takes a ClusterIP, and a guest can write any address on its pods.
 
 
 def earlier_addresses(own: Json | None, asked: Counter[str]) -> list[Json]:
-    """Services for the pods that started while the gateway's Service had another ClusterIP.
+    """Return a Service for each earlier ClusterIP of the gateway that pods still use for DNS.
 
-    Helm or a GitOps tool that makes that Service again gives it a new one.
+    The gateway's Service, `own`, gets a new ClusterIP when Helm or a GitOps tool recreates it.
+    `asked` counts the pods that use each nameserver address.
     """
     if not own:
-        return []  # They would take the address that it is about to get back.
+        return []  # These Services would take the address that `own` is about to get back.
     ports = [
         {"name": each.lower(), "protocol": each, "port": PORT, "targetPort": DNS_PORT}
         for each in ("UDP", "TCP")
@@ -41,9 +42,10 @@ def fault(
     slices: Sequence[Json],
     replicas: Collection[str],
 ) -> str | None:
-    """Why some pod's queries do not reach a replica. The objects are the gateway's namespace's.
+    """Return why some pod's DNS queries do not reach a gateway replica, or None.
 
-    It goes by what kube-proxy is told, as a pod that dials its own Service may not get through.
+    `services` and `slices` are those of the gateway's namespace. The check reads these objects, as
+    kube-proxy does, because a pod that dials its own Service may not get through.
     """
     for address in sorted({*asked, *cluster_ips(own)[:1]}):
         service = next((each for each in services if address in cluster_ips(each)), None)
@@ -61,6 +63,8 @@ def fault(
 def _leads_to(
     service: Json, protocol: str, slices: Iterable[Json], replicas: Collection[str]
 ) -> bool:
+    """True if the Service's DNS port has a ready endpoint among the `replicas` addresses."""
+
     def names(holder: Json, number: int) -> set[str]:
         ports = holder.get("ports") or []
         return {

@@ -23,16 +23,19 @@ from vk.reflect.label_index import LabelIndex
 
 @dataclass
 class Namespace:
+    """One consumer namespace's table: its isolated pods, and its Services' endpoints."""
+
     ingress: Isolation
     egress: Isolation
     exported: list[Service] = field(default_factory=list)  # With their endpoints in the consumer.
     backends: dict[str, Backends] = field(default_factory=dict)  # By exported Service.
     remotes: list[Remote] = field(default_factory=list)
-    ignoring: set[str] = field(default_factory=set)  # Services that are carried unchecked.
+    ignoring: set[str] = field(default_factory=set)  # Services that waive NetworkPolicies.
     problems: list[Problem] = field(default_factory=list)
 
 
 def is_exported(settings: Settings, namespace: str, name: str) -> bool:
+    """True if offloaded pods may use the Service: it is offloaded, exposed or the API's."""
     exposed = not {namespace, f"{namespace}/{name}"}.isdisjoint(settings.options.expose)
     return exposed or namespace in settings.peering.namespaces or (namespace, name) == API_SERVICE
 
@@ -111,6 +114,7 @@ class _Sources:
         return listed, shares.selected_cost(service, self._selected(service))
 
     def local(self, service: Json) -> list[Endpoint]:
+        """Return the Service's endpoints in the consumer."""
         listed = endpoints.in_slices(
             service, self.slices_of(service), self._pods, routed=self._routed
         )
@@ -118,6 +122,7 @@ class _Sources:
         return [e for e in listed if self._pods.get(_pod_name(e), {}).get("nodeName") != self._node]
 
     def remote(self, service: Json) -> list[Endpoint]:
+        """Return an endpoint for each offloaded pod that the Service selects."""
         pods = sorted(self._selected(service), key=key_of)
         return [endpoints.of_offloaded_pod(service, pod) for pod in pods]
 
@@ -134,7 +139,7 @@ def _pod_name(endpoint: Endpoint) -> str:
 def _add(
     found: Namespace, service: Json, local: list[Endpoint] | None, remote: list[Endpoint]
 ) -> None:
-    """Add one Service to `found`. It is not exported if `local` is None."""
+    """Add one Service to `found`. If `local` is None, the Service is not exported."""
     key = key_of(service)
     described = endpoints.describe(service, _not_isolated(found, key, local or []))
     if cause := flaw(described):
@@ -155,7 +160,7 @@ def _add(
 
 
 def _not_isolated(found: Namespace, service: Key, candidates: list[Endpoint]) -> list[Endpoint]:
-    """Drop the endpoints whose pod a policy isolates, or may, and note that in `found`."""
+    """Return the endpoints whose pods no policy can isolate, and add problems to `found`."""
     if service[1] in found.ignoring:
         return candidates
     kept, policies = [], set()

@@ -1,4 +1,4 @@
-"""The objects of one kind that a gateway follows, by namespace."""
+"""Watch caches for one kind of object, with a limit on how much of a namespace is read."""
 
 import marshal
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from vk.kube.cache import Cache, Key, key_of
 from vk.kube.resources import Json, Resource
 from vk.network import API_SERVICE
 
-# Of one kind in one namespace, as a cache packs it. That is about 20,000 pods. Unpacked, objects
+# Bytes of one kind in one namespace, as a cache packs them: about 20,000 pods. Unpacked, objects
 # take up to ten times as much.
 MAX_READ = 8 << 20
 
@@ -32,13 +32,16 @@ def metadata(obj: Json, *annotations: str) -> Json:
 
 class Read(NamedTuple):
     objects: list[Json]
-    unread: list[str]  # The names of those that there was no room for.
+    unread: list[str]  # The names of the objects that did not fit.
 
 
 def smallest_first(
     sizes: dict[str, int], load: Callable[[str], Json | None], limit: int = MAX_READ
 ) -> Read:
-    """Load objects until their sizes reach `limit`. One that loads as None takes no room."""
+    """Load objects, smallest first, up to a total size of `limit`.
+
+    An object that loads as None does not count.
+    """
     loaded, unread = {}, []
     for name in sorted(sizes, key=lambda each: (sizes[each], each)):
         if found := load(name):
@@ -87,7 +90,7 @@ class Objects:
         return list(filter(None, (self.get((namespace, name)) for name in names)))
 
     def read(self, namespace: str, wanted: Callable[[Json], bool] = bool) -> Read:
-        """The wanted objects of a tenant's namespace, as far as they fit in MAX_READ."""
+        """Return the `wanted` objects of a tenant's namespace, as many as fit in MAX_READ."""
 
         def load(name: str) -> Json | None:
             found = self.get((namespace, name))

@@ -1,7 +1,7 @@
-"""Brings the gateway's own Service back, with its ClusterIP, if somebody deletes it.
+"""Restores the gateway's own Service, with its ClusterIP, if somebody deletes it.
 
-Running pods have that address as their nameserver for life, and the link is dialled through it.
-The chart declares the Service, so it is restored from what was last seen of it.
+Running pods have that address as their nameserver for life, and the link is dialled through it. The
+chart declares the Service, so it is restored from the last version that the gateway saw.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ def manifest(service: Json) -> Json:
 
 
 def with_any_address(saved: Json) -> Json:
+    """Return the manifest without its ClusterIPs, so that the API server picks new ones."""
     spec = {k: v for k, v in saved["spec"].items() if k not in ("clusterIP", "clusterIPs")}
     return saved | {"spec": spec}
 

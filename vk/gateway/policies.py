@@ -1,4 +1,4 @@
-"""Which of the consumer's NetworkPolicies a gateway would defeat. Pure functions.
+"""Finds the consumer's NetworkPolicies that a gateway would bypass. Pure functions.
 
 A policy sees the gateway in place of the pod at the far end, so it cannot judge the connection.
 """
@@ -24,9 +24,9 @@ def deny_all(name: str) -> Json:
 
 
 def isolating(policies: Iterable[Json], pod: Json | None, direction: Direction) -> str | None:
-    """The name of a policy that limits the pod's traffic in that direction, if any does.
+    """Return the name of a policy that limits the pod's traffic in that direction, or None.
 
-    `policies` are those of its namespace. A pod that is not known may have any labels.
+    `policies` are those of the pod's namespace. If `pod` is None, it may have any labels.
     """
     found = None
     for policy in policies:
@@ -44,7 +44,7 @@ def isolating(policies: Iterable[Json], pod: Json | None, direction: Direction) 
 
 
 def _terms(policy: Json) -> int:
-    """About how many comparisons it takes to try the policy on one pod."""
+    """Estimate how many comparisons it takes to try the policy on one pod."""
     spec = policy["spec"]
     selector = spec.get("podSelector") or {}
     values = sum(

@@ -1,4 +1,4 @@
-"""Which port of the gateways stands for which endpoint in the other cluster. Pure functions.
+"""Assigns the gateway's ports to endpoints in the other cluster. Pure functions.
 
 Every replica listens on every port of the table, which is kept in a ConfigMap.
 """
@@ -25,6 +25,7 @@ class PortTable(msgspec.Struct, frozen=True, rename="camel"):
     last: int = 0  # The search for a free port goes on from here, so reuse comes late.
 
     def listeners(self) -> dict[tuple[str, int], str]:
+        """Return the target of each protocol and port."""
         return {(Target.parse(name).protocol, port): name for name, port in self.ports.items()}
 
 
@@ -35,10 +36,11 @@ def _namespace(target: str) -> str:
 def allocate(
     table: PortTable, wanted: Collection[str], in_slices: Collection[tuple[str, int]], now: int
 ) -> PortTable:
-    """Give each wanted target a port, as far as its namespace's share goes. Release unused ones.
+    """Return a table with a port for each wanted target, within its namespace's share.
 
-    `in_slices` has the ports that the gateway's slices still list, each with the consumer's
-    namespace that could have forged that slice, or with "" if none could.
+    A port that has been unused for QUARANTINE seconds is released. `in_slices` has the ports that
+    the gateway's slices still list, each with the consumer's namespace that could have forged that
+    slice, or with "" if none could.
     """
     unused_since = {
         str(port): table.unused_since.get(str(port), now)
@@ -63,6 +65,6 @@ def allocate(
 
 
 def _in_turns(targets: Iterable[str]) -> Iterator[str]:
-    """One of each namespace, then another of each."""
+    """Order the targets round-robin by namespace."""
     groups = [list(group) for _, group in itertools.groupby(sorted(targets), _namespace)]
     return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups)))

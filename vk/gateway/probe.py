@@ -21,6 +21,7 @@ Resolve = Callable[[str, str, str], Sequence[tuple[str, int]]]
 
 
 async def pod(target: str, resolve: Resolve) -> ProbeStep:
+    """Connect to the offloaded pod that `target` names. A closed port counts as reached."""
     if not target:
         return ProbeStep("to-pod", None, "no Service has a ready offloaded pod behind the gateway")
     try:
@@ -39,6 +40,7 @@ async def pod(target: str, resolve: Resolve) -> ProbeStep:
 
 
 async def names(server: str, domain: str) -> ProbeStep:
+    """Ask the gateway's DNS at `server` for the address of kubernetes.default."""
     if not domain:
         return ProbeStep("dns", False, "the provider holds no directory of the consumer's Services")
     name = f"kubernetes.default.svc.{domain}"
@@ -53,7 +55,11 @@ async def names(server: str, domain: str) -> ProbeStep:
 
 
 async def consumer_api(stand_in: str, slices: Iterable[Json]) -> ProbeStep:
-    """It dials an endpoint, since a pod that reaches itself by a ClusterIP loses its address."""
+    """Make a TLS handshake with the consumer's API, through the Service named `stand_in`.
+
+    This dials one of the Service's endpoints, because a pod that reaches itself through a ClusterIP
+    loses its source address.
+    """
     addresses = [
         (endpoint["addresses"][0], each["ports"][0]["port"])
         for each in slices

@@ -1,4 +1,4 @@
-"""Why a gateway sets a Service or an endpoint aside, and the events that say so."""
+"""Why a gateway leaves out a Service or an endpoint, and the events that report it."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ ENDPOINT_NOT_CARRIED = "EndpointNotCarried"
 NO_POD = "EndpointHasNoPod"
 SERVICE_NOT_CARRIED = "ServiceNotCarried"
 
-PERIOD = 60.0  # A problem is looked at once in this time, however many connections meet it.
+PERIOD = 60.0  # A problem is reported once in this time, however many connections meet it.
 MAX_EACH_PERIOD = 100  # For one namespace, so that it cannot flood the cluster with events.
 
 
@@ -32,9 +32,9 @@ class Problem(NamedTuple):
 
 
 def isolated(service: Key, policy: str | None, *, client: bool = False) -> Problem:
-    """The warning that a NetworkPolicy keeps the Service's traffic from being carried.
+    """Return the warning that a NetworkPolicy keeps the Service's traffic from being carried.
 
-    `policy` is None if it is another namespace's, whose name this namespace must not learn.
+    `policy` is None if the policy is in another namespace, as its name must not leak from there.
     """
     effect = "the egress of a client" if client else "ingress to pods"
     way_out = (
@@ -61,7 +61,11 @@ def service_not_carried(service: Key, cause: str) -> Problem:
 
 
 def unread(namespace: str, services: Read, others: Mapping[str, Read]) -> Iterator[Problem]:
-    """Tell a namespace's Services which objects there, by their kind, the gateway has not read."""
+    """Yield warnings for the Services of a namespace that has too many objects to read.
+
+    An unread Service is warned itself. If an object of a kind in `others` is unread, every Service
+    that was read is warned.
+    """
     names = [each["metadata"]["name"] for each in services.objects]
     for kind, (_, left_out) in {"Service": services, **others}.items():
         for name in left_out if kind == "Service" or not left_out else names:
@@ -73,7 +77,7 @@ def unread(namespace: str, services: Read, others: Mapping[str, Read]) -> Iterat
 
 
 def unexpected(service: Key, error: Exception) -> Problem:
-    """The warning for a Service that raised an error which no check has foreseen."""
+    """Log an unforeseen error in handling a Service, and return a warning for that Service."""
     log.debug("cannot handle the Service %s", "/".join(service), exc_info=error)
     return service_not_carried(service, f"vk cannot handle it ({error!r}). Please report this")
 

@@ -47,7 +47,7 @@ PROBE_FRESH = 1.0  # Anyone in the cluster may ask for a probe, so answers are r
 async def run(
     peering: Peering, options: Options, side: PeeringRole, remote_kubeconfig: str | None
 ) -> None:
-    """Serve until SIGTERM. Raises VkError, perhaps in a group, if it cannot go on."""
+    """Serve until SIGTERM. Raises VkError, perhaps in an ExceptionGroup, on a fatal error."""
     if not (access := kubeconfig.in_cluster(side)):
         raise VkError("a gateway runs only in the chart's pods. Use `vk peer --network`.")
     other: PeeringRole = "provider" if side == "consumer" else "consumer"
@@ -143,6 +143,7 @@ class _Gateway:
             self._status_changed()
 
     async def drain(self) -> None:
+        """Send new connections to other replicas, and give the open ones time to finish."""
         log.info("stopping; new connections go to another replica")
         self._draining = True
         self._links.drain()
@@ -153,6 +154,7 @@ class _Gateway:
             await asyncio.sleep(POLL)
 
     def _link_routes(self) -> Sequence[ThroughApi | Direct]:
+        """Return the routes to the other gateway: --link-address, or its cluster's API servers."""
         if not self._remote:
             return [Direct(*network.link_address(self._settings.options.link_address or ""))]
         remote, service = self._remote, network.gateway_name(self._settings.peering.remote_name)

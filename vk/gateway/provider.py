@@ -1,6 +1,6 @@
-"""The provider's gateway: it serves this peering's pods, from what the provider holds.
+"""The provider's gateway, which serves this peering's pods from objects stored in the provider.
 
-So names, and traffic between offloaded pods, go on while the link or vk is away.
+So DNS, and traffic between offloaded pods, keep working while the link or vk is down.
 """
 
 import functools
@@ -35,8 +35,9 @@ class _Document(NamedTuple):
     flaws: dict[Key, str]
 
 
-@functools.lru_cache(maxsize=2)  # The one that was received, and the one that is stored.
+@functools.lru_cache(maxsize=2)  # The received directory, and the stored one.
 def _read(packed: str) -> _Document | None:
+    """Unpack a directory. Logs a warning and returns None if it cannot be read."""
     try:
         return _Document(packed, *unpack_directory(packed))
     except ValueError as error:
@@ -66,7 +67,7 @@ class ProviderSide(Side):
             lambda remote: not self._pods.caches[remote].forbidden,
         )
         self._received = self._stored = ""  # Directories, packed.
-        self._served: _Document | None = None  # The last stored one that could be read.
+        self._served: _Document | None = None  # The last stored directory that could be read.
         self._to_store: _Document | None = None
         self._zone = dns.Zone("", {}, self._clients)
         self.services.listen(self._changed)
@@ -100,7 +101,7 @@ class ProviderSide(Side):
             self._stored = stored.get("binaryData", {}).get(_KEY, "")
 
     def _subject(self, service: Key) -> Json | None:
-        """The Service's copy. For a Service that has none, the gateway's own."""
+        """Return the Service that gets a consumer Service's events: its copy, or the gateway's."""
         remote = self.settings.peering.namespaces.get(service[0], "")
         return self.services.get((remote, service[1])) or self.parts.own_service.get()
 
@@ -119,7 +120,7 @@ class ProviderSide(Side):
 
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
         received, stored = self._received, self._stored
-        # If it was deleted or damaged, the last one stays in use and is written again.
+        # If the ConfigMap was deleted or damaged, the last directory stays and is written again.
         self._served = (_read(stored) if stored else None) or self._served
         self._to_store = (_read(received) if received and leading else None) or self._served
         _, directory, flaws = self._served or _Document("", Directory(), {})
@@ -166,7 +167,10 @@ class ProviderSide(Side):
         ]
 
     async def _answer(self, question: bytes) -> bytes:
-        """The question is the name of a pod's port to dial, or empty."""
+        """Run the probes that the consumer's gateway asks for, and return the steps as JSON.
+
+        `question` is the target of an offloaded pod's port to dial, or empty.
+        """
         steps = [await probe.pod(question.decode(errors="replace"), self.resolve)]
         return json.dumps(msgspec.to_builtins(steps + await self.probe())).encode()
 

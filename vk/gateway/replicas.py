@@ -1,7 +1,7 @@
-"""The gateway's replicas in this cluster: which can carry traffic, and which one writes.
+"""The gateway's replicas in this cluster: which can carry traffic, and which is the leader.
 
-A pod's status shows a dead node only after most of a minute, and never shows a lost link. So
-each replica follows its siblings' status itself.
+A pod's status shows a dead node only after most of a minute, and never shows a lost link. So each
+replica streams the status of the others, its siblings, directly from them.
 """
 
 import asyncio
@@ -42,18 +42,27 @@ class Replica:
 
 
 def leader(replicas: Iterable[Replica]) -> str | None:
-    """Two may lead for a moment. That is safe, as ports are given out by compare-and-swap."""
+    """Return the name of the replica that should lead: the oldest of the healthiest.
+
+    Two may lead for a moment. That is safe, as ports are given out by compare-and-swap.
+    """
     ranked = sorted(replicas, key=lambda r: (r.draining, r.stale, not r.linked, r.created, r.name))
     return ranked[0].name if ranked else None
 
 
 def available(replicas: Iterable[Replica]) -> list[Replica]:
-    """The last replica to stop also gives up its endpoints, as nobody could remove them later."""
+    """Return the replicas that can take new connections: linked, and not draining.
+
+    Even the last replica drops out when it drains, as nobody could remove its endpoints later.
+    """
     return [each for each in replicas if each.linked and not each.draining]
 
 
 class Replicas:
-    """`status` gives this replica's own, or None until it can serve."""
+    """Tracks the status of every replica, and serves this replica's status to the others.
+
+    `status` returns this replica's status, or None until it can serve.
+    """
 
     def __init__(
         self,
@@ -75,6 +84,7 @@ class Replicas:
         self.pods.listen(lambda _: self._pod_changed())
 
     def alive(self) -> list[Replica]:
+        """Return the replicas whose status is known, including this one once it serves."""
         statuses = self._statuses | {self._own: self._status()}
         return [
             Replica(
@@ -91,7 +101,7 @@ class Replicas:
         ]
 
     def behind_service(self) -> list[str]:
-        """Those that a dial to the gateway's Service may reach."""
+        """Return the names of the replicas that a dial to the gateway's Service may reach."""
         return [
             name for name, pod in self._known_pods.items() if pod["ready"] and not deleting(pod)
         ]
@@ -111,7 +121,7 @@ class Replicas:
             subscriber.set()
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        """A line of status at each change, and as a heartbeat."""
+        """Stream this replica's status to a sibling: a JSON line at each change and heartbeat."""
         if (request.remote or "").removeprefix("::ffff:") not in self.addresses:
             raise web.HTTPForbidden
         response, due = web.StreamResponse(), asyncio.Event()
@@ -153,7 +163,7 @@ class Replicas:
             refused = False
             with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
                 async with session.get(url) as response:
-                    # It is alive, but has yet to see this replica's address.
+                    # A sibling that refuses is alive, but has yet to see this replica's address.
                     refused = response.status == web.HTTPForbidden.status_code
                     if response.ok:
                         async for line in response.content:

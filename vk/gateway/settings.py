@@ -1,4 +1,4 @@
-"""What one gateway process is told at its start."""
+"""The settings that a gateway process starts with."""
 
 import functools
 from dataclasses import dataclass
@@ -16,16 +16,17 @@ class Settings:
     peering: Peering
     options: Options
     side: PeeringRole
-    namespace: str  # The gateway's own.
-    replica: str  # Its pod's name.
+    namespace: str  # The namespace that the gateway runs in.
+    replica: str  # The name of this replica's pod.
 
     @property
     def labels(self) -> dict[str, str]:
-        """On every object that the gateway writes."""
+        """The labels on every object that the gateway writes."""
         whose = {CONSUMER_LABEL: self.peering.consumer_id} if self.side == "provider" else {}
         return {PEERING_LABEL: self.peering.name, MANAGER_LABEL: GATEWAY_MANAGER, **whose}
 
     def owns(self, obj: Json) -> bool:
+        """True if the object has this gateway's labels, in a namespace where the gateway writes."""
         namespace, mapped = obj["metadata"]["namespace"], self.peering.namespaces
         # Elsewhere, anyone could have written these labels, and the gateway could not undo it.
         if self.side == "consumer" and namespace != self.namespace and namespace not in mapped:
@@ -35,11 +36,11 @@ class Settings:
         return all(obj["metadata"]["labels"].get(key) == self.labels.get(key) for key in keys)
 
     def is_copied(self, service: Key) -> bool:
-        """Whether vk copies this Service of the consumer. For any other, the gateway makes one."""
+        """True if vk copies this consumer Service. For any other, the gateway makes a Service."""
         return service != API_SERVICE and service[0] in self.peering.namespaces
 
     def tenant_of(self, namespace: str) -> str:
-        """The consumer's name for a namespace in which the gateway writes. Empty for its own."""
+        """Return the consumer's name for a namespace of this cluster, or "" for the gateway's."""
         if self.side == "consumer":
             return "" if namespace == self.namespace else namespace
         return self._local.get(namespace, "")
@@ -50,6 +51,6 @@ class Settings:
 
     @property
     def role(self) -> str:
-        """The name of its RoleBinding in each namespace in which it may write."""
+        """The name of the gateway's RoleBinding in each namespace where it may write."""
         consumer_id = self.peering.consumer_id if self.side == "provider" else None
         return gateway_role(self.peering.name, consumer_id)

@@ -1,4 +1,4 @@
-"""Keeps one namespace with very many endpoints from using up what all must share."""
+"""Keeps one namespace with very many endpoints from using up the limits that all share."""
 
 import heapq
 from collections import defaultdict
@@ -15,24 +15,27 @@ from vk.network import API_SERVICE
 
 MAX_PORTS = 8000  # In each direction.
 MAX_ADDRESSES = 1000  # ClusterIPs that a gateway takes from its cluster's range.
-DESCRIBED_PER_PORT = 10  # So many ports that are only described take the time of one carried.
+DESCRIBED_PER_PORT = 10  # Ten ports that are only described cost as much time as one carried port.
 FILL = 0.9  # How full a directory should be after it has been cut down.
 
 
 def ports(service: Service) -> int:
-    """Its ports on the other side's gateway. Whatever needs none there still counts as one."""
+    """Count the gateway ports that the Service needs in the other cluster.
+
+    An endpoint or a Service that needs no port still counts as one.
+    """
     return max(1, sum(max(1, len(endpoint.carried)) for endpoint in service.endpoints))
 
 
 def members(service: Service) -> int:
-    """How many of its endpoints need an address of their own in the other cluster."""
+    """Count the Service's endpoints that need a ClusterIP of their own in the other cluster."""
     return sum(not each.routed for each in service.endpoints) if service.headless else 0
 
 
 def listed_cost(
     service: Json, slices: Iterable[Json], pods: Mapping[str, Json], *, routed: bool
 ) -> float:
-    """About what `ports` will say of the endpoints in these slices, without making them."""
+    """Estimate `ports` for the endpoints in these slices, without building the endpoints."""
     by_family: defaultdict[str, float] = defaultdict(float)
     for each in slices:
         count = len(each.get("ports") or [])
@@ -45,7 +48,7 @@ def listed_cost(
 
 
 def selected_cost(service: Json, pods: Iterable[Json]) -> float:
-    """The same for the endpoints that these offloaded pods will be."""
+    """Estimate `ports` for the endpoints that these offloaded pods will become."""
     count, headless = len(service["spec"].get("ports") or []), is_headless(service)
     declared = (len(pod["ports"]) for pod in pods)
     return sum(_cost(max(count, each) if headless else count, each) for each in declared)
@@ -56,7 +59,10 @@ def _cost(carried: int, described: int) -> float:
 
 
 def largest(sizes: Mapping[Key, float], limit: float) -> set[Key]:
-    """What to leave out for the rest to fit: the largest Services of the largest namespaces."""
+    """Return the Services to leave out so that the other sizes add up to at most `limit`.
+
+    The largest Service of the largest namespace goes first.
+    """
     shares: dict[str, list[tuple[float, Key]]] = {}
     for size, key in sorted((size, key) for key, size in sizes.items()):
         # Every pod needs the API, so it does not give way for the other Services of `default`.
@@ -76,6 +82,7 @@ def largest(sizes: Mapping[Key, float], limit: float) -> set[Key]:
 def excess(
     services: Iterable[Service], limit: float, cost: Callable[[Service], float] = ports
 ) -> set[Key]:
+    """Return the Services to leave out so that the others cost at most `limit`."""
     return largest({service.key: cost(service) for service in services}, limit)
 
 
@@ -89,9 +96,10 @@ def too_large(service: Key) -> Problem:
 
 
 def too_many(services: Sequence[Service], uncopied: Collection[Key] = ()) -> set[Key]:
-    """What to leave out for the ports and the addresses of the rest to fit.
+    """Return the Services to leave out so that the others fit MAX_PORTS and MAX_ADDRESSES.
 
-    `uncopied` are those that have no Service in the other cluster, so the gateway makes one.
+    `uncopied` names the Services that have no copy in the other cluster. The gateway makes a
+    Service for each, which takes a ClusterIP.
     """
 
     def addresses(service: Service) -> int:
@@ -104,7 +112,7 @@ def too_many(services: Sequence[Service], uncopied: Collection[Key] = ()) -> set
 
 
 def pack_what_fits(directory: Directory) -> tuple[str, set[Key]]:
-    """The packed directory, and the Services that it had no room for."""
+    """Return the packed directory, and the Services that were left out to make it fit."""
     packed, size = measure(directory)
     if size <= 1 or not directory.services:
         return packed, set()

@@ -28,26 +28,29 @@ GATEWAY_CLIENT = "gateway"
 
 @dataclass(frozen=True)
 class Parts:
-    """What a side is built from."""
+    """The components that both sides are built from."""
 
     api: Api
     settings: Settings
     resolv_conf: ResolvConf
     links: Links
     replicas: Replicas
-    config_maps: Objects  # Those that the gateway has written.
+    config_maps: Objects  # The ConfigMaps that the gateway has written.
     own_service: OwnService
     warnings: Warnings
     changed: Callable[[], None]  # Asks for `refresh` to be called soon.
 
 
 class Side(ABC):
-    """It decides from its own cluster's objects who may connect here, and what may be reached."""
+    """One cluster's half of the gateway: who may connect here, and what may be reached.
+
+    A side decides from its own cluster's objects alone.
+    """
 
     services: Objects
     slices: Objects
-    caches: list[Cache]  # All that it follows, those two kinds included.
-    namespaces: PerNamespace[Any]  # What `refresh` works from.
+    caches: list[Cache]  # Every cache of the side, including those of the two above.
+    namespaces: PerNamespace[Any]  # The tables that `refresh` reads.
     events: Events
 
     def __init__(self, parts: Parts) -> None:
@@ -56,46 +59,53 @@ class Side(ABC):
 
     @abstractmethod
     def is_synced(self) -> bool:
-        """Whether it knows enough of its cluster to serve."""
+        """True once the caches have loaded enough of the cluster to serve."""
 
     @abstractmethod
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
-        """Take in what has changed. It runs in a thread, and in every replica.
+        """Rebuild the side's state from the latest tables. Every replica calls this, in a thread.
 
-        The leader gets the other cluster's endpoints, which this cluster's Services should lead
-        to, and what was set aside.
+        In the leader, it returns the other cluster's endpoints, which this cluster's Services
+        should lead to, and the problems of whatever was left out.
         """
 
     @abstractmethod
     def lead(self, leading: bool) -> list[Json]:
-        """Do the leader's part after a refresh, or stop doing it. Returns objects to keep."""
+        """Do the leader's work after a refresh, and return further objects to write.
+
+        If `leading` is false, stop that work.
+        """
 
     @abstractmethod
     def admit(self, source: str, target: str) -> str | None:
-        """The name of the client at that address, or None if not known yet. Raises Refused.
+        """Return the name of the client at the address `source`, or None if not known yet.
 
-        The name has the form NAMESPACE/POD, and the relay's shares go by it.
+        The name has the form NAMESPACE/POD, and the relay divides its limits by that name. Raises
+        Refused if the client may not reach `target`.
         """
 
     @abstractmethod
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
-        """The addresses of what the other side asks for. Raises Refused."""
+        """Return the addresses to dial for a target that the other gateway asks for.
+
+        Raises Refused if the target is unknown, or the client may not reach it.
+        """
 
     @abstractmethod
     def servers(self) -> list[str]:
-        """Further addresses of the other cluster's API, for the link."""
+        """Return further URLs of the other cluster's API servers, for the link to dial."""
 
     @abstractmethod
     async def probe(self) -> list[ProbeStep]:
-        """Follow a connection in each direction."""
+        """Try a connection in each direction for `vk doctor`, and return each step's result."""
 
     @abstractmethod
     async def run(self) -> None:
-        """Run for ever, once it is synced."""
+        """Run the side's own servers, if it has any. Called once the side is synced."""
 
 
 def parse_target(text: str, protocol: str) -> Target:
-    """Raises Refused."""
+    """Parse a stream's target. Raises Refused if it is malformed or of another protocol."""
     try:
         if (target := Target.parse(text)).protocol == protocol:
             return target

@@ -1,7 +1,10 @@
 """The slices and Services that lead to the other cluster's endpoints. Pure functions.
 
-Each remote endpoint gets a slice of its own, with one gateway replica and ports that stand for
-that endpoint. It then has the same share of a Service's traffic as a local pod.
+Each remote endpoint gets a slice of its own, with one gateway replica and ports that stand for that
+endpoint. It then has the same share of a Service's traffic as a local pod.
+
+A stand-in is a Service that the gateway makes in its own namespace, to give a ClusterIP to a remote
+Service that has no copy here, or to one member of a headless Service.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,6 +29,7 @@ class Remote(NamedTuple):
 
 
 def targets(remotes: Iterable[Remote]) -> set[str]:
+    """Return the target of every endpoint port that needs a gateway port."""
     return {
         str(Target.of(service, endpoint, port))
         for service, _ in remotes
@@ -35,7 +39,7 @@ def targets(remotes: Iterable[Remote]) -> set[str]:
 
 
 def stand_in_name(service: Service, endpoint: Endpoint | None = None) -> str:
-    """Of the gateway's own Service for a remote one, or for one member of a headless one."""
+    """Return the name of the stand-in for a remote Service, or for its member `endpoint`."""
     return _name(service.name, [service.namespace, service.name, endpoint and endpoint.name])
 
 
@@ -54,19 +58,22 @@ def _family(address: str) -> str:
 
 
 def replica_for(replicas: Sequence[Replica], endpoint: Endpoint) -> list[Replica]:
-    """One replica, or none. A replica's coming or going moves only its own endpoints."""
+    """Pick the replica for an endpoint by rendezvous hashing, as a list of one or none.
+
+    So when a replica comes or goes, only that replica's endpoints move.
+    """
     return sorted(replicas, key=lambda replica: digest([replica.name, endpoint.name]))[:1]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """All that the objects depend on, besides the remote endpoints."""
+    """Builds the gateway's slices and Services. The fields are every input but the endpoints."""
 
     peering: str
-    namespace: str  # The gateway's own.
-    stand_ins: Mapping[str, Json]  # The Services there that it has made, by name.
+    namespace: str  # The namespace that the gateway runs in.
+    stand_ins: Mapping[str, Json]  # The stand-ins that exist, by name.
     ports: Mapping[str, int]  # By target.
-    available_replicas: Sequence[Replica]  # The replicas that have a link.
+    available_replicas: Sequence[Replica]  # Linked, and not draining.
 
     def objects(self, remotes: Iterable[Remote]) -> Iterator[Json]:
         for service, local in remotes:
@@ -77,13 +84,14 @@ class Layout:
                 yield from self._balanced(service, local)
 
     def member_addresses(self, service: Service, endpoint: Endpoint) -> list[str]:
-        """Where this cluster reaches a member of a headless Service. Empty while it cannot."""
+        """Return this cluster's addresses for a headless Service's member. Empty if unreachable."""
         if endpoint.routed:
             return endpoint.addresses
         stand_in = self.stand_ins.get(stand_in_name(service, endpoint))
         return cluster_ips(stand_in) if self.available_replicas else []
 
     def _balanced(self, service: Service, local: Json | None) -> Iterator[Json]:
+        """Yield the slices of a Service with a ClusterIP, and a stand-in if `local` is None."""
         if local is None:
             name = stand_in_name(service)
             spec = {"clusterIP": service.cluster_ip, "sessionAffinity": service.session_affinity}
@@ -99,7 +107,10 @@ class Layout:
                 yield from self._through(local, endpoint, ports, replicas, _fields(endpoint))
 
     def _member(self, service: Service, endpoint: Endpoint, local: Json | None) -> Iterator[Json]:
-        """A client dials a member's own address and port, so each needs an address of its own."""
+        """Yield the stand-in and the slices for one member of a headless Service.
+
+        A client dials a member's own address and port, so each member needs an address of its own.
+        """
         if not endpoint.routed:
             name = stand_in_name(service, endpoint)
             carried = [
@@ -134,6 +145,7 @@ class Layout:
         replicas: Sequence[Replica],
         fields: Json,
     ) -> Iterator[Json]:
+        """Return slices that send the endpoint's traffic to these replicas' gateway ports."""
         entries = [
             {"addresses": [address], "nodeName": replica.node, **fields}
             for replica in replicas
@@ -142,12 +154,14 @@ class Layout:
         return self._slices(local, endpoint, ports, entries) if ports else iter(())
 
     def _direct(self, local: Json, endpoint: Endpoint, addresses: list[str]) -> Iterator[Json]:
+        """Return slices that list these addresses with the endpoint's own ports."""
         entries = [{"addresses": [address], **_fields(endpoint)} for address in addresses]
         return self._slices(local, endpoint, endpoint.ports, entries)
 
     def _slices(
         self, local: Json, endpoint: Endpoint, ports: list[Port], entries: list[Json]
     ) -> Iterator[Json]:
+        """Yield one slice for each IP family of the Service `local`."""
         namespace, name = local["metadata"]["namespace"], local["metadata"]["name"]
         for family in local["spec"].get("ipFamilies") or []:
             meta = {

@@ -1,4 +1,4 @@
-"""Brings the objects that a gateway owns in its own cluster in line with those that it wants."""
+"""Creates, updates and deletes the objects that a gateway owns in its own cluster."""
 
 import functools
 import time
@@ -20,12 +20,12 @@ OWNER_FRESH = 2.0
 
 _Key = tuple[str, str, str]  # Namespace, name and kind.
 Wanted = tuple[Key | None, Json]  # An object, and the consumer's Service that it is for, if any.
-# These are sent, but need not be what is stored.
+# These fields are sent, but the stored object may differ in them.
 _NOT_COMPARED = ("apiVersion", "kind", "resourceVersion", "clusterIP", "ipFamilyPolicy")
 
 
 def matches(stored: object, wanted: object) -> bool:
-    """Whether `stored` has all that `wanted` sets. The API leaves out what is empty."""
+    """True if `stored` has every value that `wanted` sets. The API omits empty values."""
     if isinstance(wanted, dict):
         fields = stored if isinstance(stored, dict) else {}
         return all(matches(fields.get(k), v) for k, v in wanted.items() if k not in _NOT_COMPARED)
@@ -36,7 +36,7 @@ def matches(stored: object, wanted: object) -> bool:
 
 
 def is_tenant_error(error: KubeError, *, in_own_namespace: bool) -> bool:
-    """Whether a write failed for what a tenant has made, and not for a fault of the gateway's."""
+    """True if a write failed because of a tenant's objects or rules, not a gateway fault."""
     if not isinstance(error, ApiError):
         return False
     own_rules = any(word in error.message for word in ("exceeded quota", "denied", "terminated"))
@@ -44,10 +44,11 @@ def is_tenant_error(error: KubeError, *, in_own_namespace: bool) -> bool:
 
 
 class Writer:
-    """Each object is owned by the gateway's RoleBinding in its namespace.
+    """Reconciles the gateway's objects with the set that `want` was last given.
 
-    So when the chart takes the gateway's rights there away, the garbage collector removes what
-    it wrote, and nothing stays on users' Services.
+    Each object is owned by the gateway's RoleBinding in its namespace. So when the chart removes
+    the gateway's rights there, the garbage collector removes the objects, and nothing stays on
+    users' Services.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Writer:
             objects.listen(functools.partial(self._stored_changed, kind))
 
     def want(self, objects: Iterable[Wanted]) -> None:
-        """Make these exist, and remove every other that the gateway owns."""
+        """Queue writes so that `objects` exist, and the gateway's other objects are deleted."""
         before, wanted = self._wanted, {}
         for origin, each in objects:
             wanted[key := (*key_of(each), each["kind"])] = each
@@ -98,7 +99,10 @@ class Writer:
         await self._queue.run(self._reconcile, WORKERS)
 
     def _queue_key(self, key: _Key) -> tuple[str, str, str, str]:
-        """Tenants take turns in the queue, also for what is in the gateway's own namespace."""
+        """Prefix the key with its tenant, so that tenants take turns in the queue.
+
+        An object in the gateway's own namespace counts for the tenant whose Service it is for.
+        """
         origin = self._origins.get(key)
         return origin[0] if origin else self._settings.tenant_of(key[0]), *key
 
@@ -128,6 +132,7 @@ class Writer:
             self._origins.pop(key, None)
 
     def _failed(self, key: _Key, error: KubeError) -> None:
+        """Report a failed write: as an event if a tenant caused it, or else in `errors`."""
         cause = f"cannot write the {key[2]} {key[0]}/{key[1]}: {error}"
         origin = self._origins.get(key)
         if origin and is_tenant_error(error, in_own_namespace=key[0] == self._settings.namespace):
@@ -137,6 +142,11 @@ class Writer:
             self.errors[key] = cause
 
     async def _apply(self, path: str, wanted: Json, *, exists: bool) -> None:
+        """Apply an object with the gateway's labels and owner.
+
+        A Service asks for its preferred ClusterIP only when it is created, and takes any other if
+        that is refused. A nameserver's Service always asks for its own.
+        """
         meta = wanted["metadata"]
         labels = meta.get("labels", {}) | self._settings.labels
         owners = [await self.owner(meta["namespace"])]

@@ -1,4 +1,7 @@
-"""What the provider's gateway serves, from the directory and Services' copies. Pure functions."""
+"""Builds the provider gateway's DNS records and remote endpoints. Pure functions.
+
+The sources are the consumer's directory, and the copies of Services in the provider.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +25,7 @@ class Copies:
 
     objects: dict[str, Json] = field(default_factory=dict)
     described: dict[str, Service] = field(default_factory=dict)  # As if the consumer had sent them.
-    members: dict[str, list[dns.Member]] = field(default_factory=dict)  # Of the headless ones.
+    members: dict[str, list[dns.Member]] = field(default_factory=dict)  # Of headless Services.
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -34,12 +37,15 @@ class Tables:
 
 
 def is_selected(endpoint_slice: Json) -> bool:
-    """Whether Kubernetes has made the slice from a Service's selector."""
+    """True if Kubernetes made the slice from a Service's selector."""
     return bool(endpoint_slice["metadata"]["labels"].get(MANAGER_LABEL) == SLICE_CONTROLLER)
 
 
 def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Copies:
-    """From the trimmed objects of the namespace that the consumer calls `local`."""
+    """Build the table of one mapped namespace from its trimmed Services and slices.
+
+    `local` is the consumer's name for the namespace.
+    """
     found = Copies({each["metadata"]["name"]: each for each in services})
     selected: dict[str, list[Json]] = {name: [] for name in found.objects}
     for each in slices:
@@ -68,7 +74,10 @@ def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Cop
 def tables(
     settings: Settings, directory: Directory, namespaces: Mapping[str, Copies], layout: Layout
 ) -> Tables:
-    """`namespaces` are by the consumer's names."""
+    """Merge the directory and the Services' copies into remote endpoints and DNS records.
+
+    `namespaces` is keyed by the consumer's names.
+    """
     # A copy may be newer than the directory, if vk reaches the provider and the link is down.
     services = {
         each.key: _with_consumers_alias(each, settings, directory.domain)
@@ -101,7 +110,7 @@ def tables(
 
 
 def _checked(service: Service, settings: Settings) -> Service:
-    """An address from the consumer is used only if this side, too, was told of routes."""
+    """Drop the Service's routed endpoints, unless this side also has --routed-pod-network."""
     if settings.options.routed_pod_network:
         return service
     return msgspec.structs.replace(
@@ -110,7 +119,7 @@ def _checked(service: Service, settings: Settings) -> Service:
 
 
 def _with_consumers_alias(copy: Service, settings: Settings, domain: str) -> Service:
-    """Undo vk's change to a copy's external name, which names the provider's namespace."""
+    """Restore the consumer's namespace in a copy's external name, where vk has replaced it."""
     named = service_named(copy.external_name, [domain])
     if not named or not (local := settings.tenant_of(named[0])):
         return copy
@@ -119,6 +128,7 @@ def _with_consumers_alias(copy: Service, settings: Settings, domain: str) -> Ser
 
 
 def _record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> dns.Service:
+    """Return a Service's DNS data. `offloaded` are its headless members in the provider."""
     service, copy = remote
     if service.external_name:
         return dns.Service(external_name=service.external_name)

@@ -27,7 +27,7 @@ class Domains:
     provider: Name
 
     def to_provider(self, name: Name) -> Name:
-        """The name as the provider's DNS knows it. Raises NameTooLong."""
+        """Return the name as the provider's DNS knows it. Raises NameTooLong if it does not fit."""
         return _replace_suffix(name, PROVIDER_SERVICES, Name((b"svc", *self.provider.labels)))
 
     def from_provider(self, name: Name) -> Name:
@@ -64,6 +64,7 @@ def answer_from_reply(
 
 
 def _renamed(records: RRset, name: Name, domains: Domains, limit: int) -> RRset:
+    """Return at most `limit` records under `name`, with targets as offloaded pods spell them."""
     rdatas = list(records)[:limit]
     # Only these two kinds of answer come from the provider's own zone. Elsewhere, a name that ends
     # in the shared domain means the asker's cluster, as it would to a pod in the consumer.
@@ -82,5 +83,5 @@ def _authority(reply: Message, name: Name) -> tuple[RRset, ...]:
 
 
 def is_final(reply: Message) -> bool:
-    """False if another nameserver might do better."""
+    """True for NOERROR and NXDOMAIN. After any other code, another nameserver may do better."""
     return reply.rcode() in (Rcode.NOERROR, Rcode.NXDOMAIN)

@@ -39,10 +39,13 @@ class Query:
 
 
 def parse(wire: bytes) -> Query | None:
-    """The query, or None for what gets no response: answering a response could start a loop.
+    """Parse a query. Return None for a message that must get no response.
+
+    That is one too short for a header, or a response, since answering a response could start a
+    loop.
 
     dnspython's own reader would decode any record that a client adds, and cache a class for each
-    new type. A query has no use for more than its question and the EDNS header.
+    new type. Only the question and the EDNS header are needed.
     """
     if len(wire) < HEADER:
         return None
@@ -78,6 +81,7 @@ def _rejection(question: Question, edns_version: int) -> Rcode | None:
 
 
 def render(query: Query, answer: Answer, *, datagram: bool) -> bytes:
+    """Encode the response to `query`, truncated to the size that the client accepts."""
     response = dns.message.Message(query.id)
     response.flags = dns.flags.QR | dns.flags.RA | (query.flags & (dns.flags.RD | dns.flags.CD))
     if answer.authoritative:

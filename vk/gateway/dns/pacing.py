@@ -1,4 +1,4 @@
-"""Runs queries a step at a time, so that tenants take turns, and the relay gets the loop too."""
+"""Runs DNS queries a step at a time, so that tenants take turns and the relay is not starved."""
 
 import asyncio
 import types
@@ -15,10 +15,10 @@ T = TypeVar("T")
 
 
 class Pacer:
-    """A step is what a query does between two waits, and one runs in each turn of the loop.
+    """Runs one step of one query in each turn of the event loop.
 
-    Later steps are paced like the first, since reading a large reply from the provider's DNS
-    costs far more than asking for it.
+    A step is what a query does between two waits. Later steps are paced like the first, since
+    reading a large reply from the provider's DNS costs far more than asking for it.
     """
 
     def __init__(self) -> None:

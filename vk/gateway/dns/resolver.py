@@ -20,7 +20,7 @@ from vk.gateway.dns.zone import Client, Zone
 DEADLINE = 4.0  # A client's resolver gives up after 5 s.
 PENDING_SECONDS = 2.0  # A new Service's copy has its address within a round trip or two.
 POLL_SECONDS = 0.1
-# Only these two wait, so however slow they are, names that the zone holds are answered at once.
+# Only pending and forwarded queries wait, so names that the zone holds are always answered at once.
 MAX_PENDING, MAX_PENDING_EACH = 256, 64
 MAX_FORWARDED, MAX_FORWARDED_EACH = 512, 128  # Each holds a socket.
 
@@ -40,7 +40,10 @@ class Resolver:
     async def resolve(
         self, source: str, client: Client, name: Name, kind: RdataType, *, datagram: bool = False
     ) -> Answer:
-        """The whole answer. Whatever goes wrong is SERVFAIL, which no client takes for absence."""
+        """Answer a question, following CNAMEs.
+
+        A timeout or a failure gives SERVFAIL, so that no client concludes that the name is absent.
+        """
         limit = MAX_DATAGRAM_RECORDS if datagram else MAX_RECORDS
         try:
             async with asyncio.timeout(DEADLINE):
@@ -59,6 +62,7 @@ class Resolver:
     async def _step(
         self, source: str, client: Client, name: Name, kind: RdataType, limit: int
     ) -> Answer:
+        """Look up one name: in the zone, waiting if it is pending, or else in the provider."""
         zone = self._zone()
         found = look_up(zone, client, name, kind, limit)
         if found is Unanswered.NOT_YET:

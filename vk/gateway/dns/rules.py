@@ -50,7 +50,7 @@ class _Question(NamedTuple):
 
 @dataclass(frozen=True)
 class _Node:
-    """What one name has for one client."""
+    """The data of one name, as one client sees it."""
 
     addresses: Sequence[str] = ()
     targets: Sequence[tuple[Host, int]] = ()  # Of SRV records, each with its port.
@@ -61,7 +61,7 @@ class _Node:
 def look_up(
     zone: Zone, client: Client, name: Name, kind: RdataType, limit: int = MAX_RECORDS
 ) -> Answer | Unanswered:
-    """What the zone tells this client, in at most `limit` records.
+    """Return the zone's answer for this client, in at most `limit` records, or why it has none.
 
     Raises DNSException if the zone holds a name too long for DNS.
     """
@@ -101,7 +101,7 @@ def _own_host(client: Client) -> Host | None:
 
 
 def _outside(zone: Zone, client: Client, name: Name, domain: Name, limit: int) -> _Node | None:
-    """The client's bare hostname, or the reverse name of an address in the zone."""
+    """Look up a name outside the cluster domain: the client's hostname, or a reverse name."""
     own = _own_host(client)
     if own and _path(name, dns.name.root) == (client.hostname,):
         return _Node(alias=_name(own.path, domain))
@@ -122,6 +122,7 @@ def _reversed_address(name: Name) -> str | None:
 
 
 def _inside(zone: Zone, client: Client, path: Path, domain: Name) -> _Node | None:
+    """Look up a name under the cluster domain, including the client's own names."""
     own = _own_host(client)
     if own and path == (client.hostname, client.namespace, "svc"):
         # This is how the short hostname arrives. As in /etc/hosts, it hides a Service's name.
@@ -133,6 +134,7 @@ def _inside(zone: Zone, client: Client, path: Path, domain: Name) -> _Node | Non
 
 
 def _shared(zone: Zone, client: Client, path: Path, domain: Name) -> _Node | None:
+    """Look up a name under the cluster domain, apart from the client's own names."""
     match path:
         case ():
             return _Node(others=list(start_of_authority(domain)))
@@ -152,7 +154,7 @@ def _shared(zone: Zone, client: Client, path: Path, domain: Name) -> _Node | Non
             known = namespace == client.namespace or (namespace, "svc") in zone.nodes
             return _Node() if known or zone.routed else None
         case (label, namespace, "pod") if address := _undashed(label):
-            # Without routes, a consumer's pod's address leads to a stranger in the provider.
+            # Without routes, a consumer's pod's address leads somewhere else in the provider.
             pod = zone.clients.get(address)
             if zone.routed or (pod and pod.namespace == namespace):
                 return _Node(addresses=[address])
@@ -160,6 +162,7 @@ def _shared(zone: Zone, client: Client, path: Path, domain: Name) -> _Node | Non
 
 
 def _undashed(label: str) -> str | None:
+    """Return the IP address that a label such as 10-0-0-1 spells, or None."""
     for separator in ".:":
         with contextlib.suppress(ValueError):
             address = str(ipaddress.ip_address(label.replace("-", separator)))
@@ -168,7 +171,7 @@ def _undashed(label: str) -> str | None:
 
 
 def _sample(items: Sequence[T], limit: int) -> Sequence[T]:
-    """At most `limit` of them, and each time others, so that every member gets its share."""
+    """Return at most `limit` items, chosen at random so that every member gets its share."""
     return items if len(items) <= limit else random.sample(items, limit)
 
 
@@ -188,7 +191,7 @@ def _answer(node: _Node, question: _Question, domain: Name, apex: Name) -> Answe
         targets = _sample(node.targets, limit)
         names = {host: _name(host.path, domain) for host in dict(targets)}
         found += [record(kind, 0, weight, port, names[host]) for host, port in targets]
-        # A client can ask for the addresses that do not come along.
+        # A client can ask for the addresses that are left out.
         for host, target in itertools.islice(names.items(), MAX_DATAGRAM_RECORDS):
             additional += _sets(target, _address_records(host.addresses))
     if records := _sets(name, [each for each in found if kind in (each.rdtype, RdataType.ANY)]):
@@ -205,6 +208,7 @@ def _address_records(addresses: Iterable[str]) -> list[Rdata]:
 
 
 def _sets(name: Name, records: list[Rdata]) -> tuple[RRset, ...]:
+    """Group the records into one RRset for each type."""
     kinds = sorted({each.rdtype for each in records})
     return tuple(
         from_rdata_list(name, TTL, [each for each in records if each.rdtype == kind])

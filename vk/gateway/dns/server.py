@@ -32,8 +32,8 @@ MAX_UNKNOWN_CONNECTIONS, MAX_UNKNOWN_CONNECTIONS_EACH = 64, 8
 MAX_CONNECTIONS, MAX_CONNECTIONS_EACH = 512, 64
 # Queries that are being answered or wait their turn: under a second's work.
 MAX_QUERIES, MAX_QUERIES_EACH = 2048, 1024
-# Datagrams are read far faster than they are answered, so that it is the sender of a flood who
-# loses them. A full socket would drop anyone's.
+# Datagrams are read far faster than they are answered, so that only the sender of a flood
+# loses queries. A full socket buffer would drop every client's.
 READ_BATCH = 256
 RECEIVE_BUFFER = 1 << 20  # The kernel may allow less.
 IDLE_SECONDS = 8.0  # For a whole query to arrive over TCP, or its response to leave.
@@ -118,7 +118,7 @@ class Server:
         task.add_done_callback(lambda _: connection.close())
 
     async def _catch_errors(self, serve: Callable[[], Awaitable[None]]) -> None:
-        """One client's trouble must not end the server."""
+        """Run `serve` and catch its errors, so that one client cannot end the server."""
         try:
             await serve()
         except (OSError, EOFError, Full):
@@ -127,6 +127,7 @@ class Server:
             log.exception("could not answer a DNS query")
 
     async def _serve_connection(self, connection: socket.socket, source: str) -> None:
+        """Answer queries over TCP. An unknown source gets one query, unless it becomes known."""
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if source not in self._zone().clients:
             with self._unknown_connections.take(source):
@@ -179,6 +180,7 @@ class Server:
         return response
 
     async def _wait_for_client(self, source: str) -> Client | None:
+        """Wait up to HOLD_SECONDS for a pod to report this address. None if no pod does."""
         with self._held.take(source), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(HOLD_SECONDS):
                 while not (client := self._zone().clients.get(source)):

@@ -1,4 +1,4 @@
-"""A bound on what waits, divided among namespaces and their pods."""
+"""Limits the DNS queries and connections in progress, and shares them among namespaces and pods."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ class Full(Exception):
 
 
 class Slots:
-    """For known pods. Each gets its share of `total`, and at most `each`."""
+    """Slots for known pods. Each pod gets its share of `total`, and at most `each`."""
 
     def __init__(self, kind: str, total: int, each: int) -> None:
         self._total, self._each = total, each
@@ -34,7 +34,10 @@ class Slots:
 
     @contextlib.contextmanager
     def take(self, source: str, namespace: str = "") -> Iterator[None]:
-        """Hold a slot for the block, which is the task's only one of this kind. Raises Full."""
+        """Hold a slot during the `with` block. Raises Full if the source has no slot left.
+
+        A task may hold only one slot of each kind.
+        """
         self.check(source, namespace)
         task = asyncio.current_task()
         assert task
@@ -54,9 +57,10 @@ class Slots:
 
 
 class UnknownSourceSlots(Slots):
-    """For addresses of no known namespace, of which strangers may have many.
+    """Slots for addresses of no known pod, of which an attacker may have many.
 
-    A newcomer always gets a slot, and the oldest task of the address that has most is cancelled.
+    Only `each` refuses a source. Over `total`, the oldest task of the address that has the most is
+    cancelled.
     """
 
     def _has_free_slot(self, tenant: Tenant) -> bool:

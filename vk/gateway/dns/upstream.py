@@ -36,7 +36,10 @@ class ResolvConf:
 
 
 def read_resolv_conf(path: str = "/etc/resolv.conf") -> ResolvConf:
-    """The nameservers and the cluster domain that a kubelet gave this pod. Raises VkError."""
+    """Read the nameservers and the cluster domain that a kubelet gave this pod.
+
+    Raises VkError if the file is unreadable, or lacks either.
+    """
     advice = "The gateway must run in a pod with dnsPolicy ClusterFirst, in a cluster with DNS."
     try:
         text = Path(path).read_text(errors="replace")

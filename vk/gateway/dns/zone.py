@@ -1,4 +1,4 @@
-"""What the server answers from. Addresses are in canonical form, as Kubernetes writes them."""
+"""The data that the DNS server answers from. Addresses are canonical, as in Kubernetes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -51,7 +51,7 @@ class Host:
 
 @dataclass
 class Node:
-    """What one name has. A name that only has others below it has nothing, but still exists."""
+    """The records of one name. A name that only has others below it exists, with no records."""
 
     addresses: list[str] = field(default_factory=list)
     targets: list[tuple[Host, int]] = field(default_factory=list)  # Of SRV records, with the port.
@@ -59,7 +59,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Zone:
-    """Making one indexes its Services, so that no query has to go through them."""
+    """The consumer's Services and the clients. Services are indexed by name and address here.
+
+    The indexes are built once, so that no query has to scan the Services.
+    """
 
     domain: str  # The consumer's cluster domain. Empty until it is known.
     services: Mapping[tuple[str, str], Service]  # By namespace and name.

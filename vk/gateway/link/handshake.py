@@ -1,4 +1,4 @@
-"""From a TCP connection to a wire on which both ends have proved who they are."""
+"""The link's handshake: an HTTP upgrade, then TLS in which both ends prove who they are."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _REFUSAL = b"HTTP/1.1 %d Refused\r\nConnection: close\r\nContent-Length: 0\r\n\r
 
 
 async def connect(route: Route, trust: Trust) -> Wire:
-    """The dialling side's handshake. Raises LinkError."""
+    """Dial `route`, and return the authenticated wire. Raises LinkError if any step fails."""
     failure, problem = Failure.UNREACHABLE, f"cannot reach {route}"
     with contextlib.ExitStack() as unless_connected:
         try:
@@ -72,6 +72,7 @@ async def _open_api(route: ThroughApi, stack: contextlib.ExitStack) -> _Opened:
 
 
 async def _upgrade(wire: Wire, target: str, headers: list[tuple[str, str]], trust: Trust) -> int:
+    """Send the upgrade request, and return the response's status."""
     http = h11.Connection(h11.CLIENT, MAX_HEAD)
     fields = [(key.encode(), value.encode()) for key, value in headers]
     fields += [(b"User-Agent", USER_AGENT.encode()), (PAIR_HEADER, trust.pair_id)]
@@ -104,7 +105,10 @@ def _refusal(route: Route, status: int) -> LinkError:
 
 
 async def read_request(wire: Wire) -> bytes | None:
-    """The pair of certificates that a dial names, or None if this is no dial. Raises OSError."""
+    """Read an upgrade request, and return its `pair_id`. None if it is not a gateway's.
+
+    Raises OSError if the connection fails.
+    """
     try:
         request = await _next_event(wire, h11.Connection(h11.SERVER, MAX_HEAD))
     except h11.ProtocolError:
@@ -116,7 +120,10 @@ async def read_request(wire: Wire) -> bytes | None:
 
 
 async def answer_request(wire: Wire, pair_id: bytes, trust: Trust | None) -> Trust:
-    """Agree to the upgrade. Raises LinkError or OSError."""
+    """Accept the upgrade if `pair_id` matches this gateway's keys.
+
+    Otherwise send a refusal and raise LinkError. Raises OSError if the connection fails.
+    """
     if trust is None:
         await wire.write(_REFUSAL % NO_KEYS)
         raise LinkError(Failure.WRONG_KEYS, "this gateway has no keys yet.")
@@ -128,7 +135,10 @@ async def answer_request(wire: Wire, pair_id: bytes, trust: Trust | None) -> Tru
 
 
 async def prove(wire: Wire, trust: Trust, *, server_side: bool) -> None:
-    """The inner TLS handshake. Raises LinkError or OSError."""
+    """Run the inner TLS handshake, and check the other end's certificate against the pinned one.
+
+    Raises LinkError if the keys do not match, and OSError if the connection fails.
+    """
     context = trust.server if server_side else trust.client
     try:
         certificate = await wire.start_tls(context, server_side=server_side)

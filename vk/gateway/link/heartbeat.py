@@ -1,4 +1,4 @@
-"""Whether a link answers, and its round trip. No I/O and no clock."""
+"""Tracks whether a link is responsive, and its round-trip time. No I/O and no clock."""
 
 from collections import deque
 

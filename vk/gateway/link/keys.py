@@ -15,7 +15,7 @@ from vk.kube import tls
 
 @dataclass(frozen=True)
 class Keys:
-    """What one side holds, in PEM."""
+    """One side's certificate and key, and the other side's certificate, in PEM."""
 
     certificate: bytes
     key: bytes = field(repr=False)
@@ -23,7 +23,7 @@ class Keys:
 
 
 def generate_keys() -> tuple[Keys, Keys]:
-    """Keys for the two sides. Either may dial."""
+    """Generate matching keys for the two sides. Either side may dial."""
     (first, first_key), (second, second_key) = _self_signed(), _self_signed()
     return Keys(first, first_key, second), Keys(second, second_key, first)
 
@@ -33,7 +33,7 @@ def _self_signed() -> tuple[bytes, bytes]:
 
 
 class Trust:
-    """Keys made ready for handshakes. Raises VkError."""
+    """The TLS contexts and pinned certificate for `keys`. Raises VkError if they are unusable."""
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys

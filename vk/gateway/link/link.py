@@ -31,7 +31,7 @@ RESEND_DELAY = 0.2
 
 
 class Owner(Protocol):
-    """What a link needs of the set that it belongs to."""
+    """What a Link needs from the `Links` that holds it."""
 
     state: State
     document: bytes | None
@@ -42,14 +42,17 @@ class Owner(Protocol):
     def can_accept_stream(self) -> bool: ...
 
     def adopt(self, link: "Link", replica: str) -> bool:
-        """The other end has named itself. False if this link is not wanted."""
+        """Decide whether to keep a link whose other end has just named itself as `replica`."""
 
     def link_changed(self, error: LinkError | None = None) -> None: ...
 
 
 class Link:
-    """The listening end names itself first. The dialling end does so only if it keeps the link,
-    so nothing is ever sent on a duplicate."""
+    """One authenticated connection to a replica of the other gateway.
+
+    The listening end names itself first. The dialling end does so only if it keeps the link, so no
+    message or connection is ever sent on a duplicate link.
+    """
 
     def __init__(self, wire: Wire, owner: Owner, *, dialled: bool) -> None:
         self.dialled = dialled
@@ -67,12 +70,12 @@ class Link:
         self._incoming: dict[Kind, list[Stream]] = {}
         self._questions: set[asyncio.Task[None]] = set()
         self._ping_values = itertools.count()
-        # The unanswered ping: its value, when it was sent, and whether the link had no more use.
+        # The unanswered ping: its value, when it was sent, and whether the link was drained then.
         self._ping: tuple[int, float, bool] | None = None
 
     @property
     def usable(self) -> bool:
-        """Whether new streams may be opened on it."""
+        """True if new streams may be opened on the link."""
         return bool(self.peer) and self.session.heartbeat.responsive and not self.session.going_away
 
     @property
@@ -80,7 +83,7 @@ class Link:
         return self._ended.is_set()
 
     async def run(self) -> None:
-        """Returns when the link has ended."""
+        """Serve the link until it ends."""
         async with asyncio.TaskGroup() as self._tasks:
             tasks = [self._tasks.create_task(self._send_updates(kind)) for kind in self._updated]
             tasks.append(self._tasks.create_task(self._watch()))
@@ -101,12 +104,12 @@ class Link:
             self._owner.link_changed(error)
 
     def notify(self) -> None:
-        """The owner's state or document may have changed."""
+        """Send the owner's state and document to the other end, if they have changed."""
         for updated in self._updated.values():
             updated.set()
 
     async def exchange(self, kind: Kind, message: bytes) -> bytes | None:
-        """The reply, or None if the stream broke. The caller sets the deadline."""
+        """Send a message and return the reply, or None if the stream broke. It has no timeout."""
         if self.session.going_away:
             return None
         reply: asyncio.Future[bytes | None] = self._loop.create_future()
@@ -119,7 +122,10 @@ class Link:
             exchange.stream.reset()
 
     async def _send_updates(self, kind: Kind) -> None:
-        """One message at a time, so the latest arrives last."""
+        """Send the owner's state or document whenever it changes.
+
+        Only one message is in flight at a time, so the latest arrives last.
+        """
         sent = None
         while not self.session.going_away:
             self._updated[kind].clear()
@@ -136,11 +142,13 @@ class Link:
                 await asyncio.sleep(RESEND_DELAY)
 
     def _latest(self, kind: Kind) -> bytes | None:
+        """Return the state or document to send, or None if there is nothing to send yet."""
         if kind is Kind.DOCUMENT:
             return self._owner.document if self.peer else None
         return self._owner.state.encode() if self.peer or not self.dialled else None
 
     async def _watch(self) -> None:
+        """Send pings, and end the link if the other end stays silent or never names itself."""
         heartbeat = self.session.heartbeat
         for tick in itertools.count(1):
             await asyncio.sleep(TICK)
@@ -156,13 +164,14 @@ class Link:
             self._report_change()
 
     def _report_change(self) -> None:
+        """Tell the owner if `usable` has changed."""
         if self._was_usable != self.usable:
             self._was_usable = self.usable
             silent = not self.session.heartbeat.responsive
             self._owner.link_changed(_silent(SILENT_TICKS * TICK) if silent else None)
 
     def _send_ping(self) -> None:
-        # Every ping shows the other end that we are alive, but only one at a time is timed.
+        # Every ping shows the other end that this end is alive, but only one at a time is timed.
         value = next(self._ping_values) & MAX_UINT32
         self._ping = self._ping or (value, time.monotonic(), self._is_drained())
         self.session.ping(value)
@@ -177,6 +186,7 @@ class Link:
                 self.end()
 
     def _is_drained(self) -> bool:
+        """True if the session is going away and has no streams left."""
         return self.session.going_away and not self.session.streams
 
     def _wake(self) -> None:
@@ -218,7 +228,7 @@ class Link:
             self._report_change()
 
     def _crashed(self, error: Exception) -> None:
-        """The session itself failed part-way through a batch of frames, so it cannot go on."""
+        """End the link after an unexpected error, which may have left frames half processed."""
         log.error("A link failed unexpectedly.", exc_info=error)
         self.end(_broken(cause(error)))
 
@@ -243,7 +253,7 @@ class Link:
         elif kind in (Kind.STATE, Kind.DOCUMENT, Kind.QUESTION):
             self._expect_message(stream, Kind(kind))
         else:
-            stream.reset()  # A later version's.
+            stream.reset()  # A kind from a later version.
 
     def _expect_message(self, stream: Stream, kind: Kind) -> None:
         others = [each for each in self._incoming.get(kind, ()) if not each.closed]

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 UP = Gauge("vk_gateway_links_up", "Replicas of the other gateway with a link that answers.")
 FAILURES = Counter("vk_gateway_link_failures_total", "Dials and links that failed.", ["reason"])
 
-MAX_LINKS = 16  # Two replicas need two. The rest is for rollouts and for links that fell silent.
+MAX_LINKS = 16  # Two replicas need two. The rest are for rollouts and for links that fell silent.
 MAX_STREAMS = 16_000  # On all links together: the relay's limits, and room for messages.
 
 
@@ -72,11 +72,11 @@ class Links:
         return None if self.up or not self._error else (self._error.failure, str(self._error))
 
     def listen(self, changed: Callable[[], None]) -> None:
-        """Have `changed` called whenever `up` changes."""
+        """Call `changed` whenever `up` changes."""
         self._listeners.append(changed)
 
     def set_keys(self, keys: Keys) -> None:
-        """Ends the links that were made with other keys. Raises VkError."""
+        """Use these keys, and end the links made with others. Raises VkError if unusable."""
         if self._trust and self._trust.keys == keys:
             return
         self._trust = Trust(keys)
@@ -86,12 +86,12 @@ class Links:
         self._redial.set()
 
     def set_replicas(self, names: Collection[str]) -> None:
-        """This side's ready replicas. A dialling side links to each of them."""
+        """Announce this side's ready replicas, so that a dialling side links to each of them."""
         self.state = replace(self.state, replicas=frozenset(names))
         self._notify_links()
 
     def drain(self) -> None:
-        """Have the other side open its new streams on other links, if it has any."""
+        """Ask the other side to open new streams on its links to other replicas, if it has any."""
         self.state = replace(self.state, draining=True)
         self._notify_links()
 
@@ -102,7 +102,10 @@ class Links:
         self._notify_links()
 
     async def ask(self, question: bytes) -> bytes:
-        """What `on_question` returns in some replica of the other side. Raises VkError."""
+        """Send a question to one replica of the other side, and return its `on_question` answer.
+
+        Raises VkError if the question is too large, there is no link, or no answer comes.
+        """
         _check_size(question)
         if (link := self._best()) is None:
             raise VkError(f"there is no link: {self._error or 'none has been made yet.'}")
@@ -113,7 +116,7 @@ class Links:
         raise VkError("the other gateway gave no answer. Its log may say why.")
 
     def session(self) -> Session | None:
-        """Where to open a new stream, if anywhere."""
+        """Return the session on which to open a new stream, or None if no link can take one."""
         link = self._best()
         return link.session if link else None
 
@@ -164,10 +167,11 @@ class Links:
             self._links.remove(link)
 
     def _free_link_slot(self) -> bool:
+        """True if another link may start. At MAX_LINKS, end an idle unusable link for it."""
         live = [link for link in self._links if not link.ended]
         if len(live) < MAX_LINKS:
             return True
-        # A burst of dials at a cut's end must not push out a link whose streams may yet resume.
+        # A burst of dials after an outage must not push out a link whose streams may yet resume.
         idle = [link for link in live if not link.usable and not link.session.streams]
         if idle:
             idle[0].end()
@@ -219,6 +223,7 @@ class Links:
             self._faults.report(f"There is no link: {error}")
 
     def _best(self) -> Link | None:
+        """Return the usable link with the fewest streams, avoiding replicas that are draining."""
         best, lowest = None, None
         for link, peer in self._usable.items():
             session = link.session

@@ -1,4 +1,4 @@
-"""The listening side's port, which strangers may reach."""
+"""Accepts links on the listening side's port, which unauthenticated clients can reach."""
 
 import asyncio
 import logging
@@ -14,12 +14,15 @@ from vk.gateway.link.wire import Wire
 log = logging.getLogger(__name__)
 
 MAX_UNKNOWN = 256  # Connections yet to send their request. A real dial sends it at once.
-MAX_HANDSHAKES = 64  # Those that named our keys, and have yet to prove that they hold them.
+MAX_HANDSHAKES = 64  # Connections that sent the right `pair_id`, and have yet to finish TLS.
 ACCEPT_RETRY = 0.1
 
 
 class PendingHandshakes:
-    """When there are too many, the address that has the most loses its oldest."""
+    """Limits the handshakes in progress.
+
+    Over the limit, the oldest handshake of the source address that has the most is cancelled.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size

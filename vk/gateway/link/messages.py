@@ -47,7 +47,7 @@ class State(msgspec.Struct, frozen=True):
 
     @classmethod
     def decode(cls, data: bytes) -> "State":
-        """Ignores fields that a later version may add. Raises ProtocolError."""
+        """Parse a state, ignoring fields of later versions. Raises ProtocolError if malformed."""
         with contextlib.suppress(ValueError, RecursionError):
             state = msgspec.json.decode(data, type=cls)
             names = [state.replica, *state.replicas]
@@ -61,7 +61,10 @@ def _is_name(name: str) -> bool:
 
 
 class LabelReader:
-    """A new stream's first handler. `labelled` gives the stream its next one, or resets it."""
+    """A new stream's first handler, which reads the label and passes it to `labelled`.
+
+    `labelled` must give the stream its next handler, or reset the stream.
+    """
 
     __slots__ = ("_labelled", "_start", "_stream")
 
@@ -95,7 +98,10 @@ class LabelReader:
 
 
 class Exchange:
-    """Either end of a message and its reply. `received` gets None if the stream breaks."""
+    """A stream handler that sends one message and receives one, for a request or its reply.
+
+    `received` gets the incoming message, or None if the stream breaks.
+    """
 
     stream: Stream
 

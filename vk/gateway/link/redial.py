@@ -1,14 +1,14 @@
-"""When the dialling side dials. No I/O and no clock."""
+"""Decides when the dialling side dials next. No I/O and no clock."""
 
 from collections.abc import Collection
 
 from vk.gateway.link.messages import State
 from vk.kube.backoff import MAX_DOUBLINGS, jitter
 
-# Attempts overlap: one that began during a cut may hang, and one on a long path must not be
-# cut short. A round tries each route once, and the first takes this long.
+# Attempts overlap: one that began during an outage may hang, and one on a long path must not be
+# cut short. A round tries each route once, and the first round takes this many seconds.
 ROUND = 0.8
-# Rounds double to 3.2 s and stay there for about a minute, so that the end of a short cut is
+# Rounds double to 3.2 s and stay there for about a minute, so that the end of a short outage is
 # noticed at once. Then they double to 12.8 s.
 SHORT_CUT_ROUNDS = 30
 SHORT_CUT_DOUBLINGS, LONG_CUT_DOUBLINGS = 2, 4
@@ -47,6 +47,7 @@ class Schedule:
         self._drops = 0  # Short-lived links since the last steady one.
 
     def next_dial(self, routes: int) -> float:
+        """Return the time of the next dial, given how many routes there are."""
         return max(self._last_start + self._jitter * self._pause(routes), self._not_before)
 
     def dialled(self, now: float) -> None:
@@ -54,6 +55,7 @@ class Schedule:
         self._unanswered += 1
 
     def reached_linked_replica(self) -> None:
+        """Record that a dial reached a replica which already has a link."""
         self._unanswered = 0
         self._duplicates += 1
 

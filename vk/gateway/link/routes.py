@@ -1,4 +1,4 @@
-"""The ways to the listening side."""
+"""The routes to the listening gateway: through its cluster's API server, or direct."""
 
 from dataclasses import dataclass
 

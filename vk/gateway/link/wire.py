@@ -34,7 +34,7 @@ class _Tls:
         return self.outgoing.read()
 
     def decrypt(self, data: Bytes) -> memoryview:
-        """The result is valid until the next call. Raises OSError."""
+        """Return the plaintext, which is valid until the next call. Raises OSError on failure."""
         if self._ended:
             raise ConnectionError("the other end closed the connection")
         incoming, read = self.incoming, self.ssl.read
@@ -54,7 +54,7 @@ class _Tls:
 
 
 class Wire:
-    """Used with `await` for the handshakes, and with callbacks after `attach`."""
+    """A socket with TLS layers, used with `await` until `attach` and with callbacks after."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -65,7 +65,7 @@ class Wire:
         self.unsent = bytearray()
 
     async def read(self) -> bytes:
-        """Some bytes. Raises OSError, also at the end of the connection."""
+        """Return the next decrypted bytes. Raises OSError if the connection fails or ends."""
         while data := await self._loop.sock_recv(self._sock, HANDSHAKE_READ_SIZE):
             if plain := self._decrypt(memoryview(data)):
                 return bytes(plain)
@@ -78,7 +78,10 @@ class Wire:
     async def start_tls(
         self, context: ssl.SSLContext, *, server_side: bool = False, name: str | None = None
     ) -> bytes | None:
-        """Add a layer, and return the other end's certificate as DER. Raises OSError."""
+        """Add a TLS layer, and return the other end's certificate as DER.
+
+        Raises OSError if the handshake fails.
+        """
         layer = _Tls(context, server_side, name)
         while True:
             try:
@@ -101,6 +104,7 @@ class Wire:
         drained: Callable[[], None],
         lost: Callable[[OSError], None],
     ) -> None:
+        """Switch to callbacks: for incoming bytes, for `unsent` emptying, and for a failure."""
         self._received, self._drained, self._lost = received, drained, lost
         self._buffer = memoryview(bytearray(READ_SIZE))
         self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -116,6 +120,7 @@ class Wire:
             received(early)
 
     def send(self, data: bytes) -> None:
+        """Send `data` without blocking. What the socket does not take waits in `unsent`."""
         try:
             data = self._encrypt(data)
             if self.unsent:

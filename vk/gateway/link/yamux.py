@@ -27,8 +27,8 @@ INITIAL_WINDOW = 256 << 10
 MAX_UINT32 = (1 << 32) - 1
 
 TURN = 128 << 10  # What one stream may write at a time, and the backlog at which turns stop.
-SMALL_WRITE = 4 << 10  # So much may be written out of turn, so that requests pass bulk data.
-FULL_BACKLOG = 1 << 20  # From here on, not even that.
+SMALL_WRITE = 4 << 10  # This much may be written out of turn, so that requests pass bulk data.
+FULL_BACKLOG = 1 << 20  # At this backlog, nothing may be written out of turn.
 # What all tenants may write out of turn until the wire is next empty, since turns come only then.
 # The frames that open streams may take as much again.
 OUT_OF_TURN = FULL_BACKLOG // 2
@@ -51,7 +51,7 @@ class Handler(Protocol):
         """The other end reset the stream, or the session gave it up."""
 
     def turn_came(self) -> None:
-        """The answer to `Stream.wait_for_turn`."""
+        """The stream may write now. Called after `Stream.wait_for_turn`."""
 
 
 class Stream:
@@ -79,7 +79,7 @@ class Stream:
         self._sent_fin = self._got_fin = self._wants_window = False
 
     def write_limit(self) -> int:
-        """How much to write now, at most."""
+        """Return the most bytes that the stream may write now."""
         session = self.session
         if session.backlog < TURN and not session.unsent:
             return min(self.send_window, TURN)
@@ -87,14 +87,14 @@ class Stream:
         return min(self.send_window, most, session.out_of_turn_limit(self.tenant))
 
     def wait_for_turn(self) -> None:
-        """Have `turn_came` called once there is room and those who asked earlier had theirs."""
+        """Queue the stream, so that its handler's `turn_came` is called when it may write."""
         self._wants_window = not self.send_window
         if self.send_window and not self.closed:
             self.session.waiting.add(self, self.tenant)
             self.session.wake()
 
     def write(self, data: bytes) -> None:
-        """`data` must fit `send_window`."""
+        """Send `data`, which must fit in `send_window`."""
         if not self.closed:
             session = self.session
             if session.unsent or session.backlog >= TURN:
@@ -182,9 +182,10 @@ class Stream:
 
 
 class Session:
-    """`accept` must give a new stream its handler, or reset it.
+    """One end of a yamux connection.
 
-    `wake` says that there is something to `take`. `pong` gets the value of an answered ping.
+    `accept` must give a new stream its handler, or reset the stream. `wake` is called when there is
+    something to `take`. `pong` gets the value of an answered ping.
     """
 
     def __init__(
@@ -198,7 +199,7 @@ class Session:
         self.streams: dict[int, Stream] = {}
         self.waiting: Turns[Stream] = Turns(TURN)
         self.unsent = 0  # Bytes that the owner has taken and still holds.
-        self.backlog = 0  # Those, and the bytes not yet taken.
+        self.backlog = 0  # `unsent`, plus the bytes not yet taken.
         self.going_away = False
         self.heartbeat = Heartbeat()
         self.wake = wake
@@ -215,7 +216,7 @@ class Session:
         self._arriving_size = 0
 
     def open(self, handler: Handler, tenant: Tenant = GATEWAY, label: bytes = b"") -> Stream:
-        """A new stream that starts with `label`. Not for a session that is going away."""
+        """Open a stream that starts with `label`. The session must not be going away."""
         stream = self.streams[self._next_id] = Stream(self, self._next_id, tenant)
         stream.handler = handler
         if self.unsent or self.backlog >= TURN:
@@ -230,7 +231,7 @@ class Session:
         return stream
 
     def out_of_turn_limit(self, tenant: Tenant) -> int:
-        """How much more `tenant` may write before the wire is next empty."""
+        """Return how many more bytes `tenant` may write before the wire is next empty."""
         if self.backlog >= FULL_BACKLOG:
             return 0
         return max(0, self._out_of_turn.available(tenant, OUT_OF_TURN))
@@ -243,11 +244,12 @@ class Session:
         self.send(PING, SYN, 0, value)
 
     def go_away(self, code: int = NORMAL) -> None:
-        """Neither end is to open more streams. Those already on their way are still accepted."""
+        """Stop both ends from opening streams. Streams already on their way are still accepted."""
         self.going_away = True
         self.send(GO_AWAY, 0, 0, code)
 
     def give_up_unacknowledged(self) -> None:
+        """Reset the streams that this end has opened and the other end has not acknowledged."""
         for stream in list(self.streams.values()):
             if self._is_local_id(stream.id) and not stream.acknowledged:
                 stream.give_up()
@@ -264,9 +266,9 @@ class Session:
         self.backlog += HEADER.size + len(data)
 
     def take(self, unsent: int = 0) -> bytes:
-        """All that there is to send. `unsent` is what the owner still holds from earlier calls.
+        """Return all the bytes to send. `unsent` counts those still held from earlier calls.
 
-        If that is nothing, waiting streams get their turns, whatever others wrote out of turn.
+        If `unsent` is 0, waiting streams first get their turns, whatever others wrote out of turn.
         """
         if not unsent:
             self.still_holds(0)
@@ -282,11 +284,11 @@ class Session:
         return output
 
     def still_holds(self, unsent: int) -> None:
-        """The owner says how much of all that it has taken it could not send yet."""
+        """Record how many of the bytes from `take` the owner has not sent yet."""
         self.backlog = self.unsent = unsent
 
     def receive(self, data: memoryview) -> None:
-        """Raises ProtocolError."""
+        """Process bytes from the other end. Raises ProtocolError if they break the protocol."""
         at, end = 0, len(data)
         while at < end:
             if self._arriving_size:
@@ -360,6 +362,7 @@ class Session:
         self._accept(stream)
 
     def _is_local_id(self, stream_id: int) -> bool:
+        """True if the ID is one that this end assigns: odd for a client, even for a server."""
         return stream_id % 2 == self._next_id % 2
 
 

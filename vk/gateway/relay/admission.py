@@ -1,4 +1,4 @@
-"""Who may use a listener, and the clients that wait until that is known."""
+"""Admits or refuses a listener's clients, and holds those whose address is not known yet."""
 
 import logging
 import time
@@ -12,8 +12,8 @@ from vk.gateway.relay.refusal import Refused
 log = logging.getLogger(__name__)
 
 ADMISSION_TIMEOUT = 5.0  # A new pod may connect some seconds before its address is reported.
-# Such clients have no known namespace, and strangers may have many addresses. So a newcomer always
-# gets a place, and the address that has the most loses its oldest.
+# Waiting clients have no known namespace, and an attacker may have many addresses. So a new client
+# always gets a place, and the oldest client of the address that has the most is refused.
 MAX_WAITING = 512
 MAX_WAITING_PER_SOURCE = 64
 
@@ -21,10 +21,10 @@ Admit = Callable[[str, str], str | None]
 
 
 class PendingClient(Protocol):
-    """A connection, or a flow's first datagrams."""
+    """A TCP connection, or a UDP flow's first datagrams, waiting to be admitted."""
 
     def admitted(self, client: str) -> None:
-        """Raises Refused."""
+        """Open a stream for the client. Raises Refused if the relay cannot take it."""
 
     def refused(self) -> None: ...
 
@@ -49,6 +49,7 @@ class Admission:
             _refuse(displaced, refusal.TOO_MANY_WAITING)
 
     def ask_again(self, now: float) -> None:
+        """Retry every waiting client, and refuse those that are unknown past their deadline."""
         for pending, (source, target, deadline) in list(self._waiting.items()):
             if not self._decide(pending, source, target):
                 if now < deadline:
@@ -64,6 +65,7 @@ class Admission:
         self._waiting.clear()
 
     def _decide(self, pending: PendingClient, source: str, target: str) -> bool:
+        """Admit or refuse the client and return True, or return False if it is not known yet."""
         try:
             if (client := self._admit(source, target)) is None:
                 return False

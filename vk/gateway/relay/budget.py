@@ -1,9 +1,9 @@
 """The memory that streams may use, and the windows that keep them within it. No I/O.
 
-yamux starts every stream with 256 KiB, which for thousands of streams is no bound. So there are
-two. A window that is in use is sized from a shared allowance, and shrinks as that runs out. If
-what is held for slow readers still passes its limit, the tenant that holds most loses its
-largest stream.
+yamux starts every stream with a window of 256 KiB, which for thousands of streams is no bound. So
+this module adds two bounds. A window that is in use is sized from a shared allowance, and shrinks
+as that runs out. If the data held for slow readers still passes MAX_HELD, the tenant that holds the
+most loses its largest stream.
 """
 
 from typing import Protocol
@@ -28,7 +28,7 @@ class Holder(Protocol):
     tenant: Tenant
 
     def evict(self) -> None:
-        """End at once, and hold nothing."""
+        """End the stream at once, and free its buffers."""
 
 
 def next_size(size: int, taken: int, seconds: float, round_trip: float) -> int:
@@ -60,7 +60,7 @@ class Budget:
             heaviest.evict()
 
     def reserve(self, holder: Holder, wanted: int, now: float) -> int:
-        """The size that `holder`'s window may have, up to `wanted`."""
+        """Reserve a share of the allowance, and return the window size allowed, up to `wanted`."""
         reserved = self._reserved
         own = reserved.size_of(holder)
         share = min(
@@ -98,7 +98,7 @@ class Window:
         self._taken = 0
 
     def wanted(self, taken: int, now: float, round_trip: float) -> int:
-        """The size that would suit the reader, which has taken `taken` more bytes."""
+        """Record that the reader took `taken` more bytes, and return the size that suits it."""
         self._taken += taken
         # Data comes in bursts, so only a whole round trip shows its rate.
         if self._taken >= self._wanted and now - self._since >= round_trip:
@@ -107,7 +107,10 @@ class Window:
         return self._wanted
 
     def credit(self, taken: int, size: int) -> int:
-        """What to grant to bring the window to `size`. It shrinks only as data is taken."""
+        """Return the bytes to grant to bring the window to `size`.
+
+        A window shrinks only as the reader takes data.
+        """
         left = self._granted - taken
         self._granted = max(left, size)
         self.step = size // GRANTS_PER_WINDOW

@@ -138,7 +138,7 @@ class _EarlyDatagrams:
         self._datagrams: list[bytes] = []
 
     def add(self, datagram: bytes) -> None:
-        # Strangers' datagrams wait here too, so they stay out of the budget that evicts.
+        # These stay out of the Budget, so that unknown clients cannot get streams evicted.
         size = sum(map(len, self._datagrams)) + len(datagram)
         if len(self._datagrams) < MAX_EARLY_DATAGRAMS and size <= MAX_DATAGRAM:
             self._datagrams.append(datagram)

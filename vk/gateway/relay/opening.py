@@ -1,4 +1,4 @@
-"""Opening a stream for a client: the limits, and the names that go with it."""
+"""Prepares a stream for a client: checks the limits, and encodes the target and client names."""
 
 from prometheus_client import Counter
 
@@ -32,7 +32,10 @@ def check_share(shared: Shared, kind: Kind, tenant: Tenant) -> None:
 def prepare(
     links: Links, shared: Shared, kind: Kind, target: str, client: str
 ) -> tuple[Session, Tenant, bytes]:
-    """Where to open the stream, whom to charge, and what to write first. Raises Refused."""
+    """Return the session for a new stream, the tenant to charge, and the stream's label.
+
+    Raises Refused if the tenant is over its share, there is no link, or a name is invalid.
+    """
     check_share(shared, kind, tenant := tenant_of(client, target))
     if (session := links.session()) is None:
         raise Refused(refusal.NO_LINK)
@@ -46,7 +49,10 @@ def prepare(
 
 
 def read_names(text: bytes) -> tuple[str, str]:
-    """The target and the client in a label. A later version may add more. Raises Refused."""
+    """Return the target and the client in a label, or raise Refused if it is malformed.
+
+    A later version may add more fields, which are ignored.
+    """
     try:
         target, client, *_ = text.decode().split(_SEPARATOR)
     except ValueError:

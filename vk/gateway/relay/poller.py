@@ -32,7 +32,7 @@ class Watcher(Protocol):
     tenant: Tenant
 
     def ready(self, events: int) -> None:
-        """May still be called once after its socket was closed."""
+        """Handle the socket's epoll events. This may be called once after the socket was closed."""
 
     def failed(self) -> None:
         """Recover from an exception in `ready`, whose events are not reported again."""
@@ -54,7 +54,7 @@ class Poller:
         self._watchers[descriptor] = watcher
 
     def rearm(self, sock: socket.socket) -> None:
-        """Report a socket that was added without `writes` again, if it is still readable."""
+        """Report the socket again if it is still readable. Only for one added without `writes`."""
         if sock.fileno() >= 0:
             self._epoll.modify(sock.fileno(), _READS)
 
@@ -67,7 +67,7 @@ class Poller:
 
     def poll(self) -> None:
         if self._resumption:
-            return  # That polls too, and one slice is enough for a turn of the loop.
+            return  # `_resume` polls too, and one slice is enough for a turn of the loop.
         find, left_over = self._watchers.get, self._left_over
         # Look all up first: one watcher may close a socket whose number the next one reuses.
         reported = [(fd, find(fd), events) for fd, events in self._epoll.poll(0, MAX_EVENTS)]

@@ -20,7 +20,7 @@ INTERNAL_ERROR = "InternalError"
 
 
 class Refused(Exception):
-    """`reason` is a short word in CamelCase, and becomes a metric's label."""
+    """A connection or flow is not carried. `reason` is in CamelCase, and labels a metric."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)

@@ -35,14 +35,15 @@ Resolve = Callable[[str, str, str], Sequence[sockets.Address]]
 
 
 class Relay:
-    """Both callbacks refuse by raising Refused.
+    """Carries connections and flows between local sockets and streams on the link.
 
-    `admit(source, target)` gives the name of the client at an address, or None if that is not
-    known yet. `resolve(target, protocol, client)` gives the IP addresses and ports to try in turn.
-    It is asked again every few seconds for each UDP flow, which ends if its address is left out.
+    `admit(source, target)` returns the name of the client at an address, or None if that is not
+    known yet. `resolve(target, protocol, client)` returns the IP addresses and ports to try in
+    turn. It is called again every few seconds for each UDP flow, which ends if its address is left
+    out. Both callbacks refuse by raising Refused.
 
-    The names of targets and of clients start with `NAMESPACE/`. Both ends divide all that they
-    have by those names, as `tenant_of` says.
+    The names of targets and of clients start with `NAMESPACE/`. Both gateways divide their limits
+    by those names, as `tenant_of` says.
     """
 
     def __init__(self, links: Links, admit: Admit, resolve: Resolve) -> None:
@@ -126,20 +127,24 @@ class Relay:
         return _LISTENERS[protocol](sock, target, self._links, self._shared, self._admission)
 
     def _sweep(self, now: float) -> None:
+        """Release idle windows, and end the UDP flows that are idle or stale."""
         self._shared.budget.release_idle(now)
         for flow, used_at in list(self._shared.last_datagram.items()):
             if now - used_at > FLOW_IDLE or (isinstance(flow, ServerFlow) and self._is_stale(flow)):
                 flow.abort()
 
     def _is_stale(self, flow: ServerFlow) -> bool:
-        """A pod that is gone resets no flow, and its address may soon be a stranger's."""
+        """True if the flow's target no longer resolves to the flow's address.
+
+        A pod that is gone resets no flow, and another pod may soon have its address.
+        """
         try:
             return flow.address not in self._addresses(Kind.UDP, *opening.read_names(flow.names))
         except Refused:
             return True
 
     def _addresses(self, kind: Kind, target: str, client: str) -> Sequence[sockets.Address]:
-        """Where the client's connection or flow may go. Raises Refused."""
+        """Call `resolve`, and turn any error into Refused."""
         try:
             return self._resolve(target, "TCP" if kind is Kind.TCP else "UDP", client)
         except Refused:

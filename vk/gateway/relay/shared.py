@@ -1,4 +1,4 @@
-"""What all of a relay's connections and flows have in common."""
+"""The state that all of a relay's connections and flows share."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -22,6 +22,6 @@ class Shared:
         self.buffer = memoryview(bytearray(TURN))  # Every read goes here first.
         self.connections: Usage[Abortable] = Usage()
         self.flows: Usage[Abortable] = Usage()
-        self.last_datagram: dict[Abortable, float] = {}  # Its time, for each flow.
-        # Connections being made: until when, and what to do then.
+        self.last_datagram: dict[Abortable, float] = {}  # When each flow was last used.
+        # For each connect in progress: its deadline, and what to call when that passes.
         self.deadlines: dict[Abortable, tuple[float, Callable[[], None]]] = {}

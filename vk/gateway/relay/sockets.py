@@ -19,7 +19,7 @@ RESET_AFTER_ACCEPT = (errno.ECONNRESET, errno.EPIPE)  # The connection was made,
 NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)  # As ICMP reports.
 _RESET_ON_CLOSE, _FINISH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 _TCP_OPTIONS: list[tuple[int, int, int | bytes]] = [
-    # So even a gateway that is killed cannot make half a reply look like a whole one.
+    # Reset on close, so that even a killed gateway cannot make half a reply look like a whole one.
     (socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER),
@@ -34,7 +34,10 @@ _TCP_OPTIONS: list[tuple[int, int, int | bytes]] = [
 
 
 def listen(protocol: str, port: int) -> socket.socket:
-    """A socket on all addresses, of both families if the kernel has IPv6. Raises OSError."""
+    """Listen on all addresses, of both families if the kernel has IPv6.
+
+    Raises OSError if the port cannot be bound.
+    """
     kind = socket.SOCK_STREAM if protocol == "TCP" else socket.SOCK_DGRAM
     try:
         sock = socket.socket(socket.AF_INET6, kind | socket.SOCK_NONBLOCK)
@@ -62,7 +65,7 @@ def listen(protocol: str, port: int) -> socket.socket:
 
 
 def connect(kind: int, address: Address) -> socket.socket:
-    """A socket that has begun to connect. Raises OSError."""
+    """Start a non-blocking connect, and return the socket. Raises OSError if it fails at once."""
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     sock = socket.socket(family, kind | socket.SOCK_NONBLOCK)
     try:
@@ -84,6 +87,7 @@ def finish_on_close(sock: socket.socket) -> None:
 
 
 def unmapped(host: str) -> str:
+    """Turn an IPv4-mapped address, ::ffff:A.B.C.D, into A.B.C.D."""
     return host.removeprefix("::ffff:") if "." in host else host
 
 
@@ -97,7 +101,7 @@ def reply_from(ancillary: list[tuple[int, int, bytes]]) -> tuple[int, int, bytes
 
 
 def raise_file_limit() -> int:
-    """Raise the limit on descriptors as far as it goes, and return it. It may start at 1,024."""
+    """Raise the soft limit on open files, often 1,024, to the hard one. Return the new limit."""
     import resource  # Windows has none.
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

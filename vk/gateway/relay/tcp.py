@@ -45,17 +45,17 @@ class Connection:
     def __init__(self, shared: Shared, tenant: Tenant) -> None:
         self.tenant = tenant
         self._shared = shared
-        self._addresses: Sequence[sockets.Address] = ()  # Those yet to be tried.
+        self._addresses: Sequence[sockets.Address] = ()  # The addresses yet to be tried.
         self._backlog = bytearray()  # From the stream, for the socket.
         self._window: Window | None = None  # Most connections never move enough to need one.
-        self._taken = 0  # By the socket, since the last grant.
+        self._taken = 0  # Bytes that the socket has taken since the last grant.
         self._connected = self._ended = False
         self._waiting = False  # For a turn on the link.
         # A short read normally means that nothing is left. The socket's end, or the mark of urgent
         # data, also cuts one short, and no further event would announce what follows.
         self._read_on = False
         self._read_all = False  # From the socket to the stream.
-        self._stream_ended = self._wrote_all = False  # The other way.
+        self._stream_ended = self._wrote_all = False  # From the stream to the socket.
         shared.connections.hold(self, tenant)
 
     def start_accepted(self, sock: socket.socket, stream: Stream) -> None:
@@ -138,6 +138,7 @@ class Connection:
         self.abort()
 
     def _connect_failed(self) -> bool:
+        """After an error event, try the next address and return True if the connect failed."""
         error = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error in sockets.RESET_AFTER_ACCEPT:
             return False
@@ -187,6 +188,7 @@ class Connection:
         return sent
 
     def _grant(self) -> None:
+        """Resize the stream's window, and grant the other end credit for what the socket took."""
         now, taken, self._taken = time.monotonic(), self._taken, 0
         window = self._window = self._window or Window(now)
         wanted = window.wanted(taken, now, self._stream.session.heartbeat.shortest_round_trip)
@@ -207,7 +209,10 @@ class Connection:
             self._end_if_finished()
 
     def _broke(self) -> None:
-        """Pass on what came before the reset, which is often the reason for it."""
+        """Forward the data that arrived before the socket's reset, then reset the stream.
+
+        That data often gives the reason for the reset.
+        """
         stream, buffer = self._stream, self._shared.buffer
         with contextlib.suppress(OSError):
             while (

@@ -36,6 +36,7 @@ class Flow:
         shared.last_datagram[self] = time.monotonic()
 
     def forward(self, datagram: bytes | memoryview) -> None:
+        """Write a datagram to the stream, or drop it if the stream cannot take it now."""
         stream = self.stream
         self._shared.last_datagram[self] = time.monotonic()
         # A datagram waits for no turn. It goes whole if its tenant has any room on the link.
@@ -67,7 +68,7 @@ class Flow:
         self.abort()
 
     def turn_came(self) -> None:
-        """A flow never waits for one."""
+        """A flow never waits for a turn."""
 
     def evict(self) -> None:
         refusal.count(refusal.OUT_OF_MEMORY)
@@ -139,7 +140,7 @@ class ServerFlow(Flow):
         super().__init__(shared, stream.tenant)
         self.stream = stream
         self.names = names
-        self._addresses = addresses  # Those yet to be tried.
+        self._addresses = addresses  # The addresses yet to be tried.
         self._sock: socket.socket | None = None
         self._unanswered: bytes | None = None  # To send again if the next address is tried.
         self._connect()
@@ -176,6 +177,7 @@ class ServerFlow(Flow):
             self._failed(error)
 
     def _failed(self, error: OSError) -> None:
+        """Move to the next address if the server is unreachable. Otherwise count a drop."""
         if error.errno not in sockets.NOBODY_THERE:
             DROPPED.inc()
             return
