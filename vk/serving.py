@@ -85,12 +85,13 @@ def stop_signal() -> asyncio.Event:
     return stop
 
 
-def allow_many_files() -> None:
-    """Raise the limit on open files to OPEN_FILES, or as near as the hard limit allows."""
+def allow_many_files() -> int:
+    """Raise the limit on open files as near to OPEN_FILES as allowed, and return the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def tune_allocator() -> None:

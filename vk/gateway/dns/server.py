@@ -20,6 +20,7 @@ from vk.gateway.dns.resolver import POLL_SECONDS, Resolver
 from vk.gateway.dns.slots import Full, Slots, UnknownSourceSlots
 from vk.gateway.dns.upstream import ResolvConf, Upstream
 from vk.gateway.dns.zone import Client, Zone
+from vk.gateway.relay.sockets import unmapped
 from vk.logs import FaultLog
 from vk.serving import listen
 
@@ -82,7 +83,7 @@ class Server:
         for _ in range(READ_BATCH):
             try:
                 wire, peer = udp.recvfrom(MAX_QUERY)
-                if client := clients.get(source := _source(peer)):
+                if client := clients.get(source := unmapped(peer[0])):
                     self._queries.check(source, client.namespace)
                 else:
                     self._held.check(source)
@@ -93,7 +94,7 @@ class Server:
             tasks.create_task(self._catch_errors(partial(self._serve_datagram, udp, wire, peer)))
 
     async def _serve_datagram(self, udp: socket.socket, wire: bytes, peer: tuple[str, int]) -> None:
-        if response := await self._respond(wire, _source(peer), datagram=True):
+        if response := await self._respond(wire, unmapped(peer[0]), datagram=True):
             udp.sendto(response, peer)
 
     async def _accept(self, tcp: socket.socket, tasks: asyncio.TaskGroup) -> None:
@@ -105,7 +106,7 @@ class Server:
                 await asyncio.sleep(ACCEPT_PAUSE)
                 continue
             self._faults.clear("accepting connections for DNS again")
-            self._start_connection(connection, _source(peer), tasks)
+            self._start_connection(connection, unmapped(peer[0]), tasks)
             await asyncio.sleep(0)  # sock_accept does not yield while the backlog has more.
 
     def _start_connection(
@@ -203,11 +204,6 @@ def _bind_udp(family: socket.AddressFamily, port: int) -> socket.socket:
         ) from None
     udp.setblocking(False)
     return udp
-
-
-def _source(peer: tuple[str, int]) -> str:
-    """The address as Kubernetes writes it. A dual-stack socket shows IPv4 as ::ffff:A.B.C.D."""
-    return peer[0].removeprefix("::ffff:") if "." in peer[0] else peer[0]
 
 
 async def _read(connection: socket.socket, count: int) -> bytes:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from prometheus_client import Gauge
 
+from vk import serving
 from vk.gateway.fairness import Usage, tenant_of
 from vk.gateway.link import Links
 from vk.gateway.link.messages import Kind
@@ -47,7 +48,7 @@ class Relay:
     """
 
     def __init__(self, links: Links, admit: Admit, resolve: Resolve) -> None:
-        self._descriptors = sockets.raise_file_limit()
+        self._descriptors = serving.allow_many_files()
         self._links = links
         self._resolve = resolve
         self._shared = shared = Shared(limits.within(self._descriptors, 0))

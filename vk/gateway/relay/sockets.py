@@ -98,13 +98,3 @@ def reply_from(ancillary: list[tuple[int, int, bytes]]) -> tuple[int, int, bytes
     if level == socket.IPPROTO_IPV6:
         return level, kind, info[:16] + bytes(4)
     return level, kind, bytes(4) + info[4:]
-
-
-def raise_file_limit() -> int:
-    """Raise the soft limit on open files, often 1,024, to the hard one. Return the new limit."""
-    import resource  # Windows has none.
-
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
