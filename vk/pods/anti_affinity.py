@@ -31,7 +31,7 @@ from vk.kube.status import deleting, finished
 from vk.logs import FaultLog
 from vk.names import NODE_LABEL, PEERING_LABEL, Peering
 
-log = logging.getLogger("vk.pods.bystanders")  # JSON logs show this name, so it stays.
+log = logging.getLogger(__name__)
 
 NAMESPACE = "kube-system"
 WORKLOADS_ANNOTATION = "vk/kept-off"

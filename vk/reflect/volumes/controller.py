@@ -20,7 +20,7 @@ from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.objects import Backing
 from vk.reflect.volumes.rules import Reclaim
 
-log = logging.getLogger("vk.reflect.volumes.follower")  # JSON logs show this name, so it stays.
+log = logging.getLogger(__name__)
 
 WORKERS = 4
 RETRY = 10.0  # After a refusal, as for a held pod.
