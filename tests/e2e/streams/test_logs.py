@@ -1,6 +1,6 @@
 import pytest
 
-from tests.lab import pod, wait_for
+from tests.lab import pod, unique, wait_for
 from tests.lab.manifests import condition
 
 # Bytes that are not UTF-8, a line longer than a runtime's buffer, and no final newline.
@@ -9,9 +9,14 @@ AWKWARD = r"seq 3000; printf 'caf\351\r\n\0'; head -c 40000 /dev/zero | tr '\0' 
 
 @pytest.fixture(scope="module")
 def finished(peering):
-    peering.consumer.apply(peering.pod("finished", AWKWARD, idle=False))
-    peering.consumer.wait_phase("finished", "Succeeded", peering.namespace)
-    return "finished"
+    """A finished pod whose whole log the provider has. containerd can lose the end of a log."""
+
+    def run():
+        peering.consumer.apply(peering.pod(name := unique("finished"), AWKWARD, idle=False))
+        peering.consumer.wait_phase(name, "Succeeded", peering.namespace)
+        return from_provider(peering, name).endswith(b"\nend") and name
+
+    return wait_for(run, "a whole log in the provider")
 
 
 def from_provider(peering, *arguments):
