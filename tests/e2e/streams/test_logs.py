@@ -65,7 +65,7 @@ def test_follow_shows_each_line_as_it_is_written(peering, consumer):
 
 def test_the_providers_errors_reach_the_user_as_text(peering, consumer, finished):
     failed = consumer.try_kubectl("logs", "-n", peering.namespace, finished, "--previous")
-    assert 'previous terminated container "main" in pod "finished" not found' in failed.stderr
+    assert f'previous terminated container "main" in pod "{finished}" not found' in failed.stderr
     assert "{" not in failed.stderr
 
 

@@ -73,7 +73,8 @@ def test_vk_run_without_the_flag_gives_up_the_rights_and_keeps_the_data(peer, co
     check_kept(disks, names, edge.log().partition("no new pod can mount")[2])
     assert not consumer.find("storageclass", edge.name)
     assert "persistentvolumes" not in str(consumer.get("clusterrole", f"vk:{edge.name}"))
-    assert consumer.list("role", edge.namespace) == []
+    roles = [each["metadata"]["name"] for each in consumer.list("role", edge.namespace)]
+    assert roles == [f"vk:{edge.name}:autonomy"]
     disks.start("waiting", **using("data"))
     disks.held("waiting", "VolumeNotOffloaded", "--volumes")
 
