@@ -26,18 +26,8 @@ SHUTDOWN_TIMEOUT = 10.0  # What is left of the chart's grace period after a repl
 
 async def strip(provider: Api, copies: Iterable[Json]) -> None:
     """Remove vk's finalizer from these copies, and leave those of other controllers."""
-
-    async def one(copy: Json) -> None:
-        patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
-        try:
-            await provider.patch(PODS.of(copy), patch, STRATEGIC)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-
-    await parallel.each(
-        one, [c for c in copies if FINALIZER in (c["metadata"].get("finalizers") or [])]
-    )
+    held = [c for c in copies if FINALIZER in (c["metadata"].get("finalizers") or [])]
+    await parallel.each(lambda copy: _remove(provider, PODS.of(copy), FINALIZER), held)
 
 
 async def strip_in(provider: PeeringSide, namespaces: Iterable[str]) -> None:
@@ -49,9 +39,14 @@ async def strip_in(provider: PeeringSide, namespaces: Iterable[str]) -> None:
 
 async def strip_node(consumer: Api, name: str) -> None:
     """Remove vk's finalizer from the Node, so that its deletion does not wait for a vk."""
-    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [NODE_FINALIZER]}}
+    await _remove(consumer, NODES.named(name), NODE_FINALIZER)
+
+
+async def _remove(api: Api, path: str, finalizer: str) -> None:
+    """Remove one finalizer from the object at `path`, unless the object is gone."""
+    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}}
     try:
-        await consumer.patch(NODES.named(name), patch, STRATEGIC)
+        await api.patch(path, patch, STRATEGIC)
     except ApiError as error:
         if error.status != 404:
             raise
