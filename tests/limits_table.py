@@ -5,10 +5,10 @@ from collections import defaultdict
 import click
 
 from tests.lab.options import ROOT
-from vk import documents, files, limits
 from vk.cli import limits as flag_limits
 from vk.cli import vk
 from vk.identity import store
+from vk.inputs import documents, files, limits
 from vk.install import chart_values, invitation
 from vk.kube import credentials, kubeconfig, plugin
 

@@ -38,7 +38,7 @@ def test_a_shell_can_complete_options():
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
-        ("vk.cli", {"vk.config"}),
+        ("vk.cli", {"vk.peering.config"}),
         (
             ", ".join(f"vk.cli.{name}" for name in vk.commands),
             {"aiohttp", "cryptography", "kubernetes", "msgspec", "rich", "yaml"},

@@ -3,10 +3,10 @@
 import click
 import pytest
 
-from vk import config
 from vk.cli import options
 from vk.errors import VkError
-from vk.node.placement import Placement
+from vk.peering import config
+from vk.peering.placement import Placement
 
 
 def parse(*arguments):

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from vk import documents, files
 from vk.errors import VkError
+from vk.inputs import documents, files
 from vk.install import values
 from vk.kube import kubeconfig
 

@@ -23,7 +23,14 @@ from vk.identity import state
 from vk.identity.store import Folder
 from vk.install import invitation
 from vk.install.guests import Guest
-from vk.report import DaemonReport, DnsSettings, GatewayStatus, HookReport, ProbeStep, read_report
+from vk.peering.report import (
+    DaemonReport,
+    DnsSettings,
+    GatewayStatus,
+    HookReport,
+    ProbeStep,
+    read_report,
+)
 
 SAMPLES = Path(__file__).parent / "formats"
 

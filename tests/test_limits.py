@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import limits_table
-from vk import limits
 from vk.cli import limits as flag_limits
 from vk.cli import vk
 from vk.errors import VkError
-from vk.node import placement, quantity
+from vk.inputs import limits
+from vk.kube import quantity
+from vk.peering import placement
 
 HUGE = "9" * 100_000
 PARAMETERS = {

@@ -1,8 +1,8 @@
 import pytest
 
-from vk import names
 from vk.errors import VkError
 from vk.kube.resources import PODS
+from vk.peering import names
 
 
 def test_namespaces_map_to_a_suffixed_name_or_the_one_given():

@@ -1,14 +1,17 @@
-"""VkError, the error that is shown to the user, and helpers that keep its message short."""
+"""The errors that vk shows to users, their codes for programs, and helpers that keep them short."""
 
 import re
 from collections.abc import Iterable
-
-__all__ = ["VkError", "brief", "listed"]
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal, get_args
 
 MAX_LISTED = 8
 MAX_MESSAGE = 3000  # Characters: about a screen.
 # No name, label or everyday path is this long, so such a word is input that a message quotes.
 _LONG_WORD = re.compile(r"(\S{60})\S{320,}(\S{20})")
+
+PeeringRole = Literal["consumer", "provider"]
 
 
 class VkError(Exception):
@@ -33,3 +36,38 @@ def listed(items: Iterable[str]) -> str:
     names = list(items)
     more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
     return ", ".join(names[:MAX_LISTED]) + more
+
+
+class Reason(StrEnum):
+    UNREACHABLE = "Unreachable"  # No answer came.
+    UNTRUSTED = "Untrusted"  # vk does not trust the server's certificate.
+    DENIED = "Denied"  # The server answered 401 or 403.
+    BAD_RESPONSE = "BadResponse"  # The server answered with any other error.
+    OTHER = "Other"  # For example, a credential plugin failed.
+    CONNECTED = "Connected"  # Only in logs, where it ends that cluster's earlier errors.
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason | None":
+        """Read a reason that a later vk has added as OTHER, so that its error is still shown."""
+        return cls.OTHER if isinstance(value, str) else None
+
+
+NOT_REACHED = (Reason.UNREACHABLE, Reason.UNTRUSTED)
+
+
+@dataclass(frozen=True)
+class Code:
+    """The machine-readable part of an error or a log line."""
+
+    reason: Reason
+    cluster: PeeringRole | None = None
+    server: str | None = None  # The URL that could not be reached.
+
+
+def parse_role(text: object) -> PeeringRole | None:
+    return next((role for role in get_args(PeeringRole) if role == text), None)
+
+
+def flag_prefix(role: PeeringRole) -> str:
+    """Return the prefix of the flags that choose this cluster, as in --remote-kubeconfig."""
+    return "--remote-" if role == "provider" else "--"

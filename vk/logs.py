@@ -12,7 +12,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from vk.report import Code, Reason, parse_role
+from vk.errors import Code, Reason, parse_role
 
 __all__ = ["FaultLog", "LoggedError", "coded", "configure", "unresolved_errors"]
 

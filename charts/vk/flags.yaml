@@ -1,5 +1,5 @@
 # The flag of `vk run` that each value becomes, and that flag's default. templates/_pod.tpl reads it.
-# What follows is generated from vk/config.py by `python -m vk.install.chart_files`.
+# What follows is generated from vk/peering/config.py by `python -m vk.install.chart_files`.
 - {"flag": "server", "path": ["server"], "kind": "scalar", "default": null}
 - {"flag": "node-ip", "path": ["nodeIp"], "kind": "scalar", "default": null}
 - {"flag": "node-label", "path": ["nodeLabels"], "kind": "map", "default": {}}

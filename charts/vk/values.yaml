@@ -99,7 +99,7 @@ networkPolicy:
   metricsFrom: []
 
 # The peering's options, each with the flag of `vk run` that it becomes.
-# What follows is generated from vk/config.py by `python -m vk.install.chart_files`.
+# What follows is generated from vk/peering/config.py by `python -m vk.install.chart_files`.
 # --server: Where vk reaches the consumer's API. Needed with runOn: provider.
 server: ""
 # --node-ip: The Node's address, which must lead to vk. Default: vk finds one, if it needs any.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.interop.peer import running
 from tests.lab import host, tools, unique, wait_for
-from vk.gateway.link import generate_keys
+from vk.link import generate_keys
 
 LOOPBACK = "127.0.0.1"
 REPLY = "x" * 600

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import uvloop
 
-from vk.gateway.link import Direct, Keys, Links, ThroughApi
-from vk.gateway.relay import Relay
 from vk.kube import kubeconfig
+from vk.link import Direct, Keys, Links, ThroughApi
+from vk.link.relay import Relay
 
 LOOPBACK = "127.0.0.1"
 

@@ -1,7 +1,7 @@
 """The namespaces that specs take. The suite deletes each after use, and it comes back here."""
 
 from tests.lab.manifests import resource
-from vk.names import PEERING_LABEL
+from vk.peering.names import PEERING_LABEL
 
 
 class Pool:

@@ -2,7 +2,7 @@
 
 from tests.e2e.peering.support import Installed
 from tests.lab import storage
-from vk.names import PEERING_LABEL
+from vk.peering.names import PEERING_LABEL
 
 FLAGS = {
     "routed": ("--network", "--routed-pod-network"),

@@ -10,7 +10,7 @@ from vk.diagnose import hops, neighbours, probe, scheduling, status
 from vk.diagnose.probe import Outcome, ProbeResult
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.node import objects
-from vk.report import DaemonReport, RelayReport
+from vk.peering.report import DaemonReport, RelayReport
 
 CLASS = objects.runtime_class("edge")
 CHART_CLASS = CLASS | {"metadata": {"annotations": {"vk/run-on": "provider"}}}

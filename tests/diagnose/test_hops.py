@@ -10,13 +10,13 @@ from vk.diagnose import hops, not_running
 from vk.diagnose.findings import Result, Verdict
 from vk.diagnose.probe import Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Hook, Snapshot, VirtualNode
+from vk.errors import Reason
 from vk.kube.errors import ApiError
-from vk.report import (
+from vk.peering.report import (
     Certificates,
     DaemonReport,
     HookReport,
     ProviderState,
-    Reason,
     RelayReport,
     TunnelState,
 )

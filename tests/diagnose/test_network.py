@@ -4,7 +4,7 @@ import pytest
 
 from vk.diagnose.network import Gateways, check, gateway_namespace, summarize
 from vk.kube.errors import ApiError
-from vk.report import GatewayStatus
+from vk.peering.report import GatewayStatus
 
 LINKED = {"linked": True, "peers": ["x", "y"]}
 

@@ -11,15 +11,15 @@ import pytest
 import tunnel
 from vk import logs
 from vk.diagnose import not_running
+from vk.errors import Reason
 from vk.install import rollout
 from vk.kube.errors import ApiError, KubeError, Unreachable
-from vk.report import (
+from vk.peering.report import (
     CapacityState,
     Certificates,
     DaemonReport,
     HookReport,
     ProviderState,
-    Reason,
     TunnelState,
     read_report,
 )

@@ -1,15 +1,15 @@
 """Objects as the API serves them, and the gateway's view of them."""
 
-from vk.config import Options
 from vk.copies import marks
 from vk.gateway import endpoints, namespaces
 from vk.gateway.access import Access
 from vk.gateway.addresses import Addresses
-from vk.gateway.relay import Refused
 from vk.gateway.replicas import Replica
 from vk.gateway.settings import Settings
 from vk.kube.cache import key_of
-from vk.names import Peering
+from vk.link.relay import Refused
+from vk.peering.config import Options
+from vk.peering.names import Peering
 
 PEERING = Peering("edge", "c1", {"shop": "shop-edge"})
 

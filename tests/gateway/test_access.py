@@ -15,8 +15,8 @@ from tests.gateway.support import (
 )
 from vk.gateway.addresses import canonical
 from vk.gateway.directory import Target, endpoint_name
-from vk.gateway.relay import Refused
 from vk.kube.cache import key_of
+from vk.link.relay import Refused
 
 WAIVED = {"vk/ignore-network-policy": "true"}
 ISOLATED, NOT_CARRIED = "IsolatedByNetworkPolicy", "EndpointNotCarried"

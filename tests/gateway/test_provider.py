@@ -18,9 +18,9 @@ from vk.gateway.directory import (
     unpack_directory,
 )
 from vk.gateway.own_service import manifest, with_any_address
-from vk.gateway.relay import Refused
 from vk.gateway.slices import Layout
 from vk.kube.cache import key_of
+from vk.link.relay import Refused
 
 LAYOUT = Layout("edge", "vk-edge", {}, {}, [])
 WEB = Service("calm", "web", [Port("http", "TCP", 80)], [Endpoint("a", [Port("http", "TCP", 80)])])

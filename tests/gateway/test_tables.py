@@ -32,7 +32,7 @@ from vk.gateway.dns.rules import look_up
 from vk.gateway.plan import plan
 from vk.gateway.ports import PortTable
 from vk.kube.cache import key_of
-from vk.names import Peering
+from vk.peering.names import Peering
 
 SEEDED = settings(
     max_examples=100,

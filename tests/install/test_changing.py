@@ -8,13 +8,13 @@ import click
 import pytest
 
 from tests.lab.options import ROOT
-from vk import config, remedies
 from vk.cli import output, vk
 from vk.errors import VkError
 from vk.install import changes, known_providers, request
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.request import Flags
-from vk.names import Peering, parse_offload
+from vk.peering import config, remedies
+from vk.peering.names import Peering, parse_offload
 
 OLD = {
     "side": "consumer",

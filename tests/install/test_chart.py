@@ -10,9 +10,10 @@ from tests.install.rendering import BASE, CHART, essence, render, template
 from tests.lab import tools
 from tests.lab.options import ROOT
 from tests.test_config import parse
-from vk import __version__, config, names
+from vk import __version__
 from vk.cli.run import run
 from vk.install import chart_files, helm, values
+from vk.peering import config, names
 
 EVERYTHING = {
     each: {"enabled": True} for each in ("serviceMonitor", "prometheusRule", "networkPolicy")

@@ -4,11 +4,11 @@ import pytest
 
 from tests.install.rendering import render, template
 from tests.install.test_rights import ROLES, rights_of
-from vk import network
 from vk.cli.gateway import gateway
-from vk.config import Options
 from vk.errors import VkError
 from vk.install.network import are_a_pair
+from vk.peering import network
+from vk.peering.config import Options
 
 ON = {"network": True, "server": "https://192.0.2.1", "enrol": {"enabled": False}}
 SIDES = pytest.mark.parametrize("side", ["consumer", "provider"])

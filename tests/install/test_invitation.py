@@ -7,11 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from tests.install.rendering import render
-from vk.config import Options
 from vk.errors import VkError
 from vk.install import guest, invitation, revoke
 from vk.install.invitation import Invitation, Terms
-from vk.names import FINALIZER, Peering, guest_id
+from vk.peering.config import Options
+from vk.peering.names import FINALIZER, Peering, guest_id
 
 TOKEN = "secret.token.text"
 MADE = Invitation("acme", "2030-01-01T00:00:00Z", "https://192.0.2.1:6443", "PEM\n", None, TOKEN)

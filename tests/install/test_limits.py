@@ -8,8 +8,8 @@ import yaml
 
 from tests.install.rendering import BASE, template
 from tests.limits_table import chart_leaves
-from vk import limits
 from vk.errors import VkError
+from vk.inputs import limits
 from vk.install import chart_values, helm, values
 
 CHARTS = list(chart_values.SCHEMAS)

@@ -6,14 +6,14 @@ import pytest
 
 from vk.cli.peer import summary
 from vk.copies import marks
+from vk.daemon.grants import rule
 from vk.errors import VkError
-from vk.grants import rule
 from vk.install import addresses, preflight, run, run_objects, unpeer
 from vk.install.run_objects import Scope
 from vk.install.verify import Verified
 from vk.kube import parallel, permissions
 from vk.node import objects
-from vk.node.placement import Placement
+from vk.peering.placement import Placement
 
 
 def pod(phase="Running", copy_in=None, **metadata):

@@ -1,4 +1,4 @@
-"""Every copy of vk's rights equals the declaration in vk/grants.py."""
+"""Every copy of vk's rights equals the declaration in vk/daemon/grants.py."""
 
 import re
 
@@ -6,8 +6,8 @@ import pytest
 
 from tests.install.rendering import essence, render
 from tests.lab.options import ROOT
-from vk import grants
-from vk.grants import rule
+from vk.daemon import grants
+from vk.daemon.grants import rule
 from vk.install import enrol, helm, policies
 from vk.kube.permissions import rights_in
 from vk.node.objects import runtime_class

@@ -7,7 +7,7 @@ import pytest
 from tests.install.rendering import render
 from vk.install import contents, sweep
 from vk.kube.resources import CONFIG_MAPS, EVENTS, QUOTAS, SECRETS, SERVICE_ACCOUNTS, Resource
-from vk.layout import PeeringSide
+from vk.peering.layout import PeeringSide
 from vk.reflect import KINDS, Kind
 
 CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")

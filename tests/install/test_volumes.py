@@ -5,12 +5,13 @@ import pytest
 from tests.install.rendering import render, template
 from tests.install.test_rights import ROLES, comparable, rights, rights_of
 from tests.volumes.support import PEERING, bound
-from vk import config, grants
+from vk.daemon import grants
 from vk.errors import VkError
 from vk.install import policies, sweep, volume_data, volume_setup
 from vk.kube.resources import CLAIMS
-from vk.layout import PeeringSide
 from vk.node.objects import runtime_class
+from vk.peering import config
+from vk.peering.layout import PeeringSide
 from vk.reflect.volumes.objects import backing_of
 
 

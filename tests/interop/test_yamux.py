@@ -11,7 +11,7 @@ import pytest
 
 from tests.gateway.link.support import until
 from tests.lab import tools
-from vk.gateway.link.yamux import Session
+from vk.link.yamux import Session
 
 SOURCE = Path(__file__).with_name("yamux_peer")
 SIZE = 1_000_003  # Several windows.

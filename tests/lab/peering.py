@@ -11,7 +11,7 @@ from tests.lab.manifests import condition, unique
 from tests.lab.network import host_port
 from tests.lab.options import LabError
 from tests.lab.waiting import PATIENCE, wait_for
-from vk import names
+from vk.peering import names
 
 
 class Peering:

@@ -1,7 +1,7 @@
 import pytest
 
 from vk.errors import VkError
-from vk.node import labels
+from vk.peering import labels
 
 
 def test_labels_are_taken_from_repeated_flags_and_from_lists():

@@ -1,5 +1,5 @@
 from vk.copies.marks import gated
-from vk.names import Peering
+from vk.peering.names import Peering
 from vk.pods.translate import Destination, translate
 
 PEERING = Peering("edge", "consumer-1", {"default": "default-edge"})

@@ -2,9 +2,9 @@
 
 import pytest
 
+from vk.kube.quantity import from_milli, to_milli
 from vk.kubelet.usage import Meter
 from vk.node.capacity import choose_platform, pod_requests, with_allocatable
-from vk.node.quantity import from_milli, to_milli
 
 
 @pytest.mark.parametrize(

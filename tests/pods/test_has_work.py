@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from tests.pods.support import PEERING, pod
-from vk.config import Options
+from vk.peering.config import Options
 from vk.pods import Pods
 
 

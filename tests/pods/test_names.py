@@ -2,9 +2,9 @@
 
 import pytest
 
+from vk.peering.report import DnsSettings
 from vk.reflect.environment import point_at, with_api_variables
 from vk.reflect.names import use_gateway
-from vk.report import DnsSettings
 
 GATEWAY = "10.43.0.99"
 SETTINGS = DnsSettings("corp.example", "cluster.local", "10.43.0.10")

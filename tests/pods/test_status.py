@@ -4,7 +4,7 @@ from tests.pods.support import LATER, NOW, copy_of, pod
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.kube.status import condition
-from vk.names import FINALIZER
+from vk.peering.names import FINALIZER
 from vk.pods import status, steps
 from vk.pods.steps import OVERDUE_AFTER, Step, next_step, seconds
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.pods.support import mounting, pod
 from vk.node.objects import runtime_class
-from vk.node.placement import Place
+from vk.peering.placement import Place
 from vk.pods.tolerations import (
     USUAL_DEFAULTS,
     Authored,

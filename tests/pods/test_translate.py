@@ -17,7 +17,7 @@ from vk.copies.references import (
     references,
     remote_name,
 )
-from vk.node.placement import Placement
+from vk.peering.placement import Placement
 from vk.pods import changes
 from vk.pods.api_address import is_local
 from vk.pods.downward import quoted

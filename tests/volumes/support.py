@@ -1,5 +1,5 @@
 from vk.kube.cache import key_of
-from vk.names import Peering
+from vk.peering.names import Peering
 from vk.reflect.volumes import objects
 
 PEERING = Peering("edge", "consumer-1", {"default": "default-edge"}, volumes=True)

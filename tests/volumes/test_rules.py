@@ -10,7 +10,7 @@ from tests.volumes.support import PEERING, bound, claim, storage_class
 from vk.copies import eligibility
 from vk.copies.marks import Held
 from vk.copies.references import is_object_name
-from vk.names import Peering
+from vk.peering.names import Peering
 from vk.pods.translate import translate
 from vk.reflect.volumes import objects, rules
 from vk.reflect.volumes.rules import Reclaim

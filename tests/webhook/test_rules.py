@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from tests.install.rendering import render, template
 from tests.lab import pod
 from vk.node.objects import runtime_class
-from vk.node.placement import Place
+from vk.peering.placement import Place
 from vk.webhook import rules, server
 
 TOLERATIONS = runtime_class("edge")["scheduling"]["tolerations"]

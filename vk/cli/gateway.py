@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vk import config, names
 from vk.cli import options
+from vk.peering import config, names
 
 if TYPE_CHECKING:
-    from vk.kube.role import PeeringRole
+    from vk.errors import PeeringRole
 
 
 @click.command()
@@ -39,7 +39,7 @@ def gateway(
     import uvloop
 
     from vk import logs
-    from vk.gateway import process
+    from vk.daemon import gateway as process
 
     chosen = config.Options(network=True, **given)
     logs.configure(chosen.log_format, chosen.log_level)

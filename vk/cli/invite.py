@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from vk import config
 from vk.cli import options
 from vk.cli.terminal import Steps
 from vk.errors import VkError
-from vk.option_parsers import parse_url
+from vk.peering import config
+from vk.peering.option_parsers import parse_url
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_DAYS = 30

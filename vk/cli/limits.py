@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import click
 
-from vk import config, limits, names
 from vk.errors import VkError
-from vk.files import in_units
-from vk.limits import MAX_DNS_NAME, Schema, text
-from vk.option_kinds import Map
+from vk.inputs import limits
+from vk.inputs.files import in_units
+from vk.inputs.limits import MAX_DNS_NAME, Schema, text
+from vk.peering import config, names
+from vk.peering.option_kinds import Map
 
 _UNDECODED = re.compile("[\udc80-\udcff]")  # Python's stand-ins for bytes that are not text.
 _PATH = text(limits.MAX_PATH)
@@ -24,7 +25,7 @@ OTHERS: dict[str, Schema] = {
     "NS[=REMOTE]": limits.OFFLOAD["items"],
     "--allow": limits.items(limits.MAX_ENTRIES, text(400)),  # A taint has up to 392 characters.
     "--bind": config.DECLARED["node_ip"].schema(),
-    "--consumer-id": text(names.MAX_LABEL),
+    "--consumer-id": text(limits.MAX_LABEL),
     "--context": _CONTEXT,
     "--deny-egress": limits.items(limits.MAX_ENTRIES, text(49)),  # The longest IPv6 range.
     "--drop-binding": text(MAX_DNS_NAME),
@@ -41,7 +42,7 @@ OTHERS: dict[str, Schema] = {
     "--remote-server": text(limits.MAX_URL),
     "--selector": limits.SELECTORS,
     "--state-dir": _PATH,
-    "--state-secret": text(names.MAX_LABEL + len("/") + MAX_DNS_NAME),
+    "--state-secret": text(limits.MAX_LABEL + len("/") + MAX_DNS_NAME),
     "--values": limits.items(limits.MAX_ENTRIES, _PATH),
 }
 _OPTIONS = {option.flag: option for option in config.DECLARED.values()}

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from vk import config, names
 from vk.cli import options
 from vk.cli.output import plain
 from vk.errors import VkError
+from vk.peering import config, names
 
 
 def _selector(text: str, flag: str) -> str:

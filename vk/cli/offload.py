@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from vk import names
 from vk.cli import options, output
 from vk.cli.peer import summary
 from vk.cli.terminal import Steps
 from vk.errors import VkError
-from vk.node.placement import Place, parse_places
+from vk.peering import names
+from vk.peering.placement import Place, parse_places
 
 if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs

@@ -1,4 +1,4 @@
-"""The flags that several commands share. Those of a peering's options are built from vk.config."""
+"""The flags that several commands share, among them those of a peering's options."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from vk import config, names
 from vk.errors import VkError
-from vk.option_kinds import Choice, List, Map, Number, Switch
+from vk.peering import config, names
+from vk.peering.option_kinds import Choice, List, Map, Number, Switch
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,8 +10,8 @@ import click
 from vk.cli import options, output
 from vk.cli.terminal import Steps
 from vk.errors import VkError, listed
-from vk.node.placement import Place
-from vk.option_parsers import parse_url
+from vk.peering.option_parsers import parse_url
+from vk.peering.placement import Place
 
 if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs

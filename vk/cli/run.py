@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vk import config, names
 from vk.cli import options
-from vk.option_parsers import parse_ip
+from vk.peering import config, names
+from vk.peering.option_parsers import parse_ip
 
 if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs

@@ -11,7 +11,7 @@ from vk.cli import output as outputs
 
 if TYPE_CHECKING:
     from vk.diagnose.status import PeeringStatus
-    from vk.report import TunnelState
+    from vk.peering.report import TunnelState
 
 
 @click.command()

@@ -13,7 +13,7 @@ from vk.kube.api import STRATEGIC, Api
 from vk.kube.cache import Key
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, Resource
-from vk.names import FINALIZER
+from vk.peering.names import FINALIZER
 
 # A webhook may take 30 s, and only the API server's answer after that names it.
 CREATE_TIMEOUT = 40.0

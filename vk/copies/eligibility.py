@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 
-from vk import remedies
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.placeholders import is_placeholder
 from vk.copies.references import containers, mounted_volumes, needed, projections, token_key
 from vk.kube.resources import Json
 from vk.kube.status import condition
-from vk.names import NODE_LABEL, PEERING_LABEL, Peering
-from vk.node.placement import OS_LABEL
+from vk.peering import remedies
+from vk.peering.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.peering.placement import OS_LABEL
 
 # Each reference costs requests before the pod can start, and again at every poll.
 MAX_REFERENCES = 500

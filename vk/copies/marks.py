@@ -15,7 +15,7 @@ from typing import NamedTuple
 from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.kube.status import condition
-from vk.names import FINALIZER
+from vk.peering.names import FINALIZER
 
 PREFIX = "vk/"
 

@@ -5,7 +5,7 @@ A DaemonSet's rollout waits for its pod on every node, so such a pod is reported
 
 from vk.copies import marks
 from vk.kube.resources import Json
-from vk.names import NODE_LABEL
+from vk.peering.names import NODE_LABEL
 
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 DAEMON_SET_REASON = "DaemonSetNotOffloaded"

@@ -13,7 +13,7 @@ from vk.kube.cache import Cache, Key, Listener, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import condition
-from vk.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
+from vk.peering.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
 
 # After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_TIMEOUT = 15.0

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import msgspec
 
 from vk.copies.placeholders import is_mirror, is_placeholder
+from vk.kube.quantity import to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
 from vk.node.capacity import ESSENTIAL, pod_requests, quantities
-from vk.node.quantity import to_milli
 
 
 class Allocation(msgspec.Struct, frozen=True):

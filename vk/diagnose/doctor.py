@@ -14,10 +14,10 @@ from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import NODES, PODS, SERVICES, Json, Resource
-from vk.layout import full_name
 from vk.liqo.nodes import ips_of
-from vk.names import HOOK_SELECTOR, PEERING_LABEL
-from vk.report import DaemonReport, read_report
+from vk.peering.layout import full_name
+from vk.peering.names import HOOK_SELECTOR, PEERING_LABEL
+from vk.peering.report import DaemonReport, read_report
 
 
 async def examine(

@@ -5,8 +5,8 @@ from enum import StrEnum
 
 import msgspec
 
-from vk import remedies
-from vk.kube.role import PeeringRole
+from vk.errors import PeeringRole
+from vk.peering import remedies
 
 
 class Kind(StrEnum):

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from vk import remedies
 from vk.diagnose import probe
 from vk.diagnose.findings import Hop, Kind, Result, Verdict
 from vk.diagnose.probe import REACHED, REMEDIES, Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.diagnose.status import too_few_tunnels
-from vk.kube.role import PeeringRole
+from vk.errors import PeeringRole, Reason
 from vk.liqo.nodes import ips_of, port_of
-from vk.report import DaemonReport, Reason, RelayReport
+from vk.peering import remedies
+from vk.peering.report import DaemonReport, RelayReport
 
 OK, BROKEN, UNTRIED = Result.OK, Result.BROKEN, Result.UNTRIED
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from vk.diagnose.findings import Finding, add_flags
+from vk.errors import PeeringRole
 from vk.kube.resources import Json, Resource
-from vk.kube.role import PeeringRole
 from vk.kube.status import condition
-from vk.layout import annotations_of, full_name, labels_of
 from vk.liqo.nodes import is_vk_node
-from vk.node.labels import ZONE_LABEL
+from vk.peering.labels import ZONE_LABEL
+from vk.peering.layout import annotations_of, full_name, labels_of
 
 PLANS = Resource("upgrade.cattle.io/v1", "Plan", "plans")  # Of system-upgrade-controller.
 

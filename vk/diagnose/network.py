@@ -6,16 +6,16 @@ from typing import Literal
 
 import msgspec
 
-from vk import remedies
 from vk.diagnose.findings import Hop, Result
-from vk.gateway.link import Failure
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, KubeError, Unreadable
 from vk.kube.resources import PODS, Json
 from vk.kube.status import condition, deleting
-from vk.layout import NETWORK_ANNOTATION, annotations_of, release_namespace_of
-from vk.network import GATEWAY_LABEL, STATUS_PORT, gateway_name
-from vk.report import GatewayStatus, ProbeStep
+from vk.link import Failure
+from vk.peering import remedies
+from vk.peering.layout import NETWORK_ANNOTATION, annotations_of, release_namespace_of
+from vk.peering.network import GATEWAY_LABEL, STATUS_PORT, gateway_name
+from vk.peering.report import GatewayStatus, ProbeStep
 
 STATUS_TIMEOUT = 5.0
 PROBE_TIMEOUT = 15.0

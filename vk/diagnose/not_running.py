@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vk.diagnose.findings import Result, Verdict
 from vk.diagnose.probe import TIMEOUT
+from vk.errors import NOT_REACHED
 from vk.identity import authorities, state
 from vk.identity.folders import default_folder
 from vk.identity.state import Repairable, repair_hint
@@ -14,10 +15,9 @@ from vk.kube.dial import join_host
 from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, SECRETS, SERVICES, Json, timestamp
 from vk.kube.status import condition, deleting
-from vk.layout import full_name
 from vk.logs import unresolved_errors
-from vk.names import CONSUMER_LABEL, PEERING_LABEL
-from vk.report import NOT_REACHED
+from vk.peering.layout import full_name
+from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL
 from vk.supervisors import discovery
 
 LOG_LINES = 5

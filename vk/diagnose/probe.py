@@ -10,17 +10,16 @@ from enum import Enum, auto
 
 from vk.copies.placeholders import idle_container, is_placeholder
 from vk.diagnose.findings import add_flags
-from vk.errors import VkError
+from vk.errors import PeeringRole, VkError
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, PODS, Json
-from vk.kube.role import PeeringRole
 from vk.kube.status import deleting
-from vk.layout import full_name
 from vk.liqo.nodes import ips_of
-from vk.names import PEERING_LABEL
-from vk.report import DaemonReport, read_report
+from vk.peering.layout import full_name
+from vk.peering.names import PEERING_LABEL
+from vk.peering.report import DaemonReport, read_report
 
 TIMEOUT = 12.0  # Longer than vk and the hook wait for a dial, so that their error arrives.
 RETRY_SECONDS = 10.0  # A server learns of a new Node's address a moment after the CLI.

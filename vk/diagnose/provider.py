@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import UNSET
 
-from vk import grants, remedies
+from vk.daemon import grants
 from vk.diagnose import not_running
 from vk.diagnose.findings import Finding, Hop, Result, Verdict
 from vk.diagnose.snapshot import VirtualNode
@@ -14,9 +14,10 @@ from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import NAMESPACES, PODS, SECRETS, SERVICE_ACCOUNTS, Json
 from vk.kube.status import condition, deleting, finished
-from vk.layout import PeeringSide, annotations_of, full_name
-from vk.names import PROVIDER_ANNOTATION, Peering
-from vk.report import DaemonReport
+from vk.peering import remedies
+from vk.peering.layout import PeeringSide, annotations_of, full_name
+from vk.peering.names import PROVIDER_ANNOTATION, Peering
+from vk.peering.report import DaemonReport
 
 OK, BROKEN = Result.OK, Result.BROKEN
 

@@ -3,17 +3,17 @@
 import json
 import shlex
 
-from vk import remedies
 from vk.diagnose import snapshot
 from vk.diagnose.findings import Finding, add_flags
+from vk.errors import PeeringRole
 from vk.kube.resources import Json
-from vk.kube.role import PeeringRole
 from vk.kube.status import condition
-from vk.layout import CORDON_ANNOTATION, annotations_of
 from vk.node import objects
 from vk.node.capacity import ESSENTIAL, exhausted
-from vk.node.placement import tolerates
-from vk.report import CapacityState, DaemonReport, read_report
+from vk.peering import remedies
+from vk.peering.layout import CORDON_ANNOTATION, annotations_of
+from vk.peering.placement import tolerates
+from vk.peering.report import CapacityState, DaemonReport, read_report
 
 # Kubernetes derives these from the Ready condition and the cordon, which are reported instead.
 _DERIVED_TAINTS = (

@@ -9,29 +9,27 @@ from vk.copies.placeholders import is_placeholder
 from vk.diagnose import network, webhook
 from vk.diagnose.findings import Finding, Kind
 from vk.diagnose.probe import pods_on
-from vk.errors import VkError, listed
+from vk.errors import PeeringRole, VkError, listed, parse_role
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json, seconds
-from vk.kube.role import PeeringRole
 from vk.kube.status import condition
-from vk.layout import (
+from vk.liqo.nodes import is_vk_node
+from vk.node import lease as leases
+from vk.peering.layout import (
     GUEST_ANNOTATION,
     RUN_ON_ANNOTATION,
     annotations_of,
     labels_of,
     release_namespace_of,
 )
-from vk.liqo.nodes import is_vk_node
-from vk.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL
-from vk.node import lease as leases
-from vk.report import (
+from vk.peering.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL
+from vk.peering.report import (
     DaemonReport,
     HookReport,
     ProviderState,
     RelayReport,
     TunnelState,
-    parse_role,
     read_report,
 )
 from vk.supervisors import discovery

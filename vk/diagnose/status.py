@@ -11,7 +11,7 @@ from vk.diagnose.network import NetworkStatus, check, summarize
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.report import Certificates, DaemonReport, RelayReport, TunnelState, VolumeState
+from vk.peering.report import Certificates, DaemonReport, RelayReport, TunnelState, VolumeState
 
 NAMED_CACHES = 3
 

@@ -2,14 +2,14 @@
 
 import contextlib
 
-from vk import remedies
 from vk.diagnose.findings import Finding
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, WEBHOOKS
 from vk.kube.status import condition, deleting
-from vk.layout import webhook_name
-from vk.names import PEERING_LABEL
+from vk.peering import remedies
+from vk.peering.layout import webhook_name
+from vk.peering.names import PEERING_LABEL
 
 
 async def problems(api: Api, name: str, namespace: str) -> list[Finding]:

@@ -15,12 +15,12 @@ from vk.gateway.addresses import Addresses, is_special
 from vk.gateway.directory import Endpoint, Service, Target, endpoint_name
 from vk.gateway.namespaces import Namespace
 from vk.gateway.problems import Problem
-from vk.gateway.relay import Refused
 from vk.gateway.settings import Settings
 from vk.gateway.side import GATEWAY_CLIENT, parse_target
 from vk.gateway.slices import Remote
 from vk.kube.cache import Key
-from vk.network import API_SERVICE
+from vk.link.relay import Refused
+from vk.peering.network import API_SERVICE
 
 _OWN = "its address is the gateway's own, or one that only means a host itself or its link"
 _SERVICE = (

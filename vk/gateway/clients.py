@@ -12,13 +12,13 @@ from vk.copies import marks
 from vk.gateway import dns
 from vk.gateway.addresses import Claims, is_special
 from vk.gateway.directory import Target, endpoint_name
-from vk.gateway.relay import Refused
 from vk.gateway.side import GATEWAY_CLIENT, parse_target
+from vk.inputs.limits import MAX_LABEL
 from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.kube.status import deleting
-from vk.names import MAX_LABEL
-from vk.network import API_SERVICE, DNS_ANNOTATION
+from vk.link.relay import Refused
+from vk.peering.network import API_SERVICE, DNS_ANNOTATION
 
 
 class _Pod(NamedTuple):

@@ -19,9 +19,9 @@ from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, RUNTIME_CLASSES, SERVICES, Json
-from vk.layout import RELEASE_ANNOTATION, release_namespace_of
-from vk.network import API_SERVICE
-from vk.report import ProbeStep
+from vk.peering.layout import RELEASE_ANNOTATION, release_namespace_of
+from vk.peering.network import API_SERVICE
+from vk.peering.report import ProbeStep
 from vk.supervisors.discovery import servers_in
 
 MAX_SERVERS = 16  # The link tries each. No cluster has so many API servers.

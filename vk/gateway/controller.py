@@ -13,13 +13,13 @@ from vk.gateway.directory import pack, unpack
 from vk.gateway.plan import plan
 from vk.gateway.ports import PORTS, PortTable
 from vk.gateway.problems import Problem
-from vk.gateway.relay import Relay
 from vk.gateway.side import Side
 from vk.gateway.slices import Layout
 from vk.gateway.writer import Wanted, Writer
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, Json
-from vk.network import gateway_name
+from vk.link.relay import Relay
+from vk.peering.network import gateway_name
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from vk.gateway.directory import (
 from vk.gateway.objects import metadata, pick
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.network import DNS_ANNOTATION, IGNORE_POLICY_ANNOTATION
+from vk.peering.network import DNS_ANNOTATION, IGNORE_POLICY_ANNOTATION
 
 FALLBACKS = 2  # How many other endpoints are tried when the one that was asked for is gone.
 

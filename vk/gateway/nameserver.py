@@ -7,7 +7,7 @@ from vk.copies.marks import digest
 from vk.gateway.addresses import canonical
 from vk.gateway.slices import cluster_ips
 from vk.kube.resources import SERVICES, Json
-from vk.network import DNS_PORT, SERVICE_LABEL
+from vk.peering.network import DNS_PORT, SERVICE_LABEL
 
 PORT = 53
 LABEL = "vk/nameserver"  # Marks a Service that is useful only with the ClusterIP it asks for.

@@ -17,7 +17,7 @@ from vk.gateway.settings import Settings
 from vk.gateway.slices import Remote
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json
-from vk.network import API_SERVICE, IGNORE_POLICY_ANNOTATION, SERVICE_LABEL
+from vk.peering.network import API_SERVICE, IGNORE_POLICY_ANNOTATION, SERVICE_LABEL
 from vk.reflect.label_index import LabelIndex
 
 

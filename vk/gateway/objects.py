@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.resources import Json, Resource
-from vk.network import API_SERVICE
+from vk.peering.network import API_SERVICE
 
 # Bytes of one kind in one namespace, as a cache packs them: about 20,000 pods. Unpacked, objects
 # take up to ten times as much.

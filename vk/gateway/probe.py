@@ -9,11 +9,11 @@ import dns.exception
 import dns.message
 
 from vk.gateway.directory import Target
-from vk.gateway.relay import Refused
 from vk.kube.errors import explain
 from vk.kube.resources import Json
-from vk.network import DNS_PORT, SERVICE_LABEL
-from vk.report import ProbeStep
+from vk.link.relay import Refused
+from vk.peering.network import DNS_PORT, SERVICE_LABEL
+from vk.peering.report import ProbeStep
 
 TIMEOUT = 2.0
 

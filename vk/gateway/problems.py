@@ -10,7 +10,7 @@ from vk.copies.warnings import Warnings
 from vk.gateway.objects import MAX_READ, Read
 from vk.kube.cache import Key
 from vk.kube.resources import SERVICES, Json
-from vk.network import IGNORE_POLICY_ANNOTATION
+from vk.peering.network import IGNORE_POLICY_ANNOTATION
 
 log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote, stand_in_name
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Json
-from vk.network import API_SERVICE, DNS_PORT, directory_name
-from vk.report import DnsSettings, ProbeStep
+from vk.peering.network import API_SERVICE, DNS_PORT, directory_name
+from vk.peering.report import DnsSettings, ProbeStep
 
 log = logging.getLogger(__name__)
 

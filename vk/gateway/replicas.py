@@ -21,8 +21,8 @@ from vk.kube.api import Api
 from vk.kube.dial import join_host
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting
-from vk.network import GATEWAY_LABEL, STATUS_PORT
-from vk.report import GatewayStatus
+from vk.peering.network import GATEWAY_LABEL, STATUS_PORT
+from vk.peering.report import GatewayStatus
 
 PATH = "/siblings"
 HEARTBEAT = 1.0

@@ -3,12 +3,12 @@
 import functools
 from dataclasses import dataclass
 
-from vk.config import Options
+from vk.errors import PeeringRole
 from vk.kube.cache import Key
 from vk.kube.resources import Json
-from vk.kube.role import PeeringRole
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
-from vk.network import API_SERVICE, GATEWAY_MANAGER, MANAGER_LABEL, gateway_role
+from vk.peering.config import Options
+from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, Peering
+from vk.peering.network import API_SERVICE, GATEWAY_MANAGER, MANAGER_LABEL, gateway_role
 
 
 @dataclass(frozen=True)

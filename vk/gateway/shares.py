@@ -11,7 +11,7 @@ from vk.gateway.endpoints import is_headless, pod_of
 from vk.gateway.problems import TOO_LARGE, Problem
 from vk.kube.cache import Key
 from vk.kube.resources import Json
-from vk.network import API_SERVICE
+from vk.peering.network import API_SERVICE
 
 MAX_PORTS = 8000  # In each direction.
 MAX_ADDRESSES = 1000  # ClusterIPs that a gateway takes from its cluster's range.

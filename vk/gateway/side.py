@@ -9,18 +9,18 @@ from vk.copies.warnings import Warnings
 from vk.gateway.background import PerNamespace
 from vk.gateway.directory import Target
 from vk.gateway.dns import ResolvConf
-from vk.gateway.link import Links
 from vk.gateway.objects import Objects
 from vk.gateway.own_service import OwnService
 from vk.gateway.problems import Events, Problem
-from vk.gateway.relay import Refused
 from vk.gateway.replicas import Replicas
 from vk.gateway.settings import Settings
 from vk.gateway.slices import Layout, Remote
 from vk.kube.api import Api
 from vk.kube.cache import Cache
 from vk.kube.resources import Json
-from vk.report import ProbeStep
+from vk.link import Links
+from vk.link.relay import Refused
+from vk.peering.report import ProbeStep
 
 # The client's name when a gateway itself connects, for `vk doctor`.
 GATEWAY_CLIENT = "gateway"

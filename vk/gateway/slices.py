@@ -15,7 +15,7 @@ from vk.copies.marks import digest
 from vk.gateway.directory import Endpoint, Port, Service, Target
 from vk.gateway.replicas import Replica
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
-from vk.network import SERVICE_LABEL
+from vk.peering.network import SERVICE_LABEL
 
 # A Service must have a port, and the name of a member that declares none should still resolve.
 _DISCARD = Port("", "TCP", 9)

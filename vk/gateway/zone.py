@@ -15,7 +15,7 @@ from vk.gateway.settings import Settings
 from vk.gateway.slices import Layout, Remote, cluster_ips, stand_in_name
 from vk.kube.cache import Key
 from vk.kube.resources import Json
-from vk.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
+from vk.peering.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
 from vk.reflect.services import service_named
 
 

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
-from vk.names import node_user
+from vk.peering.names import node_user
 
 MAX_COMMON_NAME = 64
 _SURNAME, _COMMON_NAME = bytes.fromhex("0603550404"), bytes.fromhex("0603550403")  # OIDs, as DER.

@@ -11,7 +11,7 @@ from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError
 from vk.kube.resources import CSRS, Json
-from vk.names import CERTIFICATE_LIFETIME
+from vk.peering.names import CERTIFICATE_LIFETIME
 
 CLIENT_SIGNER = "kubernetes.io/kube-apiserver-client-kubelet"
 SERVING_SIGNER = "kubernetes.io/kubelet-serving"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from vk import remedies
 from vk.errors import VkError
 from vk.identity.certificate import Certificate, check_bundle
 from vk.identity.store import SecretStore, Store
@@ -15,7 +14,8 @@ from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json, timestamp
 from vk.logs import FaultLog
-from vk.names import node_user
+from vk.peering import remedies
+from vk.peering.names import node_user
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from vk.errors import VkError
-from vk.files import PastLimit, read_bytes
+from vk.inputs.files import PastLimit, read_bytes
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import SECRETS

@@ -11,7 +11,7 @@ from vk.install import waiting
 from vk.install.addresses import ApiEndpoint
 from vk.install.helm import one_context
 from vk.kube.resources import SECRETS, Json
-from vk.layout import PeeringSide
+from vk.peering.layout import PeeringSide
 
 TOKEN_WAIT = 60.0
 

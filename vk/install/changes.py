@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vk import config
-from vk.config import Options
 from vk.install import values
 from vk.kube.resources import Json
+from vk.peering import config
+from vk.peering.config import Options
 
 Settings = Mapping[str, tuple[str, object]]  # By a lasting key: how to show each, and its value.
 

@@ -1,4 +1,4 @@
-"""Writes the parts of the charts that follow from vk/config.py and vk/install/chart_values.py.
+"""Writes the parts of the charts that follow from the options and from `chart_values`.
 
 Run it with `python -m`.
 """
@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vk import config, layout, limits
-from vk.files import in_units
+from vk.inputs import limits
+from vk.inputs.files import in_units
 from vk.install import chart_values, helm
 from vk.kube.resources import Json
-from vk.option_kinds import Map, Option
+from vk.peering import config, layout
+from vk.peering.option_kinds import Map, Option
 
 # In a file that is partly written by hand, everything after the line with this text is replaced.
-MARKER = "What follows is generated from vk/config.py"
+MARKER = "What follows is generated from vk/peering/config.py"
 GENERATED = "Generated from vk/install/chart_values.py by `python -m vk.install.chart_files`."
 
 

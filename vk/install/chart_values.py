@@ -1,14 +1,25 @@
-"""The values of both charts, with their forms and limits. A peering's options come from vk.config.
+"""The values of both charts, with their forms and limits.
 
 After a change, run `python -m vk.install.chart_files`. The defaults are in each values.yaml.
 """
 
 from dataclasses import dataclass
 
-from vk import config, layout, limits
-from vk.limits import MAX_DNS_NAME, MAX_ENTRIES, Schema, items, pairs, record, text, whole
-from vk.names import MAX_LABEL, MAX_NAME
-from vk.option_kinds import SAFE_TEXT, Choice
+from vk.inputs import limits
+from vk.inputs.limits import (
+    MAX_DNS_NAME,
+    MAX_ENTRIES,
+    MAX_LABEL,
+    Schema,
+    items,
+    pairs,
+    record,
+    text,
+    whole,
+)
+from vk.peering import config, layout
+from vk.peering.names import MAX_NAME
+from vk.peering.option_kinds import SAFE_TEXT, Choice
 
 MAX_REPLICAS = 100  # Two are usual. Only one works at a time, apart from the webhook's.
 MAX_GATEWAY_REPLICAS = 15  # A gateway holds 16 links, and a rollout adds one replica.

@@ -6,7 +6,7 @@ from vk.identity.authorities import ROOT
 from vk.kube import parallel
 from vk.kube.resources import Json, Resource
 from vk.kube.status import deleting
-from vk.layout import PeeringSide
+from vk.peering.layout import PeeringSide
 
 # What Kubernetes puts in every namespace, by kind and name.
 _AUTOMATIC = {("ConfigMap", ROOT), ("ServiceAccount", "default")}

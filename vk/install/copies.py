@@ -18,9 +18,9 @@ from vk.install import drain, preflight, sweep, waiting
 from vk.kube.api import Api
 from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import finished
-from vk.layout import PeeringSide
-from vk.names import UNPEERING_ANNOTATION
-from vk.report import DaemonReport, read_report
+from vk.peering.layout import PeeringSide
+from vk.peering.names import UNPEERING_ANNOTATION
+from vk.peering.report import DaemonReport, read_report
 
 KUBELET_WAIT = 30.0  # Past the grace period, for a kubelet to kill a copy and report that.
 ANSWER_WAIT = 15.0  # For the running vk, which needs about 3 s to act and report.

@@ -8,7 +8,7 @@ from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting, finished
-from vk.layout import full_name
+from vk.peering.layout import full_name
 
 
 async def bound(consumer: Api, name: str) -> list[Json]:

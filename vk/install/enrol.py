@@ -7,9 +7,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from vk import layout
+from vk.daemon.grants import rule
 from vk.errors import VkError
-from vk.grants import rule
 from vk.identity import authorities, csr, state
 from vk.identity.folders import default_folder
 from vk.identity.state import Enrolment, Repairable, State
@@ -21,8 +20,9 @@ from vk.kube import cluster, permissions
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import CLUSTER_ROLE_BINDINGS, NODES, RUNTIME_CLASSES, Json
-from vk.names import CERTIFICATE_LIFETIME, PEERING_LABEL, node_user
 from vk.node.objects import check_ours
+from vk.peering import layout
+from vk.peering.names import CERTIFICATE_LIFETIME, PEERING_LABEL, node_user
 
 WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 TRY_TIMEOUT = 5.0

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Iterable, Mapping
 
-from vk.config import Options
 from vk.copies.marks import STOP_WITHIN
 from vk.errors import VkError
 from vk.identity import state
@@ -15,9 +14,10 @@ from vk.kube.cache import key_of
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
 from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
-from vk.layout import PeeringSide, annotations_of
-from vk.names import FINALIZER, UNPEERING_ANNOTATION, Peering
 from vk.node.objects import NODE_FINALIZER
+from vk.peering.config import Options
+from vk.peering.layout import PeeringSide, annotations_of
+from vk.peering.names import FINALIZER, UNPEERING_ANNOTATION, Peering
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from vk import grants
-from vk.config import Options
+from vk.daemon import grants
 from vk.errors import VkError, listed
 from vk.install import accounts, invitation, preflight
 from vk.install.addresses import ApiEndpoint
@@ -28,8 +27,9 @@ from vk.kube.resources import (
     Resource,
     seconds,
 )
-from vk.layout import PeeringSide, annotations_of
-from vk.names import guest_id, parse_offload
+from vk.peering.config import Options
+from vk.peering.layout import PeeringSide, annotations_of
+from vk.peering.names import guest_id, parse_offload
 
 _ASK = "Ask the provider's admin to run `vk invite` again"
 

@@ -12,7 +12,6 @@ import functools
 import time
 from datetime import UTC, datetime
 
-from vk import layout
 from vk.install import invitation, rollback, sweep
 from vk.install.addresses import ApiEndpoint
 from vk.install.invitation import EXPIRES_ANNOTATION, Invitation
@@ -26,8 +25,9 @@ from vk.kube.resources import (
     seconds,
     timestamp,
 )
-from vk.layout import PeeringSide, annotations_of
-from vk.network import link_secret
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, annotations_of
+from vk.peering.network import link_secret
 
 MIN_TOKEN_SECONDS = 600  # The least that the TokenRequest API grants.
 _RBAC = "rbac.authorization.k8s.io"

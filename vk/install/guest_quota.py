@@ -1,6 +1,6 @@
 """A guest's ResourceQuota: what --quota may say, the defaults, and what is in use already.
 
-These are pure functions. Amounts are in thousandths, as in `vk.node.quantity`.
+These are pure functions. Amounts are in thousandths, as in `vk.kube.quantity`.
 """
 
 import functools
@@ -11,16 +11,16 @@ from typing import Literal
 
 import yaml
 
-from vk import layout
 from vk.errors import VkError, listed
 from vk.install import helm
+from vk.kube import quantity
+from vk.kube.quantity import MILLI, to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.node import quantity
 from vk.node.capacity import pod_requests
-from vk.node.placement import QUALIFIED_NAME
-from vk.node.quantity import MILLI, to_milli
 from vk.node.quotas import node_resource
+from vk.peering import layout
+from vk.peering.placement import QUALIFIED_NAME
 from vk.reflect.volumes.objects import class_of, request_of
 
 # A default that a namespace has outgrown becomes its use and a quarter, so a rollout still fits.

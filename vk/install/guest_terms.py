@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from vk import layout, limits
 from vk.copies.references import containers
 from vk.errors import VkError, listed
+from vk.inputs import limits
 from vk.install import guest_ranges, helm
+from vk.kube import quantity
 from vk.kube.dial import join_host
+from vk.kube.quantity import to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.layout import full_name, labels_of
-from vk.names import check_label
-from vk.node import placement, quantity
-from vk.node.quantity import to_milli
+from vk.peering import layout, placement
+from vk.peering.layout import full_name, labels_of
+from vk.peering.names import check_label
 from vk.reflect.volumes import objects
 
 MAX_GRACE_PERIOD = 30 * 86400

@@ -14,7 +14,7 @@ from vk.kube.dial import split_url
 from vk.kube.errors import KubeError
 from vk.kube.resources import CLAIMS, NODES, PODS, SERVICES, Json, Resource
 from vk.kube.status import condition
-from vk.layout import annotations_of
+from vk.peering.layout import annotations_of
 
 SERVICE_RANGES = Resource("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs")  # From 1.33.
 _DEFAULT_CLASS = (

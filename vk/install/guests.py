@@ -9,7 +9,7 @@ import msgspec
 from vk.copies import marks
 from vk.install import invitation, policies, sweep
 from vk.install.invitation import ACCEPTED_AS, ACCEPTED_BY, EXPIRES_ANNOTATION
-from vk.kube import cluster, parallel
+from vk.kube import cluster, parallel, quantity
 from vk.kube.api import Api
 from vk.kube.resources import (
     CLAIMS,
@@ -22,10 +22,9 @@ from vk.kube.resources import (
     seconds,
 )
 from vk.kube.status import finished
-from vk.layout import APP_LABELS, PeeringSide, annotations_of, full_name, labels_of
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, guest_id
-from vk.node import quantity
 from vk.node.capacity import pod_requests, quantities
+from vk.peering.layout import APP_LABELS, PeeringSide, annotations_of, full_name, labels_of
+from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, guest_id
 from vk.reflect.volumes.objects import CLAIM_OF, request_of
 
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"

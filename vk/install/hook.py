@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from vk import serving
+from vk.daemon.grants import hook_rules, rule
 from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
-from vk.grants import hook_rules, rule
 from vk.install import image, rollout, waiting
 from vk.install.chart_values import HOOK_CHART
 from vk.install.helm import Helm
@@ -17,7 +16,8 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, Json, Resource
 from vk.liqo import hook as daemon
 from vk.liqo.nodes import kubelet_of
-from vk.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
+from vk.peering.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
+from vk.runtime import serving
 
 CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 REMOVAL_TIMEOUT = 90.0

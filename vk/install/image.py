@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 
 import yaml
 
-from vk import __version__, layout
+from vk import __version__
 from vk.errors import VkError
 from vk.install import helm, namespaces, rollout, sweep
 from vk.install.release import SideRelease
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, PODS, Json
+from vk.peering import layout
 
 ACCOUNT_WAIT = 30.0  # For a new namespace to get its default ServiceAccount.
 _NOT_FOR_A_TRIAL = ("startupProbe", "livenessProbe", "readinessProbe", "volumeMounts", "ports")

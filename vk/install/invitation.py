@@ -14,12 +14,12 @@ from pathlib import Path
 
 import msgspec
 
-from vk import files
 from vk.errors import VkError
+from vk.inputs import files
 from vk.kube.dial import check_url
 from vk.kube.resources import Json, seconds
 from vk.kube.tls import check_name
-from vk.names import check_guest
+from vk.peering.names import check_guest
 
 KIND, FORMAT = "VkInvitation", 1
 MAX_BYTES = 1 << 20  # A file has 3 kB, and a long bundle of CAs 250 kB.

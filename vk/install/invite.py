@@ -11,10 +11,9 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from dataclasses import dataclass
 from pathlib import Path
 
-from vk import config, grants
-from vk.config import Options
+from vk.daemon import grants
 from vk.errors import VkError, listed
-from vk.files import in_units
+from vk.inputs.files import in_units
 from vk.install import (
     addresses,
     changes,
@@ -44,8 +43,10 @@ from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import CLAIMS, NODES, QUOTAS, STORAGE_CLASSES, Json
 from vk.kube.status import deleting
-from vk.layout import full_name, labels_of
-from vk.names import Peering, guest_id, parse_offload
+from vk.peering import config
+from vk.peering.config import Options
+from vk.peering.layout import full_name, labels_of
+from vk.peering.names import Peering, guest_id, parse_offload
 from vk.reflect.volumes.objects import READ_ONLY, READ_WRITE, SHARED
 
 # Each namespace's policy names all the others, and with 1,000 Helm could not store the release.

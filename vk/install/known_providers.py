@@ -9,9 +9,9 @@ import dataclasses
 import json
 from pathlib import Path
 
-from vk import files
 from vk.errors import VkError
 from vk.identity.folders import state_home
+from vk.inputs import files
 from vk.install.kubeconfigs import Kubeconfigs
 
 MAX_BYTES = 1 << 16  # A record holds one path and one context's name.

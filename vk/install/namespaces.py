@@ -10,8 +10,8 @@ from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import CONFIG_MAPS, NAMESPACES, ROLE_BINDINGS, Json
 from vk.kube.status import deleting
-from vk.layout import PeeringSide, annotations_of, labels_of
-from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL, Peering
+from vk.peering.layout import PeeringSide, annotations_of, labels_of
+from vk.peering.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL, Peering
 
 DELETION_WAIT = 90.0  # For a namespace that is being deleted, as after `vk unpeer`.
 

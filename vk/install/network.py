@@ -4,18 +4,18 @@ import base64
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from vk import network
 from vk.copies import marks
 from vk.diagnose import network as diagnosis
 from vk.diagnose.findings import Hop, Result
 from vk.errors import VkError, listed
-from vk.gateway.link import generate_keys
 from vk.install import rollout, sweep, waiting
 from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.resources import ENDPOINT_SLICES, NAMESPACES, PODS, SECRETS, Json
 from vk.kube.status import finished
-from vk.layout import PeeringSide
+from vk.link import generate_keys
+from vk.peering import network
+from vk.peering.layout import PeeringSide
 
 LINK_WAIT = 45.0
 

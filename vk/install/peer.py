@@ -5,7 +5,7 @@ import hashlib
 
 import yaml
 
-from vk import grants, layout
+from vk.daemon import grants
 from vk.errors import listed
 from vk.identity.store import SecretStore
 from vk.install import (
@@ -47,9 +47,10 @@ from vk.kube.resources import (
     Json,
 )
 from vk.kube.status import deleting
-from vk.layout import PeeringSide, annotations_of, labels_of
-from vk.names import CREATED_LABEL
-from vk.network import link_secret
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, annotations_of, labels_of
+from vk.peering.names import CREATED_LABEL
+from vk.peering.network import link_secret
 
 
 async def apply(plan: Plan, say: Say) -> verify.Verified:

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from vk import config, layout
-from vk.config import Options
+from vk.daemon.grants import rule
 from vk.errors import VkError, listed
-from vk.grants import rule
 from vk.identity.store import SecretStore
 from vk.install import (
     accounts,
@@ -32,8 +30,10 @@ from vk.install.request import PeerRequest
 from vk.kube import permissions
 from vk.kube.api import Api
 from vk.kube.resources import Json
-from vk.layout import PeeringSide, annotations_of
-from vk.names import parse_offload
+from vk.peering import config, layout
+from vk.peering.config import Options
+from vk.peering.layout import PeeringSide, annotations_of
+from vk.peering.names import parse_offload
 from vk.pods.tolerations import stays_bound
 
 _WRITE = "get create patch delete"

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
 
-from vk import remedies
 from vk.errors import VkError
 from vk.install import guest, invitation, known_providers, plan, request, values
 from vk.install import provider as provider_half
@@ -16,7 +15,8 @@ from vk.install.release import SideRelease
 from vk.install.request import Flags, PeerRequest
 from vk.kube.api import Api
 from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
-from vk.names import parse_offload
+from vk.peering import remedies
+from vk.peering.names import parse_offload
 
 
 @contextlib.asynccontextmanager

@@ -11,7 +11,7 @@ from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import NAMESPACES, PODS, Json
 from vk.kube.status import deleting
-from vk.layout import annotations_of, full_name, labels_of
+from vk.peering.layout import annotations_of, full_name, labels_of
 
 log = logging.getLogger(__name__)
 

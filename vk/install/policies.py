@@ -5,13 +5,13 @@ The chart repeats each of them, and tests/install/ holds the two equal.
 
 from collections.abc import Iterable, Mapping
 
-from vk import layout
-from vk.grants import rule
+from vk.daemon.grants import rule
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, STORAGE_CLASSES, Json, Resource
-from vk.layout import annotations_of, labels_of
-from vk.names import PEERING_LABEL, autonomy_user, tolerations_policy_name
+from vk.peering import layout
+from vk.peering.layout import annotations_of, labels_of
+from vk.peering.names import PEERING_LABEL, autonomy_user, tolerations_policy_name
 
 _ADMISSION = "admissionregistration.k8s.io"
 POLICIES = Resource(f"{_ADMISSION}/v1", "ValidatingAdmissionPolicy", "validatingadmissionpolicies")

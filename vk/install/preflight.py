@@ -4,23 +4,22 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vk import layout
-from vk.config import Options
 from vk.copies.marks import record_on
 from vk.copies.placeholders import is_placeholder
-from vk.errors import VkError, listed
+from vk.errors import PeeringRole, VkError, listed
 from vk.install import drain, namespaces
 from vk.kube import cluster, parallel, permissions
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, NODES, RUNTIME_CLASSES, SERVICE_ACCOUNTS, Json
-from vk.kube.role import PeeringRole
 from vk.kube.status import finished
-from vk.layout import PeeringSide, labels_of
-from vk.names import HOOK_SELECTOR, PEERING_LABEL, Peering
 from vk.node.objects import check_ours
-from vk.node.placement import Placement
-from vk.report import DaemonReport, read_report
+from vk.peering import layout
+from vk.peering.config import Options
+from vk.peering.layout import PeeringSide, labels_of
+from vk.peering.names import HOOK_SELECTOR, PEERING_LABEL, Peering
+from vk.peering.placement import Placement
+from vk.peering.report import DaemonReport, read_report
 
 OLDEST = (1, 30)  # The first with ValidatingAdmissionPolicy, on which the guards rest.
 # These select the charts' ServiceAccounts, which are in the same namespaces as vk's keys.

@@ -4,16 +4,16 @@ The steps are `connect`, `check`, `create_namespaces` and then the release's `in
 separate so that `vk peer` can check both clusters before it changes either. Each raises VkError.
 """
 
-from vk import grants
-from vk.config import Options
+from vk.daemon import grants
 from vk.install import namespaces, preflight, volume_setup
 from vk.install.helm import Helm
 from vk.install.pod_security import CHOSEN
 from vk.install.release import INSTALL_RULES, SideRelease
 from vk.kube.api import Api
 from vk.kube.resources import NAMESPACES
-from vk.layout import PeeringSide, annotations_of
-from vk.names import Peering
+from vk.peering.config import Options
+from vk.peering.layout import PeeringSide, annotations_of
+from vk.peering.names import Peering
 
 _RULES = [*INSTALL_RULES, *grants.PROVIDER_CLUSTER_RULES]
 

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vk import layout
+from vk.daemon.grants import rule
 from vk.errors import VkError
-from vk.grants import rule
 from vk.install.helm import Helm, Release
 from vk.install.pod_security import ENFORCE
 from vk.install.preflight import Cluster
 from vk.install.values import merged
 from vk.kube.resources import NAMESPACES, Json
 from vk.kube.status import deleting
-from vk.layout import PeeringSide, labels_of
-from vk.names import CREATED_LABEL, PEERING_LABEL, Peering
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, labels_of
+from vk.peering.names import CREATED_LABEL, PEERING_LABEL, Peering
 
 _RBAC = "rbac.authorization.k8s.io"
 # What the admin who installs a release must be allowed, in either cluster.

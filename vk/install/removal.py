@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from vk import layout
 from vk.errors import VkError, listed
 from vk.identity import state
 from vk.identity.folders import default_folder
@@ -28,8 +27,9 @@ from vk.install.teardown import Teardown
 from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.resources import CSRS, LEASES, NODES, PODS, RUNTIME_CLASSES, Json
-from vk.layout import PeeringSide, full_name
-from vk.names import FINALIZER, Peering
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, full_name
+from vk.peering.names import FINALIZER, Peering
 
 # With --force, once the copies have stopped, every wait is this short, and the provider's whole
 # part has FORCE_BUDGET.

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vk import config
-from vk.config import Options
 from vk.errors import VkError, listed
 from vk.install import values
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.kube.resources import Json
-from vk.names import parse_offload
-from vk.node.placement import Place
+from vk.peering import config
+from vk.peering.config import Options
+from vk.peering.names import parse_offload
+from vk.peering.placement import Place
 
 # Turning a switch off with --reuse-values also drops the options that need it.
 _NEEDED_BY = {"network": ("expose", "link_address"), "volumes": ("remote_storage_class",)}

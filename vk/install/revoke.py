@@ -27,7 +27,7 @@ from vk.kube.resources import (
     Resource,
 )
 from vk.kube.status import deleting, finished
-from vk.layout import PeeringSide, full_name
+from vk.peering.layout import PeeringSide, full_name
 
 LONGEST_GRACE = 60  # Seconds that a pod gets to stop, however many it asks for.
 POD_WAIT = 120.0  # A pod that outlasts this is on a node that does not answer.

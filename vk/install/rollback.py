@@ -9,7 +9,6 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from vk import layout
 from vk.errors import VkError, listed
 from vk.install import helm, namespaces, sweep
 from vk.install.rollout import DEPLOYMENTS
@@ -28,7 +27,8 @@ from vk.kube.resources import (
     Resource,
 )
 from vk.kube.status import deleting
-from vk.layout import PeeringSide, annotations_of
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, annotations_of
 
 Step = Callable[[], Awaitable[Any]]
 Snapshot = dict[str, tuple[Resource, Json]]  # By each object's path.

@@ -3,15 +3,13 @@
 import asyncio
 import contextlib
 
-from vk.errors import VkError
+from vk.errors import NOT_REACHED, PeeringRole, Reason, VkError
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import PODS, Json, Resource
-from vk.kube.role import PeeringRole
 from vk.kube.status import condition
-from vk.layout import full_name
 from vk.logs import unresolved_errors
-from vk.report import NOT_REACHED, Reason
+from vk.peering.layout import full_name
 
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets")

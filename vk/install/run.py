@@ -8,8 +8,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from vk import daemon, serving
-from vk.config import Options
+from vk.daemon import node as daemon
 from vk.errors import VkError
 from vk.identity import state
 from vk.identity.folders import default_folder, fingerprint
@@ -23,8 +22,10 @@ from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import KubeError
 from vk.kube.resources import SERVICES
 from vk.logs import FaultLog
-from vk.names import KUBELET_PORT, parse_offload
-from vk.node.placement import Place
+from vk.peering.config import Options
+from vk.peering.names import KUBELET_PORT, parse_offload
+from vk.peering.placement import Place
+from vk.runtime import serving
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vk import grants
-from vk.errors import listed
+from vk.daemon import grants
+from vk.errors import PeeringRole, listed
 from vk.install import policies, volume_setup
 from vk.install.pod_security import ENFORCE
 from vk.kube import parallel, permissions
@@ -24,11 +24,10 @@ from vk.kube.resources import (
     RUNTIME_CLASSES,
     Json,
 )
-from vk.kube.role import PeeringRole
 from vk.kube.status import deleting
-from vk.layout import labels_of
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering, autonomy_user
 from vk.node import objects
+from vk.peering.layout import labels_of
+from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, Peering, autonomy_user
 
 _KINDS = {
     resource.kind: resource

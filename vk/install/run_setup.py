@@ -7,8 +7,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from vk import grants, remedies
-from vk.config import Options
+from vk.daemon import grants
 from vk.errors import VkError
 from vk.identity import state
 from vk.identity.folders import fingerprint
@@ -32,8 +31,10 @@ from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import KubeError
 from vk.kube.resources import NODES, Json
 from vk.kube.status import deleting
-from vk.layout import PeeringSide, labels_of
-from vk.names import Peering
+from vk.peering import remedies
+from vk.peering.config import Options
+from vk.peering.layout import PeeringSide, labels_of
+from vk.peering.names import Peering
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Awaitable, Collection, Iterable
 
-from vk import layout
 from vk.errors import listed
 from vk.install import contents, finalizers, policies, volume_data
 from vk.kube import discovery, parallel
@@ -26,8 +25,9 @@ from vk.kube.resources import (
     Resource,
 )
 from vk.kube.status import deleting, finished
-from vk.layout import PeeringSide, full_name, labels_of
-from vk.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, full_name, labels_of
+from vk.peering.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
 from vk.reflect import KINDS, Claims, Kind
 
 JOBS = Resource("batch/v1", "Job", "jobs")

@@ -2,7 +2,6 @@
 
 import contextlib
 
-from vk import layout
 from vk.errors import VkError, listed
 from vk.install import finalizers, pod_security, sweep, volume_data, waiting
 from vk.install.guest import GuestSide
@@ -11,8 +10,9 @@ from vk.install.rollout import DEPLOYMENTS
 from vk.kube.errors import KubeError
 from vk.kube.resources import CLUSTER_ROLES, NAMESPACES, PODS, Json
 from vk.kube.status import deleting
-from vk.layout import PeeringSide, annotations_of, full_name, labels_of
-from vk.names import CREATED_LABEL
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, annotations_of, full_name, labels_of
+from vk.peering.names import CREATED_LABEL
 
 NAMESPACE_WAIT = 60.0
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
 
-from vk import layout
 from vk.errors import VkError, listed
 from vk.install import accounts, copies, guest, known_providers, sweep, volume_data
 from vk.install.kubeconfigs import Kubeconfigs
@@ -16,8 +15,9 @@ from vk.kube import cluster, parallel
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.resources import NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Json
-from vk.layout import PeeringSide, annotations_of, full_name, labels_of
-from vk.names import (
+from vk.peering import layout
+from vk.peering.layout import PeeringSide, annotations_of, full_name, labels_of
+from vk.peering.names import (
     CONSUMER_LABEL,
     PEERING_LABEL,
     PROVIDER_ANNOTATION,

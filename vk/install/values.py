@@ -6,10 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from vk import documents, layout, limits
 from vk.errors import VkError
+from vk.inputs import documents, limits
 from vk.install import chart_values
 from vk.kube.resources import Json
+from vk.peering import layout
 
 MAX_NUMBER_LENGTH = 64  # A longer run of digits is text. Converting one can take minutes.
 # Values that a file may not set, because `vk peer` sets them, and where it takes each from.

@@ -7,14 +7,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from vk.diagnose import probe, scheduling
-from vk.errors import VkError, listed
+from vk.errors import NOT_REACHED, VkError, listed
 from vk.install import waiting
 from vk.install.plan import Plan, Say
 from vk.kube.api import Api
 from vk.kube.dial import split_url
 from vk.kube.resources import ENDPOINT_SLICES, NODES, RUNTIME_CLASSES, Json
 from vk.kube.status import condition, deleting
-from vk.report import NOT_REACHED, DaemonReport, read_report
+from vk.peering.report import DaemonReport, read_report
 from vk.supervisors import discovery
 
 POLL = 0.3

@@ -9,8 +9,8 @@ from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
 from vk.kube.resources import CLAIMS, VOLUMES, Json
 from vk.kube.status import deleting
-from vk.layout import PeeringSide, full_name
-from vk.names import PEERING_LABEL, Peering
+from vk.peering.layout import PeeringSide, full_name
+from vk.peering.names import PEERING_LABEL, Peering
 from vk.reflect.volumes import migration, objects
 from vk.reflect.volumes.objects import CLAIM_OF, READ_ONLY, SHARED, Backing
 

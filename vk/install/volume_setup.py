@@ -6,16 +6,16 @@ The chart repeats them, and tests/install/test_volumes.py holds the two equal.
 import json
 from collections.abc import Collection
 
-from vk.config import Options
+from vk.daemon.grants import OFFLOADED_VOLUME_RULES, rule
 from vk.errors import VkError, listed
-from vk.grants import OFFLOADED_VOLUME_RULES, rule
 from vk.install import policies
 from vk.kube import parallel, permissions
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, STORAGE_CLASSES, VOLUMES, Json
-from vk.layout import annotations_of, labels_of
-from vk.names import NODE_LABEL, PEERING_LABEL, node_user
+from vk.peering.config import Options
+from vk.peering.layout import annotations_of, labels_of
+from vk.peering.names import NODE_LABEL, PEERING_LABEL, node_user
 from vk.reflect.volumes import objects, rules
 
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"

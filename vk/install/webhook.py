@@ -2,16 +2,16 @@
 
 import base64
 
-from vk import layout
 from vk.copies.placeholders import idle_container
+from vk.daemon.grants import rule
 from vk.errors import VkError
-from vk.grants import rule
 from vk.identity import self_signed
 from vk.install import rollout, waiting
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import PODS, SECRETS, SERVICES, WEBHOOKS, Json
-from vk.layout import PeeringSide
-from vk.names import NODE_LABEL
+from vk.peering import layout
+from vk.peering.layout import PeeringSide
+from vk.peering.names import NODE_LABEL
 
 RULES = [rule("get create patch delete", WEBHOOKS.plural, "admissionregistration.k8s.io")]
 ANSWER_WAIT = 30.0

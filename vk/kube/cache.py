@@ -17,11 +17,11 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client import Gauge
 
+from vk.errors import PeeringRole
 from vk.kube.api import OPENED, Api
 from vk.kube.backoff import Backoff, at_least, jitter
 from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreachable
 from vk.kube.resources import Json, Resource
-from vk.kube.role import PeeringRole
 from vk.logs import FaultLog
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,9 @@
 """What a cluster says about itself."""
 
-from vk.errors import VkError
+from vk.errors import VkError, flag_prefix
 from vk.kube.api import TIMEOUT, Api
 from vk.kube.errors import ApiError, Unreachable
 from vk.kube.resources import NAMESPACES
-from vk.kube.role import flag_prefix
 
 REACH_TIMEOUT = 10.0
 

@@ -9,12 +9,11 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Protocol
 
-from vk import files
-from vk.errors import VkError
+from vk.errors import PeeringRole, VkError
+from vk.inputs import files
 from vk.kube import plugin, tls
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json
-from vk.kube.role import PeeringRole
 
 TOKEN_FILE_TTL = 10.0  # A kubelet rotates a projected token minutes before it expires.
 PLUGIN_MARGIN = timedelta(seconds=10)  # A request must not outlive its credentials.

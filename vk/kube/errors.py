@@ -8,8 +8,7 @@ import ssl
 import time
 from email.utils import parsedate_to_datetime
 
-from vk.errors import VkError
-from vk.report import Code, Reason, parse_role
+from vk.errors import Code, Reason, VkError, parse_role
 
 MAX_TEXT = 1000  # How much is kept of a body that is not a Status, such as a proxy's error page.
 MAX_RETRY_AFTER = 600.0  # One wrong header must not stop vk's requests for ever.

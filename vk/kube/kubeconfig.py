@@ -13,9 +13,9 @@ from pathlib import Path
 
 import yaml
 
-from vk import documents, limits
-from vk.errors import VkError, listed
-from vk.files import read_text
+from vk.errors import PeeringRole, VkError, flag_prefix, listed
+from vk.inputs import documents, limits
+from vk.inputs.files import read_text
 from vk.kube.credentials import (
     MAX_TOKEN,
     ClusterAccess,
@@ -26,7 +26,6 @@ from vk.kube.credentials import (
 )
 from vk.kube.dial import check_proxy, check_url, join_host
 from vk.kube.resources import Json
-from vk.kube.role import PeeringRole, flag_prefix
 from vk.kube.tls import check_name
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")

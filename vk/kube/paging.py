@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 
+from vk.errors import PeeringRole
 from vk.kube.bodies import MAX_OBJECT, TooLarge
 from vk.kube.decode import outline_of_list
 from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreadable
 from vk.kube.resources import Json
-from vk.kube.role import PeeringRole
 
 __all__ = ["Pager"]
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 
-from vk.files import in_units
+from vk.inputs.files import in_units
 from vk.kube.resources import Json
 
 __all__ = ["PluginFailed", "run"]

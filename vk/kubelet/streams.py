@@ -14,7 +14,7 @@ from vk.kubelet.connection import Connection, is_set_within
 from vk.kubelet.routes import QUERY_ENCODING, PodCall, Query, Refusal
 from vk.kubelet.upstream import Headers, ProviderResponse, Upstream
 from vk.pods import Pods, RunsNothing
-from vk.stream_memory import BUDGET
+from vk.runtime.stream_memory import BUDGET
 
 MAX_STREAMS = 2000
 HANG_UP_INTERVAL = 3.0  # Between checks for a hang-up, which goes unseen while reading is paused.

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
+from vk.kube.quantity import stored
 from vk.kube.resources import Json, Resource, seconds
 from vk.logs import FaultLog
-from vk.names import Peering
-from vk.node.quantity import stored
+from vk.peering.names import Peering
 from vk.pods import Pods
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from vk.kube.cache import Cache
 from vk.kube.resources import NODES, Json
 from vk.liqo.nodes import Kubelet, kubelet_of
 from vk.liqo.relay import HookContext, Relay
-from vk.report import HookReport
+from vk.peering.report import HookReport
 
 log = logging.getLogger(__name__)
 

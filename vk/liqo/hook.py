@@ -9,7 +9,8 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vk import __version__, serving
+from vk import __version__
+from vk.errors import Code, Reason
 from vk.identity import authorities
 from vk.identity.renewal import CHECK_INTERVAL
 from vk.kube import cluster
@@ -21,9 +22,9 @@ from vk.liqo import lease
 from vk.liqo.controller import RelayController
 from vk.liqo.relay import HookContext
 from vk.logs import FaultLog, coded
-from vk.names import HOOK
 from vk.node.lease import REQUEST_TIMEOUT
-from vk.report import Code, Reason
+from vk.peering.names import HOOK
+from vk.runtime import serving
 from vk.supervisors.discovery import Servers
 
 log = logging.getLogger(__name__)

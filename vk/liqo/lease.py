@@ -14,9 +14,9 @@ from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import LEASES, Json, timestamp
 from vk.logs import FaultLog
-from vk.names import HOOK_LABELS, REPORT_ANNOTATION
 from vk.node.lease import DURATION, RENEW_INTERVAL, REQUEST_TIMEOUT
-from vk.report import HookReport
+from vk.peering.names import HOOK_LABELS, REPORT_ANNOTATION
+from vk.peering.report import HookReport
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vk.kube.dial import join_host
 from vk.kube.resources import Json
-from vk.names import NODE_LABEL, provider_id
+from vk.peering.names import NODE_LABEL, provider_id
 
 # A k3s or RKE2 agent writes the first two, and a real kubelet the third as it registers.
 AGENT_ANNOTATIONS = (

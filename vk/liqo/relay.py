@@ -22,9 +22,9 @@ from vk.kube.errors import Unreachable, explain
 from vk.kube.resources import timestamp
 from vk.liqo.nodes import Kubelet
 from vk.logs import FaultLog
-from vk.names import HOOK_LABELS
-from vk.report import Certificates, RelayReport
-from vk.stream_memory import BUDGET
+from vk.peering.names import HOOK_LABELS
+from vk.peering.report import Certificates, RelayReport
+from vk.runtime.stream_memory import BUDGET
 from vk.supervisors.discovery import Servers
 from vk.supervisors.reconnect import TunnelConfig
 from vk.supervisors.tunnels import Tunnels

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, key_of
+from vk.kube.quantity import MILLI, from_milli, to_milli
 from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import condition
-from vk.names import CONSUMER_LABEL, PEERING_LABEL, Peering
-from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
-from vk.node.quantity import MILLI, from_milli, to_milli
 from vk.node.quotas import Quotas
+from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, Peering
+from vk.peering.placement import ARCH_LABEL, OS_LABEL, Placement
 
 _SCHEDULED_AND_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 # A pod cannot be scheduled without some of each.

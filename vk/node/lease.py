@@ -19,7 +19,7 @@ from vk.kube.backoff import jitter
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import LEASES, Json, timestamp
 from vk.logs import FaultLog
-from vk.names import PEERING_LABEL
+from vk.peering.names import PEERING_LABEL
 
 log = logging.getLogger(__name__)
 

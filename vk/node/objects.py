@@ -10,7 +10,8 @@ from vk import __version__
 from vk.errors import VkError
 from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
 from vk.kube.status import condition, deleting
-from vk.names import (
+from vk.peering import labels
+from vk.peering.names import (
     NODE_LABEL,
     NODE_LABELS_ANNOTATION,
     PEERING_LABEL,
@@ -18,8 +19,7 @@ from vk.names import (
     REPORT_ANNOTATION,
     provider_id,
 )
-from vk.node import labels
-from vk.node.placement import ARCH_LABEL, OS_LABEL
+from vk.peering.placement import ARCH_LABEL, OS_LABEL
 
 TUNNELS_READY = "TunnelsReady"
 # On the Node while it has pods. Kubernetes deletes the pods of a Node that is gone for a minute.

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, key_of
+from vk.kube.quantity import to_milli
 from vk.kube.resources import QUOTAS, Json
-from vk.names import Peering
-from vk.node.quantity import to_milli
+from vk.peering.names import Peering
 
 Amounts = Mapping[str, int]  # In thousandths, by a node's name for each resource.
 

@@ -10,9 +10,9 @@ from vk.kube.cache import Cache
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import NODES, Json, timestamp
 from vk.logs import FaultLog
-from vk.names import PROVIDER_ANNOTATION
 from vk.node import objects
 from vk.node.objects import DesiredNode
+from vk.peering.names import PROVIDER_ANNOTATION
 
 log = logging.getLogger(__name__)
 

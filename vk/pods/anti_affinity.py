@@ -29,7 +29,7 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, seconds
 from vk.kube.status import deleting, finished
 from vk.logs import FaultLog
-from vk.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.peering.names import NODE_LABEL, PEERING_LABEL, Peering
 
 log = logging.getLogger(__name__)
 

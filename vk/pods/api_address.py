@@ -11,7 +11,7 @@ from vk.kube.dial import join_host, split_url
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import SERVICES
 from vk.logs import FaultLog
-from vk.option_parsers import host_and_port
+from vk.peering.option_parsers import host_and_port
 
 log = logging.getLogger(__name__)
 

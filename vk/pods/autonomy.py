@@ -10,7 +10,6 @@ import time
 
 import orjson
 
-from vk import remedies
 from vk.copies import marks
 from vk.copies.creation import is_refusal
 from vk.copies.events import Events
@@ -20,7 +19,8 @@ from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting, finished
-from vk.names import autonomy_user
+from vk.peering import remedies
+from vk.peering.names import autonomy_user
 from vk.pods import anti_affinity, tolerations
 from vk.pods.tolerations import Authored
 

@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vk import remedies
-from vk.config import Options
 from vk.copies import eligibility, marks
 from vk.copies.creation import Creator, clash, is_refusal
 from vk.copies.events import Events
@@ -16,7 +14,9 @@ from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, PODS, Json
 from vk.kube.status import deleting
-from vk.names import FINALIZER, Peering
+from vk.peering import remedies
+from vk.peering.config import Options
+from vk.peering.names import FINALIZER, Peering
 from vk.pods import changes, translate
 from vk.pods.api_address import ApiAddress
 from vk.pods.steps import Step, next_step

@@ -8,7 +8,6 @@ import logging
 import time
 from dataclasses import dataclass, field
 
-from vk import remedies
 from vk.copies import eligibility, marks, placeholders
 from vk.copies.creation import remove_finalizer
 from vk.copies.events import Events
@@ -22,6 +21,7 @@ from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, timestamp
 from vk.kube.status import deleting, finished
+from vk.peering import remedies
 from vk.pods import changes, outcome, status, steps
 from vk.pods.anti_affinity import AntiAffinity
 from vk.pods.copier import Copier, earlier_copy, refusal

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from vk.copies.eligibility import controller_of
 from vk.copies.placeholders import is_mirror, is_placeholder
 from vk.kube.cache import Cache, Key, key_of
+from vk.kube.quantity import MILLI, from_milli, to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
 from vk.node.capacity import pod_requests
-from vk.node.quantity import MILLI, from_milli, to_milli
 
 # A DaemonSet's requests count this long after its pod has gone, so the next fits on a full node.
 REPLACEMENT_WAIT = 300.0

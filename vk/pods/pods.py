@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 
-from vk.config import Options
 from vk.copies import marks, placeholders
 from vk.copies.events import Events
 from vk.copies.references import is_object_name
@@ -13,8 +12,10 @@ from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json
 from vk.kube.status import condition, finished
-from vk.names import Peering
-from vk.node.placement import Place
+from vk.peering.config import Options
+from vk.peering.names import Peering
+from vk.peering.placement import Place
+from vk.peering.report import LeftOverClaim
 from vk.pods.anti_affinity import AntiAffinity
 from vk.pods.autonomy import Autonomy
 from vk.pods.copier import Copier, Platform
@@ -25,7 +26,6 @@ from vk.pods.requested import Requested
 from vk.pods.status import refused_containers
 from vk.pods.stopper import Stopper
 from vk.reflect import KINDS, Claims, Context
-from vk.report import LeftOverClaim
 
 NODE_INTERVAL = 1.0  # Looking at the cached Node costs no request.
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from vk.copies.references import mounted_volumes
 from vk.kube.resources import Json
-from vk.names import NODE_LABEL, PEERING_LABEL
-from vk.node.labels import HOSTNAME_LABEL
-from vk.node.placement import tolerates
+from vk.peering.labels import HOSTNAME_LABEL
+from vk.peering.names import NODE_LABEL, PEERING_LABEL
+from vk.peering.placement import tolerates
 
 _OUTAGES = [
     {"key": f"node.kubernetes.io/{name}", "effect": "NoExecute"}

@@ -19,9 +19,9 @@ from vk.copies.references import (
 )
 from vk.errors import VkError
 from vk.kube.resources import PODS, Json
-from vk.names import Peering
-from vk.node import placement
-from vk.node.placement import ARCH_LABEL, OS_LABEL, Placement
+from vk.peering import placement
+from vk.peering.names import Peering
+from vk.peering.placement import ARCH_LABEL, OS_LABEL, Placement
 from vk.pods import downward
 from vk.pods.status import refused_containers
 from vk.reflect.environment import with_api_variables

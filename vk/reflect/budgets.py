@@ -12,7 +12,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.controller import Keys
 from vk.kube.resources import BUDGETS, Json
 from vk.kube.status import condition, deleting, finished
-from vk.names import Peering
+from vk.peering.names import Peering
 from vk.reflect.kind import Context
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore

@@ -19,7 +19,7 @@ from vk.kube.domain import ClusterDomains
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import ENDPOINT_SLICES, NODES, Json
 from vk.kube.status import finished
-from vk.network import SERVICE_LABEL
+from vk.peering.network import SERVICE_LABEL
 
 # The kernel refuses TCP to both, and sends no datagram to either out of the pod.
 NOWHERE_IPV4, NOWHERE_IPV6 = "255.255.255.255", "ff01::ffff"

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from vk.config import Options
 from vk.copies.events import Events
 from vk.copies.view import View
 from vk.kube.controller import Controller
 from vk.kube.resources import Json, Resource
+from vk.peering.config import Options
 from vk.reflect.store import CopyStore
 
 

@@ -10,10 +10,10 @@ from vk.copies.marks import Held
 from vk.copies.references import containers
 from vk.kube.errors import ApiError
 from vk.kube.resources import CONFIG_MAPS, SERVICES, Json
-from vk.network import DNS_ANNOTATION, directory_name, gateway_name
+from vk.peering.network import DNS_ANNOTATION, directory_name, gateway_name
+from vk.peering.report import DnsSettings
 from vk.reflect.environment import point_at
 from vk.reflect.kind import Context, Kind
-from vk.report import DnsSettings
 
 FRESH = 5.0  # Pods that start within this time share one reading of the gateway's settings.
 MAX_NAMESERVERS = 3  # These two limits are the API's.

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Collection
 
-from vk import remedies
 from vk.copies import marks
 from vk.copies.eligibility import may_be_copied
 from vk.copies.marks import Held
@@ -14,8 +13,9 @@ from vk.kube.domain import ClusterDomains
 from vk.kube.errors import ApiError
 from vk.kube.resources import SERVICES, Json
 from vk.kube.status import finished
-from vk.names import Peering
-from vk.network import API_SERVICE
+from vk.peering import remedies
+from vk.peering.names import Peering
+from vk.peering.network import API_SERVICE
 from vk.reflect.hosts import HiddenNames
 from vk.reflect.kind import Context
 from vk.reflect.label_index import LabelIndex

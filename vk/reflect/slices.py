@@ -3,7 +3,7 @@
 from vk.kube.cache import Key, key_of
 from vk.kube.controller import Keys
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
-from vk.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
+from vk.peering.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
 from vk.reflect.kind import Context
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore

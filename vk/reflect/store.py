@@ -10,7 +10,7 @@ from vk.copies.creation import Creator, clash
 from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json, Resource
-from vk.names import CONSUMER_LABEL
+from vk.peering.names import CONSUMER_LABEL
 
 # The answer to a write stands in for the cache's entry until the watch shows it, or this long.
 WATCH_LAG = 10.0

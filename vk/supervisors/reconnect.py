@@ -12,13 +12,13 @@ from prometheus_client import Counter
 
 import tunnel
 from tunnel.sockets import reset_on_close
+from vk.errors import Reason
 from vk.kube.backoff import Backoff
 from vk.kube.credentials import ClusterAccess
 from vk.kube.dial import open_socket
 from vk.kube.errors import ApiError, KubeError, explain, network_reason
 from vk.logs import FaultLog
-from vk.report import Reason
-from vk.stream_memory import BUDGET
+from vk.runtime.stream_memory import BUDGET
 
 log = logging.getLogger(__name__)
 

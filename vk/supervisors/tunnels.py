@@ -13,7 +13,7 @@ from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.backoff import Backoff
 from vk.kube.dial import join_host, split_url
 from vk.kube.errors import KubeError
-from vk.report import TunnelState
+from vk.peering.report import TunnelState
 from vk.supervisors.discovery import Servers
 from vk.supervisors.reconnect import ATTEMPTS, POLL_INTERVAL, ReconnectingTunnel, TunnelConfig
 

@@ -2,9 +2,9 @@
 
 from vk.copies.eligibility import unsupported_kinds
 from vk.kube.resources import Json
-from vk.names import NODE_LABEL
 from vk.node.objects import runtime_class
-from vk.node.placement import Place
+from vk.peering.names import NODE_LABEL
+from vk.peering.placement import Place
 
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _ON_A_REAL_NODE = {

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from aiohttp import web
 
-from vk import __version__, files, serving
+from vk import __version__
 from vk.errors import VkError
+from vk.inputs import files
 from vk.kube.decode import decode
 from vk.kube.errors import explain
 from vk.kube.kubeconfig import MAX_PEM
 from vk.kube.resources import Json
-from vk.names import KUBELET_PORT
-from vk.node.placement import Place
+from vk.peering.names import KUBELET_PORT
+from vk.peering.placement import Place
+from vk.runtime import serving
 from vk.webhook import rules
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-{{- /* A test holds these rules, and the provider's, equal to vk/grants.py. */}}
+{{- /* A test holds these rules, and the provider's, equal to vk/daemon/grants.py. */}}
 {{- define "vk.rules.node" }}
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests/selfnodeclient]

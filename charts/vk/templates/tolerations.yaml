@@ -1,5 +1,5 @@
 {{- /* The right to keep pods bound through an outage. vk/pods/autonomy.py says how it is used, and
-a test holds these objects equal to vk/grants.py and vk/install/policies.py. */}}
+a test holds these objects equal to vk/daemon/grants.py and vk/install/policies.py. */}}
 {{- define "vk.rules.autonomy" }}
 - apiGroups: [""]
   resources: [pods]

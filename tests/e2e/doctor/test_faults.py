@@ -10,7 +10,7 @@ from tests.lab import pod, server, wait_for
 from tests.lab.manifests import resource
 from tests.lab.pki import write_kubeconfig
 from vk import __version__
-from vk.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
+from vk.daemon.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
 from vk.identity.state import SERVERS
 
 RBAC = "rbac.authorization.k8s.io"

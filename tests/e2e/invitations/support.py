@@ -14,8 +14,8 @@ from tests.e2e.peering.support import (
 from tests.lab import unique
 from tests.lab.api import ApiError
 from tests.lab.pki import write_json
-from vk.layout import provider_release_namespace
-from vk.names import Peering, guest_id
+from vk.peering.layout import provider_release_namespace
+from vk.peering.names import Peering, guest_id
 
 
 class Invited(Installed):

@@ -11,7 +11,7 @@ from tests.lab.api import ApiError
 from tests.lab.manifests import IMAGE, pod, resource
 from tests.lab.node import DNS_IP
 from tests.lab.storage import DEFAULT_CLASS, storage_class
-from vk.names import FINALIZER
+from vk.peering.names import FINALIZER
 
 pytestmark = pytest.mark.timeout(900)
 GATED = {"schedulingGates": [{"name": "test"}]}

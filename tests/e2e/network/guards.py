@@ -14,8 +14,8 @@ from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.waiting import PATIENCE
 from vk.gateway.directory import endpoint_name
-from vk.gateway.link import Direct, Failure, Keys, Links, generate_keys
-from vk.gateway.relay import Relay
+from vk.link import Direct, Failure, Keys, Links, generate_keys
+from vk.link.relay import Relay
 
 ALL_PROTOCOLS = socket.htons(3)  # ETH_P_ALL
 

@@ -11,8 +11,8 @@ from tests.lab.options import ROOT
 from vk.install import sweep
 from vk.kube import kubeconfig
 from vk.kube.api import Api
-from vk.layout import PeeringSide
-from vk.names import FINALIZER
+from vk.peering.layout import PeeringSide
+from vk.peering.names import FINALIZER
 
 THEIRS = "example.com/backup"
 

@@ -13,7 +13,7 @@ from tests.lab import CommandFailed, image, pod, tools, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
 from tests.lab.pki import write_json
-from vk.names import FINALIZER
+from vk.peering.names import FINALIZER
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the image.
 # `vk peer`'s own tests run helm 4.

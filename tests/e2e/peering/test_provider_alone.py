@@ -5,14 +5,14 @@ import uuid
 import pytest
 
 from tests.lab import unique
-from vk.config import Options
 from vk.errors import VkError
 from vk.install import provider as provider_half
 from vk.install.helm import Helm
 from vk.install.pod_security import ENFORCE
 from vk.kube import kubeconfig
 from vk.kube.api import Api
-from vk.names import Peering
+from vk.peering.config import Options
+from vk.peering.names import Peering
 
 
 async def test_the_providers_half_installs_with_no_consumer(lab, provider):

@@ -9,12 +9,12 @@ from tests.e2e.peering import support
 from tests.e2e.peering.support import granted, make_as_released, refusal
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import resource
-from vk import grants
+from vk.daemon import grants
 from vk.install import preflight
 from vk.install.pod_security import ENFORCE
 from vk.kube import kubeconfig, permissions
 from vk.kube.api import Api
-from vk.layout import PeeringSide
+from vk.peering.layout import PeeringSide
 
 RBAC = "rbac.authorization.k8s.io"
 

@@ -10,7 +10,7 @@ from tests.e2e.peering.support import Installed, granted, names
 from tests.lab import Peering, manifests, wait_for
 from tests.lab.manifests import resource
 from tests.lab.release import Release
-from vk import grants
+from vk.daemon import grants
 from vk.kube import permissions
 from vk.node.objects import runtime_class
 from vk.pods.tolerations import stays_bound

@@ -15,7 +15,7 @@ from tests.lab.waiting import PATIENCE
 from tunnel.sockets import reset_on_close
 from vk.kubelet.admission import REFUSE_ABOVE
 from vk.kubelet.streams import LAST_INPUT_SECONDS
-from vk.stream_memory import BUDGET
+from vk.runtime.stream_memory import BUDGET
 
 MIB = 1 << 20
 STDIN = Frame(Opcode.BINARY, bytes(32 << 10)).serialize(mask=True)  # Its channel is 0.

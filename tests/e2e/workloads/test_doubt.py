@@ -12,11 +12,11 @@ import pytest
 from tests.e2e.workloads.support import Side, config_map, mounted, uid
 from tests.lab import holds, unique, wait_for
 from tests.lab.manifests import resource
-from vk.config import Options
 from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.errors import Unreachable
-from vk.names import Peering
+from vk.peering.config import Options
+from vk.peering.names import Peering
 from vk.pods import Pods
 
 SETTLE = 1.5

@@ -6,7 +6,7 @@ from tests.e2e.workloads.support import uid
 from tests.lab import holds, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import condition, resource
-from vk.names import FINALIZER, UNPEERING_ANNOTATION
+from vk.peering.names import FINALIZER, UNPEERING_ANNOTATION
 
 UNTIL_TOLD = "until test -e /done; do sleep 0.2; done"
 

@@ -7,7 +7,7 @@ import uvloop
 
 from tests.gateway.link.support import World
 from tests.tunnel.conftest import leaves_nothing  # noqa: F401
-from vk.gateway.link import link, redial
+from vk.link import link, redial
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -12,8 +12,8 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["vk.gateway"]):
-    from vk.gateway.link import Links, links
-    from vk.gateway.relay import Refused, Relay, budget, limits
+    from vk.link import Links, links
+    from vk.link.relay import Refused, Relay, budget, limits
 
 # All within an input's reach.
 links.MAX_STREAMS, limits.MAX_CONNECTIONS, limits.MAX_FLOWS, budget.MAX_HELD = 6, 2, 2, 100

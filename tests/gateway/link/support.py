@@ -9,8 +9,8 @@ import struct
 from prometheus_client import REGISTRY
 
 from tests.ports import free_port
-from vk.gateway.link import Direct, Links, generate_keys
-from vk.gateway.relay import Refused, Relay
+from vk.link import Direct, Links, generate_keys
+from vk.link.relay import Refused, Relay
 
 HOST = "127.0.0.1"
 PATIENCE = 20

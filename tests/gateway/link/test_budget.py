@@ -1,7 +1,6 @@
 import pytest
 
-from vk.gateway.link.yamux import INITIAL_WINDOW
-from vk.gateway.relay.budget import (
+from vk.link.relay.budget import (
     ALLOWANCE,
     IDLE,
     LARGEST_WINDOW,
@@ -10,6 +9,7 @@ from vk.gateway.relay.budget import (
     Budget,
     Window,
 )
+from vk.link.yamux import INITIAL_WINDOW
 
 MIB = 1 << 20
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.fuzzing import RUNS, fuzz
-from vk.gateway.link.messages import Kind, State, label
-from vk.gateway.link.yamux import ACK, DATA, FIN, GO_AWAY, HEADER, PING, RST, SYN, WINDOW_UPDATE
+from vk.link.messages import Kind, State, label
+from vk.link.yamux import ACK, DATA, FIN, GO_AWAY, HEADER, PING, RST, SYN, WINDOW_UPDATE
 
 
 def frame(kind, flags, stream, data=b""):

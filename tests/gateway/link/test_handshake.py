@@ -9,10 +9,10 @@ from cryptography import x509
 from tests.gateway.link.support import HOST, KEYS, Peer, talks, until
 from tests.ports import free_port
 from vk.errors import VkError
-from vk.gateway.link import Failure, Keys, Links, ThroughApi, generate_keys, handshake, listener
-from vk.gateway.link.keys import Trust
 from vk.kube import tls
 from vk.kube.credentials import ClusterAccess, Credential
+from vk.link import Failure, Keys, Links, ThroughApi, generate_keys, handshake, listener
+from vk.link.keys import Trust
 
 PATH = "/api/v1/namespaces/vk/services/edge:link/proxy/"
 

@@ -6,9 +6,9 @@ import pytest
 from tests.gateway.link.support import KEYS, Cable, talks, until
 from tests.ports import free_port
 from vk.errors import VkError
-from vk.gateway.link import Failure, generate_keys, heartbeat, link, redial
-from vk.gateway.link.messages import MAX_MESSAGE, Kind, State, label
-from vk.gateway.link.yamux import HEADER, PING, SYN
+from vk.link import Failure, generate_keys, heartbeat, link, redial
+from vk.link.messages import MAX_MESSAGE, Kind, State, label
+from vk.link.yamux import HEADER, PING, SYN
 
 
 def count(gateway):

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from tests.gateway.link.support import KEYS, until
-from vk.gateway.link import redial
-from vk.gateway.link.redial import STEADY, Schedule
+from vk.link import redial
+from vk.link.redial import STEADY, Schedule
 
 
 def dial(schedule, seconds, outcome=lambda now: None, routes=1):

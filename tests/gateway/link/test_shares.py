@@ -11,9 +11,9 @@ from tests.gateway.link.test_budget import Holder
 from tests.gateway.link.test_tcp import is_reset
 from tests.gateway.link.test_yamux import Bulk, Client, Recorder
 from tests.ports import free_port
-from vk import serving
-from vk.gateway.link import links, yamux
-from vk.gateway.relay import admission, budget, limits, poller, tcp
+from vk.link import links, yamux
+from vk.link.relay import admission, budget, limits, poller, tcp
+from vk.runtime import serving
 
 UDP = socket.SOCK_DGRAM
 GREEDY, QUIET = ("greedy", "shop", "a"), ("quiet", "shop", "a")

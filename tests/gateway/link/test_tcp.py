@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway.link.support import HOST, KEYS, refusals, talks, until
 from tests.ports import free_port
-from vk.gateway.relay import Refused, admission, budget, limits, tcp
+from vk.link.relay import Refused, admission, budget, limits, tcp
 
 
 async def is_reset(peer):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway.link.support import HOST, datagram, refusals, until
 from tests.ports import free_port
-from vk.gateway.relay import limits, relay
+from vk.link.relay import limits, relay
 
 UDP = socket.SOCK_DGRAM
 

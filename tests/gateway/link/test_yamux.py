@@ -2,9 +2,9 @@
 
 import pytest
 
-from vk.gateway.link import yamux
-from vk.gateway.link.messages import LabelReader, State
-from vk.gateway.link.yamux import INITIAL_WINDOW, SMALL_WRITE, TURN, ProtocolError, Session
+from vk.link import yamux
+from vk.link.messages import LabelReader, State
+from vk.link.yamux import INITIAL_WINDOW, SMALL_WRITE, TURN, ProtocolError, Session
 
 OPEN_2 = "00 01 0001 00000002 00000000"
 

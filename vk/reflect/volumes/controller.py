@@ -9,12 +9,12 @@ from vk.copies.events import Events, trim_event
 from vk.copies.marks import Held
 from vk.copies.view import View
 from vk.copies.warnings import REPEAT_AFTER
+from vk.kube import quantity
 from vk.kube.cache import Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
 from vk.kube.resources import CLAIMS, EVENTS, VOLUMES, Json
-from vk.layout import full_name
-from vk.node import quantity
+from vk.peering.layout import full_name
 from vk.reflect.volumes import migration, objects, rules
 from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.objects import Backing

@@ -7,10 +7,10 @@ from vk.copies.view import View
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.resources import CLAIMS, STORAGE_CLASSES, VOLUMES, Json
 from vk.kube.status import deleting
-from vk.layout import annotations_of
+from vk.peering.layout import annotations_of
+from vk.peering.report import LeftOver, LeftOverClaim
 from vk.reflect.volumes import objects, rules
 from vk.reflect.volumes.objects import Backing
-from vk.report import LeftOver, LeftOverClaim
 
 _READ = (objects.SELECTED_NODE, objects.BETA_CLASS, objects.REMOTE_CLAIM)
 

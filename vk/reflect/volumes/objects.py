@@ -9,8 +9,8 @@ from vk.copies import marks
 from vk.copies.references import is_object_name
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import CLAIMS, VOLUMES, Json
-from vk.layout import labels_of
-from vk.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.peering.layout import labels_of
+from vk.peering.names import NODE_LABEL, PEERING_LABEL, Peering
 
 # On the provider's claim, in place of vk/consumer. The first release's `vk unpeer` deletes a
 # namespace in which everything has that label, whatever its kind.

@@ -16,7 +16,7 @@ from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
 from vk.kube.resources import CLAIMS, STORAGE_CLASSES, VOLUMES, Json
 from vk.kube.status import deleting
-from vk.layout import full_name
+from vk.peering.layout import full_name
 from vk.reflect.volumes import objects, rules
 from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.objects import Backing

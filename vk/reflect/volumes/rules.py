@@ -2,16 +2,16 @@
 
 from enum import Enum, auto
 
-from vk import remedies
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.references import is_object_name, mounted_volumes
+from vk.kube import quantity
 from vk.kube.cache import key_of
 from vk.kube.resources import Json
 from vk.kube.status import deleting
-from vk.layout import annotations_of
-from vk.names import Peering
-from vk.node import quantity
+from vk.peering import remedies
+from vk.peering.layout import annotations_of
+from vk.peering.names import Peering
 from vk.reflect.volumes import objects
 from vk.reflect.volumes.objects import REMOTE_CLAIM, REMOTE_UID, SHARED, Backing
 

@@ -13,7 +13,7 @@ from vk.copies.view import View
 from vk.kube.cache import Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.resources import CLAIMS, PODS, Json
-from vk.names import NODE_LABEL
+from vk.peering.names import NODE_LABEL
 from vk.reflect.volumes import objects, rules
 from vk.reflect.volumes.inventory import Inventory
 

@@ -1,0 +1,1 @@
+"""The processes: which parts each one starts, and how it stops."""

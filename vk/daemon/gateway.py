@@ -1,0 +1,216 @@
+"""Starts and stops the parts of one gateway replica."""
+
+import asyncio
+import base64
+import dataclasses
+import logging
+import socket
+import time
+from collections.abc import Sequence
+
+import msgspec
+from aiohttp import web
+
+from vk import __version__
+from vk.copies.warnings import Warnings
+from vk.errors import PeeringRole, VkError
+from vk.gateway import background, replicas
+from vk.gateway.consumer import ConsumerSide
+from vk.gateway.controller import Controller
+from vk.gateway.dns import read_resolv_conf
+from vk.gateway.objects import Objects, metadata, pick
+from vk.gateway.own_service import OwnService
+from vk.gateway.provider import ProviderSide
+from vk.gateway.replicas import Replicas
+from vk.gateway.settings import Settings
+from vk.gateway.side import Parts
+from vk.kube import kubeconfig
+from vk.kube.api import Api
+from vk.kube.cache import Cache
+from vk.kube.credentials import ClusterAccess
+from vk.kube.resources import CONFIG_MAPS, SECRETS, SERVICES, Json
+from vk.link import Direct, Keys, Links, ThroughApi
+from vk.link.relay import Relay
+from vk.peering import network
+from vk.peering.config import Options
+from vk.peering.names import Peering
+from vk.peering.report import GatewayStatus, ProbeStep
+from vk.runtime import serving
+
+log = logging.getLogger(__name__)
+
+POLL = 0.1
+LINGER = 5.0  # After SIGTERM: time for the slices to move, and for kube-proxy to follow.
+DRAIN = 20.0  # After that, how long open connections may last.
+PROBE_FRESH = 1.0  # Anyone in the cluster may ask for a probe, so answers are reused.
+
+
+async def run(
+    peering: Peering, options: Options, side: PeeringRole, remote_kubeconfig: str | None
+) -> None:
+    """Serve until SIGTERM. Raises VkError, perhaps in an ExceptionGroup, on a fatal error."""
+    if not (access := kubeconfig.in_cluster(side)):
+        raise VkError("a gateway runs only in the chart's pods. Use `vk peer --network`.")
+    other: PeeringRole = "provider" if side == "consumer" else "consumer"
+    remote = kubeconfig.load(other, remote_kubeconfig) if remote_kubeconfig else None
+    serving.tune_allocator()
+    background.shorten_switch_interval()
+    serving.allow_many_files()
+    stop = serving.stop_signal()
+    settings = Settings(peering, options, side, access.namespace, socket.gethostname())
+    log.info("vk %s: gateway of %s in the %s", __version__, peering.name, side)
+    async with Api(access) as api:
+        gateway = _Gateway(api, settings, remote)
+        listener = serving.listen(None, network.STATUS_PORT, "pod")
+        async with (
+            serving.monitoring(listener, lambda: gateway.serving, gateway.routes()),
+            asyncio.TaskGroup() as group,
+        ):
+            running = group.create_task(gateway.run())
+            await stop.wait()
+            await gateway.drain()
+            running.cancel()
+
+
+def _trim_config_map(config_map: Json) -> Json:
+    return {"metadata": metadata(config_map), **pick(config_map, "data", "binaryData")}
+
+
+class _Gateway:
+    def __init__(self, api: Api, settings: Settings, remote: ClusterAccess | None) -> None:
+        self.serving = False
+        self._settings = settings
+        self._remote = remote
+        self._alternates: dict[str, ClusterAccess] = {}
+        self._draining = False
+        self._probed: tuple[float, list[ProbeStep]] = 0.0, []
+        self._probing = asyncio.Lock()
+        changed = asyncio.Event()
+        self._links = Links(settings.replica)
+        self._replicas = Replicas(api, settings, self._status_if_serving, changed.set)
+        selector = ",".join(map("=".join, settings.labels.items()))
+        config_maps = Objects(
+            api, CONFIG_MAPS, [settings.namespace], _trim_config_map, labels=selector
+        )
+        own_service = OwnService(
+            api, (settings.namespace, network.gateway_name(settings.peering.name))
+        )
+        own_service.cache.listen(lambda *_: changed.set())
+        parts = Parts(
+            api,
+            settings,
+            read_resolv_conf(),
+            self._links,
+            self._replicas,
+            config_maps,
+            own_service,
+            Warnings(api, settings.peering.name),
+            changed.set,
+        )
+        self._side = (ProviderSide if settings.side == "provider" else ConsumerSide)(parts)
+        self._relay = Relay(self._links, self._side.admit, self._side.resolve)
+        self._controller = Controller(self._side, self._relay, changed)
+        name = network.link_secret(settings.peering.name)
+        keys = Cache(api, SECRETS, settings.namespace, fields=f"metadata.name={name}")
+        keys.listen(self._keys_changed)
+        self._own_caches = [
+            keys,
+            own_service.cache,
+            *self._replicas.pods.caches.values(),
+            *config_maps.caches.values(),
+        ]
+        self._links.listen(self._status_changed)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            start = group.create_task
+            for cache in (*self._own_caches, *self._side.caches):
+                start(cache.run())
+            for cache in self._own_caches:
+                await cache.synced.wait()
+            while not self._side.is_synced():
+                await asyncio.sleep(POLL)
+            start(self._side.namespaces.run())
+            await self._side.namespaces.built.wait()
+            await self._controller.refresh()
+            for part in (self._relay, self._side, self._replicas, self._controller):
+                start(part.run())
+            start(self._side.parts.warnings.run())
+            if self._remote or self._settings.options.link_address:
+                start(self._links.dial(self._link_routes))
+            else:
+                start(self._links.serve(serving.listen(None, network.LINK_PORT, "pod")))
+            self.serving = True
+            self._status_changed()
+
+    async def drain(self) -> None:
+        """Send new connections to other replicas, and give the open ones time to finish."""
+        log.info("stopping; new connections go to another replica")
+        self._draining = True
+        self._links.drain()
+        self._status_changed()
+        await asyncio.sleep(LINGER if self.serving else 0)
+        deadline = time.monotonic() + DRAIN
+        while self._relay.connections and time.monotonic() < deadline:
+            await asyncio.sleep(POLL)
+
+    def _link_routes(self) -> Sequence[ThroughApi | Direct]:
+        """Return the routes to the other gateway: --link-address, or its cluster's API servers."""
+        if not self._remote:
+            return [Direct(*network.link_address(self._settings.options.link_address or ""))]
+        remote, service = self._remote, network.gateway_name(self._settings.peering.remote_name)
+        path = SERVICES.at(remote.namespace, f"{service}:link", "proxy/")
+        # Without TLS verification, the token could reach any host that has such an address.
+        servers = [] if remote.insecure else self._side.servers()
+        self._alternates = {
+            server: self._alternates.get(server) or dataclasses.replace(remote, server=server)
+            for server in (remote.server, *servers)
+        }
+        return [ThroughApi(access, path) for access in self._alternates.values()]
+
+    def _keys_changed(self, _: Json | None, secret: Json | None) -> None:
+        if secret:
+            try:
+                data = secret.get("data") or {}
+                self._links.set_keys(Keys(*(base64.b64decode(data[k]) for k in network.KEY_FILES)))
+            except (KeyError, VkError) as error:
+                name = secret["metadata"]["name"]
+                log.warning("the Secret %s has no usable keys yet: %s", name, error)
+
+    def _status_changed(self) -> None:
+        self._replicas.announce()
+        self._side.parts.changed()
+
+    def _status_if_serving(self) -> GatewayStatus | None:
+        return self._status() if self.serving else None
+
+    def _status(self) -> GatewayStatus:
+        failure, error = self._links.failure or (None, None)
+        return GatewayStatus(
+            replica=self._settings.replica,
+            linked=self._links.up,
+            draining=self._draining,
+            stale=any(cache.stale for cache in (*self._own_caches, *self._side.caches)),
+            peers=sorted(self._links.peers),
+            link_failure=failure,
+            link_error=error,
+            write_error=self._controller.error,
+            connections=self._relay.connections,
+        )
+
+    def routes(self) -> list[web.RouteDef]:
+        async def status(_: web.Request) -> web.Response:
+            return web.json_response(msgspec.to_builtins(self._status()))
+
+        async def probe(_: web.Request) -> web.Response:
+            async with self._probing:
+                if self.serving and time.monotonic() > self._probed[0]:
+                    steps = await self._side.probe()
+                    self._probed = time.monotonic() + PROBE_FRESH, steps
+            return web.json_response({"steps": msgspec.to_builtins(self._probed[1])})
+
+        return [
+            web.get("/status", status),
+            web.get("/probe", probe),
+            web.get(replicas.PATH, self._replicas.serve),
+        ]

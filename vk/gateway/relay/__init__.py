@@ -1,6 +1,0 @@
-"""Carries TCP connections and UDP flows between this gateway's sockets and the link's streams."""
-
-from vk.gateway.relay.refusal import Refused
-from vk.gateway.relay.relay import Relay
-
-__all__ = ["Refused", "Relay"]

@@ -1,0 +1,242 @@
+"""One TCP connection and its stream.
+
+Each direction ends by itself, so a half-close passes through. Whatever else ends one side, a
+reset, a failed keepalive or a lost link, resets the other.
+"""
+
+import contextlib
+import socket
+import time
+from collections.abc import Sequence
+
+from vk.link.fairness import Tenant
+from vk.link.relay import refusal, sockets
+from vk.link.relay.budget import GRANTS_PER_WINDOW, Window
+from vk.link.relay.poller import ERROR, HUNG_UP, PEER_CLOSED, READABLE, URGENT, WRITABLE
+from vk.link.relay.shared import Shared
+from vk.link.yamux import INITIAL_WINDOW, Stream
+
+NEXT_ADDRESS_TIMEOUT = 1.5  # Long enough to send one lost SYN again.
+LAST_ADDRESS_TIMEOUT = 10.0
+FIRST_STEP = INITIAL_WINDOW // GRANTS_PER_WINDOW
+
+
+class Connection:
+    __slots__ = (
+        "_addresses",
+        "_backlog",
+        "_connected",
+        "_ended",
+        "_read_all",
+        "_read_on",
+        "_shared",
+        "_sock",
+        "_stream",
+        "_stream_ended",
+        "_taken",
+        "_waiting",
+        "_window",
+        "_wrote_all",
+        "tenant",
+    )
+    _sock: socket.socket
+    _stream: Stream
+
+    def __init__(self, shared: Shared, tenant: Tenant) -> None:
+        self.tenant = tenant
+        self._shared = shared
+        self._addresses: Sequence[sockets.Address] = ()  # The addresses yet to be tried.
+        self._backlog = bytearray()  # From the stream, for the socket.
+        self._window: Window | None = None  # Most connections never move enough to need one.
+        self._taken = 0  # Bytes that the socket has taken since the last grant.
+        self._connected = self._ended = False
+        self._waiting = False  # For a turn on the link.
+        # A short read normally means that nothing is left. The socket's end, or the mark of urgent
+        # data, also cuts one short, and no further event would announce what follows.
+        self._read_on = False
+        self._read_all = False  # From the socket to the stream.
+        self._stream_ended = self._wrote_all = False  # From the stream to the socket.
+        shared.connections.hold(self, tenant)
+
+    def start_accepted(self, sock: socket.socket, stream: Stream) -> None:
+        self._sock, self._stream, self._connected = sock, stream, True
+        try:
+            self._shared.poller.add(sock, self, writes=True)
+        except OSError:
+            self.abort()
+        else:
+            self._read()  # A request that is already here goes out with the stream's first frame.
+
+    def start_connecting(self, addresses: Sequence[sockets.Address], stream: Stream) -> None:
+        self._addresses, self._stream = addresses, stream
+        self._connect()
+
+    def abort(self) -> None:
+        self._stream.reset()
+        self._end()
+
+    def failed(self) -> None:
+        self.abort()
+
+    def evict(self) -> None:
+        refusal.count(refusal.OUT_OF_MEMORY)
+        self.abort()
+
+    def ready(self, events: int) -> None:
+        if self._ended:
+            return
+        if not self._connected:
+            if events & (ERROR | HUNG_UP) and self._connect_failed():
+                return
+            self._connected = True
+            self._addresses = ()
+            del self._shared.deadlines[self]
+            self._stream.acknowledge()
+        if events & ERROR:
+            self._broke()
+            return
+        if events & (PEER_CLOSED | URGENT):
+            self._read_on = True
+        if events & WRITABLE and (self._backlog or self._stream_ended):
+            self._write_backlog()
+        if events & READABLE and not self._waiting:
+            self._read()
+
+    def data_received(self, data: memoryview) -> None:
+        if self._connected and not self._backlog:
+            sent = self._send(data)
+            if sent == len(data) or self._ended:
+                return
+            data = data[sent:]
+        self._backlog += data
+        self._shared.budget.hold(self, len(self._backlog))
+
+    def eof_received(self) -> None:
+        self._stream_ended = True
+        if self._connected and not self._backlog:
+            self._write_backlog()
+
+    def reset_received(self) -> None:
+        if self._connected and not self._stream.acknowledged:
+            refusal.count(refusal.NOT_ACCEPTED)
+        self._end()
+
+    def turn_came(self) -> None:
+        self._waiting = False
+        self._read()
+
+    def _connect(self) -> None:
+        while self._addresses:
+            address, self._addresses = self._addresses[0], self._addresses[1:]
+            with contextlib.suppress(OSError):
+                self._sock = sockets.connect(socket.SOCK_STREAM, address)
+                self._shared.poller.add(self._sock, self, writes=True)
+                timeout = NEXT_ADDRESS_TIMEOUT if self._addresses else LAST_ADDRESS_TIMEOUT
+                self._shared.deadlines[self] = time.monotonic() + timeout, self._try_next
+                return
+        refusal.count(refusal.NO_ENDPOINT)
+        self.abort()
+
+    def _connect_failed(self) -> bool:
+        """After an error event, try the next address and return True if the connect failed."""
+        error = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if error in sockets.RESET_AFTER_ACCEPT:
+            return False
+        self._try_next()
+        return True
+
+    def _try_next(self) -> None:
+        self._shared.poller.discard(self._sock)
+        self._connect()
+
+    def _read(self) -> None:
+        stream, buffer = self._stream, self._shared.buffer
+        while not (self._read_all or self._ended):
+            if limit := stream.write_limit():
+                try:
+                    size = self._sock.recv_into(buffer, limit)
+                except BlockingIOError:
+                    return
+                except OSError:
+                    self.abort()
+                    return
+                if not size:
+                    self._read_all = True
+                    stream.write_eof()
+                    self._end_if_finished()
+                    return
+                stream.write(buffer[:size].tobytes())
+                if size < limit:
+                    if self._read_on:
+                        continue
+                    return
+            self._waiting = True
+            stream.wait_for_turn()
+            return
+
+    def _send(self, data: memoryview | bytearray) -> int:
+        try:
+            sent = self._sock.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self._broke()
+            return 0
+        self._taken += sent
+        if self._taken >= (self._window.step if self._window else FIRST_STEP):
+            self._grant()
+        return sent
+
+    def _grant(self) -> None:
+        """Resize the stream's window, and grant the other end credit for what the socket took."""
+        now, taken, self._taken = time.monotonic(), self._taken, 0
+        window = self._window = self._window or Window(now)
+        wanted = window.wanted(taken, now, self._stream.session.heartbeat.shortest_round_trip)
+        self._stream.grant(window.credit(taken, self._shared.budget.reserve(self, wanted, now)))
+
+    def _write_backlog(self) -> None:
+        if self._backlog:
+            sent = self._send(self._backlog)
+            del self._backlog[:sent]
+            self._shared.budget.hold(self, len(self._backlog))
+        if self._stream_ended and not (self._backlog or self._wrote_all or self._ended):
+            self._wrote_all = True
+            try:
+                if not self._read_all:  # Otherwise closing the socket says the same.
+                    self._sock.shutdown(socket.SHUT_WR)
+            except OSError:
+                self._broke()
+            self._end_if_finished()
+
+    def _broke(self) -> None:
+        """Forward the data that arrived before the socket's reset, then reset the stream.
+
+        That data often gives the reason for the reset.
+        """
+        stream, buffer = self._stream, self._shared.buffer
+        with contextlib.suppress(OSError):
+            while (
+                not self._read_all
+                and (share := stream.session.out_of_turn_limit(self.tenant))
+                and (limit := min(stream.send_window, len(buffer), share))
+                and (size := self._sock.recv_into(buffer, limit))
+            ):
+                stream.write(buffer[:size].tobytes())
+        self.abort()
+
+    def _end_if_finished(self) -> None:
+        if self._read_all and self._wrote_all and not self._ended:
+            sockets.finish_on_close(self._sock)
+            self._end()
+
+    def _end(self) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        shared = self._shared
+        if hasattr(self, "_sock"):
+            shared.poller.discard(self._sock)
+        self._backlog = bytearray()
+        shared.budget.release(self)
+        shared.deadlines.pop(self, None)
+        shared.connections.release(self)

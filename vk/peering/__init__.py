@@ -1,0 +1,1 @@
+"""What a peering is: its options, its conditions, and every name that vk stores."""

@@ -1,0 +1,77 @@
+"""What the daemon, the gateways and the CLI must agree on for --network.
+
+The names are stored in users' clusters, so none of them may change.
+"""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from vk.errors import VkError
+from vk.peering.names import check_label
+
+LINK_PORT = 8443
+STATUS_PORT = 8080
+DNS_PORT = 5353  # The Service maps 53 to this port, as a pod with no capability cannot bind 53.
+
+GATEWAY_LABEL = "vk/gateway"  # On the gateways' pods. The value is the peering's name.
+SERVICE_LABEL = "kubernetes.io/service-name"
+MANAGER_LABEL = "endpointslice.kubernetes.io/managed-by"
+SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
+GATEWAY_MANAGER = "gateway.vk"  # The value of MANAGER_LABEL on all that a gateway writes.
+# On a consumer's Service, as "true": carry its traffic even if a NetworkPolicy isolates an end.
+IGNORE_POLICY_ANNOTATION = "vk/ignore-network-policy"
+# On the copy of a pod that resolves names through the gateway: the nameserver's address.
+DNS_ANNOTATION = "vk/dns"
+
+API_SERVICE = ("default", "kubernetes")
+# The keys of the link's Secret, in the order of the fields of `vk.link.Keys`.
+KEY_FILES = ("tls.crt", "tls.key", "peer.crt")
+
+
+def gateway_name(name: str) -> str:
+    """Return the name of a gateway's Deployment, Service, ServiceAccount and ports ConfigMap."""
+    return f"vk-{name}-gateway"
+
+
+def directory_name(name: str) -> str:
+    """Return the name of the provider's ConfigMap that describes the consumer's Services."""
+    return f"vk-{name}-directory"
+
+
+def link_secret(name: str) -> str:
+    return f"vk-{name}-link"
+
+
+def gateway_role(name: str, consumer_id: str | None) -> str:
+    """Return the name of a gateway's roles and bindings. Give `consumer_id` for the provider's."""
+    return f"vk:{name}:gateway" + (f":for:{consumer_id}" if consumer_id else "")
+
+
+def parse_expose(items: Iterable[str], source: str) -> tuple[str, ...]:
+    items = tuple(dict.fromkeys(items))
+    for item in items:
+        namespace, slash, service = item.partition("/")
+        check_label(namespace, f"namespace for {source}")
+        if slash:
+            check_label(service, f"Service name for {source}")
+    return items
+
+
+def parse_link_address(text: str, source: str) -> str:
+    link_address(text, source)
+    return text
+
+
+def link_address(text: str, source: str = "--link-address") -> tuple[str, int]:
+    """Split HOST:PORT into the host and the port. Raises VkError for any other form."""
+    try:
+        url = urlsplit(f"//{text}")
+        if re.fullmatch(r"[-\w.:\[\]]+", text, re.ASCII) and url.hostname and url.port:
+            return url.hostname, url.port
+    except ValueError:
+        pass
+    raise VkError(
+        f"{source} takes HOST:PORT and nothing else. "
+        f"Write it like 192.0.2.7:{LINK_PORT} or [2001:db8::7]:{LINK_PORT}."
+    )
