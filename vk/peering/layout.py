@@ -100,6 +100,26 @@ def provider_release_namespace(name: str, consumer_id: str) -> str:
     return f"vk-{name}-{consumer_id[:ID_PREFIX]}"
 
 
+def options_name(name: str) -> str:
+    """Return the name of the ConfigMap in which each release declares its options."""
+    return f"vk-{name}-options"
+
+
+def status_name(name: str) -> str:
+    """Return the name of the provider's ConfigMap in which the agent reports."""
+    return f"vk-{name}-status"
+
+
+def agent_name(name: str) -> str:
+    """Return the name of the agent's Deployment and ServiceAccount."""
+    return f"vk-{name}-agent"
+
+
+def join_name(name: str) -> str:
+    """Return the name of the Secret that is carried over once, to the side that dials."""
+    return f"vk-{name}-join"
+
+
 def webhook_name(name: str) -> str:
     """Return the name of the Deployment, Service and Secret of the --place webhook."""
     return f"vk-{name}-webhook"

@@ -130,15 +130,19 @@ class Peering:
     volumes: bool = False  # Whether volume claims follow pods.
     guest: str | None = None  # The name under which the provider invited the consumer, if any.
     installed: bool = False  # Whether the chart runs vk, and not a person.
+    known_as: tuple[str, str] | None = None  # The provider's name and id for it, from the join.
+    remote_namespace: str | None = None  # That of the provider's release, from the join.
 
     @property
     def remote_name(self) -> str:
         """The peering's name in the provider."""
-        return self.guest or self.name
+        return self.known_as[0] if self.known_as else self.guest or self.name
 
     @property
     def remote_id(self) -> str:
         """The consumer's id in the provider."""
+        if self.known_as:
+            return self.known_as[1]
         return guest_id(self.guest) if self.guest else self.consumer_id
 
     @property

@@ -17,6 +17,7 @@ from msgspec import UNSET, UnsetType
 
 from vk.errors import Reason
 from vk.kube.resources import Json
+from vk.peering.conditions import Condition
 from vk.peering.names import REPORT_ANNOTATION
 
 
@@ -91,6 +92,17 @@ class DaemonReport(msgspec.Struct, frozen=True):
     volumes: VolumeState | UnsetType = UNSET
     # The flags that differ from their defaults.
     options: list[str] | UnsetType = UNSET
+    # The version of the release's options that is in force. See `release.version_of`.
+    observed: str | UnsetType = UNSET
+    conditions: list[Condition] | UnsetType = UNSET
+
+
+class AgentReport(msgspec.Struct, frozen=True):
+    """What the agent keeps under the key `report` of the ConfigMap vk-NAME-status."""
+
+    version: str = ""
+    observed: str = ""  # As in DaemonReport. The conditions are about these options.
+    conditions: list[Condition] = []
 
 
 class RelayReport(msgspec.Struct, frozen=True, rename="camel"):

@@ -1,0 +1,29 @@
+"""How vk gets to the provider, and what the provider calls this peering."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from vk.kube.credentials import ClusterAccess
+
+
+@dataclass(frozen=True)
+class Remote:
+    """The provider, as vk knows it once it has joined. Only `access` changes after that."""
+
+    access: ClusterAccess  # Its credentials are renewed in place.
+    name: str  # The peering's name there: the value of vk/peering, and the NAME in vk-NAME.
+    id: str  # The value of vk/consumer there.
+    namespace: str | None  # That of the provider's release. None for `vk run`, which has none.
+
+
+class RemoteSource(Protocol):
+    """Gets and keeps vk's way to the provider."""
+
+    async def run(self) -> None:
+        """Follow the credential until cancelled. Every replica runs this."""
+
+    async def lead(self) -> None:
+        """Join and renew until cancelled. Only the holder of the Lease runs this."""
+
+    async def wait(self) -> Remote:
+        """Return the provider, once vk has a credential for it."""
