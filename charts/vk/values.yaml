@@ -2,13 +2,11 @@
 
 # The cluster that this release is for: consumer or provider.
 side: consumer
-# The cluster that vk runs in. `provider` gives its admins a node's trust in the consumer.
-runOn: consumer
 # The peering's name, and the node's. Default: the release's.
 name: ""
 # Namespaces whose pods may run on the node, as NS (to the provider's NS-NAME) or NS=REMOTE.
 offload: [default]
-# The UID of the consumer's kube-system namespace. Needed for the provider's release.
+# What the provider calls this consumer. Default: derived from the release's namespace and the name.
 consumerId: ""
 
 # A published chart names its own image here. In a checkout, build one from the Dockerfile.
@@ -44,16 +42,11 @@ gateway:
     requests: {cpu: 50m, memory: 96Mi}
     limits: {memory: 512Mi}
 
-# The admission webhook of `place`, in the consumer. It shares the other settings above.
-webhook:
-  replicas: 2
+# The agent, in the provider. It shares the other settings above.
+agent:
   resources:
     requests: {cpu: 10m, memory: 48Mi}
     limits: {memory: 256Mi}
-  # In base64, the CA of the TLS Secret vk-NAME-webhook. `vk peer` makes both.
-  caBundle: ""
-  # Whether the API server calls it. `vk peer` turns this on once the webhook answers.
-  registered: true
 
 # A guest's terms. `vk invite` sets these, on the provider's release.
 invitation:
@@ -100,8 +93,15 @@ networkPolicy:
 
 # The peering's options, each with the flag of `vk run` that it becomes.
 # What follows is generated from vk/peering/config.py by `python -m vk.install.chart_files`.
-# --server: Where vk reaches the consumer's API. Needed with runOn: provider.
+# --pod-security: The level of provider namespaces that vk makes. Default: baseline, or the
+# provider's own default if that is stricter.
+podSecurity: ""
+# --server: The consumer's API, as the provider reaches it with dialFrom: provider.
 server: ""
+# --remote-server: Where vk reaches the provider's API, if not at the kubeconfig's address.
+remoteServer: ""
+# --dial-from: The cluster that dials the other's API server. Default: the one that can.
+dialFrom: "consumer"
 # --node-ip: The Node's address, which must lead to vk. Default: vk finds one, if it needs any.
 nodeIp: ""
 # --node-label: Labels for the Node, such as {topology.kubernetes.io/zone: home}.

@@ -20,19 +20,20 @@ __all__ = ["main"]
 
 # Each command's line in `vk --help`. Those with none are run only by the charts.
 SUMMARIES = {
+    "agent": None,
     "doctor": "Find what breaks logs, exec or scheduling.",
     "enrol": "Give a node keys, or repair them.",
     "gateway": None,
     "invitations": "As the provider's admin, list who uses the cluster.",
     "invite": "As the provider's admin, invite a consumer.",
     "liqo": "Make logs and exec work on Liqo's nodes.",
+    "node": None,
     "offload": "Add or remove one namespace of a peering.",
     "peer": "Install a virtual node, or change its options.",
     "revoke": "As the provider's admin, end an invitation or a peering.",
     "run": "Run the virtual node in the foreground.",
     "status": "Show each peering and its tunnels.",
     "unpeer": "Remove a peering from both clusters.",
-    "webhook": None,
 }
 
 

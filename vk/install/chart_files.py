@@ -24,7 +24,7 @@ GENERATED = "Generated from vk/install/chart_values.py by `python -m vk.install.
 def wanted() -> dict[Path, str]:
     """What each of the files should hold."""
     files = {}
-    for name, lines in (("values.yaml", _values()), ("flags.yaml", _flags())):
+    for name, lines in (("values.yaml", _values()),):
         path = helm.chart(layout.CHART) / name
         old = path.read_text()
         files[path] = old[: old.index("\n", old.index(MARKER)) + 1] + "".join(lines)
@@ -113,12 +113,6 @@ def _totals(chart: str) -> Iterator[str]:
         message = f"{total.name} are past their limit: {in_units(total.most)} in all. Give fewer."
         yield f"{{{{- if gt (len ({total.text})) {total.most} }}}}\n"
         yield f"{{{{- fail {json.dumps(message)} }}}}\n{{{{- end }}}}\n"
-
-
-def _flags() -> Iterator[str]:
-    for path, option, default in _options():
-        entry = {"flag": option.flag[2:], "path": path, "kind": option.kind, "default": default}
-        yield f"- {json.dumps(entry)}\n"
 
 
 if __name__ == "__main__":

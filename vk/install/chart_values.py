@@ -119,14 +119,8 @@ _PEERING: dict[str, Schema] = {
         }
     ),
     "gateway": record({"replicas": whole(0, MAX_GATEWAY_REPLICAS), "resources": _RESOURCES}),
-    "webhook": record(
-        {
-            "replicas": _REPLICAS,
-            "resources": _RESOURCES,
-            "caBundle": text(64 << 10),  # A certificate has about 2,000 characters.
-            "registered": _SWITCH,
-        }
-    ),
+    "agent": record({"resources": _RESOURCES}),
+    "webhook": {"type": "object", **limits.FREE},
     "invitation": _INVITATION,
     "serviceMonitor": _MONITORING,
     "prometheusRule": _MONITORING,
@@ -177,7 +171,6 @@ _FLAGS = "the flags that the values become"
 TOTALS = {
     layout.CHART: [
         *_TOTALS,
-        Total(_FLAGS, 'include "vk.optionArguments" .', limits.MAX_ARGUMENTS),
     ],
     HOOK_CHART: [
         *_TOTALS,

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, get_args
 
+import msgspec
+
 from vk.errors import VkError
 from vk.inputs import limits
 from vk.kube.resources import Json
@@ -34,6 +36,7 @@ from vk.peering.placement import (
     parse_selector,
     parse_tolerations,
 )
+from vk.peering.terms import Terms
 
 MIN_LIFETIME = 600  # The least that the CSR API grants.
 MAX_LIFETIME = 2**31 - 1
@@ -48,7 +51,7 @@ class Options:
         str | None,
         Choice(
             "--pod-security",
-            None,
+            "podSecurity",
             "The level of provider namespaces that vk makes. Default: baseline, or the "
             "provider's own default if that is stricter.",
             choices=("privileged", "baseline", "restricted"),
@@ -63,9 +66,29 @@ class Options:
             metavar="URL",
             parse=parse_url,
             max_length=limits.MAX_URL,
-            chart_help="Where vk reaches the consumer's API. Needed with runOn: provider.",
+            chart_help="The consumer's API, as the provider reaches it with dialFrom: provider.",
         ),
     ] = None
+    remote_server: Annotated[
+        str | None,
+        Text(
+            "--remote-server",
+            "remoteServer",
+            "Where vk reaches the provider's API, if not at the kubeconfig's address.",
+            metavar="URL",
+            parse=parse_url,
+            max_length=limits.MAX_URL,
+        ),
+    ] = None
+    dial_from: Annotated[
+        str,
+        Choice(
+            "--dial-from",
+            "dialFrom",
+            "The cluster that dials the other's API server. Default: the one that can.",
+            choices=("consumer", "provider"),
+        ),
+    ] = "consumer"
     node_ip: Annotated[
         str | None,
         Text(
@@ -345,6 +368,8 @@ class Options:
             run_only=True,
         ),
     ] = "info"
+    consumer_id: str | None = None
+    invitation: Terms = Terms()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if not self.network and (self.expose or self.link_address):
@@ -366,7 +391,7 @@ class Options:
 
 DEFAULTS = Options()
 # Each field's declaration, by the field's name.
-DECLARED: dict[str, Option] = {each.name: get_args(each.type)[1] for each in fields(Options)}
+DECLARED: dict[str, Option] = {each.name: get_args(each.type)[1] for each in fields(Options)[:-2]}
 
 
 def to_flags(options: Options) -> dict[str, str]:
@@ -396,7 +421,11 @@ def to_values(given: Mapping[str, Any]) -> Json:
 
 def from_values(values: Json) -> dict[str, Any]:
     """Convert the chart's values into fields of `Options`. Raises VkError for a bad value."""
-    found = {}
+    found: dict[str, Any] = {}
+    if values.get("consumerId"):
+        found["consumer_id"] = values["consumerId"]
+    if values.get("invitation"):
+        found["invitation"] = msgspec.convert(values["invitation"], Terms)
     for name, option in DECLARED.items():
         if option.path and (value := _value_at(values, option.path)) not in (None, ""):
             found[name] = option.parse(option.arguments(value), option.path)

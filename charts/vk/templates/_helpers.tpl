@@ -10,9 +10,27 @@
 vk-{{ include "vk.name" . }}
 {{- end -}}
 
-{{/* Not empty if vk runs in this release's cluster. */}}
 {{- define "vk.runsHere" -}}
-{{- if eq .Values.side .Values.runOn }}yes{{ end -}}
+{{- if eq .Values.side "consumer" }}yes{{ end -}}
+{{- end -}}
+
+{{/* Not empty if this release's cluster dials the other's API server. */}}
+{{- define "vk.dials" -}}
+{{- if eq .Values.side (.Values.dialFrom | default "consumer") }}yes{{ end -}}
+{{- end -}}
+
+{{/* What the provider calls this consumer. Only the provider's release can derive it. */}}
+{{- define "vk.consumerId" -}}
+{{- .Values.consumerId | default (printf "%s/%s" .Release.Namespace (include "vk.name" .) | sha256sum | trunc 32) -}}
+{{- end -}}
+
+{{/* A hash of the options that this side's pods read only when they start. */}}
+{{- define "vk.restartHash" -}}
+{{- $options := pick .Values "server" "remoteServer" "dialFrom" "network" "linkAddress" "volumes" "routedPodNetwork" "certificateLifetime" "logFormat" "logLevel" "consumerId" -}}
+{{- if eq .Values.side "consumer" -}}
+{{- $options = merge $options (pick .Values "nodeIp" "distro" "supervisors" "supervisorTlsName" "guest" "approveServing" "lingerSeconds") -}}
+{{- end -}}
+{{- toJson $options | sha256sum | trunc 16 -}}
 {{- end -}}
 
 {{- define "vk.selector" -}}
@@ -27,7 +45,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 vk/peering: {{ include "vk.name" . | quote }}
 {{- if eq .Values.side "provider" }}
-vk/consumer: {{ required "consumerId is needed on the provider. Get it from the consumer: kubectl get namespace kube-system -o jsonpath='{.metadata.uid}'" .Values.consumerId | quote }}
+vk/consumer: {{ include "vk.consumerId" . | quote }}
 {{- end }}
 {{- end -}}
 
@@ -57,7 +75,7 @@ labels: {{- include "vk.labels" . | nindent 2 }}
 {{- toJson $mapped -}}
 {{- end -}}
 
-{{/* A role and its binding. Takes root, name, rules (a template), user or account,
+{{/* A role and its binding. Takes root, name, rules (a template), user, account or accounts,
 and perhaps namespace and annotations. */}}
 {{- define "vk.grant" -}}
 {{- $kind := ternary "Role" "ClusterRole" (hasKey . "namespace") -}}
@@ -82,8 +100,10 @@ subjects:
     kind: User
     name: {{ .user | quote }}
 {{- else }}
+{{- range .accounts | default (list .account) }}
   - kind: ServiceAccount
-    namespace: {{ .root.Release.Namespace | quote }}
-    name: {{ .account | quote }}
+    namespace: {{ $.root.Release.Namespace | quote }}
+    name: {{ quote . }}
+{{- end }}
 {{- end }}
 {{- end -}}

@@ -1,4 +1,31 @@
-{{/* The parts of a pod's spec that the Deployments and the enrolment Job share. */}}
+{{/* The templates here take the root, or for a pod that is not vk's own a dict of Values, Release
+and component. The values under the component's name, such as agent.resources, then apply. */}}
+
+{{/* A pod template's labels and annotations. Takes further labels under `labels`. */}}
+{{- define "vk.podMetadata" -}}
+{{- $labels := merge dict (.labels | default dict) (include "vk.selector" . | fromYaml) (include "vk.labels" . | fromYaml) (.Values.podLabels | default dict) -}}
+{{- $annotations := merge (dict "vk/options" (include "vk.restartHash" .)) (.Values.podAnnotations | default dict) -}}
+{{- dict "labels" $labels "annotations" $annotations | toYaml -}}
+{{- end -}}
+
+{{/* The probes of a container with a port named `metrics`. */}}
+{{- define "vk.probes" -}}
+startupProbe:
+  httpGet: {path: /livez, port: metrics}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 180
+livenessProbe:
+  httpGet: {path: /livez, port: metrics}
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 5
+{{- end -}}
+
+{{/* The parts of a pod's spec that the Deployments and the Jobs share. */}}
 {{- define "vk.pod" -}}
 securityContext:
   runAsNonRoot: true  # The image names the user. OpenShift refuses a fixed one here.
@@ -39,7 +66,7 @@ name: vk
 image: {{ required "image is needed, since this chart is not a published one. Build one from vk's Dockerfile and push it." .Values.image | quote }}
 imagePullPolicy: {{ .Values.imagePullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
-resources: {{ toJson (.resources | default .Values.resources) }}
+resources: {{ toJson (.resources | default (get .Values (.component | default "") | default dict).resources | default .Values.resources) }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
@@ -55,68 +82,4 @@ env:
   {{- range .Values.env }}
   - {{ toJson . }}
   {{- end }}
-{{- end -}}
-
-{{/* The arguments of `vk run`. */}}
-{{- define "vk.arguments" -}}
-{{- $v := .Values -}}
-{{- $fullname := include "vk.fullname" . -}}
-{{- $args := list "run" (include "vk.name" .) "--metrics-port=9090" -}}
-{{- $args = append $args (printf "--state-secret=%s/%s-keys" .Release.Namespace $fullname) -}}
-{{- if eq $v.runOn "consumer" -}}
-{{- $args = append $args "--remote-kubeconfig=/etc/vk/provider/kubeconfig" -}}
-{{- if not $v.network -}}
-{{- $args = append $args (printf "--service-ip=$(%s_SERVICE_HOST)" ($fullname | upper | replace "-" "_")) -}}
-{{- end -}}
-{{- else -}}
-{{- $_ := required "server is needed with runOn: provider. Give the consumer's API address as the provider's pods reach it." $v.server -}}
-{{- end -}}
-{{- concat $args (include "vk.optionArguments" . | fromJsonArray) | toYaml -}}
-{{- end -}}
-
-{{/* Those of its arguments that the namespaces and the options become, as a JSON array. */}}
-{{- define "vk.optionArguments" -}}
-{{- $args := list -}}
-{{- range $local, $remote := include "vk.namespaces" . | fromJson -}}
-{{- $args = append $args (printf "--offload=%s=%s" $local $remote) -}}
-{{- end -}}
-{{- range $option := .Files.Get "flags.yaml" | fromYamlArray -}}
-{{- $value := $.Values -}}
-{{- range $option.path }}{{ $value = get ($value | default dict) . }}{{ end -}}
-{{- $args = concat $args (include "vk.flags" (dict "option" $option "value" $value) | fromJsonArray) -}}
-{{- end -}}
-{{- toJson $args -}}
-{{- end -}}
-
-{{/* The flags for one option's value, as a JSON array. */}}
-{{- define "vk.flags" -}}
-{{- $flags := list -}}
-{{- $flag := .option.flag -}}
-{{- if eq .option.kind "switch" -}}
-  {{- if and .value (not .option.default) }}{{ $flags = list (printf "--%s" $flag) }}{{ end -}}
-  {{- if and .option.default (not .value) }}{{ $flags = list (printf "--no-%s" $flag) }}{{ end -}}
-{{- else if eq .option.kind "scalar" -}}
-  {{- if not (has (toJson .value) (list "null" "\"\"")) -}}
-    {{- $flags = list (printf "--%s=%s" $flag (include "vk.text" .value)) -}}
-  {{- end -}}
-{{- else -}}
-  {{- $kind := .option.kind -}}
-  {{- range $key, $item := .value | default list -}}
-    {{- $text := include (ternary "vk.taint" "vk.text" (eq $kind "tolerations")) $item -}}
-    {{- if eq $kind "map" }}{{ $text = printf "%s=%s" $key $text }}{{ end -}}
-    {{- $flags = append $flags (printf "--%s=%s" $flag $text) -}}
-  {{- end -}}
-{{- end -}}
-{{- toJson $flags -}}
-{{- end -}}
-
-{{/* A number goes through JSON, which writes a large one in full. */}}
-{{- define "vk.text" -}}
-{{- if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end -}}
-{{- end -}}
-
-{{/* The taint that a toleration matches, as KEY[=VALUE][:EFFECT]. */}}
-{{- define "vk.taint" -}}
-{{- .key }}{{ if ne (.operator | default "Equal") "Exists" }}={{ .value | default "" }}{{ end -}}
-{{- with .effect }}:{{ . }}{{ end -}}
 {{- end -}}

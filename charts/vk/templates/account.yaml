@@ -1,23 +1,34 @@
-{{- define "vk.rules.keys" }}
+{{- define "vk.rules.own" }}
 - apiGroups: [""]
   resources: [secrets]
   resourceNames: [{{ include "vk.fullname" . }}-keys]
   verbs: [get, patch]
-{{- if and .Values.network (eq .Values.side "consumer") }}
 - apiGroups: [""]
   resources: [services]
   resourceNames: [{{ include "vk.fullname" . }}]
   verbs: [get]
 {{- end }}
+
+{{- define "vk.rules.options" }}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [{{ include "vk.fullname" . }}-options]
+  verbs: [get, list, watch]
 {{- end }}
 
+{{- $name := include "vk.name" . }}
 {{- $fullname := include "vk.fullname" . }}
-{{- if or (include "vk.runsHere" .) (eq .Values.side "provider") }}
+{{- /* In the consumer vk's pods run as this account. In the provider, vk holds a token of it. */}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "vk.metadata" . | nindent 2 }}
 automountServiceAccountToken: false
+{{- $readers := list (printf "%s-agent" $fullname) }}
+{{- if eq .Values.side "consumer" }}
+{{- $readers = list $fullname }}
+{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:keys" $name) "namespace" .Release.Namespace "account" $fullname "rules" "vk.rules.own") }}
 {{- end }}
-{{- if include "vk.runsHere" . }}
-{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:keys" (include "vk.name" .)) "namespace" .Release.Namespace "account" $fullname "rules" "vk.rules.keys") }}
+{{- if .Values.network }}
+{{- $readers = append $readers (printf "%s-gateway" $fullname) }}
 {{- end }}
+{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:options" $name) "namespace" .Release.Namespace "accounts" $readers "rules" "vk.rules.options") }}

@@ -5,6 +5,3 @@
 {{- if gt (len (toJson .Values)) 1048576 }}
 {{- fail "the values are past their limit: 1 MiB in all. Give fewer." }}
 {{- end }}
-{{- if gt (len (include "vk.optionArguments" .)) 163840 }}
-{{- fail "the flags that the values become are past their limit: 160 KiB in all. Give fewer." }}
-{{- end }}

@@ -1,4 +1,4 @@
-{{- if and (or (include "vk.runsHere" .) .Values.network) .Values.serviceMonitor.enabled }}
+{{- if and (or (eq .Values.side "consumer") .Values.network) .Values.serviceMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
@@ -13,7 +13,7 @@ spec:
   endpoints:
     - port: metrics
 {{- end }}
-{{- if and (include "vk.runsHere" .) .Values.prometheusRule.enabled }}
+{{- if and (eq .Values.side "consumer") .Values.prometheusRule.enabled }}
 {{- $name := include "vk.name" . }}
 {{- $ours := printf "job=%q,namespace=%q" (include "vk.fullname" .) .Release.Namespace }}
 ---

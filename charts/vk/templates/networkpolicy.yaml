@@ -1,4 +1,4 @@
-{{- if and (include "vk.runsHere" .) .Values.networkPolicy.enabled }}
+{{- if and (eq .Values.side "consumer") .Values.networkPolicy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "vk.metadata" . | nindent 2 }}
@@ -11,4 +11,9 @@ spec:
       from: {{ toJson .Values.networkPolicy.kubeletFrom }}
     - ports: [{port: metrics}]
       from: {{ toJson .Values.networkPolicy.metricsFrom }}
+    {{- if not (include "vk.dials" .) }}
+    # The agent arrives through the API server, as calls to the kubelet port do.
+    - ports: [{port: link}]
+      from: {{ toJson .Values.networkPolicy.kubeletFrom }}
+    {{- end }}
 {{- end }}
