@@ -5,11 +5,15 @@ import contextlib
 import dataclasses
 import logging
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from vk import __version__
+from vk.daemon import finalizers
+from vk.daemon.provider import Provider
 from vk.daemon.reporter import Reporter
 from vk.errors import Code, Reason, VkError
+from vk.gateway.keys import LinkKeys
 from vk.identity import csr, state
 from vk.identity.renewal import Identity
 from vk.identity.state import Repairable, repair_hint
@@ -18,6 +22,7 @@ from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import SERVICES
 from vk.kubelet.activity import Activity
 from vk.kubelet.auth import DelegatedAuth
 from vk.kubelet.handler import Handler
@@ -27,18 +32,20 @@ from vk.kubelet.upstream import Upstream
 from vk.kubelet.usage import Usage
 from vk.logs import FaultLog, coded
 from vk.node import address, objects
-from vk.node.capacity import Capacity
+from vk.node.grants import Grants
 from vk.node.lease import REQUEST_TIMEOUT, Lease, describe_consumer_error, replica_name
-from vk.node.provider import ProviderHealth
 from vk.node.registration import Registration
 from vk.node.version import Version
-from vk.peering.config import Options
+from vk.peering.conditions import Conditions
+from vk.peering.live import LiveOptions
 from vk.peering.names import PEERING_LABEL, Peering
-from vk.pods import Pods
+from vk.peering.release import Release
+from vk.peering.remote import RemoteSource
 from vk.runtime import serving
 from vk.supervisors.discovery import Servers, load_servers, save_servers
 from vk.supervisors.reconnect import TunnelConfig
 from vk.supervisors.tunnels import Tunnels
+from vk.webhook.server import Webhook
 
 log = logging.getLogger(__name__)
 
@@ -47,43 +54,67 @@ STARTUP_SECONDS = 10.0
 # The Node waits this long for the list of servers and the provider's capacity, so that its first
 # write is normally complete. The wait is short because pods need neither.
 LIST_SECONDS = 4.0
+# A replica waits this long for a stored credential. With none it leads at once, to get one.
+CREDENTIAL_SECONDS = 1.0
 QUIET_SECONDS = 8.0  # How long a stopping replica waits for open requests to end.
 ADDRESS_INTERVAL = 5.0
 APPROVER_WAIT = 900.0  # The wait for an external approver is long, as each retry leaves a CSR.
 
 
+Task = Coroutine[Any, Any, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Setup:
+    """What differs between the chart's pods and a `vk run`."""
+
+    live: LiveOptions
+    store: Store
+    source: RemoteSource
+    listener: socket.socket
+    release: Release | None
+    conditions: Conditions
+    also: Callable[[Api, Peering], Task] | None
+
+
 async def run(
     name: str,
-    namespaces: Mapping[str, str],
-    options: Options,
+    live: LiveOptions,
     store: Store,
-    provider: Api,
+    source: RemoteSource,
     listener: socket.socket,
     monitor: socket.socket | None,
+    *,
+    release: Release | None = None,
+    conditions: Conditions | None = None,
+    also: Callable[[Api, Peering], Task] | None = None,
 ) -> None:
     """Run the virtual node until SIGTERM or Ctrl-C.
 
+    `release` is that of the chart's pods. The leader runs `also` with its client for the provider.
     Raises VkError, perhaps inside an ExceptionGroup, if the node cannot go on.
     """
     serving.allow_many_files()
     stop = serving.stop_signal()
+    conditions = release.conditions if release else conditions or Conditions()
+    setup = _Setup(live, store, source, listener, release, conditions, also)
     daemon: _Daemon | None = None
 
     async def serve() -> None:
         nonlocal daemon
-        enrolled = await state.wait_for(store, name)
+        enrolled, options = await state.wait_for(store, name), live.options
         access = enrolled.access()
         access.server = options.server or access.server
         peering = Peering(
             name,
             enrolled.record.consumer_id,
-            namespaces,
+            live.namespaces,
             options.volumes,
             options.guest,
             installed=isinstance(store, SecretStore),
         )
         async with Api(access) as consumer:
-            daemon = _Daemon(options, peering, store, consumer, provider, listener)
+            daemon = _Daemon(setup, peering, consumer)
             await daemon.run()
 
     async with (
@@ -98,83 +129,68 @@ async def run(
         running.cancel()
 
 
-async def _wait_until(event: asyncio.Event, deadline: float) -> None:
+async def _wait_at_most(seconds: float, event: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout_at(deadline):
+        async with asyncio.timeout(seconds):
             await event.wait()
 
 
 class _Daemon:
-    def __init__(
-        self,
-        options: Options,
-        peering: Peering,
-        store: Store,
-        consumer: Api,
-        provider: Api,
-        listener: socket.socket,
-    ) -> None:
-        self.serving = asyncio.Event()
-        self._options = options
+    def __init__(self, setup: _Setup, peering: Peering, consumer: Api) -> None:
+        self._setup = setup
+        self._options = setup.live.options  # Those that only a restart changes.
         self._peering = peering
-        self._store = store
+        self._store = setup.store
         self._consumer = consumer
-        self._provider = provider
-        self._listener = listener
-        self._port: int = listener.getsockname()[1]
+        self._port: int = setup.listener.getsockname()[1]
         self._replica = replica_name(self._port)
         self._registration = Registration(consumer, peering.name)
-        self._health = ProviderHealth(provider, peering.guest)
         self._consumer_version = Version(consumer)
-        self._provider_version = Version(provider)
-        self._capacity = Capacity(
-            provider,
-            peering,
-            options.capacity,
-            options.placement,
-            lambda: self._registration.node,
-            lambda: self._pods.requested.by_namespace(),
-        )
-        self._pods: Pods = Pods(
-            peering,
-            consumer,
-            provider,
-            options,
-            self._capacity.platform_selector,
-            lambda: self._registration.node,
-        )
         self._activity = Activity()
+        release = setup.release
+        self._webhook = Webhook(release) if release else None
+        self._service = release.cache(SERVICES, f"vk-{peering.name}") if release else None
+        self._last_service_ip = self._options.service_ip
+        gateways = release.namespace if release and self._options.network else None
+        self._grants = Grants(consumer, peering.name, setup.live, setup.conditions, gateways)
+        self._provider: Provider | None = None
+        self._joined = asyncio.Event()  # Set once `_provider` is.
+        self._addressed = asyncio.Event()  # Set once the node has its address and identity.
+        self._serving = asyncio.Event()  # Set once the kubelet API is up and each server was tried.
+        self._started = asyncio.Event()  # Set once the Node may say what the provider offers.
         self._tunnels: Tunnels | None = None
         self._lease_task: asyncio.Task[None] | None = None
         self._tunnels_task: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        options = self._options
-        self._servers = Servers(self._consumer, await load_servers(self._store))
-        version = self._consumer_version.current = await self._reach_consumer()
-        self._distro = options.distro or cluster.distro_of(version)
-        started = f"vk {__version__}: node {self._peering.name} of a {self._distro} consumer"
-        log.info(started, extra=coded(Code(Reason.CONNECTED, "consumer")))
         async with asyncio.TaskGroup() as group:
             start = group.create_task
+            for part in (self._setup.source, self._webhook, self._service):
+                if part is not None:
+                    start(part.run())
+            self._servers = Servers(self._consumer, await load_servers(self._store))
+            version = self._consumer_version.current = await self._reach_consumer()
+            self._distro = self._options.distro or cluster.distro_of(version)
+            started = f"vk {__version__}: node {self._peering.name} of a {self._distro} consumer"
+            log.info(started, extra=coded(Code(Reason.CONNECTED, "consumer")))
             start(save_servers(self._servers, self._store))
             start(self._servers.run())
             start(self._registration.cache.run())
             await self._registration.cache.synced.wait()
             objects.check_ours(self._registration.node)
-            for part in (self._health.run(), self._capacity.run(), self._pods.watch()):
-                start(part)
             start(self._consumer_version.run())
-            start(self._provider_version.run())
-            lists_due = asyncio.get_running_loop().time() + LIST_SECONDS
-            await _wait_until(self._servers.synced, lists_due)
+            start(self._join())
+            for listed in (self._servers, self._service):
+                if listed is not None:
+                    await _wait_at_most(LIST_SECONDS, listed.synced)
             self._ip = self._choose_address()
             self._identity = self._new_identity()
+            self._addressed.set()
             start(self._identity.run())
             start(self._poll_address())
-            start(self._serve())
-            await _wait_until(self.serving, asyncio.get_running_loop().time() + STARTUP_SECONDS)
-            await _wait_until(self._capacity.synced, lists_due)
+            await _wait_at_most(CREDENTIAL_SECONDS, self._joined)
+            if self._joined.is_set():
+                await self._started.wait()
             lease = Lease(
                 self._consumer,
                 self._peering.name,
@@ -184,23 +200,53 @@ class _Daemon:
             )
             self._lease_task = start(lease.run(self._lead))
 
-    def ready(self) -> bool:
-        """Whether this replica is ready to take over from another.
+    async def _join(self) -> None:
+        """Wait for a credential, and then run the parts that need the provider."""
+        setup, remote = self._setup, await self._setup.source.wait()
+        peering = dataclasses.replace(
+            self._peering, known_as=(remote.name, remote.id), remote_namespace=remote.namespace
+        )
+        async with Api(remote.access) as api, asyncio.TaskGroup() as group:
+            self._provider = provider = Provider(
+                remote,
+                api,
+                self._consumer,
+                peering,
+                setup.live,
+                setup.conditions,
+                lambda: self._registration.node,
+            )
+            self._joined.set()
+            group.create_task(provider.watch())
+            counted = group.create_task(_wait_at_most(LIST_SECONDS, provider.capacity.synced))
+            await self._addressed.wait()
+            group.create_task(self._serve(provider))
+            await _wait_at_most(STARTUP_SECONDS, self._serving)
+            await counted
+            self._started.set()
 
-        An outage after startup does not make a replica unready, as it would affect every replica.
+    def ready(self) -> bool:
+        """Whether this replica can take over from another.
+
+        In the chart's pods that never depends on the provider, or an outage there would take the
+        webhook away. An outage after startup makes no replica unready, as it would affect them all.
         """
+        if self._webhook:
+            started = self._started.is_set() if self._provider else self._lease_task is not None
+            return started and self._webhook.ready.is_set()
+        cluster_id = self._provider.health.cluster_id if self._provider else None
         try:
-            objects.check_ours(self._registration.node, self._health.cluster_id)
+            objects.check_ours(self._registration.node, cluster_id)
         except VkError:
             return False
-        return self.serving.is_set() and self._health.cluster_id is not None
+        return self._serving.is_set() and cluster_id is not None
 
     async def hand_over(self) -> None:
         """Give up the Lease, then go on serving until a moment when no request would be cut."""
         if self._lease_task:
             self._lease_task.cancel()
             await asyncio.wait([self._lease_task])
-        if self.serving.is_set():
+        if self._serving.is_set() or self._webhook:
             await asyncio.sleep(self._options.linger)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(QUIET_SECONDS):
@@ -208,6 +254,10 @@ class _Daemon:
         if self._tunnels_task:
             self._tunnels_task.cancel()  # Close the tunnels before another request arrives.
             await asyncio.wait([self._tunnels_task])
+        if self._peering.installed:
+            joined = self._provider
+            api, peering = (joined.api, joined.peering) if joined else (None, self._peering)
+            await finalizers.strip_if_uninstalled(self._consumer, api, peering)
 
     async def _reach_consumer(self) -> str:
         """Retry until the consumer answers, and return its version. Raises Repairable on a 401."""
@@ -232,11 +282,17 @@ class _Daemon:
         options = self._options
         servers = self._servers.urls or [self._consumer.server]
         try:
-            return address.choose(self._distro, options.node_ip, options.service_ip, servers)
+            return address.choose(self._distro, options.node_ip, self._service_ip(), servers)
         except VkError:
             if self._servers.urls:
                 raise
             return None  # It is chosen again once the servers are listed.
+
+    def _service_ip(self) -> str | None:
+        """Return the ClusterIP that leads to vk. The last one stays while its Service is gone."""
+        for service in self._service.values() if self._service is not None else ():
+            self._last_service_ip = service["spec"]["clusterIP"]
+        return self._last_service_ip
 
     async def _poll_address(self) -> None:
         """Keep the node's address current, as a machine's address can change while vk runs."""
@@ -265,19 +321,19 @@ class _Daemon:
         )
         return Identity(self._consumer, self._store, client, serving_request)
 
-    async def _serve(self) -> None:
+    async def _serve(self, provider: Provider) -> None:
         """Run the kubelet API and, on k3s and RKE2, the tunnels."""
         # A tunnel opened without a serving certificate would receive requests that must fail.
         await self._identity.can_serve.wait()
-        options, upstream = self._options, Upstream(self._provider.access)
+        options, upstream = self._options, Upstream(provider.api.access)
         handler = Handler(
             DelegatedAuth(self._consumer, self._peering.name),
-            Streams(self._pods, upstream),
-            Usage(self._peering, self._pods, self._provider),
+            Streams(provider.pods, upstream),
+            Usage(provider.peering, provider.pods, provider.api),
             self._activity,
         )
         server = Server(
-            self._listener,
+            self._setup.listener,
             self._identity.server_context,
             handler,
             self._activity,
@@ -298,28 +354,38 @@ class _Daemon:
                 self._tunnels = Tunnels(config, self._servers, options.supervisors)
                 self._tunnels_task = group.create_task(self._tunnels.run())
                 await self._tunnels.settled.wait()
-            self.serving.set()
+            self._serving.set()
 
     async def _lead(self) -> None:
-        """Keep the Node up to date and reconcile pods. Only the holder of the Lease runs this."""
+        """Run all that writes to the clusters. Only the holder of the Lease runs this."""
+        setup = self._setup
         reporter = Reporter(
-            peering=self._peering,
             replica=self._replica,
             distro=self._distro,
             port=self._port,
-            options=self._options,
+            live=setup.live,
+            conditions=setup.conditions,
             ip=lambda: self._ip,
             tunnels=lambda: self._tunnels.states() if self._tunnels else [],
+            provider=lambda: self._provider if self._started.is_set() else None,
             servers=self._servers,
             registration=self._registration,
             identity=self._identity,
-            health=self._health,
-            capacity=self._capacity,
-            pods=self._pods,
             consumer_version=self._consumer_version,
-            provider_version=self._provider_version,
         )
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._registration.run(reporter.desired_node))
-            await self._registration.confirmed(lambda: self._health.cluster_id)
-            await self._pods.reconcile()
+            start = group.create_task
+            start(self._registration.run(reporter.desired_node))
+            start(setup.source.lead())
+            start(self._grants.run())
+            if self._webhook:
+                start(self._webhook.lead())
+            await self._started.wait()
+            assert self._provider
+            provider = self._provider
+            await self._registration.confirmed(lambda: provider.health.cluster_id)
+            if setup.release and self._options.network:
+                start(LinkKeys(setup.release, provider.api, provider.remote).run())
+            if setup.also:
+                start(setup.also(provider.api, provider.peering))
+            await provider.pods.reconcile()

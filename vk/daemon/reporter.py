@@ -1,22 +1,25 @@
 """Builds the desired state of the Node, with its report, from the state of the daemon's parts."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
 
 from vk import __version__
+from vk.daemon.provider import Provider
 from vk.identity.renewal import Identity
 from vk.kube import cache
 from vk.kube.resources import timestamp
 from vk.node import objects
-from vk.node.capacity import Capacity, exhausted, with_allocatable
-from vk.node.provider import ProviderHealth
+from vk.node.capacity import exhausted, with_allocatable
+from vk.node.provider import GRACE
 from vk.node.registration import Registration
 from vk.node.version import Version
-from vk.peering.config import Options, to_flags
-from vk.peering.names import UNPEERING_ANNOTATION, Peering
+from vk.peering.conditions import Conditions
+from vk.peering.config import to_flags
+from vk.peering.live import LiveOptions
 from vk.peering.report import (
     CapacityState,
     Certificates,
@@ -25,7 +28,6 @@ from vk.peering.report import (
     TunnelState,
     VolumeState,
 )
-from vk.pods import Pods
 from vk.supervisors.discovery import Servers
 
 MAX_STALE = 10  # Every namespace can have stale caches, and an annotation must stay small.
@@ -34,87 +36,100 @@ MAX_LEFT_OVER = MAX_RUNNING = 50  # For the same reason.
 
 @dataclass(frozen=True, kw_only=True)
 class Reporter:
-    peering: Peering
     replica: str
     distro: str
     port: int
-    options: Options
+    live: LiveOptions
+    conditions: Conditions
     ip: Callable[[], str | None]
     tunnels: Callable[[], list[TunnelState]]
+    provider: Callable[[], Provider | None]  # None until vk has joined it.
     servers: Servers
     registration: Registration
     identity: Identity
-    health: ProviderHealth
-    capacity: Capacity
-    pods: Pods
     consumer_version: Version
-    provider_version: Version
+    began: float = field(default_factory=time.monotonic)
 
     def desired_node(self) -> objects.DesiredNode:
-        tunnels = self.tunnels()
-        capacity_state: CapacityState | UnsetType = UNSET
-        capacity = self.capacity.status() if self.health.cluster_id else None
-        if capacity:
+        tunnels, provider = self.tunnels(), self.provider()
+        report = self._report(tunnels, provider)
+        cluster_id, capacity = provider.health.cluster_id if provider else None, None
+        if provider and cluster_id:
+            capacity = provider.capacity.status()
             allocatable = capacity["allocatable"]
-            capacity_state = CapacityState(
-                self.capacity.synced.is_set(),
+            state = CapacityState(
+                provider.capacity.synced.is_set(),
                 exhausted(allocatable),
                 capacity["underQuota"] or UNSET,
             )
+            report = msgspec.structs.replace(report, capacity=state)
             # Placeholders use nothing in the provider, but the consumer's scheduler counts them.
-            capacity = with_allocatable(capacity, self.pods.allocatable(allocatable))
+            capacity = with_allocatable(capacity, provider.pods.allocatable(allocatable))
+        ready = objects.readiness(self.registration.node, self._outage(provider), bool(cluster_id))
         return objects.DesiredNode(
             self.ip(),
             self.port,
-            self.health.cluster_id,
-            self.provider_version.current,
+            cluster_id,
+            provider.version.current if provider else "",
             capacity,
-            self._conditions(tunnels),
-            msgspec.to_builtins(self._report(tunnels, capacity_state)),
+            [*ready, *self._tunnel_condition(tunnels, provider)],
+            msgspec.to_builtins(report),
             self.consumer_version.current,
-            self.options.node_labels,
-            self.pods.has_work,
+            self.live.options.node_labels,
+            provider.pods.has_work if provider else None,
         )
 
-    def _conditions(self, tunnels: list[TunnelState]) -> list[objects.Condition]:
-        health = self.health
-        ready = objects.readiness(self.registration.node, health.outage, bool(health.cluster_id))
+    def _outage(self, provider: Provider | None) -> tuple[str, str] | None:
+        """Return the reason and message for NotReady, or None if there is no cause for that."""
+        if provider:
+            return provider.health.outage
+        if time.monotonic() - self.began > GRACE:
+            return "NotJoined", "vk has no way to the provider yet. `vk status` says why"
+        return None
+
+    def _tunnel_condition(
+        self, tunnels: list[TunnelState], provider: Provider | None
+    ) -> list[objects.Condition]:
         if not self.identity.can_serve.is_set():
             why = "logs and exec fail until the serving certificate is approved"
-            return [*ready, objects.Condition(objects.TUNNELS_READY, False, "NoCertificate", why)]
+            return [objects.Condition(objects.TUNNELS_READY, False, "NoCertificate", why)]
+        if not provider:
+            why = "logs and exec fail until vk has joined the provider"
+            return [objects.Condition(objects.TUNNELS_READY, False, "NotJoined", why)]
         missing = {each.server: each.error for each in tunnels if not each.connected}
-        return [*ready, objects.tunnel_condition(missing, len(tunnels))]
+        return [objects.tunnel_condition(missing, len(tunnels))]
 
-    def _report(
-        self, tunnels: list[TunnelState], capacity: CapacityState | UnsetType
-    ) -> DaemonReport:
-        error = self.health.error
+    def _report(self, tunnels: list[TunnelState], provider: Provider | None) -> DaemonReport:
         client, serving = self.identity.client.current, self.identity.serving.current
-        # While the provider is failing its caches lag too, and the report already says why.
-        stale = cache.stale("consumer" if error else None)
-        unpeering = UNPEERING_ANNOTATION in self.registration.annotations
-        left, running = self.pods.left_over_claims, self.pods.still_running
-        return DaemonReport(
+        error = provider.health.error if provider else None
+        report = DaemonReport(
             version=__version__,
             replica=self.replica,
             distro=self.distro,
-            namespaces=dict(self.peering.namespaces),
+            namespaces=dict(self.live.namespaces),
             servers=len(self.servers.urls),
             tunnels=tunnels,
             provider=ProviderState(
-                reachable=bool(self.health.cluster_id) and error is None,
+                reachable=bool(provider and provider.health.cluster_id) and error is None,
                 error=str(error) if error else None,
-                version=self.provider_version.current or None,
+                version=(provider.version.current or None) if provider else None,
                 reason=error.code.reason if error else UNSET,
             ),
             certificates=Certificates(
                 timestamp(client.expires) if client else None,
                 timestamp(serving.expires) if serving else None,
             ),
-            stale=stale[:MAX_STALE] or UNSET,
-            finalizers=self.pods.finalizers_remain if unpeering else UNSET,
+            # While the provider is failing its caches lag too, and the report already says why.
+            stale=cache.stale("consumer" if error else None)[:MAX_STALE] or UNSET,
+            options=list(to_flags(self.live.options).values()),
+            observed=self.live.version or UNSET,
+            conditions=self.conditions.all(),
+        )
+        if not provider:
+            return report
+        left, running = provider.pods.left_over_claims, provider.pods.still_running
+        return msgspec.structs.replace(
+            report,
             running=UNSET if running is None else running[:MAX_RUNNING],
-            capacity=capacity,
             volumes=UNSET if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
-            options=list(to_flags(self.options).values()),
         )

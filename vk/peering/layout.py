@@ -1,6 +1,6 @@
 """The names and labels of what an install creates. They are stored, so none may change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vk.kube.api import Api
 from vk.kube.resources import PODS, SECRETS, Json, Resource
@@ -27,6 +27,8 @@ class PeeringSide:
     api: Api
     name: str
     consumer_id: str
+    # The release's namespace, if it is not the one that `vk peer` would choose.
+    home: str | None = field(default=None, kw_only=True, compare=False)
 
     @property
     def is_provider(self) -> bool:
@@ -34,7 +36,9 @@ class PeeringSide:
 
     @property
     def release_namespace(self) -> str:
-        """The namespace of the release that `vk peer` makes."""
+        """The namespace of the release."""
+        if self.home:
+            return self.home
         if self.is_provider:
             return provider_release_namespace(self.name, self.consumer_id)
         return f"vk-{self.name}"
@@ -45,7 +49,7 @@ class PeeringSide:
 
     @property
     def keys_secret(self) -> str:
-        return f"vk-{self.name}-keys"
+        return keys_name(self.name)
 
     @property
     def kubeconfig_secret(self) -> str:
@@ -98,6 +102,11 @@ class PeeringSide:
 
 def provider_release_namespace(name: str, consumer_id: str) -> str:
     return f"vk-{name}-{consumer_id[:ID_PREFIX]}"
+
+
+def keys_name(name: str) -> str:
+    """Return the name of the Secret with the node's keys."""
+    return f"vk-{name}-keys"
 
 
 def options_name(name: str) -> str:

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import AsyncIterator
 
+from vk import logs
 from vk.errors import PeeringRole, VkError
 from vk.kube import kubeconfig
 from vk.kube.api import Api
@@ -68,12 +69,17 @@ class Release:
 
 @contextlib.asynccontextmanager
 async def own_release(side: PeeringRole, name: str) -> AsyncIterator[Release]:
-    """Yield this pod's release once its options are loaded, and follow them meanwhile."""
+    """Yield this pod's release once its options are loaded, and follow them meanwhile.
+
+    This also sets up logging, as the options say.
+    """
     if not (access := kubeconfig.in_cluster(side)):
         raise VkError("this command runs only in the chart's pods. Use `vk peer` or `vk run`.")
+    logs.configure(config.DEFAULTS.log_format, config.DEFAULTS.log_level)
     async with Api(access) as api, asyncio.TaskGroup() as group:
         release = Release(api, name)
         following = group.create_task(release.run())
         await release.loaded.wait()
+        logs.configure(release.live.options.log_format, release.live.options.log_level)
         yield release
         following.cancel()

@@ -27,3 +27,19 @@ class RemoteSource(Protocol):
 
     async def wait(self) -> Remote:
         """Return the provider, once vk has a credential for it."""
+
+
+class Fixed:
+    """The provider as a person's own kubeconfig reaches it, for `vk run`."""
+
+    def __init__(self, access: ClusterAccess, name: str, id: str) -> None:
+        self._remote = Remote(access, name, id, None)
+
+    async def run(self) -> None:
+        """There is nothing to follow."""
+
+    async def lead(self) -> None:
+        """There is nothing to renew."""
+
+    async def wait(self) -> Remote:
+        return self._remote

@@ -84,8 +84,6 @@ class DaemonReport(msgspec.Struct, frozen=True):
     certificates: Certificates = Certificates()
     # Caches that are out of date, as their watch is failing.
     stale: list[str] | UnsetType = UNSET
-    # Set during `vk unpeer`, which waits for false: whether any copy may still have vk's finalizer.
-    finalizers: bool | UnsetType = UNSET
     # During `vk unpeer --force`: the first few copies that may still run, if the provider answers.
     running: list[str] | UnsetType = UNSET
     capacity: CapacityState | UnsetType = UNSET

@@ -1,0 +1,21 @@
+"""vk node"""
+
+import click
+
+from vk.cli import options
+
+
+@click.command()
+@options.name
+def node(name: str) -> None:
+    """Run one replica of the virtual node NAME, with its release's options. The chart does this.
+
+    \b
+    Example:
+      vk node edge
+    """
+    import uvloop
+
+    from vk.daemon import installed
+
+    uvloop.run(installed.run(name))
