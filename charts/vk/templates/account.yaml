@@ -1,4 +1,4 @@
-{{- define "vk.rules.own" }}
+{{- define "vk.rules.keys" }}
 - apiGroups: [""]
   resources: [secrets]
   resourceNames: [{{ include "vk.fullname" . }}-keys]
@@ -26,7 +26,7 @@ automountServiceAccountToken: false
 {{- $readers := list (printf "%s-agent" $fullname) }}
 {{- if eq .Values.side "consumer" }}
 {{- $readers = list $fullname }}
-{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:keys" $name) "namespace" .Release.Namespace "account" $fullname "rules" "vk.rules.own") }}
+{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:keys" $name) "namespace" .Release.Namespace "account" $fullname "rules" "vk.rules.keys") }}
 {{- end }}
 {{- if .Values.network }}
 {{- $readers = append $readers (printf "%s-gateway" $fullname) }}
