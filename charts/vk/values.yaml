@@ -19,6 +19,10 @@ enrol:
   enabled: true
   timeoutSeconds: 240
 
+# Before an upgrade, a hook Job hands an earlier vk's objects to the controllers. `vk peer` does
+# that itself.
+handover: true
+
 # vk's own pods.
 replicas: 2
 resources:

@@ -24,6 +24,7 @@ SUMMARIES = {
     "doctor": "Find what breaks logs, exec or scheduling.",
     "enrol": "Give a node keys, or repair them.",
     "gateway": None,
+    "handover": None,
     "invitations": "As the provider's admin, list who uses the cluster.",
     "invite": "As the provider's admin, invite a consumer.",
     "liqo": "Make logs and exec work on Liqo's nodes.",

@@ -112,6 +112,7 @@ _PEERING: dict[str, Schema] = {
     "offload": limits.OFFLOAD | {"minItems": 1},
     "consumerId": text(MAX_LABEL, "^[-0-9a-f]*$"),
     "enrol": record({"enabled": _SWITCH, "timeoutSeconds": whole(1, DAY)}),
+    "handover": _SWITCH,
     "proxy": record(
         {
             "url": text(limits.MAX_URL, SAFE_TEXT),

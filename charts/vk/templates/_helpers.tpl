@@ -81,6 +81,9 @@ and perhaps namespace and annotations. */}}
 {{- $kind := ternary "Role" "ClusterRole" (hasKey . "namespace") -}}
 {{- $metadata := pick . "name" "namespace" "annotations" -}}
 {{- $_ := set $metadata "labels" (include "vk.labels" .root | fromYaml) }}
+{{- /* `vk doctor` finds a release by this, also when its other objects are gone. */}}
+{{- $release := dict "vk/release" (printf "%s/%s" .root.Release.Namespace .root.Release.Name) }}
+{{- $_ := set $metadata "annotations" (merge $release (.annotations | default dict)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}

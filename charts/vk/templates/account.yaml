@@ -6,7 +6,7 @@
 - apiGroups: [""]
   resources: [services]
   resourceNames: [{{ include "vk.fullname" . }}]
-  verbs: [get]
+  verbs: [get, list, watch]
 {{- end }}
 
 {{- define "vk.rules.options" }}
