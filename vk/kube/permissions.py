@@ -23,6 +23,12 @@ class Right(NamedTuple):
         return f"{self.verb} {self.resource} {self.name}".strip()
 
 
+def rule(verbs: str, resources: str, group: str = "", names: Iterable[str] = ()) -> Json:
+    """Build an RBAC rule. `verbs` and `resources` are separated by spaces."""
+    named = {"resourceNames": list(names)} if names else {}
+    return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split(), **named}
+
+
 def rights_in(rules: Iterable[Json]) -> list[Right]:
     """Expand RBAC rules into single rights."""
     return [

@@ -1,20 +1,20 @@
-"""Builds the Node and its RuntimeClass. Pure functions."""
+"""Builds the Node and its RuntimeClass. Asks no cluster."""
 
 import copy
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from vk import __version__
 from vk.errors import VkError
-from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
+from vk.kube.resources import NODES, Json
 from vk.kube.status import condition, deleting
-from vk.peering import labels
+from vk.peering import labels, rights
 from vk.peering.names import (
     NODE_LABEL,
     NODE_LABELS_ANNOTATION,
-    PEERING_LABEL,
     PROVIDER_ANNOTATION,
     REPORT_ANNOTATION,
     provider_id,
@@ -51,19 +51,10 @@ class DesiredNode:
     has_work: bool | None = None  # Whether any of its pods may be running in the provider.
 
 
+@functools.cache
 def runtime_class(name: str) -> Json:
-    tolerations = [
-        {"key": NODE_LABEL, "operator": "Equal", "value": name, "effect": "NoSchedule"},
-        # A cloud's route controller and Cilium's operator keep these on a node that is not on
-        # their network. Offloaded pods use the provider's.
-        {"key": "node.kubernetes.io/network-unavailable", "operator": "Exists"},
-        {"key": "node.cilium.io/agent-not-ready", "operator": "Exists"},
-    ]
-    return RUNTIME_CLASSES.new(
-        {"name": name, "labels": {PEERING_LABEL: name}},
-        handler="vk",
-        scheduling={"nodeSelector": {NODE_LABEL: name}, "tolerations": tolerations},
-    )
+    """Return the peering's RuntimeClass. All callers share the object, so none may change it."""
+    return rights.consumer_file("runtime-class", name)[0]
 
 
 def new_node(name: str) -> Json:

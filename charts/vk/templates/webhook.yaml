@@ -1,3 +1,18 @@
+{{- /* The admission webhook of `place`. vk's own pods serve it, and make its certificate. */}}
+{{- define "vk.rules.webhook.certificate" }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "vk.fullname" . }}-webhook]
+  verbs: [get, list, watch, create, patch]
+{{- end }}
+
+{{- define "vk.rules.webhook.caBundle" }}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [{{ include "vk.fullname" . }}]
+  verbs: [list, watch, patch]
+{{- end }}
+
 {{- $namespaces := include "vk.namespaces" . | fromJson }}
 {{- $modes := dict }}
 {{- range $namespace, $mode := .Values.place }}
@@ -11,84 +26,69 @@
 {{- $_ := set $modes $mode (append (get $modes $mode | default list) $namespace) }}
 {{- end }}
 {{- end }}
-{{- if and $modes (eq .Values.side "consumer") }}
+{{- if eq .Values.side "consumer" }}
 {{- $name := include "vk.name" . }}
-{{- $fullname := printf "vk-%s-webhook" $name }}
-{{- $webhook := dict "Values" .Values "Release" .Release "component" "webhook" "resources" .Values.webhook.resources }}
+{{- $account := include "vk.fullname" . }}
+{{- $fullname := printf "%s-webhook" $account }}
+{{- $home := .Release.Namespace }}
 {{- $labels := include "vk.labels" . | fromYaml }}
-{{- $metadata := dict "name" $fullname "namespace" .Release.Namespace "labels" $labels }}
-{{- $ca := required (printf "place needs webhook.caBundle, and a certificate for %s.%s.svc in the TLS Secret %s." $fullname .Release.Namespace $fullname) .Values.webhook.caBundle }}
-apiVersion: apps/v1
-kind: Deployment
-metadata: {{- toYaml $metadata | nindent 2 }}
+{{- /* These do nothing without `place`, and are there so that the policy is in force before it. */}}
+{{- $grant := dict "root" . "name" (printf "vk:%s:webhook" $name) "account" $account }}
+{{- include "vk.grant" (merge (dict "rules" "vk.rules.webhook.certificate" "namespace" $home) $grant) }}
+{{- include "vk.grant" (merge (dict "rules" "vk.rules.webhook.caBundle") $grant) }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- dict "name" $fullname "labels" $labels | toYaml | nindent 2 }}
 spec:
-  replicas: {{ int .Values.webhook.replicas }}
-  revisionHistoryLimit: 3
-  strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  selector:
-    matchLabels: {{- include "vk.selector" $webhook | nindent 6 }}
-  template:
-    metadata:
-      labels: {{- merge (include "vk.selector" $webhook | fromYaml) $labels .Values.podLabels | toYaml | nindent 8 }}
-      {{- /* It reads its certificate only at its start, and has no use for vk's access. */}}
-      annotations: {{- merge (dict "vk/ca" (sha256sum $ca | trunc 16)) (omit .Values.podAnnotations "vk/access") | toYaml | nindent 8 }}
-    spec:
-      {{- include "vk.pod" $webhook | nindent 6 }}
-      automountServiceAccountToken: false
-      enableServiceLinks: false
-      terminationGracePeriodSeconds: 15
-      containers:
-        - {{- include "vk.container" $webhook | nindent 10 }}
-          args:
-            - webhook
-            - {{ quote $name }}
-            - --keys=/etc/vk/webhook
-            - --log-format={{ .Values.logFormat }}
-            - --log-level={{ .Values.logLevel }}
-          ports:
-            - {name: https, containerPort: 10250}
-          startupProbe:
-            httpGet: {path: /readyz, port: https, scheme: HTTPS}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 180
-          livenessProbe:
-            httpGet: {path: /readyz, port: https, scheme: HTTPS}
-            timeoutSeconds: 5
-            failureThreshold: 6
-          volumeMounts:
-            - {name: keys, mountPath: /etc/vk/webhook, readOnly: true}
-      volumes:
-        - name: keys
-          secret:
-            secretName: {{ $fullname }}
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        resources: [mutatingwebhookconfigurations]
+        operations: [UPDATE]
+  matchConditions:
+    - name: vk
+      expression: request.userInfo.username == 'system:serviceaccount:{{ $home }}:{{ $account }}'
+  variables: # dyn() lets CEL list their fields.
+    - {name: now, expression: dyn(object)}
+    - {name: before, expression: dyn(oldObject)}
+  validations:
+    - message: vk may change only the caBundle of its webhooks
+      expression: >-
+        size(variables.now.webhooks) == size(variables.before.webhooks) &&
+        variables.now.webhooks.all(new, variables.before.webhooks.exists(old,
+        size(new) == size(old) && !has(new.clientConfig.url) &&
+        new.clientConfig.service == old.clientConfig.service &&
+        new.all(field, field == 'clientConfig' || (field in old && new[field] == old[field]))))
+    - message: vk may not change the metadata of its webhook configuration
+      expression: >-
+        [variables.now.metadata, variables.before.metadata].all(each, each.all(field,
+        field in ['generation', 'managedFields'] ||
+        (field in variables.now.metadata && field in variables.before.metadata &&
+        variables.now.metadata[field] == variables.before.metadata[field])))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- dict "name" $fullname "labels" $labels | toYaml | nindent 2 }}
+spec:
+  policyName: {{ $fullname }}
+  validationActions: [Deny]
+{{- if $modes }}
 ---
 apiVersion: v1
 kind: Service
-metadata: {{- toYaml $metadata | nindent 2 }}
+metadata: {{- dict "name" $fullname "namespace" $home "labels" $labels | toYaml | nindent 2 }}
 spec:
-  selector: {{- include "vk.selector" $webhook | nindent 4 }}
+  selector: {{- include "vk.selector" . | nindent 4 }}
   ports:
-    - {name: https, port: 443, targetPort: https}
-{{- if gt (int .Values.webhook.replicas) 1 }}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {{- toYaml $metadata | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "vk.selector" $webhook | nindent 6 }}
-{{- end }}
-{{- if .Values.webhook.registered }}
+    # A managed control plane is often let through to the kubelet's port of a pod, and to no other.
+    - {name: https, port: 443, targetPort: kubelet}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata:
-  name: vk-{{ $name }}
-  labels: {{- toYaml $labels | nindent 4 }}
+metadata: {{- dict "name" $account "labels" $labels | toYaml | nindent 2 }}
 webhooks:
 {{- range $mode, $selected := $modes }}
   - name: {{ $mode }}.{{ $name }}.vk
@@ -97,9 +97,8 @@ webhooks:
     timeoutSeconds: 5
     # Without the webhook, a pod of `overflow` can start on a real node, and one of `always` must not.
     failurePolicy: {{ ternary "Fail" "Ignore" (eq $mode "always") }}
-    clientConfig:
-      caBundle: {{ quote $ca }}
-      service: {namespace: {{ quote $.Release.Namespace }}, name: {{ $fullname }}, path: /{{ $mode }}}
+    clientConfig: # vk adds the caBundle.
+      service: {namespace: {{ quote $home }}, name: {{ $fullname }}, path: /{{ $mode }}}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     namespaceSelector:
@@ -115,6 +114,11 @@ webhooks:
         expression: >-
           !has(object.metadata.ownerReferences) ||
           !object.metadata.ownerReferences.exists(owner, owner.kind == 'DaemonSet')
+      # This configuration outlives the release's namespace. The Role that gives this right does not.
+      - name: vk-is-installed
+        expression: >-
+          authorizer.serviceAccount('{{ $home }}', '{{ $account }}').group('').resource('secrets')
+          .namespace('{{ $home }}').name('{{ $fullname }}').check('patch').allowed()
 {{- end }}
 {{- end }}
 {{- end }}

@@ -1,0 +1,169 @@
+"""Keeps the peering's RoleBindings in each offloaded namespace of the consumer.
+
+It acts as the node. The policy in charts/vk/consumer/node.yaml holds the node to these namespaces,
+roles and subjects.
+"""
+
+import asyncio
+import time
+
+from vk.errors import listed
+from vk.kube.api import Api
+from vk.kube.bindings import Bindings, service_account, user
+from vk.kube.cache import Cache
+from vk.kube.controller import Controller, Keys, WorkKey
+from vk.kube.errors import ApiError
+from vk.kube.resources import NAMESPACES, PODS, Json
+from vk.kube.status import deleting
+from vk.peering import remedies
+from vk.peering.conditions import Conditions, Type
+from vk.peering.live import LiveOptions
+from vk.peering.names import PEERING_LABEL, autonomy_user, node_user
+from vk.peering.rights import role_name
+
+WORKERS = 8
+# Helm writes the options before the roles and the policy, and a changed policy takes a second to
+# apply. So for this long a refusal is no fault, and the write is tried again at short intervals.
+SETTLING_SECONDS = 10.0
+SETTLING_RETRY = 0.3
+PODS_INTERVAL = 5.0  # How often a namespace that has left is checked for its last pods.
+
+
+def _trim(namespace: Json) -> Json:
+    metadata = namespace["metadata"]
+    kept = ("name", "resourceVersion", "deletionTimestamp")
+    return {"metadata": {key: metadata[key] for key in kept if key in metadata}}
+
+
+class Grants:
+    """The controller of the node's RoleBindings. Only the leader runs it.
+
+    `gateway_namespace` is that of the gateway's ServiceAccount, or None without --network.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        name: str,
+        live: LiveOptions,
+        conditions: Conditions,
+        gateway_namespace: str | None,
+        *,
+        installed: bool = True,
+    ) -> None:
+        self.leading = False
+        self._api = api
+        self._name = name
+        self._live = live
+        self._conditions = conditions
+        self._remedy = f"{remedies.repair(name, installed=installed)}."
+        role = role_name(name)
+        self._autonomy = f"{role}:offloaded:autonomy"
+        subjects = {self._autonomy: user(autonomy_user(name))}
+        if live.options.volumes:
+            subjects[f"{role}:offloaded:volumes"] = user(node_user(name))
+        if gateway_namespace:
+            gateway = service_account(gateway_namespace, f"vk-{name}-gateway")
+            subjects[f"{role}:offloaded:gateway"] = gateway
+        obsolete = [f"{role}:{each}" for each in ("autonomy", "volumes", "gateway")]
+        self._bindings = Bindings(
+            api, subjects, {PEERING_LABEL: name}, obsolete=obsolete, home=gateway_namespace
+        )
+        self._namespaces = Cache(api, NAMESPACES, trim=_trim)
+        self._lacking: dict[str, float] = {}  # Since when each namespace has lacked a binding.
+        self._refusals: dict[str, str] = {}  # By namespace, once it has had time to settle.
+        self._controller = Controller("grants", self._reconcile, self._all_keys, self, WORKERS)
+        self._controller.watch(self._bindings, lambda key, *_: [key[:1]])
+        self._controller.watch(
+            self._namespaces, lambda key, *_: [key[1:]] * (key[1] in live.namespaces)
+        )
+        live.listen(self._resync)
+
+    async def run(self) -> None:
+        """Keep the bindings until cancelled."""
+        self._conditions.waiting(Type.GRANTS, "Starting", "vk is listing its RoleBindings")
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._namespaces.run())
+                group.create_task(self._bindings.run())
+                listing = group.create_task(self._wait_until_listed())
+                while not (await asyncio.wait([listing], timeout=1.0))[0]:
+                    if self._namespaces.forbidden or self._bindings.forbidden:
+                        problem = "the node lacks the rights to keep its RoleBindings"
+                        self._conditions.failed(Type.GRANTS, "Forbidden", problem, self._remedy)
+                self.leading = True
+                self._resync()
+                await self._controller.run()
+        finally:
+            self.leading = False
+
+    async def _wait_until_listed(self) -> None:
+        await self._namespaces.synced.wait()
+        await self._bindings.synced()
+
+    def _all_keys(self) -> Keys:
+        names = {*self._live.namespaces, *self._bindings.namespaces(), *self._lacking}
+        return [(each,) for each in names]
+
+    def _resync(self) -> None:
+        """Queue every namespace. The condition changes at once, as a command may be reading it."""
+        if self.leading:
+            for namespace in self._live.namespaces:
+                self._note(namespace)
+            self._report()
+            self._controller.resync()
+
+    def _needs_bindings(self, namespace: str) -> bool:
+        found = self._namespaces.get(("", namespace))
+        return namespace in self._live.namespaces and found is not None and not deleting(found)
+
+    def _note(self, namespace: str) -> None:
+        """Record whether the namespace lacks a binding."""
+        if self._needs_bindings(namespace) and not self._bindings.complete(namespace):
+            self._lacking.setdefault(namespace, time.monotonic())
+        else:
+            self._lacking.pop(namespace, None)
+            self._refusals.pop(namespace, None)
+
+    async def _reconcile(self, key: WorkKey) -> None:
+        (namespace,) = key
+        self._note(namespace)
+        try:
+            if self._needs_bindings(namespace):
+                await self._bind(namespace)
+            elif namespace not in self._live.namespaces:
+                await self._unbind(namespace)
+        finally:
+            self._report()
+
+    async def _bind(self, namespace: str) -> None:
+        try:
+            await self._bindings.ensure(namespace)
+        except ApiError as error:
+            if namespace not in self._lacking:
+                raise
+            if time.monotonic() - self._lacking[namespace] > SETTLING_SECONDS:
+                self._refusals[namespace] = error.message.rstrip(".")
+                raise
+            self._controller.add((namespace,), SETTLING_RETRY)
+
+    async def _unbind(self, namespace: str) -> None:
+        """Delete the bindings of a namespace that has left. Autonomy's stays for its last pods."""
+        keep = []
+        if self._bindings.has(namespace, self._autonomy):
+            query = {"fieldSelector": f"spec.nodeName={self._name}"}
+            if await self._api.items(PODS.at(namespace), query):
+                keep.append(self._autonomy)
+                self._controller.add((namespace,), PODS_INTERVAL)
+        await self._bindings.remove(namespace, keep)
+
+    def _report(self) -> None:
+        if self._refusals:
+            names = sorted(self._refusals)
+            problem = f"vk cannot bind its roles in {listed(names)}: {self._refusals[names[0]]}"
+            self._conditions.failed(Type.GRANTS, "Refused", problem, self._remedy)
+        elif self._lacking:
+            message = "vk is binding its roles in the offloaded namespaces"
+            self._conditions.waiting(Type.GRANTS, "Binding", message)
+        else:
+            self._conditions.ok(Type.GRANTS)
