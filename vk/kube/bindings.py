@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
 from vk.kube.cache import FORBIDDEN_RETRY, Cache, Listener, key_of
-from vk.kube.errors import ApiError, KubeError
-from vk.kube.resources import CLUSTER_ROLES, ROLE_BINDINGS, ROLES, Json
+from vk.kube.errors import KubeError
+from vk.kube.resources import CLUSTER_ROLES, ROLE_BINDINGS, Json
 
 _RBAC = "rbac.authorization.k8s.io"
 
@@ -32,8 +32,8 @@ class Bindings:
     Each binding is owned by its ClusterRole. Kubernetes thus deletes the bindings when Helm deletes
     the role, even if no controller runs any more.
 
-    `obsolete` names the Roles and RoleBindings that an earlier release made for the same purpose.
-    They are deleted once a namespace no longer needs them, except in the namespace `home`.
+    `obsolete` names the RoleBindings that an earlier release made for the same purpose. They
+    are deleted once a namespace no longer needs them, except in the namespace `home`.
     """
 
     def __init__(
@@ -152,14 +152,7 @@ class Bindings:
 
     async def _delete_obsolete(self, namespace: str) -> None:
         for name in self._obsolete.get(namespace, ()):
-            await self._api.delete(ROLES.at(namespace, name))
-            try:
-                # A gateway's EndpointSlices belong to its binding, and must outlive this one.
-                orphan = {"propagationPolicy": "Orphan"}
-                await self._api.read("DELETE", ROLE_BINDINGS.at(namespace, name), orphan)
-            except ApiError as error:
-                if error.status != 404:
-                    raise
+            await self._api.delete(ROLE_BINDINGS.at(namespace, name))
         self._obsolete.pop(namespace, None)
 
 

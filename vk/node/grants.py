@@ -62,13 +62,13 @@ class Grants:
         subjects = {self._autonomy: user(autonomy_user(name))}
         if live.options.volumes:
             subjects[f"{role}:offloaded:volumes"] = user(node_user(name))
+        obsolete = [f"{role}:autonomy", f"{role}:volumes"]
         if gateway_namespace:
             gateway = service_account(gateway_namespace, f"vk-{name}-gateway")
             subjects[f"{role}:offloaded:gateway"] = gateway
-        obsolete = [f"{role}:{each}" for each in ("autonomy", "volumes", "gateway")]
-        self._bindings = Bindings(
-            api, subjects, {PEERING_LABEL: name}, obsolete=obsolete, home=gateway_namespace
-        )
+        else:  # A gateway deletes its old binding itself, once that owns no EndpointSlice.
+            obsolete.append(f"{role}:gateway")
+        self._bindings = Bindings(api, subjects, {PEERING_LABEL: name}, obsolete=obsolete)
         self._namespaces = Cache(api, NAMESPACES, trim=_trim)
         self._lacking: dict[str, float] = {}  # Since when each namespace has lacked a binding.
         self._refusals: dict[str, str] = {}  # By namespace, once it has had time to settle.

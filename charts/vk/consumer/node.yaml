@@ -34,12 +34,8 @@ rules:
   # Earlier releases made these in their place.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [rolebindings]
-    resourceNames: &obsolete ["vk:${NAME}:autonomy", "vk:${NAME}:volumes", "vk:${NAME}:gateway"]
+    resourceNames: ["vk:${NAME}:autonomy", "vk:${NAME}:volumes", "vk:${NAME}:gateway"]
     verbs: [list, delete]
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [roles]
-    resourceNames: *obsolete
-    verbs: [delete]
   # So that a restart of `vk run` sees, with no admin, which of this folder's objects it lacks.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles, clusterrolebindings, roles, rolebindings]
@@ -95,7 +91,7 @@ spec:
     resourceRules:
       - apiGroups: [rbac.authorization.k8s.io]
         apiVersions: [v1]
-        resources: [roles, rolebindings]
+        resources: [rolebindings]
         operations: [CREATE, UPDATE, DELETE]
   matchConditions:
     - name: node
