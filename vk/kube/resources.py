@@ -76,6 +76,7 @@ CLUSTER_ROLE_BINDINGS = Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindin
 ROLES = Resource(_RBAC, "Role", "roles")
 ROLE_BINDINGS = Resource(_RBAC, "RoleBinding", "rolebindings")
 CSRS = Resource("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests")
+DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 ENDPOINT_SLICES = Resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
 BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
@@ -84,6 +85,11 @@ WEBHOOKS = Resource(
     "admissionregistration.k8s.io/v1",
     "MutatingWebhookConfiguration",
     "mutatingwebhookconfigurations",
+)
+_ADMISSION = "admissionregistration.k8s.io/v1"
+POLICIES = Resource(_ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies")
+POLICY_BINDINGS = Resource(
+    _ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings"
 )
 TOKEN_REVIEWS = Resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
 ACCESS_REVIEWS = Resource(_AUTHORIZATION, "SubjectAccessReview", "subjectaccessreviews")
