@@ -1,7 +1,6 @@
 """Starts and stops the parts of one gateway replica."""
 
 import asyncio
-import base64
 import dataclasses
 import logging
 import socket
@@ -18,22 +17,21 @@ from vk.gateway import background, replicas
 from vk.gateway.consumer import ConsumerSide
 from vk.gateway.controller import Controller
 from vk.gateway.dns import read_resolv_conf
+from vk.gateway.keys import files_of, keys_in
 from vk.gateway.objects import Objects, metadata, pick
 from vk.gateway.own_service import OwnService
 from vk.gateway.provider import ProviderSide
 from vk.gateway.replicas import Replicas
 from vk.gateway.settings import Settings
 from vk.gateway.side import Parts
-from vk.kube import kubeconfig
-from vk.kube.api import Api
-from vk.kube.cache import Cache
+from vk.kube import token_kubeconfig
 from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import CONFIG_MAPS, SECRETS, SERVICES, Json
-from vk.link import Direct, Keys, Links, ThroughApi
+from vk.link import Direct, Links, ThroughApi
 from vk.link.relay import Relay
 from vk.peering import network
-from vk.peering.config import Options
 from vk.peering.names import Peering
+from vk.peering.release import Release, own_release
 from vk.peering.report import GatewayStatus, ProbeStep
 from vk.runtime import serving
 
@@ -45,22 +43,15 @@ DRAIN = 20.0  # After that, how long open connections may last.
 PROBE_FRESH = 1.0  # Anyone in the cluster may ask for a probe, so answers are reused.
 
 
-async def run(
-    peering: Peering, options: Options, side: PeeringRole, remote_kubeconfig: str | None
-) -> None:
+async def run(name: str, side: PeeringRole) -> None:
     """Serve until SIGTERM. Raises VkError, perhaps in an ExceptionGroup, on a fatal error."""
-    if not (access := kubeconfig.in_cluster(side)):
-        raise VkError("a gateway runs only in the chart's pods. Use `vk peer --network`.")
-    other: PeeringRole = "provider" if side == "consumer" else "consumer"
-    remote = kubeconfig.load(other, remote_kubeconfig) if remote_kubeconfig else None
     serving.tune_allocator()
     background.shorten_switch_interval()
     serving.allow_many_files()
-    stop = serving.stop_signal()
-    settings = Settings(peering, options, side, access.namespace, socket.gethostname())
-    log.info("vk %s: gateway of %s in the %s", __version__, peering.name, side)
-    async with Api(access) as api:
-        gateway = _Gateway(api, settings, remote)
+    async with own_release(side, name) as release:
+        stop = serving.stop_signal()
+        log.info("vk %s: gateway of %s in the %s", __version__, name, side)
+        gateway = _Gateway(release)
         listener = serving.listen(None, network.STATUS_PORT, "pod")
         async with (
             serving.monitoring(listener, lambda: gateway.serving, gateway.routes()),
@@ -72,15 +63,27 @@ async def run(
             running.cancel()
 
 
+def _settings(release: Release) -> Settings:
+    options, side = release.live.options, release.api.role
+    guest = options.guest if side == "consumer" else None
+    peering = Peering(release.name, options.consumer_id or "", release.live.namespaces, guest=guest)
+    return Settings(peering, options, side, release.namespace, socket.gethostname())
+
+
 def _trim_config_map(config_map: Json) -> Json:
     return {"metadata": metadata(config_map), **pick(config_map, "data", "binaryData")}
 
 
 class _Gateway:
-    def __init__(self, api: Api, settings: Settings, remote: ClusterAccess | None) -> None:
+    def __init__(self, release: Release) -> None:
+        api, settings = release.api, _settings(release)
         self.serving = False
+        self._live = release.live
         self._settings = settings
-        self._remote = remote
+        self._dials = settings.options.dial_from == settings.side
+        self._remote: ClusterAccess | None = None  # The other cluster, from the link's Secret.
+        # The Secret of an earlier vk names no Service.
+        self._remote_service = network.gateway_name(settings.peering.remote_name)
         self._alternates: dict[str, ClusterAccess] = {}
         self._draining = False
         self._probed: tuple[float, list[ProbeStep]] = 0.0, []
@@ -110,22 +113,24 @@ class _Gateway:
         self._side = (ProviderSide if settings.side == "provider" else ConsumerSide)(parts)
         self._relay = Relay(self._links, self._side.admit, self._side.resolve)
         self._controller = Controller(self._side, self._relay, changed)
-        name = network.link_secret(settings.peering.name)
-        keys = Cache(api, SECRETS, settings.namespace, fields=f"metadata.name={name}")
-        keys.listen(self._keys_changed)
+        secret = release.cache(SECRETS, network.link_secret(release.name))
+        secret.listen(self._secret_changed)
+        self._single_objects = [secret, own_service.cache]
+        self._own_kinds = [self._replicas.pods, config_maps]
         self._own_caches = [
-            keys,
-            own_service.cache,
-            *self._replicas.pods.caches.values(),
-            *config_maps.caches.values(),
+            *self._single_objects,
+            *(cache for each in self._own_kinds for cache in each.caches.values()),
         ]
         self._links.listen(self._status_changed)
+        release.live.listen(self._options_changed)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             start = group.create_task
-            for cache in (*self._own_caches, *self._side.caches):
+            for cache in self._single_objects:
                 start(cache.run())
+            for objects in (*self._own_kinds, *self._side.kinds):
+                start(objects.run())
             for cache in self._own_caches:
                 await cache.synced.wait()
             while not self._side.is_synced():
@@ -136,7 +141,7 @@ class _Gateway:
             for part in (self._relay, self._side, self._replicas, self._controller):
                 start(part.run())
             start(self._side.parts.warnings.run())
-            if self._remote or self._settings.options.link_address:
+            if self._dials:
                 start(self._links.dial(self._link_routes))
             else:
                 start(self._links.serve(serving.listen(None, network.LINK_PORT, "pod")))
@@ -156,10 +161,11 @@ class _Gateway:
 
     def _link_routes(self) -> Sequence[ThroughApi | Direct]:
         """Return the routes to the other gateway: --link-address, or its cluster's API servers."""
-        if not self._remote:
-            return [Direct(*network.link_address(self._settings.options.link_address or ""))]
-        remote, service = self._remote, network.gateway_name(self._settings.peering.remote_name)
-        path = SERVICES.at(remote.namespace, f"{service}:link", "proxy/")
+        if address := self._settings.options.link_address:
+            return [Direct(*network.link_address(address))]
+        if not (remote := self._remote):
+            return []
+        path = SERVICES.at(remote.namespace, f"{self._remote_service}:link", "proxy/")
         # Without TLS verification, the token could reach any host that has such an address.
         servers = [] if remote.insecure else self._side.servers()
         self._alternates = {
@@ -168,14 +174,25 @@ class _Gateway:
         }
         return [ThroughApi(access, path) for access in self._alternates.values()]
 
-    def _keys_changed(self, _: Json | None, secret: Json | None) -> None:
-        if secret:
-            try:
-                data = secret.get("data") or {}
-                self._links.set_keys(Keys(*(base64.b64decode(data[k]) for k in network.KEY_FILES)))
-            except (KeyError, VkError) as error:
-                name = secret["metadata"]["name"]
-                log.warning("the Secret %s has no usable keys yet: %s", name, error)
+    def _options_changed(self) -> None:
+        self._settings.update(self._live.namespaces, self._live.options)
+        self._side.settings_changed()
+        self._side.parts.changed()
+
+    def _secret_changed(self, _: Json | None, secret: Json | None) -> None:
+        """Use the Secret's keys and token. If it is deleted or damaged, the last ones stay."""
+        if not secret:
+            return
+        files = files_of(secret)
+        try:
+            self._links.set_keys(keys_in(files))
+            if self._dials and (kubeconfig := files.get(network.KUBECONFIG_KEY)):
+                other: PeeringRole = "provider" if self._settings.side == "consumer" else "consumer"
+                self._remote, self._alternates = token_kubeconfig.parse(other, kubeconfig), {}
+                service = files.get(network.SERVICE_KEY, b"").decode(errors="replace")
+                self._remote_service = service or self._remote_service
+        except VkError as error:
+            log.warning("the Secret %s is not usable yet: %s", secret["metadata"]["name"], error)
 
     def _status_changed(self) -> None:
         self._replicas.announce()
@@ -190,7 +207,7 @@ class _Gateway:
             replica=self._settings.replica,
             linked=self._links.up,
             draining=self._draining,
-            stale=any(cache.stale for cache in (*self._own_caches, *self._side.caches)),
+            stale=self._side.is_stale() or any(cache.stale for cache in self._own_caches),
             peers=sorted(self._links.peers),
             link_failure=failure,
             link_error=error,

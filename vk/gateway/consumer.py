@@ -15,6 +15,7 @@ from vk.gateway.namespaces import Namespace
 from vk.gateway.objects import Objects, metadata, pick
 from vk.gateway.policies import NETWORK_POLICIES, deny_all
 from vk.gateway.problems import Events, Problem
+from vk.gateway.settings import Settings
 from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote
 from vk.kube.cache import Key, key_of
@@ -35,12 +36,21 @@ def _trim_runtime_class(runtime_class: Json) -> Json:
     return {"metadata": metadata(runtime_class, RELEASE_ANNOTATION)}
 
 
+def _served(settings: Settings) -> dict[str, set[str]]:
+    """Return the namespaces that have Services to export, each with the options that say so."""
+    found: dict[str, set[str]] = {API_SERVICE[0]: set()}
+    for namespace in settings.peering.namespaces:
+        found.setdefault(namespace, set()).add("--offload")
+    for item in settings.options.expose:
+        found.setdefault(item.partition("/")[0], set()).add(f"--expose {item}")
+    return found
+
+
 class ConsumerSide(Side):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         api, settings = parts.api, parts.settings
-        exposed = (item.partition("/")[0] for item in settings.options.expose)
-        self._with_services = {*settings.peering.namespaces, *exposed, API_SERVICE[0]}
+        self._served = _served(settings)
         self.services = Objects(api, SERVICES, [None], endpoints.trim_service)
         self.slices = Objects(api, ENDPOINT_SLICES, [None], self._trim_slice)
         # Any pod may be a client, and any namespace may have a policy that limits it.
@@ -48,8 +58,7 @@ class ConsumerSide(Side):
         self._policies = Objects(api, NETWORK_POLICIES, [None], _trim_policy)
         nodes = Objects(api, NODES, [None], endpoints.trim_node)
         self._classes = Objects(api, RUNTIME_CLASSES, [None], _trim_runtime_class)
-        kinds = (self.services, self.slices, self._pods, self._policies, nodes, self._classes)
-        self.caches = [cache for each in kinds for cache in each.caches.values()]
+        self.kinds = (self.services, self.slices, self._pods, self._policies, nodes, self._classes)
         self.events = Events(parts.warnings, self.services.get)
         self._namespaces = self.namespaces = PerNamespace(self._examine, parts.changed)
         self._other_releases: set[str] = set()
@@ -74,10 +83,18 @@ class ConsumerSide(Side):
         self._policies.listen(lambda key: self._namespaces.invalidate(key[0]))
         self._classes.listen(self._class_changed)
 
+    def settings_changed(self) -> None:
+        before, self._served = self._served, _served(self.settings)
+        if self._served.keys() - before.keys():
+            self.slices.relist()
+        for namespace in before.keys() | self._served.keys():
+            if before.get(namespace) != self._served.get(namespace):
+                self._namespaces.invalidate(namespace)
+
     def _trim_slice(self, endpoint_slice: Json) -> Json:
         """Trim a slice. In a namespace that the gateway does not serve, keep only its identity."""
         namespace = endpoint_slice["metadata"]["namespace"]
-        if namespace in self._with_services or namespace == self.settings.namespace:
+        if namespace in self._served or namespace == self.settings.namespace:
             return endpoints.trim_slice(endpoint_slice)
         meta = pick(endpoint_slice["metadata"], "namespace", "name", "resourceVersion")
         return {"metadata": meta | {"labels": {}}}
@@ -87,13 +104,16 @@ class ConsumerSide(Side):
         self.parts.changed()
 
     def _changed(self, key: Key) -> None:
-        if key[0] in self._with_services or self._policies.any_in(key[0]):
+        if key[0] in self._served or self._policies.any_in(key[0]):
             self._namespaces.invalidate(key[0])
 
     def _class_changed(self, _: Key) -> None:
         found = set(filter(None, map(release_namespace_of, self._classes.everything())))
         self._other_releases = found - {self.settings.namespace}
         self.parts.changed()
+
+    def is_stale(self) -> bool:
+        return any(cache.stale for cache in self.caches)
 
     def is_synced(self) -> bool:
         return all(cache.synced.is_set() for cache in self.caches)
@@ -102,7 +122,7 @@ class ConsumerSide(Side):
         policies, unread = self._policies.read(name)
         if unread:
             policies = [deny_all(f"{unread[-1]}, one of too many to read,")]
-        if not policies and name not in self._with_services:
+        if not policies and name not in self._served:
             return None
         settings = self.settings
         services = self.services.read(name, lambda s: namespaces.is_exported(settings, *key_of(s)))

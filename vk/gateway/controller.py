@@ -10,6 +10,7 @@ from prometheus_client import Gauge
 from vk.gateway import replicas
 from vk.gateway.background import in_thread
 from vk.gateway.directory import pack, unpack
+from vk.gateway.owners import Owners
 from vk.gateway.plan import plan
 from vk.gateway.ports import PORTS, PortTable
 from vk.gateway.problems import Problem
@@ -44,7 +45,8 @@ class Controller:
         self._listeners: dict[tuple[str, int], str] = {}
         self._listed: dict[Key, tuple[int, ...]] = {}  # The ports in each of the gateway's slices.
         kinds = (side.services, side.slices, parts.config_maps)
-        self._writer = Writer(parts.api, parts.settings, kinds, side.events.report)
+        self._owners = Owners(parts.api, parts.settings)
+        self._writer = Writer(parts.api, parts.settings, self._owners, kinds, side.events.report)
         parts.config_maps.listen(self._config_map_changed)
         side.slices.listen(self._slice_changed)
 
@@ -59,9 +61,10 @@ class Controller:
         namespace = self._key[0]
         async with asyncio.TaskGroup() as group:
             group.create_task(self._writer.run())
+            group.create_task(self._owners.retire_earlier(lambda: self._parts.replicas.leading))
             group.create_task(
                 self._parts.own_service.run(
-                    self._may_restore_service, lambda: self._writer.owner(namespace)
+                    self._may_restore_service, lambda: self._owners.reference(namespace)
                 )
             )
             while True:

@@ -1,5 +1,7 @@
 """Watch caches for one kind of object, with a limit on how much of a namespace is read."""
 
+import asyncio
+import functools
 import marshal
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -69,13 +71,50 @@ class Objects:
         labels: str = "",
     ) -> None:
         self.resource = resource
-        self.caches = {
-            each: Cache(api, resource, each, labels=labels, trim=trim) for each in namespaces
-        }
+        self.caches: dict[str | None, Cache] = {}
+        self._new_cache = functools.partial(Cache, api, resource, labels=labels, trim=trim)
         self._sizes: dict[str, dict[str, int]] = {}  # By namespace and name.
         self._listeners: list[Callable[[Key], None]] = []
-        for cache in self.caches.values():
-            cache.listen(self._changed)
+        self._restart = asyncio.Event()  # Set when `run` has caches to start or stop.
+        self._must_relist = False
+        self.add(namespaces)
+
+    def add(self, namespaces: Iterable[str | None]) -> None:
+        """Watch these namespaces too."""
+        for namespace in namespaces:
+            cache = self.caches[namespace] = self._new_cache(namespace)
+            cache.listen(functools.partial(self._changed, cache))
+            self._restart.set()
+
+    def drop(self, namespaces: Iterable[str]) -> None:
+        """Stop watching these namespaces. To the listeners, their objects are deleted."""
+        for namespace in namespaces:
+            del self.caches[namespace]
+            self._restart.set()
+            for name in self._sizes.pop(namespace, {}):
+                self._notify((namespace, name))
+
+    def relist(self) -> None:
+        """Read every object again, because `trim` now keeps more of some."""
+        self._must_relist = True
+        self._restart.set()
+
+    async def run(self) -> None:
+        """Run the caches until cancelled."""
+        tasks: dict[Cache, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                await self._restart.wait()
+                self._restart.clear()
+                relisting, self._must_relist = self._must_relist, False
+                for cache in tasks.keys() - set(() if relisting else self.caches.values()):
+                    tasks[cache].cancel()
+                    await asyncio.wait([tasks.pop(cache)])
+                for cache in set(self.caches.values()) - tasks.keys():
+                    tasks[cache] = group.create_task(cache.run())
+                    if relisting:  # Frequent changes must not keep a long list from ending.
+                        cache.synced.clear()
+                        await cache.synced.wait()
 
     def listen(self, listener: Callable[[Key], None]) -> None:
         """Call `listener` when the part of an object that `trim` keeps has changed."""
@@ -105,11 +144,13 @@ class Objects:
         return namespace in self._sizes
 
     def everything(self) -> Iterator[Json]:
-        for cache in self.caches.values():
+        for cache in list(self.caches.values()):
             yield from cache.values()
 
-    def _changed(self, old: Json | None, new: Json | None) -> None:
+    def _changed(self, cache: Cache, old: Json | None, new: Json | None) -> None:
         namespace, name = key = key_of(new or old or {})
+        if cache is not self.caches.get(namespace, self.caches.get(None)):
+            return  # The cache was dropped, and has yet to stop.
         sizes = self._sizes.setdefault(namespace, {})
         if new:
             sizes[name] = len(marshal.dumps(new))
@@ -118,8 +159,11 @@ class Objects:
         if not sizes:
             del self._sizes[namespace]
         if _without_version(old) != _without_version(new):
-            for listener in self._listeners:
-                listener(key)
+            self._notify(key)
+
+    def _notify(self, key: Key) -> None:
+        for listener in self._listeners:
+            listener(key)
 
 
 def _without_version(obj: Json | None) -> Json | None:

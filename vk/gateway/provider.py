@@ -49,16 +49,14 @@ class ProviderSide(Side):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         api, peering = parts.api, parts.settings.peering
-        mapped = list(peering.namespaces.values())
-        watched, selector = [*mapped, self.settings.namespace], peering.selector
+        self._local = dict(self.settings.local_names)  # Of the namespaces that are watched.
+        watched, selector = [*self._local, self.settings.namespace], peering.selector
         self.services = Objects(api, SERVICES, watched, endpoints.trim_service, labels=selector)
         # The slices of a Service's copy inherit its labels.
         self.slices = Objects(api, ENDPOINT_SLICES, watched, endpoints.trim_slice, labels=selector)
-        self._pods = Objects(api, PODS, mapped, endpoints.trim_pod, labels=selector)
-        kinds = (self.services, self.slices, self._pods)
-        self.caches = [cache for each in kinds for cache in each.caches.values()]
+        self._pods = Objects(api, PODS, self._local, endpoints.trim_pod, labels=selector)
+        self.kinds = (self.services, self.slices, self._pods)
         self.events = Events(parts.warnings, self._subject)
-        self._local = {remote: local for local, remote in peering.namespaces.items()}
         self._directory_key = self.settings.namespace, directory_name(peering.name)
         self._copies = self.namespaces = PerNamespace(self._examine, parts.changed)
         self._clients = Clients(
@@ -77,6 +75,19 @@ class ProviderSide(Side):
         parts.links.on_document = self._receive
         parts.links.on_question = self._answer
         parts.links.listen(self._link_changed)
+
+    def settings_changed(self) -> None:
+        wanted = self.settings.local_names
+        gone = dict(self._local.items() - wanted.items())
+        new = dict(wanted.items() - self._local.items())
+        for objects in self.kinds:
+            objects.drop(gone)
+            objects.add(new)
+        for remote in gone:
+            del self._local[remote]
+        self._local.update(new)
+        for local in (*gone.values(), *new.values()):
+            self._copies.invalidate(local)
 
     def _changed(self, key: Key) -> None:
         if key[0] in self._local:
@@ -105,12 +116,16 @@ class ProviderSide(Side):
         remote = self.settings.peering.namespaces.get(service[0], "")
         return self.services.get((remote, service[1])) or self.parts.own_service.get()
 
+    def is_stale(self) -> bool:
+        return any(cache.stale and not cache.forbidden for cache in self.caches)
+
     def is_synced(self) -> bool:
-        # One namespace that has lost its grants must not stop the others.
+        # A namespace that is missing, or has no binding yet, must not stop the others.
         return all(cache.synced.is_set() or cache.forbidden for cache in self.caches)
 
-    def _examine(self, local: str) -> zone.Copies:
-        remote = self.settings.peering.namespaces[local]
+    def _examine(self, local: str) -> zone.Copies | None:
+        if not (remote := self.settings.peering.namespaces.get(local)):
+            return None
         copies = self.services.read(remote)
         headless = any(map(endpoints.is_headless, copies.objects))
         slices = self.slices.read(remote, zone.is_selected) if headless else Read([], [])

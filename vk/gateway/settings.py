@@ -1,6 +1,7 @@
-"""The settings that a gateway process starts with."""
+"""The settings of a gateway process."""
 
-import functools
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from vk.errors import PeeringRole
@@ -8,16 +9,28 @@ from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.peering.config import Options
 from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, Peering
-from vk.peering.network import API_SERVICE, GATEWAY_MANAGER, MANAGER_LABEL, gateway_role
+from vk.peering.network import API_SERVICE, GATEWAY_MANAGER, MANAGER_LABEL
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
+    """Other threads read these, so `update` replaces each field and changes none in place."""
+
     peering: Peering
     options: Options
     side: PeeringRole
     namespace: str  # The namespace that the gateway runs in.
     replica: str  # The name of this replica's pod.
+
+    def __post_init__(self) -> None:
+        self.update(self.peering.namespaces, self.options)
+
+    def update(self, namespaces: Mapping[str, str], options: Options) -> None:
+        """Take over the namespaces and the exposed Services. Other options need a restart."""
+        self.peering = dataclasses.replace(self.peering, namespaces=dict(namespaces))
+        self.options = dataclasses.replace(self.options, expose=options.expose)
+        # The consumer's name for each of the provider's namespaces.
+        self.local_names = {remote: local for local, remote in namespaces.items()}
 
     @property
     def labels(self) -> dict[str, str]:
@@ -43,14 +56,4 @@ class Settings:
         """Return the consumer's name for a namespace of this cluster, or "" for the gateway's."""
         if self.side == "consumer":
             return "" if namespace == self.namespace else namespace
-        return self._local.get(namespace, "")
-
-    @functools.cached_property
-    def _local(self) -> dict[str, str]:
-        return {remote: local for local, remote in self.peering.namespaces.items()}
-
-    @property
-    def role(self) -> str:
-        """The name of the gateway's RoleBinding in each namespace where it may write."""
-        consumer_id = self.peering.consumer_id if self.side == "provider" else None
-        return gateway_role(self.peering.name, consumer_id)
+        return self.local_names.get(namespace, "")

@@ -49,13 +49,25 @@ class Side(ABC):
 
     services: Objects
     slices: Objects
-    caches: list[Cache]  # Every cache of the side, including those of the two above.
+    kinds: Sequence[Objects]  # All that the side watches, including the two above.
     namespaces: PerNamespace[Any]  # The tables that `refresh` reads.
     events: Events
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
         self.settings = parts.settings
+
+    @property
+    def caches(self) -> list[Cache]:
+        return [cache for each in self.kinds for cache in each.caches.values()]
+
+    @abstractmethod
+    def settings_changed(self) -> None:
+        """Start and stop serving namespaces and exposed Services, as the settings now say."""
+
+    @abstractmethod
+    def is_stale(self) -> bool:
+        """True if the caches are out of date."""
 
     @abstractmethod
     def is_synced(self) -> bool:

@@ -1,22 +1,21 @@
 """Creates, updates and deletes the objects that a gateway owns in its own cluster."""
 
 import functools
-import time
 from collections.abc import Callable, Iterable
 
 from vk.gateway import nameserver, problems
 from vk.gateway.objects import Objects
+from vk.gateway.owners import Owners
 from vk.gateway.problems import Problem
 from vk.gateway.settings import Settings
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
-from vk.kube.resources import ROLE_BINDINGS, Json
+from vk.kube.resources import Json
 
 WORKERS = 8
 REPAIR_DELAY = 1.0  # Limits the rate of a fight with another writer.
-OWNER_FRESH = 2.0
 
 _Key = tuple[str, str, str]  # Namespace, name and kind.
 Wanted = tuple[Key | None, Json]  # An object, and the consumer's Service that it is for, if any.
@@ -44,17 +43,13 @@ def is_tenant_error(error: KubeError, *, in_own_namespace: bool) -> bool:
 
 
 class Writer:
-    """Reconciles the gateway's objects with the set that `want` was last given.
-
-    Each object is owned by the gateway's RoleBinding in its namespace. So when the chart removes
-    the gateway's rights there, the garbage collector removes the objects, and nothing stays on
-    users' Services.
-    """
+    """Reconciles the gateway's objects with the set that `want` was last given."""
 
     def __init__(
         self,
         api: Api,
         settings: Settings,
+        owners: Owners,
         kinds: Iterable[Objects],
         report: Callable[[Problem], None],
     ) -> None:
@@ -65,7 +60,7 @@ class Writer:
         self._wanted: dict[_Key, Json] | None = None
         self._origins: dict[_Key, Key] = {}
         self._report = report
-        self._owners: dict[str, tuple[float, Json]] = {}
+        self._owners = owners
         self._queue: WorkQueue[tuple[str, str, str, str]] = WorkQueue("gateway")
         for kind, objects in self._kinds.items():
             objects.listen(functools.partial(self._stored_changed, kind))
@@ -149,7 +144,7 @@ class Writer:
         """
         meta = wanted["metadata"]
         labels = meta.get("labels", {}) | self._settings.labels
-        owners = [await self.owner(meta["namespace"])]
+        owners = [await self._owners.reference(meta["namespace"])]
         body = wanted | {"metadata": meta | {"labels": labels, "ownerReferences": owners}}
         if "clusterIP" in body.get("spec", {}) and nameserver.LABEL not in labels:
             try:
@@ -161,13 +156,3 @@ class Writer:
                     raise
             body["spec"] = {k: v for k, v in body["spec"].items() if k != "clusterIP"}
         await self._api.apply(path, body)
-
-    async def owner(self, namespace: str) -> Json:
-        """An owner reference to the gateway's RoleBinding in that namespace."""
-        until, owner = self._owners.get(namespace, (0.0, {}))
-        if time.monotonic() > until:
-            binding = await self._api.get(ROLE_BINDINGS.at(namespace, self._settings.role))
-            owner = {"apiVersion": ROLE_BINDINGS.api_version, "kind": ROLE_BINDINGS.kind}
-            owner |= {"name": self._settings.role, "uid": binding["metadata"]["uid"]}
-            self._owners[namespace] = time.monotonic() + OWNER_FRESH, owner
-        return owner

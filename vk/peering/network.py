@@ -27,6 +27,9 @@ DNS_ANNOTATION = "vk/dns"
 API_SERVICE = ("default", "kubernetes")
 # The keys of the link's Secret, in the order of the fields of `vk.link.Keys`.
 KEY_FILES = ("tls.crt", "tls.key", "peer.crt")
+# The dialling gateway's Secret also has these: how to reach the other cluster, and what to dial.
+KUBECONFIG_KEY = "kubeconfig"
+SERVICE_KEY = "service"
 
 
 def gateway_name(name: str) -> str:
@@ -43,9 +46,27 @@ def link_secret(name: str) -> str:
     return f"vk-{name}-link"
 
 
+def lasting_link_token(name: str) -> str:
+    """Return the name of the Secret in which earlier charts had a token that never expires."""
+    return f"vk-{name}-link-token"
+
+
 def gateway_role(name: str, consumer_id: str | None) -> str:
-    """Return the name of a gateway's roles and bindings. Give `consumer_id` for the provider's."""
+    """Return the name of the gateway's RoleBinding in its own namespace.
+
+    Give `consumer_id` for the provider's. Earlier charts had this name in every namespace.
+    """
     return f"vk:{name}:gateway" + (f":for:{consumer_id}" if consumer_id else "")
+
+
+def namespace_role(name: str, consumer_id: str | None) -> str:
+    """Return the name of the gateway's RoleBinding in an offloaded or mapped namespace.
+
+    Give `consumer_id` for the provider's. The ClusterRole has the same name.
+    """
+    if consumer_id:
+        return f"vk:{name}:mapped:gateway:for:{consumer_id}"
+    return f"vk:{name}:offloaded:gateway"
 
 
 def parse_expose(items: Iterable[str], source: str) -> tuple[str, ...]:

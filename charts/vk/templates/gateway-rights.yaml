@@ -1,15 +1,25 @@
+{{- /* The end of a cluster-wide name in the provider, where two consumers may use the same name. */}}
+{{- define "vk.gateway.for" -}}
+{{- if eq .Values.side "provider" }}:for:{{ include "vk.consumerId" . }}{{ end }}
+{{- end }}
+
 {{- define "vk.gateway.role" -}}
-vk:{{ include "vk.name" . }}:gateway{{ if eq .Values.side "provider" }}:for:{{ .Values.consumerId }}{{ end }}
+vk:{{ include "vk.name" . }}:gateway{{ include "vk.gateway.for" . }}
+{{- end }}
+
+{{- /* The ClusterRole that vk or the agent binds in each offloaded or mapped namespace. */}}
+{{- define "vk.gateway.namespaceRole" -}}
+vk:{{ include "vk.name" . }}:{{ ternary "mapped" "offloaded" (eq .Values.side "provider") }}:gateway{{ include "vk.gateway.for" . }}
 {{- end }}
 
 {{- define "vk.rules.gateway.slices" }}
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch, create, patch, delete]
-# This binding owns what the gateway writes, which therefore goes when the binding does.
+# These bindings own what the gateway writes, which therefore goes when they do.
 - apiGroups: [rbac.authorization.k8s.io]
   resources: [rolebindings]
-  resourceNames: [{{ include "vk.gateway.role" . | quote }}]
+  resourceNames: [{{ include "vk.gateway.role" . | quote }}, {{ include "vk.gateway.namespaceRole" . | quote }}]
   verbs: [get]
 {{- end }}
 
@@ -55,12 +65,19 @@ vk:{{ include "vk.name" . }}:gateway{{ if eq .Values.side "provider" }}:for:{{ .
 {{- include "vk.rules.gateway.events" . }}
 {{- end }}
 
-{{- define "vk.rules.gateway.mapped" }}
+{{- define "vk.rules.gateway.namespace" }}
 {{- include "vk.rules.gateway.slices" . }}
+# The gateway deletes the binding of an earlier chart, once that owns none of its slices.
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [rolebindings]
+  resourceNames: [{{ include "vk.gateway.role" . | quote }}]
+  verbs: [delete]
+{{- if eq .Values.side "provider" }}
 {{- include "vk.rules.gateway.events" . }}
 - apiGroups: [""]
   resources: [services, pods]
   verbs: [list, watch]
+{{- end }}
 {{- end }}
 
 {{- define "vk.rules.gateway.dns" }}
@@ -81,11 +98,38 @@ vk:{{ include "vk.name" . }}:gateway{{ if eq .Values.side "provider" }}:for:{{ .
   verbs: [get]
 {{- end }}
 
+{{- /* What vk needs in each cluster to keep the link's Secret. See vk/gateway/keys.py. */}}
+{{- define "vk.rules.gateway.keys" }}
+{{- $link := printf "%s-link" (include "vk.fullname" .) }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $link }}]
+  verbs: [get, create, patch{{ if eq .Values.side "consumer" }}, list, watch{{ end }}]
+{{- if include "vk.gateway.isDialledThroughApi" . }}
+- apiGroups: [""]
+  resources: [serviceaccounts/token]
+  resourceNames: [{{ $link }}]
+  verbs: [create]
+# An earlier chart's token, which never expires. vk deletes it once it has one that does.
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $link }}-token]
+  verbs: [get, delete]
+{{- end }}
+{{- end }}
+
+{{- define "vk.gateway.isDialledThroughApi" -}}
+{{- if not (or (include "vk.dials" .) .Values.linkAddress) }}yes{{ end }}
+{{- end }}
+
 {{- if .Values.network }}
 {{- $name := include "vk.name" . }}
+{{- $fullname := include "vk.fullname" . }}
 {{- $home := .Release.Namespace }}
+{{- $link := printf "%s-link" $fullname }}
 {{- $labels := include "vk.labels" . | fromYaml }}
-{{- $grant := dict "root" . "name" (include "vk.gateway.role" .) "account" (printf "vk-%s-gateway" $name) }}
+{{- $grant := dict "root" . "name" (include "vk.gateway.role" .) "account" (printf "%s-gateway" $fullname) }}
+{{- $toVk := dict "root" . "namespace" $home "account" $fullname }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- dict "name" $grant.account "namespace" $home "labels" $labels | toYaml | nindent 2 }}
@@ -93,33 +137,61 @@ automountServiceAccountToken: false
 {{- include "vk.grant" (merge (dict "rules" "vk.rules.gateway.home" "namespace" $home) $grant) }}
 {{- if eq .Values.side "consumer" }}
 {{- include "vk.grant" (merge (dict "rules" "vk.rules.gateway.consumer") $grant) }}
-{{- range $local, $_ := include "vk.namespaces" . | fromJson }}
-{{- include "vk.grant" (merge (dict "rules" "vk.rules.gateway.slices" "namespace" $local) $grant) }}
-{{- end }}
 {{- else }}
-{{- range include "vk.namespaces" . | fromJson }}
-{{- include "vk.grant" (merge (dict "rules" "vk.rules.gateway.mapped" "namespace" .) $grant) }}
+{{- include "vk.grant" (merge (dict "name" (printf "vk:%s:dns" $name) "rules" "vk.rules.gateway.dns") $toVk) }}
 {{- end }}
-{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:dns" $name) "namespace" $home "account" (include "vk.fullname" .) "rules" "vk.rules.gateway.dns") }}
-{{- end }}
-{{- if not (or (include "vk.runsHere" .) .Values.linkAddress) }}
-{{- $account := printf "vk-%s-link" $name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- dict "name" (include "vk.gateway.namespaceRole" .) "labels" $labels | toYaml | nindent 2 }}
+rules: {{- include "vk.rules.gateway.namespace" . | trim | nindent 2 }}
+{{- include "vk.grant" (merge (dict "name" (printf "vk:%s:link-keys" $name) "rules" "vk.rules.gateway.keys") $toVk) }}
+{{- if include "vk.gateway.isDialledThroughApi" . }}
 ---
 # The other cluster's gateway dials through this cluster's API server as this account.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- dict "name" $account "namespace" $home "labels" $labels | toYaml | nindent 2 }}
+metadata: {{- dict "name" $link "namespace" $home "labels" $labels | toYaml | nindent 2 }}
 automountServiceAccountToken: false
-{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:link" $name) "namespace" $home "account" $account "rules" "vk.rules.gateway.link") }}
----
-apiVersion: v1
-kind: Secret
-type: kubernetes.io/service-account-token
-metadata:
-  name: {{ $account }}-token
-  namespace: {{ quote $home }}
-  labels: {{- toYaml $labels | nindent 4 }}
-  annotations:
-    kubernetes.io/service-account.name: {{ $account }}
+{{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:link" $name) "namespace" $home "account" $link "rules" "vk.rules.gateway.link") }}
 {{- end }}
+{{- $policy := dict "name" (printf "%s.%s" $home $link) "labels" $labels }}
+---
+# Without this, vk could create the link's Secret as a token of any account in this namespace.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- toYaml $policy | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ quote $home }}}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [secrets, serviceaccounts/token]
+        resourceNames: [{{ $link }}]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    - name: vk
+      expression: request.userInfo.username == 'system:serviceaccount:{{ $home }}:{{ $fullname }}'
+  validations:
+    - message: the link's Secret must be of type Opaque, with no finalizer and no label of Helm's
+      expression: >-
+        request.kind.kind != 'Secret' || (dyn(object).type == 'Opaque' &&
+        !object.metadata.?labels.?owner.hasValue() &&
+        object.metadata.?finalizers.orValue([]).all(each,
+        oldObject != null && each in oldObject.metadata.?finalizers.orValue([])))
+    - message: a token for the link must be bound to the link's Secret, and expire within 30 days
+      expression: >-
+        request.kind.kind == 'Secret' || (dyn(object).spec.expirationSeconds <= 2592000 &&
+        dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Secret' &&
+        dyn(object).spec.boundObjectRef.name == '{{ $link }}')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- toYaml $policy | nindent 2 }}
+spec:
+  policyName: {{ $policy.name }}
+  validationActions: [Deny]
 {{- end }}

@@ -1,8 +1,8 @@
 {{- if .Values.network }}
 {{- $name := include "vk.name" . }}
 {{- $fullname := printf "vk-%s-gateway" $name }}
-{{- $dials := include "vk.runsHere" . }}
-{{- $gateway := dict "Values" .Values "Release" .Release "component" "gateway" "resources" .Values.gateway.resources }}
+{{- $dials := include "vk.dials" . }}
+{{- $gateway := dict "Values" .Values "Release" .Release "component" "gateway" "labels" (dict "vk/gateway" $name) }}
 {{- $metadata := dict "name" $fullname "namespace" .Release.Namespace "labels" (include "vk.labels" . | fromYaml) }}
 apiVersion: apps/v1
 kind: Deployment
@@ -17,12 +17,7 @@ spec:
   selector:
     matchLabels: {{- include "vk.selector" $gateway | nindent 6 }}
   template:
-    metadata:
-      {{- $labels := merge (dict "vk/gateway" $name) (include "vk.selector" $gateway | fromYaml) (include "vk.labels" . | fromYaml) .Values.podLabels }}
-      labels: {{- toYaml $labels | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+    metadata: {{- include "vk.podMetadata" $gateway | nindent 6 }}
     spec:
       {{- include "vk.pod" $gateway | nindent 6 }}
       serviceAccountName: {{ $fullname }}
@@ -31,60 +26,14 @@ spec:
       terminationGracePeriodSeconds: 30
       containers:
         - {{- include "vk.container" $gateway | nindent 10 }}
-          args:
-            - gateway
-            - {{ quote $name }}
-            - --side={{ .Values.side }}
-            - --consumer-id={{ .Values.consumerId }}
-            - --log-format={{ .Values.logFormat }}
-            - --log-level={{ .Values.logLevel }}
-            {{- range $local, $remote := include "vk.namespaces" . | fromJson }}
-            - --offload={{ $local }}={{ $remote }}
-            {{- end }}
-            {{- if eq .Values.side "consumer" }}
-            {{- range .Values.expose }}
-            - {{ printf "--expose=%s" . | quote }}
-            {{- end }}
-            {{- with .Values.guest }}
-            - {{ printf "--guest=%s" . | quote }}
-            {{- end }}
-            {{- end }}
-            {{- if .Values.routedPodNetwork }}
-            - --routed-pod-network
-            {{- end }}
-            {{- if and $dials .Values.linkAddress }}
-            - {{ printf "--link-address=%s" .Values.linkAddress | quote }}
-            {{- else if $dials }}
-            - --remote-kubeconfig=/etc/vk/link/kubeconfig
-            {{- end }}
+          args: [gateway, {{ quote $name }}, --side={{ .Values.side }}]
           ports:
             - {name: metrics, containerPort: 8080}
             {{- if not $dials }}
             - {name: link, containerPort: 8443}
             {{- end }}
-          startupProbe:
-            httpGet: {path: /livez, port: metrics}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 180
-          livenessProbe:
-            httpGet: {path: /livez, port: metrics}
-            timeoutSeconds: 5
-            failureThreshold: 6
-          # It does not depend on the link: DNS goes on without one, and a dial needs a ready pod.
-          readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
-            periodSeconds: 2
-            timeoutSeconds: 5
-      {{- if and $dials (not .Values.linkAddress) }}
-          volumeMounts:
-            - {name: link, mountPath: /etc/vk/link, readOnly: true}
-      volumes:
-        - name: link
-          secret:
-            secretName: vk-{{ $name }}-link
-            items: [{key: kubeconfig, path: kubeconfig}]
-      {{- end }}
+          {{- /* Readiness does not depend on the link: DNS goes on, and a dial needs a ready pod. */}}
+          {{- include "vk.probes" . | nindent 10 }}
 ---
 apiVersion: v1
 kind: Service
