@@ -17,7 +17,10 @@
   resources: [namespaces]
   resourceNames: [kube-system]
   verbs: [get]
-{{- include "vk.rules.authorities" . }}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [kube-root-ca.crt, extension-apiserver-authentication]
+  verbs: [get]
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   resourceNames: [kubernetes]
