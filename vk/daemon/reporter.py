@@ -25,6 +25,7 @@ from vk.peering.report import (
     Certificates,
     DaemonReport,
     ProviderState,
+    RemoteRelease,
     TunnelState,
     VolumeState,
 )
@@ -130,6 +131,9 @@ class Reporter:
         left, running = provider.pods.left_over_claims, provider.pods.still_running
         return msgspec.structs.replace(
             report,
+            remote=RemoteRelease(
+                provider.remote.name, provider.remote.id, provider.remote.namespace
+            ),
             running=UNSET if running is None else running[:MAX_RUNNING],
             volumes=UNSET if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
         )

@@ -6,7 +6,8 @@ import dataclasses
 from datetime import UTC, datetime
 from pathlib import Path
 
-from vk.diagnose import hops, neighbours, network, not_running, probe, provider, status
+from vk.diagnose import conditions, hops, neighbours, network, not_running, probe, provider
+from vk.diagnose.conditions import Seen
 from vk.diagnose.findings import Diagnosis, Finding, Kind, Result
 from vk.diagnose.probe import Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Snapshot, VirtualNode, is_renewed, take_snapshot
@@ -15,6 +16,7 @@ from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import NODES, PODS, SERVICES, Json, Resource
 from vk.liqo.nodes import ips_of
+from vk.peering import remedies
 from vk.peering.layout import full_name
 from vk.peering.names import HOOK_SELECTOR, PEERING_LABEL
 from vk.peering.report import DaemonReport, read_report
@@ -42,25 +44,49 @@ async def _examine(
     api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None, remote: Api | None
 ) -> Diagnosis:
     checked = hops.check(await _observe(api, snapshot, virtual, state_dir))
+    found = conditions.of_node(snapshot, virtual)
+    probed = [conditions.of_hops(Seen.LOGS, checked)]
     if virtual.gateways:
-        checked += await network.follow(api, virtual.name, virtual.gateways)
-    problems = status.pod_problems(virtual)
-    warnings = [*status.warnings(virtual), *await _harm_to_neighbours(api, snapshot, virtual)]
+        connection = await network.follow(api, virtual.name, virtual.gateways)
+        checked += connection
+        probed.append(conditions.of_hops(Seen.CONNECTIONS, connection))
+    warnings = [*_guessed_capacity(virtual), *await _harm_to_neighbours(api, snapshot, virtual)]
     if remote and isinstance(report := virtual.report, DaemonReport):
         there = await provider.examine(remote, virtual, report, await cluster.cluster_id(api))
-        checked, warnings = checked + there[0], warnings + there[1]
+        checked, warnings = checked + there.hops, warnings + there.warnings
+        found += there.conditions
+    failing = [each for each in found if not each.ok and each.type not in conditions.ON_THE_PATH]
+    problems = list(dict.fromkeys(map(conditions.as_finding, failing)))
     broken = next((hop.name for hop in checked if hop.result is Result.BROKEN), None)
-    return Diagnosis(virtual.name, virtual.kind, broken, checked, problems, warnings)
+    return Diagnosis(
+        virtual.name, virtual.kind, broken, checked, problems, warnings, found + probed
+    )
+
+
+def _guessed_capacity(virtual: VirtualNode) -> list[Finding]:
+    capacity = virtual.report.capacity if isinstance(virtual.report, DaemonReport) else None
+    if not virtual.live or not capacity or capacity.counted:
+        return []
+    flags = "--cpu 8 --memory 32Gi --pods 110"
+    offer = remedies.add_flags(virtual.name, flags, "capacity", installed=virtual.installed)
+    cause = "the agent's log" if virtual.installed else "vk's log"
+    return [
+        Finding(
+            "capacity",
+            "the provider's nodes and pods are not counted, so the room that vk offers is a guess",
+            f"If this lasts, {cause} says why. Or state the room yourself. {offer}.",
+        )
+    ]
 
 
 async def _harm_to_neighbours(api: Api, snapshot: Snapshot, virtual: VirtualNode) -> list[Finding]:
     if virtual.kind is not Kind.VK or virtual.node is None:
         return []
     plans = await _list_if_possible(api, neighbours.PLANS)
-    found = neighbours.upgrade_plans(virtual.node, plans, virtual.run_on)
+    found = neighbours.upgrade_plans(virtual.node, plans, virtual.installed)
     if zones := neighbours.zones_without_hints(virtual.node, snapshot.nodes):
         services = await _list_if_possible(api, SERVICES)
-        found += neighbours.topology(virtual.name, zones, services, virtual.run_on)
+        found += neighbours.topology(virtual.name, zones, services, virtual.installed)
     return found
 
 

@@ -5,8 +5,7 @@ from enum import StrEnum
 
 import msgspec
 
-from vk.errors import PeeringRole
-from vk.peering import remedies
+from vk.peering.conditions import Condition
 
 
 class Kind(StrEnum):
@@ -54,6 +53,7 @@ class Diagnosis(msgspec.Struct, frozen=True, rename="camel"):
     hops: list[Hop]
     problems: list[Finding]
     warnings: list[Finding]
+    conditions: list[Condition]
 
     @property
     def failed(self) -> bool:
@@ -69,11 +69,3 @@ class Diagnosis(msgspec.Struct, frozen=True, rename="camel"):
             return f"no fault found, but not tried: {', '.join(untried)}"
         has_network = any(hop.name == "link" for hop in self.hops)
         return "logs and the network work" if has_network else "logs work"
-
-
-def add_flags(name: str, run_on: PeeringRole | None, flags: str, values: str) -> str:
-    """Return advice on how to give vk `flags`, or the chart's `values`.
-
-    `run_on` is the cluster that the chart runs vk in, or None for `vk run`.
-    """
-    return remedies.add_flags(name, flags, values, installed=run_on is not None)

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from vk.diagnose import probe
+from vk.diagnose import conditions, probe
 from vk.diagnose.findings import Hop, Kind, Result, Verdict
 from vk.diagnose.probe import REACHED, REMEDIES, Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Snapshot, VirtualNode
-from vk.diagnose.status import too_few_tunnels
-from vk.errors import PeeringRole, Reason
+from vk.errors import Reason
 from vk.liqo.nodes import ips_of, port_of
 from vk.peering import remedies
 from vk.peering.report import DaemonReport, RelayReport
@@ -21,12 +20,6 @@ WHY_502 = (
     "so logs and exec fail with `proxy error ... code 502: 502 Bad Gateway`"
 )
 NO_POD = "Start a pod on the node, and run this again."
-HOW_TO_START: dict[PeeringRole | None, str] = {  # By the cluster that the chart runs vk in.
-    None: "Start `vk run {0}`, or read its log.",
-    "consumer": "It has no pod. See `kubectl describe deployments -A -l vk/peering={0}`.",
-    "provider": "Read its pods' log in the provider: `kubectl get pods -A -l vk/peering={0}`. "
-    "If it has none, the provider's admin may have revoked the peering.",
-}
 
 
 @dataclass(frozen=True)
@@ -76,8 +69,9 @@ def certificate(seen: Observations) -> Verdict:
         return Verdict(
             BROKEN,
             f"the node's certificate expired at {client}",
-            f"{remedies.repair(virtual.name, installed=True)}. No pod is restarted."
-            if virtual.run_on
+            f"Run `vk enrol {virtual.name} --state-secret {home.namespace}/vk-{home.name}-keys`. "
+            "No pod is restarted."
+            if (home := virtual.installation)
             else f"Run `vk enrol {virtual.name}` with vk's --state-dir or --state-secret. "
             "No pod is restarted.",
         )
@@ -109,7 +103,9 @@ def process(seen: Observations) -> Verdict:
     return seen.pod or Verdict(
         BROKEN,
         f"{seen.snapshot.why_unserved(virtual)}; {when or 'it has never been heard'}",
-        HOW_TO_START[virtual.run_on].format(virtual.name),
+        f"It has no pod. See `kubectl describe deployments -A -l vk/peering={virtual.name}`."
+        if virtual.installed
+        else f"Start `vk run {virtual.name}`, or read its log.",
     )
 
 
@@ -131,7 +127,7 @@ def address(seen: Observations) -> Verdict:
         and (routed or port_of(other) == port)
     ]
     if others := others + [f"the pod {pod}" for pod in seen.pods_with_same_ip]:
-        command = "`vk peer` (in the chart: nodeIp)" if virtual.run_on else "`vk run`"
+        command = "`vk peer` (in the chart: nodeIp)" if virtual.installed else "`vk run`"
         flag = f"the --node-ip of {command}"
         return Verdict(
             BROKEN,
@@ -169,7 +165,7 @@ def tunnel(seen: Observations) -> Verdict:
             f"them fail with a 502: {causes}",
             _tunnel_remedy(missing[0].reason or None, next((s.via for s in states if s.via), None)),
         )
-    too_few = too_few_tunnels(snapshot, virtual)
+    too_few = snapshot.too_few_tunnels(virtual)
     if no_session or too_few:
         refusing = f"{', '.join(map(_host_port, no_session))} answered 502, having no session"
         return Verdict(
@@ -220,7 +216,7 @@ def kubelet(seen: Observations) -> Verdict:
             continue
         if answer.outcome is Outcome.SILENT and virtual.provider.error:
             return Verdict(UNTRIED, "the request may be waiting for the provider")
-        remedy = probe.remedy(answer.outcome, virtual.name, virtual.run_on)
+        remedy = probe.remedy(answer.outcome, virtual.name, installed=virtual.installed)
         if answer.outcome is Outcome.SILENT and virtual.live and virtual.kind is Kind.LIQO:
             remedy = (
                 "The hook must reach the Node's address, which is a pod's. Check that the virtual "
@@ -264,13 +260,12 @@ def provider(seen: Observations) -> Verdict:
             "The provider has withdrawn vk's credentials or rights. "
             + (
                 f"{remedies.repair(virtual.name, installed=True)} as its admin."
-                if virtual.run_on
+                if virtual.installed
                 else "Give `vk run` a --remote-kubeconfig that has them."
             ),
         )
     if error:
-        remedy = "Check that the provider and its nodes are up, and that vk can reach it."
-        return Verdict(BROKEN, error, remedy)
+        return Verdict(BROKEN, error, conditions.provider_remedy(virtual))
     if answer.outcome is Outcome.ANSWERED and not answer.text:
         return Verdict(OK, f"it sent the logs of {pod}")
     why = f"{pod} gave no logs: {answer.text}" if pod else "there is no pod to ask for logs"

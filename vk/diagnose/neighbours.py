@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from vk.diagnose.findings import Finding, add_flags
-from vk.errors import PeeringRole
+from vk.diagnose.findings import Finding
 from vk.kube.resources import Json, Resource
 from vk.kube.status import condition
 from vk.liqo.nodes import is_vk_node
+from vk.peering import remedies
 from vk.peering.labels import ZONE_LABEL
 from vk.peering.layout import annotations_of, full_name, labels_of
 
@@ -20,7 +20,7 @@ _TOPOLOGY_ANNOTATIONS = (
 _SERVER_LABELS = {"node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"}
 
 
-def upgrade_plans(node: Json, plans: Sequence[Json], run_on: PeeringRole | None) -> list[Finding]:
+def upgrade_plans(node: Json, plans: Sequence[Json], installed: bool) -> list[Finding]:
     """A warning for each Plan that would pick the node, now or for its next version."""
     found, labels = [], labels_of(node)
     for plan in plans:
@@ -31,7 +31,7 @@ def upgrade_plans(node: Json, plans: Sequence[Json], run_on: PeeringRole | None)
                 f"the upgrade plan {full_name(plan)} would pick this node, and wait for ever "
                 "instead of upgrading the real ones"
             )
-            remedy = _add_label(node["metadata"]["name"], run_on, f"{key}=disabled")
+            remedy = _add_label(node["metadata"]["name"], installed, f"{key}=disabled")
             found.append(Finding("upgrade", detail, f"{remedy}."))
     return found
 
@@ -47,7 +47,7 @@ def zones_without_hints(node: Json, nodes: Sequence[Json]) -> list[str]:
 
 
 def topology(
-    name: str, zones: Sequence[str], services: Sequence[Json], run_on: PeeringRole | None
+    name: str, zones: Sequence[str], services: Sequence[Json], installed: bool
 ) -> list[Finding]:
     """Return a warning that the node has no zone, if a Service wants topology-aware routing."""
     asking = [
@@ -58,12 +58,12 @@ def topology(
     if not asking:
         return []
     detail = f"the node has no zone, which turns off topology-aware routing, as for {asking[0]}"
-    remedy = _add_label(name, run_on, f"{ZONE_LABEL}={zones[0]}")
+    remedy = _add_label(name, installed, f"{ZONE_LABEL}={zones[0]}")
     return [Finding("topology", detail, f"{remedy}. The node's CPU then counts for that zone.")]
 
 
-def _add_label(name: str, run_on: PeeringRole | None, label: str) -> str:
-    return add_flags(name, run_on, f"--node-label {label}", "nodeLabels")
+def _add_label(name: str, installed: bool, label: str) -> str:
+    return remedies.add_flags(name, f"--node-label {label}", "nodeLabels", installed=installed)
 
 
 def _counts_for_zones(node: Json) -> bool:

@@ -9,11 +9,10 @@ import msgspec
 from vk.diagnose.findings import Hop, Result
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, KubeError, Unreadable
-from vk.kube.resources import PODS, Json
+from vk.kube.resources import PODS
 from vk.kube.status import condition, deleting
 from vk.link import Failure
 from vk.peering import remedies
-from vk.peering.layout import NETWORK_ANNOTATION, annotations_of, release_namespace_of
 from vk.peering.network import GATEWAY_LABEL, STATUS_PORT, gateway_name
 from vk.peering.report import GatewayStatus, ProbeStep
 
@@ -24,9 +23,10 @@ _PROVIDER_PODS = "`kubectl get pods --all-namespaces --selector {label}={name}` 
 _LINK_REMEDIES: dict[str | None, str] = {
     Failure.UNREACHABLE: "Let the gateway's pods through to that address, or give another with "
     "--remote-server or --link-address.",
-    Failure.FORBIDDEN: "The link's token or its grant is gone. Run {again}.",
+    Failure.FORBIDDEN: "The link's token or its grant is gone. vk replaces the token by itself. "
+    "If this lasts, run {again}.",
     Failure.NO_GATEWAY: f"See {_PROVIDER_PODS}. Its API server must be able to reach them.",
-    Failure.WRONG_KEYS: "Run {again}, which replaces keys that do not match.",
+    Failure.WRONG_KEYS: "vk replaces keys that do not match. If this lasts, its log says why.",
     None: f"See {_PROVIDER_PODS}, and their logs. Check the network between the clusters.",
 }
 _HOP_REMEDIES = {
@@ -62,12 +62,6 @@ class NetworkStatus(msgspec.Struct, frozen=True):
     gateways: int  # Ready replicas in the consumer.
     links: int
     connections: int
-
-
-def gateway_namespace(runtime_class: Json | None) -> str | None:
-    """Return the namespace of the consumer's gateways, or None without --network."""
-    on = annotations_of(runtime_class).get(NETWORK_ANNOTATION) == "true"
-    return release_namespace_of(runtime_class) if on else None
 
 
 async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:

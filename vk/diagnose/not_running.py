@@ -1,6 +1,7 @@
 """Finds out why vk or the hook is not running, from its stored keys and its pods."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from vk.diagnose.findings import Result, Verdict
@@ -29,9 +30,9 @@ STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 def selector_of(name: str) -> str:
     """Return the label selector for vk's own objects in the consumer.
 
-    It leaves out the gateway's and the webhook's, and those that the cluster holds as a provider.
+    It leaves out the gateway's, and those that the cluster holds as a provider.
     """
-    helpers = "app.kubernetes.io/component notin (gateway,webhook)"
+    helpers = "app.kubernetes.io/component!=gateway"
     return f"{PEERING_LABEL}={name},!{CONSUMER_LABEL},{helpers}"
 
 
@@ -74,8 +75,11 @@ async def check_pods(api: Api, selector: str, virtual_node: str) -> Verdict | No
         and pod["spec"].get("nodeName") != virtual_node
         and not deleting(pod)
     ]
-    if not pods:
-        return None
+    return await explain_pods(api, pods) if pods else None
+
+
+async def explain_pods(api: Api, pods: Sequence[Json]) -> Verdict:
+    """Explain why the newest of these pods is not working."""
     pod = max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
     if verdict := cannot_start(pod):
         return verdict

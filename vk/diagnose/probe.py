@@ -5,21 +5,23 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from vk.copies.placeholders import idle_container, is_placeholder
-from vk.diagnose.findings import add_flags
-from vk.errors import PeeringRole, VkError
+from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
+from vk.kube.dial import split_url
 from vk.kube.errors import ApiError, KubeError, Unreachable
-from vk.kube.resources import NODES, PODS, Json
+from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, Json
 from vk.kube.status import deleting
 from vk.liqo.nodes import ips_of
+from vk.peering import remedies
 from vk.peering.layout import full_name
 from vk.peering.names import PEERING_LABEL
-from vk.peering.report import DaemonReport, read_report
+from vk.peering.report import DaemonReport, TunnelState, read_report
+from vk.supervisors import discovery
 
 TIMEOUT = 12.0  # Longer than vk and the hook wait for a dial, so that their error arrives.
 RETRY_SECONDS = 10.0  # A server learns of a new Node's address a moment after the CLI.
@@ -102,19 +104,18 @@ def _running_container(pod: Json) -> str | None:
     return next((each["name"] for each in statuses if "running" in each.get("state", {})), None)
 
 
-def remedy(outcome: Outcome, name: str, run_on: PeeringRole | None) -> str:
-    """The remedy for a vk node. `run_on` is the cluster that the chart runs it in, if any."""
+def remedy(outcome: Outcome, name: str, *, installed: bool) -> str:
+    """Return the remedy for a vk node. `installed` is false for a `vk run`."""
     if outcome is not Outcome.NO_ROUTE:
         return REMEDIES[outcome]
-    advice = {
-        None: "Find an address of vk's machine that every server can reach, on vk's --port.",
-        "consumer": "Let the servers reach the node's address on port 10250: check their route to "
-        "pods and Services, and any NetworkPolicy. Or find another address that leads there.",
-        "provider": "vk runs in the provider, so use `--run-on consumer`, or expose port 10250 of "
-        "its pods at an address that every server can reach.",
-    }
-    give = add_flags(name, run_on, "--node-ip ADDRESS", "nodeIp")
-    return f"{REMEDIES[outcome]} {advice.get(run_on, advice[None])} {give}."
+    advice = (
+        "Let the servers reach the node's address on port 10250: check their route to pods and "
+        "Services, and any NetworkPolicy. Or find another address that leads there."
+        if installed
+        else "Find an address of vk's machine that every server can reach, on vk's --port."
+    )
+    give = remedies.add_flags(name, "--node-ip ADDRESS", "nodeIp", installed=installed)
+    return f"{REMEDIES[outcome]} {advice} {give}."
 
 
 async def pods_on(consumer: Api, node: str) -> list[Json]:
@@ -164,8 +165,26 @@ def _unwrapped(text: str) -> str:
     return text
 
 
+async def reach_through_any_server(
+    consumer: Api, name: str, tunnels: Sequence[TunnelState]
+) -> None:
+    """Like `reach_node` for an installed peering, but try servers that have a tunnel first.
+
+    While some tunnels are missing, the kubeconfig may lead to a server that has none.
+    """
+    if not all(each.connected for each in tunnels):
+        hosts = {split_url(f"//{each.server}")[0] for each in tunnels if each.connected}
+        found = await consumer.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
+        for url in discovery.servers_in(found or {}):
+            if split_url(url)[0] in hosts:
+                with contextlib.suppress(VkError):
+                    async with Api(replace(consumer.access, server=url)) as direct:
+                        return await reach_node(direct, name, may_create=True)
+    return await reach_node(consumer, name, may_create=True, installed=True)
+
+
 async def reach_node(
-    consumer: Api, name: str, *, may_create: bool, run_on: PeeringRole | None = None
+    consumer: Api, name: str, *, may_create: bool, installed: bool = False
 ) -> None:
     """Wait until a vk node's kubelet API answers the API server.
 
@@ -189,7 +208,7 @@ async def reach_node(
             if asyncio.get_running_loop().time() > deadline:
                 raise VkError(
                     f"a request from the API server did not reach the node {name}: "
-                    f"{answer.text}. {remedy(answer.outcome, name, run_on)}"
+                    f"{answer.text}. {remedy(answer.outcome, name, installed=installed)}"
                 )
             await backoff.wait()
 

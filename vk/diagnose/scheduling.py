@@ -3,9 +3,7 @@
 import json
 import shlex
 
-from vk.diagnose import snapshot
-from vk.diagnose.findings import Finding, add_flags
-from vk.errors import PeeringRole
+from vk.diagnose.findings import Finding
 from vk.kube.resources import Json
 from vk.kube.status import condition
 from vk.node import objects
@@ -15,22 +13,24 @@ from vk.peering.layout import CORDON_ANNOTATION, annotations_of
 from vk.peering.placement import tolerates
 from vk.peering.report import CapacityState, DaemonReport, read_report
 
+NOT_READY_TAINT = "node.kubernetes.io/not-ready"
 # Kubernetes derives these from the Ready condition and the cordon, which are reported instead.
 _DERIVED_TAINTS = (
-    "node.kubernetes.io/not-ready",
+    NOT_READY_TAINT,
     "node.kubernetes.io/unreachable",
     "node.kubernetes.io/unschedulable",
 )
 _EXAMPLE_CAPACITY = {"cpu": "8", "memory": "32Gi", "pods": "110"}
 
 
-def obstacles(node: Json, runtime_class: Json | None) -> list[Finding]:
+def obstacles(node: Json, runtime_class: Json | None, restore: str | None = None) -> list[Finding]:
     """Return findings for a missing RuntimeClass, a cordon, taints and exhausted capacity.
 
-    `runtime_class` is the consumer's RuntimeClass with the node's name.
+    `runtime_class` is the consumer's RuntimeClass with the node's name. `restore` says how to apply
+    the chart again, and is None for a `vk run`.
     """
     name = node["metadata"]["name"]
-    found = [] if runtime_class else [_no_runtime_class(name)]
+    found = [] if runtime_class else [_no_runtime_class(name, restore)]
     if node["spec"].get("unschedulable"):
         found.append(_cordon(node))
     scheduling = (runtime_class or objects.runtime_class(name)).get("scheduling") or {}
@@ -42,16 +42,15 @@ def obstacles(node: Json, runtime_class: Json | None) -> list[Finding]:
         and not any(tolerates(each, taint) for each in scheduling.get("tolerations") or [])
     ]
     if lacking := _exhausted_resources(node):
-        found.append(_no_capacity(node, lacking, snapshot.run_on(runtime_class)))
+        found.append(_no_capacity(node, lacking, installed=restore is not None))
     return found
 
 
-def _no_runtime_class(name: str) -> Finding:
+def _no_runtime_class(name: str, restore: str | None) -> Finding:
     return Finding(
         "RuntimeClass",
         f"the RuntimeClass {name} is missing, so pods that name it are refused",
-        f"{remedies.repair(name, installed=True)}, or restart `vk run {name}` with an admin's "
-        "kubeconfig.",
+        restore or f"{remedies.repair(name, installed=False)}.",
     )
 
 
@@ -97,13 +96,13 @@ def _exhausted_resources(node: Json) -> list[str]:
     return [each for each in ESSENTIAL if each in used_up]
 
 
-def _no_capacity(node: Json, lacking: list[str], run_on: PeeringRole | None) -> Finding:
+def _no_capacity(node: Json, lacking: list[str], *, installed: bool) -> Finding:
     reported = read_report(DaemonReport, node).capacity or CapacityState()
     if limited := [each for each in lacking if each in (reported.under_quota or ())]:
         detail = f"the provider's quotas leave no {', no '.join(limited)}, so pods stay Pending"
         return Finding("capacity", detail, "Ask the provider's admin to raise them.")
     flags = " ".join(f"--{each} {_EXAMPLE_CAPACITY[each]}" for each in lacking)
-    offer = add_flags(node["metadata"]["name"], run_on, flags, "capacity")
+    offer = remedies.add_flags(node["metadata"]["name"], flags, "capacity", installed=installed)
     return Finding(
         "capacity",
         f"the node offers no {', no '.join(lacking)}, so pods stay Pending",

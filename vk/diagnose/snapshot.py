@@ -2,23 +2,34 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from msgspec import UNSET
 
 from vk.copies.placeholders import is_placeholder
-from vk.diagnose import network, webhook
-from vk.diagnose.findings import Finding, Kind
+from vk.diagnose import installation, network
+from vk.diagnose.findings import Kind
+from vk.diagnose.installation import Installation, if_allowed
 from vk.diagnose.probe import pods_on
-from vk.errors import PeeringRole, VkError, listed, parse_role
+from vk.errors import VkError, listed
+from vk.identity.state import RECORD
 from vk.kube import cluster
 from vk.kube.api import Api
-from vk.kube.resources import ENDPOINT_SLICES, LEASES, NODES, RUNTIME_CLASSES, Json, seconds
+from vk.kube.resources import (
+    ENDPOINT_SLICES,
+    LEASES,
+    NODES,
+    RUNTIME_CLASSES,
+    SECRETS,
+    Json,
+    seconds,
+)
 from vk.kube.status import condition
 from vk.liqo.nodes import is_vk_node
 from vk.node import lease as leases
 from vk.peering.layout import (
     GUEST_ANNOTATION,
-    RUN_ON_ANNOTATION,
+    NETWORK_ANNOTATION,
     annotations_of,
     labels_of,
     release_namespace_of,
@@ -29,6 +40,7 @@ from vk.peering.report import (
     HookReport,
     ProviderState,
     RelayReport,
+    RemoteRelease,
     TunnelState,
     read_report,
 )
@@ -61,21 +73,36 @@ class VirtualNode:
     refusal: str | None = None  # Why the hook leaves it alone.
     runtime_class: Json | None = None
     gateways: network.Gateways | None = None  # None without --network.
-    webhook_problems: Sequence[Finding] = ()
+    installation: Installation | None = None  # None unless the chart runs vk.
+    has_keys: bool | None = None  # Whether the release's Secret has them. None if unknown.
+    placement_problem: str | None = None  # Why --place is not in force.
 
     @property
     def kind(self) -> Kind:
         return Kind.VK if isinstance(self.report, DaemonReport) else Kind.LIQO
 
     @property
-    def run_on(self) -> PeeringRole | None:
-        """The cluster that the chart runs vk in. None for `vk run`."""
-        return run_on(self.runtime_class)
+    def installed(self) -> bool:
+        return self.installation is not None
+
+    @property
+    def is_older(self) -> bool:
+        """Whether the report is from a vk that predates conditions and the options ConfigMap."""
+        report = self.report
+        return (
+            isinstance(report, DaemonReport) and bool(report.version) and report.conditions is UNSET
+        )
 
     @property
     def guest(self) -> str | None:
         """The provider's name for the consumer, if the peering came from an invitation."""
-        return annotations_of(self.runtime_class).get(GUEST_ANNOTATION)
+        values = self.installation.values if self.installation else {}
+        return values.get("guest") or annotations_of(self.runtime_class).get(GUEST_ANNOTATION)
+
+    @property
+    def remote(self) -> RemoteRelease | None:
+        """What the provider calls the peering, once vk has joined it."""
+        return self.report.remote or None if isinstance(self.report, DaemonReport) else None
 
     @property
     def workloads(self) -> list[Json]:
@@ -125,9 +152,12 @@ class Snapshot:
         """Return the HOST:PORT of the supervisor that belongs to the API server at `url`."""
         return supervisor_url(url, virtual.distro).removeprefix("https://")
 
-
-def run_on(runtime_class: Json | None) -> PeeringRole | None:
-    return parse_role(annotations_of(runtime_class).get(RUN_ON_ANNOTATION))
+    def too_few_tunnels(self, virtual: VirtualNode) -> str | None:
+        """Return a message if vk knows fewer servers than there are, as with --supervisor."""
+        known = len(self.tunnels(virtual))
+        if 0 < known < len(self.servers):
+            return f"it knows {known} of the consumer's {len(self.servers)} servers"
+        return None
 
 
 async def is_renewed(api: Api, lease: Json | None, *, strict: bool = False) -> bool:
@@ -175,6 +205,8 @@ async def take_snapshot(api: Api, name: str | None = None) -> Snapshot:
         each for each in classes.keys() - nodes.keys() if PEERING_LABEL in labels_of(classes[each])
     }
     vk_names |= {each for each, node in nodes.items() if is_vk_node(node)}
+    homes = await installation.find_in_consumer(api, list(classes.values()))
+    vk_names |= homes.keys() - nodes.keys()
     hooks = [] if name in vk_names else await list_hooks(api)
     key, _, value = LIQO_SELECTOR.partition("=")
     liqo_names = {n for n, node in nodes.items() if labels_of(node).get(key) == value}
@@ -187,7 +219,7 @@ async def take_snapshot(api: Api, name: str | None = None) -> Snapshot:
         raise VkError(f"the consumer has no peering or Liqo node {name!r}. {others}")
     virtual_nodes = await asyncio.gather(
         *(
-            _vk_node(api, each, nodes.get(each), distro, classes.get(each))
+            _vk_node(api, each, nodes.get(each), distro, classes.get(each), homes.get(each))
             if each in vk_names
             else _liqo_node(api, each, nodes[each], distro, hooks)
             for each in ([name] if name else known)
@@ -196,8 +228,33 @@ async def take_snapshot(api: Api, name: str | None = None) -> Snapshot:
     return Snapshot(discovery.servers_in(servers or {}), list(nodes.values()), hooks, virtual_nodes)
 
 
+async def glance(api: Api, name: str) -> Snapshot:
+    """Read one installed peering with few requests and no wait: without its pods or each object.
+
+    vk counts as running if the Node's report is from one of its present pods.
+    """
+    node, runtime_class = (
+        await api.find(NODES.named(name)),
+        await api.find(RUNTIME_CLASSES.named(name)),
+    )
+    namespace = release_namespace_of(runtime_class) or f"vk-{name}"
+    home = await installation.read(api, name, namespace, each_object=False)
+    report = read_report(DaemonReport, node)
+    live = report.replica.rpartition("_")[0] in [
+        p["metadata"]["name"] for p in home.pods_of("node")
+    ]
+    distro = report.distro or "kubernetes"
+    virtual = VirtualNode(name, node, [], distro, None, live, report, None, runtime_class)
+    return Snapshot([], [], [], [await _with_installation(api, virtual, home)])
+
+
 async def _vk_node(
-    api: Api, name: str, node: Json | None, distro: str, runtime_class: Json | None
+    api: Api,
+    name: str,
+    node: Json | None,
+    distro: str,
+    runtime_class: Json | None,
+    namespace: str | None,
 ) -> VirtualNode:
     lease = await api.find(LEASES.at(leases.NAMESPACE, name))
     # The consumer sets Ready to Unknown once the Lease has not been renewed for a long time.
@@ -205,14 +262,22 @@ async def _vk_node(
     live = node is not None and not timed_out and await is_renewed(api, lease)
     report, pods = read_report(DaemonReport, node), await pods_on(api, name)
     distro = report.distro or distro
-    namespace = network.gateway_namespace(runtime_class)
-    gateways = await network.ask_gateways(api, name, namespace) if namespace else None
-    places = any(flag.startswith("--place=") for flag in report.options or ())
-    home = release_namespace_of(runtime_class)
-    problems = await webhook.problems(api, name, home) if places and home else []
-    return VirtualNode(
-        name, node, pods, distro, lease, live, report, None, runtime_class, gateways, problems
-    )
+    virtual = VirtualNode(name, node, pods, distro, lease, live, report, None, runtime_class)
+    # `vk run` marks no RuntimeClass, and may have the name of a peering that left its namespace.
+    if namespace is None or (runtime_class and not release_namespace_of(runtime_class)):
+        return virtual
+    home = await installation.read(api, name, namespace, each_object=True)
+    keys = await if_allowed(api.find(SECRETS.at(namespace, f"vk-{name}-keys")), {})
+    has_keys = None if keys == {} else RECORD in ((keys or {}).get("data") or {})
+    return await _with_installation(api, replace(virtual, has_keys=has_keys), home)
+
+
+async def _with_installation(api: Api, virtual: VirtualNode, home: Installation) -> VirtualNode:
+    """Add the release to what is known of the node, and with --network the gateways' status."""
+    marked = annotations_of(virtual.runtime_class).get(NETWORK_ANNOTATION) == "true"
+    has_network = home.values.get("network", marked)
+    gateways = await network.ask_gateways(api, home.name, home.namespace) if has_network else None
+    return replace(virtual, installation=home, gateways=gateways)
 
 
 async def _liqo_node(

@@ -5,15 +5,14 @@ from collections import Counter
 import msgspec
 
 from vk.copies.marks import OFFLOADED
-from vk.diagnose import allocation, scheduling
-from vk.diagnose.findings import Finding, Kind, Result, add_flags
-from vk.diagnose.network import NetworkStatus, check, summarize
+from vk.diagnose import allocation, conditions
+from vk.diagnose.findings import Kind
+from vk.diagnose.network import NetworkStatus, summarize
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.peering.report import Certificates, DaemonReport, RelayReport, TunnelState, VolumeState
-
-NAMED_CACHES = 3
+from vk.peering.conditions import Condition
+from vk.peering.report import Certificates, DaemonReport, TunnelState, VolumeState
 
 
 class PodCounts(msgspec.Struct, frozen=True):
@@ -36,8 +35,9 @@ class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=T
     version: str | None
     namespaces: dict[str, str] | None  # The consumer's to the provider's.
     options: list[str] | None  # The flags that differ from their defaults.
-    run_on: str | None  # None unless the chart runs vk.
+    run_on: str | None  # "consumer" if the chart runs vk.
     capacity: dict[str, allocation.Allocation]
+    conditions: list[Condition]
     network: NetworkStatus | None = None
     volumes: VolumeState | None = None  # With --volumes.
 
@@ -49,6 +49,7 @@ def describe(snapshot: Snapshot) -> list[PeeringStatus]:
 def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
     phases = [pod["status"].get("phase") for pod in virtual.workloads]
     daemon = virtual.report if isinstance(virtual.report, DaemonReport) else None
+    found = conditions.of_node(snapshot, virtual)
     return PeeringStatus(
         name=virtual.name,
         kind=virtual.kind,
@@ -59,16 +60,13 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
         pods=PodCounts(phases.count("Running"), len(phases)),
         held=dict(sorted(Counter(filter(None, map(held_for, virtual.workloads))).items())),
         certificates=virtual.report.certificates,
-        problems=[
-            *_path_problems(snapshot, virtual),
-            *_network_problems(virtual),
-            *map(str, pod_problems(virtual)),
-        ],
+        problems=list(dict.fromkeys(_problem(each) for each in found if not each.ok)),
         version=daemon.version or None if daemon else None,
         namespaces=daemon.namespaces if daemon else None,
         options=daemon.options if daemon and daemon.options is not msgspec.UNSET else None,
-        run_on=virtual.run_on,
+        run_on="consumer" if virtual.installed else None,
         capacity=allocation.by_resource(virtual.node, virtual.pods),
+        conditions=found,
         network=summarize(virtual.gateways) if virtual.gateways else None,
         volumes=daemon.volumes or None if daemon else None,
     )
@@ -83,67 +81,6 @@ def held_for(pod: Json) -> str | None:
     return "Unschedulable" if pod["status"].get("reason") == "Unschedulable" else None
 
 
-def pod_problems(virtual: VirtualNode) -> list[Finding]:
-    """What keeps a peering from running pods, though its logs may work."""
-    if not isinstance(virtual.report, DaemonReport) or virtual.node is None:
-        return []
-    found = [*scheduling.obstacles(virtual.node, virtual.runtime_class), *virtual.webhook_problems]
-    if virtual.live and (stale := virtual.report.stale):
-        found.append(_stale(stale))
-    return found
-
-
-def warnings(virtual: VirtualNode) -> list[Finding]:
-    """Faults that do not keep the peering from running pods."""
-    capacity = virtual.report.capacity if isinstance(virtual.report, DaemonReport) else None
-    if not virtual.live or not capacity or capacity.counted:
-        return []
-    offer = add_flags(virtual.name, virtual.run_on, "--cpu 8 --memory 32Gi --pods 110", "capacity")
-    return [
-        Finding(
-            "capacity",
-            "vk has not listed the provider's nodes and pods, so the room it offers is a guess",
-            "If this lasts, vk's log says why. Let it list and watch both across the provider, "
-            f"or state the room yourself. {offer}.",
-        )
-    ]
-
-
-def _stale(caches: list[str]) -> Finding:
-    more = " and others" * (len(caches) > NAMED_CACHES)
-    return Finding(
-        "cache",
-        f"vk's cache of {', '.join(caches[:NAMED_CACHES])}{more} is stale, so it misses changes",
-        "vk keeps listing them again. If this lasts, its log says why: check its rights, and "
-        "that the API server is well.",
-    )
-
-
-def too_few_tunnels(snapshot: Snapshot, virtual: VirtualNode) -> str | None:
-    """Return a message if vk knows fewer servers than the consumer has, as with --supervisor."""
-    known = len(snapshot.tunnels(virtual))
-    if 0 < known < len(snapshot.servers):
-        return f"it knows {known} of the consumer's {len(snapshot.servers)} servers"
-    return None
-
-
-def _network_problems(virtual: VirtualNode) -> list[str]:
-    hops = check(virtual.name, virtual.gateways) if virtual.gateways else []
-    return [hop.detail for hop in hops if hop.result is Result.BROKEN]
-
-
-def _path_problems(snapshot: Snapshot, virtual: VirtualNode) -> list[str]:
-    """What keeps logs and exec from working."""
-    if unserved := snapshot.why_unserved(virtual):
-        return [unserved]
-    ready = condition(virtual.node, "Ready")
-    found = [
-        virtual.provider.error,
-        ready.get("message") if ready.get("status") != "True" else None,
-    ]
-    if isinstance(virtual.report, RelayReport):
-        found += [virtual.report.certificate_error, virtual.report.kubelet_error]
-    found.append(too_few_tunnels(snapshot, virtual))
-    if missing := [each.server for each in snapshot.tunnels(virtual) if not each.connected]:
-        found.append(f"no tunnel to {', '.join(missing)}")
-    return list(dict.fromkeys(filter(None, found)))
+def _problem(failing: Condition) -> str:
+    """Put a condition into words. The remedy is left to the doctor where that probes further."""
+    return failing.message if failing.type in conditions.ON_THE_PATH else conditions.text(failing)

@@ -6,6 +6,8 @@ import hashlib
 import json
 from collections.abc import AsyncIterator
 
+import msgspec
+
 from vk import logs
 from vk.errors import PeeringRole, VkError
 from vk.kube import kubeconfig
@@ -24,6 +26,19 @@ def version_of(config_map: Json) -> str:
     """Return the version that a process reports once it has applied this ConfigMap's options."""
     text = (config_map.get("data") or {}).get(OPTIONS_KEY, "")
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def read_options(name: str, config_map: Json) -> tuple[config.Options, dict[str, str]]:
+    """Return the options and the namespaces that the ConfigMap declares.
+
+    Keys that this vk does not know are ignored. Raises VkError if the rest cannot be read.
+    """
+    try:
+        values = json.loads(config_map["data"][OPTIONS_KEY])
+        offload = msgspec.convert(values["offload"], list[str])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise VkError(f"its {OPTIONS_KEY} is not JSON with a list `offload`") from None
+    return config.Options(**config.from_values(values)), parse_offload(name, offload)
 
 
 class Release:
@@ -49,11 +64,9 @@ class Release:
 
     def _apply(self, config_map: Json | None) -> None:
         try:
-            values = json.loads((config_map or {})["data"][OPTIONS_KEY])
-            options = config.Options(**config.from_values(values))
-            namespaces = parse_offload(self.name, values["offload"])
-        except (VkError, ValueError, LookupError, TypeError) as error:
-            cause = f"cannot be read: {error}" if config_map else "is missing"
+            options, namespaces = read_options(self.name, config_map or {})
+        except VkError as error:
+            cause = f"cannot be read: {error}".rstrip(".") if config_map else "is missing"
             self.conditions.failed(
                 Type.OPTIONS,
                 "Unreadable" if config_map else "Missing",

@@ -73,6 +73,14 @@ class VolumeState(msgspec.Struct, frozen=True, rename="camel"):
     left_over_total: int = 0
 
 
+class RemoteRelease(msgspec.Struct, frozen=True):
+    """What the provider calls the peering, and where it has its release."""
+
+    name: str
+    id: str
+    namespace: str | None = None
+
+
 class DaemonReport(msgspec.Struct, frozen=True):
     version: str = ""
     replica: str = ""  # The writer's name as a holder of the Lease.
@@ -93,6 +101,7 @@ class DaemonReport(msgspec.Struct, frozen=True):
     # The version of the release's options that is in force. See `release.version_of`.
     observed: str | UnsetType = UNSET
     conditions: list[Condition] | UnsetType = UNSET
+    remote: RemoteRelease | UnsetType = UNSET  # Once vk has joined the provider.
 
 
 class AgentReport(msgspec.Struct, frozen=True):
