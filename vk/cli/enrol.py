@@ -36,7 +36,6 @@ def enrol(
 
     It needs an admin's kubeconfig for the consumer. Keys that still work are kept, and a
     running vk picks up new ones by itself. `vk run` and `vk peer` enrol a new node themselves.
-    With --remote-kubeconfig or --remote-context, the --state-secret is in the provider.
 
     \b
     Examples:

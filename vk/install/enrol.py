@@ -1,4 +1,4 @@
-"""Getting a node its first keys, with an admin's credentials."""
+"""Gets a node its first keys, with an admin's credentials."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from vk.daemon.grants import rule
 from vk.errors import VkError
 from vk.identity import authorities, csr, state
 from vk.identity.folders import default_folder
@@ -19,6 +18,7 @@ from vk.install.kubeconfigs import Kubeconfigs
 from vk.kube import cluster, permissions
 from vk.kube.api import Api
 from vk.kube.errors import KubeError
+from vk.kube.permissions import rule
 from vk.kube.resources import CLUSTER_ROLE_BINDINGS, NODES, RUNTIME_CLASSES, Json
 from vk.node.objects import check_ours
 from vk.peering import layout
@@ -45,13 +45,10 @@ async def run(
     state_secret: tuple[str, str] | None,
     drop_binding: str | None,
 ) -> tuple[State, str]:
-    """`vk enrol`. Returns the node's keys and where they are stored. Raises VkError."""
-    in_provider = kubeconfigs.names_provider
-    if in_provider and not state_secret:
-        raise VkError("the provider can hold keys only in a Secret. Name it with --state-secret.")
+    """Carry out `vk enrol`. Returns the node's keys and where they are stored. Raises VkError."""
     access = kubeconfigs.consumer()
     async with contextlib.AsyncExitStack() as stack:
-        secret_api = admin = await stack.enter_async_context(Api(access))
+        admin = await stack.enter_async_context(Api(access))
         if drop_binding:
             stack.push_async_callback(admin.delete, CLUSTER_ROLE_BINDINGS.named(drop_binding))
         await cluster.reach(admin)
@@ -59,18 +56,13 @@ async def run(
         ambiguity = kubeconfigs.ambiguity()
         if ambiguity and not await admin.find(RUNTIME_CLASSES.named(name)):
             raise VkError(ambiguity)
-        if in_provider:
-            secret_api = await stack.enter_async_context(Api(kubeconfigs.provider()))
-            await cluster.reach(secret_api)
         store: Store
         endpoint = None
         if state_secret:
-            side = layout.PeeringSide(secret_api, name, await cluster.cluster_id(admin))
-            store = SecretStore(secret_api, *state_secret, side.labels)
+            side = layout.PeeringSide(admin, name, await cluster.cluster_id(admin))
+            store = SecretStore(admin, *state_secret, side.labels)
             if access.context is not None:  # In a pod, the admin's address is right for pods.
-                endpoint = await _endpoint_for_pods(
-                    admin, store, name, server, in_provider=in_provider
-                )
+                endpoint = await _endpoint_for_pods(admin, store, name, server)
         else:
             store = Folder(state_dir or default_folder(name, access))
         keys = await enrol(admin, store, name, server=server, lifetime=lifetime, endpoint=endpoint)
@@ -78,7 +70,7 @@ async def run(
 
 
 async def check_store(store: Store, name: str, consumer_id: str) -> Enrolment | None:
-    """What is enrolled in `store`, if readable. Raises VkError if it is somebody else's."""
+    """Return the enrolment in `store`, if readable. Raises VkError if it is another consumer's."""
     record = None
     with contextlib.suppress(Repairable):
         record = await state.load_record(store, name)
@@ -100,7 +92,7 @@ async def enrol(
     terms: Json | None = None,
     endpoint: ApiEndpoint | None = None,
 ) -> State:
-    """Leave working keys in `store`. Keys that still work are kept. Raises VkError.
+    """Put keys for the node in `store`, unless those there still work. Raises VkError.
 
     `server` is where the daemon will reach the consumer, and is tried from here. For a daemon
     that runs elsewhere, give `endpoint` instead, which is not tried.
@@ -137,28 +129,28 @@ async def enrol(
 
 
 async def _endpoint_for_pods(
-    admin: Api, store: Store, name: str, server: str | None, *, in_provider: bool
+    admin: Api, store: Store, name: str, server: str | None
 ) -> ApiEndpoint | None:
-    """Where the chart's pods reach the consumer. The admin's own address may not work there."""
-    marks = layout.annotations_of(await admin.find(RUNTIME_CLASSES.named(name)))
-    run_on = marks.get(layout.RUN_ON_ANNOTATION)
-    if run_on == "provider" and not in_provider:
-        raise VkError(
-            f"{name} runs in the provider, and so its keys belong there. "
-            "Choose that cluster with --remote-kubeconfig or --remote-context."
-        )
-    if not run_on and not in_provider:
+    """Return where the chart's pods reach the consumer, or None if no chart runs this node.
+
+    The admin's own address for the consumer may not work in a pod.
+    """
+    if not layout.release_namespace_of(await admin.find(RUNTIME_CLASSES.named(name))):
         return None
     old = await check_store(store, name, await cluster.cluster_id(admin))
     if old and not server:
         return ApiEndpoint(old.server, None, old.tls_name, old.proxy_url)
-    if server or in_provider:
+    if server:
         return await addresses.for_other_cluster(admin, server, "--server")
     return await addresses.for_own_pods(admin)
 
 
 async def _find_server(admin: Api, new: State, *, given: bool) -> State:
-    """Find an address that takes the node's certificate. A proxy such as Rancher's does not."""
+    """Return `new` with an address that accepts the node's certificate. Raises VkError.
+
+    A proxy that ends TLS, such as Rancher's, accepts none. The servers' own addresses are then
+    tried, unless the user has `given` the address.
+    """
     record, cause = new.record, "it is behind a proxy that ends TLS"
     if given or not urlsplit(record.server).path:
         if (refusal := await _refusal(new)) is None:
@@ -176,7 +168,7 @@ async def _find_server(admin: Api, new: State, *, given: bool) -> State:
 
 
 async def _refusal(new: State) -> str | None:
-    """Why the server does not know these keys as the node's, or None if it does."""
+    """Return why the server does not accept these keys as the node's, or None if it does."""
     try:
         async with Api(new.access()) as api:
             review = await api.create(WHO_AM_I, {}, timeout=TRY_TIMEOUT)

@@ -1,93 +1,93 @@
-"""The part of `vk peer` that is particular to --place: a certificate, and its checks."""
+"""The part of `vk peer` that is particular to --place: making sure that the webhook answers."""
 
-import base64
+import contextlib
+import logging
+from collections.abc import AsyncIterator
 
-from vk.copies.placeholders import idle_container
-from vk.daemon.grants import rule
+from vk.diagnose import placement
 from vk.errors import VkError
-from vk.identity import self_signed
-from vk.install import rollout, waiting
-from vk.kube.errors import ApiError, KubeError
-from vk.kube.resources import PODS, SECRETS, SERVICES, WEBHOOKS, Json
-from vk.peering import layout
+from vk.install import waiting
+from vk.kube import parallel
+from vk.kube.errors import KubeError
+from vk.kube.permissions import rule
+from vk.kube.resources import WEBHOOKS, Json
+from vk.peering.config import Options
 from vk.peering.layout import PeeringSide
-from vk.peering.names import NODE_LABEL
+from vk.peering.placement import Place
+
+log = logging.getLogger(__name__)
 
 RULES = [rule("get create patch delete", WEBHOOKS.plural, "admissionregistration.k8s.io")]
 ANSWER_WAIT = 30.0
 
 
-def _registration(consumer: PeeringSide) -> str:
-    return WEBHOOKS.named(consumer.deployment)
+@contextlib.asynccontextmanager
+async def guard(consumer: PeeringSide, options: Options) -> AsyncIterator[None]:
+    """Wrap an install of the consumer's release, and then wait until its pods are placed.
 
-
-async def prepare(consumer: PeeringSide) -> Json:
-    """Give the webhook a certificate unless it has one. Returns the chart's values for it.
-
-    A webhook that is new, or has a new certificate, stays unregistered until it answers.
+    Raises VkError if they are not. After any failure, no namespace that the install has turned to
+    `always` is left refusing pods: the webhook's configuration is deleted in that case.
     """
-    name = layout.webhook_name(consumer.name)
-    secret = consumer.secret(name)
-    data = (await consumer.api.find(SECRETS.of(secret)) or {}).get("data") or {}
-    if not (data.get("tls.crt") and data.get("tls.key")):
-        pair = self_signed.generate(name, f"{name}.{consumer.release_namespace}.svc")
-        certificate, key = (base64.b64encode(each).decode() for each in pair)
-        data = {"tls.crt": certificate, "tls.key": key}
-        await consumer.api.apply(SECRETS.of(secret), secret | {"data": data})
-    hooks = (await consumer.api.find(_registration(consumer)) or {}).get("webhooks") or []
-    registered = any(each["clientConfig"].get("caBundle") == data["tls.crt"] for each in hooks)
-    return {"webhook": {"caBundle": data["tls.crt"], "registered": registered}}
-
-
-async def wait_until_reached(consumer: PeeringSide) -> None:
-    """Returns once the API server gets an answer from the webhook. Raises VkError."""
-    home, name = consumer.release_namespace, layout.webhook_name(consumer.name)
-    await rollout.wait(consumer.api, home, name)
-
-    async def failures() -> list[KubeError]:
-        try:
-            await consumer.api.read("GET", SERVICES.at(home, f"https:{name}:https", "proxy/readyz"))
-        except KubeError as error:
-            return [error]
-        return []
-
-    if failed := await waiting.until_none(failures, ANSWER_WAIT):
-        raise _not_reached(consumer, str(failed[0]))
-
-
-async def verify(consumer: PeeringSide, namespace: str) -> None:
-    """Returns once a dry run shows that the namespace's pods are placed. Raises VkError."""
-    container = idle_container("none")
-    pod = PODS.new({"generateName": "vk-dry-run-"}, spec={"containers": [container]})
-
-    async def failures() -> list[str]:
-        try:
-            made = await consumer.api.create(PODS.at(namespace), pod, params={"dryRun": "All"})
-        except ApiError as error:
-            # Any other refusal, such as a quota's, says nothing about the webhook.
-            return [error.message] if f'.{consumer.name}.vk"' in error.message else []
-        placed = any(each.get("key") == NODE_LABEL for each in made["spec"].get("tolerations", []))
-        return [] if placed else ["a pod is admitted without its changes"]
-
-    if failed := await waiting.until_none(failures, ANSWER_WAIT):
-        await unregister(consumer)  # Or it might refuse every pod of an `always` namespace.
-        raise _not_reached(consumer, failed[0])
-
-
-def _not_reached(consumer: PeeringSide, cause: str) -> VkError:
-    return VkError(
-        f"--place is not in force, as the API server does not reach the webhook: {cause}. "
-        f"Let it reach port 10250 of the pods in {consumer.release_namespace}, and run this again."
-    )
-
-
-async def unregister(consumer: PeeringSide) -> None:
-    """An admin who may not read it cannot have made it."""
+    always = set(options.placed(Place.ALWAYS))
+    path = WEBHOOKS.named(consumer.deployment)
+    new = always - _failing_closed(await consumer.api.find(path)) if always else set()
     try:
-        found = await consumer.api.find(_registration(consumer))
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return
-    if found and consumer.owns(found):
-        await consumer.api.delete(_registration(consumer), uid=found["metadata"]["uid"])
+        yield
+        await _wait_until_placed(consumer, options.placed(Place.ALWAYS, Place.OVERFLOW))
+    except BaseException:
+        if new:
+            await _unregister_if_refusing(consumer, new)
+        raise
+
+
+def _failing_closed(registration: Json | None) -> set[str]:
+    """Return the namespaces whose pods are refused while the webhook does not answer."""
+    return {
+        namespace
+        for hook in (registration or {}).get("webhooks") or []
+        if hook["failurePolicy"] == "Fail"
+        for expression in hook["namespaceSelector"].get("matchExpressions") or []
+        for namespace in expression.get("values") or []
+    }
+
+
+async def _wait_until_placed(consumer: PeeringSide, namespaces: list[str]) -> None:
+    problems = dict.fromkeys(namespaces, "")
+
+    async def unplaced() -> list[str]:
+        nonlocal problems
+        found = await parallel.each(
+            lambda each: placement.problem(consumer.api, consumer.name, each), problems
+        )
+        problems = {each: why for each, why in zip(problems, found, strict=True) if why}
+        return list(problems.values())
+
+    if causes := await waiting.until_none(unplaced, ANSWER_WAIT):
+        raise VkError(
+            f"--place is not in force, as the API server does not reach the webhook: {causes[0]}. "
+            f"Let it reach port 10250 of the pods in {consumer.release_namespace}, "
+            "and run this again."
+        )
+
+
+async def _unregister_if_refusing(consumer: PeeringSide, namespaces: set[str]) -> None:
+    """Delete the webhook's configuration if it refuses the pods of any of these namespaces."""
+    api, path = consumer.api, WEBHOOKS.named(consumer.deployment)
+    try:
+        found = await api.find(path)
+        if not found or not consumer.owns(found) or not namespaces & _failing_closed(found):
+            return
+        # A configuration with no caBundle refuses pods, even if a dry run is too early to show it.
+        trusted = all(hook["clientConfig"].get("caBundle") for hook in found["webhooks"])
+        for namespace in sorted(namespaces):
+            if not trusted or await placement.problem(api, consumer.name, namespace):
+                await api.delete(path, uid=found["metadata"]["uid"])
+                log.warning("--place is off until this command succeeds, or it would refuse pods")
+                return
+    except KubeError as error:
+        log.warning(
+            "new pods may be refused until this command succeeds, or you run "
+            "`kubectl delete mutatingwebhookconfiguration %s`: %s",
+            consumer.deployment,
+            error,
+        )

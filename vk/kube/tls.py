@@ -58,17 +58,18 @@ def client_context(
     return context
 
 
-def server_context(pem: bytes, client_ca: bytes) -> ssl.SSLContext:
-    """Build a context that presents `pem`, and verifies a client's certificate if it sends one."""
+def server_context(pem: bytes, client_ca: bytes | None) -> ssl.SSLContext:
+    """Build a context that presents `pem`, and verifies any client certificate by `client_ca`."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
-    context.verify_mode = ssl.CERT_OPTIONAL  # metrics-server sends a token instead.
     # A resumed session would skip the check of the client's certificate.
     context.num_tickets = 0
     context.options |= ssl.OP_NO_TICKET
     # A Go client picks the cipher that its CPU is good at.
     context.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE
-    _trust(context, client_ca)
+    if client_ca is not None:
+        context.verify_mode = ssl.CERT_OPTIONAL  # metrics-server sends a token instead.
+        _trust(context, client_ca)
     _present(context, pem)
     return context
 

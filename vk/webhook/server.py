@@ -2,31 +2,38 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import logging
+import socket
 import ssl
-from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
-from vk import __version__
-from vk.errors import VkError
-from vk.inputs import files
 from vk.kube.decode import decode
 from vk.kube.errors import explain
-from vk.kube.kubeconfig import MAX_PEM
 from vk.kube.resources import Json
-from vk.peering.names import KUBELET_PORT
+from vk.kubelet.transport import HANDSHAKE_TIMEOUT
 from vk.peering.placement import Place
-from vk.runtime import serving
+from vk.peering.release import Release
 from vk.webhook import rules
+from vk.webhook.certificate import Certificate
 
 log = logging.getLogger(__name__)
+# aiohttp logs a traceback for each malformed request, with which a stranger could fill the log.
+_MALFORMED = log.getChild("http")
+_MALFORMED.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
-# A managed control plane is often let through to this port of a pod, and to no other.
-PORT = KUBELET_PORT
 MAX_BODY = 4 << 20  # An API server takes objects of up to 3 MiB.
-LINGER = 5.0  # After SIGTERM: time for the API servers to learn that this replica is stopping.
+# Any pod can call the webhook, so only a few bodies that are larger than a usual pod are read at
+# once, and none for longer than the API server waits for an answer.
+USUAL_BODY = 64 << 10
+LARGE_AT_ONCE = 4
+BODY_TIMEOUT = 5.0
+# A replica that cannot read the Secret becomes ready after this long, as it is a node too.
+CERTIFICATE_WAIT = 10.0
+_PATHS = {f"/{place}": place for place in (Place.ALWAYS, Place.OVERFLOW)}
 
 
 def answer(review: Json, name: str, place: Place) -> Json:
@@ -39,44 +46,82 @@ def answer(review: Json, name: str, place: Place) -> Json:
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
 
 
-def application(name: str) -> web.Application:
-    async def review(request: web.Request) -> web.Response:
+class ReviewServer(web.Server):
+    """Answers AdmissionReviews for the node `name`, on sockets that another part has accepted."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(self._review, access_log=None, logger=_MALFORMED)
+        self._name = name
+        self._large = asyncio.Semaphore(LARGE_AT_ONCE)
+        self._closed: dict[object, asyncio.Event] = {}  # By connection.
+
+    async def serve(self, sock: socket.socket, context: ssl.SSLContext) -> None:
+        """Take the socket over, and serve it until it closes or the call is cancelled."""
+        handler = self()
+        closed = self._closed[handler] = asyncio.Event()
         try:
-            place = Place(request.match_info["place"])
-            return web.json_response(answer(decode(await request.read()), name, place))
+            transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: handler,
+                socket.socket(fileno=sock.detach()),
+                ssl=context,
+                ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
+            )
+            try:
+                await closed.wait()
+            finally:
+                transport.abort()
+        except OSError as error:
+            log.debug("webhook: a handshake failed: %s", explain(error))
+        finally:
+            del self._closed[handler]
+
+    def connection_lost(
+        self, handler: web.RequestHandler, exc: BaseException | None = None
+    ) -> None:
+        super().connection_lost(handler, exc)
+        if closed := self._closed.get(handler):
+            closed.set()
+
+    async def _review(self, request: web.BaseRequest) -> web.Response:
+        size = request.content_length or 0
+        if request.method != "POST" or request.path not in _PATHS:
+            raise web.HTTPNotFound
+        if size > MAX_BODY:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY, size)
+        turn = self._large if size > USUAL_BODY else contextlib.nullcontext()
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT), turn:
+                review = decode(await request.content.readexactly(size))
+            return web.json_response(answer(review, self._name, _PATHS[request.path]))
+        except (OSError, EOFError):
+            raise web.HTTPRequestTimeout from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise web.HTTPBadRequest(text="this is not an AdmissionReview of a pod") from None
 
-    async def ready(_: web.Request) -> web.Response:
-        return web.Response(text="ok")
 
-    app = web.Application(client_max_size=MAX_BODY)
-    app.add_routes([web.post("/{place:always|overflow}", review), web.get("/readyz", ready)])
-    return app
+class Webhook:
+    """The webhook of one replica. It needs neither the provider nor the node's keys."""
 
+    def __init__(self, release: Release) -> None:
+        self.ready = asyncio.Event()
+        self._certificate = Certificate(release)
+        self._server = ReviewServer(release.name)
+        self.host = self._certificate.host
 
-async def run(name: str, keys: Path) -> None:
-    """Serve the webhook until SIGTERM. `keys` is the folder where a TLS Secret is mounted.
+    async def run(self) -> None:
+        """Follow the certificate until cancelled. Every replica runs this."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._certificate.run())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CERTIFICATE_WAIT):
+                    await self._certificate.loaded()
+            self.ready.set()
 
-    Raises VkError if the keys cannot be used or the port cannot be opened.
-    """
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    for file in ("tls.crt", "tls.key"):  # OpenSSL would read an endless file for ever.
-        files.read_bytes(keys / file, "TLS file", MAX_PEM, wait=False)
-    try:
-        context.load_cert_chain(keys / "tls.crt", keys / "tls.key")
-    except OSError as error:
-        raise VkError(
-            f"cannot use tls.crt and tls.key in {keys}: {explain(error)}. "
-            "Mount the webhook's Secret there."
-        ) from None
-    stop = serving.stop_signal()
-    runner = web.AppRunner(application(name), access_log=None, shutdown_timeout=1.0)
-    await runner.setup()
-    try:
-        await web.SockSite(runner, serving.listen(None, PORT, "pod"), ssl_context=context).start()
-        log.info("vk %s: placing pods for the node %s", __version__, name)
-        await stop.wait()
-        await asyncio.sleep(LINGER)
-    finally:
-        await runner.cleanup()
+    async def lead(self) -> None:
+        """Keep the certificate until cancelled. Only the holder of the Lease runs this."""
+        await self._certificate.lead()
+
+    async def serve(self, sock: socket.socket) -> None:
+        """Serve a connection that has asked for `host`. With no certificate yet, do nothing."""
+        if context := self._certificate.context:
+            await self._server.serve(sock, context)

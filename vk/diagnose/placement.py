@@ -1,0 +1,24 @@
+"""Finds out with a dry run whether --place is in force in a namespace."""
+
+from vk.copies.placeholders import idle_container
+from vk.kube.api import Api
+from vk.kube.errors import ApiError
+from vk.kube.resources import PODS
+from vk.peering.names import NODE_LABEL
+
+UNCHANGED = "a pod is admitted without the webhook's changes"
+
+
+async def problem(consumer: Api, name: str, namespace: str) -> str | None:
+    """Return why a new pod of the namespace would not be placed: UNCHANGED, or the refusal.
+
+    Returns None if it would be placed, and also if something else refuses the pod, such as a quota
+    or a missing namespace, as that says nothing about the webhook. Raises Unreachable.
+    """
+    pod = PODS.new({"generateName": "vk-dry-run-"}, spec={"containers": [idle_container("none")]})
+    try:
+        made = await consumer.create(PODS.at(namespace), pod, params={"dryRun": "All"})
+    except ApiError as error:
+        return error.message if f'.{name}.vk"' in error.message else None
+    placed = any(each.get("key") == NODE_LABEL for each in made["spec"].get("tolerations", []))
+    return None if placed else UNCHANGED
