@@ -2,19 +2,15 @@
 
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from vk.cli import options
 
-if TYPE_CHECKING:
-    from vk.install.kubeconfigs import Kubeconfigs
-
 
 @click.command()
 @options.name
-@options.both_clusters
+@options.consumer
 @options.declared("server")
 @options.state
 @options.declared("certificate_lifetime")
@@ -25,7 +21,8 @@ if TYPE_CHECKING:
 )
 def enrol(
     name: str,
-    kubeconfigs: "Kubeconfigs",
+    kubeconfig: str | None,
+    context: str | None,
     server: str | None,
     state_dir: Path | None,
     state_secret: tuple[str, str] | None,
@@ -45,6 +42,7 @@ def enrol(
     import asyncio
 
     from vk.install import enrol as command
+    from vk.install.kubeconfigs import Kubeconfigs
     from vk.kube.resources import timestamp
 
     options.check_state(state_dir, state_secret)
@@ -54,7 +52,7 @@ def enrol(
     keys, place = asyncio.run(
         command.run(
             name,
-            kubeconfigs,
+            Kubeconfigs(kubeconfig, context),
             server=server,
             lifetime=certificate_lifetime,
             state_dir=state_dir,

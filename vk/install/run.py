@@ -1,33 +1,29 @@
 """`vk run`: find the clusters, the keys and a port, set the peering up, and start the daemon."""
 
 import contextlib
-import dataclasses
 import hashlib
-import logging
 import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from vk.agent import namespaces
 from vk.daemon import node as daemon
 from vk.errors import VkError
 from vk.identity import state
 from vk.identity.folders import default_folder, fingerprint
 from vk.identity.store import Folder, SecretStore, Store
-from vk.install import finalizers, preflight, run_setup
+from vk.install import preflight, run_setup
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.kube import kubeconfig
 from vk.kube.api import Api
-from vk.kube.backoff import Backoff
 from vk.kube.credentials import ClusterAccess
-from vk.kube.errors import KubeError
-from vk.kube.resources import SERVICES
-from vk.logs import FaultLog
+from vk.peering.conditions import Conditions
 from vk.peering.config import Options
-from vk.peering.names import KUBELET_PORT, parse_offload
+from vk.peering.live import LiveOptions
+from vk.peering.names import KUBELET_PORT, Peering, parse_offload
 from vk.peering.placement import Place
+from vk.peering.remote import Fixed
 from vk.runtime import serving
-
-log = logging.getLogger(__name__)
 
 AGENT_FOLDER = Path("/etc/rancher/node")  # Where a k3s or RKE2 node keeps its password.
 SPARE_PORTS = range(20250, 30000)  # Below the NodePorts, and the ports of outgoing connections.
@@ -48,10 +44,9 @@ async def run(
 ) -> None:
     """Serve until stopped. Raises VkError.
 
-    With `state_secret`, as in the chart's pods, the peering must already be set up.
+    With `state_secret`, the peering must be set up already, and its keys in that Secret.
     """
-    if not state_secret:
-        _refuse_what_needs_the_chart(options)
+    _refuse_what_needs_the_chart(options)
     serving.tune_allocator()
     mapped = parse_offload(name, offload)
     consumer = await _find_consumer(name, state_dir, kubeconfigs.file, kubeconfigs.context)
@@ -61,30 +56,35 @@ async def run(
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(name, bind, port))
         monitor = serving.listen(bind, metrics_port, "--metrics-port") if metrics_port else None
-        # Shared, so that the daemon starts on the connections that the checks have opened.
-        remote = await stack.enter_async_context(Api(provider))
         store: Store
         if state_secret:
-            # In a pod of the provider, both clusters default to that pod's own account.
-            in_provider = provider.context is None and _required(consumer).context is None
-            api = Api(provider if in_provider else _required(consumer))
-            store = SecretStore(await stack.enter_async_context(api), *state_secret)
-            mapped = mapped or await _default_namespaces(name, store, consumer)
-            if in_provider:
-                preflight.refuse_keys(mapped, in_provider=state_secret[:1])
-            else:
-                preflight.refuse_keys(mapped, in_consumer=state_secret[:1])
-                if options.network and not options.service_ip:
-                    address = await _own_service_ip(api, state_secret[0], name)
-                    options = dataclasses.replace(options, service_ip=address)
+            api = await stack.enter_async_context(Api(_required(consumer)))
+            store = SecretStore(api, *state_secret)
         else:
             store = Folder(state_dir or default_folder(name, _required(consumer)))
-            mapped = mapped or await _default_namespaces(name, store, consumer)
+        mapped = mapped or await _default_namespaces(name, store, consumer)
+        if state_secret:
+            preflight.refuse_keys(mapped, in_consumer=state_secret[:1])
+        else:
             request = run_setup.RunRequest(name, mapped, options, kubeconfigs.ambiguity())
-            await run_setup.prepare(request, store, consumer, remote)
-        await daemon.run(name, mapped, options, store, remote, listener, monitor)
-        if isinstance(store, SecretStore):
-            await finalizers.strip_if_uninstalled(name, store.last_seen, options, provider, mapped)
+            async with Api(provider) as remote:
+                await run_setup.prepare(request, store, consumer, remote)
+        live, conditions = LiveOptions(options, mapped), Conditions()
+
+        async def keep_namespaces(remote: Api, peering: Peering) -> None:
+            await namespaces.keep(remote, peering, live, conditions)
+
+        source = Fixed(provider, name, (await state.wait_for(store, name)).record.consumer_id)
+        await daemon.run(
+            name,
+            live,
+            store,
+            source,
+            listener,
+            monitor,
+            conditions=conditions,
+            also=keep_namespaces,
+        )
 
 
 def _refuse_what_needs_the_chart(options: Options) -> None:
@@ -92,24 +92,14 @@ def _refuse_what_needs_the_chart(options: Options) -> None:
         "--network needs a gateway in each cluster": options.network,
         "--place needs an admission webhook": options.placed(Place.ALWAYS, Place.OVERFLOW),
         "--guest needs an invitation's credentials": options.guest,
+        "--dial-from provider needs an agent there": options.dial_from == "provider",
     }
     if need := next((text for text, given in needs.items() if given), None):
         raise VkError(f"{need}, which `vk run` does not install. Use `vk peer` instead.")
 
 
-async def _own_service_ip(consumer: Api, namespace: str, name: str) -> str:
-    """With --network, the chart cannot pass it in the environment."""
-    faults, backoff = FaultLog(log), Backoff()
-    while True:
-        try:
-            service = await consumer.get(SERVICES.at(namespace, f"vk-{name}"))
-            return str(service["spec"]["clusterIP"])
-        except KubeError as error:
-            faults.report(str(error), error.code)
-        await backoff.wait()
-
-
 def _required(consumer: ClusterAccess | VkError) -> ClusterAccess:
+    """Return the credentials that `_find_consumer` found, or raise its error."""
     if isinstance(consumer, VkError):
         raise consumer
     return consumer
@@ -118,7 +108,7 @@ def _required(consumer: ClusterAccess | VkError) -> ClusterAccess:
 async def _default_namespaces(
     name: str, store: Store, consumer: ClusterAccess | VkError
 ) -> dict[str, str]:
-    """The context's namespace or, with no kubeconfig, those that the node was enrolled with."""
+    """Return the context's namespace or, with no kubeconfig, those of the node's enrolment."""
     if isinstance(consumer, ClusterAccess):
         return parse_offload(name, [consumer.namespace])
     record = await state.load_record(store, name)
@@ -126,13 +116,16 @@ async def _default_namespaces(
 
 
 def spare_ports(name: str) -> list[int]:
-    """These must be the same at every start, since the Lease's holder includes the port."""
+    """Return the ports to try when the kubelet's usual one is not free.
+
+    They are the same at every start, since the name of the Lease's holder includes the port.
+    """
     start = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
     return [SPARE_PORTS[(start + step) % len(SPARE_PORTS)] for step in range(PORTS_TRIED)]
 
 
 def _listen(name: str, address: str | None, given: int | None) -> socket.socket:
-    """The kubelet API's socket. Raises VkError."""
+    """Open the kubelet API's socket, on the `given` port or else the first free one. Raises VkError."""
     if given is not None:
         return serving.listen(address, given, "--port")
     # On a real node, leave the usual port free even if its kubelet is restarting right now.
@@ -146,7 +139,7 @@ def _listen(name: str, address: str | None, given: int | None) -> socket.socket:
 async def _enrolled_from(
     name: str, folder: Path | None, context: str | None
 ) -> ClusterAccess | None:
-    """The default kubeconfig from which this node was enrolled, if any.
+    """Return the credentials of the default kubeconfig that this node was enrolled from, if any.
 
     kubectl may prefer another by now, but a restart has to return to the cluster with its pods.
     """
@@ -162,7 +155,10 @@ async def _enrolled_from(
 async def _find_consumer(
     name: str, folder: Path | None, file: str | None, context: str | None
 ) -> ClusterAccess | VkError:
-    """The admin's credentials. If there are none, the error: an enrolled node can do without."""
+    """Return the admin's credentials for the consumer, or the error that says there are none.
+
+    The error is not raised, since a node that is enrolled can do without them.
+    """
     by_default = not file and kubeconfig.on_server()
     if by_default and (access := await _enrolled_from(name, folder, context)):
         return access

@@ -1,61 +1,86 @@
-"""What `vk run` sets up for itself when a person starts it with two admin kubeconfigs."""
+"""Sets a peering up for `vk run`, with an admin's kubeconfig for each cluster.
+
+A restart with the same options looks at the consumer as the node, and acts as the admin only if
+something is missing there.
+"""
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from vk.daemon import grants
-from vk.errors import VkError
+from vk.agent import namespaces as mapped_namespaces
+from vk.daemon import finalizers
+from vk.errors import VkError, listed
 from vk.identity import state
 from vk.identity.folders import fingerprint
 from vk.identity.state import State
 from vk.identity.store import Store
 from vk.install import (
     enrol,
-    finalizers,
     namespaces,
-    policies,
     preflight,
     run_objects,
+    storage_classes,
     volume_data,
-    volume_setup,
     waiting,
 )
-from vk.install.run_objects import Drift, Scope
 from vk.kube import cluster, permissions
 from vk.kube.api import PROBE_TIMEOUT, Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import KubeError
-from vk.kube.resources import NODES, Json
+from vk.kube.permissions import rule
+from vk.kube.resources import CLUSTER_ROLES, NODES, Json
 from vk.kube.status import deleting
-from vk.peering import remedies
+from vk.peering import remedies, rights
 from vk.peering.config import Options
 from vk.peering.layout import PeeringSide, labels_of
 from vk.peering.names import Peering
 
 log = logging.getLogger(__name__)
 
-# How long a restart looks for drift. It skips a provider that is slow to answer.
-INSPECTION_TIMEOUT = 15.0
-
+INSPECTION_TIMEOUT = 15.0  # A restart skips the checks of a cluster that is slower than this.
+# Pods run without the provider's rights on these, at this cost.
+OPTIONAL = {
+    "endpointslices": "Services without a selector have no endpoints there",
+    "poddisruptionbudgets": "the provider's drain ignores the pods' budgets",
+    "namespaces": "the provider's drain needs --force for them",
+    "resourcequotas": "the node may offer more than the quotas leave",
+}
 _ADMIN_RULES = [
     *enrol.RULES,
-    policies.ADMIN_RULE,
-    grants.rule("get", "nodes namespaces"),
-    grants.rule("get patch", "runtimeclasses", "node.k8s.io"),
-    grants.rule(
-        "patch", "clusterroles clusterrolebindings roles rolebindings", "rbac.authorization.k8s.io"
+    rule("get", "nodes namespaces"),
+    *(
+        rule("list patch", each.plural, each.api_version.partition("/")[0])
+        for each in run_objects.KINDS
     ),
 ]
-_REMOTE_RULES = [*grants.PROVIDER_CLUSTER_RULES, grants.rule("get", "namespaces")]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The options that decide what a node is granted."""
+
+    namespaces: Mapping[str, str]
+    approve_serving: bool
+    volumes: bool = False
+
+    def beyond(self, other: "Scope") -> list[str]:
+        """Return the flags that this scope has and `other` lacks."""
+        mapped = [f"{k}={v}" for k, v in self.namespaces.items() if other.namespaces.get(k) != v]
+        flags = {
+            "--approve-serving": self.approve_serving and not other.approve_serving,
+            "--volumes": self.volumes and not other.volumes,
+            f"--offload {listed(mapped)}": bool(mapped),
+        }
+        return [flag for flag, more in flags.items() if more]
 
 
 @dataclass(frozen=True)
 class RunRequest:
-    """The peering that the user asked `vk run` for."""
+    """The peering that the user has asked `vk run` for."""
 
     name: str
     namespaces: Mapping[str, str]
@@ -64,88 +89,95 @@ class RunRequest:
 
     @property
     def scope(self) -> Scope:
-        options = self.options
-        return Scope(self.namespaces, options.approve_serving, options.volumes)
+        return Scope(self.namespaces, self.options.approve_serving, self.options.volumes)
+
+    @property
+    def terms(self) -> Json:
+        """The options that are stored with the keys. A change of any calls for a new set-up."""
+        return {
+            "namespaces": dict(self.namespaces),
+            "autonomy": self.options.autonomy,
+            "approve_serving": self.options.approve_serving,
+            "pod_security": self.options.pod_security,
+            "server": self.options.server,
+            **({"volumes": True} if self.options.volumes else {}),  # As earlier releases stored it.
+        }
+
+    @cached_property
+    def objects(self) -> list[Json]:
+        """What the consumer must have."""
+        serving, volumes = self.options.approve_serving, self.options.volumes
+        return rights.consumer_objects(
+            self.name, self.namespaces, approve_serving=serving, volumes=volumes
+        )
 
 
 async def prepare(
-    request: RunRequest, store: Store, admin: ClusterAccess | VkError, remote: Api
+    request: RunRequest, store: Store, admin: ClusterAccess | VkError, provider: Api
 ) -> None:
-    """Enrol the node, or mend what has drifted if it is enrolled with the same options.
+    """Set the peering up, unless it is there with these options and lacks nothing. Raises VkError.
 
-    Without an admin's kubeconfig, `admin` is the error that says so, and drift is only logged.
+    Without an admin's kubeconfig, `admin` is the error that says so, and a fault is only logged.
     """
-    stored = await state.load(store, request.name)
-    # These are stored with the keys. A change in any of them calls for a new enrolment.
-    terms: Json = {
-        "namespaces": dict(request.namespaces),
-        "autonomy": request.options.autonomy,
-        "approve_serving": request.scope.approve_serving,
-        "pod_security": request.options.pod_security,
-        "server": request.options.server,
-    }
-    if request.options.volumes:  # Absent otherwise, so that an upgrade needs no enrolment.
-        terms["volumes"] = True
+    stored, terms = await state.load(store, request.name), request.terms
     if isinstance(admin, VkError):
         if stored is None:
             raise admin
         if any(stored.record.terms.get(key, value) != value for key, value in terms.items()):
             raise VkError(f"changed options need a new enrolment, but there is {admin}")
-        for drift in await _inspect(request, stored, remote):
-            log.warning("%s. To mend that, start vk once with an admin's --kubeconfig", drift.text)
+        if faults := await _inspect(request, stored, provider):
+            log.warning("%s. To mend that, start vk once with an admin's --kubeconfig", faults)
         return
-    terms |= {"consumer": fingerprint(admin), "provider": fingerprint(remote.access)}
-    async with Api(admin) as admin_api:
-        if stored is None or stored.record.terms != terms:
-            await _set_up(request, store, admin_api, remote, terms, enrolled=stored is not None)
-        elif found := await _inspect(request, stored, remote, admin_api):
-            what = "; ".join(drift.text for drift in found)
-            essential = any(drift.essential for drift in found)
-            try:
-                if essential:
-                    await _set_up(request, store, admin_api, remote, terms, enrolled=True)
-                else:
-                    await _mend(request, stored, found, admin_api, remote)
-                log.info("mended: %s", what)
-            except VkError as error:
-                if essential:
-                    raise
-                log.warning("%s. vk starts all the same, but cannot mend that: %s", what, error)
+    terms |= {"consumer": fingerprint(admin), "provider": fingerprint(provider.access)}
+    faults = ""
+    unchanged = stored is not None and stored.record.terms == terms
+    if stored and unchanged and not (faults := await _inspect(request, stored, provider)):
+        return
+    if request.ambiguity and not stored:
+        raise VkError(request.ambiguity)
+    async with Api(admin) as api:
+        try:
+            consumer_id = (await preflight.check_cluster(api, _ADMIN_RULES)).uid
+            rules = [*rights.provider_rules("capacity"), rule("get", "namespaces")]
+            remote = await preflight.check_cluster(provider, rules, consumer_id=consumer_id)
+        except VkError as error:
+            if not unchanged:
+                raise
+            log.warning("%s. vk starts all the same, but cannot mend that: %s", faults, error)
+            return
+        sides = [PeeringSide(each, request.name, consumer_id) for each in (api, provider)]
+        before = await _check(request, store, sides[0], sides[1], remote, enrolled=bool(stored))
+        await _check_change(sides[0], before, request.scope, only_removals=unchanged)
+        log.info("enrolling %s; its keys go in %s", request.name, store.where)
+        await _set_up(request, sides[0], sides[1], before)
+        server, lifetime = request.options.server, request.options.certificate_lifetime
+        await enrol.enrol(api, store, request.name, server=server, lifetime=lifetime, terms=terms)
+    if faults:
+        log.info("mended: %s", faults)
 
 
-async def _inspect(
-    request: RunRequest, stored: State, remote: Api, admin: Api | None = None
-) -> list[Drift]:
-    """Find drift. A cluster that does not answer has none, and the daemon will wait for it."""
-    name, scope = request.name, request.scope
-    found: list[Drift] = []
+async def _inspect(request: RunRequest, stored: State, provider: Api) -> str:
+    """Describe what the consumer lacks, as the node sees it, and log warnings on the provider.
 
-    async def consumer() -> None:
+    A cluster that does not answer is skipped, and the daemon will wait for it.
+    """
+    faults: list[str] = []
+
+    async def in_consumer() -> None:
         async with _ignoring_outages(), Api(stored.access()) as api:
-            node = await api.find(NODES.named(name), timeout=cluster.REACH_TIMEOUT)
+            node = await api.find(NODES.named(request.name), timeout=cluster.REACH_TIMEOUT)
             await finalizers.withdraw_request(api, node)
-            if preflight.offloaded(node) not in ({}, scope.namespaces):
-                found.append(
-                    Drift("consumer", "the node last ran with another --offload", essential=True)
-                )
-            drift = await run_objects.consumer_drift(api, name, scope)
-            if drift and admin:  # Only an admin sees that a namespace is yet to be made.
-                with contextlib.suppress(KubeError):
-                    there = await run_objects.existing_namespaces(admin, scope.namespaces)
-                    mapped = {each: scope.namespaces[each] for each in there}
-                    granted = dataclasses.replace(scope, namespaces=mapped)
-                    drift = await run_objects.consumer_drift(api, name, granted)
-            found.extend(drift)
+            if preflight.offloaded(node) not in ({}, request.namespaces):
+                faults.append("the node last ran with another --offload")
+            faults.extend(await run_objects.faults(api, request.objects))
 
-    async def provider() -> None:
+    async def in_provider() -> None:
         async with _ignoring_outages():
-            await cluster.version(remote, PROBE_TIMEOUT)
-            _warn(await _provider_warnings(request, remote, enrolled=True))
-            peering = Peering(name, stored.record.consumer_id, scope.namespaces)
-            found.extend(await run_objects.provider_drift(remote, peering))
+            await cluster.version(provider, PROBE_TIMEOUT)
+            _warn(await _provider_warnings(request, provider, enrolled=True))
 
-    await asyncio.gather(consumer(), provider())
-    return found
+    await asyncio.gather(in_consumer(), in_provider())
+    return listed(faults) if faults else ""
 
 
 @contextlib.asynccontextmanager
@@ -155,112 +187,99 @@ async def _ignoring_outages() -> AsyncIterator[None]:
             yield
 
 
-async def _mend(
-    request: RunRequest, stored: State, found: list[Drift], admin: Api, remote: Api
-) -> None:
-    """Repair drift as the admin. The provider is contacted only if it has drifted itself."""
-    name = request.name
-    await cluster.reach(admin)
-    await permissions.require(admin, _ADMIN_RULES)
-    runtime_class = await preflight.own_runtime_class(admin, name)
-    _refuse_helm_peering(runtime_class)
-    old = await run_objects.in_force(admin, name, request.namespaces)
-    _warn(await _check_change(admin, name, old, request.scope, only_removals=True))
-    await run_objects.apply(admin, name, request.scope, runtime_class)
-    peering = Peering(name, stored.record.consumer_id, request.namespaces)
-    if any(drift.role == "provider" for drift in found):
-        await namespaces.ensure(remote, peering, request.options.pod_security)
-
-
-async def _set_up(
-    request: RunRequest, store: Store, admin: Api, remote: Api, terms: Json, *, enrolled: bool
-) -> None:
-    name, scope, mapped = request.name, request.scope, request.namespaces
-    if request.ambiguity and not enrolled:
-        raise VkError(request.ambiguity)
-    consumer_id = (await preflight.check_cluster(admin, _ADMIN_RULES)).uid
-    provider_cluster = await preflight.check_cluster(remote, _REMOTE_RULES, consumer_id=consumer_id)
-    existing = await preflight.check_name(admin, name, provider_cluster)
-    consumer, provider = (
-        PeeringSide(admin, name, consumer_id),
-        PeeringSide(remote, name, consumer_id),
-    )
-    before = existing.namespaces
-    await permissions.require_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
-    record = await enrol.check_store(store, name, consumer_id)
-    _refuse_helm_peering(existing.runtime_class)
-    warnings = await preflight.check_consumer(consumer, mapped, before)
-    if scope.volumes:
-        await permissions.require_in_each(remote, grants.PROVIDER_VOLUME_RULES, mapped.values())
-        warnings += await volume_setup.check_consumer(admin, name, mapped)
-    warnings += await volume_data.stranded(
-        consumer, provider, mapped.values() if scope.volumes else ()
-    )
-    present = await preflight.check_provider(provider, mapped)
-    if any(each is None or deleting(each) for each in present.values()):
-        await permissions.require(remote, [grants.rule("create patch", "namespaces")])
-    warnings += await _provider_warnings(request, remote, enrolled=enrolled)
-    old = await run_objects.in_force(admin, name, before)
-    same = record is not None and record.terms == terms
-    warnings += await _check_change(admin, name, old, scope, only_removals=same)
-    await store.write({})  # Fail here, before anything has changed, if it cannot be written.
-
-    _warn(warnings)
-    log.info("enrolling %s; its keys go in %s", name, store.where)
-    await namespaces.wait_for_deletions(provider, mapped.values())
-    await namespaces.ensure(
-        remote, Peering(name, consumer_id, mapped), request.options.pod_security
-    )
-    await run_objects.apply(admin, name, scope, existing.runtime_class)
-    await finalizers.withdraw_request(admin, await admin.find(NODES.named(name)))
-    try:
-        await finalizers.strip_in(provider, set(before.values()) - set(mapped.values()))
-    except KubeError as error:
-        log.warning("copies in a namespace that is no longer offloaded keep a finalizer: %s", error)
-    await enrol.enrol(
-        admin,
-        store,
-        name,
-        server=request.options.server,
-        lifetime=request.options.certificate_lifetime,
-        terms=terms,
-    )
-
-
-def _refuse_helm_peering(runtime_class: Json | None) -> None:
-    if runtime_class and labels_of(runtime_class).get("app.kubernetes.io/managed-by") == "Helm":
-        name = runtime_class["metadata"]["name"]
+async def _check(
+    request: RunRequest,
+    store: Store,
+    consumer: PeeringSide,
+    provider: PeeringSide,
+    provider_cluster: preflight.Cluster,
+    *,
+    enrolled: bool,
+) -> Mapping[str, str]:
+    """Raise VkError unless the peering can be set up. Returns the namespaces that it had."""
+    name, mapped, volumes = request.name, request.namespaces, request.options.volumes
+    existing = await preflight.check_name(consumer.api, name, provider_cluster)
+    granted = permissions.rights_in(rights.provider_rules("mapped", *["volumes"] * volumes))
+    needed = [rule(r.verb, r.resource, r.group) for r in granted if r.resource not in OPTIONAL]
+    await permissions.require_in_each(provider.api, needed, mapped.values())
+    await enrol.check_store(store, name, consumer.consumer_id)
+    if labels_of(existing.runtime_class).get("app.kubernetes.io/managed-by") == "Helm":
         raise VkError(
             f"the peering {name} is installed with Helm. Change it with "
             f"{remedies.peer_again(name)}, or choose another name."
         )
-
-
-async def _provider_warnings(request: RunRequest, remote: Api, *, enrolled: bool) -> list[str]:
-    """An enrolled node may have pods to look after, so a bad placement gets only a warning."""
-    try:
-        found = await preflight.check_placement(remote, request.options)
-        found += await volume_setup.check_provider(remote, request.options)
-    except VkError as error:
-        if not enrolled or isinstance(error, KubeError):
-            raise
-        found = [str(error)]
-    return found + await run_objects.optional_rights_warnings(remote, request.namespaces.values())
+    warnings = await preflight.check_consumer(consumer, mapped, existing.namespaces)
+    if volumes:
+        await storage_classes.check_consumer(consumer.api, name)
+    warnings += await volume_data.stranded(consumer, provider, mapped.values() if volumes else ())
+    present = await preflight.check_provider(provider, mapped)
+    if any(each is None or deleting(each) for each in present.values()):
+        await permissions.require(provider.api, [rule("create patch", "namespaces")])
+    warnings += await _provider_warnings(request, provider.api, enrolled=enrolled)
+    await store.write({})  # Fail here, before anything has changed, if it cannot be written.
+    _warn(warnings)
+    return existing.namespaces
 
 
 async def _check_change(
-    admin: Api, name: str, old: Scope, new: Scope, *, only_removals: bool
-) -> list[str]:
-    """Refuse a change while another vk holds the node. Returns a warning for each removal."""
+    consumer: PeeringSide, before: Mapping[str, str], new: Scope, *, only_removals: bool
+) -> None:
+    """Refuse a change of scope while another vk holds the node, and log what it takes away."""
+    # Another vk's state may be anywhere, so the roles must say what the node has now.
+    roles = await consumer.items(CLUSTER_ROLES, consumer.selector)
+    rules = [each for role in roles for each in role.get("rules") or []]
+    granted = {resource for each in rules for resource in each.get("resources", ())}
+    old, name = Scope(before, "signers" in granted, "persistentvolumes" in granted), consumer.name
     removed = old.beyond(new)
     added = [] if only_removals else new.beyond(old)
-    if (removed or added) and (host := await waiting.running_daemon(admin, name)):
+    if (removed or added) and (host := await waiting.running_daemon(consumer.api, name)):
         difference = f"with {', '.join(removed)}" if removed else f"without {', '.join(added)}"
         raise VkError(
             f"`vk run {name}` is running on {host} {difference}. Give the same options to run "
             "beside it, or stop it first to change them; its pods keep running meanwhile."
         )
-    return [f"removing what {name} had for {flag}, which is not given now" for flag in removed]
+    _warn([f"removing what {name} had for {flag}, which is not given now" for flag in removed])
+
+
+async def _set_up(
+    request: RunRequest, consumer: PeeringSide, provider: PeeringSide, before: Mapping[str, str]
+) -> None:
+    """Make the consumer's objects and the provider's namespaces. `before` has the earlier ones."""
+    name, mapped = request.name, request.namespaces
+    await namespaces.wait_for_deletions(provider, mapped.values())
+    peering = Peering(name, consumer.consumer_id, mapped)
+    await mapped_namespaces.ensure(provider.api, peering, request.options.pod_security)
+    await run_objects.apply(consumer.api, request.objects)
+    await run_objects.prune(consumer, request.objects)
+    await finalizers.withdraw_request(consumer.api, await consumer.api.find(NODES.named(name)))
+    try:
+        left = set(before.values()) - set(mapped.values())
+        await finalizers.strip_in(provider.api, peering.selector, left)
+    except KubeError as error:
+        log.warning("copies in a namespace that is no longer offloaded keep a finalizer: %s", error)
+
+
+async def _provider_warnings(request: RunRequest, provider: Api, *, enrolled: bool) -> list[str]:
+    """Check the provider's nodes, classes and optional rights. Returns warnings, or raises VkError.
+
+    An enrolled node may have pods to look after, so for it every problem is only a warning.
+    """
+    try:
+        warnings = await preflight.check_placement(provider, request.options)
+        warnings += await storage_classes.check_provider(provider, request.options)
+    except VkError as error:
+        if not enrolled or isinstance(error, KubeError):
+            raise
+        warnings = [str(error)]
+    granted = permissions.rights_in(rights.provider_rules("mapped"))
+    optional = [each for each in granted if each.resource in OPTIONAL]
+    if found := await permissions.first_lacking(provider, optional, request.namespaces.values()):
+        kinds = list(dict.fromkeys(right.resource for right in found[1]))
+        warnings.append(
+            f"the provider's user lacks rights on {listed(kinds)} in the namespace {found[0]}. "
+            f"Pods run without them, but {'; '.join(OPTIONAL[kind] for kind in kinds)}"
+        )
+    return warnings
 
 
 def _warn(warnings: list[str]) -> None:

@@ -12,6 +12,7 @@ from vk.errors import VkError
 from vk.kube.resources import NODES, Json
 from vk.kube.status import condition, deleting
 from vk.peering import labels, rights
+from vk.peering.join import KNOWN_AS_ANNOTATION
 from vk.peering.names import (
     NODE_LABEL,
     NODE_LABELS_ANNOTATION,
@@ -49,6 +50,7 @@ class DesiredNode:
     consumer_version: str = ""
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From --node-label.
     has_work: bool | None = None  # Whether any of its pods may be running in the provider.
+    known_as: str | None = None  # The provider's NAME/ID for the peering.
 
 
 @functools.cache
@@ -120,6 +122,8 @@ def updated(node: Json, desired: DesiredNode, now: str) -> Json:
     annotations[REPORT_ANNOTATION] = json.dumps(desired.report, separators=(",", ":"))
     if desired.provider_id:
         annotations[PROVIDER_ANNOTATION] = desired.provider_id
+    if desired.known_as:
+        annotations[KNOWN_AS_ANNOTATION] = desired.known_as
     _set_finalizer(node, desired.has_work)
     internal = [{"type": "InternalIP", "address": desired.ip}] if desired.ip else []
     status["addresses"] = [*internal, {"type": "Hostname", "address": name}]
