@@ -92,6 +92,7 @@ def _refuse_what_needs_the_chart(options: Options) -> None:
         "--network needs a gateway in each cluster": options.network,
         "--place needs an admission webhook": options.placed(Place.ALWAYS, Place.OVERFLOW),
         "--guest needs an invitation's credentials": options.guest,
+        "--remote-server is for vk's pods": options.remote_server,
         "--dial-from provider needs an agent there": options.dial_from == "provider",
     }
     if need := next((text for text, given in needs.items() if given), None):
@@ -125,7 +126,7 @@ def spare_ports(name: str) -> list[int]:
 
 
 def _listen(name: str, address: str | None, given: int | None) -> socket.socket:
-    """Open the kubelet API's socket, on the `given` port or else the first free one. Raises VkError."""
+    """Open the kubelet API's socket, on the `given` port or else a free one. Raises VkError."""
     if given is not None:
         return serving.listen(address, given, "--port")
     # On a real node, leave the usual port free even if its kubelet is restarting right now.

@@ -38,14 +38,14 @@ from vk.peering import remedies, rights
 from vk.peering.config import Options
 from vk.peering.layout import PeeringSide, labels_of
 from vk.peering.names import Peering
+from vk.reflect import KINDS
 
 log = logging.getLogger(__name__)
 
 INSPECTION_TIMEOUT = 15.0  # A restart skips the checks of a cluster that is slower than this.
 # Pods run without the provider's rights on these, at this cost.
 OPTIONAL = {
-    "endpointslices": "Services without a selector have no endpoints there",
-    "poddisruptionbudgets": "the provider's drain ignores the pods' budgets",
+    **{kind.resources[0].plural: kind.cost_of_lacking for kind in KINDS if kind.cost_of_lacking},
     "namespaces": "the provider's drain needs --force for them",
     "resourcequotas": "the node may offer more than the quotas leave",
 }
