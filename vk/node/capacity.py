@@ -1,28 +1,30 @@
 """Works out the provider's free capacity, and the OS and architecture that the Node reports."""
 
 import asyncio
-import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from vk.kube.api import Api
-from vk.kube.cache import Cache, Key, key_of
-from vk.kube.quantity import MILLI, from_milli, to_milli
-from vk.kube.resources import NODES, PODS, Json
+from vk.kube.cache import Cache
+from vk.kube.quantity import from_milli, to_milli
+from vk.kube.resources import CONFIG_MAPS, NODES, Json
 from vk.kube.status import condition
+from vk.node import usage
 from vk.node.quotas import Quotas
-from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, Peering
-from vk.peering.placement import ARCH_LABEL, OS_LABEL, Placement
+from vk.node.usage import PodRequests, Usage, amounts, key_metadata
+from vk.node.usage import pod_requests as pod_requests
+from vk.peering.live import LiveOptions
+from vk.peering.names import Peering
+from vk.peering.placement import ARCH_LABEL, OS_LABEL
 
-_SCHEDULED_AND_UNFINISHED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 # A pod cannot be scheduled without some of each.
 ESSENTIAL = ("cpu", "memory", "pods")
 # What a new node offers until the provider's nodes are listed, so that pods need not wait.
 PROVISIONAL = {"cpu": "32", "memory": "128Gi", "ephemeral-storage": "500Gi", "pods": "110"}
 # After a start, the Node keeps its last capacity for up to this long while pods are being counted.
 KEEP_SECONDS = 30.0
-QUOTA_POLL = 0.1  # A cache has no event for being forbidden.
+SYNC_POLL = 0.1  # A cache has no event for being forbidden.
 _DEFAULT_OS, _DEFAULT_ARCH = "linux", "amd64"  # For a provider node that names none.
 # Kubernetes' own taints mark a passing condition. Other taints reserve a node for certain pods.
 _CONDITION_TAINTS = "node.kubernetes.io/"
@@ -42,47 +44,83 @@ class Capacity:
         self,
         provider: Api,
         peering: Peering,
-        overrides: Mapping[str, str],
-        placement: Placement | None = None,
+        live: LiveOptions,
         node: Callable[[], Json | None] = lambda: None,
         requested: Callable[[], Mapping[str, Counter[str]]] = dict,
     ) -> None:
         self.synced = asyncio.Event()
-        self._overrides = _amounts(overrides)
-        self._placement = placement or Placement()
+        self._peering = peering
+        self._live = live
+        self._overrides = amounts(live.options.capacity)
+        self._placement = live.options.placement
         self._node = node
         self._requested = requested
         self._quotas = Quotas(provider, peering)
         self._keep_until = time.monotonic() + KEEP_SECONDS
         self._nodes: dict[str, Json] = {}
-        self._taken: dict[str, Counter[str]] = {}
+        self._usage: Usage | None = None  # The last known. It holds while the agent is away.
         self._sums: dict[Platform, tuple[Counter[str], Counter[str]]] = {}
         self._last_platform: Platform = (_DEFAULT_OS, "")  # Used if the Node is deleted.
-        self._caches = [Cache(provider, NODES, trim=self._trim_node)]
-        self._listed = self._caches[0].synced
-        self._caches[0].listen(self._node_changed)
-        # Other pods differ in the peering's name or in its consumer. A selector has no "or", so
-        # that takes two watches, which cost less than one that also decodes this peering's pods.
-        selectors = (
-            f"{PEERING_LABEL}!={peering.name}",
-            f"{PEERING_LABEL}={peering.name},{CONSUMER_LABEL}!={peering.consumer_id}",
-        )
-        for others in () if peering.guest else selectors:  # A guest may not see them.
-            pods = Cache(
-                provider, PODS, labels=others, fields=_SCHEDULED_AND_UNFINISHED, trim=_trim_pod
-            )
-            pods.listen(functools.partial(self._pod_changed, {}))
-            self._caches.append(pods)
+        self._node_cache = Cache(provider, NODES, trim=_trim_node)
+        self._listed = self._node_cache.synced
+        self._node_cache.listen(self._node_changed)
+        self._source: Cache | PodRequests | None = None
+        if home := peering.remote_namespace:
+            # A provider that has yet to be upgraded has no agent, and forbids this.
+            named = f"metadata.name={usage.config_map_name(peering.remote_name)}"
+            self._source = Cache(provider, CONFIG_MAPS, home, fields=named, optional=True)
+            self._source.listen(self._usage_changed)
+        elif not peering.guest:
+            self._source = PodRequests(provider, peering, self._sums.clear)
+            self._usage = Usage(self._source.by_node)
+        live.listen(self._options_changed)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for cache in (*self._caches, *self._quotas.caches):
-                group.create_task(cache.run())
-            for cache in self._caches:
-                await cache.synced.wait()
-            while not all(c.synced.is_set() or c.forbidden for c in self._quotas.caches):
-                await asyncio.sleep(QUOTA_POLL)
+            for part in (self._node_cache, self._quotas, self._source):
+                if part is not None:
+                    group.create_task(part.run())
+            await self._listed.wait()
+            while not self._usage_is_settled():
+                await asyncio.sleep(SYNC_POLL)
+            self._watch_quotas()
+            while not self._quotas.settled:
+                await asyncio.sleep(SYNC_POLL)
             self.synced.set()
+
+    def _usage_is_settled(self) -> bool:
+        """Whether other tenants' requests are known, or will not be."""
+        if isinstance(self._source, Cache):
+            return self._usage is not None or self._source.forbidden
+        return self._source is None or self._source.synced.is_set()
+
+    def _watch_quotas(self) -> None:
+        """Watch the quotas, unless the agent has found a namespace that none limits.
+
+        A quota's `used` includes this peering's pods, so a published figure would go wrong as
+        those come and go while the agent is away. vk reads it in the mapped namespaces instead.
+        """
+        mapped = set(self._peering.namespaces.values())
+        if isinstance(self._source, PodRequests):
+            self._quotas.watch([None])
+        elif self._usage and mapped.intersection(self._usage.without_quota):
+            self._quotas.watch([])
+        elif self._usage_is_settled():
+            self._quotas.watch(mapped)
+
+    def _usage_changed(self, old: Json | None, new: Json | None) -> None:
+        self._usage = usage.unpack(new) or self._usage
+        self._sums.clear()
+        self._watch_quotas()
+
+    def _options_changed(self) -> None:
+        options = self._live.options
+        self._overrides = amounts(options.capacity)
+        if options.placement != self._placement:
+            self._placement = options.placement
+            for node in self._node_cache.values():
+                self._node_changed(None, node)
+        self._watch_quotas()
 
     def status(self) -> Json:
         """Return the Node's capacity, allocatable, architecture and operatingSystem.
@@ -100,9 +138,9 @@ class Capacity:
         elif listed:
             capacity, free = self._add_up(platform)
         else:
-            capacity = free = _amounts(PROVISIONAL)
+            capacity = free = amounts(PROVISIONAL)
         offered = {**free, **self._overrides}
-        remaining = self._quotas.remaining(self._requested()) if self._quotas.everywhere else {}
+        remaining = self._quotas.remaining(self._requested)
         capped = {name: left for name, left in remaining.items() if left < offered.get(name, 0)}
         return {
             "capacity": quantities({**capacity, **self._overrides}),
@@ -147,53 +185,44 @@ class Capacity:
         if platform not in self._sums:
             capacity = Counter(dict.fromkeys(ESSENTIAL, 0))
             free = capacity.copy()
+            by_node = self._usage.nodes if self._usage else {}
             for name, node in self._nodes.items():
                 if node["usable"] and node["platform"] == platform:
-                    taken = self._taken.get(name) or Counter()
+                    taken = Counter(by_node.get(name))
                     capacity.update(node["capacity"])
                     free.update({k: max(0, v - taken[k]) for k, v in node["allocatable"].items()})
             self._sums[platform] = capacity, free
         return self._sums[platform]
 
-    def _trim_node(self, node: Json) -> Json:
-        status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
-        info = status.get("nodeInfo") or {}
-        ready = condition(node, "Ready").get("status") == "True"
-        taints = node["spec"].get("taints") or []
-        lasting = [t for t in taints if not t["key"].startswith(_CONDITION_TAINTS)]
-        return {
-            "metadata": _key_metadata(node),
-            "usable": ready
-            and not node["spec"].get("unschedulable")
-            and self._placement.admits(node),
-            "selected": self._placement.admits({**node, "spec": {"taints": lasting}}),
-            "platform": (
-                labels.get(OS_LABEL) or info.get("operatingSystem") or _DEFAULT_OS,
-                labels.get(ARCH_LABEL) or info.get("architecture") or _DEFAULT_ARCH,
-            ),
-            "capacity": dict(_amounts(status.get("capacity"))),
-            "allocatable": dict(_amounts(status.get("allocatable"))),
-        }
-
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
         if old:
             del self._nodes[old["metadata"]["name"]]
         if new:
-            self._nodes[new["metadata"]["name"]] = new
+            admits = self._placement.admits
+            lasting = [t for t in new["spec"]["taints"] if not t["key"].startswith(_CONDITION_TAINTS)]
+            self._nodes[new["metadata"]["name"]] = {
+                "usable": new["schedulable"] and admits(new),
+                "selected": admits({**new, "spec": {"taints": lasting}}),
+                **{key: new[key] for key in ("platform", "capacity", "allocatable")},
+            }
         self._sums.clear()
 
-    def _pod_changed(self, counted: dict[Key, Json], old: Json | None, new: Json | None) -> None:
-        key = key_of(new or old or {})
-        # Not `old`: a pod's final state may differ from the one that was counted.
-        if before := counted.pop(key, None):
-            self._taken[before["node"]] -= Counter(before["requests"])
-            if not self._taken[before["node"]]:
-                del self._taken[before["node"]]
-        if new:
-            counted[key] = {"node": new["node"], "requests": new["requests"]}
-            self._taken.setdefault(new["node"], Counter()).update(new["requests"])
-        if counted.get(key) != before:
-            self._sums.clear()
+
+def _trim_node(node: Json) -> Json:
+    status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
+    info = status.get("nodeInfo") or {}
+    ready = condition(node, "Ready").get("status") == "True"
+    return {
+        "metadata": key_metadata(node) | {"labels": labels},
+        "spec": {"taints": node["spec"].get("taints") or []},
+        "schedulable": ready and not node["spec"].get("unschedulable"),
+        "platform": (
+            labels.get(OS_LABEL) or info.get("operatingSystem") or _DEFAULT_OS,
+            labels.get(ARCH_LABEL) or info.get("architecture") or _DEFAULT_ARCH,
+        ),
+        "capacity": dict(amounts(status.get("capacity"))),
+        "allocatable": dict(amounts(status.get("allocatable"))),
+    }
 
 
 def choose_platform(nodes: Iterable[Json], current: Platform | None) -> Platform | None:
@@ -218,8 +247,8 @@ def exhausted(allocatable: Mapping[str, str]) -> list[str]:
 
 def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
     """Return `status` with the amounts in `allocatable`, and its capacity raised where lower."""
-    offered = _amounts({name: allocatable[name] for name in status["allocatable"]})
-    capacity = _amounts(status["capacity"])
+    offered = amounts({name: allocatable[name] for name in status["allocatable"]})
+    capacity = amounts(status["capacity"])
     raised = {name: max(amount, capacity[name]) for name, amount in offered.items()}
     return status | {
         "capacity": quantities({**capacity, **raised}),
@@ -227,45 +256,12 @@ def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
     }
 
 
-def pod_requests(spec: Json) -> Counter[str]:
-    """Return what the scheduler sets aside for a pod, in thousandths."""
-
-    def of(holder: Json) -> Counter[str]:
-        return _amounts((holder.get("resources") or {}).get("requests"))
-
-    sidecars: Counter[str] = Counter()
-    peak: Counter[str] = Counter()
-    for container in spec.get("initContainers") or []:
-        if container.get("restartPolicy") == "Always":
-            sidecars += of(container)
-        else:
-            peak |= sidecars + of(container)
-    total = sum(map(of, spec["containers"]), sidecars) | peak
-    return Counter({**total, **of(spec), "pods": MILLI}) + _amounts(spec.get("overhead"))
-
-
-def _trim_pod(pod: Json) -> Json:
-    spec = pod["spec"]
-    requests = dict(pod_requests(spec))
-    return {"metadata": _key_metadata(pod), "node": spec.get("nodeName", ""), "requests": requests}
-
-
-def _key_metadata(obj: Json) -> Json:
-    return {
-        k: v for k, v in obj["metadata"].items() if k in ("name", "namespace", "resourceVersion")
-    }
-
-
-def _amounts(texts: Mapping[str, str] | None) -> Counter[str]:
-    return Counter({name: to_milli(text) for name, text in (texts or {}).items()})
-
-
-def quantities(amounts: Mapping[str, int]) -> dict[str, str]:
+def quantities(by_resource: Mapping[str, int]) -> dict[str, str]:
     """Format amounts in thousandths as the quantities of a Node's status."""
     return {
         name: from_milli(
             amount, binary=name.startswith(("memory", "storage", "ephemeral-", "hugepages-"))
         )
-        for name, amount in amounts.items()
+        for name, amount in by_resource.items()
         if not name.startswith("attachable-volumes-")  # Offloaded pods attach no volumes.
     }

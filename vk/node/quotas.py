@@ -1,7 +1,8 @@
 """How much the provider's ResourceQuotas leave for a peering's pods."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache, key_of
@@ -49,35 +50,65 @@ def total_remaining(by_namespace: list[dict[str, int]]) -> dict[str, int]:
 
 
 class Quotas:
+    """Watches the ResourceQuotas of the mapped namespaces, which can change."""
+
     def __init__(self, provider: Api, peering: Peering) -> None:
-        self._quotas: dict[str, dict[str, Json]] = {ns: {} for ns in peering.namespaces.values()}
-        # The credentials that a user gives `vk run` may have no right to quotas.
-        self.caches = [
-            Cache(provider, QUOTAS, namespace, optional=True) for namespace in peering.watch_scopes
-        ]
-        for cache in self.caches:
-            cache.listen(self._changed)
+        self._provider = provider
+        self._peering = peering
+        self._caches: dict[str | None, Cache] = {}  # By namespace. None stands for all of them.
+        self._rescoped = asyncio.Event()
+        self._by_namespace: dict[str, list[Json]] | None = None
+
+    def watch(self, scopes: Collection[str | None]) -> None:
+        """Watch exactly these namespaces from now on."""
+        if self._caches.keys() != set(scopes):
+            old = self._caches
+            self._caches = {s: old[s] if s in old else self._new_cache(s) for s in scopes}
+            self._by_namespace = None
+            self._rescoped.set()
+
+    def _new_cache(self, scope: str | None) -> Cache:
+        # The namespace may not be granted yet, and the user of `vk run` may lack the right.
+        cache = Cache(self._provider, QUOTAS, scope, optional=True)
+        cache.listen(self._forget)
+        return cache
+
+    def _forget(self, old: Json | None, new: Json | None) -> None:
+        self._by_namespace = None
+
+    async def run(self) -> None:
+        tasks: dict[Cache, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                self._rescoped.clear()
+                wanted = set(self._caches.values())
+                for cache in tasks.keys() - wanted:
+                    tasks.pop(cache).cancel()
+                for cache in wanted - tasks.keys():
+                    tasks[cache] = group.create_task(cache.run())
+                await self._rescoped.wait()
 
     @property
-    def everywhere(self) -> bool:
-        """Whether every mapped namespace has a quota. If not, pods can run without a limit."""
-        return all(self._quotas.values())
+    def settled(self) -> bool:
+        """Whether each watched namespace has been listed, or has refused that."""
+        return all(cache.synced.is_set() or cache.forbidden for cache in self._caches.values())
 
-    def remaining(self, requested: Mapping[str, Counter[str]]) -> dict[str, int]:
+    def remaining(self, requested: Callable[[], Mapping[str, Counter[str]]]) -> dict[str, int]:
         """Return what the quotas of all mapped namespaces leave for this peering's pods.
 
-        `requested` is what those pods request in each of the provider's namespaces.
+        `requested` returns what those pods request in each of the provider's namespaces. A
+        namespace whose quotas vk cannot read adds nothing, as vk can start no pod there either.
         """
+        if self._by_namespace is None:
+            self._by_namespace = {}
+            for cache in self._caches.values():
+                for quota in cache.values():
+                    self._by_namespace.setdefault(key_of(quota)[0], []).append(quota)
+        listed = {scope for scope, cache in self._caches.items() if cache.synced.is_set()}
+        counted = [ns for ns in self._peering.namespaces.values() if listed & {ns, None}]
+        if not counted or not self._by_namespace.keys() >= set(counted):
+            return {}  # Pods can run without a limit.
+        own = requested()
         return total_remaining(
-            [
-                remaining_in(each.values(), requested.get(ns, {}))
-                for ns, each in self._quotas.items()
-            ]
+            [remaining_in(self._by_namespace[ns], own.get(ns, {})) for ns in counted]
         )
-
-    def _changed(self, old: Json | None, new: Json | None) -> None:
-        namespace, name = key_of(new or old or {})
-        if new and namespace in self._quotas:
-            self._quotas[namespace][name] = new
-        else:
-            self._quotas.get(namespace, {}).pop(name, None)
