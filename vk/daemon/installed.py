@@ -1,12 +1,13 @@
 """`vk node`: the virtual node as the chart's pods run it."""
 
 from vk.daemon import node
+from vk.daemon.api_link import ApiLink
 from vk.identity import state
 from vk.identity.provider_credential import ProviderCredential
 from vk.identity.store import SecretStore
 from vk.peering import layout
 from vk.peering.names import KUBELET_PORT
-from vk.peering.release import Release, own_release
+from vk.peering.release import own_release
 from vk.peering.remote import RemoteSource
 from vk.runtime import serving
 
@@ -18,11 +19,13 @@ async def run(name: str) -> None:
     serving.tune_allocator()
     async with own_release("consumer", name) as release:
         store = SecretStore(release.api, release.namespace, layout.keys_name(name))
-        source = _source(release, (await state.wait_for(store, name)).record.consumer_id)
+        consumer_id = (await state.wait_for(store, name)).record.consumer_id
+        is_private = release.live.options.dial_from == "provider"
+        link = ApiLink(release, consumer_id, METRICS_PORT) if is_private else None
+        source: RemoteSource = link or ProviderCredential(release, consumer_id)
+        siblings = link.siblings if link else None
         listener = serving.listen(None, KUBELET_PORT, "pod")
         monitor = serving.listen(None, METRICS_PORT, "pod")
-        await node.run(name, release.live, store, source, listener, monitor, release=release)
-
-
-def _source(release: Release, consumer_id: str) -> RemoteSource:
-    return ProviderCredential(release, consumer_id)
+        await node.run(
+            name, release.live, store, source, listener, monitor, release=release, siblings=siblings
+        )

@@ -12,6 +12,7 @@ from vk import __version__
 from vk.daemon import finalizers
 from vk.daemon.provider import Provider
 from vk.daemon.reporter import Reporter
+from vk.daemon.siblings import Siblings
 from vk.errors import Code, Reason, VkError
 from vk.gateway.keys import LinkKeys
 from vk.identity import csr, state
@@ -42,6 +43,7 @@ from vk.peering.names import PEERING_LABEL, Peering
 from vk.peering.release import Release
 from vk.peering.remote import RemoteSource
 from vk.runtime import serving
+from vk.runtime.serving import wait_at_most
 from vk.supervisors.discovery import Servers, load_servers, save_servers
 from vk.supervisors.reconnect import TunnelConfig
 from vk.supervisors.tunnels import Tunnels
@@ -75,6 +77,7 @@ class _Setup:
     release: Release | None
     conditions: Conditions
     also: Callable[[Api, Peering], Task] | None
+    siblings: Siblings | None
 
 
 async def run(
@@ -88,23 +91,26 @@ async def run(
     release: Release | None = None,
     conditions: Conditions | None = None,
     also: Callable[[Api, Peering], Task] | None = None,
+    siblings: Siblings | None = None,
 ) -> None:
     """Run the virtual node until SIGTERM or Ctrl-C.
 
     `release` is that of the chart's pods. The leader runs `also` with its client for the provider.
+    With a private provider, `siblings` says when to leave the Lease and tunnels to another replica.
     Raises VkError, perhaps inside an ExceptionGroup, if the node cannot go on.
     """
     serving.allow_many_files()
     stop = serving.stop_signal()
     conditions = release.conditions if release else conditions or Conditions()
-    setup = _Setup(live, store, source, listener, release, conditions, also)
+    setup = _Setup(live, store, source, listener, release, conditions, also, siblings)
     daemon: _Daemon | None = None
 
     async def serve() -> None:
         nonlocal daemon
         enrolled, options = await state.wait_for(store, name), live.options
         access = enrolled.access()
-        access.server = options.server or access.server
+        if options.dial_from == "consumer":  # Otherwise that address is the agent's.
+            access.server = options.server or access.server
         peering = Peering(
             name,
             enrolled.record.consumer_id,
@@ -117,8 +123,9 @@ async def run(
             daemon = _Daemon(setup, peering, consumer)
             await daemon.run()
 
+    routes = siblings.routes() if siblings else ()
     async with (
-        serving.monitoring(monitor, lambda: daemon is not None and daemon.ready()),
+        serving.monitoring(monitor, lambda: daemon is not None and daemon.ready(), routes),
         asyncio.TaskGroup() as group,
     ):
         running = group.create_task(serve())
@@ -127,12 +134,6 @@ async def run(
         if daemon:
             await daemon.hand_over()
         running.cancel()
-
-
-async def _wait_at_most(seconds: float, event: asyncio.Event) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
 
 
 class _Daemon:
@@ -182,13 +183,13 @@ class _Daemon:
             start(self._join())
             for listed in (self._servers, self._service):
                 if listed is not None:
-                    await _wait_at_most(LIST_SECONDS, listed.synced)
+                    await wait_at_most(LIST_SECONDS, listed.synced)
             self._ip = self._choose_address()
             self._identity = self._new_identity()
             self._addressed.set()
             start(self._identity.run())
             start(self._poll_address())
-            await _wait_at_most(CREDENTIAL_SECONDS, self._joined)
+            await wait_at_most(CREDENTIAL_SECONDS, self._joined)
             if self._joined.is_set():
                 await self._started.wait()
             lease = Lease(
@@ -198,7 +199,11 @@ class _Daemon:
                 lambda: self._registration.node,
                 repair_hint(self._peering.name, self._store),
             )
-            self._lease_task = start(lease.run(self._lead))
+            self._lease_task = start(self._unless_standing_back(lambda: lease.run(self._lead)))
+
+    def _unless_standing_back(self, work: Callable[[], Task]) -> Task:
+        siblings = self._setup.siblings
+        return siblings.unless_standing_back(work) if siblings else work()
 
     async def _join(self) -> None:
         """Wait for a credential, and then run the parts that need the provider."""
@@ -218,10 +223,10 @@ class _Daemon:
             )
             self._joined.set()
             group.create_task(provider.watch())
-            counted = group.create_task(_wait_at_most(LIST_SECONDS, provider.capacity.synced))
+            counted = group.create_task(wait_at_most(LIST_SECONDS, provider.capacity.synced))
             await self._addressed.wait()
             group.create_task(self._serve(provider))
-            await _wait_at_most(STARTUP_SECONDS, self._serving)
+            await wait_at_most(STARTUP_SECONDS, self._serving)
             await counted
             self._started.set()
 
@@ -232,8 +237,7 @@ class _Daemon:
         webhook away. An outage after startup makes no replica unready, as it would affect them all.
         """
         if self._webhook:
-            started = self._started.is_set() if self._provider else self._lease_task is not None
-            return started and self._webhook.ready.is_set()
+            return self._lease_task is not None and self._webhook.ready.is_set()
         cluster_id = self._provider.health.cluster_id if self._provider else None
         try:
             objects.check_ours(self._registration.node, cluster_id)
@@ -351,9 +355,9 @@ class _Daemon:
                     options.supervisor_tls_name,
                     self._activity.close_idle,
                 )
-                self._tunnels = Tunnels(config, self._servers, options.supervisors)
-                self._tunnels_task = group.create_task(self._tunnels.run())
-                await self._tunnels.settled.wait()
+                self._tunnels = tunnels = Tunnels(config, self._servers, options.supervisors)
+                self._tunnels_task = group.create_task(self._unless_standing_back(tunnels.run))
+                await tunnels.settled.wait()
             self._serving.set()
 
     async def _lead(self) -> None:

@@ -1,4 +1,7 @@
-"""The links between two clusters' gateways: an HTTP upgrade, TLS inside it, and yamux in that."""
+"""Links between the clusters: an HTTP upgrade, TLS inside it, and yamux in that.
+
+One kind joins the two gateways. The other joins a private provider's agent to vk.
+"""
 
 from vk.link.failure import Failure
 from vk.link.keys import Keys, generate_keys

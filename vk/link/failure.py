@@ -20,7 +20,7 @@ class LinkError(Exception):
 
 
 def wrong_keys() -> LinkError:
-    return LinkError(Failure.WRONG_KEYS, "the two gateways hold keys that do not belong together.")
+    return LinkError(Failure.WRONG_KEYS, "the two ends hold keys that do not belong together.")
 
 
 def cause(error: BaseException) -> str:

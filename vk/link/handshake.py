@@ -37,7 +37,7 @@ async def connect(route: Route, trust: Trust) -> Wire:
                     wire, target, headers = await _open_direct(route, unless_connected)
                 else:
                     wire, target, headers = await _open_api(route, unless_connected)
-                failure, problem = Failure.NO_GATEWAY, f"no gateway answers behind {route}"
+                failure, problem = Failure.NO_GATEWAY, f"no replica answers behind {route}"
                 if (status := await _upgrade(wire, target, headers, trust)) != 101:
                     raise _refusal(route, status)
                 await prove(wire, trust, server_side=False)
@@ -94,13 +94,13 @@ def _refusal(route: Route, status: int) -> LinkError:
             route.access.credentials.rejected()
         return LinkError(
             Failure.FORBIDDEN,
-            f"{route} answered {status} for {route.path}. The gateway needs a valid token with "
-            "the right to get services/proxy there; vk peer grants both.",
+            f"{route} answered {status} for {route.path}. The link needs a valid token with "
+            "the right to get services/proxy there.",
         )
     return LinkError(
         Failure.NO_GATEWAY,
-        f"no gateway answers behind {route}: the status was {status}. "
-        "Check that the gateway's pods there are ready and can be reached.",
+        f"no replica answers behind {route}: the status was {status}. "
+        "Check that the pods there are ready and can be reached.",
     )
 
 
@@ -126,7 +126,7 @@ async def answer_request(wire: Wire, pair_id: bytes, trust: Trust | None) -> Tru
     """
     if trust is None:
         await wire.write(_REFUSAL % NO_KEYS)
-        raise LinkError(Failure.WRONG_KEYS, "this gateway has no keys yet.")
+        raise LinkError(Failure.WRONG_KEYS, "this end has no keys yet.")
     if not hmac.compare_digest(pair_id, trust.pair_id):
         await wire.write(_REFUSAL % OTHER_KEYS)
         raise wrong_keys()

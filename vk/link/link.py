@@ -299,13 +299,13 @@ class Link:
             async with asyncio.timeout(QUESTION_TIMEOUT):
                 exchange.send(await self._owner.on_question(question))
         except Exception as error:
-            log.warning("Cannot answer the other gateway's question: %s", cause(error))
+            log.warning("Cannot answer the other end's question: %s", cause(error))
             exchange.stream.reset()
 
 
 def _silent(seconds: float) -> LinkError:
-    return LinkError(Failure.SILENT, f"the other gateway has been silent for {seconds:.0f} s.")
+    return LinkError(Failure.SILENT, f"the other end has been silent for {seconds:.0f} s.")
 
 
 def _broken(why: str) -> LinkError:
-    return LinkError(Failure.UNREACHABLE, f"the link to the other gateway was ended: {why}.")
+    return LinkError(Failure.UNREACHABLE, f"the link was ended: {why}.")

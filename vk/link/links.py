@@ -6,7 +6,7 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from functools import partial
+from typing import Protocol
 
 from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
@@ -34,6 +34,14 @@ MAX_STREAMS = 16_000  # On all links together: the relay's limits, and room for 
 
 async def _no_answer(question: bytes) -> bytes:
     raise VkError("this gateway takes no questions.")
+
+
+class Pairing(Protocol):
+    """Answers the holder of a one-time key, which opens no link and only gets a lasting key."""
+
+    one_time: Trust | None
+
+    async def pair(self, wire: Wire, trust: Trust) -> None: ...
 
 
 class Links:
@@ -75,11 +83,11 @@ class Links:
         """Call `changed` whenever `up` changes."""
         self._listeners.append(changed)
 
-    def set_keys(self, keys: Keys) -> None:
+    def set_keys(self, keys: Keys | None) -> None:
         """Use these keys, and end the links made with others. Raises VkError if unusable."""
-        if self._trust and self._trust.keys == keys:
+        if keys == (self._trust.keys if self._trust else None):
             return
-        self._trust = Trust(keys)
+        self._trust = Trust(keys) if keys else None
         for link in list(self._links):
             link.end(LinkError(Failure.WRONG_KEYS, "the link's keys were replaced."))
         self._schedule.reset()
@@ -113,16 +121,27 @@ class Links:
             async with asyncio.timeout(QUESTION_TIMEOUT):
                 if (answer := await link.exchange(Kind.QUESTION, question)) is not None:
                     return answer
-        raise VkError("the other gateway gave no answer. Its log may say why.")
+        raise VkError("the other end gave no answer. Its log may say why.")
 
     def session(self) -> Session | None:
         """Return the session on which to open a new stream, or None if no link can take one."""
         link = self._best()
         return link.session if link else None
 
-    async def serve(self, listener: socket.socket) -> None:
-        run_link = partial(self._run_link, dialled=False)
-        await Listener(lambda: self._trust, run_link, self._failed).serve(listener)
+    async def serve(self, listener: socket.socket, pairing: Pairing | None = None) -> None:
+        """Accept links until cancelled. A dial with the one-time key goes to `pairing` instead."""
+
+        def trust_for(pair_id: bytes) -> Trust | None:
+            once = pairing.one_time if pairing else None
+            return once if once and once.pair_id == pair_id else self._trust or once
+
+        async def run(wire: Wire, trust: Trust) -> None:
+            if pairing and trust is pairing.one_time:
+                await pairing.pair(wire, trust)
+            else:
+                await self._run_link(wire, trust, dialled=False)
+
+        await Listener(trust_for, run, self._failed).serve(listener)
 
     async def dial(self, routes: Callable[[], Sequence[Route]]) -> None:
         """Keep a link to each replica of the listening side. `routes` are alternatives."""
@@ -203,7 +222,7 @@ class Links:
         if self.up != was_up:
             if self.up:
                 self._error = None
-                self._faults.clear("The link to the other gateway is up.")
+                self._faults.clear("The link is up.")
             for changed in self._listeners:
                 changed()
 

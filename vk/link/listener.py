@@ -40,7 +40,7 @@ class PendingHandshakes:
 class Listener:
     def __init__(
         self,
-        trust: Callable[[], Trust | None],
+        trust: Callable[[bytes], Trust | None],  # Returns the keys to expect for a `pair_id`.
         run_link: Callable[[Wire, Trust], Awaitable[object]],
         failed: Callable[[LinkError], None],
     ) -> None:
@@ -87,7 +87,7 @@ class Listener:
                 self._unknown.enter(task, source)
                 if (pair_id := await handshake.read_request(wire)) is None:
                     return None
-                trust = await handshake.answer_request(wire, pair_id, self._trust())
+                trust = await handshake.answer_request(wire, pair_id, self._trust(pair_id))
                 self._unknown.leave(task)
                 self._proving.enter(task, source)
                 await handshake.prove(wire, trust, server_side=True)

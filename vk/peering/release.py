@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import hashlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 import msgspec
 
 from vk import logs
-from vk.errors import PeeringRole, VkError
+from vk.errors import PeeringRole, VkError, listed
 from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.cache import Cache
@@ -53,6 +53,8 @@ class Release:
         self.loaded = asyncio.Event()  # Set once `live` has the release's options.
         self._options = self.cache(CONFIG_MAPS, layout.options_name(name))
         self._options.listen(lambda _, new: self._apply(new))
+        self._asked: Mapping[str, str] = {}  # The namespaces that the options offload.
+        self._allowed: Mapping[str, str] | None = None
 
     def cache(self, resource: Resource, name: str) -> Cache:
         """Return a new cache of one object in the release's namespace. The caller runs it."""
@@ -76,8 +78,33 @@ class Release:
             )
             return
         self.conditions.ok(Type.OPTIONS)
-        self.live.update(options, namespaces, version_of(config_map or {}))
+        self._asked = namespaces
+        self.live.update(options, self._within_terms(), version_of(config_map or {}))
         self.loaded.set()
+
+    def follow_terms(self, allowed: Mapping[str, str] | None) -> None:
+        """Offload only these of the options' namespaces, and to these namespaces of the provider.
+
+        The guest of a private provider learns its terms only over the link, after its install.
+        """
+        if allowed != self._allowed:
+            self._allowed = allowed
+            self.conditions.remove(Type.NAMESPACES)
+            self.live.update(self.live.options, self._within_terms(), self.live.version)
+
+    def _within_terms(self) -> Mapping[str, str]:
+        if (allowed := self._allowed) is None:
+            return self._asked
+        if refused := sorted(self._asked.keys() - allowed.keys()):
+            self.conditions.failed(
+                Type.NAMESPACES,
+                "NotInTerms",
+                f"the provider's terms do not include {listed(refused)}",
+                f"Ask its admin for that, or run `vk offload {self.name} {refused[0]} --remove`.",
+            )
+        else:
+            self.conditions.remove(Type.NAMESPACES)
+        return {each: allowed[each] for each in self._asked if each in allowed}
 
 
 @contextlib.asynccontextmanager

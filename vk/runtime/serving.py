@@ -85,6 +85,12 @@ def stop_signal() -> asyncio.Event:
     return stop
 
 
+async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
 def allow_many_files() -> int:
     """Raise the limit on open files as near to OPEN_FILES as allowed, and return the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -86,6 +86,7 @@ class Tunnels:
                     await self._wake.wait()
         finally:
             stop_listening()
+            self._tunnels.clear()  # So that `run` can be called again.
             WANTED.remove(node)
             CONNECTED.remove(node)
             for result in ("connected", "failed"):

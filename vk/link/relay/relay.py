@@ -45,13 +45,20 @@ class Relay:
 
     The names of targets and of clients start with `NAMESPACE/`. Both gateways divide their limits
     by those names, as `tenant_of` says.
+
+    With `finish_after_reset`, all that a socket received before its reset is delivered, however
+    slow the reader, and then the stream ends normally. That suits TLS, which marks its own end.
     """
 
-    def __init__(self, links: Links, admit: Admit, resolve: Resolve) -> None:
+    def __init__(
+        self, links: Links, admit: Admit, resolve: Resolve, *, finish_after_reset: bool = False
+    ) -> None:
         self._descriptors = serving.allow_many_files()
         self._links = links
         self._resolve = resolve
-        self._shared = shared = Shared(limits.within(self._descriptors, 0))
+        self._shared = shared = Shared(
+            limits.within(self._descriptors, 0), finish_after_reset=finish_after_reset
+        )
         self._admission = Admission(admit)
         self._listeners: dict[tuple[str, int], Listener] = {}
         self._ports: Usage[tuple[str, int]] = Usage()  # The listeners, by namespace.
@@ -93,6 +100,15 @@ class Relay:
             log.warning("Cannot listen on %s port %d%s: %s", *new[0], more, errors[new[0]])
         self._unbound = set(errors)
         UNBOUND.set(len(errors))
+
+    def listen_on_loopback(self, target: str) -> int:
+        """Listen for `target` on a free TCP port that only this pod reaches, and return it."""
+        sock = sockets.listen("TCP", 0, sockets.LOOPBACK)
+        port: int = sock.getsockname()[1]
+        self._listeners["TCP", port] = TcpListener(
+            sock, target, self._links, self._shared, self._admission
+        )
+        return port
 
     async def run(self) -> None:
         loop, shared = asyncio.get_running_loop(), self._shared

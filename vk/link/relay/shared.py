@@ -15,8 +15,9 @@ class Abortable(Protocol):
 
 
 class Shared:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, *, finish_after_reset: bool = False) -> None:
         self.limits = limits
+        self.finish_after_reset = finish_after_reset
         self.poller = Poller()
         self.budget = Budget()
         self.buffer = memoryview(bytearray(TURN))  # Every read goes here first.

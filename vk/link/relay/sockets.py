@@ -7,6 +7,8 @@ import struct
 
 Address = tuple[str, int]
 
+LOOPBACK = "127.0.0.1"
+
 # A peer that vanished is noticed after 60 + 4 * 15 s. One that is only idle stays for ever.
 KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 # The kernel's buffers count against the container too, and would grow to megabytes for each
@@ -33,14 +35,16 @@ _TCP_OPTIONS: list[tuple[int, int, int | bytes]] = [
 ]
 
 
-def listen(protocol: str, port: int) -> socket.socket:
-    """Listen on all addresses, of both families if the kernel has IPv6.
+def listen(protocol: str, port: int, host: str = "") -> socket.socket:
+    """Listen on the IPv4 address `host`, or else on all addresses of both families.
 
     Raises OSError if the port cannot be bound.
     """
     kind = socket.SOCK_STREAM if protocol == "TCP" else socket.SOCK_DGRAM
     try:
-        sock = socket.socket(socket.AF_INET6, kind | socket.SOCK_NONBLOCK)
+        sock = socket.socket(
+            socket.AF_INET if host else socket.AF_INET6, kind | socket.SOCK_NONBLOCK
+        )
     except OSError as error:
         if error.errno != errno.EAFNOSUPPORT:
             raise
@@ -57,7 +61,7 @@ def listen(protocol: str, port: int) -> socket.socket:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
         else:
             sock.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
-        sock.bind(("", port))
+        sock.bind((host, port))
         if protocol == "TCP":
             sock.listen(ACCEPT_BACKLOG)
         unless_bound.pop_all()

@@ -94,7 +94,9 @@ class Connection:
             self._stream.acknowledge()
         if events & ERROR:
             self._broke()
-            return
+            events |= READABLE | WRITABLE | PEER_CLOSED
+            if self._ended:
+                return
         if events & (PEER_CLOSED | URGENT):
             self._read_on = True
         if events & WRITABLE and (self._backlog or self._stream_ended):
@@ -158,8 +160,10 @@ class Connection:
                 except BlockingIOError:
                     return
                 except OSError:
-                    self.abort()
-                    return
+                    if not self._shared.finish_after_reset:
+                        self.abort()
+                        return
+                    size = 0
                 if not size:
                     self._read_all = True
                     stream.write_eof()
@@ -181,7 +185,9 @@ class Connection:
             return 0
         except OSError:
             self._broke()
-            return 0
+            if self._ended:
+                return 0
+            sent = len(data)  # Nobody is left to read it.
         self._taken += sent
         if self._taken >= (self._window.step if self._window else FIRST_STEP):
             self._grant()
@@ -211,8 +217,12 @@ class Connection:
     def _broke(self) -> None:
         """Forward the data that arrived before the socket's reset, then reset the stream.
 
-        That data often gives the reason for the reset.
+        That data often gives the reason for the reset. With `finish_after_reset`, reading simply
+        goes on at the stream's pace.
         """
+        if self._shared.finish_after_reset:
+            self._read_on = True
+            return
         stream, buffer = self._stream, self._shared.buffer
         with contextlib.suppress(OSError):
             while (

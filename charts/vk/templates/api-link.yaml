@@ -1,0 +1,83 @@
+{{- /* With dialFrom: provider, the agent dials vk. vk/link/pairing.py describes the join. */}}
+{{- define "vk.rules.apiLink.dial" }}
+- apiGroups: [""]
+  resources: [services/proxy]
+  resourceNames: ["{{ include "vk.fullname" . }}:link"]
+  verbs: [get]
+{{- end }}
+
+{{- define "vk.rules.apiLink.node" }}
+{{- $fullname := include "vk.fullname" . }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $fullname }}-join, {{ $fullname }}-offer]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $fullname }}-accepted]
+  verbs: [get, list, watch, create, patch]
+- apiGroups: [""]
+  resources: [serviceaccounts/token]
+  resourceNames: [{{ $fullname }}-dial]
+  verbs: [create]
+# To find its other replicas.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "vk.rules.apiLink.agent" }}
+{{- $fullname := include "vk.fullname" . }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $fullname }}-join]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $fullname }}-accepted]
+  verbs: [list, watch, create, patch]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $fullname }}-offer]
+  verbs: [get, create, patch, delete]
+- apiGroups: [""]
+  resources: [serviceaccounts/token]
+  resourceNames: [{{ $fullname }}]
+  verbs: [create]
+{{- end }}
+
+{{- if eq (.Values.dialFrom | default "consumer") "provider" }}
+{{- $name := include "vk.name" . }}
+{{- $fullname := include "vk.fullname" . }}
+{{- $labels := include "vk.labels" . | fromYaml }}
+{{- $grant := dict "root" . "name" (printf "vk:%s:api-link" $name) "namespace" .Release.Namespace }}
+{{- if eq .Values.side "provider" }}
+{{- include "vk.grant" (merge (dict "account" (printf "%s-agent" $fullname) "rules" "vk.rules.apiLink.agent") $grant) }}
+{{- else }}
+{{- $_ := required "server is needed with dialFrom: provider. Give the consumer's API address as the provider's pods reach it." .Values.server }}
+{{- $account := printf "%s-dial" $fullname }}
+# The provider's agent dials as this account.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- dict "name" $account "namespace" .Release.Namespace "labels" $labels | toYaml | nindent 2 }}
+automountServiceAccountToken: false
+{{- include "vk.grant" (merge (dict "name" (printf "vk:%s:dial" $name) "account" $account "rules" "vk.rules.apiLink.dial") $grant) }}
+{{- include "vk.grant" (merge (dict "account" $fullname "rules" "vk.rules.apiLink.node") $grant) }}
+{{- if .Values.networkPolicy.enabled }}
+---
+# A replica with no link asks whether another has one.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- dict "name" (printf "%s-replicas" $fullname) "namespace" .Release.Namespace "labels" $labels | toYaml | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "vk.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: metrics}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "vk.selector" . | nindent 14 }}
+{{- end }}
+{{- end }}
+{{- end }}

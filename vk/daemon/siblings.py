@@ -1,0 +1,96 @@
+"""Decides whether this replica of vk should stand back, as it has no link and another has one.
+
+A pod's readiness must not depend on the link, so a replica that has none asks the others directly.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from vk.kube.cache import Cache
+from vk.kube.dial import join_host
+from vk.kube.resources import PODS, Json
+from vk.kube.status import deleting
+from vk.link import Links
+from vk.peering.names import PEERING_LABEL
+from vk.peering.release import Release
+from vk.runtime import serving
+
+log = logging.getLogger(__name__)
+
+PATH = "/linked"
+POLL_INTERVAL = 1.0
+ASK_TIMEOUT = 2.0
+
+
+def _trim(pod: Json) -> Json:
+    """Keep a pod's name, and its address if the Service leads to it."""
+    metadata = {key: pod["metadata"][key] for key in ("namespace", "name", "resourceVersion")}
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    serves = conditions.get("Ready") == "True" and not deleting(pod)
+    return {"metadata": metadata, "address": pod["status"].get("podIP") if serves else None}
+
+
+class Siblings:
+    """Names vk's replicas to the agent, which dials each, and holds work back when unlinked."""
+
+    def __init__(self, release: Release, links: Links, linked: asyncio.Event, port: int) -> None:
+        self._links = links
+        self._linked = linked
+        self._port = port
+        self._addresses: dict[str, str] = {}  # By the name of each ready pod.
+        self._active, self._standing_back = asyncio.Event(), asyncio.Event()
+        selector = f"{PEERING_LABEL}={release.name},app.kubernetes.io/component=node"
+        self._pods = Cache(release.api, PODS, release.namespace, labels=selector, trim=_trim)
+        self._pods.listen(lambda *_: self._pods_changed())
+
+    def routes(self) -> list[web.RouteDef]:
+        async def linked(_: web.Request) -> web.Response:
+            return web.Response(status=200 if self._linked.is_set() else 503)
+
+        return [web.get(PATH, linked)]
+
+    async def run(self) -> None:
+        timeout = aiohttp.ClientTimeout(total=ASK_TIMEOUT)
+        async with aiohttp.ClientSession(timeout=timeout) as session, asyncio.TaskGroup() as group:
+            group.create_task(self._pods.run())
+            await serving.wait_at_most(ASK_TIMEOUT, self._pods.synced)
+            while True:
+                others = () if self._linked.is_set() else self._addresses.values()
+                answers = await asyncio.gather(*(self._ask(session, each) for each in others))
+                self._stand_back(any(answers) and not self._linked.is_set())
+                if self._linked.is_set():
+                    await asyncio.sleep(POLL_INTERVAL)
+                else:
+                    await serving.wait_at_most(POLL_INTERVAL, self._linked)
+
+    async def unless_standing_back(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run `work`, cancel it while this replica stands back, and start it again after that."""
+        while True:
+            await self._active.wait()
+            async with asyncio.TaskGroup() as group:
+                working = group.create_task(work())
+                await self._standing_back.wait()
+                working.cancel()
+
+    def _stand_back(self, back: bool) -> None:
+        if back and self._active.is_set():
+            log.warning("another replica has a link, and takes the Lease and the tunnels")
+        (self._standing_back if back else self._active).set()
+        (self._active if back else self._standing_back).clear()
+
+    async def _ask(self, session: aiohttp.ClientSession, address: str) -> bool:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with session.get(f"http://{join_host(address, self._port)}{PATH}") as response:
+                return response.ok
+        return False
+
+    def _pods_changed(self) -> None:
+        ready = (pod for pod in self._pods.values() if pod["address"])
+        self._addresses = {pod["metadata"]["name"]: pod["address"] for pod in ready}
+        self._links.set_replicas(self._addresses)
