@@ -27,6 +27,7 @@ from vk.kube.resources import SERVICES
 from vk.kubelet.activity import Activity
 from vk.kubelet.auth import DelegatedAuth
 from vk.kubelet.handler import Handler
+from vk.kubelet.port import Port
 from vk.kubelet.server import Server
 from vk.kubelet.streams import Streams
 from vk.kubelet.upstream import Upstream
@@ -150,10 +151,18 @@ class _Daemon:
         self._activity = Activity()
         release = setup.release
         self._webhook = Webhook(release) if release else None
+        self._shared_port = Port(setup.listener, self._webhook)
         self._service = release.cache(SERVICES, f"vk-{peering.name}") if release else None
         self._last_service_ip = self._options.service_ip
         gateways = release.namespace if release and self._options.network else None
-        self._grants = Grants(consumer, peering.name, setup.live, setup.conditions, gateways)
+        self._grants = Grants(
+            consumer,
+            peering.name,
+            setup.live,
+            setup.conditions,
+            gateways,
+            installed=peering.installed,
+        )
         self._provider: Provider | None = None
         self._joined = asyncio.Event()  # Set once `_provider` is.
         self._addressed = asyncio.Event()  # Set once the node has its address and identity.
@@ -166,7 +175,7 @@ class _Daemon:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             start = group.create_task
-            for part in (self._setup.source, self._webhook, self._service):
+            for part in (self._setup.source, self._shared_port, self._webhook, self._service):
                 if part is not None:
                     start(part.run())
             self._servers = Servers(self._consumer, await load_servers(self._store))
@@ -337,7 +346,7 @@ class _Daemon:
             self._activity,
         )
         server = Server(
-            self._setup.listener,
+            self._shared_port,
             self._identity.server_context,
             handler,
             self._activity,

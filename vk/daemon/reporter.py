@@ -78,6 +78,7 @@ class Reporter:
             self.consumer_version.current,
             self.live.options.node_labels,
             provider.pods.has_work if provider else None,
+            f"{provider.remote.name}/{provider.remote.id}" if provider and cluster_id else None,
         )
 
     def _outage(self, provider: Provider | None) -> tuple[str, str] | None:
