@@ -43,6 +43,12 @@ def test_objects_lists_and_events_are_read_without_their_managed_fields(raw):
     assert decode(b'{"type":"ADDED","object":%s}' % obj) == {"type": "ADDED", "object": PLAIN}
 
 
+def test_unreadable_managed_fields_cost_no_other_object_its_own():
+    deep = with_fields(b"[" * 5000 + b"]" * 5000)
+    items = decode(b'{"items":[%s,%s]}' % (deep, with_fields(b"{}")), managed_fields=True)["items"]
+    assert [bool(each["metadata"]["managedFields"]) for each in items] == [False, True]
+
+
 @pytest.mark.parametrize("data", [b"", b"[]", b"<html>", b'{"a":{"managedFields":[{"b":"'])
 def test_what_is_no_object_is_refused(data):
     with pytest.raises(ValueError):
@@ -135,10 +141,10 @@ async def test_lists_that_hang_hold_up_another_only_briefly(monkeypatch):
         return b'{"metadata":{},"items":[]}'
 
     monkeypatch.setattr(paging, "SLOW_PAGE", 0.05)
-    pager = paging.Pager("provider", read, lambda _, data: decode(data))
-    hanging = [asyncio.ensure_future(anext(pager.pages("hangs", {}))) for _ in range(40)]
+    pager = paging.Pager("provider", read)
+    hanging = [asyncio.ensure_future(anext(pager.pages("hangs", {}, decode))) for _ in range(40)]
     await asyncio.sleep(0)
     assert len(asked) == paging.PAGES_AT_ONCE
-    assert len([page async for page in pager.pages("answers", {})]) == 1
+    assert len([page async for page in pager.pages("answers", {}, decode)]) == 1
     for each in hanging:
         each.cancel()

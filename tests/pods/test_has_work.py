@@ -4,12 +4,13 @@ from types import SimpleNamespace
 
 from tests.pods.support import PEERING, pod
 from vk.peering.config import Options
+from vk.peering.live import LiveOptions
 from vk.pods import Pods
 
 
 def test_only_an_unfinished_pod_that_is_no_placeholder_is_work():
     consumer, provider = (SimpleNamespace(role=each) for each in ("consumer", "provider"))
-    pods = Pods(PEERING, consumer, provider, Options())
+    pods = Pods(PEERING, consumer, provider, LiveOptions(Options(), PEERING.namespaces))
     cache = pods._view.pods
 
     def after(event, phase, owner="Job"):

@@ -3,12 +3,11 @@
 import pytest
 
 from tests.pods.support import mounting, pod
+from vk.copies.view import trim_pod
 from vk.node.objects import runtime_class
 from vk.peering.placement import Place
 from vk.pods.tolerations import (
     USUAL_DEFAULTS,
-    Authored,
-    authored,
     is_pinned,
     stays_bound,
     without_default_limits,
@@ -18,7 +17,6 @@ from vk.webhook.rules import patch
 
 NOT_READY, UNREACHABLE = USUAL_DEFAULTS
 OTHER = {"key": "other", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
-WRITTEN = Authored(tolerations=True)
 
 
 def term(key, operator="In", *values, field="matchExpressions"):
@@ -75,25 +73,25 @@ def after(seconds, toleration):
 @pytest.mark.parametrize(
     ("present", "author", "limits"),
     [
-        ([NOT_READY, UNREACHABLE], Authored(), [None, None]),
-        ([], Authored(), [None, None]),
-        ([OTHER, NOT_READY, UNREACHABLE], WRITTEN, [5, None, None]),
-        ([NOT_READY, UNREACHABLE], WRITTEN, [300, 300]),
-        ([after(60, UNREACHABLE), NOT_READY], WRITTEN, [60, None]),
-        ([after(0, NOT_READY), after(900, UNREACHABLE)], WRITTEN, [0, 900]),
-        ([{"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300}], WRITTEN, [300]),
+        ([NOT_READY, UNREACHABLE], False, [None, None]),
+        ([], False, [None, None]),
+        ([OTHER, NOT_READY, UNREACHABLE], True, [5, None, None]),
+        ([NOT_READY, UNREACHABLE], True, [300, 300]),
+        ([after(60, UNREACHABLE), NOT_READY], True, [60, None]),
+        ([after(0, NOT_READY), after(900, UNREACHABLE)], True, [0, 900]),
+        ([{"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300}], True, [300]),
     ],
 )
 def test_only_the_limits_that_admission_gave_are_lifted(present, author, limits):
-    result = without_default_limits(present, USUAL_DEFAULTS, author)
+    result = without_default_limits(present, USUAL_DEFAULTS, authored=author)
     assert [each.get("tolerationSeconds") for each in result] == limits
     if result != present:  # vk's patch makes the list vk's, and the answer must not change then.
-        assert without_default_limits(result, USUAL_DEFAULTS, Authored()) == result
+        assert without_default_limits(result, USUAL_DEFAULTS, authored=False) == result
 
 
 def test_the_default_is_the_clusters_own():
     defaults = [after(30, each) for each in USUAL_DEFAULTS]
-    result = without_default_limits([OTHER, NOT_READY, defaults[1]], defaults, WRITTEN)
+    result = without_default_limits([OTHER, NOT_READY, defaults[1]], defaults, authored=True)
     assert [each.get("tolerationSeconds") for each in result] == [5, 300, None]
 
 
@@ -101,8 +99,11 @@ def test_only_the_creators_fields_count_as_authored():
     def entry(*fields):
         return {"fieldsV1": {"f:spec": {f"f:{field}": {} for field in fields}}}
 
-    assert authored([entry("containers"), entry("tolerations"), {}]) == Authored()
-    assert authored([entry("containers", "tolerations", "nodeName")]) == Authored(True, True)
+    def authored(*entries):
+        return trim_pod(pod({"managedFields": list(entries)}))["authored"]
+
+    assert authored(entry("containers"), entry("tolerations"), {}) == []
+    assert authored(entry("containers", "tolerations", "nodeName")) == ["tolerations", "nodeName"]
 
 
 def test_autonomy_lifts_time_limits_on_outages_only():

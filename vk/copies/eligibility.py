@@ -49,6 +49,8 @@ def may_be_copied(pod: Json, peering: Peering) -> bool:
 def check(pod: Json, peering: Peering) -> None:
     """Raise Held if the pod can never be copied as it is."""
     meta, spec = pod["metadata"], pod["spec"]
+    if marks.record_on(pod):
+        return  # It has its copy.
     if meta["namespace"] not in peering.namespaces:
         raise Held(
             "NamespaceNotOffloaded",
@@ -56,8 +58,6 @@ def check(pod: Json, peering: Peering) -> None:
             f"{remedies.offload(peering, meta['namespace'])}.",
             final=True,
         )
-    if marks.record_on(pod):
-        return  # It has its copy.
     mounted = mounted_volumes(spec)
     for volume in spec.get("volumes") or []:
         if volume["name"] in mounted and (kinds := unsupported_kinds(volume)):

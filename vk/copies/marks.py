@@ -65,7 +65,8 @@ class Record(NamedTuple):
 class Held(Exception):
     """Says why a pod cannot start, as the reason and message for its status and for an event.
 
-    vk retries soon, unless the error is `final`: then only a change to the pod can help.
+    vk retries soon, unless the error is `final`: then only a change to the pod or the options
+    can help.
     """
 
     def __init__(self, reason: str, message: str, *, final: bool = False) -> None:

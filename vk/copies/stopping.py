@@ -52,8 +52,6 @@ async def with_recorded(provider: Api, labelled: list[Json], pods: Iterable[Json
 
     The others are copies that have lost vk's marks. vk's own pods in the provider have the
     peering's labels too, but are not copies, and are left out.
-
-    vk's own pods in the provider have the peering's labels too, and stand for no pod.
     """
     labelled = [each for each in labelled if all(marks.origin(each))]
     known = set(map(marks.record_of, labelled))

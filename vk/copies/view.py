@@ -2,95 +2,76 @@
 
 import asyncio
 import contextlib
+from collections import ChainMap
 from collections.abc import Callable
 
 from vk.copies import marks
 from vk.copies.placeholders import is_placeholder
 from vk.copies.references import SECRET, references, token_secret
-from vk.copies.watches import Watches
+from vk.copies.watches import Watches, wait_answered
 from vk.kube.api import Api
-from vk.kube.cache import Cache, Key, Listener, key_of
+from vk.kube.cache import Cache, Key, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import NODES, PODS, Json
 from vk.kube.status import condition
+from vk.peering.live import LiveOptions
 from vk.peering.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
 
 # After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_TIMEOUT = 15.0
 MAX_DIGITS = 9  # Of a grace period. `int` raises on a very long number.
-
-
-class PodCopies:
-    """Caches this peering's pods in the provider's mapped namespaces.
-
-    One watch across the provider gives them all. A guest needs one watch in each namespace.
-    """
-
-    def __init__(self, provider: Api, peering: Peering) -> None:
-        self._mapped = set(peering.namespaces.values())
-        self._by_scope = {
-            scope: Cache(provider, PODS, scope, labels=peering.selector, trim=_trim_copy)
-            for scope in peering.watch_scopes
-        }
-        self.caches = list(self._by_scope.values())
-
-    @property
-    def lists(self) -> int:
-        """How many lists the caches have begun. See `Cache.lists`."""
-        return sum(cache.lists for cache in self.caches)
-
-    def _cache(self, remote: str) -> Cache:
-        return self._by_scope[remote if remote in self._by_scope else None]
-
-    def covers(self, remote: str) -> bool:
-        """Whether the provider's namespace `remote` is mapped, and its pods have been listed."""
-        return remote in self._mapped and self._cache(remote).synced.is_set()
-
-    def get(self, key: Key) -> Json | None:
-        return self._cache(key[0]).get(key) if key[0] in self._mapped else None
-
-    def everything(self) -> list[Key]:
-        """Return the key of every cached copy."""
-        return [key for each in self.caches for key in list(each.keys()) if key[0] in self._mapped]
-
-    def listen(self, listener: Listener) -> None:
-        """Call `listener(old, new)` after each change to a copy in a mapped namespace."""
-
-        def if_mapped(old: Json | None, new: Json | None) -> None:
-            if key_of(new or old or {})[0] in self._mapped:
-                listener(old, new)
-
-        for cache in self.caches:
-            cache.listen(if_mapped)
+AUTHORED = "authored"  # vk's own key in a cached pod. See `trim_pod`.
 
 
 class View:
     """What the pod controllers share: both clusters' clients, their caches, and `leading`.
 
     A "cached" object may be out of date. A "live" one was read from its cluster just now.
+
+    A provider's namespace is "mapped" while the options name it. It is "former" from then until
+    its last pod has gone: it takes no new pod, but those that it has are served as before.
     """
 
     def __init__(
-        self, peering: Peering, consumer: Api, provider: Api, node: Callable[[], Json | None]
+        self,
+        peering: Peering,
+        consumer: Api,
+        provider: Api,
+        live: LiveOptions,
+        node: Callable[[], Json | None],
     ) -> None:
         self.peering = peering
         self.consumer = consumer
         self.provider = provider
+        self.live = live
         self.node = node
-        self.local = {remote: local for local, remote in peering.namespaces.items()}
+        # These three give the consumer's namespace for a provider's.
+        self.mapped = {remote: local for local, remote in peering.namespaces.items()}
+        self.former: dict[str, str] = {}
+        self.local = ChainMap(self.mapped, self.former)
         self.leading = False
         self.bound = f"spec.nodeName={peering.name}"
-        self.pods = Cache(consumer, PODS, fields=self.bound)
-        self.copies = PodCopies(provider, peering)
-        self.caches = [self.pods, *self.copies.caches]
-        self.watches = Watches(provider, self.local)
-        self.with_finalizer: set[Key] = set()  # The copies that still have vk's finalizer.
+        self.pods = Cache(consumer, PODS, fields=self.bound, trim=trim_pod, managed_fields=True)
+        self.caches = [self.pods]  # The consumer's, which always run.
+        self.watches = Watches(provider, self._namespace_idle)
+        self.copies = self.watches.add(PODS, _trim_copy, labels=peering.selector)
         self.unmarked: set[str] = set()  # UIDs of pods whose copies have lost vk's marks.
+        self._options = live.options
+        self._listeners: list[Callable[[set[str]], None]] = []
         self._handed_over_at: int | None = None
-        self._counted: set[Key] = set()
-        self._foreign: dict[str, set[str]] = {remote: set() for remote in self.local}
+        self._counted: dict[Key, str] = {}  # The provider's namespace that each pod keeps watched.
+        self._foreign: dict[str, set[str]] = {}  # By provider namespace. See `check_vacated`.
         self.pods.listen(self._pod_changed)
         self.copies.listen(self._copy_changed)
+        live.listen(self._options_changed)
+
+    def listen(self, listener: Callable[[set[str]], None]) -> None:
+        """Call `listener(remotes)` after each change of options, or of what is mapped or former.
+
+        `remotes` are the provider's namespaces that have changed. The pods that are concerned are
+        then announced to the listeners of `pods` too.
+        """
+        self._listeners.append(listener)
 
     @property
     def unpeering(self) -> bool:
@@ -123,12 +104,11 @@ class View:
         This also notes the consumer's resourceVersion, for `is_since_take_over`.
         """
         await self.pods.synced.wait()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(SYNC_TIMEOUT):
-                for cache in self.copies.caches:
-                    await cache.synced.wait()
-                for remote in list(self.watches.users):
-                    await self.watches.ready(remote)
+        in_use = list(self.watches.users)
+        await asyncio.gather(
+            wait_answered([self.copies.caches[remote] for remote in in_use], SYNC_TIMEOUT),
+            *map(self.watches.ready, in_use),
+        )
         self._handed_over_at = None
         with contextlib.suppress(KubeError, ValueError):
             # No pod has this name: only the list's version matters.
@@ -154,39 +134,85 @@ class View:
                 f"offloaded to it, such as {name}. Delete them, or offload to another.",
             )
 
+    def _options_changed(self) -> None:
+        before = dict(self.mapped)
+        self.mapped.clear()
+        self.mapped.update((remote, local) for local, remote in self.peering.namespaces.items())
+        moved = before.items() ^ self.mapped.items()
+        for remote, local in moved:
+            if remote in self.mapped:
+                self.former.pop(remote, None)
+            elif self.watches.is_watched(remote):
+                self.former[remote] = local
+            else:
+                self.watches.forget(remote)
+        remotes, namespaces = {remote for remote, _ in moved}, {local for _, local in moved}
+        for remote in remotes & self.copies.caches.keys():
+            self.copies.caches[remote].replay(self.copies.keys_in(remote))
+            namespaces |= {key[0] for key, counted in self._counted.items() if counted == remote}
+        self._announce(remotes)
+        for_all, self._options = self._options != self.live.options, self.live.options
+        keys = self.pods.keys()
+        self.pods.replay(key for key in keys if for_all or key[0] in namespaces)
+
+    def _namespace_idle(self, remote: str) -> None:
+        if remote not in self.mapped:
+            self.former.pop(remote, None)
+            self.watches.forget(remote)
+            self._announce({remote})
+
+    def _announce(self, remotes: set[str]) -> None:
+        for listener in self._listeners:
+            listener(remotes)
+
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
-        """Count the pods of each namespace, so that the provider's namespace stays watched."""
+        """Keep the provider's namespace of each pod watched, even one that is not mapped."""
         key = key_of(new or old or {})
-        if remote := self.peering.namespaces.get(key[0]):
-            counts = new is not None and not is_placeholder(new)
-            if counts != (key in self._counted):
-                (self._counted.add if counts else self._counted.remove)(key)
-                self.watches.count(remote, 1 if counts else -1)
+        place = self.place(new) if new and not is_placeholder(new) else None
+        before, remote = self._counted.pop(key, None), place[0] if place else None
+        if remote:
+            self._counted[key] = remote
+        if remote and remote != before:
+            self.watches.count(remote, 1)
+            if remote not in self.local:
+                self.former[remote] = key[0]
+                self._announce({remote})
+        if before and before != remote:
+            self.watches.count(before, -1)
 
     def _copy_changed(self, old: Json | None, new: Json | None) -> None:
-        """Count the copies, and note which have vk's finalizer or come from another namespace."""
-        remote, name = key = key_of(new or old or {})
-        if not old or not new:
-            self.watches.count(remote, 1 if new else -1)
-        if new and marks.has_finalizer(new):
-            self.with_finalizer.add(key)
-        else:
-            self.with_finalizer.discard(key)
-        if new and marks.origin(new)[0] not in ("", self.local[remote]):
-            self._foreign[remote].add(name)
-        else:
+        """Note which copies come from another namespace than the one that is now mapped there."""
+        remote, name = key_of(new or old or {})
+        if new and marks.origin(new)[0] not in ("", self.local.get(remote)):
+            self._foreign.setdefault(remote, set()).add(name)
+        elif remote in self._foreign:
             self._foreign[remote].discard(name)
+            if not self._foreign[remote]:
+                del self._foreign[remote]
+
+    def remotes(self, namespace: str) -> list[str]:
+        """Return the provider's namespaces that stand for a consumer's, the mapped one last."""
+        found = [remote for remote, local in self.former.items() if local == namespace]
+        mapped = self.peering.namespaces.get(namespace)
+        return [*found, mapped] if mapped else found
 
     def place(self, pod: Json) -> Key | None:
-        """Return the key of the pod's copy, or None if the pod's namespace is not offloaded.
+        """Return the key of the pod's copy, or None if it has none and is not to get one.
 
-        The key that is recorded on the pod comes first, as --offload may have changed since.
+        A copy stays where it was made, whatever has become of the options since.
         """
         if record := marks.record_on(pod):
             return record.namespace, record.name
         namespace, name = key_of(pod)
-        remote = self.peering.namespaces.get(namespace)
-        return (remote, marks.copy_name(remote, name)) if remote else None
+        for remote in self.remotes(namespace):
+            place = remote, marks.copy_name(remote, name)
+            if remote in self.mapped or marks.is_copy_of(self.copies.get(place), pod):
+                return place
+        return None
+
+    def is_in_mapped_namespace(self, pod: Json, remote: str) -> bool:
+        """Whether `remote` is where the options now send the pod's namespace."""
+        return self.mapped.get(remote) == key_of(pod)[0]
 
     def cached_copy(self, pod: Json) -> Json | None:
         place = self.place(pod)
@@ -238,6 +264,19 @@ async def read_pod(api: Api, key: Key, *fields: str) -> Json | None:
     query = {"fieldSelector": ",".join([*fields, f"metadata.name={key[1]}"])}
     listed = await api.items(PODS.at(key[0]), query)
     return next((pod for pod in listed if key_of(pod) == key), None)
+
+
+def trim_pod(pod: Json) -> Json:
+    """Replace a pod's `managedFields` with AUTHORED: what the pod's creator wrote.
+
+    It lists `tolerations` and `nodeName`, unless they came from admission or the scheduler.
+    """
+    entries = pod["metadata"].pop("managedFields", None) or []
+    specs = ((entry.get("fieldsV1") or {}).get("f:spec") for entry in entries)
+    created = (spec for spec in specs if isinstance(spec, dict) and "f:containers" in spec)
+    written = {field for spec in created for field in spec}
+    pod[AUTHORED] = [field for field in ("tolerations", "nodeName") if f"f:{field}" in written]
+    return pod
 
 
 def _trim_copy(copy: Json) -> Json:

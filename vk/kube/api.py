@@ -62,7 +62,7 @@ Params = Mapping[str, str]
 
 
 class Api:
-    """A client for one cluster's API. The objects that it returns have no `managedFields`.
+    """A client for one cluster's API. Objects come without `managedFields`, unless asked for.
 
     Every method raises KubeError: ApiError for an error status, Unreachable for no response.
     """
@@ -79,7 +79,7 @@ class Api:
         # For the latest event of any watch: when its watch was opened, and when it arrived.
         self._last_event = (0.0, 0.0)
         self._reader = Reader()
-        self._pager = Pager(self.role, self.read, self._decode)
+        self._pager = Pager(self.role, self.read)
         self._next_reset = 0.0
         self._moved_at = -math.inf
 
@@ -136,12 +136,16 @@ class Api:
             self._decode(path, answer)  # Raises if something else has answered.
         return True
 
-    def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
+    def pages(
+        self, path: str, params: Params | None = None, managed_fields: bool = False
+    ) -> AsyncIterator[Json]:
         """Yield one consistent list, a page at a time.
 
         If some objects cannot be read, IncompleteList is raised after the last page and names them.
         """
-        return self._pager.pages(path, params or {})
+        return self._pager.pages(
+            path, params or {}, lambda data: self._decode(path, data, managed_fields)
+        )
 
     async def items(self, path: str, params: Params | None = None) -> list[Json]:
         return [item async for page in self.pages(path, params) for item in page["items"] or []]
@@ -186,7 +190,9 @@ class Api:
                     raise
         return await self._read(max_bytes, *request)
 
-    async def watch(self, path: str, params: Params, timeout: float) -> AsyncGenerator[Json, None]:
+    async def watch(
+        self, path: str, params: Params, timeout: float, managed_fields: bool = False
+    ) -> AsyncGenerator[Json, None]:
         """Yield OPENED, then the watch's events. Close the generator with `contextlib.aclosing`."""
         query = {**params, "watch": "true"}
         async with self._open(
@@ -199,7 +205,7 @@ class Api:
                 async with contextlib.aclosing(self._reader.lines(response.content)) as lines:
                     async for line in lines:
                         self._last_event = opened, time.monotonic()
-                        yield self._decode(path, line)
+                        yield self._decode(path, line, managed_fields)
                         del line  # Otherwise each idle watch would keep its last object.
             except TooLarge:
                 raise Unreadable(f"a change to the {self.role}'s {path} is too large.") from None
@@ -209,9 +215,9 @@ class Api:
             finally:
                 self._watches.discard(response)
 
-    def _decode(self, path: str, data: bytes) -> Json:
+    def _decode(self, path: str, data: bytes, managed_fields: bool = False) -> Json:
         try:
-            return decode(data)
+            return decode(data, managed_fields)
         except ValueError:
             if is_from_kubernetes(data):
                 raise Unreadable(

@@ -13,7 +13,7 @@ import json
 import logging
 import marshal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import Gauge
 
@@ -70,6 +70,7 @@ class Cache:
     The cache may lag, so ask the server before acting on an object's absence.
     Objects are stored packed, at a fifth of the memory, so each read returns a private copy.
     `trim` picks what to keep of an object, and must keep the name, namespace and resourceVersion.
+    With `managed_fields`, `trim` is given those too, and must drop them.
     An object that cannot be read keeps its last readable state, if it had one.
     An `optional` cache is one that vk may have no right to: being forbidden is no fault.
     """
@@ -84,8 +85,10 @@ class Cache:
         fields: str = "",
         trim: Callable[[Json], Json] | None = None,
         optional: bool = False,
+        managed_fields: bool = False,
     ) -> None:
         self.synced = asyncio.Event()  # Set once the first list is complete.
+        self.answered = asyncio.Event()  # Set once a list is complete, or has been forbidden.
         # Goes up as each list begins to replace the contents. Versions from before and after
         # cannot be compared, as the cluster may have been restored in between.
         self.lists = 0
@@ -101,6 +104,8 @@ class Cache:
         self._objects: dict[Key, tuple[str, bytes]] = {}
         self._listeners: list[Listener] = []
         self._optional = optional
+        self._managed_fields = managed_fields
+        self._retry = asyncio.Event()
         self._version = ""
         self._must_list = True
         self._restored = False  # A list is under way whose resourceVersion went backwards.
@@ -144,6 +149,28 @@ class Cache:
         """
         self._listeners.append(listener)
 
+    def replay(self, keys: Iterable[Key]) -> None:
+        """Announce these objects as changed, because something that they depend on has."""
+        for key in keys:
+            if obj := self.get(key):
+                self._notify(key, obj, obj)
+
+    def clear(self) -> None:
+        """Empty a cache that has stopped, and announce each object as gone."""
+        for key in self.keys():
+            self._remove(key, None)
+
+    def retry_if_forbidden(self) -> None:
+        """List again at once if the last answer was a 403. `answered` is clear until the next."""
+        if self.forbidden:
+            self._must_list = True
+            self.answered.clear()
+            self._retry.set()
+
+    async def count_live(self) -> int:
+        """Ask the server how many objects the cache would hold. The cache need not be running."""
+        return len(await self._api.items(self._path, self._params))
+
     async def run(self) -> None:
         role = self.role
         STALE.labels(role).set_function(lambda: len(stale(role)))
@@ -159,6 +186,7 @@ class Cache:
         refusals = Backoff(longest=OPTIONAL_RETRY if self._optional else FORBIDDEN_RETRY)
         while True:
             wait = 0.0
+            self._retry.clear()
             try:
                 if self._must_list:
                     await self._list()
@@ -174,7 +202,9 @@ class Cache:
                 wait = refusals.next() if error.status == 403 else at_least(error.retry_after)
             except KubeError as error:
                 self._faults.report(f"cannot follow {self._what}: {error}", error.code)
-            await asyncio.sleep(max(wait, backoff.next()))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(max(wait, backoff.next())):
+                    await self._retry.wait()
 
     def _handle_api_error(self, error: ApiError) -> None:
         if error.status == 410 or "resource version" in error.message.lower():
@@ -183,13 +213,15 @@ class Cache:
             self._faults.report(f"cannot follow {self._what}: {error}", error.code)
         elif not self.forbidden:
             log.info("doing without a watch of %s: %s", self._what, error)
-        self.forbidden |= error.status == 403
+        if error.status == 403:
+            self.forbidden = True
+            self.answered.set()
 
     async def _list(self) -> None:
         unseen, version = {*self._objects, *self.unreadable}, None
         asked = time.monotonic()
         try:
-            async for page in self._api.pages(self._path, self._params):
+            async for page in self._api.pages(self._path, self._params, self._managed_fields):
                 if version is None:
                     version = page["metadata"]["resourceVersion"]
                     self._latency = time.monotonic() - asked
@@ -205,6 +237,7 @@ class Cache:
         self._must_list = self._restored = False
         self._current_at = time.monotonic()
         self.synced.set()
+        self.answered.set()
 
     def _begin_list(self, version: str) -> None:
         if (version + self._version).isdecimal() and int(version or 0) < int(self._version or 0):
@@ -226,7 +259,7 @@ class Cache:
             "timeoutSeconds": str(seconds),
         }
         asked = opened = time.monotonic()
-        events = self._api.watch(self._path, params, seconds + WATCH_GRACE)
+        events = self._api.watch(self._path, params, seconds + WATCH_GRACE, self._managed_fields)
         try:
             async with contextlib.aclosing(events):
                 async for event in events:

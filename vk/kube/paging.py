@@ -30,26 +30,23 @@ def next_size(size: int, length: int) -> int:
 
 
 class Pager:
-    """Fetches one cluster's lists. `read` is `Api.read`; `decode` takes a path and its answer."""
+    """Fetches one cluster's lists. `read` is `Api.read`."""
 
-    def __init__(
-        self,
-        role: PeeringRole,
-        read: Callable[..., Awaitable[bytes]],
-        decode: Callable[[str, bytes], Json],
-    ) -> None:
+    def __init__(self, role: PeeringRole, read: Callable[..., Awaitable[bytes]]) -> None:
         self._role = role
         self._read = read
-        self._decode = decode
         self._slots = asyncio.Semaphore(PAGES_AT_ONCE)
 
-    async def pages(self, path: str, params: Mapping[str, str]) -> AsyncGenerator[Json, None]:
+    async def pages(
+        self, path: str, params: Mapping[str, str], decode: Callable[[bytes], Json]
+    ) -> AsyncGenerator[Json, None]:
         """Yield pages of the readable objects, then raise IncompleteList if there were others."""
         query, size = dict(params), FIRST_PAGE_SIZE
         unreadable: list[tuple[str, str]] = []
         while True:
             query["limit"] = str(size)
-            if found := await self._page(path, query, PAGE_BYTES if size > 1 else MAX_OBJECT):
+            limit = PAGE_BYTES if size > 1 else MAX_OBJECT
+            if found := await self._page(path, query, limit, decode):
                 page, size = found[0], next_size(size, found[1])
             elif size > 1:
                 size = max(1, size // SHRINK)
@@ -66,14 +63,16 @@ class Pager:
         if unreadable:
             raise IncompleteList(self._role, path, unreadable)
 
-    async def _page(self, path: str, query: Json, limit: int) -> tuple[Json, int] | None:
+    async def _page(
+        self, path: str, query: Json, limit: int, decode: Callable[[bytes], Json]
+    ) -> tuple[Json, int] | None:
         """Fetch a page and its size in bytes. Return None if a smaller page may do better."""
         try:
             async with self._slot():
                 data = await self._read(
                     "GET", path, params=query, timeout=PAGE_TIMEOUT, max_bytes=limit
                 )
-            return self._decode(path, data), len(data)
+            return decode(data), len(data)
         except (TooLarge, Unreadable):
             return None
         except ApiError as error:

@@ -30,6 +30,7 @@ from vk.kube.resources import PODS, Json, seconds
 from vk.kube.status import deleting, finished
 from vk.logs import FaultLog
 from vk.peering.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.peering.placement import Place
 
 log = logging.getLogger(__name__)
 
@@ -126,15 +127,15 @@ def mirror_pod(
 class AntiAffinity:
     """The controller of the node's mirror pod. It has one key."""
 
-    def __init__(self, view: View, overflow: Collection[str]) -> None:
+    def __init__(self, view: View) -> None:
         self._view = view
-        self._overflow = overflow
         self._mirrors: set[Key] = set()
         self._current: Json | None = None  # The latest mirror pod, which the cache may lack.
         self._lock = asyncio.Lock()
         self._faults = FaultLog(log)
         self.controller = Controller("bystanders", self._reconcile, lambda: [_KEY], view, 1)
         self.controller.watch(view.pods, self._pod_changed)
+        view.listen(lambda _: self.controller.resync())
 
     async def run(self) -> None:
         self._current = None
@@ -177,7 +178,8 @@ class AntiAffinity:
         view = self._view
         if not (node := view.node()):
             return None
-        wanted = mirror_pod(view.peering, node["metadata"]["uid"], workloads, self._overflow)
+        overflow = view.live.options.placed(Place.OVERFLOW)
+        wanted = mirror_pod(view.peering, node["metadata"]["uid"], workloads, overflow)
         stored = self._newest()
         if not stored or key_of(stored) != key_of(wanted):
             try:

@@ -11,6 +11,7 @@ from vk.kube.dial import join_host, split_url
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import SERVICES
 from vk.logs import FaultLog
+from vk.peering.live import LiveOptions
 from vk.peering.option_parsers import host_and_port
 
 log = logging.getLogger(__name__)
@@ -26,14 +27,12 @@ class ApiAddress:
     The first choice is --pod-api-server, or else the address that vk itself uses, if that also
     works from the provider. A pod keeps its address for life, so a server that does not answer is
     passed over for one that does.
-
-    A pod keeps its address for life, so one that is dead gives way to a server that answers.
     """
 
-    def __init__(self, consumer: Api, flag: str | None) -> None:
+    def __init__(self, consumer: Api, live: LiveOptions) -> None:
         self._consumer = consumer
-        self._flag = host_and_port(flag) if flag else None
-        self._flag_is_a_server = False
+        self._live = live
+        self._known_server: Address | None = None  # --pod-api-server, once seen among the servers.
         self._own_is_usable: bool | None = None
         self._found: tuple[float, list[Address], Address] | None = None
         self._lock = asyncio.Lock()
@@ -42,11 +41,16 @@ class ApiAddress:
     async def get(self) -> Address:
         consumer = self._consumer
         servers = list(map(split_url, consumer.alternates))
-        self._flag_is_a_server |= self._flag in servers
-        if self._flag and not self._flag_is_a_server:
-            return self._flag  # It may well answer only from the provider.
+        options = self._live.options
+        # With a private provider, `server` is the address at which the provider reaches the API.
+        given = options.pod_api_server or (options.dial_from == "provider" and options.server)
+        flag = host_and_port(given) if given else None
+        if flag in servers:
+            self._known_server = flag
+        if flag and flag != self._known_server:
+            return flag  # It may well answer only from the provider.
         own, in_use = split_url(consumer.access.server), split_url(consumer.server)
-        first = self._flag or (own if await self._is_usable(own) else None)
+        first = flag or (own if await self._is_usable(own) else None)
         candidates = list(dict.fromkeys(filter(None, [first, *servers])))
         if not candidates:
             self._faults.report(

@@ -5,50 +5,55 @@ An admission policy holds that user to the tolerations of the node's pods.
 """
 
 import asyncio
-import contextlib
 import time
-
-import orjson
 
 from vk.copies import marks
 from vk.copies.creation import is_refusal
 from vk.copies.events import Events
-from vk.copies.view import View
+from vk.copies.view import AUTHORED, View
 from vk.kube.cache import Key
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting, finished
-from vk.peering import remedies
 from vk.peering.names import autonomy_user
 from vk.pods import anti_affinity, tolerations
-from vk.pods.tolerations import Authored
 
 WORKERS = 4
 DEFAULTS_FRESH = 60.0  # The defaults change only when an API server restarts with other flags.
+# A new namespace's pods can arrive before its RoleBinding. For this long, a refusal is no fault.
+GRANT_LAG = 10.0
+GRANT_RETRY = 0.5
 
 
 class Autonomy:
     """The controller that removes the time limits from offloaded pods' tolerations.
 
-    With `all_pods`, every offloaded pod stays bound, whatever its own tolerations say.
+    With --autonomy, every offloaded pod stays bound, whatever its own tolerations say.
     """
 
-    def __init__(self, view: View, events: Events, *, all_pods: bool) -> None:
+    def __init__(self, view: View, events: Events) -> None:
         self._view = view
         self._events = events
-        self._all_pods = all_pods
         self._headers = {"Impersonate-User": autonomy_user(view.peering.name)}
         self._left_alone: dict[str, list[Json]] = {}  # By UID: tolerations that need no change.
+        self._refused_at: dict[str, float] = {}  # By UID: when the patch was first refused.
         self._defaults = (0.0, tolerations.USUAL_DEFAULTS)  # With the time until which they hold.
         self._asking = asyncio.Lock()
         self.controller = Controller("autonomy", self._reconcile, view.pods.keys, view, WORKERS)
         self.controller.watch(view.pods, self._pod_changed)
         self.controller.watch(view.copies, self._copy_changed)
+        view.listen(lambda _: self._left_alone.clear())
+
+    def reconsider(self) -> None:
+        """Look at every pod again, since the Node's labels may have changed."""
+        self._left_alone.clear()
+        self.controller.resync()
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if old and marks.replaced(old, new):
             self._left_alone.pop(old["metadata"]["uid"], None)
+            self._refused_at.pop(old["metadata"]["uid"], None)
         if new and self._may_need_change(new):
             yield key
 
@@ -76,39 +81,36 @@ class Autonomy:
         try:
             if (wanted := await self._wanted(pod, present)) != present:
                 await self._patch(pod, wanted)
-            elif (now := self._view.pods.get(key)) and not marks.replaced(pod, now):
+            elif (latest := self._view.pods.get(key)) and not marks.replaced(pod, latest):
                 self._left_alone[uid] = present
         except ApiError as error:
             if error.status == 404 or key not in self._view.pods:
                 return
             if error.status == 403 or "ValidatingAdmissionPolicy" in error.message:
-                peering = self._view.peering
-                remedy = remedies.repair(peering.name, installed=peering.installed)
-                message = f"A long outage would evict this pod, as {error}. {remedy}."
+                now = time.monotonic()
+                if now < self._refused_at.setdefault(uid, now) + GRANT_LAG:
+                    self.controller.add(key, GRANT_RETRY)
+                    return
+                message = (
+                    f"A long outage would evict this pod, as {error}. vk keeps trying. "
+                    f"`vk doctor {self._view.peering.name}` says what is missing."
+                )
                 self._events.warn(pod, "AutonomyRefused", message)
             raise
 
     async def _wanted(self, pod: Json, present: list[Json]) -> list[Json]:
         """Return the tolerations that the pod should have in place of `present`."""
-        if self._all_pods:
+        view = self._view
+        if view.live.options.autonomy:
             return tolerations.without_time_limits(present)
-        view, author = self._view, await self._authored(pod)
-        pinned = tolerations.is_pinned(pod["spec"], view.peering.name, view.node_labels)
-        if not pinned and not author.node_name:
+        named = "nodeName" in pod[AUTHORED]
+        if not named and not tolerations.is_pinned(
+            pod["spec"], view.peering.name, view.node_labels
+        ):
             return present
         return tolerations.without_default_limits(
-            present, await self._default_tolerations(), author
+            present, await self._default_tolerations(), authored="tolerations" in pod[AUTHORED]
         )
-
-    async def _authored(self, pod: Json) -> Authored:
-        """Read from the pod's `managedFields` what its author set, as opposed to admission.
-
-        This reads the raw body, since `Api` leaves `managedFields` out of what it decodes.
-        """
-        data = await self._view.consumer.read("GET", PODS.of(pod))
-        with contextlib.suppress(ValueError):  # Any writer can make them unreadable.
-            return tolerations.authored(orjson.loads(data)["metadata"].get("managedFields") or [])
-        return Authored()
 
     async def _default_tolerations(self) -> list[Json]:
         """Return the tolerations that the consumer gives a pod with none, found by a dry run."""

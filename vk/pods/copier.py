@@ -15,7 +15,6 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import NAMESPACES, PODS, Json
 from vk.kube.status import deleting
 from vk.peering import remedies
-from vk.peering.config import Options
 from vk.peering.names import FINALIZER, Peering
 from vk.pods import changes, translate
 from vk.pods.api_address import ApiAddress
@@ -43,8 +42,10 @@ def refusal(error: ApiError, remote: str, peering: Peering) -> Held | None:
         return None
     message = f"The provider refused the pod: {error.message}"
     if error.status == 404 or "being terminated" in error.message or " cannot " in error.message:
-        remedy = remedies.repair(peering.name, installed=peering.installed)
-        message += f". {remedy} if the namespace {remote} or vk's rights in it are gone."
+        message += (
+            f". The pod starts once the namespace {remote} is there, with vk's rights in it. "
+            f"If that takes long, `vk doctor {peering.name}` says why."
+        )
     return Held("ProviderRefused", message)
 
 
@@ -52,18 +53,16 @@ class Copier:
     def __init__(
         self,
         view: View,
-        options: Options,
         platform: Platform,
         events: Events,
         kinds: Sequence[Kind],
     ) -> None:
         self.creating: set[str] = set()  # The copies that are being created, as NAMESPACE/NAME.
         self._view = view
-        self._placement = options.placement
         self._platform = platform
         self._events = events
         self._kinds = kinds
-        self._address = ApiAddress(view.consumer, options.pod_api_server)
+        self._address = ApiAddress(view.consumer, view.live)
         self._creator = Creator(view.provider, PODS)
         self._namespace_owners: dict[str, tuple[float, list[Json]]] = {}
 
@@ -74,16 +73,15 @@ class Copier:
         gate.
         """
         view = self._view
-        eligibility.check(pod, view.peering)
         address = await self._address.get()
-        destination = translate.Destination(
-            view.peering, address, self._placement, self._platform()
-        )
+        eligibility.check(pod, view.peering)
+        placement = view.live.options.placement
+        destination = translate.Destination(view.peering, address, placement, self._platform())
         copy = translate.translate(pod, destination)
         remote = copy["metadata"]["namespace"]
-        view.check_vacated(remote)
         try:
             await view.watches.ready(remote)
+            view.check_vacated(remote)
             await self._provide(pod, copy)
             # A copy with no gate starts at once, so check that the pod still needs one.
             if not marks.gated(copy) and not view.is_since_take_over(pod):
@@ -93,7 +91,9 @@ class Copier:
                 if next_step(live, None, 0) is not Step.CREATE:
                     return
             copy["metadata"] |= await self._protection(pod, remote)
-            await self._store(pod, copy)
+            # A change of options has queued the pod again.
+            if view.is_in_mapped_namespace(pod, remote):
+                await self._store(pod, copy)
         except ApiError as error:
             raise refusal(error, remote, self._view.peering) or error from None
 

@@ -6,16 +6,13 @@ cache is refused instead of carried out.
 
 import logging
 import time
-from dataclasses import dataclass, field
 
-from vk.copies import eligibility, marks, placeholders
+from vk.copies import marks, placeholders
 from vk.copies.creation import remove_finalizer
 from vk.copies.events import Events
-from vk.copies.marks import Held
 from vk.copies.stopping import delete_copy
 from vk.copies.view import View
-from vk.copies.warnings import REPEAT_AFTER
-from vk.kube.backoff import Backoff, jitter
+from vk.kube.backoff import jitter
 from vk.kube.cache import Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
@@ -24,9 +21,10 @@ from vk.kube.status import deleting, finished
 from vk.peering import remedies
 from vk.pods import changes, outcome, status, steps
 from vk.pods.anti_affinity import AntiAffinity
-from vk.pods.copier import Copier, earlier_copy, refusal
-from vk.pods.host_ports import HostPorts
+from vk.pods.copier import Copier, refusal
+from vk.pods.progress import Progress
 from vk.pods.results import Results
+from vk.pods.starter import AUTHORIZER_LAG, Starter
 from vk.pods.status_writer import StatusWriter
 from vk.pods.steps import Step
 from vk.pods.translate import runs_once
@@ -34,64 +32,46 @@ from vk.pods.translate import runs_once
 log = logging.getLogger(__name__)
 
 WORKERS = 16
-FIRST_RETRY = 0.5
-LONGEST_RETRY = 10.0
 POLL = 10.0  # How often to ask for a copy that the watch does not show.
 FIRST_REPORT = 2.0  # A copy that starts within this time needs no status that says it will.
-AUTHORIZER_LAG = 5.0  # For this long after a pod arrives, the consumer's 403 means "not yet".
-
-
-@dataclass(slots=True)
-class _Progress:
-    """What this replica has seen and done for one pod. Losing it costs only requests and detail."""
-
-    since: float = field(default_factory=time.monotonic)
-    # `Cache.lists` when the gate was lifted. After a new list, a restore may have put it back.
-    ungated: int | None = None
-    resumed: bool = False  # This replica made the copy, or has called `Copier.resume`.
-    interrupted: bool | None = None  # Whether a deletion ended the copy's work, once that is known.
-    last: Json | None = None  # The copy's final state.
-    refused: dict[str, str] | None = None  # Ephemeral containers, with the provider's reason.
-    gate_refusal: str = ""  # The provider's first reason for not lifting the gate.
-    refused_until: float = 0.0  # After a refusal, no copy is tried before this.
-    retry: Backoff | None = None
-
-    def next_retry(self) -> float:
-        self.retry = self.retry or Backoff(FIRST_RETRY, LONGEST_RETRY)
-        return self.retry.next()
 
 
 class Lifecycle:
     """The controller of the node's pods. Its keys are those of the pods in the consumer."""
 
     def __init__(
-        self,
-        view: View,
-        copier: Copier,
-        anti_affinity: AntiAffinity,
-        events: Events,
-        *,
-        routed: bool,
+        self, view: View, copier: Copier, anti_affinity: AntiAffinity, events: Events
     ) -> None:
         self._view = view
         self._copier = copier
-        self._anti_affinity = anti_affinity
         self._events = events
-        self._routed = routed
+        self._routed = view.live.options.routed_pod_network
         self._statuses = StatusWriter(view, events)
         self._results = Results(view.pods)
-        self._host_ports = HostPorts(view)
-        self._progress: dict[str, _Progress] = {}  # By the pod's UID.
+        self._progress: dict[str, Progress] = {}  # By the pod's UID.
         self.controller = Controller("pods", self._reconcile, view.pods.keys, view, WORKERS)
         self.controller.watch(view.pods, self._pod_changed)
         self.controller.watch(view.copies, self._copy_changed)
+        self._starter = Starter(
+            view, copier, anti_affinity, events, self._statuses, self.controller.add
+        )
+        view.watches.listen(lambda remote: self._retry_now({remote}))
+        view.listen(lambda remotes: self._retry_now(remotes or set(view.local)))
+
+    def _retry_now(self, remotes: set[str]) -> None:
+        """End the backoff of the pods for these provider namespaces, whose obstacle may be gone."""
+        namespaces = set(map(self._view.local.get, remotes))
+        for progress in self._progress.values():
+            if progress.retry and progress.key[0] in namespaces:
+                progress.retry, progress.refused_until = None, 0.0
+                self.controller.add(progress.key)
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if old and marks.replaced(old, new):
             self._progress.pop(old["metadata"]["uid"], None)
         if new:
             if new["metadata"]["uid"] not in self._progress:
-                self._progress[new["metadata"]["uid"]] = _Progress()
+                self._progress[new["metadata"]["uid"]] = Progress(key)
             yield key
 
     def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
@@ -102,7 +82,7 @@ class Lifecycle:
         for copy in filter(None, (old, new)):
             yield marks.origin(copy)
 
-    def _progress_for(self, copy: Json) -> _Progress | None:
+    def _progress_for(self, copy: Json) -> Progress | None:
         return self._progress.get(marks.annotation(copy, marks.UID))
 
     async def _reconcile(self, key: Key) -> None:
@@ -126,7 +106,7 @@ class Lifecycle:
                 raise
             await self._forbidden(pod, place, error, progress)
 
-    async def _decide_interrupted(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
+    async def _decide_interrupted(self, pod: Json, copy: Json | None, progress: Progress) -> None:
         """Decide whether a deletion interrupted the copy, if vk did not see which came first."""
         if not copy or not deleting(copy) or deleting(pod) or finished(pod):
             return
@@ -139,13 +119,17 @@ class Lifecycle:
         succeeded = copy["status"].get("phase") == "Succeeded"
         progress.interrupted = succeeded if interrupted is None else interrupted
 
-    async def _find_copy(self, pod: Json, progress: _Progress) -> Json | None:
+    async def _find_copy(self, pod: Json, progress: Progress) -> Json | None:
         """Return the pod's copy. If the cache lacks it for want of vk's marks, put those back."""
         view, uid = self._view, pod["metadata"]["uid"]
         place, copy = view.place(pod), view.cached_copy(pod)
         if copy or not place:
             view.unmarked.discard(uid)
             return copy
+        if not view.copies.covers(place[0]):
+            await view.watches.ready(place[0])
+            if copy := view.cached_copy(pod):
+                return copy
         watched = view.copies.covers(place[0])
         must_look = steps.must_look_for_copy(pod, progress.last, watched=watched)
         if not must_look and uid not in view.unmarked:
@@ -163,11 +147,11 @@ class Lifecycle:
             self._events.warn(pod, "ProviderRefused", message)
         return copy
 
-    async def _take(self, step: Step, pod: Json, copy: Json | None, progress: _Progress) -> None:
+    async def _take(self, step: Step, pod: Json, copy: Json | None, progress: Progress) -> None:
         """Carry out the step that `steps.next_step` chose."""
         provider = self._view.provider
         if step is Step.CREATE:
-            await self._create(pod, progress)
+            await self._starter.start(pod, progress)
         elif step in (Step.RELEASE, Step.FAIL):
             await self._end(pod, copy, progress)
         elif copy and step is Step.SYNC:
@@ -185,7 +169,7 @@ class Lifecycle:
                 log.info("deleting the copy of %s, which may not run again", _name(pod))
                 await provider.delete(PODS.of(copy), uid=copy["metadata"]["uid"])
 
-    async def _evict(self, pod: Json, copy: Json, progress: _Progress) -> None:
+    async def _evict(self, pod: Json, copy: Json, progress: Progress) -> None:
         """Delete the pod if its copy's node is dead. It stays Terminating while the copy does."""
         live = await self._view.live_copy(pod)
         overdue = live and steps.next_step(pod, live, time.time()) is Step.EVICT
@@ -204,85 +188,7 @@ class Lifecycle:
             reason, message = placeholders.explanation(pod)
             await self._statuses.write(pod, status.placeholder(pod, reason, message, timestamp()))
 
-    async def _create(self, pod: Json, progress: _Progress) -> None:
-        """Create the pod's copy, unless the pod must be held, rejected or sent to another node."""
-        progress.last, progress.interrupted = None, None  # Forget any copy that never started.
-        place, age = self._view.place(pod), time.monotonic() - progress.since
-        earlier = self._view.copies.get(place) if place else None
-        # A refusal's text may differ each time, and then writing it would set off the next try.
-        if (wait := progress.refused_until - time.monotonic()) > 0:
-            self.controller.add(key_of(pod), wait)
-            return
-        try:
-            if await self._delete_misscheduled(pod) or await self._reject(pod):
-                return
-            if earlier and marks.origin(earlier) == key_of(pod):
-                if finished(earlier) and age < AUTHORIZER_LAG:
-                    self.controller.add(key_of(pod), AUTHORIZER_LAG)
-                    return  # It is about to go, which is not worth a warning.
-                raise earlier_copy()
-            await self._copier.create(pod)
-            progress.resumed = True
-        except Held as why:
-            await self._hold(pod, why, progress)
-        except ApiError as error:
-            if (error.role, error.status) != ("consumer", 403):
-                raise
-            if age < AUTHORIZER_LAG:
-                self.controller.add(key_of(pod), max(age, 0.02))
-            else:
-                await self._hold(pod, Held("ConsumerRefused", error.message), progress)
-
-    async def _reject(self, pod: Json) -> bool:
-        """Fail the pod, as a kubelet does, if another has its host port."""
-        if not (port := await self._host_ports.taken(pod)):
-            return False
-        message = f"Pod was rejected: another pod on the node has the host port {port}."
-        if await self._statuses.write(pod, status.rejected(pod, "NodePorts", message)):
-            self._events.warn(pod, "NodePorts", message)
-        return True
-
-    async def _delete_misscheduled(self, pod: Json) -> bool:
-        """Delete a pod that came only because it tolerates every taint, and return True if so.
-
-        Raises Held if the pod would not be replaced on another node.
-        """
-        peering, controller = self._view.peering, eligibility.controller_of(pod)
-        if not eligibility.is_misscheduled(pod, peering, self._view.node_labels):
-            return False
-        if not controller and pod["metadata"]["namespace"] in peering.namespaces:
-            return False  # Nothing would replace it, and it can run here.
-        cause = (
-            f"The pod came to the virtual node {peering.name} only because it tolerates every "
-            "taint."
-        )
-        if not controller or not await self._anti_affinity.keep_off(pod):
-            raise Held(
-                "NodeNotRequested",
-                f"{cause} Create it again with a node affinity of vk/virtual-node DoesNotExist.",
-            )
-        message = f"{cause} It is deleted, and its replacement will go to another node."
-        self._events.warn(pod, "NodeNotRequested", message)
-        await self._view.consumer.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0)
-        return True
-
-    async def _hold(self, pod: Json, why: Held, progress: _Progress) -> None:
-        """Keep the pod Pending with the reason `why` and retry, or fail it at its deadline."""
-        key, now = key_of(pod), timestamp()
-        wanted = status.held(pod, why, now)
-        left = steps.deadline_left(pod | {"status": wanted}, time.time())
-        # A request whose answer was lost may have made a copy after all.
-        if left is not None and left <= 0 and not await self._view.live_copy(pod):
-            wanted = status.past_deadline(pod, wanted, now)
-        else:
-            wait = REPEAT_AFTER if why.final else progress.next_retry()
-            self.controller.add(key, wait if left is None else min(wait, max(left, 1.0)))
-            self._events.warn(pod, why.reason, str(why))
-            if why.reason in ("ProviderRefused", "ConsumerRefused"):
-                progress.refused_until = time.monotonic() + wait
-        await self._statuses.write(pod, wanted)
-
-    async def _sync(self, pod: Json, copy: Json, progress: _Progress) -> None:
+    async def _sync(self, pod: Json, copy: Json, progress: Progress) -> None:
         """Write the copy's status to the pod, and then pass the pod's changes on to the copy."""
         key = key_of(pod)
         wait = progress.since + FIRST_REPORT - time.monotonic()
@@ -304,19 +210,20 @@ class Lifecycle:
         if written and not (deleting(pod) or deleting(copy) or finished(copy)):
             await self._pass_on(pod, copy, progress)
 
-    async def _pass_on(self, pod: Json, copy: Json, progress: _Progress) -> None:
+    async def _pass_on(self, pod: Json, copy: Json, progress: Progress) -> None:
         """Lift the copy's scheduling gate and apply the pod's changes. Follows a status write."""
         view, key, remote = self._view, key_of(pod), copy["metadata"]["namespace"]
-        if marks.gated(copy) and progress.ungated != (lists := view.copies.lists):
+        if marks.gated(copy) and progress.ungated != (lists := view.copies.lists(remote)):
             if refused := await self._copier.ungate(copy):
                 self.controller.add(key, progress.next_retry())
                 progress.gate_refusal = progress.gate_refusal or refused
                 self._events.warn(pod, "ProviderRefused", progress.gate_refusal)
                 return
             progress.ungated = lists
-        if view.peering.namespaces.get(key[0]) != remote:
+        if not view.is_in_mapped_namespace(pod, remote):
             self._warn_unmapped(pod, remote)
-            return
+            if view.local.get(remote) != key[0]:
+                return  # Another namespace is mapped there now.
         if changes.outdated(pod, copy) and pod["metadata"]["uid"] not in view.unmarked:
             update = await self._copier.update(pod)
             if update.refused:
@@ -328,7 +235,7 @@ class Lifecycle:
             await self._copier.resume(pod, copy)
             progress.resumed = True
 
-    async def _end(self, pod: Json, copy: Json | None, progress: _Progress) -> None:
+    async def _end(self, pod: Json, copy: Json | None, progress: Progress) -> None:
         """Give the pod its final status and, if it is being deleted, complete the deletion."""
         if copy and not finished(copy):
             # The watch may have missed the copy's end, so ask before giving up on it.
@@ -342,7 +249,7 @@ class Lifecycle:
         await self._decide_interrupted(pod, last, progress)
         await self._finish(pod, last, progress)
 
-    async def _finish(self, pod: Json, last: Json | None, progress: _Progress) -> None:
+    async def _finish(self, pod: Json, last: Json | None, progress: Progress) -> None:
         """Write the pod's final status from `last`, its copy's last state, and release the pod."""
         if steps.needs_final_status(pod, last):
             if last and marks.record_on(pod) not in (None, marks.record_of(last)):
@@ -358,37 +265,46 @@ class Lifecycle:
         if steps.awaits_release(pod):
             await self._view.consumer.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0)
 
-    async def _forbidden(self, pod: Json, place: Key, error: ApiError, progress: _Progress) -> None:
+    async def _forbidden(self, pod: Json, place: Key, error: ApiError, progress: Progress) -> None:
         """Handle a 403 from the provider, which says nothing about whether the copy exists."""
+        view, remote = self._view, place[0]
+        view.watches.refused(remote)
         if steps.may_release_unseen(pod):
             await self._finish(pod, None, progress)
-        elif not steps.may_have_run(pod) and (why := refusal(error, place[0], self._view.peering)):
-            await self._hold(pod, why, progress)
-        elif place[0] not in self._view.local:
-            self._warn_unmapped(pod, place[0])
+        elif steps.was_removed(pod, progress.last):  # As when its namespace is deleted.
+            await self._finish(pod, progress.last, progress)
+        elif time.monotonic() < progress.since + AUTHORIZER_LAG:
             self.controller.add(key_of(pod), progress.next_retry())
+        elif not steps.may_have_run(pod) and (why := refusal(error, remote, view.peering)):
+            await self._starter.hold(pod, why, progress)
         else:
-            peering = self._view.peering
-            remedy = remedies.repair(peering.name, installed=peering.installed)
-            message = f"vk cannot follow the pod: {error}. {remedy}."
-            self._events.warn(pod, "ProviderRefused", message)
             self.controller.add(key_of(pod), progress.next_retry())
+            if view.is_in_mapped_namespace(pod, remote):
+                remedy = f"`vk doctor {view.peering.name}` says why."
+                self._events.warn(
+                    pod, status.REFUSED, f"vk cannot follow the pod: {error}. {remedy}"
+                )
+            else:
+                self._warn_unmapped(pod, remote)
+                await self._statuses.write(pod, status.no_longer_offloaded(pod, timestamp()))
 
     def _warn_unmapped(self, pod: Json, remote: str) -> None:
         remedy = remedies.offload(self._view.peering, f"{pod['metadata']['namespace']}={remote}")
         message = (
             f"The pod runs in the provider's namespace {remote}, to which its own is no longer "
-            "offloaded. Its tokens and configuration are not kept up, and vk may lack the right "
-            f"to stop it. {remedy}, or delete the pod in both clusters."
+            "offloaded. vk can serve and stop it only while it keeps its rights there. "
+            f"{remedy}, or delete the pod in both clusters."
         )
         self._events.warn(pod, "NamespaceNotOffloaded", message)
 
-    def _status(self, pod: Json, copy: Json, progress: _Progress) -> Json:
+    def _status(self, pod: Json, copy: Json, progress: Progress) -> Json:
         """Return the status that the pod should have, given its copy's."""
         now = timestamp()
         wanted = status.mirrored(
             pod, copy, now, routed=self._routed, gate_refusal=progress.gate_refusal
         )
+        if not self._view.is_in_mapped_namespace(pod, copy["metadata"]["namespace"]):
+            wanted = status.no_longer_offloaded(pod | {"status": wanted}, now)
         wanted = status.with_refused(wanted, progress.refused or {}, now)
         taken_away = deleting(copy) and not deleting(pod)
         if taken_away and (progress.interrupted is not False or not runs_once(pod)):

@@ -1,5 +1,7 @@
 """Deletes copies whose pods are gone: deleted by force, or while vk was away.
 
+It also deletes the spare copy of a pod whose namespace was mapped elsewhere just as it started.
+
 When the peering itself is about to go, this also takes vk's finalizer off every copy.
 """
 
@@ -33,11 +35,6 @@ class Orphans:
         self.controller.watch(view.pods, self._pod_changed)
         self.controller.watch(view.copies, self._copy_changed)
 
-    def node_changed(self) -> None:
-        """Once `vk unpeer` has begun, queue every copy that still has vk's finalizer."""
-        for key in self._view.with_finalizer if self._view.unpeering else ():
-            self.controller.add(key)
-
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if not old or not marks.replaced(old, new):
             return
@@ -52,9 +49,11 @@ class Orphans:
 
     async def _reconcile(self, key: Key) -> None:
         view, pod = self._view, self._deleted.get(key)
-        if pod and pod["metadata"]["uid"] in view.unmarked:
+        if key[0] not in view.local:
+            pass  # vk has left the namespace, and sweeps it if it is mapped again.
+        elif pod and pod["metadata"]["uid"] in view.unmarked:
             if copy := await view.live_copy(pod):
-                await self._delete(copy, key_of(pod), steps.grace_of(pod))
+                await self._delete(copy, steps.grace_of(pod), _gone(key_of(pod)))
             view.unmarked.discard(pod["metadata"]["uid"])
         else:
             copy = view.copies.get(key) if view.copies.covers(key[0]) else await view.live_at(key)
@@ -73,22 +72,37 @@ class Orphans:
         view, origin = self._view, marks.origin(copy)
         if not steps.needs_deleting(copy, grace) and not marks.has_finalizer(copy):
             return
-        if marks.is_copy_of(copy, view.pods.get(origin)):
+        if (pod := view.pods.get(origin)) and marks.is_copy_of(copy, pod):
             if marks.has_finalizer(copy) and view.unpeering:
                 await remove_finalizer(view.provider, copy)
+            await self._delete_if_spare(copy, pod)
             return
         if marks.is_copy_of(copy, await view.live_pod(origin)):
             self.controller.add(key_of(copy), RECHECK)  # The cache is behind.
         else:
-            await self._delete(copy, origin, grace)
+            await self._delete(copy, grace, _gone(origin))
 
-    async def _delete(self, copy: Json, origin: Key, grace: int | None) -> None:
+    async def _delete_if_spare(self, copy: Json, pod: Json) -> None:
+        """Delete the copy if its pod has one in another namespace on record."""
+        view, record = self._view, marks.record_on(pod)
+        if not record and len(view.remotes(key_of(pod)[0])) > 1:
+            self.controller.add(key_of(copy), RECHECK)
+        elif record and record.namespace != key_of(copy)[0]:
+            live = await view.live_pod(key_of(pod))
+            if live and marks.record_on(live) == record:
+                await self._delete(copy, None, f"a spare copy of {'/'.join(key_of(pod))}")
+
+    async def _delete(self, copy: Json, grace: int | None, what: str) -> None:
         provider = self._view.provider
         if steps.needs_deleting(copy, grace):
-            log.info("deleting the copy of %s/%s, which is gone", *origin)
+            log.info("deleting %s", what)
             await delete_copy(provider, copy, grace)
         if marks.has_finalizer(copy):
             await remove_finalizer(provider, copy)
+
+
+def _gone(origin: Key) -> str:
+    return f"the copy of {'/'.join(origin)}, which is gone"
 
 
 def _revived(old: Json, new: Json) -> bool:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from vk.copies import marks, placeholders
 from vk.copies.events import Events
 from vk.copies.references import is_object_name
-from vk.copies.view import View
+from vk.copies.sweep import Sweep
+from vk.copies.view import AUTHORED, View
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import Json
 from vk.kube.status import condition, finished
-from vk.peering.config import Options
+from vk.peering.live import LiveOptions
 from vk.peering.names import Peering
-from vk.peering.placement import Place
 from vk.peering.report import LeftOverClaim
 from vk.pods.anti_affinity import AntiAffinity
 from vk.pods.autonomy import Autonomy
@@ -48,7 +48,7 @@ class Pods:
     """Runs the pods that are bound to the node in the provider.
 
     `platform` gives the node selector that keeps a copy on the node's architecture, and `node`
-    the Node as last seen.
+    the Node as last seen. `peering.namespaces` must be `live.namespaces`.
     """
 
     def __init__(
@@ -56,31 +56,29 @@ class Pods:
         peering: Peering,
         consumer: Api,
         provider: Api,
-        options: Options,
+        live: LiveOptions,
         platform: Platform = dict,
         node: Callable[[], Json | None] = lambda: None,
     ) -> None:
-        self._view = view = View(peering, consumer, provider, node)
-        routed = options.routed_pod_network
+        self._view = view = View(peering, consumer, provider, live, node)
         events = Events(view)
-        context = Context(view, events, options)
+        context = Context(view, events)
         kinds = [kind(context) for kind in KINDS]
         self._claims = Claims(context) if peering.volumes else None
         kinds += filter(None, [self._claims])
-        copier = Copier(view, options, platform, events, kinds)
-        anti_affinity, orphans = AntiAffinity(view, options.placed(Place.OVERFLOW)), Orphans(view)
-        lifecycle = Lifecycle(view, copier, anti_affinity, events, routed=routed)
+        copier = Copier(view, platform, events, kinds)
+        anti_affinity, orphans, autonomy = AntiAffinity(view), Orphans(view), Autonomy(view, events)
+        lifecycle = Lifecycle(view, copier, anti_affinity, events)
         self._stopper = Stopper(view, copier)
         self._placeholder_requests = PlaceholderRequests(view.pods)
         self.requested = Requested(view)
         self._working: set[Key] = set()  # The pods that are neither finished nor placeholders.
         view.pods.listen(self._pod_changed)
         self._node_listeners = [lifecycle.controller.resync, anti_affinity.controller.resync]
-        self._node_listeners.append(orphans.node_changed)
+        self._node_listeners += [orphans.controller.resync, autonomy.reconsider]
         self._loops = [lifecycle.controller.run, orphans.controller.run, anti_affinity.run]
-        self._loops += [events.controller.run, events.run, view.watches.sweep]
+        self._loops += [events.controller.run, events.run, Sweep(view).run, autonomy.controller.run]
         self._loops += [self._watch_node, self._stopper.run, *(kind.run for kind in kinds)]
-        self._loops.append(Autonomy(view, events, all_pods=options.autonomy).controller.run)
 
     @property
     def count(self) -> int:
@@ -88,10 +86,12 @@ class Pods:
         return len(self._view.copies.everything())
 
     @property
-    def finalizers_remain(self) -> bool:
-        """Whether any copy may still have vk's finalizer."""
-        listed = all(cache.synced.is_set() for cache in self._view.copies.caches)
-        return bool(self._view.with_finalizer) or not listed
+    def former_namespaces(self) -> dict[str, str]:
+        """By provider namespace: each consumer's that has pods there, and is not mapped to it."""
+        view = self._view
+        return {
+            remote: local for remote, local in view.former.items() if remote in view.watches.users
+        }
 
     @property
     def still_running(self) -> list[str] | None:
@@ -139,11 +139,12 @@ class Pods:
             self._view.leading = False
 
     async def _watch_node(self) -> None:
-        """Tell the controllers when the Node's UID, address or unpeering mark changes."""
+        """Tell the controllers when the Node's UID, address, labels or unpeering mark change."""
         view = self._view
 
         def facts() -> object:
-            return (view.node() or {}).get("metadata", {}).get("uid"), view.host_ip, view.unpeering
+            uid = (view.node() or {}).get("metadata", {}).get("uid")
+            return uid, view.host_ip, view.node_labels, view.unpeering
 
         known = facts()
         while True:
@@ -177,7 +178,9 @@ class Pods:
 
     def bound(self) -> Iterator[Json]:
         """Iterate over the cached pods that are bound to the node."""
-        return self._view.pods.values()
+        for pod in self._view.pods.values():
+            del pod[AUTHORED]
+            yield pod
 
     def original(self, place: Key) -> Json | None:
         """Return the cached pod whose copy has the key `place` in the provider, or None."""

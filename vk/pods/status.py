@@ -103,6 +103,15 @@ def held(pod: Json, why: Held, now: str) -> Json:
     return status
 
 
+def no_longer_offloaded(pod: Json, now: str) -> Json:
+    """Return the pod's status, saying that its namespace is no longer mapped to its copy's."""
+    status = _editable_status(pod)
+    if record := marks.record_on(pod):
+        reason = "NamespaceNoLongerOffloaded"
+        _set_condition(status, now, marks.OFFLOADED, "True", reason, str(record))
+    return status
+
+
 def placeholder(pod: Json, reason: str, message: str, now: str) -> Json:
     """Return a placeholder's status: Ready with no container, so kubectl shows 0/1 and `reason`."""
     status = {

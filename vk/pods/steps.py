@@ -102,6 +102,13 @@ def may_release_unseen(pod: Json) -> bool:
     return deleting(pod) and (finished(pod) or not may_have_run(pod))
 
 
+def was_removed(pod: Json, last: Json | None) -> bool:
+    """Whether `last`, a copy that left the cache, is the pod's, and the provider removed it."""
+    if not last or marks.record_on(pod) != marks.record_of(last):
+        return False
+    return bool(last["metadata"].get("deletionGracePeriodSeconds") == 0)
+
+
 def needs_final_status(pod: Json, last: Json | None) -> bool:
     """Whether to write a final status to the pod. `last` is its copy's last known state.
 

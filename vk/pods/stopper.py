@@ -3,10 +3,12 @@
 import asyncio
 import logging
 
-from vk.copies import stopping
+from vk.copies import marks, stopping
 from vk.copies.view import View
-from vk.kube.errors import KubeError
-from vk.kube.resources import PODS
+from vk.kube import parallel
+from vk.kube.errors import ApiError, KubeError
+from vk.kube.resources import PODS, Json
+from vk.kube.status import finished
 from vk.logs import FaultLog
 from vk.pods.copier import Copier
 
@@ -41,9 +43,25 @@ class Stopper:
         if (limit := view.stop_within) is None:
             return None
         on_their_way = set(self._copier.creating)  # The list may come too early to show these.
-        copies = []
-        for scope in view.peering.watch_scopes:
-            query = {"labelSelector": view.peering.selector}
-            copies += await view.provider.items(PODS.at(scope), query)
-        copies = await stopping.with_recorded(view.provider, copies, list(view.pods.values()))
-        return sorted(on_their_way.union(await stopping.stop(view.provider, copies, limit)))
+        remotes = list(view.local)
+        listed = dict(zip(remotes, await parallel.each(self._list, remotes), strict=True))
+        copies = [copy for each in listed.values() for copy in each or []]
+        unseen, pods = set(), []
+        for pod in view.pods.values():
+            record = marks.record_on(pod)
+            if record and listed.get(record.namespace) is None and not finished(pod):
+                unseen.add(f"{record.namespace}/{record.name}")
+            else:
+                pods.append(pod)
+        copies = await stopping.with_recorded(view.provider, copies, pods)
+        return sorted({*on_their_way, *unseen, *await stopping.stop(view.provider, copies, limit)})
+
+    async def _list(self, remote: str) -> list[Json] | None:
+        """List the peering's pods in a provider's namespace. Returns None if that is forbidden."""
+        query = {"labelSelector": self._view.peering.selector}
+        try:
+            return await self._view.provider.items(PODS.at(remote), query)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return None

@@ -5,7 +5,6 @@ in the provider runs on, so the pod's replacement would do the same work again.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from vk.copies.references import mounted_volumes
 from vk.kube.resources import Json
@@ -19,23 +18,6 @@ _OUTAGES = [
 ]
 # What the admission plugin DefaultTolerationSeconds adds, unless the API server's flags change it.
 USUAL_DEFAULTS = [taint | {"operator": "Exists", "tolerationSeconds": 300} for taint in _OUTAGES]
-
-
-class Authored(NamedTuple):
-    """Which of these fields a pod's creator wrote, as opposed to admission or the scheduler."""
-
-    tolerations: bool = False
-    node_name: bool = False
-
-
-def authored(managed_fields: list[Json]) -> Authored:
-    """Work out what the creator wrote from `managedFields`, which omit what admission added."""
-    specs = [(entry.get("fieldsV1") or {}).get("f:spec") for entry in managed_fields]
-    created = [spec for spec in specs if isinstance(spec, dict) and "f:containers" in spec]
-    return Authored(
-        tolerations=any("f:tolerations" in spec for spec in created),
-        node_name=any("f:nodeName" in spec for spec in created),
-    )
 
 
 def is_pinned(spec: Json, name: str, node_labels: Collection[str] = ()) -> bool:
@@ -93,14 +75,14 @@ def without_time_limits(tolerations: list[Json]) -> list[Json]:
 
 
 def without_default_limits(
-    tolerations: list[Json], defaults: list[Json], author: Authored
+    tolerations: list[Json], defaults: list[Json], *, authored: bool
 ) -> list[Json]:
     """Return the tolerations without the time limits that admission gave, keeping the pod's own.
 
-    `defaults` are what admission gives a pod that has none. It appends them, so if the author
-    wrote any toleration, the first is the author's, even if it looks like a default.
+    `defaults` are what admission gives a pod that has none. It appends them, so if the pod's
+    author wrote any toleration (`authored`), the first is the author's, even if it looks the same.
     """
-    if author.tolerations and tolerations and tolerations[0] in defaults:
+    if authored and tolerations and tolerations[0] in defaults:
         return tolerations
     return _lifted(tolerations, defaults)
 

@@ -12,7 +12,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.controller import Keys
 from vk.kube.resources import BUDGETS, Json
 from vk.kube.status import condition, deleting, finished
-from vk.peering.names import Peering
+from vk.peering.names import Peering, guest_id
 from vk.reflect.kind import Context
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore
@@ -108,42 +108,45 @@ class Budgets(Reflector):
     cost_of_lacking = "no disruption budget protects them from the provider's drain"
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context, CopyStore(context.view, BUDGETS, content, optional=True))
-        # By consumer namespace and name: each unfinished copy's labels, and whether it is Ready.
+        super().__init__(context, CopyStore(context.view, BUDGETS, content))
+        # By provider namespace and name: each unfinished copy's labels, and whether it is Ready.
         self._pods: dict[str, dict[str, tuple[Mapping[str, str], bool]]] = {}
-        self._minimums: dict[Key, MinAvailable] = {}
+        self._minimums: dict[Key, MinAvailable] = {}  # By the key of the budget's copy.
         self.controller.watch(self.view.copies, self._pod_copy_changed)
 
     def can_decide(self, remote: str) -> bool:
         return self.view.copies.covers(remote)
 
-    def copy_of(self, original: Json) -> Json | None:
-        key, selector = key_of(original), original["spec"].get("selector")
+    def copy_of(self, original: Json, remote: str) -> Json | None:
+        key, selector = (remote, key_of(original)[1]), original["spec"].get("selector")
         pods = self._pods.get(key[0], {}).values()
         readiness = [ready for labels, ready in pods if selects(selector, labels)]
         if not readiness:
             self._minimums.pop(key, None)
             return None
         now = time.monotonic()
-        counted = allowing_one(original) if self.view.peering.guest else original
+        peering = self.view.peering
+        is_guest = peering.remote_id == guest_id(peering.remote_name)
+        counted = allowing_one(original) if is_guest else original
         minimum = next_min_available(self._minimums.get(key), counted, sum(readiness), now)
         self._minimums[key] = minimum
         if minimum.written != minimum.proposed:
             self.controller.add(key, minimum.since + SETTLE - now)
-        return {"spec": copied_spec(original, self.view.peering, minimum.written)}
+        return {"spec": copied_spec(original, peering, minimum.written)}
 
     def changed(self, key: Key, original: Json | None) -> None:
-        if not original:
-            self._minimums.pop(key, None)
+        for place in () if original else self.places_of(key):
+            self._minimums.pop(place, None)
 
     def _pod_copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Note a pod copy's labels and readiness. On a change, yield its namespace's budgets."""
-        local, name = self.view.local[key[0]], key[1]
-        pods = self._pods.setdefault(local, {})
+        remote, name = key
+        pods = self._pods.setdefault(remote, {})
         before = pods.pop(name, None)
         if new and not finished(new):
             ready = condition(new, "Ready").get("status") == "True" and not deleting(new)
             pods[name] = new["metadata"].get("labels") or {}, ready
+        if not pods:
+            del self._pods[remote]
         if pods.get(name) != before:
-            for budget in self.names[local]:
-                yield local, budget
+            yield from self.places_in(remote)

@@ -6,8 +6,10 @@ the provider has an object of that name, an alias.
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from vk.copies import marks
 from vk.copies.eligibility import may_be_copied
@@ -25,7 +27,7 @@ from vk.copies.references import (
     remote_name,
 )
 from vk.kube.backoff import jitter
-from vk.kube.cache import Key
+from vk.kube.cache import Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
 from vk.kube.resources import CONFIG_MAPS, PODS, SECRETS, Json
@@ -70,6 +72,14 @@ class _Source:
         self.alias: Item = self.remote, alias(self.name), self.kind
 
 
+class _Wants(NamedTuple):
+    """What one pod counts for."""
+
+    remote: str | None = None
+    sources: Sequence[_Source] = ()
+    unfinished: bool = False
+
+
 def content(obj: Json) -> Json:
     """Return the fields of a ConfigMap or Secret that are copied.
 
@@ -93,7 +103,7 @@ class Config(Kind):
         secrets = context.stores[SECRETS] = CopyStore(view, SECRETS, content)
         self._stores = {CONFIG_MAP: CopyStore(view, CONFIG_MAPS, content), SECRET: secrets}
         self._sources: dict[Item, _Source] = {}  # Under both names that a copy may have.
-        self._wanted_by: dict[Key, tuple[list[_Source], bool]] = {}
+        self._wanted_by: dict[Key, _Wants] = {}
         self._mounted: Counter[Item] = Counter()  # By copies, which can outlive their pods.
         self._mounted_by: dict[Key, list[Item]] = {}
         self._unused_since: dict[Item, float] = {}
@@ -178,7 +188,7 @@ class Config(Kind):
 
     async def _sync(self, source: _Source, fresh: float) -> None:
         """Bring the source's copies up to date, unless they match a read made since `fresh`."""
-        if not is_object_name(source.name):
+        if not is_object_name(source.name) or source.remote not in self.view.local:
             return
         consumer, store = self.view.consumer, self._stores[source.kind]
         path = _RESOURCES[source.kind].at(self.view.local[source.remote], source.name)
@@ -192,6 +202,7 @@ class Config(Kind):
                     source.read_at = started
                     return
             obj = await consumer.find(path)
+            self.view.check_vacated(source.remote)
             digest = marks.digest(content(obj)) if obj else None
             for item in self._copies_of(source):
                 if obj is None:
@@ -277,31 +288,38 @@ class Config(Kind):
                     return True
         return False
 
-    def _wants(self, pod: Json) -> list[_Source]:
+    def _remote_of(self, pod: Json) -> str | None:
+        """Return the provider's namespace for the pod's ConfigMaps and Secrets, if it has one."""
+        place = self.view.place(pod)
+        return place[0] if place and self.view.local.get(place[0]) == key_of(pod)[0] else None
+
+    def _sources_of(self, pod: Json, remote: str) -> list[_Source]:
         """Return the ConfigMaps and Secrets to copy for the pod."""
-        if not may_be_copied(pod, self.view.peering):
+        # A pod is placed in a former namespace only if it has a copy there.
+        if remote in self.view.mapped and not may_be_copied(pod, self.view.peering):
             return []  # The pod will not run in the provider, so its Secrets must not go there.
-        remote = self.view.peering.namespaces[pod["metadata"]["namespace"]]
         names = {(reference.name, reference.kind) for reference in needed(pod["spec"])}
         return [self._source(remote, *each) for each in sorted(names)]
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Count the pods that name each object, and yield those newly needed or now unused."""
+        before = self._wanted_by.get(key, _Wants())
+        remote, unfinished = (self._remote_of(new), not finished(new)) if new else (None, False)
         same = old and new and not marks.replaced(old, new) and old["spec"] == new["spec"]
-        if same and finished(old or {}) == finished(new or {}):
+        if same and (remote, unfinished) == (before.remote, before.unfinished):
             return
-        before, was_unfinished = self._wanted_by.pop(key, ([], False))
-        if new:
-            wants, unfinished = self._wanted_by[key] = self._wants(new), not finished(new)
-            for source in wants:
+        self._wanted_by.pop(key, None)
+        if new and remote:
+            self._wanted_by[key] = _Wants(remote, self._sources_of(new, remote), unfinished)
+            for source in self._wanted_by[key].sources:
                 self._sources[source.plain] = self._sources[source.alias] = source
                 source.pods += 1
                 source.unfinished += unfinished
                 if unfinished and source.unfinished == 1:
                     yield source.plain
-        for source in before:
+        for source in before.sources:
             source.pods -= 1
-            source.unfinished -= was_unfinished
+            source.unfinished -= before.unfinished
             for item in {source.plain, source.alias} if not source.pods else ():
                 del self._sources[item]
                 yield item

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from vk.copies.events import Events
 from vk.copies.marks import Held
 from vk.copies.view import View
-from vk.copies.watches import wait_synced
+from vk.copies.watches import wait_answered
 from vk.kube import domain
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.domain import ClusterDomains
@@ -134,9 +134,7 @@ class HiddenNames:
         self._has_copy = has_copy
         self._domains = domains, ClusterDomains(view.provider)
         self._ipv6: bool | None = None
-        self._slices = Cache(
-            view.consumer, ENDPOINT_SLICES, labels=_HEADLESS, trim=_trim_slice, optional=True
-        )
+        self._slices = Cache(view.consumer, ENDPOINT_SLICES, labels=_HEADLESS, trim=_trim_slice)
         # By Service: how many slices and pods name each member. A pod on this node is in no slice.
         self._members: dict[Key, Counter[str]] = {}
         self._named_by: dict[tuple[str, Key], list[Host]] = {}
@@ -151,7 +149,7 @@ class HiddenNames:
         """
         if not may_ask_cluster_dns(pod["spec"]):
             return
-        await wait_synced([] if self._slices.forbidden else [self._slices])
+        await wait_answered([self._slices])
         if not self._services.synced.is_set() or self._services.stale:
             raise KubeError("the list of the consumer's Services is not current")
         for each in self._domains:

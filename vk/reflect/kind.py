@@ -8,7 +8,6 @@ from vk.copies.events import Events
 from vk.copies.view import View
 from vk.kube.controller import Controller
 from vk.kube.resources import Json, Resource
-from vk.peering.config import Options
 from vk.reflect.store import CopyStore
 
 
@@ -18,7 +17,6 @@ class Context:
 
     view: View
     events: Events
-    options: Options
     # A kind puts its store here if a later one needs it, so that they share one watch.
     stores: dict[Resource, CopyStore] = field(default_factory=dict)
 
@@ -40,7 +38,7 @@ class Kind(ABC):
     """What the kind lists and watches in the consumer, beyond what any node may."""
 
     cost_of_lacking: ClassVar[str | None] = None
-    """If pods run without the rights above, what they lose. Otherwise the rights are required."""
+    """If pods run without the rights above, what they lose. `vk run` warns with these words."""
 
     controller: Controller
     """Keeps the copies up to date. The constructor sets it, unless the kind replaces `run`."""

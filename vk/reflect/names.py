@@ -98,12 +98,12 @@ class Names(Kind):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._options = context.options
+        self._network = self.view.live.options.network
         self._gateway: tuple[float, str, DnsSettings] | None = None
         self._lock = asyncio.Lock()
 
     async def provide(self, pod: Json, copy: Json) -> None:
-        if not self._options.network:
+        if not self._network:
             return
         spec = pod["spec"]
         is_new = "containers" in spec  # Otherwise an ephemeral container is being added.
@@ -120,7 +120,7 @@ class Names(Kind):
         resolves = (
             whole and uses_cluster_dns(whole["spec"]) and marks.annotation(copy, DNS_ANNOTATION)
         )
-        if resolves and not self._options.pod_api_server:
+        if resolves and not self.view.live.options.pod_api_server:
             point_at(spec, copy["spec"], *API_ADDRESS)
 
     async def _read_gateway(self) -> tuple[str, DnsSettings]:
@@ -131,7 +131,7 @@ class Names(Kind):
         async with self._lock:
             if not self._gateway or time.monotonic() > self._gateway[0]:
                 provider, name = self.view.provider, self.view.peering.remote_name
-                namespace = provider.access.namespace
+                namespace = self.view.peering.remote_namespace
                 try:
                     service = await provider.get(SERVICES.at(namespace, gateway_name(name)))
                     directory = await provider.get(CONFIG_MAPS.at(namespace, directory_name(name)))

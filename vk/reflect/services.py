@@ -90,10 +90,8 @@ class Services(Reflector):
     def __init__(self, context: Context) -> None:
         store = context.stores[SERVICES] = CopyStore(context.view, SERVICES, content, lasting=True)
         super().__init__(context, store)
-        self._network = context.options.network
-        # Pods of other namespaces can use a Service through the gateway, or by an unchanged name.
-        mapped = self.view.peering.namespaces
-        self.without_pods = {each for each in mapped if self._network or mapped[each] == each}
+        options = self.view.live.options
+        self._network = options.network
         self._domains = ClusterDomains(self.view.consumer)
         self._external_names: dict[Key, str] = {}
         self._clashing: set[Key] = set()  # The provider has a Service of its own in their place.
@@ -103,7 +101,7 @@ class Services(Reflector):
                 self.view, self.events, self.originals, self._domains, self._has_copy
             )
             self.controller.watch(self.originals, self._any_service_changed)
-        self._reachable = context.options.routed_pod_network or self._network
+        self._reachable = options.routed_pod_network or self._network
         self._pods, self._selectors = LabelIndex(), LabelIndex()
         if not self._reachable:
             self.view.pods.listen(self._pod_changed)
@@ -116,7 +114,20 @@ class Services(Reflector):
         await self._domains.learn()
         await super().run()
 
-    def copy_of(self, original: Json) -> Json | None:
+    def needs_no_pod(self, remote: str) -> bool:
+        # Pods of other namespaces can use a Service through the gateway, or by an unchanged name.
+        return self._network or self.view.mapped.get(remote) == remote
+
+    def namespaces_changed(self, remotes: set[str]) -> None:
+        super().namespaces_changed(remotes)
+        namespaces = set(map(self.view.local.get, remotes))
+        self._clashing = {key for key in self._clashing if key[0] not in namespaces}
+        for key, host in self._external_names.items():  # The copy names its target's namespace.
+            if remotes and service_named(host, self._consumer_domains):
+                for place in self.places_of(key):
+                    self.controller.add(place)
+
+    def copy_of(self, original: Json, remote: str) -> Json | None:
         # Pods are given the API's address in another way.
         if key_of(original) == API_SERVICE or self._points_at_uncopied_service(original):
             return None
@@ -130,7 +141,8 @@ class Services(Reflector):
         named = service_named(original["spec"].get("externalName", ""), self._consumer_domains)
         if self._network or not named or named not in self.originals:
             return False
-        return named[0] not in self.names or named == API_SERVICE or named in self._clashing
+        is_offloaded = named[0] in self.view.peering.namespaces
+        return not is_offloaded or named == API_SERVICE or named in self._clashing
 
     def _any_service_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """When a Service of any namespace appears or goes, yield the ExternalNames for it."""
@@ -146,16 +158,16 @@ class Services(Reflector):
                 self.controller.add(external)
 
     def _external_names_for(self, target: Key) -> Keys:
-        """Yield the ExternalName Services that point at the Service `target`."""
+        """Yield the copies of the ExternalName Services that point at the Service `target`."""
         for key, host in self._external_names.items():
             if service_named(host, self._consumer_domains) == target:
-                yield key
+                yield from self.places_of(key)
 
     def _has_copy(self, key: Key) -> bool | None:
         """True if vk has copied the Service, False if the provider has its own, or else None."""
-        if key in self._clashing or (key == API_SERVICE and self.place(key) == key):
+        place = self.view.peering.namespaces.get(key[0], ""), key[1]
+        if key in self._clashing or key == place == API_SERVICE:
             return False
-        place = self.place(key)
         is_idle = place[0] in self.store.copies.left_in  # Its copies stay, though unwatched.
         return True if is_idle or self.store.known(place) else None
 
@@ -224,8 +236,8 @@ class Services(Reflector):
         await self._domains.learn()
         await super().provide(pod, copy)
         if self._hidden and "containers" in pod["spec"]:  # Not for an ephemeral container.
-            for namespace in self.without_pods:
-                await self.catch_up(namespace)
+            for remote in filter(self.needs_no_pod, self.behind()):
+                await self.catch_up(remote)
             await self._hidden.hide(pod, copy)
         key = key_of(pod)  # It may have arrived while no replica led.
         for service in self._selectors.selecting(key[0], self._pods.get(key)):
@@ -233,7 +245,7 @@ class Services(Reflector):
 
     def _warn_unreachable(self, service_key: Key, pod_key: Key) -> None:
         """Tell a Service and its offloaded pod that the consumer's network cannot reach the pod."""
-        service, pod = self.original(service_key), self.view.pods.get(pod_key)
+        service, pod = self.originals.get(service_key), self.view.pods.get(pod_key)
         if not self.view.leading or not service or not pod:
             return
         peering = self.view.peering

@@ -1,6 +1,6 @@
 """Copies of hand-made EndpointSlices, which give a Service addresses outside the cluster."""
 
-from vk.kube.cache import Key, key_of
+from vk.kube.cache import Key
 from vk.kube.controller import Keys
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
 from vk.peering.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
@@ -34,23 +34,21 @@ class Slices(Reflector):
 
     def __init__(self, context: Context) -> None:
         view, labels = context.view, {MANAGER_LABEL: "vk"}
-        store = CopyStore(
-            view, ENDPOINT_SLICES, content, labels=labels, optional=True, lasting=True
-        )
+        store = CopyStore(view, ENDPOINT_SLICES, content, labels=labels, lasting=True)
         super().__init__(context, store, labels=_NOT_FROM_A_SELECTOR)
         self._services = context.stores[SERVICES]
-        self._routed = context.options.routed_pod_network
-        self._network = context.options.network
+        self._routed = view.live.options.routed_pod_network
+        self._network = view.live.options.network
         self.controller.watch(self._services.copies, self._service_changed)
 
     def can_decide(self, remote: str) -> bool:
         return self._services.copies.covers(remote)
 
-    def copy_of(self, original: Json) -> Json | None:
+    def copy_of(self, original: Json, remote: str) -> Json | None:
         if self._network:
             return None  # The gateways carry these endpoints.
         # Without a copy of its Service, the slice could add endpoints to the provider's own.
-        if not self._services.known(self.place((key_of(original)[0], _service_of(original)))):
+        if not self._services.known((remote, _service_of(original))):
             return None
         # Without routes, a consumer pod's address may be that of some other pod in the provider.
         return content(original, with_pods=self._routed)
@@ -58,9 +56,7 @@ class Slices(Reflector):
     def _service_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Yield every slice of the namespace when a Service's copy appears or goes."""
         if not old or not new:
-            local = self.view.local[key[0]]
-            for name in self.names[local]:
-                yield local, name
+            yield from self.places_in(key[0])
 
 
 def _service_of(endpoint_slice: Json) -> str:

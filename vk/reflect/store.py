@@ -23,7 +23,7 @@ class CopyStore:
 
     `content` picks the fields that vk sets. A copy that cannot be changed is deleted and made
     again, so this is not for kinds that hold data of their own. `labels` go on every copy, and
-    `Watches.add` describes the other keywords.
+    `Watches.add` describes `lasting`.
     """
 
     def __init__(
@@ -33,7 +33,6 @@ class CopyStore:
         content: Callable[[Json], Json],
         *,
         labels: Mapping[str, str] | None = None,
-        optional: bool = False,
         lasting: bool = False,
     ) -> None:
         self._view = view
@@ -45,9 +44,7 @@ class CopyStore:
         self._locks: weakref.WeakValueDictionary[Hashable, asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
         selector = ",".join(map("=".join, self._labels.items()))
-        self.copies = view.watches.add(
-            resource, self._trim, labels=selector, optional=optional, lasting=lasting
-        )
+        self.copies = view.watches.add(resource, self._trim, labels=selector, lasting=lasting)
         self.copies.listen(self._changed)
 
     def lock(self, key: Key) -> asyncio.Lock:
@@ -69,7 +66,6 @@ class CopyStore:
 
         Raises Held if the name is taken, or if the provider's admission removes vk's marks.
         """
-        self._view.check_vacated(key[0])
         provider, resource = self._view.provider, self._resource
         labels = body.get("metadata", {}).get("labels", {}) | self._labels
         meta = {"namespace": key[0], "name": key[1], "labels": labels, "annotations": annotations}
@@ -108,7 +104,7 @@ class CopyStore:
         """Whether `found` lacks vk's consumer label, but its annotations show it to be a copy."""
         meta = found["metadata"]
         unclaimed = CONSUMER_LABEL not in (meta.get("labels") or {})
-        return unclaimed and marks.origin(found)[0] == self._view.local[meta["namespace"]]
+        return unclaimed and marks.origin(found)[0] == self._view.local.get(meta["namespace"])
 
     def _trim(self, obj: Json) -> Json:
         # A copy that has lost its annotations counts as outdated, so that they are put back.

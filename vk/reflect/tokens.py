@@ -7,7 +7,7 @@ import time
 from vk.copies import marks
 from vk.copies.marks import Held
 from vk.copies.references import TOKEN_PREFIX, projections, token_key, token_secret
-from vk.kube.cache import Key
+from vk.kube.cache import Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
 from vk.kube.resources import SECRETS, SERVICE_ACCOUNTS, Json, seconds
@@ -57,17 +57,16 @@ class Tokens(Kind):
         return [key for key in self._secrets.copies.everything() if key[1].startswith(TOKEN_PREFIX)]
 
     async def provide(self, pod: Json, copy: Json) -> None:
-        await self._issue(pod)
+        await self._issue(pod, (key_of(copy)[0], token_secret(pod["metadata"]["uid"])))
 
     async def resume(self, pod: Json) -> None:
-        await self._issue(pod)  # The pod's Secret may have gone while no replica led.
+        await self._issue(pod, self._key(pod))  # The Secret may have gone while no replica led.
 
-    async def _issue(self, pod: Json) -> None:
+    async def _issue(self, pod: Json, key: Key | None) -> None:
         """Write new tokens to the pod's Secret, unless its tokens are still fresh.
 
         Raises Held if the ServiceAccount is missing or the Secret cannot be written.
         """
-        key = self._key(pod)
         if not key or self._is_fresh(key) or not (wanted := wanted_tokens(pod)):
             return
         async with self._secrets.lock(key):
@@ -107,15 +106,16 @@ class Tokens(Kind):
         if pod and self._key(pod) == key:
             self._ended.discard(key)  # A restore of the consumer can bring a pod back.
             if not finished(pod):
-                await self._issue(pod)
+                await self._issue(pod, key)
                 wait = _renew_at(self._secrets.known(key)) - time.time()
                 self.controller.add(key, min(max(wait, 1.0), LONGEST_TIMER))
         elif secret and origin and all(origin):
             copy = self.view.copies.get((key[0], marks.copy_name(key[0], origin[1])))
             if copy and token_secret(marks.annotation(copy, marks.UID)) == key[1]:
                 return  # The key is queued again when the copy goes.
-            if key not in self._ended and marks.is_copy_of(
-                secret, await self.view.live_pod(origin)
+            if not self.view.copies.covers(key[0]) or (
+                key not in self._ended
+                and marks.is_copy_of(secret, await self.view.live_pod(origin))
             ):
                 self.controller.add(key, RECHECK)
                 return
@@ -124,9 +124,9 @@ class Tokens(Kind):
         self._ended.discard(key)
 
     def _key(self, pod: Json) -> Key | None:
-        """Return the key of the pod's token Secret, or None if its namespace is not offloaded."""
-        remote = self.view.peering.namespaces.get(pod["metadata"]["namespace"])
-        return (remote, token_secret(pod["metadata"]["uid"])) if remote else None
+        """Return the key of the pod's token Secret, or None if the pod is to have no copy."""
+        place = self.view.place(pod)
+        return (place[0], token_secret(pod["metadata"]["uid"])) if place else None
 
     def _secret_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if self.view.leading and key[1].startswith(TOKEN_PREFIX):

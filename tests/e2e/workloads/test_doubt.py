@@ -16,6 +16,7 @@ from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.errors import Unreachable
 from vk.peering.config import Options
+from vk.peering.live import LiveOptions
 from vk.peering.names import Peering
 from vk.pods import Pods
 
@@ -55,7 +56,8 @@ class Replica:
 
     def __init__(self, lab, peering):
         self.consumer, self.provider = Faulty(lab.consumer), Faulty(lab.provider)
-        self.pods = Pods(peering, self.consumer, self.provider, Options())
+        live = LiveOptions(Options(), peering.namespaces)
+        self.pods = Pods(peering, self.consumer, self.provider, live)
         self.leading, self._done = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._run()])
         self._thread.start()

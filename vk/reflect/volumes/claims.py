@@ -25,8 +25,7 @@ class Claims(Kind):
         super().__init__(context)
         view, events = self.view, self.events
         self.inventory = inventory = Inventory(view)
-        remote_class = context.options.remote_storage_class
-        self._provisioner = Provisioner(view, events, inventory, remote_class)
+        self._provisioner = Provisioner(view, events, inventory)
         self._volumes = VolumeController(view, events, inventory)
         self._unscheduled = Unscheduled(view, events, inventory, self._provisioner.refused)
 

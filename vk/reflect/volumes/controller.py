@@ -50,6 +50,12 @@ class VolumeController:
         self.controller.watch(
             inventory.remote_claims, lambda key, *_: self._keys_for_place(key), SETTLE
         )
+        view.listen(self._namespaces_changed)
+
+    def _namespaces_changed(self, remotes: set[str]) -> None:
+        for key in self._all_keys():
+            if key[0] in remotes:
+                self.controller.add(key)
 
     def _all_keys(self) -> Keys:
         for volume in self._inventory.volumes.values():
@@ -58,7 +64,7 @@ class VolumeController:
     async def _reconcile(self, key: Key) -> None:
         volume = self._inventory.volumes.get(("", key[1]))
         backing = self._inventory.backing(volume)
-        if not volume or not backing or backing.place[0] not in self._view.local:
+        if not volume or not backing or backing.place[0] not in self._view.mapped:
             return
         await migration.migrate(self._view, self._events, volume, backing)
         if rules.may_reclaim(volume, backing):

@@ -30,6 +30,7 @@ class Inventory:
         self.volumes.listen(self._volume_changed)
         for cache in (self.claims, self.volumes, self.remote_claims):
             cache.listen(self._forget_left_over)
+        view.listen(self._forget_left_over)
 
     async def wait_synced(self) -> None:
         for cache in self._caches:
@@ -68,10 +69,10 @@ class Inventory:
     def _unused(self) -> Iterator[tuple[Key, LeftOver]]:
         for place in self._volume_names:
             owned = any(not backing.shared for _, backing in self._volumes(place))
-            if place[0] not in self._view.local and owned:
+            if place[0] not in self._view.mapped and owned:
                 yield place, LeftOver.NAMESPACE_NOT_OFFLOADED
         for place in self.remote_claims.everything():
-            remote_claim = self.remote_claims.get(place)
+            remote_claim = self.remote_claims.get(place) if place[0] in self._view.mapped else None
             if remote_claim and (reason := self._why_unused(remote_claim)):
                 yield place, reason
 
@@ -103,7 +104,7 @@ class Inventory:
             if (volume := self.volumes.get(("", name))) and (backing := self.backing(volume)):
                 yield volume, backing
 
-    def _forget_left_over(self, old: Json | None, new: Json | None) -> None:
+    def _forget_left_over(self, *_: object) -> None:
         self._left_over = None
 
     def _volume_changed(self, old: Json | None, new: Json | None) -> None:

@@ -30,17 +30,20 @@ RETRY = 10.0  # After a refusal, as for a held pod.
 class Provisioner:
     """The controller of the consumer's claims that are waiting for a volume of this peering."""
 
-    def __init__(
-        self, view: View, events: Events, inventory: Inventory, remote_class: str | None
-    ) -> None:
+    def __init__(self, view: View, events: Events, inventory: Inventory) -> None:
         self.refused: dict[Key, Held] = {}  # Why each of these claims has no volume yet.
         self._view = view
         self._events = events
         self._inventory = inventory
-        self._remote_class = remote_class
         self.controller = Controller("claims", self._reconcile, self._all_keys, view, WORKERS)
         self.controller.watch(inventory.claims, self._claim_changed)
         self.controller.watch(inventory.classes, lambda *_: self._all_keys())
+        view.listen(lambda _: self._retry_refused())
+        view.watches.listen(lambda _: self._retry_refused())
+
+    def _retry_refused(self) -> None:
+        for key in self.refused:
+            self.controller.add(key)
 
     async def provision(self, claim: Json) -> None:
         """Create the volume for a claim that a live read shows to be unbound.
@@ -52,9 +55,10 @@ class Provisioner:
         storage_class = await view.consumer.find(STORAGE_CLASSES.named(used)) if used else None
         if not storage_class or not rules.is_own_class(storage_class, name):
             raise rules.foreign_claim_error(claim, view.peering)
-        rules.check_request(claim, view.peering)
         if await view.consumer.find(VOLUMES.named(objects.volume_name(claim))):
             return
+        rules.check_request(claim, view.peering)
+        remote = view.peering.namespaces[key_of(claim)[0]]
         try:
             volume = objects.new_volume(claim, storage_class, await self._backing(claim), name)
             await view.consumer.create(VOLUMES.at(), volume)
@@ -63,6 +67,7 @@ class Provisioner:
                 return
             if not is_refusal(error):
                 raise
+            view.watches.refused(remote)
             what = "claim" if error.role == "provider" else "volume for the claim"
             message = f"The {error.role} refused the {what} {key_of(claim)[1]}: {error.message}"
             raise Held(f"{error.role.title()}Refused", message) from None
@@ -74,7 +79,7 @@ class Provisioner:
         if shared := marks.annotation(claim, objects.REMOTE_CLAIM):
             # SHARED is checked later, for each pod: once on the node, a pod can show a refusal.
             return Backing((view.peering.namespaces[key_of(claim)[0]], shared), True, "")
-        wanted = objects.new_claim(claim, view.peering, self._remote_class)
+        wanted = objects.new_claim(claim, view.peering, view.live.options.remote_storage_class)
         # Read first, since a full quota refuses even a claim that exists.
         remote_claim = await view.provider.find(CLAIMS.of(wanted))
         remote_claim = remote_claim or await create_if_absent(view.provider, CLAIMS, wanted)

@@ -33,9 +33,14 @@ class Unscheduled:
         self._events = events
         self._inventory = inventory
         self._refused = refused
-        self._names: dict[str, set[str]] = {local: set() for local in view.peering.namespaces}
+        self._names: dict[str, set[str]] = {}  # The claims, by namespace.
         self.controller = Controller("unscheduled", self._reconcile, self._all_keys, view, 1)
         self.controller.watch(inventory.claims, self._claim_changed, POD_LAG)
+        view.listen(self._namespaces_changed)
+
+    def _namespaces_changed(self, remotes: set[str]) -> None:
+        for remote in remotes & self._view.mapped.keys():
+            self.controller.add((self._view.mapped[remote],))
 
     def _all_keys(self) -> Keys:
         return [(namespace,) for namespace in self._names]
@@ -43,7 +48,10 @@ class Unscheduled:
     async def _reconcile(self, key: tuple[str]) -> None:
         """Warn each pending pod that is meant for the node and has a claim vk cannot serve."""
         (namespace,), node = key, self._view.peering.name
-        found = (self._inventory.claims.get((namespace, each)) for each in self._names[namespace])
+        if namespace not in self._view.peering.namespaces:
+            return
+        names = self._names.get(namespace, ())
+        found = (self._inventory.claims.get((namespace, each)) for each in names)
         claims = {key_of(claim)[1]: claim for claim in found if claim}
         stuck = {name: why for name, claim in claims.items() if (why := self._obstacle(claim))}
         if stuck or any(map(rules.is_unbound, claims.values())):
@@ -68,6 +76,8 @@ class Unscheduled:
 
     def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         namespace, name = key
-        if namespace in self._names:
-            (self._names[namespace].add if new else self._names[namespace].discard)(name)
-            yield (namespace,)
+        names = self._names.setdefault(namespace, set())
+        (names.add if new else names.discard)(name)
+        if not names:
+            del self._names[namespace]
+        yield (namespace,)
