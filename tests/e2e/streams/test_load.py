@@ -15,7 +15,7 @@ import pytest
 from tests.e2e.streams.calls import WEBSOCKET
 from tests.lab import wait_for
 from tests.lab.waiting import PATIENCE
-from vk.kubelet.server import MAX_UNAUTHORIZED
+from vk.kubelet.port import MAX_UNAUTHORIZED
 from vk.kubelet.streams import MAX_STREAMS
 
 MIB = 1 << 20
