@@ -4,6 +4,7 @@ import click
 
 from vk.cli import options
 from vk.cli.terminal import Steps
+from vk.errors import VkError
 
 
 @click.command()
@@ -34,9 +35,11 @@ def revoke(
 
     access = kubeconfig.load("provider", remote_kubeconfig, remote_context)
     with Steps() as say:
-        notes = asyncio.run(
+        outcome = asyncio.run(
             command.revoke(guest, access, say, consumer_id=consumer_id, force=force)
         )
-    for note in notes:
+    for note in outcome.notes:
         click.echo(f"{note}.")
+    if outcome.may_still_run:
+        raise VkError(f"{guest} is revoked, but {outcome.may_still_run}")
     click.echo(f"{guest} is revoked.")

@@ -72,8 +72,8 @@ def unpeer(
     """
     import asyncio
 
+    from vk.install import revoke
     from vk.install import unpeer as command
-    from vk.install.removal import UnpeerRequest
 
     if drain and force:
         raise VkError("--drain and --force exclude each other. Give one.")
@@ -88,11 +88,19 @@ def unpeer(
         )
     if consumer_id and not provider_only:
         raise VkError("--consumer-id has a use only with --provider-only. Leave it out.")
-    request = UnpeerRequest(name, drain, force, timeout, delete_volumes)
     with Steps() as say:
         if provider_only:
-            work = command.remove_from_provider(request, kubeconfigs, consumer_id, say)
+            work = revoke.revoke(
+                name,
+                kubeconfigs.provider(),
+                say,
+                consumer_id=consumer_id,
+                force=True,
+                grace=timeout,
+                delete_volumes=delete_volumes,
+            )
         else:
+            request = command.UnpeerRequest(name, drain, force, timeout, delete_volumes)
             work = command.remove(request, kubeconfigs, say)
         outcome = asyncio.run(work)
     for note in outcome.notes:

@@ -15,7 +15,7 @@ _AUTOMATIC = {("ConfigMap", ROOT), ("ServiceAccount", "default")}
 def must_stay(
     found: Sequence[tuple[Resource, Json]], side: PeeringSide, precious: Collection[Resource]
 ) -> list[str]:
-    """Those of a namespace's objects that neither vk nor Kubernetes made, or are `precious`."""
+    """Name the objects of a namespace that neither vk nor Kubernetes made, or are `precious`."""
     present = {obj["metadata"]["uid"] for _, obj in found}
 
     def stays(resource: Resource, obj: Json) -> bool:
@@ -36,7 +36,7 @@ def must_stay(
 async def reason_to_keep(
     side: PeeringSide, namespace: str, resources: Sequence[Resource], precious: Collection[Resource]
 ) -> list[str]:
-    """Raises KubeError unless every one of `resources` could be listed."""
+    """List a namespace, and name what must stay there. Raises KubeError if a list fails."""
     lists = await parallel.each(lambda resource: side.api.items(resource.at(namespace)), resources)
     found = [(each, obj) for each, items in zip(resources, lists, strict=True) for obj in items]
     return must_stay(found, side, precious)

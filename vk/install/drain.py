@@ -12,11 +12,12 @@ from vk.peering.layout import full_name
 
 
 async def bound(consumer: Api, name: str) -> list[Json]:
+    """List the pods that are bound to the node `name`."""
     return await consumer.items(PODS.at(), {"fieldSelector": f"spec.nodeName={name}"})
 
 
 async def at_stake(consumer: Api, name: str) -> list[Json]:
-    """The node's pods whose removal somebody would notice."""
+    """List the node's pods that are doing work: not finished, deleted or placeholders."""
     return [
         pod
         for pod in await bound(consumer, name)

@@ -1,14 +1,14 @@
-"""`vk revoke`: ending a guest's invitation, or any other peering, from the provider alone."""
+"""Ends a peering from the provider alone, for `vk revoke` and `vk unpeer --provider-only`."""
 
-import contextlib
 import functools
 
 from vk.copies import marks
 from vk.copies.eligibility import controller_of
 from vk.errors import VkError, listed
-from vk.install import guests, helm, sweep, volume_data, waiting
-from vk.install.plan import Say
-from vk.install.teardown import Teardown
+from vk.install import copies, guests, sweep, volume_data, waiting
+from vk.install.helm import Helm
+from vk.install.release import Say
+from vk.install.removal import Outcome, Removal
 from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
@@ -16,6 +16,7 @@ from vk.kube.resources import (
     BUDGETS,
     CLAIMS,
     CLUSTER_ROLE_BINDINGS,
+    CLUSTER_ROLES,
     CONFIG_MAPS,
     ENDPOINT_SLICES,
     PODS,
@@ -31,6 +32,7 @@ from vk.peering.layout import PeeringSide, full_name
 
 LONGEST_GRACE = 60  # Seconds that a pod gets to stop, however many it asks for.
 POD_WAIT = 120.0  # A pod that outlasts this is on a node that does not answer.
+CLEARING_WAIT = 30.0  # For the agent to stop, and for empty namespaces to go.
 FINALIZER_WAIT = 10.0  # For the provider's controllers to finish with an object that is deleted.
 # These hold no data, and go on steering traffic and drains whoever's labels they have.
 _WITHOUT_DATA = (SERVICES, ENDPOINT_SLICES, BUDGETS)
@@ -38,7 +40,7 @@ _CLAIM_IN_USE = "kubernetes.io/pvc-protection"
 
 
 def at_stake(pods: list[Json]) -> list[str]:
-    """Pods that run, and finished ones whose consumer would run them again for want of a result."""
+    """Name the pods that run, and finished ones whose result the consumer does not have yet."""
     return [full_name(pod) for pod in pods if not finished(pod) or marks.has_finalizer(pod)]
 
 
@@ -48,47 +50,70 @@ def grace_for(pod: Json) -> int:
 
 
 async def revoke(
-    name: str, access: ClusterAccess, say: Say, *, consumer_id: str | None, force: bool
-) -> list[str]:
-    """Remove the peering from the provider. Returns a note on each thing that stays.
+    name: str,
+    access: ClusterAccess,
+    say: Say,
+    *,
+    consumer_id: str | None,
+    force: bool,
+    grace: int = LONGEST_GRACE,
+    delete_volumes: bool = False,
+) -> Outcome:
+    """Remove the peering from the provider. `grace` is the longest that a copy gets to stop.
 
-    Raises VkError if it has pods and `force` is not set, or if they do not stop.
+    Raises VkError if it has pods and `force` is not set, or if a guest's pods do not stop.
     """
     async with Api(access) as api:
         say("Checking the provider")
-        side, guest = _choose(name, await guests.find(api), consumer_id)
+        side, guest = choose(name, await guests.find(api), consumer_id)
         if not force and (pods := at_stake(await guests.workloads(side, guest.namespaces))):
             raise VkError(
                 f"{name} has pods: {listed(pods)}. Have them moved, or delete them with --force."
             )
-        teardown = Teardown(POD_WAIT, force=True)
-        await teardown.helm()
+        if await sweep.find(side, CLUSTER_ROLES):
+            await Helm.find()
         say(f"Withdrawing the credentials of {name}")
-        # These go first, so that nothing starts while the rest is removed. A deleted account's
-        # token works for some seconds more, and a deleted binding does not.
-        await api.delete(SERVICE_ACCOUNTS.at(side.release_namespace, side.deployment))
-        await api.delete(SECRETS.at(side.release_namespace, side.token_secret))
-        await sweep.delete(side, (ROLE_BINDINGS, CLUSTER_ROLE_BINDINGS))
+        await _withdraw(side)
         if not force and (pods := at_stake(await guests.workloads(side, guest.namespaces))):
             raise VkError(
                 f"{name} has lost its credentials, but had just started {listed(pods)}. "
                 "Delete them with --force."
             )
         say("Removing its pods, rights and namespaces")
-        existing: list[str] = []
+        removal = Removal(CLEARING_WAIT, force=True)
+        await removal.stop_controllers(side)
+        existing, running = [], []
         if guests.is_guest(side):
             whole = [name for name in guest.namespaces if await guests.is_all_its_own(side, name)]
             existing = [name for name in guest.namespaces if name not in whole]
             # Its policies and limits stay until its pods have stopped.
             await _stop_pods(side, guest.namespaces)
             await _delete_objects(side, guest.namespaces, whole)
-            await _uninstall(side, teardown)
-        await teardown.clear_provider(side)
-        await teardown.wait_for_namespaces(side)
-        teardown.notes += await _unlabelled(side, existing)
+        else:
+            running = await copies.stop_directly(side, [], grace)
+        if delete_volumes:
+            await removal.delete_volumes(None, side)
+        await removal.clear_provider(side)
+        await removal.wait_for_namespaces(side)
         kept = await volume_data.find(None, side, strict=False)
-        way_out = volume_data.FOR_A_GUEST if guests.is_guest(side) else "They are yours to delete"
-        return teardown.notes + volume_data.kept_notes(kept, way_out)
+        way_out = volume_data.after_unpeer(name, deleted=delete_volumes)
+        notes = [
+            *removal.notes,
+            *await _unlabelled_pods_note(side, existing),
+            *volume_data.kept_notes(
+                kept, volume_data.FOR_A_GUEST if guests.is_guest(side) else way_out
+            ),
+        ]
+        return Outcome(notes, copies.Remaining(running, seen=True).describe(side.selector))
+
+
+async def _withdraw(side: PeeringSide) -> None:
+    """Take away every credential and right, so that nothing starts while the rest is removed.
+
+    The agent's rights go first, or it would grant the others again. A deleted account's token
+    works for some seconds more, and a deleted binding does not.
+    """
+    await sweep.delete(side, (CLUSTER_ROLE_BINDINGS, SERVICE_ACCOUNTS, ROLE_BINDINGS))
 
 
 async def _stop_pods(side: PeeringSide, namespaces: list[str]) -> None:
@@ -163,15 +188,7 @@ async def _delete_objects(side: PeeringSide, namespaces: list[str], whole: list[
         await sweep.release_finalizers(api, path, keep=[_CLAIM_IN_USE])
 
 
-async def _uninstall(side: PeeringSide, teardown: Teardown) -> None:
-    """Uninstall the release, or forget one that Helm cannot. Its objects are swept by label."""
-    with contextlib.suppress(VkError):
-        await teardown.uninstall(side)
-    for revision in await helm.revisions(side.api, side.release_namespace, side.name):
-        await side.api.delete(SECRETS.of(revision))
-
-
-async def _unlabelled(side: PeeringSide, existing: list[str]) -> list[str]:
+async def _unlabelled_pods_note(side: PeeringSide, existing: list[str]) -> list[str]:
     """Return a note that lists the pods with no controller in the admin's own namespaces.
 
     Under earlier terms a guest could leave its labels off, so some of them may be the guest's.
@@ -185,15 +202,19 @@ async def _unlabelled(side: PeeringSide, existing: list[str]) -> list[str]:
     return [f"These pods lack the guest's labels, and stay as yours: {listed(names)}"]
 
 
-def _choose(
+def choose(
     name: str, found: list[tuple[PeeringSide, guests.Guest]], consumer_id: str | None
 ) -> tuple[PeeringSide, guests.Guest]:
+    """Return the peering of this name among `found`. `consumer_id` chooses among several."""
     named = [(side, guest) for side, guest in found if guest.name == name]
     if not named:
         others = f"It has: {listed(g.name for _, g in found)}." if found else "It has none."
         raise VkError(f"the provider has no guest or peering {name}. {others}")
     chosen = [each for each in named if consumer_id in (None, each[0].consumer_id)]
     if len(chosen) != 1:
-        known = listed(f"{side.consumer_id} ({guest.state})" for side, guest in named)
+        known = listed(
+            f"{side.consumer_id} ({listed([guest.state, *guest.namespaces])})"
+            for side, guest in named
+        )
         raise VkError(f"the name {name} belongs to: {known}. Choose one with --consumer-id.")
     return chosen[0]

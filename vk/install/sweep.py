@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Awaitable, Collection, Iterable
 
+from vk.agent import rules
+from vk.daemon import finalizers
 from vk.errors import listed
-from vk.install import contents, finalizers, policies, volume_data
-from vk.kube import discovery, parallel
+from vk.install import contents, volume_data
+from vk.kube import discovery, parallel, resources
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, Unreadable
 from vk.kube.resources import (
@@ -13,6 +15,7 @@ from vk.kube.resources import (
     CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
     ENDPOINT_SLICES,
+    LEASES,
     NAMESPACES,
     PODS,
     QUOTAS,
@@ -21,6 +24,8 @@ from vk.kube.resources import (
     SECRETS,
     SERVICE_ACCOUNTS,
     SERVICES,
+    STORAGE_CLASSES,
+    WEBHOOKS,
     Json,
     Resource,
 )
@@ -33,7 +38,7 @@ from vk.reflect import KINDS, Claims, Kind
 JOBS = Resource("batch/v1", "Job", "jobs")
 POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 # Argo CD and `helm template` leave no release to uninstall, so the chart's objects are swept too.
-_OF_THE_CHART = (BUDGETS, POLICIES, SERVICES, SECRETS, ROLE_BINDINGS, ROLES, SERVICE_ACCOUNTS, JOBS)
+_OF_THE_CHART = (ROLE_BINDINGS, ROLES, BUDGETS, POLICIES, SERVICES, SECRETS, SERVICE_ACCOUNTS, JOBS)
 CLUSTER_WIDE = (CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES)
 _MONITORING = "monitoring.coreos.com/v1"
 # The chart makes these only for some peerings. A cluster may not serve them, and an admin who may
@@ -43,8 +48,11 @@ OPTIONAL = (
     Resource(_MONITORING, "PrometheusRule", "prometheusrules"),
     QUOTAS,
     Resource("v1", "LimitRange", "limitranges"),
-    policies.BINDINGS,
-    policies.POLICIES,
+    WEBHOOKS,
+    STORAGE_CLASSES,
+    LEASES,
+    resources.POLICY_BINDINGS,
+    resources.POLICIES,
 )
 # The slices that Kubernetes makes for a Service inherit its labels, and are deleted with it.
 _NOT_GENERATED = (
@@ -54,12 +62,12 @@ _NOT_GENERATED = (
 
 
 def never_swept(kinds: Iterable[type[Kind]]) -> list[Resource]:
-    """The resources whose copies may hold the only copy of some data."""
+    """Return the resources whose copies may hold the only copy of some data."""
     return [each for kind in kinds if not kind.disposable for each in kind.resources]
 
 
 def swept(kinds: Collection[type[Kind]]) -> list[Resource]:
-    """The namespaced resources, other than pods, whose objects are removed with a peering."""
+    """Return the namespaced resources, other than pods, whose objects are removed with a peering."""
     found = dict.fromkeys((*_OF_THE_CHART, *(each for kind in kinds for each in kind.resources)))
     return [each for each in found if each not in never_swept(kinds)]
 
@@ -69,6 +77,7 @@ NAMESPACED = swept(_ALL_KINDS)
 
 
 async def find(side: PeeringSide, resource: Resource) -> list[Json]:
+    """List the objects of one kind that have the peering's labels."""
     selector = f"{side.selector},{_NOT_GENERATED}" if resource is ENDPOINT_SLICES else side.selector
     listing = side.items(resource, selector)
     return await (if_served(listing) if resource in OPTIONAL else listing)
@@ -95,11 +104,9 @@ async def release_finalizers(api: Api, path: str, keep: Collection[str] = ()) ->
                 raise
 
 
-async def delete(
-    side: PeeringSide, resources: Iterable[Resource], spare: Collection[str] = ()
-) -> None:
+async def delete(side: PeeringSide, kinds: Iterable[Resource], spare: Collection[str] = ()) -> None:
     """Delete the peering's objects of these kinds, except in the namespaces `spare`."""
-    for resource in resources:
+    for resource in kinds:
         found = await find(side, resource)
         doomed = [obj for obj in found if obj["metadata"].get("namespace") not in spare]
         if resource is PODS:
@@ -118,16 +125,16 @@ async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str
 
 
 async def remove_namespaces(side: PeeringSide, found: list[Json]) -> list[str]:
-    """As `namespaces`, for only these."""
+    """Delete those of `found` that vk made, unless one holds something of somebody else's."""
     made = [each for each in found if CREATED_LABEL in labels_of(each) and not deleting(each)]
     notes = []
-    resources: list[Resource] = []
+    kinds: list[Resource] = []
     for namespace in made:
         name = full_name(namespace)
         stays = f"The {side.api.role}'s namespace {name} stays"
         try:
-            resources = resources or await discovery.namespaced_resources(side.api)
-            others = await contents.reason_to_keep(side, name, resources, never_swept(_ALL_KINDS))
+            kinds = kinds or await discovery.namespaced_resources(side.api)
+            others = await contents.reason_to_keep(side, name, kinds, never_swept(_ALL_KINDS))
         except (ApiError, Unreadable) as error:
             notes.append(f"{stays}, as vk cannot see all that it holds: {error}")
             continue
@@ -137,8 +144,9 @@ async def remove_namespaces(side: PeeringSide, found: list[Json]) -> list[str]:
         # Without vk's labels, it is treated from now on like any namespace of the admin's.
         # While it has the peering's data it keeps them, so that no other peering gets it.
         marks = dict.fromkeys((*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL))
-        if not await volume_data.is_in(side, name):
-            await side.api.patch(NAMESPACES.of(namespace), {"metadata": {"labels": marks}})
+        unmarked = {"labels": marks, "annotations": dict.fromkeys(rules.ANNOTATIONS)}
+        if not await volume_data.has_claims_in(side, name):
+            await side.api.patch(NAMESPACES.of(namespace), {"metadata": unmarked})
         notes.append(f"{stays}: it holds {listed(others)}")
     return notes
 

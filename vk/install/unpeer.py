@@ -1,208 +1,234 @@
-"""Removing a peering from both clusters. A second run finishes what a first began."""
+"""`vk unpeer`: empty the node, then remove the peering from the provider and from the consumer."""
 
+import asyncio
 import contextlib
-import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
 
 from vk.errors import VkError, listed
-from vk.install import accounts, copies, guest, known_providers, sweep, volume_data
-from vk.install.kubeconfigs import Kubeconfigs
-from vk.install.plan import Say
-from vk.install.removal import Outcome, Removal, UnpeerRequest, may_still_run, refuse_pods
-from vk.install.rollout import DEPLOYMENTS
-from vk.install.teardown import Teardown
-from vk.kube import cluster, parallel
+from vk.identity import state
+from vk.identity.folders import default_folder
+from vk.install import copies, drain, join, preflight, sides, sweep, volume_data, waiting
+from vk.install.guest import GuestSide
+from vk.install.helm import Helm
+from vk.install.kubeconfigs import Kubeconfigs, forget_provider
+from vk.install.release import Say
+from vk.install.removal import Outcome, Removal
+from vk.install.sides import InConsumer
+from vk.kube import cluster
 from vk.kube.api import Api
-from vk.kube.credentials import ClusterAccess, Credential
-from vk.kube.resources import NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Json
+from vk.kube.resources import NODES, WEBHOOKS
 from vk.peering import layout
-from vk.peering.layout import PeeringSide, annotations_of, full_name, labels_of
-from vk.peering.names import (
-    CONSUMER_LABEL,
-    PEERING_LABEL,
-    PROVIDER_ANNOTATION,
-    provider_id,
-)
-from vk.reflect.volumes.objects import CLAIM_OF
+from vk.peering.layout import PeeringSide, full_name
+from vk.peering.names import FINALIZER, Peering
+from vk.peering.report import DaemonReport, read_report
 
-_KINDS = (*sweep.CLUSTER_WIDE, NAMESPACES, PODS, *sweep.NAMESPACED)
-CONSUMER_GONE = "For a consumer that is gone for good, give --force --provider-only."
+# With --force, once the copies have stopped, every wait is this short, and the provider's whole
+# part has FORCE_BUDGET.
+FORCE_WAIT = 10.0
+FORCE_BUDGET = 40.0
+_STATE_FILES = (state.RECORD, state.CLIENT, state.SERVING, state.CA, state.SERVERS)
+
+
+@dataclass(frozen=True)
+class UnpeerRequest:
+    """What the user asked of `vk unpeer`."""
+
+    name: str
+    drain: bool
+    force: bool
+    timeout: int
+    delete_volumes: bool = False
 
 
 async def remove(request: UnpeerRequest, kubeconfigs: Kubeconfigs, say: Say) -> Outcome:
     """Remove the peering from both clusters. Raises VkError."""
-    try:
-        consumer = kubeconfigs.consumer()
-    except VkError as error:
-        raise VkError(f"{error} {CONSUMER_GONE}") from None
     async with contextlib.AsyncExitStack() as stack:
-        admin = await stack.enter_async_context(Api(consumer))
-        return await _remove(request, admin, kubeconfigs, stack, say)
+        say("Checking both clusters")
+        try:
+            admin = await stack.enter_async_context(Api(kubeconfigs.consumer()))
+            await cluster.reach(admin)
+        except VkError as error:
+            raise VkError(
+                f"{error} For a consumer that is gone for good, give --force --provider-only."
+            ) from None
+        found = await sides.in_consumer(admin, request.name)
+        await _refuse_pods(request, admin)
+        provider: PeeringSide | VkError
+        try:
+            provider = await sides.in_provider(found, kubeconfigs, stack, try_all=request.force)
+        except VkError as error:
+            provider = error  # It may be gone, and its kubeconfig with it.
+            # Only the running vk leads to a private provider that somebody else runs.
+            only_through_vk = found.is_dialled and found.guest and not kubeconfigs.names_provider
+            if not request.force and not only_through_vk:
+                raise VkError(
+                    f"{error} If it is gone for good, --force removes the consumer's part."
+                ) from None
+        wait = min(request.timeout, FORCE_WAIT) if request.force else request.timeout
+        removal = Removal(wait, force=request.force)
+        removal.notes += await _check(request, found, provider)
+        await _close_node(request, found, say)
+        # Otherwise the removal raises unless every copy has gone.
+        remaining = copies.Remaining([], seen=True)
+        if request.force or isinstance(provider, VkError):
+            say("Stopping the pods in the provider")
+            ways = _ways_to_provider(found, provider, stack)
+            remaining = await copies.stop(found.side, found.node, ways, request.timeout)
+        await _remove(request, removal, found, provider, say, confirmed=remaining.seen)
+        return Outcome(removal.notes, remaining.describe(_selector(found)))
+
+
+async def _check(
+    request: UnpeerRequest, found: InConsumer, provider: PeeringSide | VkError
+) -> list[str]:
+    """Raise VkError unless the peering exists and can be removed now. Returns warnings."""
+    name, consumer = request.name, found.side
+    reached = [consumer, provider] if isinstance(provider, PeeringSide) else [consumer]
+    if found.node is None and not any([await sides.has_objects(side) for side in reached]):
+        raise VkError(f"there is no peering {name}. `vk status` lists those that there are.")
+    if consumer.home:
+        await Helm.find()
+    elif host := await waiting.running_daemon(consumer.api, name):
+        problem = f"`vk run {name}` is running on {host}, and would bring the node back"
+        if not request.force:
+            raise VkError(f"{problem}. Stop it, then run this again.")
+        return [f"{problem}. Stop it, then run this again"]
+    return []
+
+
+async def _refuse_pods(request: UnpeerRequest, consumer: Api) -> None:
+    if request.drain or request.force:
+        return
+    if pods := await drain.at_stake(consumer, request.name):
+        raise VkError(
+            f"the node {request.name} has pods: {listed(map(full_name, pods))}. "
+            "Evict them with --drain, or delete them with --force."
+        )
+
+
+async def _close_node(request: UnpeerRequest, found: InConsumer, say: Say) -> None:
+    """Keep new pods off the node and, with --drain, evict those that it has."""
+    admin, path = found.side.api, NODES.named(request.name)
+    if found.node and not found.node["spec"].get("unschedulable"):
+        await admin.patch(path, layout.cordon(True))
+        try:
+            await _refuse_pods(request, admin)  # A pod may have come since the check.
+        except VkError:
+            await admin.patch(path, layout.cordon(False))
+            raise
+    await sweep.delete(found.side, [WEBHOOKS])  # So that replacements can go to real nodes.
+    if request.drain:
+        say("Evicting the node's pods")
+        await drain.evict(admin, request.name, request.timeout)
+
+
+async def _ways_to_provider(
+    found: InConsumer, provider: PeeringSide | VkError, stack: contextlib.AsyncExitStack
+) -> AsyncIterator[tuple[PeeringSide, Collection[str | None]]]:
+    """Yield each way to stop the copies, with the namespaces to look in. None is all of them.
+
+    The last is vk's own credential, unless that is all that a guest has and so has been tried.
+    """
+    if isinstance(provider, PeeringSide):
+        yield provider, [None]
+    if not found.guest:
+        with contextlib.suppress(VkError):
+            as_vk = await stack.enter_async_context(join.connect(found.side))
+            await sides.check_provider(found, as_vk.api)
+            if mapped := preflight.offloaded(found.node):
+                yield as_vk, mapped.values()
 
 
 async def _remove(
     request: UnpeerRequest,
-    admin: Api,
-    kubeconfigs: Kubeconfigs,
-    stack: contextlib.AsyncExitStack,
-    say: Say,
-) -> Outcome:
-    say("Checking both clusters")
-    try:
-        await cluster.reach(admin)
-    except VkError as error:
-        raise VkError(f"{error} {CONSUMER_GONE}") from None
-    consumer = PeeringSide(admin, request.name, await cluster.cluster_id(admin))
-    node = await admin.find(NODES.named(request.name))
-    if node and node["spec"].get("providerID") != provider_id(request.name):
-        raise VkError(f"the node {request.name} is not vk's. `vk status` lists those that are.")
-    await refuse_pods(request, admin)
-    runtime_class = await admin.find(RUNTIME_CLASSES.named(request.name))
-    run_on = annotations_of(runtime_class).get(layout.RUN_ON_ANNOTATION)
-    provider: PeeringSide | VkError
-    try:
-        if invited := annotations_of(runtime_class).get(layout.GUEST_ANNOTATION):
-            provider = await stack.enter_async_context(guest.connect(consumer, invited, None))
-        else:
-            provider = await _as_admin(request, consumer, node, kubeconfigs, stack)
-    except VkError as error:
-        provider = error  # It may be gone, and its kubeconfig with it.
-    if isinstance(provider, VkError) and not request.force:
-        raise VkError(f"{provider} If it is gone for good, --force removes the consumer's part.")
-    sides = [consumer, provider] if isinstance(provider, PeeringSide) else [consumer]
-    if node is None and not any([await _has_objects(side) for side in sides]):
-        raise VkError(
-            f"there is no peering {request.name}. `vk status` lists those that there are."
-        )
-    for side in sides:  # Somebody may have deleted the RuntimeClass.
-        deployments = await sweep.find(side, DEPLOYMENTS)
-        if any(each["metadata"]["name"] == side.deployment for each in deployments):
-            run_on = side.api.role
-    removal = Removal(request, consumer, node, provider, say, invited)
-    await removal.check(run_on)
-    if request.force:
-        await removal.stop_copies(_ways(provider, consumer, node, runtime_class, stack))
-    return await removal.run(run_on)
-
-
-async def _as_admin(
-    request: UnpeerRequest,
-    consumer: PeeringSide,
-    node: Json | None,
-    given: Kubeconfigs,
-    stack: contextlib.AsyncExitStack,
-) -> PeeringSide:
-    """The provider, by the kubeconfig that is named, or else remembered. Raises VkError.
-
-    --force would go on without a provider, so it also tries the other kubeconfigs.
-    """
-
-    def recall(kubeconfigs: Kubeconfigs) -> Kubeconfigs:
-        return known_providers.recall(request.name, consumer.consumer_id, kubeconfigs)
-
-    unnamed = dataclasses.replace(given, remote_file=None, remote_context=None)
-    errors = []
-    for each in dict.fromkeys([recall(given), *([recall(unnamed), given] * request.force)]):
-        try:
-            remote = await stack.enter_async_context(Api(each.provider()))
-            provider = await _check_provider(consumer, node, remote)
-            # With no Node to say which cluster the provider is, the current context may be any.
-            is_guess = request.force and node is None and not each.names_provider
-            if not is_guess or await _has_objects(provider):
-                return provider
-            raise VkError(f"the cluster at {remote.server} has nothing of {request.name}.")
-        except VkError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-async def _ways(
+    removal: Removal,
+    found: InConsumer,
     provider: PeeringSide | VkError,
-    consumer: PeeringSide,
-    node: Json | None,
-    runtime_class: Json | None,
-    stack: contextlib.AsyncExitStack,
-) -> AsyncIterator[PeeringSide]:
-    """The ways to the provider. The last is vk's own token, which can stop the copies too."""
+    say: Say,
+    *,
+    confirmed: bool,
+) -> None:
+    """Clear both clusters. `confirmed` is false if nothing could stop the copies."""
+    consumer = found.side
+    await removal.stop_controllers(consumer)
+    data = await volume_data.find(consumer, None, strict=False)
     if isinstance(provider, PeeringSide):
-        yield provider
-    if layout.GUEST_ANNOTATION in annotations_of(runtime_class):
-        return  # That token is all that a guest has, so it has been tried.
-    with contextlib.suppress(VkError):
-        if stored := await accounts.stored(consumer, layout.release_namespace_of(runtime_class)):
-            at, token = stored
-            access = ClusterAccess("provider", at.server, Credential(token), at.ca, at.tls_name)
-            access.proxy_url = at.proxy_url
-            remote = await stack.enter_async_context(Api(access))
-            yield await _check_provider(consumer, node, remote)
-
-
-async def remove_from_provider(
-    request: UnpeerRequest, kubeconfigs: Kubeconfigs, consumer_id: str | None, say: Say
-) -> Outcome:
-    """As `remove`, for a consumer that is gone. `consumer_id` chooses among several."""
-    async with Api(kubeconfigs.provider()) as remote:
-        say("Checking the provider")
-        await cluster.reach(remote)
-        query = {"labelSelector": f"{PEERING_LABEL}={request.name},{CONSUMER_LABEL}"}
-        lists = await parallel.each(lambda resource: remote.items(resource.at(), query), _KINDS)
-        marked = [each for found in lists for each in found]
-        marked += await volume_data.claims_named(remote, request.name)
-        provider = PeeringSide(
-            remote, request.name, choose_consumer(request.name, marked, consumer_id)
-        )
-        teardown = Teardown(request.longest_wait, force=True)
-        if any(layout.HELM_NAME in annotations_of(each) for each in marked if provider.owns(each)):
-            await teardown.helm()
-        say(f"Removing the pods, rights and namespaces of the consumer {provider.consumer_id}")
-        await teardown.stop(provider)
-        left = await copies.stop_directly(provider, [], request.timeout)
-        if request.delete_volumes:
-            await teardown.delete_volumes(None, provider)
-        await teardown.clear_provider(provider)
-        await teardown.wait_for_namespaces(provider)
-        kept = await volume_data.find(None, provider, strict=False)
-        way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
-        notes = teardown.notes + volume_data.kept_notes(kept, way_out)
-        return Outcome(notes, may_still_run(copies.Remaining(left, seen=True), provider.selector))
-
-
-def choose_consumer(name: str, marked: list[Json], given: str | None) -> str:
-    """Whose peering to remove, judging by the provider's objects that have its label."""
-    places: dict[str, set[str]] = {}
-    for each in marked:
-        namespace = each["metadata"].get("namespace") or full_name(each)
-        whose = labels_of(each).get(CONSUMER_LABEL) or labels_of(each)[CLAIM_OF]
-        places.setdefault(whose, set()).add(namespace)
-    if not places:
-        raise VkError(
-            f"the provider holds nothing of a peering {name}. "
-            "Check --remote-kubeconfig and --remote-context."
-        )
-    if given in places or (given is None and len(places) == 1):
-        return given or next(iter(places))
-    problem = (
-        f"no peering {name} with the consumer {given}" if given else f"several peerings {name}"
+        say("Removing pods, rights and namespaces from the provider")
+        try:
+            async with asyncio.timeout(FORCE_BUDGET if request.force else None):
+                if request.delete_volumes:
+                    await removal.stop_controllers(provider)
+                    await removal.delete_volumes(consumer, provider)
+                await removal.clear_provider(provider)
+                data = await volume_data.find(consumer, provider, strict=False)
+                if isinstance(provider, GuestSide):
+                    await provider.leave()
+        except (VkError, TimeoutError) as error:
+            if not request.force:
+                raise
+            provider = VkError(str(error) or "the provider took too long.")  # It counts as gone.
+    removal.notes += _provider_notes(found, provider, confirmed=confirmed)
+    say("Removing the node and its rights from the consumer")
+    await removal.clear_consumer(consumer)
+    way_out = volume_data.after_unpeer(request.name, deleted=request.delete_volumes)
+    removal.notes += volume_data.kept_notes(
+        data, volume_data.FOR_A_GUEST if found.guest else way_out
     )
-    known = "; ".join(f"{uid} ({listed(sorted(places[uid]))})" for uid in sorted(places))
-    raise VkError(f"the provider has {problem}. Choose with --consumer-id: {known}.")
+    _delete_local_keys(consumer)
+    if isinstance(provider, PeeringSide) and not data:
+        forget_provider(request.name, consumer.consumer_id)
+    reached = [side for side in (consumer, provider) if isinstance(side, PeeringSide)]
+    await asyncio.gather(*map(removal.wait_for_namespaces, reached))
 
 
-async def _check_provider(consumer: PeeringSide, node: Json | None, remote: Api) -> PeeringSide:
-    await cluster.reach(remote)
-    found = await cluster.cluster_id(remote, cluster.REACH_TIMEOUT)
-    known = annotations_of(node).get(PROVIDER_ANNOTATION)
-    if found == consumer.consumer_id or known not in (None, found):
-        raise VkError(
-            f"the cluster at {remote.server} is not the provider of {consumer.name}. "
-            "Choose that with --remote-kubeconfig or --remote-context."
+def _selector(found: InConsumer) -> str:
+    """Return the labels of the peering's objects in the provider, for a message."""
+    remote = read_report(DaemonReport, found.node).remote
+    known_as = (remote.name, remote.id) if remote else None
+    side = found.side
+    return Peering(side.name, side.consumer_id, {}, guest=found.guest, known_as=known_as).selector
+
+
+def _provider_notes(
+    found: InConsumer, provider: PeeringSide | VkError, *, confirmed: bool
+) -> list[str]:
+    """Tell the user what stays in the provider, and how to remove that."""
+    failed = f"warning: the provider was not cleared: {provider}"
+    if found.guest:
+        stays = (
+            "What the invitation made in the provider stays until its admin has run "
+            f"`vk revoke {found.guest}`"
         )
-    return PeeringSide(remote, consumer.name, consumer.consumer_id)
+        is_fault = isinstance(provider, VkError) and not (found.is_dialled and confirmed)
+        return [failed.rstrip("."), stays] if is_fault else [stays]
+    if isinstance(provider, PeeringSide):
+        return []
+    name, mapped = found.side.name, preflight.offloaded(found.node)
+    remains = [f"namespace {remote}, or vk's objects in it" for remote in mapped.values()]
+    if found.side.home:
+        remote = read_report(DaemonReport, found.node).remote
+        usual = layout.provider_release_namespace(name, found.side.consumer_id)
+        namespace = remote.namespace if remote else usual
+        remains.append(f"Helm release {name} in namespace {namespace}, with its agent and grants")
+    notes = [
+        f"{failed}\nThere remain:\n"
+        + "".join(f"  {each}\n" for each in remains or ["any objects of the peering"])
+        + f"All are labelled {_selector(found)}. `vk unpeer {name}` removes them, given a "
+        "--remote-kubeconfig or --remote-context that leads there"
+    ]
+    if not confirmed:
+        notes.append(
+            f"warning: vk has not confirmed that it took the finalizer {FINALIZER} off "
+            "the provider's pods. Until that command does, deleting them there may hang"
+        )
+    return notes
 
 
-async def _has_objects(side: PeeringSide) -> bool:
-    for resource in (RUNTIME_CLASSES, *_KINDS):
-        if await sweep.find(side, resource):
-            return True
-    sides = (None, side) if side.is_provider else (side, None)
-    return bool(await volume_data.find(*sides, strict=False))
+def _delete_local_keys(consumer: PeeringSide) -> None:
+    """Delete the keys of a `vk run` on this machine, if they are in the default folder."""
+    with contextlib.suppress(OSError):
+        folder = default_folder(consumer.name, consumer.api.access)
+        for name in _STATE_FILES:
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()

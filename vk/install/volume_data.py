@@ -27,8 +27,8 @@ class Data:
     def __bool__(self) -> bool:
         return bool(self.volumes or self.claims)
 
-    def doomed(self) -> "Data":
-        """What --delete-volumes deletes: all but data that is retained or has been shared."""
+    def deletable(self) -> "Data":
+        """Return what --delete-volumes deletes: all but data that is retained or has been shared."""
         retained = {
             backing.place
             for volume, backing in self.volumes
@@ -40,7 +40,7 @@ class Data:
         return Data([(v, b) for v, b in self.volumes if b.shared or b.place in places], claims)
 
     def lines(self, except_in: Collection[str] = ()) -> list[str]:
-        """One for each of the provider's claims, apart from those in these namespaces."""
+        """Return a line for each of the provider's claims, apart from those in these namespaces."""
         users = {key_of(claim): "" for claim in self.claims}
         for volume, backing in self.volumes:
             if not backing.shared:
@@ -54,7 +54,10 @@ class Data:
 
 
 async def find(consumer: PeeringSide | None, provider: PeeringSide | None, *, strict: bool) -> Data:
-    """Unless `strict`, an admin who may not list volumes, and so made none, finds none."""
+    """List the peering's volumes in the consumer, and its claims in the provider.
+
+    Unless `strict`, a 403 counts as none: an admin who may not list them has made none.
+    """
     volumes, claims = [], []
     if consumer:
         for volume in await _items(consumer.api.items(VOLUMES.at()), strict=strict):
@@ -64,7 +67,7 @@ async def find(consumer: PeeringSide | None, provider: PeeringSide | None, *, st
                 volumes.append((volume, backing))
     if provider:
         made = await _items(provider.items(CLAIMS, _selector(provider.name)), strict=strict)
-        claims = [each for each in made if is_of(each, provider) and not deleting(each)]
+        claims = [each for each in made if _was_made_for(each, provider) and not deleting(each)]
     return Data(volumes, claims)
 
 
@@ -72,23 +75,17 @@ def _selector(name: str) -> str:
     return f"{PEERING_LABEL}={name},{CLAIM_OF}"
 
 
-async def claims_named(provider: Api, name: str) -> list[Json]:
-    """The claims that peerings of this name made, for any consumer."""
-    listing = provider.items(CLAIMS.at(), {"labelSelector": _selector(name)})
-    return [claim for claim in await _items(listing, strict=False) if not deleting(claim)]
-
-
-def is_of(claim: Json, provider: PeeringSide) -> bool:
+def _was_made_for(claim: Json, provider: PeeringSide) -> bool:
     return objects.is_labelled(claim, Peering(provider.name, provider.consumer_id, {}))
 
 
-async def is_in(provider: PeeringSide, namespace: str) -> bool:
+async def has_claims_in(provider: PeeringSide, namespace: str) -> bool:
     claims = await provider.api.items(CLAIMS.at(namespace))
-    return any(is_of(each, provider) and not deleting(each) for each in claims)
+    return any(_was_made_for(each, provider) and not deleting(each) for each in claims)
 
 
 async def delete(data: Data, consumer: Api | None, provider: Api) -> None:
-    """The provider's claims go last, so that a second run still finds what a first one left."""
+    """Delete the volumes and claims. The provider's go last, so that a rerun finds the rest."""
     if consumer:
         await parallel.each(lambda each: _delete_volume(consumer, each[0]), data.volumes)
     await parallel.each(
@@ -105,14 +102,14 @@ async def _delete_volume(consumer: Api, volume: Json) -> None:
 
 
 def kept_notes(data: Data, way_out: str) -> list[str]:
-    """What a command that ends a peering says of the data that stays."""
+    """Return a note that lists the data which stays, if there is any, and ends with `way_out`."""
     if not (lines := data.lines()):
         return []
     return ["\n".join(["These claims stay in the provider, with their data:", *lines, way_out])]
 
 
 def after_unpeer(name: str, *, deleted: bool) -> str:
-    """The `way_out` for an admin of the provider. `deleted` stands for --delete-volumes."""
+    """Tell the provider's admin what to do with kept data. `deleted` is --delete-volumes."""
     if deleted:
         return "--delete-volumes leaves a claim that is retained, shared or out of its reach"
     return (
@@ -128,7 +125,7 @@ def deleted_notes(data: Data) -> list[str]:
 async def stranded(
     consumer: PeeringSide, provider: PeeringSide, served: Collection[str]
 ) -> list[str]:
-    """A warning about the claims outside `served`, the provider's namespaces that get volumes."""
+    """Warn of claims that no pod can mount, as they are outside the namespaces `served`."""
     if not (lines := (await find(consumer, provider, strict=False)).lines(served)):
         return []
     head = (
@@ -141,7 +138,7 @@ async def stranded(
 async def to_relabel(
     consumer: PeeringSide, provider: PeeringSide, served: Collection[str]
 ) -> list[str]:
-    """The claims in the provider's namespaces `served` that a new vk relabels as writable."""
+    """List the claims in the provider's namespaces `served` that a new vk relabels writable."""
     offered = await _items(provider.items(CLAIMS, f"{SHARED}={READ_ONLY}"), strict=False)
     claims = {key_of(claim): claim for claim in offered}
     relabelled = {

@@ -99,6 +99,13 @@ class PeeringSide:
         selector = f"{self.selector},app.kubernetes.io/name=vk,app.kubernetes.io/component=node"
         return await self.api.items(PODS.at(namespace), {"labelSelector": selector})
 
+    async def controllers(self) -> list[Json]:
+        """List the pods of vk and of the agent, including those that are terminating."""
+        components = "app.kubernetes.io/component in (node,agent)"
+        found = await self.items(PODS, f"{self.selector},app.kubernetes.io/name=vk,{components}")
+        # A user's offloaded pod may have the same labels, but only a copy has this annotation.
+        return [pod for pod in found if "vk/uid" not in annotations_of(pod)]
+
 
 def provider_release_namespace(name: str, consumer_id: str) -> str:
     return f"vk-{name}-{consumer_id[:ID_PREFIX]}"
