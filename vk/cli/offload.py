@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from vk.cli import options, output
-from vk.cli.peer import summary
-from vk.cli.terminal import Steps
+from vk.cli.peer import change, summary
 from vk.errors import VkError
 from vk.peering import names
 from vk.peering.placement import Place, parse_places
@@ -48,7 +47,6 @@ def offload(
     """
     import asyncio
 
-    from vk.install import peer, planning
     from vk.install.request import Flags
 
     if remove and place:
@@ -63,13 +61,9 @@ def offload(
         allow_partial=True,  # A missing tunnel is no fault of this change.
     )
 
-    async def work() -> str:
-        with Steps() as say:
-            async with planning.planned(flags, kubeconfigs, say) as plan:
-                say.show(plan.changes, ask=not yes and (remove or "=" in namespace))
-                verified = await peer.apply(plan, say)
-        if remove:
-            return f"The namespace {local} is not offloaded to {name}."
-        return summary(name, [local], plan.request.options.place, verified)
-
-    click.echo(output.pastable(asyncio.run(work())))
+    ask = not yes and (remove or "=" in namespace)
+    plan, unmet = asyncio.run(change(flags, kubeconfigs, ask=ask))
+    if remove:
+        click.echo(f"The namespace {local} is not offloaded to {name}.")
+    else:
+        click.echo(output.pastable(summary(name, [local], plan.options.place, unmet)))

@@ -10,21 +10,22 @@ import click
 from vk.cli import options, output
 from vk.cli.terminal import Steps
 from vk.errors import VkError, listed
-from vk.peering.option_parsers import parse_url
 from vk.peering.placement import Place
 
 if TYPE_CHECKING:
     from vk.install.kubeconfigs import Kubeconfigs
-    from vk.install.verify import Verified
+    from vk.install.plan import Plan
+    from vk.install.request import Flags
+    from vk.peering.conditions import Condition
 
-TRUST = """\
-With --run-on provider, the provider's admins can read this node's key. It is as good as
-any real node's in the consumer:
-  - It reads the Secrets and uses the ServiceAccounts of every pod that is bound to the node.
-  - On k3s it leads to every pod's spec. On RKE2 it leads to cluster-admin.
-  - It gets serving certificates for any address in the consumer.
-  - It cannot be revoked, so a copy of it outlives `vk unpeer`.
-Go on only if you would let those admins add a server of their own to the consumer."""
+MAX_PLANS = 10  # Each new plan means that another admin's command has got ahead.
+
+
+def _refuse_run_on(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value is not None and not context.resilient_parsing:
+        from vk.install.values import RUN_ON_IS_GONE
+
+        raise VkError(f"--run-on {RUN_ON_IS_GONE}")
 
 
 @click.command()
@@ -44,19 +45,8 @@ Go on only if you would let those admins add a server of their own to the consum
     help="Keep the options that are not given. A repeatable flag then adds to those in force.",
 )
 @options.offload
-@click.option(
-    "--run-on",
-    type=click.Choice(["consumer", "provider"]),
-    help="Where vk's pods run; `provider` suits one that the consumer cannot reach. "
-    "Default: as before, or the consumer.",
-)
+@click.option("--run-on", hidden=True, expose_value=False, callback=_refuse_run_on)
 @options.image
-@click.option(
-    "--remote-server",
-    metavar="URL",
-    callback=options.each(parse_url),
-    help="Where vk reaches the provider's API, if not at the kubeconfig's address.",
-)
 @options.peering(for_run=False)
 @options.chart_values
 @click.option("--rotate-link-keys", is_flag=True, help="With --network, replace the link's keys.")
@@ -64,9 +54,7 @@ Go on only if you would let those admins add a server of their own to the consum
     "--allow-partial", is_flag=True, help="Succeed even if logs fail through some servers."
 )
 @click.option("--dry-run", is_flag=True, help="Check, print what would be applied, and stop.")
-@click.option(
-    "--yes", "-y", is_flag=True, help="Agree to removals, and to the trust of --run-on provider."
-)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before anything is removed.")
 def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **typed: Any) -> None:
     """Make the provider the node NAME of the consumer, with helm.
 
@@ -82,39 +70,64 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
       vk peer edge --remote-context cloud --offload default --offload ci=builds
       vk peer edge --reuse-values --network
       vk peer cloud --invitation acme.json --offload ci
-      vk peer home --remote-kubeconfig home.yaml --run-on provider --server https://203.0.113.7:6443
+      vk peer home --remote-kubeconfig home.yaml --dial-from provider
     """
     import asyncio
 
     from vk.install import peer as command
-    from vk.install import planning
+    from vk.install.plan import planned
     from vk.install.request import Flags
 
     flags = Flags(name=name, can_ask=sys.stdin.isatty() and not yes, **typed)
+    hint = "" if flags.reuse else "--reuse-values would keep what is not given"
 
-    async def work() -> str:
+    async def render() -> str:
         with Steps() as say:
-            async with planning.planned(flags, kubeconfigs, say) as plan:
-                hint = "" if flags.reuse else "--reuse-values would keep what is not given"
-                say.show(plan.changes, ask=not (yes or dry_run), hint=hint)
-                if dry_run:
-                    return await command.render(plan)
-                if plan.request.needs_consent:
-                    _confirm_namespaces(say, plan.request.namespaces)
-                if plan.moves_keys_to_provider:
-                    _confirm_trust(say, yes)
-                verified = await command.apply(plan, say)
-        asked = plan.request
-        return (
-            output.pastable(summary(name, asked.namespaces, asked.options.place, verified)) + "\n"
-        )
+            async with planned(flags, kubeconfigs, say) as plan:
+                say.show(plan.changes, ask=False, hint=hint)
+                return await command.render(plan)
 
-    click.echo(asyncio.run(work()), nl=False)
+    if dry_run:
+        click.echo(asyncio.run(render()), nl=False)
+        return
+    plan, unmet = asyncio.run(change(flags, kubeconfigs, ask=not yes, hint=hint))
+    click.echo(output.pastable(summary(name, plan.consumer.namespaces, plan.options.place, unmet)))
+
+
+async def change(
+    flags: "Flags", kubeconfigs: "Kubeconfigs", *, ask: bool, hint: str = ""
+) -> "tuple[Plan, list[Condition]]":
+    """Plan, ask and apply. Returns the plan, and the failing conditions that are only warnings.
+
+    If another command gets ahead, a run with --reuse-values plans again on top of that change.
+    Any other run is refused, as it would undo the change.
+    """
+    from vk.install import peer as command
+    from vk.install.plan import planned
+    from vk.install.release import Changed
+
+    plans_left = MAX_PLANS if flags.reuse else 1
+    with Steps() as say:
+        while True:
+            try:
+                async with planned(flags, kubeconfigs, say) as plan:
+                    say.show(plan.changes, ask=ask, hint=hint)
+                    if plan.needs_consent:
+                        _confirm_namespaces(say, plan.consumer.namespaces)
+                    return plan, await command.apply(plan, say)
+            except Changed:
+                if not (plans_left := plans_left - 1):
+                    raise
+                say("Another command has changed the peering, so this one plans again")
 
 
 def summary(
-    name: str, namespaces: Collection[str], places: Mapping[str, str], verified: "Verified"
+    name: str, namespaces: Collection[str], places: Mapping[str, str], unmet: "list[Condition]"
 ) -> str:
+    """Return the command's last words: whether the node works, and how pods get there."""
+    from vk.diagnose import conditions
+    from vk.install.release import keeps_pods_off
+
     how = {
         Place.MANUAL: f"opt in with `runtimeClassName: {name}`",
         Place.OVERFLOW: "go to it once the real nodes are full",
@@ -124,11 +137,12 @@ def summary(
         mode: [ns for ns in namespaces if places.get(ns, Place.MANUAL) == mode] for mode in how
     }
     usage = "; ".join(f"in {listed(each)} {how[mode]}" for mode, each in groups.items() if each)
-    if not verified.obstacles:
-        logs = "and logs reach it" if verified.has_logs else "but logs do not reach it"
+    obstacles = [output.plain(conditions.text(each)) for each in unmet if keeps_pods_off(each)]
+    if not obstacles:
+        logs = "but logs do not always reach it" if unmet else "and logs reach it"
         return f"The node {name} is Ready, {logs}. Pods {usage}."
     lines = [f"The peering {name} is installed, but pods cannot be scheduled to its node yet:"]
-    lines += [f"  - {output.plain(each)}" for each in verified.obstacles]
+    lines += [f"  - {each}" for each in obstacles]
     return "\n".join([*lines, f"After that, pods {usage}."])
 
 
@@ -140,12 +154,3 @@ def _confirm_namespaces(say: Steps, namespaces: Collection[str]) -> None:
         "the node.\nTo offload only some, answer no and name each with --offload.\n"
     )
     say.ask("Offload all of them?")
-
-
-def _confirm_trust(say: Steps, yes: bool) -> None:
-    say(f"\n{TRUST}\n")
-    if yes:
-        return
-    if not sys.stdin.isatty():
-        raise VkError("--run-on provider needs your consent, and there is no terminal. Give --yes.")
-    say.ask("Give the provider this trust?")

@@ -23,6 +23,7 @@ class Steps:
     def __init__(self) -> None:
         self._spinner: Progress | None = None
         self._first = True
+        self._agreed: set[Change] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -45,12 +46,13 @@ class Steps:
         self._first = False
 
     def pause(self) -> None:
+        """Stop the spinner, so that something else can be printed."""
         if self._spinner:
             self._spinner.stop()
             self._spinner = None
 
     def ask(self, question: str) -> None:
-        """Ends the command unless the user agrees."""
+        """Ask a question, and end the command unless the user agrees."""
         self.pause()
         # asyncio's handler would hold a Ctrl-C back until the question is answered.
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -60,11 +62,12 @@ class Steps:
             signal.signal(signal.SIGINT, previous)
 
     def show(self, changes: Sequence[Change], *, ask: bool, hint: str = "") -> None:
-        """List the changes. With `ask`, a user at a terminal must agree to any removal."""
+        """List the changes. With `ask`, a user at a terminal must agree to each removal, once."""
         lines = [f"  {output.plain(each.text)}" for each in changes]
         self("\n".join(["This run will:", *lines]) if lines else "This run changes no option")
-        if any(each.removes for each in changes):
+        if removals := {each for each in changes if each.removes} - self._agreed:
             if hint:
                 self(hint)
             if ask and sys.stdin.isatty():
                 self.ask("Remove these?")
+            self._agreed |= removals

@@ -1,4 +1,4 @@
-"""Finding an address of a cluster that a pod elsewhere can use."""
+"""Finds an address of a cluster's API that vk's pods can use."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -28,13 +28,13 @@ class ApiEndpoint:
 
 
 async def for_own_pods(api: Api) -> ApiEndpoint:
-    """The address at which the cluster's own pods reach it."""
+    """Return the address at which the cluster's own pods reach it."""
     spec = (await api.get(SERVICES.at(discovery.NAMESPACE, discovery.NAME)))["spec"]
     return ApiEndpoint(f"https://{dial.join_host(spec['clusterIP'], spec['ports'][0]['port'])}")
 
 
 async def for_other_cluster(api: Api, given: str | None, flag: str) -> ApiEndpoint:
-    """The address at which another cluster's pods reach this one. Raises VkError.
+    """Return the address at which another cluster's pods reach this one. Raises VkError.
 
     That is `given`, or else the kubeconfig's address, or else a server's own.
     """
@@ -73,7 +73,7 @@ async def for_other_cluster(api: Api, given: str | None, flag: str) -> ApiEndpoi
 
 
 async def advertised(api: Api) -> list[str]:
-    """The URL of each of the cluster's API servers."""
+    """Return the URL of each of the cluster's API servers."""
     found = await api.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
     return discovery.servers_in(found or {})
 
@@ -83,6 +83,7 @@ def is_among(url: str, servers: list[str]) -> bool:
 
 
 def is_local(url: str) -> bool:
+    """Whether the URL means this machine, which in a pod would be the pod itself."""
     host = dial.split_url(url)[0]
     return dial.is_loopback(host) or host in ("0.0.0.0", "::") or host.endswith(".localhost")
 

@@ -1,4 +1,4 @@
-"""What a run of `vk peer` or `vk invite` will change. Pure functions."""
+"""Describes what a run of `vk peer` or `vk invite` will change, in the words of its flags."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from vk.kube.resources import Json
 from vk.peering import config
 from vk.peering.config import Options
 
-Settings = Mapping[str, tuple[str, object]]  # By a lasting key: how to show each, and its value.
+Settings = Mapping[str, tuple[str, object]]  # Each setting's text and value, by a stable key.
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Change:
 def settings(
     chart: Json, options: Options, namespaces: Mapping[str, str], flags: Mapping[str, str | None]
 ) -> Settings:
-    """All that a user has chosen. `flags` are those that are neither options nor values."""
+    """Collect all that a user has chosen. `flags` are those that are not fields of `Options`."""
     shown = {
         f"--offload={ns}={remote}": f"--offload={ns}={remote}" for ns, remote in namespaces.items()
     }
@@ -36,6 +36,7 @@ def settings(
 
 
 def _leaves(tree: Json, prefix: str = "") -> dict[str, str]:
+    """Flatten nested values into JSON texts, by their dotted paths."""
     found: dict[str, str] = {}
     for key, value in tree.items():
         nested = isinstance(value, dict)
@@ -44,7 +45,7 @@ def _leaves(tree: Json, prefix: str = "") -> dict[str, str]:
 
 
 def between(old: Settings, new: Settings) -> list[Change]:
-    """Removals come last, next to the question about them."""
+    """List the differences. Removals come last, next to the question about them."""
     changes = []
     for key, (text, value) in new.items():
         if key not in old:
@@ -56,5 +57,5 @@ def between(old: Settings, new: Settings) -> list[Change]:
 
 
 def relabelling(claim: str) -> Change:
-    """The change that keeps one of the provider's shared claims writable."""
+    """Describe the change that keeps one of the provider's shared claims writable."""
     return Change(f"relabel the provider's claim {claim} vk/shared=read-write, to keep it writable")

@@ -1,42 +1,43 @@
-"""Running helm 3 or 4, with the credentials that vk has read. Everything raises VkError."""
+"""Runs helm 3 or 4, with the credentials that vk has read. Every failure raises VkError."""
 
 import asyncio
 import base64
 import contextlib
+import ctypes
+import gzip
 import json
 import os
 import re
 import shutil
+import signal
+import sys
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from vk.errors import VkError
+from vk.install import waiting
 from vk.kube import dial
 from vk.kube.api import Api
-from vk.kube.backoff import Backoff
 from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import SECRETS, Json
+from vk.peering.layout import labels_of
+from vk.peering.rights import chart_folder as chart
 
 MAJORS = (3, 4)
 TIMEOUT = 180.0  # helm is never asked to wait for pods, so this is for its requests alone.
-PENDING_WAIT = 5.0  # Lets a helm that is still at work finish.
-HISTORY = 10
-
-
-def chart(name: str) -> Path:
-    """A chart that comes with vk: inside the package once installed, beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    for folder in (package / "charts" / name, package.parent / "charts" / name):
-        if (folder / "Chart.yaml").exists():
-            return folder
-    raise VkError(f"this installation of vk lacks the chart {name}. Install vk again.")
+PENDING_WAIT = 30.0  # For somebody else's helm to finish.
+HISTORY = 10  # helm's own default.
+_PENDING = "pending-install,pending-upgrade,pending-rollback"
+# helm's words when another helm has begun a revision first.
+_LOST_RACE = re.compile("another operation|release: already exists")
+_PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
 
 def as_yaml(document: Json) -> bytes:
-    """JSON that helm reads as YAML, which rejects JSON's way of escaping an emoji.
+    """Encode a document as JSON that is also valid YAML, which escapes an emoji differently.
 
     PyYAML's output will not do: it leaves text such as `y` and `1e3` bare, and helm converts it.
     """
@@ -45,7 +46,7 @@ def as_yaml(document: Json) -> bytes:
 
 
 async def revisions(api: Api, namespace: str, name: str, status: str = "") -> list[Json]:
-    """The Secrets in which helm keeps a release. `status` may list several, with commas."""
+    """List the Secrets in which helm keeps a release. `status` may name several, with commas."""
     selector = f"owner=helm,name={name}" + (f",status in ({status})" if status else "")
     return await api.items(SECRETS.at(namespace), {"labelSelector": selector})
 
@@ -61,25 +62,43 @@ class Release:
 
     async def install(self, chart_name: str, values: Json) -> None:
         """Install or upgrade to exactly `values`, which helm stores: they must hold no key."""
-        await self._recover()
-        await self._run(
-            *("upgrade", "--install", self.name, str(chart(chart_name))),
-            *("--values=-", "--reset-values", f"--history-max={HISTORY}"),
-            # Apply as helm 3 does, so that a field that somebody else has set is no conflict.
-            *(["--server-side=false"] if self.helm.major >= 4 else []),
-            values=values,
-        )
+        await self._wait_for_other_helm()
+        try:
+            await self._run(
+                *("upgrade", "--install", self.name, str(chart(chart_name))),
+                *("--values=-", "--reset-values", f"--history-max={HISTORY}"),
+                # Apply as helm 3 does, so that a field that somebody else has set is no conflict.
+                *(["--server-side=false"] if self.helm.major >= 4 else []),
+                values=values,
+            )
+        except BaseException as error:
+            if not _LOST_RACE.search(str(error)):
+                await self.discard_pending()
+            raise
 
     async def uninstall(self) -> None:
-        """Does nothing if there is no such release."""
+        """Uninstall the release, if it exists."""
         if await self._revisions():
             await self._run("uninstall", self.name, "--no-hooks")
 
     async def values(self) -> Json | None:
-        """The values that it was given, or None if there is no such release."""
-        if not await self._revisions():
+        """Return the values of the newest revision, or None if there is no such release."""
+        if not (found := await self._revisions()):
             return None
-        return json.loads(await self._run("get", "values", self.name, "--output=json")) or {}
+        newest = max(found, key=lambda each: int(labels_of(each)["version"]))
+        try:  # This takes a hundredth of the time of `helm get values`.
+            packed = base64.b64decode(base64.b64decode(newest["data"]["release"]))
+            return json.loads(gzip.decompress(packed)).get("config") or {}
+        except (LookupError, ValueError, OSError, EOFError, zlib.error):
+            raise VkError(
+                f"Helm's record {self.namespace}/{newest['metadata']['name']} in the "
+                f"{self.api.role} is damaged. Delete that Secret, and run this again."
+            ) from None
+
+    async def discard_pending(self) -> None:
+        """Delete a pending revision, which blocks upgrades. Call this only if its helm is dead."""
+        for revision in await self._revisions(_PENDING):
+            await self.api.delete(SECRETS.of(revision))
 
     async def _run(self, *arguments: str, values: Json | None = None) -> str:
         place = f"--namespace={self.namespace}"
@@ -88,19 +107,18 @@ class Release:
     async def _revisions(self, status: str = "") -> list[Json]:
         return await revisions(self.api, self.namespace, self.name, status)
 
-    async def _recover(self) -> None:
-        """Delete a revision that an interrupted helm left pending, which blocks any upgrade."""
-        stuck = "pending-install,pending-upgrade,pending-rollback,uninstalling"
-        deadline, backoff = asyncio.get_running_loop().time() + PENDING_WAIT, Backoff()
-        while pending := await self._revisions(stuck):
-            if asyncio.get_running_loop().time() < deadline:
-                await backoff.wait()
-                continue
-            for revision in pending:
-                await self.api.delete(SECRETS.of(revision))
-        # helm cannot upgrade from superseded revisions alone. A fresh install adopts their objects.
+    async def _wait_for_other_helm(self) -> None:
+        """Wait until no revision is pending, and clear away a release that cannot be upgraded."""
+        if pending := await waiting.until_none(lambda: self._revisions(_PENDING), PENDING_WAIT):
+            raise VkError(
+                f"another helm is changing the {self.api.role}'s release {self.name}. Run this "
+                "again once it has finished. If it was killed, first delete its record there: the "
+                f"Secret {self.namespace}/{pending[0]['metadata']['name']}."
+            )
+        # An interrupted uninstall leaves this state. A fresh install adopts the objects.
+        await waiting.until_none(lambda: self._revisions("uninstalling"), PENDING_WAIT)
         if not await self._revisions("deployed,failed"):
-            for revision in await self._revisions():
+            for revision in await self._revisions("superseded,uninstalling,uninstalled"):
                 await self.api.delete(SECRETS.of(revision))
 
 
@@ -130,7 +148,7 @@ class Helm:
         return Release(self, api, namespace, name)
 
     async def releases(self, api: Api, chart_name: str) -> list[Release]:
-        """The cluster's releases of a chart, in any namespace and state."""
+        """List the cluster's releases of a chart, in any namespace and state."""
         states = ("--deployed", "--failed", "--pending", "--uninstalling")
         output = await self.run(
             "list", "--all-namespaces", "--max=10000", "--output=json", *states, access=api.access
@@ -144,7 +162,7 @@ class Helm:
     async def template(
         self, chart_name: str, namespace: str, name: str, values: Json, version: str = "1.34.0"
     ) -> str:
-        """What installing on that version of Kubernetes would apply. Needs no cluster."""
+        """Return the manifests for that version of Kubernetes. This needs no cluster."""
         return await self.run(
             *("template", name, str(chart(chart_name)), f"--namespace={namespace}"),
             *("--values=-", f"--kube-version={version}"),
@@ -154,7 +172,7 @@ class Helm:
     async def run(
         self, *arguments: str, access: ClusterAccess | None = None, values: Json | None = None
     ) -> str:
-        """helm's output. `values` go to its standard input."""
+        """Run helm and return its output. `values` go to its standard input."""
         # These would send helm to another cluster, or keep its releases elsewhere.
         ignored = ("HELM_KUBE", "HELM_DRIVER", "HELM_NAMESPACE")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
@@ -169,6 +187,7 @@ class Helm:
                     stderr=asyncio.subprocess.PIPE,
                     env=environment | {"KUBECONFIG": path},
                     pass_fds=descriptors,
+                    preexec_fn=_dying_with_parent(),
                 )
             except OSError as error:
                 raise VkError(f"cannot run {self.path}: {error.strerror}. Reinstall it.") from None
@@ -189,8 +208,16 @@ class Helm:
         return output.decode()
 
 
+def _dying_with_parent() -> Callable[[], object] | None:
+    """Return a function that has Linux kill helm when vk dies, so that it outlives no lock."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 async def _kubeconfig(access: ClusterAccess) -> Json:
-    """One context that leads where `access` does, however the user's file was written."""
+    """Build helm's kubeconfig from `access`, so that helm never reads the user's file."""
 
     def encoded(data: bytes | None) -> str | None:
         return base64.b64encode(data).decode() if data else None
@@ -214,7 +241,7 @@ async def _kubeconfig(access: ClusterAccess) -> Json:
 
 
 def one_context(cluster: Json, user: Json, namespace: str = "default") -> Json:
-    """A kubeconfig with nothing else in it."""
+    """Build a kubeconfig with one cluster, one user and one context."""
     context = {"cluster": "vk", "user": "vk", "namespace": namespace}
     parts = {"cluster": cluster, "user": user, "context": context}
     return {"apiVersion": "v1", "kind": "Config", "current-context": "vk"} | {
@@ -224,7 +251,7 @@ def one_context(cluster: Json, user: Json, namespace: str = "default") -> Json:
 
 @contextlib.contextmanager
 def _private_file(content: bytes) -> Iterator[tuple[str, list[int]]]:
-    """A file's path, and the descriptors that a child needs for it. It is in memory if possible."""
+    """Yield the path of a private file, in memory if possible, and the descriptors to inherit."""
     if hasattr(os, "memfd_create"):  # Only on Linux, and not in conda's Python.
         with open(os.memfd_create("vk-kubeconfig"), "wb", buffering=0) as memory:
             os.fchmod(memory.fileno(), 0o600)

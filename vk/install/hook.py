@@ -1,25 +1,24 @@
 """Installing, running and removing the hook for Liqo's nodes. Everything raises VkError."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from vk.daemon.grants import hook_rules, rule
 from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
-from vk.install import image, rollout, waiting
+from vk.install import release, waiting
 from vk.install.chart_values import HOOK_CHART
 from vk.install.helm import Helm
-from vk.install.pod_security import ENFORCE
+from vk.install.waiting import Say
 from vk.kube import cluster, permissions
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
-from vk.kube.resources import CSRS, LEASES, NAMESPACES, NODES, PODS, Json, Resource
+from vk.kube.resources import CLAIMS, CSRS, LEASES, NAMESPACES, NODES, PODS, Json
 from vk.liqo import hook as daemon
 from vk.liqo.nodes import kubelet_of
 from vk.peering.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
 from vk.runtime import serving
 
-CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 REMOVAL_TIMEOUT = 90.0
 
 _INSTALL_RULES = [
@@ -28,12 +27,11 @@ _INSTALL_RULES = [
         "create", "clusterroles clusterrolebindings roles rolebindings", "rbac.authorization.k8s.io"
     ),
 ]
-_OURS = {"labelSelector": HOOK_SELECTOR}
-
-Say = Callable[[str], None]
+_LABELLED = {"labelSelector": HOOK_SELECTOR}
 
 
 async def is_needed(api: Api, distro: str | None) -> bool:
+    """Whether the cluster reaches kubelets through tunnels, as k3s and RKE2 do."""
     version = await cluster.reach(api)
     return (distro or cluster.distro_of(version)) != "kubernetes"
 
@@ -45,6 +43,7 @@ async def check_rights(api: Api, namespace: str) -> None:
 
 
 async def selected(api: Api, selectors: Sequence[str]) -> dict[str, Json]:
+    """Return the Nodes that match any of the label selectors, by name."""
     nodes: dict[str, Json] = {}
     for selector in selectors:
         try:
@@ -87,7 +86,7 @@ async def install(access: ClusterAccess, given: Json, say: Say, *, dry_run: bool
 
 async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
     helm = await Helm.find()
-    release = helm.release(api, HOOK, HOOK)
+    installed = helm.release(api, HOOK, HOOK)
     await permissions.require(api, _INSTALL_RULES)
     await check_rights(api, HOOK)  # RBAC lets the admin grant only rights that the admin has.
     for other in await helm.releases(api, HOOK_CHART):
@@ -96,35 +95,26 @@ async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
                 f"the hook is already installed, as the release {other.name} in the namespace "
                 f"{other.namespace}. Change it with helm, or run `vk liqo uninstall` first."
             )
-    installed = (await release.values() or {}).get("image")
-    default = image.default(installed, image.published(), reuse=False)
-    values = {**given, "image": given.get("image") or default}
-    manifests = await helm.template(HOOK_CHART, HOOK, HOOK, values)  # This also checks the values.
+    old = await installed.values() or {}
+    image = given.get("image") or release.default_image(old.get("image"), reuse=False)
+    values = given | {"image": image}
+    target = release.Target(installed, HOOK_CHART, values, old, HOOK_LABELS)
+    manifests = await target.manifests()  # This also checks the values.
     selectors = values.get("selectors") or [LIQO_SELECTOR]
     await selected(api, selectors)
     if dry_run:
         for line in manifests.splitlines():
             say(line)
         return
-    await _ensure_namespace(api)
-    say(f"Installing the release {HOOK} in the namespace {HOOK}")
-    await release.install(HOOK_CHART, values)
-    await rollout.wait(api, HOOK, HOOK)
+    async with release.prepared([target], say):
+        await release.install(target, say)
     say("The hook is running. It serves later peerings by itself.")
     for name, node in sorted((await selected(api, selectors)).items()):
         say(f"{name}: {await _outcome(api, name, node)}")
 
 
-async def _ensure_namespace(api: Api) -> None:
-    found = await api.find(NAMESPACES.named(HOOK))
-    if found is None:
-        labels = {**HOOK_LABELS, CREATED_LABEL: "true", ENFORCE: "restricted"}
-        await api.create(NAMESPACES.at(), NAMESPACES.new({"name": HOOK, "labels": labels}))
-    elif found["metadata"].get("deletionTimestamp"):
-        raise VkError(f"the namespace {HOOK} is being deleted. Try again once it is gone.")
-
-
 async def _outcome(api: Api, name: str, node: Json) -> str:
+    """Say whether logs now reach this node, and if not, why."""
     if isinstance(refusal := kubelet_of(node), str):
         return f"left alone: {refusal}"
     try:
@@ -148,16 +138,18 @@ async def uninstall(access: ClusterAccess, say: Say) -> None:
 async def _uninstall(api: Api, say: Say) -> None:
     await cluster.reach(api)
     releases = await (await Helm.find()).releases(api, HOOK_CHART)
-    for release in releases:
-        say(f"Removing the release {release.name} from the namespace {release.namespace}")
-        await release.uninstall()
-    await _until_gone(api, PODS.at(), _OURS, "the hook's pod")
+    for each in releases:
+        say(f"Removing the release {each.name} from the namespace {each.namespace}")
+        await each.uninstall()
+    await _until_gone(api, PODS.at(), _LABELLED, "the hook's pod")
     running = [
-        hook for hook in await snapshot.list_hooks(api) if hook.live and not _of_pod(hook.lease)
+        hook
+        for hook in await snapshot.list_hooks(api)
+        if hook.live and not _is_held_by_a_pod(hook.lease)
     ]
     kept = [hook.lease["metadata"]["uid"] for hook in running]
     for resource in (LEASES, CSRS):
-        for obj in await api.items(resource.at(), _OURS):
+        for obj in await api.items(resource.at(), _LABELLED):
             if obj["metadata"]["uid"] not in kept:
                 await api.delete(resource.of(obj))
     had_namespace = await _remove_namespace(api, say)
@@ -166,11 +158,12 @@ async def _uninstall(api: Api, say: Say) -> None:
     say("The hook is uninstalled." if releases or had_namespace else "The hook is not installed.")
 
 
-def _of_pod(lease: Json) -> bool:
+def _is_held_by_a_pod(lease: Json) -> bool:
     return bool(lease["metadata"].get("ownerReferences"))
 
 
 async def _remove_namespace(api: Api, say: Say) -> bool:
+    """Delete the namespace that `install` made, if it is empty. Returns whether there was one."""
     query = {"labelSelector": f"{HOOK_SELECTOR},{CREATED_LABEL}=true"}
     query["fieldSelector"] = f"metadata.name={HOOK}"
     if not await api.items(NAMESPACES.at(), query):

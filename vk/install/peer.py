@@ -1,248 +1,232 @@
-"""`vk peer`. Every step can be repeated, so a second run finishes what a first one began."""
+"""Carries out a plan of `vk peer` or `vk offload`.
 
-import dataclasses
-import hashlib
+Every step can be repeated, so a second run finishes what a first one began.
+"""
+
+import asyncio
 
 import yaml
 
-from vk.daemon import grants
-from vk.errors import listed
-from vk.identity.store import SecretStore
+from vk.agent import pod_security, rules
+from vk.daemon import finalizers
+from vk.diagnose import conditions
 from vk.install import (
-    accounts,
+    drain,
     enrol,
-    finalizers,
     guest,
-    image,
-    known_providers,
+    join,
     namespaces,
     network,
-    pod_security,
-    policies,
-    rollout,
+    preflight,
+    release,
     sweep,
-    values,
-    verify,
-    volume_setup,
+    waiting,
     webhook,
 )
-from vk.install import provider as provider_half
 from vk.install.guest import GuestSide
-from vk.install.plan import Plan, Say
-from vk.install.pod_security import CHOSEN, ENFORCE
-from vk.install.release import SideRelease
-from vk.install.request import PeerRequest
-from vk.install.values import ACCESS_ANNOTATION
-from vk.kube import parallel
+from vk.install.kubeconfigs import remember_provider
+from vk.install.plan import Plan, key_store
+from vk.install.release import SideRelease, Target
+from vk.install.waiting import Say
 from vk.kube.resources import (
     CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
     NAMESPACES,
     NODES,
-    PODS,
+    POLICIES,
+    POLICY_BINDINGS,
     ROLE_BINDINGS,
     ROLES,
     RUNTIME_CLASSES,
     SECRETS,
+    STORAGE_CLASSES,
     Json,
 )
 from vk.kube.status import deleting
 from vk.peering import layout
-from vk.peering.layout import PeeringSide, annotations_of, labels_of
-from vk.peering.names import CREATED_LABEL
+from vk.peering.conditions import Condition
+from vk.peering.layout import PeeringSide, annotations_of, full_name
 from vk.peering.network import link_secret
 
+HANDOVER_TIMEOUT = 330.0  # Longer than any replica may linger.
+# The values that vk and the agent apply while they run, in either order.
+_LIVE = "offload place expose capacity nodeLabels remote autonomy podApiServer podSecurity"
+# The kinds that `vk run` makes too. Grants come before the policies that narrow them.
+_SHARED_WITH_RUN = (
+    *(CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, ROLE_BINDINGS, ROLES),
+    *(RUNTIME_CLASSES, STORAGE_CLASSES, POLICY_BINDINGS, POLICIES),
+)
 
-async def apply(plan: Plan, say: Say) -> verify.Verified:
-    """Returns once the node is Ready and a request has reached it. Raises VkError."""
-    side, consumer, options = plan.daemon_side, plan.consumer, plan.request.options
-    await image.try_out(plan.releases_with_pods, plan.values, say)
-    say(f"Preparing namespaces: {listed(map(' -> '.join, consumer.namespaces.items()))}")
-    await namespaces.wait_for_deletions(consumer, [consumer.release_namespace])
-    if isinstance(plan.provider, SideRelease):
-        await _prepare_provider(plan, plan.provider)
-    await consumer.create_namespace()
-    await finalizers.withdraw_request(consumer.api, await consumer.api.find(NODES.named(side.name)))
-    await _adopt(consumer)
-    chosen = values.merged(plan.values, await webhook.prepare(consumer) if options.place else {})
 
-    kubeconfig = ""
-    if isinstance(other := plan.other_side, GuestSide):
-        if not other.accepted:
-            say(f"Accepting the invitation of {other.name}")
-        provider, kubeconfig = await guest.accept(other, consumer)
-        plan = dataclasses.replace(plan, provider=provider)
+async def apply(plan: Plan, say: Say) -> list[Condition]:
+    """Install the peering, and wait until a request has reached its node. Raises VkError.
+
+    Returns the failing conditions that are only warnings, as `release.install` does.
+    """
+    consumer, provider, partial = plan.consumer, plan.provider, plan.flags.allow_partial
+    async with release.prepared(plan.targets, say):
+        # A pod may have arrived while the command waited at its question.
+        pods = await drain.bound(consumer.api, consumer.name)
+        preflight.refuse_stranded(pods, plan.before, consumer.namespaces)
+        if isinstance(provider, SideRelease):
+            context = provider.api.access.context
+            remember_provider(provider.name, provider.consumer_id, plan.kubeconfigs, context)
+            if not plan.options.pod_security:
+                await namespaces.drop_stored_level(provider)
+        await _undo_unpeer(consumer, provider)
+
+        async with webhook.guard(consumer, plan.options):
+            if all(map(is_live, plan.targets)) and not plan.flags.invitation:
+                unmet = await _install_at_once(plan, say)
+            else:
+                unmet = await _install_in_turn(plan, say)
+        if plan.flags.rotate_link_keys:
+            await network.rotate_link_keys(consumer.api, consumer.release_namespace, consumer.name)
+
+        # Until the old replicas exit, they receive the requests and answer with the old options.
+        if await _old_replicas(consumer):
+            say("Waiting for the old replicas to hand over")
+            await waiting.until_none(lambda: _old_replicas(consumer), HANDOVER_TIMEOUT)
+        say("Sending a request by the path that logs take")
+        unmet += await waiting.for_conditions(
+            lambda: conditions.probed(consumer.api, consumer.name),
+            lambda each: partial and conditions.is_partial(each),
+        )
+        for each in unmet:
+            if not release.keeps_pods_off(each):
+                say(f"warning: {each.message}")
+
+        await _prune(plan, say)
+    return unmet
+
+
+def is_live(target: Target) -> bool:
+    """Whether the target changes the release, and only in options that replace no pod."""
+    old, new = target.old, target.values
+    changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
+    return bool(changed) and changed <= set(_LIVE.split())
+
+
+async def _install_at_once(plan: Plan, say: Say) -> list[Condition]:
+    """Upgrade both releases together. If one fails, the other's helm still finishes."""
+    partial = plan.flags.allow_partial
+    installs = [release.install(each, say, partial=partial) for each in plan.targets]
+    unmet = []
+    for result in await asyncio.gather(*installs, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        unmet += result
+    return unmet
+
+
+async def _install_in_turn(plan: Plan, say: Say) -> list[Condition]:
+    """Install the provider's release, give vk its credentials, and install the consumer's."""
+    consumer, provider, options = plan.consumer, plan.provider, plan.options
+    if isinstance(provider, GuestSide):
+        if plan.flags.invitation:
+            say(f"Accepting the invitation of {provider.name}")
+        await guest.accept(provider, consumer)
     else:
-        say(f"Granting rights in the {other.api.role}")
-        await other.install(chosen)
+        await release.install(plan.targets[1], say)
         if plan.to_provider:
-            kubeconfig = await accounts.kubeconfig(other, other.token_secret, plan.to_provider)
-            await accounts.store(consumer, kubeconfig)
-    if options.network:
-        say(f"Preparing the gateway in the {other.api.role}")
-        kubeconfig += await _prepare_link(plan)
+            say("Joining the provider")
+            await join.carry(provider, consumer, plan.to_provider)
 
-    say(f"Enrolling the node {side.name}")
+    say(f"Enrolling the node {consumer.name}")
     await enrol.enrol(
-        plan.consumer.api,
-        SecretStore(side.api, side.release_namespace, side.keys_secret, side.labels),
-        side.name,
+        consumer.api,
+        key_store(consumer),
+        consumer.name,
         lifetime=options.certificate_lifetime,
         endpoint=plan.to_consumer,
     )
-
-    say(f"Starting vk in the {side.api.role}, in the namespace {side.release_namespace}")
-    to = plan.to_consumer
-    access = hashlib.sha256(f"{kubeconfig} {to.server} {to.tls_name} {to.proxy_url}".encode())
-    marked = values.merged(chosen, {"podAnnotations": {ACCESS_ANNOTATION: access.hexdigest()[:16]}})
-    await _start(side, marked, say, approve_serving=options.approve_serving)
-    await _uncordon(plan.consumer)
-
-    verified = await verify.verify_node(plan, say)
-    if options.network:
-        say("Sending a connection over the link")
-        await network.wait_for_gateway(side)
-        await network.verify(consumer)
-    if options.place:
-        say("Waiting for the admission webhook")
-        await _register_webhook(consumer, marked if side is consumer else chosen)
-    await _prune(plan, say)
-    return verified
-
-
-async def _level(request: PeerRequest, provider: SideRelease) -> tuple[str | None, bool]:
-    """The Pod Security level that was chosen, if any, and whether only new namespaces get it."""
-    level = request.options.pod_security
-    if request.flags.reuse and not level:
-        return await provider_half.chosen_level(provider), True
-    return level, False
-
-
-async def _prepare_provider(plan: Plan, provider: SideRelease) -> None:
-    request = plan.request
-    level, keep_levels = await _level(request, provider)
-    await provider_half.create_namespaces(provider, level, only_new=keep_levels)
-    context = provider.api.access.context
-    known_providers.remember(provider.name, provider.consumer_id, request.kubeconfigs, context)
-
-
-async def _start(side: SideRelease, chosen: Json, say: Say, *, approve_serving: bool) -> None:
-    stalled = [
-        pod for pod in await side.replicas(side.release_namespace) if rollout.is_backing_off(pod)
-    ]
-    await side.install(chosen)
-    # What made these pods fail may be mended now, but their next retry could be minutes away.
-    for pod in stalled:
-        await side.api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])
-    if not approve_serving:
+    if not options.approve_serving:
         say("The node's serving certificate needs approval: see `kubectl get csr`")
-    await rollout.wait(side.api, side.release_namespace, side.deployment)
-
-
-async def _register_webhook(consumer: SideRelease, installed: Json) -> None:
-    await webhook.wait_until_reached(consumer)
-    if not installed["webhook"]["registered"]:
-        await consumer.install(values.merged(installed, {"webhook": {"registered": True}}))
-    await parallel.each(lambda each: webhook.verify(consumer, each), installed["place"])
-
-
-async def render(plan: Plan) -> str:
-    """What `apply` would write, as YAML. The Secrets that hold keys are shown with no data."""
-    parts, options = [], plan.request.options
-    for side in plan.releases:
-        home = side.namespace_manifest()
-        made = [] if await side.api.find(NAMESPACES.of(home)) else [home]
-        if side.is_provider:
-            made += await _mapped_namespaces(plan.request, side)
-        names = [link_secret(side.name)] if options.network else []
-        if side is plan.daemon_side:
-            names += [side.keys_secret, *([side.kubeconfig_secret] if plan.to_provider else [])]
-        if side is plan.consumer and options.place:
-            names.append(layout.webhook_name(side.name))
-        made += map(side.secret, names)
-        parts.append(f"---\n# In the {side.api.role}, at {side.api.server}\n")
-        parts += [yaml.safe_dump_all(made, sort_keys=False), await side.manifests(plan.values)]
-    return "".join(parts)
-
-
-async def _mapped_namespaces(request: PeerRequest, provider: SideRelease) -> list[Json]:
-    """The provider's namespaces that `apply` would make, or give another Pod Security level."""
-    chosen, keep_levels = await _level(request, provider)
-    level = chosen or await pod_security.likely_default_level(provider.api)
-    labels = provider.peering.labels | {CREATED_LABEL: "true", ENFORCE: level}
-    marks = {"labels": labels, **({"annotations": {CHOSEN: chosen}} if chosen else {})}
-
-    def is_due(found: Json) -> bool:
-        present = labels_of(found).get(ENFORCE)
-        stays = present == level or (present and keep_levels) or not provider.peering.owns(found)
-        return not stays and bool(chosen or pod_security.needs_default(found))
-
-    return [
-        NAMESPACES.new({"name": name, **marks})
-        for name, found in (await namespaces.check(provider.api, provider.peering)).items()
-        if found is None or deleting(found) or is_due(found)
-    ]
-
-
-async def _adopt(side: PeeringSide) -> None:
-    """Mark what `vk run` made as the release's own, or helm would refuse to touch it."""
-    marks = {
-        "labels": {"app.kubernetes.io/managed-by": "Helm"},
-        "annotations": {layout.HELM_NAME: side.name, layout.HELM_NAMESPACE: side.release_namespace},
-    }
-    for resource in (RUNTIME_CLASSES, CLUSTER_ROLES, CLUSTER_ROLE_BINDINGS, ROLES, ROLE_BINDINGS):
-        for obj in await side.api.items(resource.at(), {"labelSelector": side.selector}):
-            if layout.HELM_NAME not in annotations_of(obj):
-                await side.api.patch(resource.of(obj), {"metadata": marks})
-    made = [*volume_setup.objects_of(side.name), *policies.tolerations_policy(side.name)]
-    await policies.adopt(side.api, made, marks)
-
-
-async def _prepare_link(plan: Plan) -> str:
-    """Give both gateways their keys. Returns the kubeconfig of the one that dials, if any."""
-    listener, kubeconfig = plan.other_side, ""
-    if not plan.request.options.link_address:
-        token_secret = f"{link_secret(listener.name)}-token"
-        endpoint = plan.to_provider or plan.to_consumer
-        kubeconfig = await accounts.kubeconfig(listener, token_secret, endpoint)
-    await network.store_keys(
-        plan.daemon_side, listener, kubeconfig, rotate=plan.request.flags.rotate_link_keys
-    )
-    # If this gateway cannot start, stop before vk makes new pods depend on it.
-    if isinstance(listener, SideRelease):
-        await network.wait_for_gateway(listener)
-    return kubeconfig
-
-
-async def _uncordon(consumer: PeeringSide) -> None:
-    """Undo what an interrupted `vk unpeer` did."""
-    path = NODES.named(consumer.name)
-    if layout.CORDON_ANNOTATION in annotations_of(await consumer.api.find(path)):
-        await consumer.api.patch(path, layout.cordon(False))
+    target = plan.targets[0]
+    unused = [] if target.old else await _adopt_from_run(consumer, target)
+    unmet = await release.install(target, say, partial=plan.flags.allow_partial)
+    await join.wait(consumer)
+    for path in unused:
+        await consumer.api.delete(path)
+    return unmet
 
 
 async def _prune(plan: Plan, say: Say) -> None:
-    """Remove the Secrets, grants and namespaces that only the earlier options needed."""
-    consumer, options = plan.consumer, plan.request.options
-    for side in plan.releases:
-        unused = [] if side is plan.daemon_side else [side.keys_secret, side.kubeconfig_secret]
-        if side is consumer and not options.place:
-            unused.append(layout.webhook_name(side.name))
-        for name in unused:
-            await side.api.delete(SECRETS.at(side.release_namespace, name))
-        if not options.network:
-            await network.remove(side)
-    # By the suffix of their grants' names.
-    optional = {"autonomy": True, "volumes": options.volumes}
-    for resource in (ROLE_BINDINGS, ROLES):
-        for obj in await consumer.api.items(resource.at(), {"labelSelector": consumer.selector}):
-            metadata = obj["metadata"]
-            suffix = metadata["name"].removeprefix(f"{grants.role_name(consumer.name)}:")
-            offloaded = metadata["namespace"] in consumer.namespaces
-            if suffix in optional and not (optional[suffix] and offloaded):
-                await consumer.api.delete(resource.of(obj))
-    if not options.volumes:
-        await policies.remove(consumer.api, volume_setup.objects_of(consumer.name))
-    keep = {plan.provider.release_namespace, *plan.consumer.namespaces.values()}
-    for note in await sweep.unmapped(plan.provider, keep):
+    """Delete the link's keys and the provider's namespaces that only earlier options needed."""
+    consumer, provider = plan.consumer, plan.provider
+    if not plan.options.network:
+        for each in plan.targets:
+            path = SECRETS.at(each.release.namespace, link_secret(consumer.name))
+            await each.release.api.delete(path)
+    if isinstance(provider, GuestSide):
+        provider = await guest.signed_in(provider, consumer)
+    keep = {provider.release_namespace, *consumer.namespaces.values()}
+    for note in await sweep.unmapped(provider, keep):
         say(note)
+
+
+async def _undo_unpeer(consumer: PeeringSide, provider: PeeringSide) -> None:
+    """Undo what an interrupted `vk unpeer` has left in the way."""
+    node = await consumer.api.find(NODES.named(consumer.name))
+    await finalizers.withdraw_request(consumer.api, node)
+    if layout.CORDON_ANNOTATION in annotations_of(node):
+        await consumer.api.patch(NODES.named(consumer.name), layout.cordon(False))
+    # The agent cannot make these namespaces again while vk's finalizer holds a pod in them.
+    terminating = filter(deleting, await provider.items(NAMESPACES, provider.selector))
+    await finalizers.strip_in(provider.api, provider.selector, map(full_name, terminating))
+
+
+async def _adopt_from_run(consumer: PeeringSide, target: Target) -> list[str]:
+    """Mark what a `vk run` has made as the release's own, or helm would refuse to touch it.
+
+    Returns the paths of its cluster-wide objects that the release has no use for.
+    """
+    found = [
+        (resource, obj)
+        for resource in _SHARED_WITH_RUN
+        for obj in await consumer.items(resource, consumer.selector)
+        if layout.HELM_NAME not in annotations_of(obj)
+    ]
+    rendered = filter(None, yaml.safe_load_all(await target.manifests() if found else ""))
+    wanted = {(each["kind"], full_name(each)) for each in rendered}
+    home = consumer.release_namespace
+    marks = {
+        "labels": {"app.kubernetes.io/managed-by": "Helm"},
+        "annotations": {layout.HELM_NAME: consumer.name, layout.HELM_NAMESPACE: home},
+    }
+    unused = []
+    for resource, obj in found:
+        if (resource.kind, full_name(obj)) in wanted:
+            await consumer.api.patch(resource.of(obj), {"metadata": marks})
+        elif "namespace" not in obj["metadata"]:
+            unused.append(resource.of(obj))
+    return unused
+
+
+async def _old_replicas(consumer: PeeringSide) -> list[Json]:
+    return list(filter(deleting, await consumer.replicas(consumer.release_namespace)))
+
+
+async def render(plan: Plan) -> str:
+    """Return what `apply` would write, as YAML. Secrets that hold keys are shown with no data."""
+    parts, consumer = [], plan.consumer
+    for target in reversed(plan.targets):
+        api, home = target.release.api, target.namespace()
+        made = [] if await api.find(NAMESPACES.of(home)) else [home]
+        if target.side is consumer:
+            made += map(consumer.secret, (consumer.keys_secret, layout.join_name(consumer.name)))
+        elif target.side:
+            made += await _new_namespaces(target.side, plan.options.pod_security)
+        parts.append(f"---\n# In the {api.role}, at {api.server}\n")
+        parts += [yaml.safe_dump_all(made, sort_keys=False), await target.manifests()]
+    return "".join(parts)
+
+
+async def _new_namespaces(provider: SideRelease, chosen: str | None) -> list[Json]:
+    """Build the mapped namespaces that the agent would create."""
+    level = chosen or await pod_security.likely_default_level(provider.api)
+    return [
+        rules.manifest(name, provider.peering, level, chosen=bool(chosen))
+        for name, found in (await namespaces.check(provider.api, provider.peering)).items()
+        if found is None or deleting(found)
+    ]

@@ -1,259 +1,309 @@
-"""All that `vk peer` checks and decides before it changes anything."""
+"""All that `vk peer` and `vk offload` check and decide before they change anything."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from vk.daemon.grants import rule
-from vk.errors import VkError, listed
+from vk.errors import VkError
 from vk.identity.store import SecretStore
 from vk.install import (
-    accounts,
     addresses,
     changes,
-    drain,
     enrol,
-    image,
+    guest,
+    invitation,
+    join,
+    namespaces,
     network,
-    policies,
     preflight,
+    release,
+    request,
+    storage_classes,
+    values,
     volume_data,
-    volume_setup,
     waiting,
     webhook,
 )
-from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
 from vk.install.guest import GuestSide
 from vk.install.helm import Helm
-from vk.install.release import INSTALL_RULES, SideRelease
-from vk.install.request import PeerRequest
-from vk.kube import permissions
+from vk.install.invitation import Invitation
+from vk.install.kubeconfigs import Kubeconfigs, recall_provider
+from vk.install.release import SideRelease, Target
+from vk.install.request import Flags
+from vk.install.waiting import Say
 from vk.kube.api import Api
-from vk.kube.resources import Json
-from vk.peering import config, layout
+from vk.kube.permissions import rule
+from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
+from vk.peering import config, layout, remedies
 from vk.peering.config import Options
 from vk.peering.layout import PeeringSide, annotations_of
 from vk.peering.names import parse_offload
-from vk.pods.tolerations import stays_bound
 
-_WRITE = "get create patch delete"
-# What the admin must also be allowed in a cluster that runs pods of vk's.
-DEPLOYMENT_RULES = [
-    rule(_WRITE, "deployments", "apps"),
-    rule("list", "replicasets", "apps"),
-    rule(_WRITE, "poddisruptionbudgets", "policy"),
-]
 _CONSUMER_RULES = [
-    *INSTALL_RULES,
     *enrol.RULES,
-    policies.ADMIN_RULE,
     rule("get", "nodes nodes/proxy pods/log"),
-    rule(_WRITE, "runtimeclasses", "node.k8s.io"),
+    rule("get create patch delete", "runtimeclasses", "node.k8s.io"),
 ]
+# RBAC lets the admin grant the agent only rights that the admin has.
+_PROVIDER_RULES = [rule("list watch", "nodes pods")]
 
-Say = Callable[[str], None]  # Prints a line of progress.
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
-    request: PeerRequest
+    flags: Flags
+    kubeconfigs: Kubeconfigs
+    options: Options
     consumer: SideRelease
     provider: SideRelease | GuestSide
-    run_on: str
-    ran_on: str | None  # None unless the chart already runs vk for this peering.
-    to_consumer: ApiEndpoint
-    to_provider: ApiEndpoint | None  # None when vk runs there.
-    values: Json  # For both releases.
+    # The consumer's release, and then the provider's. A guest has none there.
+    targets: list[Target]
+    before: Mapping[str, str]  # The namespaces that are offloaded now.
+    to_consumer: ApiEndpoint  # As vk's pods reach it.
+    to_provider: ApiEndpoint | None  # None if the provider dials.
     changes: list[changes.Change]
-
-    @property
-    def daemon_side(self) -> SideRelease:
-        """The side that vk runs on."""
-        if self.run_on == "provider" and isinstance(self.provider, SideRelease):
-            return self.provider
-        return self.consumer
-
-    @property
-    def other_side(self) -> SideRelease | GuestSide:
-        return self.consumer if self.run_on == "provider" else self.provider
-
-    @property
-    def releases(self) -> list[SideRelease]:
-        """In the order in which they are installed. A guest has none in the provider."""
-        return [
-            each for each in (self.other_side, self.daemon_side) if isinstance(each, SideRelease)
-        ]
-
-    @property
-    def releases_with_pods(self) -> list[SideRelease]:
-        return [
-            each for each in self.releases if _runs_pods(each, self.run_on, self.request.options)
-        ]
-
-    @property
-    def moves_keys_to_provider(self) -> bool:
-        return self.run_on == "provider" and self.ran_on != "provider"
+    needs_consent: bool  # An invitation chose the namespaces, so the admin must agree.
 
 
-def _runs_pods(side: SideRelease, run_on: str, options: Options) -> bool:
-    """Whether it has vk, a gateway or the webhook."""
-    has_webhook = bool(options.place) and not side.is_provider
-    return side.api.role == run_on or options.network or has_webhook
+@contextlib.asynccontextmanager
+async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIterator[Plan]:
+    """Check everything, and yield a plan for `peer.apply` or `peer.render`. Raises VkError."""
+    # A mistake in a flag or a file is reported before one in a kubeconfig.
+    name = flags.name
+    parse_offload(name, flags.offload)
+    from_files = values.read(flags.files)
+    if not flags.reuse:
+        request.choose_values(flags, from_files, {})
+    file = invitation.read(flags.invitation) if flags.invitation else None
+    if file and kubeconfigs.names_provider:
+        raise VkError("--invitation takes the place of the provider's kubeconfig. Give only one.")
+    access = kubeconfigs.consumer()
+    if not (flags.reuse or file):
+        kubeconfigs.provider()
+        kubeconfigs.require_one_named(
+            f"To keep a peering's options, run {remedies.peer_again(name)}."
+        )
+
+    async with contextlib.AsyncExitStack() as stack:
+        say("Checking helm and both clusters")
+        admin, helm = await stack.enter_async_context(Api(access)), await Helm.find()
+        consumer = await release.connect(helm, admin, name, None, {}, _CONSUMER_RULES)
+        installed = await consumer.installed_values()
+        await _check_origin(flags, consumer, installed, file)
+
+        provider: SideRelease | GuestSide
+        needs_consent = False
+        if invited := file.guest if file else installed.get("guest"):
+            server = flags.given.get("remote_server") or from_files.get("remoteServer")
+            server = server or (installed.get("remoteServer") if flags.reuse else None)
+            connecting = guest.connect(consumer, invited, file, server)
+            provider = await stack.enter_async_context(connecting)
+            allowed = provider.terms.namespaces
+            mapped, needs_consent = request.choose_invited(flags, installed, allowed)
+        else:
+            mapped = request.choose_namespaces(flags, installed, [access.namespace])
+            kubeconfigs = _with_provider(flags, consumer, kubeconfigs)
+            remote = await stack.enter_async_context(Api(kubeconfigs.provider()))
+            identity = name, consumer.consumer_id, mapped
+            provider = await release.connect(helm, remote, *identity, _PROVIDER_RULES)
+        consumer = dataclasses.replace(consumer, namespaces=mapped)
+
+        old = await _in_todays_form(installed, consumer, provider)
+        reusable = request.without_derived(flags, old, access.server)
+        chosen, options = request.choose_values(flags, from_files, reusable)
+        request.check_places(options, mapped)
+        if isinstance(provider, GuestSide):
+            guest.check(provider.terms, mapped, options)
+            chosen["guest"] = invited
+        before = await _check(consumer, provider, options, old, kubeconfigs, say)
+
+        chosen.setdefault("image", release.default_image(old.get("image"), reuse=flags.reuse))
+        to_consumer, to_provider = await _choose_addresses(flags, consumer, provider, chosen, say)
+        has_no_address = not any(map(chosen.get, ("podApiServer", "server", "network")))
+        was_chosen = flags.reuse and old and not any(map(old.get, ("server", "network")))
+        if has_no_address and not was_chosen and (server := await _pod_api_server(admin, say)):
+            chosen["podApiServer"] = server
+
+        targets = [consumer.target(chosen, installed)]
+        if isinstance(provider, SideRelease):
+            targets.append(provider.target(chosen, await provider.installed_values()))
+        if not flags.reuse or flags.files or flags.image:
+            await targets[0].manifests()  # Fails now if the values do not fit the schema.
+        difference = changes.between(_settings(name, old), _settings(name, targets[0].values))
+        if options.volumes:
+            claims = await volume_data.to_relabel(consumer, provider, mapped.values())
+            difference = [*map(changes.relabelling, claims), *difference]
+        yield Plan(
+            flags=flags,
+            kubeconfigs=kubeconfigs,
+            options=options,
+            consumer=consumer,
+            provider=provider,
+            targets=targets,
+            before=before,
+            to_consumer=to_consumer,
+            to_provider=to_provider,
+            changes=difference,
+            needs_consent=needs_consent,
+        )
 
 
-async def connect_consumer(admin: Api, name: str) -> SideRelease:
-    """The consumer, so far with no namespaces. Raises VkError."""
-    helm = await Helm.find()
-    cluster = await preflight.check_cluster(admin, _CONSUMER_RULES)
-    return SideRelease(admin, name, cluster.uid, {}, cluster, helm)
+def _with_provider(flags: Flags, consumer: PeeringSide, given: Kubeconfigs) -> Kubeconfigs:
+    """Under --reuse-values, add the provider that this machine remembers."""
+    if not flags.reuse:
+        return given
+    known = recall_provider(flags.name, consumer.consumer_id, given)
+    if not (known.names_provider or known.names_consumer):
+        raise VkError(
+            f"this machine does not know the provider of {flags.name}. Name it once, with "
+            "--remote-kubeconfig or --remote-context."
+        )
+    return known
 
 
-async def make(
-    request: PeerRequest,
-    consumer: SideRelease,
-    provider: SideRelease | GuestSide,
-    old: Json,
-    say: Say,
-) -> Plan:
-    """`old` is the values of the consumer's release. Raises VkError."""
-    name, admin, options = request.name, consumer.api, request.options
-    existing = await preflight.check_name(admin, name, provider.cluster)
-    if (ambiguity := request.kubeconfigs.ambiguity()) and not existing.runtime_class:
-        raise VkError(ambiguity)
-
-    say(f"Checking the name {name} and its namespaces")
-    ran_on = await _runs_on(consumer, existing.runtime_class) or old.get("runOn")
-    run_on = request.flags.run_on or ran_on or "consumer"
-    if ran_on not in (None, run_on) and not old.get("autonomy"):
-        await _refuse_move(admin, name)
-    side = provider if run_on == "provider" else consumer
-    for each in (consumer, provider):
-        if isinstance(each, SideRelease) and _runs_pods(each, run_on, options):
-            await permissions.require(each.api, DEPLOYMENT_RULES, each.release_namespace)
-    record = await enrol.check_store(
-        SecretStore(side.api, side.release_namespace, side.keys_secret), name, consumer.consumer_id
-    )
-    before = {**existing.namespaces, **parse_offload(name, old.get("offload", ()))}
-    for warning in await _check(request, consumer, provider, before):
-        say(f"warning: {warning}")
-
-    default = image.default(old.get("image"), image.published(), reuse=request.flags.reuse)
-    values = {"image": default} | request.values | {"runOn": run_on}
-    if request.flags.reuse and record and record.server == options.server:
-        # This admin's kubeconfig may lack the proxy or the TLS name that vk's pods need.
-        to_consumer = ApiEndpoint(record.server, None, record.tls_name, record.proxy_url)
-    elif run_on == "provider" or options.server:
-        to_consumer = await addresses.for_other_cluster(admin, options.server, "--server")
-        values["server"] = to_consumer.server
+async def _check_origin(
+    flags: Flags, consumer: SideRelease, old: Json, file: Invitation | None
+) -> None:
+    """Refuse to reuse a peering that vk did not install, or to change the guest that it is."""
+    name, was = flags.name, old.get("guest")
+    if old:
+        now = file.guest if file else was if flags.reuse else None
+        is_foreign = now != was
+    elif flags.reuse or file:
+        paths = (NODES.named(name), RUNTIME_CLASSES.named(name))
+        is_foreign = any([await consumer.api.find(path) for path in paths])
+        if flags.reuse and (is_foreign or not file):
+            raise request.nothing_to_reuse(name, has_node=is_foreign)
     else:
-        to_consumer = await addresses.for_own_pods(admin)
-    stored = await accounts.stored(consumer) if ran_on == "consumer" else None
-    was_at = stored[0] if stored else None
-    to_provider = await _provider_endpoint(request, provider, run_on, was_at)
-    if to_provider and not (options.pod_api_server or options.server or options.network):
-        values["podApiServer"] = await _pod_api_server(admin, say)
+        return
+    if is_foreign and was and not file:
+        raise VkError(
+            f"the peering {name} comes from an invitation, and needs no kubeconfig for the "
+            f"provider. Change it with {remedies.peer_again(name)}."
+        )
+    if is_foreign:
+        raise VkError(
+            f"the consumer already has a node {name}, which this invitation did not make. "
+            f"Choose another name, or remove it first with `vk unpeer {name}`."
+        )
 
-    level = await provider_half.chosen_level(provider)
-    new_level = options.pod_security or (level if request.flags.reuse else None)
-    difference = changes.between(
-        _settings(name, old, level, was_at) if old else {},
-        _settings(name, consumer.complete(values), new_level, to_provider),
-    )
-    if options.volumes:
-        claims = await volume_data.to_relabel(consumer, provider, request.namespaces.values())
-        difference = [*map(changes.relabelling, claims), *difference]
-    plan = Plan(
-        request, consumer, provider, run_on, ran_on, to_consumer, to_provider, values, difference
-    )
-    await plan.daemon_side.manifests(values)  # Fails now if the values do not fit the schema.
-    return plan
+
+async def _in_todays_form(old: Json, consumer: PeeringSide, provider: PeeringSide) -> Json:
+    """Add to the values of a release with `runOn` the options that it stored elsewhere."""
+    if "runOn" not in old or isinstance(provider, GuestSide):
+        return old
+    found = {"dialFrom": old["runOn"]}
+    if level := await namespaces.stored_level(provider):
+        found["podSecurity"] = level
+    if stored := await join.stored_endpoint(consumer):
+        found["remoteServer"] = stored.server
+    return found | old
 
 
 async def _check(
-    request: PeerRequest,
     consumer: SideRelease,
     provider: SideRelease | GuestSide,
-    before: Mapping[str, str],
-) -> list[str]:
-    """Check what the options need of each cluster. Returns warnings."""
-    admin, mapped, options = consumer.api, request.namespaces, request.options
+    options: Options,
+    old: Json,
+    kubeconfigs: Kubeconfigs,
+    say: Say,
+) -> dict[str, str]:
+    """Check the name, and what the options need of each cluster. Returns the old namespaces."""
+    admin, name, mapped = consumer.api, consumer.name, consumer.namespaces
+    existing = await preflight.check_name(admin, name, provider.cluster)
+    if (ambiguity := kubeconfigs.ambiguity()) and not existing.runtime_class:
+        raise VkError(ambiguity)
+    say(f"Checking the name {name} and its namespaces")
+    await _refuse_other_owner(consumer, existing.runtime_class)
+    before = {**existing.namespaces, **parse_offload(name, old.get("offload", ()))}
     if not options.network:
         await network.refuse_turning_off(provider, {*before.values(), *mapped.values()})
     if options.place:
-        await permissions.require(admin, webhook.RULES)
-    warnings = await preflight.check_consumer(consumer, mapped, before, network=options.network)
-    warnings += await network.check_exposed(admin, options.expose)
+        await preflight.require_rights(admin, webhook.RULES)
+    warnings = await preflight.check_consumer(consumer, mapped, before)
+    warnings += await preflight.check_exposed(admin, options.expose)
     await consumer.check_namespace()
     if isinstance(provider, SideRelease):
-        warnings += await provider_half.check(provider, options)
+        warnings += await check_provider(provider, options)
     if options.volumes:
-        warnings += await volume_setup.check_consumer(admin, consumer.name, mapped)
+        warnings += await storage_classes.check_consumer(admin, name)
     served = mapped.values() if options.volumes else ()
-    return warnings + await volume_data.stranded(consumer, provider, served)
+    for warning in warnings + await volume_data.stranded(consumer, provider, served):
+        say(f"warning: {warning}")
+    return before
 
 
-async def _provider_endpoint(
-    request: PeerRequest, provider: SideRelease | GuestSide, run_on: str, was_at: ApiEndpoint | None
-) -> ApiEndpoint | None:
-    given = request.flags.remote_server
-    if run_on == "provider":
-        if given:
-            raise VkError("--remote-server has no use when vk runs in the provider. Leave it out.")
-        return None
-    if isinstance(provider, GuestSide):
-        return provider.endpoint
-    if request.flags.reuse and was_at and not given:
-        return was_at
-    return await addresses.for_other_cluster(provider.api, given, "--remote-server")
+async def check_provider(provider: SideRelease, options: Options) -> list[str]:
+    """Check that the provider's names are free and that pods could run there. Returns warnings."""
+    await preflight.check_provider(provider, provider.namespaces)
+    await provider.check_namespace()
+    warnings = await storage_classes.check_provider(provider.api, options)
+    return warnings + await preflight.check_placement(provider.api, options)
 
 
-def _settings(
-    name: str, values: Json, level: str | None, to_provider: ApiEndpoint | None
-) -> changes.Settings:
-    options = Options(**config.from_values(values), pod_security=level)
-    flags = {
-        "--image": values.get("image"),
-        "--run-on": values.get("runOn"),
-        "--remote-server": to_provider.server if to_provider else None,
-    }
-    return changes.settings(values, options, parse_offload(name, values["offload"]), flags)
-
-
-async def _refuse_move(consumer: Api, name: str) -> None:
-    """A move stops vk before its new pods are known to work, and a NotReady node loses its pods."""
-    if pods := [pod for pod in await drain.at_stake(consumer, name) if not stays_bound(pod)]:
+async def _refuse_other_owner(consumer: PeeringSide, runtime_class: Json | None) -> None:
+    """Refuse a peering that Helm alone has installed, or that a `vk run` is serving."""
+    name, owner = consumer.name, annotations_of(runtime_class).get(layout.RELEASE_ANNOTATION)
+    if owner and owner != f"{consumer.release_namespace}/{name}":
         raise VkError(
-            f"if vk did not start in its new place, {listed(map(layout.full_name, pods))} "
-            "would be evicted. Before changing --run-on, delete them, or peer with "
-            "--autonomy where vk runs now."
-        )
-
-
-async def _runs_on(consumer: PeeringSide, runtime_class: Json | None) -> str | None:
-    """Where the chart runs vk now. Refuses a peering that helm alone or `vk run` has."""
-    name, marks = consumer.name, annotations_of(runtime_class)
-    release = marks.get(layout.RELEASE_ANNOTATION)
-    if release and release != f"{consumer.release_namespace}/{name}":
-        raise VkError(
-            f"the peering {name} is the Helm release {release}, which `vk peer` did not make. "
+            f"the peering {name} is the Helm release {owner}, which `vk peer` did not make. "
             f"Change it with helm, or remove it first with `vk unpeer {name}`."
         )
-    if runtime_class and not release and (host := await waiting.running_daemon(consumer.api, name)):
+    if runtime_class and not owner and (host := await waiting.running_daemon(consumer.api, name)):
         raise VkError(
             f"`vk run {name}` is running on {host}. Stop it and run this again; "
             "its pods keep running meanwhile."
         )
-    return marks.get(layout.RUN_ON_ANNOTATION)
 
 
-async def _pod_api_server(admin: Api, say: Say) -> str:
-    """A name or a balancer's address for the consumer, which vk's pods could not find out.
+def key_store(consumer: PeeringSide) -> SecretStore:
+    """Return the Secret that holds the node's keys."""
+    place = consumer.release_namespace, consumer.keys_secret
+    return SecretStore(consumer.api, *place, consumer.labels)
 
-    Returns nothing for one server's own address, since the daemon can then choose a live server.
+
+async def _choose_addresses(
+    flags: Flags, consumer: SideRelease, provider: SideRelease | GuestSide, chosen: Json, say: Say
+) -> tuple[ApiEndpoint, ApiEndpoint | None]:
+    """Return how vk's pods reach the consumer and the provider, and record that in `chosen`."""
+    admin, server = consumer.api, chosen.get("server")
+    record = await enrol.check_store(key_store(consumer), consumer.name, consumer.consumer_id)
+    if chosen.get("dialFrom") == "provider":
+        chosen["server"] = (await addresses.for_other_cluster(admin, server, "--server")).server
+        return await addresses.for_own_pods(admin), None
+    if flags.reuse and record and record.server == server:
+        # This admin's kubeconfig may lack the proxy or the TLS name that vk's pods need.
+        to_consumer = ApiEndpoint(record.server, None, record.tls_name, record.proxy_url)
+    elif server:
+        to_consumer = await addresses.for_other_cluster(admin, server, "--server")
+    else:
+        to_consumer = await addresses.for_own_pods(admin)
+    if isinstance(provider, GuestSide):
+        return to_consumer, provider.endpoint
+    given = chosen.get("remoteServer")
+    to_provider = await join.stored_endpoint(consumer) if flags.reuse else None
+    if not to_provider or "remote_server" in flags.given or given not in (None, to_provider.server):
+        to_provider = await addresses.for_other_cluster(provider.api, given, "--remote-server")
+    chosen["remoteServer"] = to_provider.server
+    return to_consumer, to_provider
+
+
+async def _pod_api_server(admin: Api, say: Say) -> str | None:
+    """Return the consumer's DNS name or balancer address, which vk's pods could not find out.
+
+    Returns None for one server's own address, since vk can then choose a live server by itself.
     """
     try:
         server = (await addresses.for_other_cluster(admin, None, "--pod-api-server")).server
     except VkError as error:
         say(f"warning: offloaded pods cannot use the consumer's API: {error}")
-        return ""
-    return "" if addresses.is_among(server, await addresses.advertised(admin)) else server
+        return None
+    return None if addresses.is_among(server, await addresses.advertised(admin)) else server
+
+
+def _settings(name: str, chart: Json) -> changes.Settings:
+    if not chart:
+        return {}
+    options, mapped = Options(**config.from_values(chart)), parse_offload(name, chart["offload"])
+    return changes.settings(chart, options, mapped, {"--image": chart.get("image")})

@@ -23,7 +23,7 @@ from vk.peering.report import DaemonReport, read_report
 
 OLDEST = (1, 30)  # The first with ValidatingAdmissionPolicy, on which the guards rest.
 # These select the charts' ServiceAccounts, which are in the same namespaces as vk's keys.
-_KEY_HOLDERS = (f"app.kubernetes.io/name=vk,{PEERING_LABEL}", HOOK_SELECTOR)
+_CHART_ACCOUNTS = (f"app.kubernetes.io/name=vk,{PEERING_LABEL}", HOOK_SELECTOR)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ async def check_cluster(api: Api, rules: list[Json], *, consumer_id: str | None 
     For a provider, give `consumer_id`: a cluster cannot be its own provider.
     """
     version = check_version(api.role, await cluster.reach(api))
-    await permissions.require(api, rules)
+    await require_rights(api, rules)
     uid = await cluster.cluster_id(api)
     if uid == consumer_id:
         raise VkError(
@@ -56,8 +56,14 @@ async def check_cluster(api: Api, rules: list[Json], *, consumer_id: str | None 
     return Cluster(uid, version)
 
 
+async def require_rights(api: Api, rules: Iterable[Json]) -> None:
+    """Check the caller's rights. That takes one request for a cluster-admin, not one a right."""
+    if await permissions.lacking(api, [permissions.Right("*", "*", "*", "")]):
+        await permissions.require(api, rules)
+
+
 def check_version(role: PeeringRole, version: str) -> str:
-    """Returns the version without a distribution's suffix, and refuses one that is too old."""
+    """Return the version without a distribution's suffix, and refuse one that is too old."""
     match = re.match(r"v?((\d+)\.(\d+)\.\d+)", version)
     if not match or (int(match[2]), int(match[3])) < OLDEST:
         raise VkError(
@@ -75,11 +81,12 @@ async def check_name(consumer: Api, name: str, provider: Cluster) -> Existing:
 
 
 def offloaded(node: Json | None) -> dict[str, str]:
-    """The namespaces that the node last ran with."""
+    """Return the namespaces that the node last ran with."""
     return read_report(DaemonReport, node).namespaces
 
 
 async def own_runtime_class(consumer: Api, name: str) -> Json | None:
+    """Return the peering's RuntimeClass, if it exists. Refuses one that vk did not make."""
     found = await consumer.find(RUNTIME_CLASSES.named(name))
     if found and labels_of(found).get(PEERING_LABEL) != name:
         raise VkError(
@@ -89,11 +96,7 @@ async def own_runtime_class(consumer: Api, name: str) -> Json | None:
 
 
 async def check_consumer(
-    consumer: PeeringSide,
-    mapped: Mapping[str, str],
-    before: Mapping[str, str],
-    *,
-    network: bool = False,
+    consumer: PeeringSide, mapped: Mapping[str, str], before: Mapping[str, str]
 ) -> list[str]:
     """Check that the namespaces can change from `before` to `mapped`. Returns warnings."""
     api = consumer.api
@@ -101,26 +104,27 @@ async def check_consumer(
     absent = [name for name, each in zip(mapped, found, strict=True) if each is None]
     releases = [each["metadata"]["name"] for each in found if each and _is_release_namespace(each)]
     refuse_keys(
-        mapped, in_consumer={consumer.release_namespace, *releases, *await _key_holders(api)}
+        mapped, in_consumer={consumer.release_namespace, *releases, *await _release_namespaces(api)}
     )
-    if absent and network:
-        raise VkError(
-            f"the consumer has no namespace {listed(absent)}, where --network needs a grant. "
-            "Create it first."
-        )
     refuse_stranded(await drain.bound(api, consumer.name), before, mapped)
-    warning = (
-        f"the consumer has no namespace {listed(absent)} yet. "
-        "Run this again once it has, or a long outage will evict its pods"
-    )
-    return [warning] if absent else []
+    return [f"the consumer has no namespace {listed(absent)} yet"] if absent else []
+
+
+async def check_exposed(consumer: Api, expose: Sequence[str]) -> list[str]:
+    """Return a warning if --expose names namespaces that do not exist."""
+    names = list(dict.fromkeys(item.partition("/")[0] for item in expose))
+    found = await parallel.each(consumer.find, map(NAMESPACES.named, names))
+    absent = [name for name, each in zip(names, found, strict=True) if each is None]
+    return [f"the consumer has no namespace {listed(absent)} to expose yet"] if absent else []
 
 
 async def check_provider(
     provider: PeeringSide, mapped: Mapping[str, str]
 ) -> dict[str, Json | None]:
     """Check that the peering may use the provider's namespaces. Returns each as it is now."""
-    refuse_keys(mapped, in_provider={provider.release_namespace, *await _key_holders(provider.api)})
+    refuse_keys(
+        mapped, in_provider={provider.release_namespace, *await _release_namespaces(provider.api)}
+    )
     return await namespaces.check(
         provider.api, Peering(provider.name, provider.consumer_id, mapped)
     )
@@ -144,11 +148,11 @@ def _is_release_namespace(namespace: Json) -> bool:
     return PEERING_LABEL in labels and layout.APP_LABELS.items() <= labels.items()
 
 
-async def _key_holders(api: Api) -> list[str]:
-    """The namespaces of vk's releases. With helm alone, only their contents are labelled."""
+async def _release_namespaces(api: Api) -> list[str]:
+    """List the namespaces of vk's releases. With helm alone, only their contents are labelled."""
     accounts = []
     try:
-        for selector in _KEY_HOLDERS:
+        for selector in _CHART_ACCOUNTS:
             accounts += await api.items(SERVICE_ACCOUNTS.at(), {"labelSelector": selector})
     except ApiError as error:
         if error.status != 403:
@@ -198,7 +202,7 @@ async def check_placement(provider: Api, options: Options) -> list[str]:
 
 
 def joined_selector(placement: Placement, runtime_class: Json | None) -> dict[str, str]:
-    """The labels that a copy asks for, once the provider has added its RuntimeClass's."""
+    """Return a copy's nodeSelector, once the provider has added that of its RuntimeClass."""
     added = ((runtime_class or {}).get("scheduling") or {}).get("nodeSelector") or {}
     for key, value in placement.node_selector.items():
         if added.get(key, value) != value:

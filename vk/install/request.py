@@ -1,4 +1,4 @@
-"""What `vk peer` and `vk offload` are asked for, once flags, files and earlier values are joined.
+"""Chooses a peering's values and namespaces, from flags, files and the installed release.
 
 Nothing here touches a cluster.
 """
@@ -10,7 +10,6 @@ from typing import Any
 
 from vk.errors import VkError, listed
 from vk.install import values
-from vk.install.kubeconfigs import Kubeconfigs
 from vk.kube.resources import Json
 from vk.peering import config
 from vk.peering.config import Options
@@ -31,8 +30,6 @@ class Flags:
     given: Mapping[str, Any] = field(default_factory=dict)  # The fields of `Options`.
     image: str | None = None
     files: Sequence[Path] = ()
-    run_on: str | None = None  # None leaves vk where it runs now.
-    remote_server: str | None = None
     invitation: Path | None = None
     reuse: bool = False
     rotate_link_keys: bool = False
@@ -40,25 +37,13 @@ class Flags:
     can_ask: bool = False  # A person is at a terminal, and has not turned questions off.
 
 
-@dataclass(frozen=True)
-class PeerRequest:
-    flags: Flags
-    namespaces: Mapping[str, str]
-    values: Json  # For the chart.
-    options: Options  # Those in `values`, and those that are only flags.
-    kubeconfigs: Kubeconfigs
-    needs_consent: bool = False  # An invitation chose `namespaces`, so the admin must agree.
-
-    @property
-    def name(self) -> str:
-        return self.flags.name
-
-
 def choose_values(flags: Flags, from_files: Json, old: Json) -> tuple[Json, Options]:
-    """The chart's values and the options. `old` is the installed release's. Raises VkError."""
+    """Return the chart's values and the options. `old` is the release's. Raises VkError."""
     given, kept = dict(flags.given), values.users_own(old) if flags.reuse else {}
-    if flags.run_on not in (None, old.get("runOn")):
-        kept.pop("server", None)  # It suited the other cluster's pods.
+    if direction := old.get("dialFrom"):  # It is remembered even without --reuse-values.
+        kept["dialFrom"] = direction
+        if given.get("dial_from", direction) != direction:
+            kept.pop("server", None)  # It suited the other cluster's pods.
     chosen = values.merged(kept, from_files)
     if flags.reuse:
         before = config.from_values(chosen)
@@ -79,17 +64,17 @@ def choose_values(flags: Flags, from_files: Json, old: Json) -> tuple[Json, Opti
 
 
 def without_derived(flags: Flags, old: Json, consumer_server: str) -> Json:
-    """`old`, without a podApiServer that came from the kubeconfig and may no longer fit."""
-    was_derived = old.get("podApiServer") == consumer_server and old.get("runOn") == "consumer"
-    was_derived = was_derived and not (old.get("network") or old.get("server"))
-    moves = flags.run_on == "provider" or flags.given.get("network") or flags.given.get("server")
-    return values.without(old, "podApiServer") if was_derived and moves else old
+    """Drop from `old` a podApiServer that came from the kubeconfig, if the flags supersede it."""
+    superseding = ("network", "server")
+    was_derived = old.get("podApiServer") == consumer_server and not any(map(old.get, superseding))
+    is_superseded = any(map(flags.given.get, superseding))
+    return values.without(old, "podApiServer") if was_derived and is_superseded else old
 
 
 def choose_namespaces(
     flags: Flags, old: Json, default: Sequence[str], invited: Mapping[str, str] | None = None
 ) -> dict[str, str]:
-    """The namespaces to offload. `invited` are those that an invitation allows. Raises VkError."""
+    """Return the namespaces to offload. An invitation allows those `invited`. Raises VkError."""
     kept = parse_offload(flags.name, old.get("offload", ())) if flags.reuse else {}
     known = {**(invited or {}), **kept}
     # A namespace that is named without a REMOTE keeps the one that it has.
@@ -107,7 +92,7 @@ def choose_namespaces(
 def choose_invited(
     flags: Flags, old: Json, invited: Mapping[str, str]
 ) -> tuple[dict[str, str], bool]:
-    """The namespaces that a guest offloads, and whether its admin has yet to agree to them.
+    """Return the namespaces that a guest offloads, and whether its admin has yet to agree.
 
     The provider writes `invited`, and gets the Secrets of what is offloaded. So that list only
     limits what the admin names or has offloaded before. Raises VkError.

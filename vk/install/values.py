@@ -1,4 +1,4 @@
-"""The chart's values, from flags and from the user's files."""
+"""Reads and merges the chart's values. Nothing here touches a cluster."""
 
 import json
 from collections.abc import Iterable
@@ -19,36 +19,39 @@ RESERVED = {
     "name": "NAME",
     "consumerId": "the consumer",
     "enrol": "its own enrolment",
-    "runOn": "--run-on",
+    "handover": "its own upgrade",
     "offload": "--offload",
     "server": "--server",
     "guest": "--invitation",
     "invitation": "`vk invite`",
 }
-# A hash of the addresses and the token, on vk's pods. They read those only when they start,
-# so a change has to replace the pods.
-ACCESS_ANNOTATION = "vk/access"
-_DERIVED = (f"podAnnotations.{ACCESS_ANNOTATION}", "webhook.caBundle", "webhook.registered")
+# What earlier versions stored, and the chart no longer uses.
+_OBSOLETE = ("runOn", "webhook", "podAnnotations.vk/access")
+RUN_ON_IS_GONE = (
+    "is gone, as vk always runs in the consumer. For a provider that the consumer cannot reach, "
+    "give --dial-from provider."
+)
 
 
 def combine(paths: Iterable[Path], flags: Json, chart: str = layout.CHART) -> Json:
-    """The files' values, with those of the flags that were given on top. Raises VkError."""
+    """Return the files' values, with those of the flags that were given on top. Raises VkError."""
     return with_flags(read(paths, chart), flags)
 
 
 def with_flags(values: Json, flags: Json) -> Json:
+    """Put the flags that were given on top of `values`."""
     return merged(values, _without_unset(flags))
 
 
 def users_own(installed: Json) -> Json:
-    """A release's values, without those that `vk peer` works out anew at every run."""
-    for path in (*RESERVED.keys() - {"server"}, *_DERIVED):
+    """Return a release's values, without those that `vk peer` sets anew at every run."""
+    for path in (*RESERVED.keys() - {"server"}, *_OBSOLETE):
         installed = without(installed, path)
     return installed
 
 
 def without(values: Json, path: str) -> Json:
-    """A copy without the value at that dotted path, nor a parent that held only that."""
+    """Return a copy without the value at that dotted path, or a parent that this leaves empty."""
     key, _, rest = path.partition(".")
     if rest and not isinstance(values.get(key), dict):
         return dict(values)
@@ -57,7 +60,7 @@ def without(values: Json, path: str) -> Json:
 
 
 def read(paths: Iterable[Path], chart: str = layout.CHART) -> Json:
-    """The files' values, where a later file overrides an earlier one. Raises VkError."""
+    """Return the files' values, where a later file overrides an earlier one. Raises VkError."""
     values: Json = {}
     for path in paths:
         for document in documents.read(path, "values file", limits.MAX_VALUES, _Loader):
@@ -70,6 +73,8 @@ def _check(document: object, path: Path, chart: str) -> None:
     if not isinstance(document, dict):
         raise VkError(f"{path} does not hold chart values, as `key: value`. Check --values.")
     limits.check(chart_values.SCHEMAS[chart], document, "", f" in {path}")
+    if document.get("runOn") == "provider":
+        raise VkError(f"runOn in {path} {RUN_ON_IS_GONE}")
     for key in RESERVED.keys() & document.keys():
         raise VkError(f"{path} sets {key}, which comes from {RESERVED[key]}. Take it out.")
     try:
@@ -97,6 +102,7 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _number)
 
 
 def merged(base: Json, over: Json) -> Json:
+    """Merge values as helm does: maps key by key, while anything else in `over` replaces."""
     both = {k for k, v in over.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
     return base | over | {key: merged(base[key], over[key]) for key in both}
 
