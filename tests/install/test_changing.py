@@ -10,8 +10,9 @@ import pytest
 from tests.lab.options import ROOT
 from vk.cli import output, vk
 from vk.errors import VkError
-from vk.install import changes, known_providers, request
+from vk.install import changes, kubeconfigs, peer, request
 from vk.install.kubeconfigs import Kubeconfigs
+from vk.install.release import Target
 from vk.install.request import Flags
 from vk.peering import config, remedies
 from vk.peering.names import Peering, parse_offload
@@ -60,6 +61,29 @@ def test_without_reuse_only_what_is_given_holds():
     assert namespaces(offload=["ci"]) == {"ci": "ci-edge"}
 
 
+@pytest.mark.parametrize("reuse", [False, True])
+def test_the_direction_is_remembered_and_its_address_goes_when_it_turns(reuse):
+    old = {"dialFrom": "provider", "server": "https://public"}
+    flags = Flags(name="edge", reuse=reuse)
+    assert request.choose_values(flags, {}, old)[1].dial_from == "provider"
+    turned = replace(flags, given={"dial_from": "consumer"})
+    assert request.choose_values(turned, {}, old)[0] == {"dialFrom": "consumer"}
+
+
+@pytest.mark.parametrize(
+    ("change", "live"),
+    [
+        ({"offload": ["ops=ops-edge"], "place": {}}, True),
+        ({"capacity": {"cpu": "1"}, "nodeLabels": {"a": "b"}, "expose": []}, True),
+        ({}, False),  # A run that changes nothing is a repair, which takes every step.
+        ({"offload": [], "image": "vk:2"}, False),
+        ({"network": False}, False),
+    ],
+)
+def test_both_releases_change_at_once_only_if_no_pod_is_replaced(change, live):
+    assert peer.is_live(Target(None, "vk", OLD | change, OLD, {})) == live
+
+
 def test_with_reuse_a_repeatable_flag_adds_and_a_file_replaces():
     given = {"expose": ("cache", "db"), "capacity": {"pods": "5"}}
     assert reused(given=given) == KEPT | {
@@ -76,9 +100,9 @@ def test_turning_a_switch_off_drops_what_needs_it():
 
 
 def test_an_api_address_that_vk_chose_gives_way_to_the_network_and_the_users_own_does_not():
-    old, flags = {"runOn": "consumer", "podApiServer": "https://lb"}, Flags(name="edge")
+    old, flags = {"podApiServer": "https://lb"}, Flags(name="edge")
     adding = replace(flags, given={"network": True})
-    assert request.without_derived(adding, old, "https://lb") == {"runOn": "consumer"}
+    assert request.without_derived(adding, old, "https://lb") == {}
     assert request.without_derived(adding, old, "https://other") == old
     assert request.without_derived(flags, old, "https://lb") == old
 
@@ -182,14 +206,14 @@ def test_the_provider_is_remembered_for_one_peering_and_never_overrides_a_flag(
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     bare, named = Kubeconfigs(None, None), Kubeconfigs(None, None, None, "other")
-    known_providers.remember("edge", "1", Kubeconfigs(None, None, "cloud.yaml"), "admin")
-    assert known_providers.recall("edge", "1", bare) == Kubeconfigs(
+    kubeconfigs.remember_provider("edge", "1", Kubeconfigs(None, None, "cloud.yaml"), "admin")
+    assert kubeconfigs.recall_provider("edge", "1", bare) == Kubeconfigs(
         None, None, str(tmp_path / "cloud.yaml"), "admin"
     )
-    assert known_providers.recall("edge", "1", named) == named
-    assert known_providers.recall("edge", "2", bare) == bare
-    known_providers.forget("edge", "1")
-    assert known_providers.recall("edge", "1", bare) == bare
+    assert kubeconfigs.recall_provider("edge", "1", named) == named
+    assert kubeconfigs.recall_provider("edge", "2", bare) == bare
+    kubeconfigs.forget_provider("edge", "1")
+    assert kubeconfigs.recall_provider("edge", "1", bare) == bare
 
 
 INVITED = {"ci": "builds", "kube-system": "loot"}

@@ -1,44 +1,51 @@
-import json
+"""What a command waits for, and which clusters, addresses and values it accepts."""
 
 import pytest
 
 from vk.errors import VkError
-from vk.install import addresses, preflight, values, verify
+from vk.install import addresses, preflight, values, waiting
+from vk.peering.conditions import Condition
+
+READY = Condition("NodeReady", True)
+STARTING = Condition("NodeReady", False, "", "it is starting", progressing=True)
+NO_TUNNEL = Condition("TunnelsConnected", False, "SomeMissing", "no tunnel to s1", "Open it.")
 
 
-def node(*, ready="True", error=None, tunnels=(), taints=(), replica="vk-edge-1"):
-    states = [
-        {"server": f"s{n}", "connected": up, "error": "refused"} for n, up in enumerate(tunnels)
-    ]
-    report = {"replica": f"{replica}_abc", "provider": {"error": error}, "tunnels": states}
-    return {
-        "metadata": {"annotations": {"vk/report": json.dumps(report)}},
-        "spec": {"taints": [{"key": key} for key in taints]},
-        "status": {"conditions": [{"type": "Ready", "status": ready, "message": "starting"}]},
-    }
+def readings(*lists):
+    """A reader of conditions that gives each list in turn, and then the last for ever."""
+    left = list(lists)
+
+    async def read():
+        return left.pop(0) if len(left) > 1 else left[0]
+
+    return read
 
 
-@pytest.mark.parametrize(
-    ("given", "partial", "cause"),
-    [
-        (None, False, "have not registered"),
-        (node(replica="vk-edge-old"), False, "have not registered"),
-        (node(error="cannot reach the provider"), True, "cannot reach the provider"),
-        (node(ready="False"), False, "not Ready: starting"),
-        (node(taints=["node.kubernetes.io/not-ready"]), False, "not Ready"),
-        (node(tunnels=[True, False]), False, "no tunnel to s1 (refused)"),
-        (node(tunnels=[False, False]), True, "no tunnel to any server"),
-    ],
-)
-def test_a_peering_is_not_done_while_something_is_in_the_way(given, partial, cause):
-    assert cause in verify.obstacle(given, ["vk-edge-1"], partial).text
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(waiting, "POLL", 0.001)
+    monkeypatch.setattr(waiting, "FAILURE_TIMEOUT", 0)
 
 
-@pytest.mark.parametrize(
-    ("tunnels", "partial"), [([], False), ([True], False), ([True, False], True)]
-)
-def test_a_ready_node_with_the_tunnels_that_were_asked_for_is_done(tunnels, partial):
-    assert verify.obstacle(node(tunnels=tunnels), ["vk-edge-1"], partial) is None
+async def test_a_wait_outlasts_progress_and_failures_that_pass(impatient):
+    read = readings([STARTING], [STARTING, NO_TUNNEL], [STARTING], [NO_TUNNEL], [READY])
+    assert await waiting.for_conditions(read) == []
+
+
+async def test_a_lasting_failure_is_blamed_before_what_is_in_progress(impatient):
+    with pytest.raises(VkError, match=r"^no tunnel to s1\. Open it\.$"):
+        await waiting.for_conditions(readings([STARTING, NO_TUNNEL]))
+
+
+async def test_progress_does_not_go_on_for_ever(impatient, monkeypatch):
+    monkeypatch.setattr(waiting, "PROGRESS_TIMEOUT", 0)
+    with pytest.raises(VkError, match="it is starting"):
+        await waiting.for_conditions(readings([STARTING]))
+
+
+async def test_an_accepted_failure_is_returned_once_the_rest_holds(impatient):
+    read = readings([STARTING], [STARTING, NO_TUNNEL], [READY, NO_TUNNEL])
+    assert await waiting.for_conditions(read, NO_TUNNEL.__eq__) == [NO_TUNNEL]
 
 
 @pytest.mark.parametrize("version", ["v1.30.4", "v1.30.4+k3s1", "v1.30.4-eks-036c24b"])
@@ -79,6 +86,7 @@ def test_later_values_files_and_then_flags_win(tmp_path):
         (b"a: !!binary aGk=", "not valid YAML"),
         (b"- a", "does not hold chart values"),
         (b"offload: [ci]", "comes from --offload"),
+        (b"runOn: provider", "give --dial-from provider"),
         (b"#" * ((1 << 20) + 1), "over 1 MiB"),
     ],
     ids=lambda given: str(given)[:30],

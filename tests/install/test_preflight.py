@@ -6,13 +6,13 @@ import pytest
 
 from vk.cli.peer import summary
 from vk.copies import marks
-from vk.daemon.grants import rule
 from vk.errors import VkError
 from vk.install import addresses, preflight, run, run_objects, unpeer
 from vk.install.run_objects import Scope
-from vk.install.verify import Verified
 from vk.kube import parallel, permissions
+from vk.kube.permissions import rule
 from vk.node import objects
+from vk.peering.conditions import Condition
 from vk.peering.placement import Placement
 
 
@@ -109,8 +109,9 @@ def test_a_providers_part_is_removed_only_for_a_consumer_that_is_certain():
 
 
 def test_peer_calls_the_node_ready_only_if_nothing_keeps_pods_off():
-    assert "is Ready" in summary("edge", ["ci"], {}, Verified([]))
-    said = summary("edge", ["ci"], {}, Verified(["the node is cordoned. Uncordon it."]))
+    assert "is Ready" in summary("edge", ["ci"], {}, [])
+    cordoned = Condition("Schedulable", False, "Cordon", "the node is cordoned", "Uncordon it.")
+    said = summary("edge", ["ci"], {}, [cordoned])
     assert "Uncordon it." in said and "Ready" not in said
 
 

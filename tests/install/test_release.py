@@ -11,7 +11,7 @@ from tests.install.rendering import render
 from tests.lab import tools
 from tests.lab.options import ROOT
 from vk import __version__
-from vk.install import image
+from vk.install import release
 
 REPOSITORY = "registry.example/team/vk"
 OWN = f"{REPOSITORY}:2.0.0"
@@ -39,7 +39,7 @@ def stamp(checkout, tag):
 def test_a_released_cli_and_its_charts_default_to_the_published_image(checkout):
     assert stamp(checkout, f"v{__version__}").returncode == 0
     wanted = f"{REPOSITORY}:{__version__}"
-    code = "from vk.install import image; print(image.published())"
+    code = "from vk.install import release; print(release.published_image())"
     assert (
         subprocess.check_output([sys.executable, "-c", code], cwd=checkout).decode()
         == f"{wanted}\n"
@@ -67,15 +67,15 @@ def test_a_tag_that_is_not_the_version_publishes_nothing(checkout):
     ],
 )
 def test_only_an_earlier_releases_own_image_is_replaced_unasked(installed, own, reuse, chosen):
-    assert image.default(installed, own, reuse=reuse) == chosen
+    assert release.default_image(installed, reuse=reuse, published=own) == chosen
 
 
 def test_the_trial_of_an_image_is_placed_like_vk_and_is_no_replica():
     given = {"nodeSelector": {"pool": "a"}, "imagePullSecrets": [{"name": "registry"}]}
     (deployment,) = render("Deployment", **given)
-    pod = image.trial_pod(deployment, "home")
+    pod = release.trial_pod(deployment, "home")
     assert given.items() <= pod["spec"].items()
-    assert pod["spec"]["containers"][0]["args"] == ["--version"]
+    assert pod["spec"]["containers"][0]["args"] == ["node", "--help"]
     assert (
         not deployment["spec"]["selector"]["matchLabels"].items()
         <= pod["metadata"]["labels"].items()

@@ -24,7 +24,7 @@ from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import SECRETS, Json
 from vk.peering.layout import labels_of
-from vk.peering.rights import chart_folder as chart
+from vk.peering.rights import chart_folder
 
 MAJORS = (3, 4)
 TIMEOUT = 180.0  # helm is never asked to wait for pods, so this is for its requests alone.
@@ -65,7 +65,7 @@ class Release:
         await self._wait_for_other_helm()
         try:
             await self._run(
-                *("upgrade", "--install", self.name, str(chart(chart_name))),
+                *("upgrade", "--install", self.name, str(chart_folder(chart_name))),
                 *("--values=-", "--reset-values", f"--history-max={HISTORY}"),
                 # Apply as helm 3 does, so that a field that somebody else has set is no conflict.
                 *(["--server-side=false"] if self.helm.major >= 4 else []),
@@ -164,7 +164,7 @@ class Helm:
     ) -> str:
         """Return the manifests for that version of Kubernetes. This needs no cluster."""
         return await self.run(
-            *("template", name, str(chart(chart_name)), f"--namespace={namespace}"),
+            *("template", name, str(chart_folder(chart_name)), f"--namespace={namespace}"),
             *("--values=-", f"--kube-version={version}"),
             values=values,
         )

@@ -1,4 +1,4 @@
-"""Running vk on a terminal, and an installed peering with a light webhook."""
+"""Running vk on a terminal, and the values of a peering with few pods."""
 
 import os
 import pty
@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from tests.e2e.peering.support import PEER_SECONDS
 
-LIGHT = {"replicas": 1, "lingerSeconds": 0, "webhook": {"replicas": 1}, "gateway": {"replicas": 1}}
+LIGHT = {"replicas": 1, "lingerSeconds": 0, "gateway": {"replicas": 1}}
 
 
-def on_terminal(lab, *command, answer):
-    """The exit status and all that was shown. `answer` is typed at the first question."""
+def on_terminal(lab, *command, answer, meanwhile=lambda: None):
+    """The exit status and all that was shown. At a question, `meanwhile()` runs before `answer`."""
     ours, theirs = pty.openpty()
     shown, streams = b"", dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with (
@@ -23,5 +23,6 @@ def on_terminal(lab, *command, answer):
             while select.select([screen], [], [], PEER_SECONDS)[0]:
                 shown += screen.read(4096)
                 if shown.endswith(b"[y/N]: "):
+                    meanwhile()
                     screen.write(f"{answer}\n".encode())
         return process.wait(PEER_SECONDS), shown.decode()

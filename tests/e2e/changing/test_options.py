@@ -1,6 +1,7 @@
 """Changing an installed peering: nothing goes unannounced, and each remedy can be pasted."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -57,6 +58,7 @@ def test_a_pasted_remedy_offloads_a_namespace_and_removing_it_spares_the_admins_
     ops, remote = Side(consumer, namespace, edge.name), f"{namespace}-{edge.name}"
     ops.start("waiting")
     held = wait_for(lambda: condition(ops.get("waiting"), "vk/Offloaded")["message"])
+    own_pods = edge.own_pods()
     done = paste(lab, held)
     assert re.findall(r"^  (\w+) +(\S+)", done.stderr, re.M) == [
         ("add", f"--offload={namespace}={remote}")
@@ -78,9 +80,33 @@ def test_a_pasted_remedy_offloads_a_namespace_and_removing_it_spares_the_admins_
     assert code == 0 and "ResourceQuota cap" in shown and "NetworkPolicy closed" in shown, shown
     assert "0:00:0" in shown  # The running time of a step.
     assert "deletionTimestamp" not in provider.get("namespace", remote)["metadata"]
-    assert provider.get("resourcequota", "cap", remote) and provider.list("role", remote) == []
+    assert (
+        provider.get("resourcequota", "cap", remote) and provider.list("rolebinding", remote) == []
+    )
     assert list(doctor.status(lab, edge.name)["namespaces"]) == [edge.namespace]
+    assert edge.own_pods() == own_pods
     provider.delete("namespace", remote)
+
+
+@pytest.mark.soak
+def test_commands_that_overlap_lose_no_change(lab, edge):
+    old, new, *together = (unique("later") for _ in range(4))
+
+    def offload(*words):
+        return lab.run("vk", "offload", edge.name, *words, timeout=PEER_SECONDS)
+
+    offload(old)
+    remove = ["vk", "offload", edge.name, old, "--remove"]
+    code, shown = on_terminal(lab, *remove, answer="y", meanwhile=lambda: offload(new))
+    assert (code, shown.count("[y/N]")) == (0, 1), shown
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(offload, together))
+    assert doctor.status(lab, edge.name)["namespaces"].keys() == {edge.namespace, new, *together}
+
+    # A run without --reuse-values never planned to undo the other's change, and so is refused.
+    code, shown = on_terminal(lab, *edge.command(), answer="y", meanwhile=lambda: offload(old))
+    assert code == 1 and "another command has just changed" in shown
+    edge.peer()
 
 
 def test_on_a_terminal_a_flag_that_is_left_out_is_named_and_can_be_kept(lab, edge):
@@ -94,19 +120,16 @@ def test_on_a_terminal_a_flag_that_is_left_out_is_named_and_can_be_kept(lab, edg
     )
 
 
-def test_doctor_finds_a_lost_grant_in_the_provider_and_its_remedy_mends_it(lab, edge, provider):
-    hops = doctor.healthy(lab, edge.name, PROVIDER)
-    assert [hops[name]["result"] for name in ("namespaces", "rights", "replicas")] == ["ok"] * 3
+def test_doctor_finds_a_lost_object_of_the_chart_and_its_remedy_mends_it(lab, edge, provider):
+    doctor.healthy(lab, edge.name, PROVIDER)
     wrong = lab.run("vk", "doctor", edge.name, "--remote-context=consumer", check=False)
     assert "is not the provider of" in refusal(wrong)
 
-    (binding,) = provider.list("rolebinding", edge.remote_namespace)
-    provider.delete("rolebinding", binding["metadata"]["name"], edge.remote_namespace)
-    rights = wait_for(
-        lambda: (hop := doctor.doctor(lab, edge.name, PROVIDER)[0]["rights"])["remedy"] and hop
-    )
-    assert f"in {edge.remote_namespace}" in rights["detail"]
-    paste(lab, rights["remedy"])
+    lost = f"vk-{edge.name}-options"
+    provider.delete("configmap", lost, edge.homes["provider"])
+    said = lab.run("vk", "doctor", edge.name, PROVIDER, check=False).stdout
+    assert lost in said
+    paste(lab, said[said.index("`vk peer") :])
     wait_for(lambda: doctor.healthy(lab, edge.name, PROVIDER))
 
 

@@ -1,4 +1,4 @@
-"""Promises that hold for each placement and each kind of consumer."""
+"""Promises that hold for each kind of consumer."""
 
 import json
 import re
@@ -52,11 +52,11 @@ def check_rolling_upgrade(edge, pod, upgrade):
 
 def check_repair(edge, pod):
     """With every key damaged, vk stops with a command, which works as printed from outside."""
-    host, copy = edge.host, edge.copy_uid(pod)
+    consumer, copy = edge.consumer, edge.copy_uid(pod)
     damaged = {"stringData": dict.fromkeys(edge.keys(), "damaged")}
-    host.patch("secret", f"vk-{edge.name}-keys", damaged, edge.home)
+    consumer.patch("secret", f"vk-{edge.name}-keys", damaged, edge.home)
     for replica in names(edge.replicas()):
-        host.delete("pod", replica, edge.home)
+        consumer.delete("pod", replica, edge.home)
 
     def last_words():
         (status,) = edge.replicas()[0]["status"]["containerStatuses"]
@@ -64,8 +64,7 @@ def check_repair(edge, pod):
 
     # The deleted replica is listed until it has stopped, and may have other last words.
     command = wait_for(lambda: re.search(r"`(vk enrol .*?)`", last_words()))[1]
-    provider = str(host.write_kubeconfig(edge.lab.folder / f"{edge.name}.kubeconfig", "admin"))
-    edge.lab.run(*shlex.split(command.replace("PROVIDER_KUBECONFIG", provider)))
+    edge.lab.run(*shlex.split(command))
 
     wait_for(lambda: edge.kubectl("logs", pod) == "hello\n", timeout=180)
     assert edge.copy_uid(pod) == copy

@@ -24,9 +24,9 @@ class Installed:
 
     program = "vk"
 
-    def __init__(self, lab, *flags, run_on="consumer", **values):
+    def __init__(self, lab, *flags, **values):
         self.lab, self.consumer, self.provider = lab, lab.consumer, lab.provider
-        self.name, self.run_on, self.flags = unique("edge"), run_on, list(flags)
+        self.name, self.flags = unique("edge"), list(flags)
         self.image = image.load(lab)
         self.namespace = self.consumer.create_namespace(unique("test"))
         self.remote_namespace = f"{self.namespace}-{self.name}"
@@ -47,16 +47,12 @@ class Installed:
         self.consumer.delete("namespace", self.namespace)
 
     @property
-    def host(self):
-        return getattr(self.lab, self.run_on)
-
-    @property
     def home(self):
-        return self.homes[self.run_on]
+        return self.homes["consumer"]
 
     def command(self, *flags, offload=None):
         offloads = [f"--offload={each}" for each in offload or [self.namespace]]
-        given = [f"--image={self.image}", f"--run-on={self.run_on}", f"--values={self.values}"]
+        given = [f"--image={self.image}", f"--values={self.values}"]
         options = [*self.clusters, *given, *offloads, *self.flags, *flags]
         return [self.program, "peer", self.name, *options]
 
@@ -88,10 +84,18 @@ class Installed:
 
     def replicas(self):
         labels = f"vk/peering={self.name},app.kubernetes.io/component=node"
-        return self.host.list("pod", self.home, labels=labels)
+        return self.consumer.list("pod", self.home, labels=labels)
+
+    def own_pods(self):
+        """The UID of each pod of the peering's own, in either cluster."""
+        return {
+            pod["metadata"]["uid"]
+            for side, home in self.homes.items()
+            for pod in getattr(self.lab, side).list("pod", home, fields="status.phase=Running")
+        }
 
     def keys(self):
-        return secret_data(self.host, f"vk-{self.name}-keys", self.home)
+        return secret_data(self.consumer, f"vk-{self.name}-keys", self.home)
 
     def traces(self):
         """All that bears the peering's name or label, in either cluster."""

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.e2e.doctor import support as doctor
 from tests.e2e.peering.promises import check_repair
 from tests.e2e.peering.support import PEER_SECONDS, Installed, names, refusal
 from tests.lab import Peering, wait_for
@@ -34,14 +35,23 @@ def test_both_commands_converge_after_a_kill_at_each_step(lab, edge):
     def helm_has_begun(side):
         return lambda: getattr(lab, side).list("secret", edge.homes[side], labels="owner=helm")
 
-    interrupt(lab, edge.command(), "Preparing")
-    interrupt(lab, edge.command(), "Granting", helm_has_begun("provider"))
+    interrupt(lab, edge.command(), "Trying")
+    interrupt(lab, edge.command(), "Installing the release in the pro", helm_has_begun("provider"))
     interrupt(lab, edge.command(), "Enrolling")
-    interrupt(lab, edge.command(), "Starting", helm_has_begun("consumer"))
-    interrupt(lab, edge.command(), "Waiting")
+    interrupt(lab, edge.command(), "Installing the release in the con", helm_has_begun("consumer"))
+    said = lab.run("vk", "status", edge.name, check=False)
+    assert said.returncode != 0 and "Traceback" not in said.stderr
     edge.peer()
     edge.run_pod("hello", "echo hello")
     edge.check_streams("hello")
+
+    def is_upgrading():
+        return lab.consumer.list("secret", edge.home, labels="status=pending-upgrade")
+
+    offload = ["vk", "offload", edge.name, "default"]
+    interrupt(lab, offload, "Installing", is_upgrading)
+    lab.run(*offload, timeout=PEER_SECONDS)
+    assert "default" in doctor.status(lab, edge.name)["namespaces"]
 
     unpeer = ["vk", "unpeer", edge.name, *edge.clusters, "--drain"]
     interrupt(lab, unpeer, "Removing pods")
@@ -65,34 +75,12 @@ def test_peer_takes_over_from_vk_run_with_its_pods_running(lab, edge):
         assert edge.traces() == []
 
 
-def test_changed_options_move_vk_and_drop_a_namespace_with_its_pods_running(lab, edge):
-    edge.peer(offload=[edge.namespace, "default"])
-    edge.run_pod("hello", "echo hello")
-    copy = edge.copy_uid("hello")
-    own = [{"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60}]
-    edge.run_pod("limited", tolerations=own)
-    message = refusal(edge.peer("--run-on=provider", check=False))
-    assert "/limited would be evicted" in message and "hello" not in message
-    edge.kubectl("delete", "pod", "limited")
-    edge.peer()
-    for run_on in ("provider", "consumer"):
-        left, edge.run_on = edge.run_on, run_on
-        edge.peer("--yes")
-        edge.check_streams("hello")
-        assert edge.copy_uid("hello") == copy
-        assert f"{left} secret vk-{edge.name}-keys" not in edge.traces()
-        assert f"{left} deployment vk-{edge.name}" not in edge.traces()
-    lab.provider.wait_gone("namespace", f"default-{edge.name}")
-
-
 def test_a_namespace_may_be_made_after_the_peering(lab, edge):
     later = f"later-{edge.name}"
-    said = edge.peer(offload=[edge.namespace, later]).stderr
+    said = edge.peer("--volumes", f"--place={later}=always", offload=[edge.namespace, later]).stderr
     assert f"has no namespace {later} yet" in said
-    assert lab.consumer.find("role", f"vk:{edge.name}:autonomy", edge.namespace)
     lab.consumer.create_namespace(later)
     edge.run_pod("late", namespace=later)
-    lab.run("vk", "peer", edge.name, "--reuse-values", timeout=PEER_SECONDS)
     wait_for(lambda: stays_bound(lab.consumer.get("pod", "late", later)))
     lab.consumer.delete("namespace", later)
 
@@ -101,7 +89,7 @@ def test_keys_and_a_revoked_token_can_be_replaced(lab, edge):
     edge.peer()
     edge.run_pod("hello", "echo hello")
     check_repair(edge, "hello")
-    lab.provider.delete("secret", f"vk-{edge.name}-token", edge.homes["provider"])
+    lab.provider.delete("secret", f"vk-{edge.name}-accepted", edge.homes["provider"])
     edge.peer()
     edge.check_streams("hello")
 
@@ -118,20 +106,15 @@ def test_two_peerings_live_side_by_side(lab, edge):
 
 def test_a_pod_that_cannot_get_through_is_reported_with_the_way_out(lab, edge):
     with lab.firewall(lab.consumer, lab.provider):
-        message = refusal(edge.peer(check=False))
-    assert "cannot reach the provider" in message
-    assert "--run-on provider" in message
-
-    edge.run_on = "provider"
-    with lab.firewall(lab.provider, lab.consumer):
-        message = refusal(edge.peer("--yes", check=False))
-    assert "cannot reach the consumer" in message
-    assert "--server" in message
+        message = refusal(edge.peer("--dial-from=consumer", check=False))
+        assert "cannot reach the provider" in message
+        assert "--dial-from provider" in message
+    edge.peer()
 
 
 def test_a_pod_that_no_node_takes_is_reported(lab):
     with Installed(lab, nodeSelector={"disk": "none"}) as edge:
-        assert "no node of the consumer takes" in refusal(edge.peer(check=False))
+        assert "no node of the" in refusal(edge.peer(check=False))
 
 
 def test_drain_keeps_to_a_disruption_budget(lab, edge):

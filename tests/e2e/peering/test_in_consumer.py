@@ -1,4 +1,4 @@
-"""A peering that `vk peer` installs, with vk in the consumer."""
+"""A peering that `vk peer` installs."""
 
 import base64
 import gzip
@@ -84,11 +84,15 @@ def account(edge):
     return acting_as(edge.consumer, token=edge.consumer.token(f"vk-{edge.name}", edge.home))
 
 
+def stored_token(edge):
+    stored = secret_data(edge.consumer, f"vk-{edge.name}-provider", edge.home)["kubeconfig"]
+    return json.loads(stored)["users"][0]["user"]["token"]
+
+
 @pytest.fixture
 def guest(edge):
     """The provider, with the credentials that vk's pods have."""
-    stored = secret_data(edge.consumer, f"vk-{edge.name}-provider", edge.home)["kubeconfig"]
-    return acting_as(edge.provider, token=json.loads(stored)["users"][0]["user"]["token"])
+    return acting_as(edge.provider, token=stored_token(edge))
 
 
 def assert_forbidden(call, *arguments):
@@ -135,7 +139,7 @@ def test_no_admins_key_is_stored_and_no_release_holds_a_key(edge):
         key = support.context_of(edge.lab, context)[1]["client-key-data"].encode()
         for form in (key, base64.b64decode(key).splitlines()[1]):
             assert form not in stored + releases
-    token = secret_data(edge.provider, f"vk-{edge.name}-token", edge.homes["provider"])["token"]
+    token = stored_token(edge).encode()
     assert b"kind: Deployment" in releases
     assert token not in releases
     assert b"PRIVATE KEY" not in releases
@@ -208,6 +212,7 @@ def test_vks_pods_read_only_the_secrets_that_the_nodes_pods_use(edge, node, acco
 
 def test_vks_pods_cannot_touch_a_provider_namespace_that_is_not_theirs(edge, guest):
     assert "hello" in names(guest.list("pod", edge.remote_namespace))
+    assert_forbidden(guest.list, "pod")
     for namespace in ("default", "kube-system", edge.homes["provider"]):
         assert_forbidden(guest.create, manifests.pod("intruder", namespace=namespace))
         assert_forbidden(guest.list, "secret", namespace)
@@ -247,14 +252,12 @@ def test_a_namespace_with_offloaded_pods_cannot_be_taken_away(edge, namespace):
     assert not edge.provider.find("namespace", f"{namespace}-{edge.name}")
 
 
-def test_a_rolling_upgrade_adds_a_namespace_fails_no_logs_request_and_keeps_the_node_ready(edge):
+def test_a_rolling_upgrade_fails_no_logs_request_and_keeps_the_node_ready(edge):
     keys = edge.keys()["client.pem"]
-    edge.flags += ["--cpu=7", "--offload=default"]
+    edge.flags += ["--cpu=7", "--certificate-lifetime=86400"]
     check_rolling_upgrade(edge, "hello", edge.peer)
     assert edge.keys()["client.pem"] == keys
     assert edge.consumer.get("node", edge.name)["status"]["allocatable"]["cpu"] == "7"
-    edge.run_pod(edge.name, "echo added", namespace="default")
-    assert wait_for(lambda: edge.consumer.kubectl("logs", edge.name)) == "added\n"
 
 
 def test_unpeer_names_the_pods_and_changes_nothing(edge):

@@ -23,6 +23,6 @@ def test_a_rolling_upgrade_on_plain_kubernetes_moves_the_address_and_fails_nothi
     with new_lab(distro="kubernetes") as lab, Installed(lab) as edge:
         edge.peer()
         edge.run_pod("hello", "echo hello")
-        check_rolling_upgrade(edge, "hello", lambda: edge.peer("--cpu=7"))
+        check_rolling_upgrade(edge, "hello", lambda: edge.peer("--certificate-lifetime=86400"))
         address = lab.consumer.get("node", edge.name)["status"]["addresses"][0]["address"]
         assert address in [pod["status"]["podIP"] for pod in edge.replicas()]

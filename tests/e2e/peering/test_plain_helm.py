@@ -1,98 +1,71 @@
 """The chart with helm and kubectl alone, as docs/peering.md describes it."""
 
-import base64
-import json
 import re
 from contextlib import contextmanager
 
 import pytest
+import yaml
 
 from tests.e2e.peering import support
-from tests.e2e.peering.support import Installed, Reused, names, secret_data
-from tests.lab import CommandFailed, image, pod, tools, wait_for
+from tests.e2e.peering.charted import Charted, check_every_feature
+from tests.e2e.peering.support import Installed, Reused, names
+from tests.lab import CommandFailed, pod, tools, unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
-from tests.lab.pki import write_json
 from vk.peering.names import FINALIZER
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the image.
-# `vk peer`'s own tests run helm 4.
-MAJORS = [3, pytest.param(4, marks=pytest.mark.soak)]
 
 
-class Charted(Installed):
-    def __init__(self, lab, major, run_on="consumer"):
-        super().__init__(lab, run_on=run_on)
-        self.program = tools.helm(major)
-        self.homes = dict.fromkeys(self.homes, f"gitops-{self.name}")
-        values = {"name": self.name, "image": self.image, "offload": [self.namespace]}
-        values |= {"consumerId": self.consumer_id, "runOn": run_on, "replicas": 1}
-        write_json(self.values, values | {"lingerSeconds": 0, "networkPolicy": {"enabled": True}})
-        self.provider.create_namespace(self.remote_namespace)
-        for cluster in (self.consumer, self.provider):
-            home = resource("v1", "Namespace", self.home)
-            home["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "restricted"}
-            cluster.apply(home)
+def test_the_manuals_commands_give_every_feature(lab, tmp_path):
+    """With Helm 3, as `vk peer`'s own tests run Helm 4."""
+    section = (ROOT / "docs/peering.md").read_text().partition("## With Helm alone")[2]
+    printed, script, *_ = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)
+    assert yaml.safe_load(printed).keys() == {"image", "offload", "remoteServer"}
+    with Charted(lab, 3, name="edge", home="vk-edge") as edge:
+        (tmp_path / "edge.yaml").write_text(yaml.safe_dump(edge.every_feature()))
+        (tmp_path / "charts").symlink_to(ROOT / "charts")
+        path = {"PATH": f"{tools.helm(3).parent}:{lab.environment()['PATH']}"}
+        bash = ("bash", "-euo", "pipefail", "-c", script)
 
-    def __exit__(self, *error):
-        super().__exit__(*error)
-        self.provider.delete("namespace", self.remote_namespace)
-        for cluster in (self.consumer, self.provider):
-            cluster.delete("namespace", self.home)
+        lab.run(*bash, cwd=tmp_path, env=path, timeout=support.PEER_SECONDS)
 
-    def helm(self, side, *arguments):
-        place = (f"--kube-context={side}", f"--namespace={self.home}")
-        return self.lab.run(self.program, *arguments, *place, timeout=support.PEER_SECONDS)
+        check_every_feature(edge)
+        assert edge.enrolment_rights() == []
 
-    def install(self, side, *flags):
-        chart = ("link", "charts/vk", f"--values={self.values}", f"--set=side={side}")
-        return self.helm(side, "upgrade", "--install", *chart, *flags)
 
-    def enrolment_rights(self):
-        bindings = self.consumer.list("clusterrolebinding", labels=f"vk/peering={self.name}")
-        return [name for name in names(bindings) if "enrol" in name]
+@pytest.fixture(scope="module", params=[3, 4])
+def major(request):
+    return request.param
 
 
 @contextmanager
-def with_providers_release(lab, major):
+def consumer_first(lab, major):
     with Charted(lab, major) as edge:
-        edge.install("provider")
-        token = wait_for(lambda: secret_data(lab.provider, f"vk-{edge.name}-token", edge.home))
-        cluster = {
-            "server": lab.provider.servers[0].url,
-            "certificate-authority-data": base64.b64encode(token["ca.crt"]).decode(),
-        }
-        config = json.dumps(support.kubeconfig(cluster, {"token": token["token"].decode()}))
-        name = f"vk-{edge.name}-provider"
-        lab.consumer.apply(
-            resource("v1", "Secret", name, edge.home, stringData={"kubeconfig": config})
-        )
+        edge.install("consumer", "--wait")
+        edge.install("provider", "--wait")
+        edge.copy_join()
+        edge.consumer.wait_ready("node", edge.name)
+        edge.run_pod("hello", "echo hello")
         yield edge
 
 
-@pytest.fixture(scope="module", params=MAJORS)
-def reused(lab, request):
-    with Reused(lambda: with_providers_release(lab, request.param)) as reused:
+@pytest.fixture(scope="module")
+def reused(lab, major):
+    with Reused(lambda: consumer_first(lab, major)) as reused:
         yield reused
-
-
-@pytest.fixture
-def half(reused):
-    """A peering that has the provider's release, and not yet the consumer's."""
-    if reused.get().consumer.find("runtimeclass", reused.get().name):
-        reused.close()
-    return reused.get()
 
 
 @pytest.fixture
 def edge(reused):
     """A peering that has both releases, and the pod `hello`."""
-    edge = reused.get()
-    if not edge.consumer.find("runtimeclass", edge.name):
-        edge.install("consumer", "--wait")
-        edge.consumer.wait_ready("node", edge.name)
-        edge.run_pod("hello", "echo hello")
-    return edge
+    return reused.get()
+
+
+@pytest.fixture
+def uninstalled(lab, major):
+    with Charted(lab, major) as edge:
+        yield edge
 
 
 @contextmanager
@@ -105,48 +78,64 @@ def name_taken(edge):
 
 
 @pytest.mark.soak
-def test_an_enrolment_that_fails_drops_its_rights_even_with_helm_gone(half):
+def test_an_enrolment_that_fails_drops_its_rights_even_with_helm_gone(uninstalled):
     """As under a tool that applies the manifests and knows nothing of hooks."""
     only = "--show-only=templates/enrol.yaml"
-    hooks = half.helm("consumer", "template", "link", "charts/vk", f"--values={half.values}", only)
-    with name_taken(half):
-        half.consumer.apply(hooks.stdout)
-        job = f"vk-{half.name}-enrol"
-        wait_for(lambda: half.consumer.get("job", job, half.home)["status"]["failed"], timeout=240)
-    log = half.consumer.kubectl("--namespace", half.home, "logs", f"job/{job}")
+    hooks = uninstalled.helm(
+        "consumer", "template", "link", "charts/vk", f"--values={uninstalled.values}", only
+    )
+    uninstalled.consumer.create_namespace(uninstalled.home)
+    with name_taken(uninstalled):
+        uninstalled.consumer.apply(hooks.stdout)
+        job = f"vk-{uninstalled.name}-enrol"
+        wait_for(
+            lambda: uninstalled.consumer.get("job", job, uninstalled.home)["status"]["failed"],
+            timeout=240,
+        )
+    log = uninstalled.consumer.kubectl("--namespace", uninstalled.home, "logs", f"job/{job}")
     assert "belongs to another node" in log
-    assert half.enrolment_rights() == []
+    assert uninstalled.enrolment_rights() == []
 
 
 @pytest.mark.soak
-def test_an_enrolment_that_never_starts_drops_its_rights(half):
+def test_an_enrolment_that_never_starts_drops_its_rights(uninstalled):
     with pytest.raises(CommandFailed, match="pre-install"):
-        half.install("consumer", "--set=image=localhost:1/vk:1,enrol.timeoutSeconds=1")
-    assert half.enrolment_rights() == []
+        uninstalled.install("consumer", "--set=image=localhost:1/vk:1,enrol.timeoutSeconds=1")
+    assert uninstalled.enrolment_rights() == []
 
 
 @pytest.mark.soak
-def test_helm_alone_gives_a_working_node_and_leaves_no_right_to_enrol(edge):
+def test_the_consumers_release_may_come_first_and_leaves_no_right_to_enrol(edge):
     edge.check_streams("hello")
     assert edge.enrolment_rights() == []
     assert not [each for each in edge.traces() if "enrol" in each and " pod " not in each]
 
 
 @pytest.mark.soak
-def test_upgrade_and_rollback_keep_the_nodes_keys(edge):
-    keys, copy = edge.keys()["client.pem"], edge.copy_uid("hello")
+def test_upgrade_and_rollback_on_either_side_replace_no_pod_and_no_key(edge, namespace):
+    def lasting():
+        return edge.keys()["client.pem"], edge.copy_uid("hello"), edge.own_pods()
 
     def cpu():
         return edge.consumer.get("node", edge.name)["status"]["allocatable"]["cpu"]
 
-    granted = support.granted(edge.consumer, edge.name)
-    support.make_as_released(edge.consumer, edge.name)
-    edge.install("consumer", "--set=capacity.cpu=77")
-    assert support.granted(edge.consumer, edge.name) == granted
-    wait_for(lambda: cpu() == "77")
+    def bindings():
+        return edge.provider.list("rolebinding", f"{namespace}-{edge.name}")
+
+    before = lasting()
+    for side in ("consumer", "provider"):
+        edge.install(side, f"--set=capacity.cpu=77,offload={{{edge.namespace},{namespace}}}")
+    edge.run_pod("added", namespace=namespace)
+    assert cpu() == "77" and bindings()
+    edge.consumer.kubectl("--namespace", namespace, "delete", "pod", "added")
+
+    edge.helm("provider", "rollback", "link")
+    wait_for(lambda: not bindings())
+    edge.run_pod("between")
     edge.helm("consumer", "rollback", "link")
-    wait_for(lambda: cpu() != "77" and len(edge.replicas()) == 1)
-    assert (edge.keys()["client.pem"], edge.copy_uid("hello")) == (keys, copy)
+    wait_for(lambda: cpu() != "77")
+    edge.run_pod("after")
+    assert lasting() == before
     edge.check_streams("hello")
 
 
@@ -160,12 +149,9 @@ def test_peer_leaves_a_release_of_somebody_elses_alone(edge):
 def test_unpeer_removes_the_releases_and_leaves_their_namespaces(edge, reused, request):
     request.addfinalizer(reused.close)
     edge.unpeer("--drain")
-    assert sorted(edge.traces()) == [
-        f"consumer namespace {edge.home}",
-        f"consumer secret vk-{edge.name}-provider",  # The user's own.
-        f"provider namespace {edge.home}",
-        f"provider namespace {edge.remote_namespace}",
-    ]
+    kept = [f"{side} namespace {edge.home}" for side in ("consumer", "provider")]
+    users_own = f"consumer secret vk-{edge.name}-join"
+    assert sorted(set(edge.traces()) - {users_own}) == kept
     for side in ("consumer", "provider"):
         assert edge.helm(side, "list", "--short").stdout.strip() == ""
 
@@ -191,35 +177,20 @@ def test_uninstalling_the_consumers_release_frees_the_copies_and_a_restart_does_
 
 
 @pytest.mark.soak
-def test_helm_alone_runs_vk_in_the_provider(lab):
-    with Charted(lab, 4, "provider") as edge:
-        server = f"--set=server={lab.consumer.servers[0].url}"
-        edge.install("consumer", server)
-        name = f"vk-{edge.name}-keys"
-        data = lab.consumer.get("secret", name, edge.home)["data"]
-        lab.provider.apply(resource("v1", "Secret", name, edge.home, data=data))
-        edge.install("provider", server, "--wait")
-        lab.consumer.wait_ready("node", edge.name)
-        edge.run_pod("hello", "echo hello")
-        edge.check_streams("hello")
+@pytest.mark.parametrize("removed", ["release", "namespace"])
+def test_nothing_captures_or_blocks_new_pods_once_the_release_has_gone(lab, removed):
+    with Charted(lab, 4) as edge:
+        edge.install("provider", "--wait")
+        edge.copy_join()
+        edge.install("consumer", "--wait", f"--set=place.{edge.namespace}=always")
 
+        def node_of_new_pod():
+            name = edge.consumer.create(pod(unique("plain")), edge.namespace)["metadata"]["name"]
+            return edge.consumer.wait_ready("pod", name, edge.namespace)["spec"]["nodeName"]
 
-@pytest.mark.soak
-def test_the_manuals_commands_work_as_printed(lab, tmp_path):
-    section = (ROOT / "docs/peering.md").read_text().partition("## With Helm alone")[2]
-    values, *scripts = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)
-    uid = lab.consumer.get("namespace", "kube-system")["metadata"]["uid"]
-    values = values.replace("registry.example/vk:1", image.load(lab)).replace("6f1c…", uid)
-    (tmp_path / "edge.yaml").write_text(values)
-    (tmp_path / "charts").symlink_to(ROOT / "charts")
-    script = "".join(scripts).replace("https://203.0.113.7:6443", lab.provider.servers[0].url)
-
-    lab.run("bash", "-euo", "pipefail", "-c", script, cwd=tmp_path, timeout=support.PEER_SECONDS)
-
-    lab.consumer.wait_ready("node", "edge")
-    lab.consumer.apply(pod("by-the-book", "echo hello", runtimeClassName="edge"))
-    wait_for(lambda: lab.consumer.kubectl("logs", "by-the-book") == "hello\n")
-    lab.run("vk", "unpeer", "edge", "--remote-context=provider", "--force")
-    lab.consumer.delete("namespace", "vk-edge")
-    for namespace in ("vk-edge-6f1c", "default-edge"):
-        lab.provider.delete("namespace", namespace)
+        assert wait_for(node_of_new_pod) == edge.name
+        if removed == "release":
+            edge.helm("consumer", "uninstall", "link", "--wait")
+        else:
+            edge.consumer.kubectl("delete", "namespace", edge.home)
+        assert wait_for(node_of_new_pod) == lab.consumer.node.name

@@ -17,7 +17,7 @@ def test_vk_goes_round_a_proxy_that_ends_tls(lab, tmp_path):
         return write_json(tmp_path / name, support.kubeconfig(cluster, {"tokenFile": "token"}))
 
     with (
-        Installed(lab, "--yes", run_on="provider", replicas=1) as edge,
+        Installed(lab, replicas=1) as edge,
         fronts.rancher(lab, lab.consumer) as consumer,
         fronts.rancher(lab, lab.provider) as provider,
     ):

@@ -1,12 +1,13 @@
 """What `vk peer` and `vk unpeer` settle without starting vk."""
 
-import re
+import json
 import socket
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
+from vk.agent.rules import ENFORCE
 
 from tests.e2e.peering import fronts, support
 from tests.e2e.peering.support import names, refusal
@@ -14,7 +15,6 @@ from tests.lab import Peering, unique
 from tests.lab.manifests import resource
 from tests.lab.pki import write_json
 from tests.lab.waiting import PATIENCE
-from vk.install.pod_security import ENFORCE
 from vk.node.objects import runtime_class
 
 PROVIDER = ("--remote-context", "provider")
@@ -35,9 +35,9 @@ def name(lab):
     [
         ([], "are the same cluster"),
         ([*PROVIDER, "--remote-server=127.0.0.1:6443"], "is loopback"),
-        ([*PROVIDER, "--run-on=provider", "--server=localhost:6443"], "is loopback"),
+        ([*PROVIDER, "--dial-from=provider", "--server=localhost:6443"], "is loopback"),
         ([*PROVIDER, "--offload=vk-{}"], "where vk keeps keys"),
-        ([*PROVIDER, "--offload=absent", "--volumes"], "has no namespace absent"),
+        ([*PROVIDER, "--run-on=provider"], "give --dial-from provider"),
         ([*PROVIDER, "--remote-runtime-class=absent"], "has no RuntimeClass absent"),
         ([*PROVIDER, "--remote-node-selector=pool=none"], "--cpu, --memory and --pods"),
         ([*PROVIDER, "--image=two words"], "image"),
@@ -55,6 +55,7 @@ def test_a_peering_that_cannot_work_is_refused_before_any_change(lab, name, flag
         ({"remote": {"runtimeClass": "absent"}}, "has no RuntimeClass absent"),
         ({"remote": {"nodeSelector": {"pool": "none"}}}, "has the labels pool=none"),
         ({"nodeLabels": {"kubernetes.io/role": "edge"}}, "cannot set the label"),
+        ({"runOn": "provider"}, "give --dial-from provider"),
     ],
     ids=str,
 )
@@ -120,10 +121,20 @@ def test_peer_asks_for_an_address_when_only_loopback_answers(lab, name, tmp_path
     assert "Give --remote-server" in message
 
 
+def options_in(printed):
+    """The options of the consumer's release, which a dry run prints last."""
+    objects = filter(None, yaml.safe_load_all(printed))
+    *_, last = (each for each in objects if "options.json" in each.get("data", ()))
+    return json.loads(last["data"]["options.json"])
+
+
 def test_a_dry_run_prints_both_sides_without_secrets_and_changes_nothing(lab, name):
     flags = ["--dry-run", "--memory=3Gi", "--remote-node-selector=pool=later", "--node-ip=10.0.0.9"]
+    flags += ["--offload=default", "--offload=later", "--network", "--volumes"]
+    flags += ["--place=later=always"]
     done = lab.run("vk", "peer", name, *PROVIDER, *flags, "--node-label=example.com/gpu=a100")
     assert "warning: no node of the provider has the labels pool=later" in done.stderr
+    assert "warning: the consumer has no namespace later yet" in done.stderr
     objects = list(filter(None, yaml.safe_load_all(done.stdout)))
     kinds = {}
     for each in objects:
@@ -131,20 +142,19 @@ def test_a_dry_run_prints_both_sides_without_secrets_and_changes_nothing(lab, na
     assert {f"default-{name}", f"vk-{name}"} < names(kinds["Namespace"])
     levels = {n["metadata"]["name"]: n["metadata"]["labels"][ENFORCE] for n in kinds["Namespace"]}
     assert levels[f"default-{name}"] == "baseline"
-    assert names(kinds["Secret"]) == {f"vk-{name}-{s}" for s in ("keys", "provider", "token")}
+    assert {f"vk-{name}-keys", f"vk-{name}-join"} <= names(kinds["Secret"])
     assert not any(each.keys() & {"data", "stringData"} for each in kinds["Secret"])
-    (container,) = kinds["Deployment"][0]["spec"]["template"]["spec"]["containers"]
-    wanted = {"--resource=memory=3Gi", "--node-ip=10.0.0.9", "--node-label=example.com/gpu=a100"}
-    assert wanted < set(container["args"])
+    wanted = {"capacity": {"memory": "3Gi"}, "nodeLabels": {"example.com/gpu": "a100"}}
+    assert (wanted | {"nodeIp": "10.0.0.9"}).items() <= options_in(done.stdout).items()
 
 
 def test_pods_are_given_a_balancers_address_for_good_but_never_one_servers(lab, name):
     def pinned(context):
         printed = lab.run("vk", "peer", name, *PROVIDER, "--dry-run", "--context", context).stdout
-        return re.findall(r"--pod-api-server=(\S+)", printed)
+        return options_in(printed)["podApiServer"]
 
-    assert pinned("consumer") == []
-    assert pinned("consumer-vip") == [support.context_of(lab, "consumer-vip")[0]["server"]]
+    assert not pinned("consumer")
+    assert pinned("consumer-vip") == support.context_of(lab, "consumer-vip")[0]["server"]
 
 
 def test_a_peering_of_vk_run_is_removed_once_it_has_stopped(lab, name):
