@@ -1,0 +1,126 @@
+"""What the consumer's chart does with no vk running: its policies, and a webhook left behind."""
+
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from tests.e2e.peering.support import acting_as
+from tests.lab import pod, unique, wait_for
+from tests.lab.api import ApiError
+from tests.lab.manifests import resource
+from vk.peering.rights import chart_folder
+
+RBAC = "rbac.authorization.k8s.io"
+WEBHOOKS = "mutatingwebhookconfiguration"
+
+
+@pytest.fixture
+def release(lab, consumer, namespace):
+    """The consumer's rights and webhook, with `namespace` under `always`."""
+    name, home = unique("edge"), consumer.create_namespace(unique("home"))
+    values = f"--set=image=none,offload={{{namespace}}},place.{namespace}=always"
+    shown = [f"--show-only=templates/{each}.yaml" for each in ("account", "consumer", "webhook")]
+    command = ["helm", "template", name, chart_folder("vk"), f"--namespace={home}", values]
+    command.append("--kube-version=1.30.0")
+    objects = [each for each in yaml.safe_load_all(lab.run(*command, *shown).stdout) if each]
+    consumer.apply(*objects)
+    yield SimpleNamespace(name=name, home=home, namespace=namespace)
+    for each in objects:
+        consumer.delete(each["kind"], each["metadata"]["name"], each["metadata"].get("namespace"))
+    consumer.delete("namespace", home)
+
+
+def dry_run(api, method, path, body, content_type="json"):
+    """Return the refusal of a request, or "" if it would be carried out."""
+    query = "?dryRun=All&fieldManager=test"
+    try:
+        api.request(method, path + query, body, content_type)
+    except ApiError as error:
+        return str(error)
+    return ""
+
+
+def test_the_node_can_bind_only_its_own_roles_and_only_in_offloaded_namespaces(release, consumer):
+    pair = consumer.client_ca.issue(f"system:node:{release.name}", ["system:nodes"])
+    node = acting_as(consumer, pem=pair.cert.read_bytes() + pair.key.read_bytes())
+    autonomy, volumes, gateway = (
+        f"vk:{release.name}:offloaded:{each}" for each in ("autonomy", "volumes", "gateway")
+    )
+    user = {"kind": "User", "name": f"vk:autonomy:{release.name}"}
+    account = {"kind": "ServiceAccount", "name": f"vk-{release.name}-gateway"}
+
+    def binding(name=autonomy, role=None, kind="ClusterRole", subjects=(user,), **metadata):
+        reference = {"apiGroup": RBAC, "kind": kind, "name": role or name}
+        made = resource(f"{RBAC}/v1", "RoleBinding", name, roleRef=reference, subjects=subjects)
+        return made | {"metadata": {"name": name, **metadata}}
+
+    def bind(namespace=release.namespace, **fields):
+        body = binding(**fields)
+        path = consumer.path("rolebinding", body["metadata"]["name"], namespace)
+        return dry_run(node, "PATCH", path, body, "apply-patch+yaml")
+
+    wait_for(lambda: "only in offloaded namespaces" in bind("kube-system"))
+    assert "only in offloaded namespaces" in bind(release.home)
+    assert bind() == ""
+    assert bind(name=gateway, subjects=[account | {"namespace": release.home}]) == ""
+    assert "only to the user or account" in bind(name=gateway, subjects=[account])
+    assert "only to the user or account" in bind(subjects=[user, user | {"name": "stranger"}])
+    assert "only to the user or account" in bind(subjects=[user | {"kind": "Group"}])
+    assert "binding's own name" in bind(role=volumes)
+    assert "finalizer" in bind(finalizers=["example.com/stay"])
+    assert "gave 403" in bind(role="admin") or "own name" in bind(role="admin")
+    assert "gave 403" in bind(name="another", role=autonomy)
+    path = consumer.path("clusterrolebinding", autonomy)
+    everywhere = binding() | {"kind": "ClusterRoleBinding"}
+    assert "gave 403" in dry_run(node, "PATCH", path, everywhere, "apply-patch+yaml")
+
+    # The gateway's binding in the release's namespace has the name of those that vk retires.
+    old, labels = f"vk:{release.name}:gateway", {"vk/peering": release.name}
+    for namespace, marks in ((release.home, labels), ("kube-public", {})):
+        consumer.create(binding(old, autonomy, labels=marks), namespace)
+        with pytest.raises(ApiError, match="may delete only what it had there"):
+            node.delete("rolebinding", old, namespace)
+    consumer.patch("rolebinding", old, {"metadata": {"labels": labels}}, "kube-public")
+    assert node.delete("rolebinding", old, "kube-public")
+
+
+def test_vk_can_change_only_the_ca_bundle_of_its_webhook(release, consumer):
+    vk = acting_as(consumer, token=consumer.token(f"vk-{release.name}", release.home))
+    path = consumer.path(WEBHOOKS, f"vk-{release.name}")
+
+    def change(patch):
+        return dry_run(vk, "PATCH", path, patch, "strategic-merge-patch+json")
+
+    def change_hook(**fields):
+        return change({"webhooks": [{"name": f"always.{release.name}.vk", **fields}]})
+
+    (hook,) = consumer.request("GET", path)["webhooks"]
+    wait_for(lambda: "only the caBundle" in change_hook(failurePolicy="Ignore"))
+    assert change_hook(clientConfig={"caBundle": "Q0E="}) == ""
+    for fields in (
+        {"clientConfig": {"service": {"namespace": "default"}}},
+        {"clientConfig": {"service": None, "url": "https://127.0.0.1"}},
+        {"namespaceSelector": {"matchExpressions": None}},
+        {"matchConditions": None},
+        {"rules": [hook["rules"][0] | {"resources": ["secrets"]}]},
+        hook | {"name": f"second.{release.name}.vk"},
+    ):
+        assert "only the caBundle" in change_hook(**fields)
+    assert "gave 422" in change({"webhooks": None})
+    assert "metadata" in change({"metadata": {"finalizers": ["example.com/stay"]}})
+    stored = consumer.request("DELETE", path)
+    again = resource("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "")
+    again |= {"metadata": {"name": stored["details"]["name"]}, "webhooks": [hook]}
+    assert "gave 403" in dry_run(vk, "PATCH", path, again, "apply-patch+yaml")
+
+
+def test_always_refuses_no_pod_once_the_releases_namespace_is_deleted(release, consumer):
+    def refusal():
+        path = consumer.path("pod", None, release.namespace)
+        return dry_run(consumer, "POST", path, pod("new"))
+
+    wait_for(lambda: f"always.{release.name}.vk" in refusal())
+    consumer.delete("namespace", release.home)
+    wait_for(lambda: refusal() == "")
+    assert consumer.find(WEBHOOKS, f"vk-{release.name}")
