@@ -2,60 +2,97 @@
 
 import pytest
 
-from tests.install.rendering import render, template
-from tests.install.test_rights import ROLES, rights_of
+from tests.install.rendering import render
 from vk.cli.gateway import gateway
+from vk.cli.handover import handover
 from vk.errors import VkError
-from vk.install.network import are_a_pair
+from vk.kube.permissions import rights_in
 from vk.peering import network
 from vk.peering.config import Options
 
 ON = {"network": True, "server": "https://192.0.2.1", "enrol": {"enabled": False}}
 SIDES = pytest.mark.parametrize("side", ["consumer", "provider"])
+ROLES = ("Role", "ClusterRole")
 
 
-def arguments(**given):
-    deployments = render("Deployment", **ON, **given)
-    (found,) = [each for each in deployments if each["metadata"]["name"] == "vk-edge-gateway"]
-    command, *rest = found["spec"]["template"]["spec"]["containers"][0]["args"]
-    assert command == "gateway"
-    return gateway.make_context("gateway", rest).params
+def rights_of(roles):
+    return {(r["metadata"].get("namespace"), each) for r in roles for each in rights_in(r["rules"])}
+
+
+def named(kind, name, **given):
+    return [each for each in render(kind, **ON | given) if each["metadata"]["name"] == name]
+
+
+def arguments(command, workload):
+    name, *rest = workload["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert name == command.name
+    return command.make_context(name, rest).params
 
 
 @SIDES
-@pytest.mark.parametrize("run_on", ["consumer", "provider"])
-def test_the_gateway_beside_vk_dials_and_only_the_other_may_be_proxied_to(side, run_on):
-    dials, given = side == run_on, {"side": side, "runOn": run_on}
-    assert bool(arguments(**given)["remote_kubeconfig"]) is dials
-    rights = rights_of(render(*ROLES, **ON, **given))
-    proxied = {(r.verb, r.name) for _, r in rights if r.resource == "services/proxy"}
-    assert proxied == (set() if dials else {("get", "vk-edge-gateway:link")})
+def test_a_change_of_namespaces_or_exposed_services_replaces_no_gateway(side):
+    (before,) = named("Deployment", "vk-edge-gateway", side=side)
+    assert arguments(gateway, before) == {"name": "edge", "side": side}
+    changed = {"offload": ["shop"], "expose": ["db"]}
+    assert named("Deployment", "vk-edge-gateway", side=side, **changed) == [before]
+    assert named("Deployment", "vk-edge-gateway", side=side, linkAddress="a:1") != [before]
+
+
+@SIDES
+@pytest.mark.parametrize("dial_from", ["consumer", "provider"])
+def test_only_the_gateway_that_listens_may_be_proxied_to(side, dial_from):
+    rights = rights_of(render(*ROLES, **ON, side=side, dialFrom=dial_from))
+    proxied = {r.verb for _, r in rights if r.name == "vk-edge-gateway:link"}
+    tokens = {r.verb for _, r in rights if r[2:] == ("serviceaccounts/token", "vk-edge-link")}
+    assert (proxied, tokens) == ((set(), set()) if side == dial_from else ({"get"}, {"create"}))
 
 
 def test_a_direct_link_needs_no_token():
-    assert arguments(linkAddress="[fd00::1]:8443")["link_address"] == "[fd00::1]:8443"
-    names = [each["metadata"]["name"] for each in render(**ON, side="provider", linkAddress="a:1")]
-    assert [name for name in names if "link" in name] == []
+    direct = {"side": "provider", "linkAddress": "a:1"}
+    assert named("ServiceAccount", "vk-edge-link", side="provider")
+    assert not named("ServiceAccount", "vk-edge-link", **direct)
+    (role,) = named("Role", "vk:edge:link-keys", **direct)
+    assert {right.resource for _, right in rights_of([role])} == {"secrets"}
 
 
-@pytest.mark.parametrize(
-    ("side", "namespaces"),
-    [("consumer", {"home", "default", "ci"}), ("provider", {"home", "default-edge", "builds"})],
-)
-def test_a_gateway_writes_only_in_the_peerings_namespaces_and_reads_one_secret(side, namespaces):
-    name = network.gateway_role("edge", "0123abcd" if side == "provider" else None)
+@SIDES
+def test_the_chart_lets_a_gateway_write_only_at_home_and_read_one_secret(side):
+    consumer_id = "0123abcd" if side == "provider" else None
+    name = network.gateway_role("edge", consumer_id)
     roles = [each for each in render(*ROLES, **ON, side=side) if each["metadata"]["name"] == name]
     rights = rights_of(roles)
-    assert {ns for ns, r in rights if r.verb == "create" and r.resource != "events"} == namespaces
+    assert {ns for ns, r in rights if r.verb == "create" and r.resource != "events"} == {"home"}
     assert {(ns, r.name) for ns, r in rights if r.resource == "secrets"} == {
         ("home", "vk-edge-link")
     }
 
+    elsewhere = network.namespace_role("edge", consumer_id)
+    assert not named("ClusterRoleBinding", elsewhere, side=side)
+    created = {
+        r for _, r in rights_of(named("ClusterRole", elsewhere, side=side)) if r.verb == "create"
+    }
+    assert {right.resource for right in created} - {"events"} == {"endpointslices"}
+
+
+@SIDES
+def test_the_handover_runs_before_an_upgrade_and_has_rights_only_by_name(side):
+    (job,) = named("Job", "vk-edge-handover", side=side)
+    assert job["metadata"]["annotations"]["helm.sh/hook"] == "pre-upgrade"
+    assert arguments(handover, job) == {
+        "name": "edge",
+        "consumer_id": "0123abcd" if side == "provider" else None,
+        "offload": ("ci=builds", "default=default-edge"),
+    }
+    roles = [each for each in render(*ROLES, side=side) if ":handover" in each["metadata"]["name"]]
+    assert len(roles) == 2 and all(right.name for _, right in rights_of(roles))
+    assert "vk-edge.handover" not in str(render("ServiceAccount", side=side, handover=False))
+
 
 @SIDES
 def test_without_the_flag_nothing_of_the_gateways_is_rendered(side):
-    rendered = template(side=side).stdout
-    assert "kind: ClusterRole" in rendered and "gateway" not in rendered
+    names = [each["metadata"]["name"] for each in render(side=side)]
+    assert "vk-edge-options" in names
+    assert [name for name in names if "gateway" in name or "link" in name] == []
 
 
 @pytest.mark.parametrize("given", [{"expose": ("a",)}, {"link_address": "a:1"}])
@@ -74,10 +111,3 @@ def test_a_link_address_is_a_host_and_a_port(text):
 def test_what_is_exposed_is_a_namespace_or_a_service(text):
     with pytest.raises(VkError, match="--expose"):
         network.parse_expose([text], "--expose")
-
-
-def test_keys_are_kept_only_if_each_side_pins_the_other():
-    one, other = ({"tls.crt": a, "tls.key": "k", "peer.crt": b} for a, b in ("ab", "ba"))
-    assert are_a_pair(one, other)
-    assert not are_a_pair(one, other | {"tls.crt": "c"})
-    assert not are_a_pair(one, {})

@@ -7,8 +7,8 @@ from tests.lab import image, tools
 from tests.lab.options import ROOT, LabError
 from tests.lab.workstation import write_command
 
-COMMIT = "17e3fe6"
-IMAGE = "vk:released"
+COMMIT = "74cb304"
+FIRST_COMMIT = "17e3fe6"  # The first release. What it stored must still open.
 # Built with today's dependencies, the release's image shares every layer but vk's own with today's.
 # It lacks only the kubernetes package, which the release imports for credential plugins alone.
 BUILD_FILES = ("Dockerfile", "pyproject.toml", "constraints.txt")
@@ -27,16 +27,16 @@ class Release:
 
     def load_image(self, lab):
         """Give both nodes the release's image, and return its name."""
-        name = f"{self.commit}.tar"
+        name, tag = f"{self.commit}.tar", f"vk:{self.commit}"
 
         def build(folder):
             for file in BUILD_FILES:
                 shutil.copy2(ROOT / file, self.source)
-            image.build_from(self.source, IMAGE, folder / name)
+            image.build_from(self.source, tag, folder / name)
 
-        recipe = [self.commit, *((ROOT / file).read_text() for file in BUILD_FILES)]
+        recipe = [tag, *((ROOT / file).read_text() for file in BUILD_FILES)]
         image.load_once(lab, tools.cached("released-image", recipe, build) / name)
-        return IMAGE
+        return tag
 
 
 def _archive(commit):

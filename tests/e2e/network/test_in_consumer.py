@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.network import faults, guards, names, protocols, services, tenants
+from tests.e2e.network import changes, faults, guards, names, protocols, services, tenants
 from tests.e2e.network.scene import Scene
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the images.
@@ -30,6 +30,15 @@ class TestGuards(guards.Strangers, guards.Policies):
 
 
 class TestTenants(tenants.OddObjects, tenants.Nameserver):
+    pass
+
+
+class TestChanges(changes.Namespaces, changes.Credentials):
+    pass
+
+
+@pytest.mark.soak
+class TestSlowChanges(changes.Healing):
     pass
 
 

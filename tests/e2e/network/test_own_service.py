@@ -14,7 +14,7 @@ def test_helm_upgrades_and_uninstalls_a_restored_service(lab, provider, major):
     image.load(lab)
     name = unique("edge")
     home = provider.create_namespace(f"vk-{name}")
-    mapped = provider.create_namespace(f"default-{name}")
+    mapped = f"default-{name}"
     place = "service", f"vk-{name}-gateway", home
 
     def helm(*arguments):
@@ -24,6 +24,7 @@ def test_helm_upgrades_and_uninstalls_a_restored_service(lab, provider, major):
 
     def upgrade(*more):
         values = "side=provider,network=true,consumerId=c1,image=vk:lab,gateway.replicas=1"
+        values += f",remoteServer={provider.servers[0].url},handover=false"
         helm("upgrade", "--install", name, str(chart("vk")), f"--set={values}", *more)
 
     def restored():
@@ -38,7 +39,7 @@ def test_helm_upgrades_and_uninstalls_a_restored_service(lab, provider, major):
 
         # The gateway that dials has no port for the link, so this changes the Service.
         nowhere = "linkAddress=127.0.0.1:1,server=https://127.0.0.1:1"
-        upgrade(f"--set=runOn=provider,enrol.enabled=false,{nowhere}")
+        upgrade(f"--set=dialFrom=provider,enrol.enabled=false,{nowhere}")
         changed = provider.get(*place)["spec"]
         assert changed["clusterIP"] == first["clusterIP"]
         assert "link" not in [each["name"] for each in changed["ports"]]

@@ -1,28 +1,56 @@
-"""A guest from before guests had default limits, whose provider upgrades first."""
+"""A guest and its provider upgrade at different times."""
 
 import pytest
 
 from tests.e2e.invitations.support import Invited
+from tests.e2e.upgrade.support import EveryFeature, as_released, every_feature
 from tests.e2e.volumes.support import Disks, claim, using
 from tests.lab import wait_for
 from tests.lab.manifests import pod, resource
-from tests.lab.release import Release
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1200)]
-WITHOUT_LIMITS = "74cb304"
+TERMS = ("--network", "--volumes", "--quota=requests.cpu=4")
 CONFIG_MAPS = 260  # More than the default allows.
 
 
-def test_it_keeps_its_pods_and_its_data_and_is_limited_above_what_it_uses(lab, provider, tmp_path):
-    release = Release(tmp_path, WITHOUT_LIMITS)
+@pytest.mark.parametrize("order", [("provider", "guest"), ("guest", "provider")], ids="-".join)
+def test_either_may_come_first_and_all_works_in_between(lab, release, order):
+    with Invited(lab) as edge:
+        with as_released(edge, release):
+            edge.invite(*TERMS)
+            edge.peer(*every_feature(edge))
+        workloads = EveryFeature(edge)
+
+        for side in order:
+            if side == "provider":
+                edge.invite(*TERMS)
+            else:
+                edge.as_guest("peer", edge.name, "--reuse-values", f"--image={edge.image}")
+            workloads.check_all_follows()
+
+        workloads.check_no_earlier_right_is_left(edge.guest, edge.release)
+        workloads.check_it_is_as_a_new_peering()
+        quota = edge.provider.get("resourcequota", f"vk-{edge.guest}", edge.remote_namespace)
+        assert quota["spec"]["hard"]["requests.cpu"] == "4"
+
+
+def test_a_file_of_the_release_can_be_accepted(lab, release):
+    with Invited(lab) as edge:
+        with as_released(edge, release):
+            edge.invite()
+        edge.peer()
+        edge.run_pod("hello", "echo hello")
+        edge.check_streams("hello")
+
+
+def test_a_guest_keeps_its_shared_claims_and_is_limited_above_what_it_uses(lab, provider, release):
+    """In the release, guests had no default limits."""
     with Invited(lab, "--volumes") as edge, Invited(lab) as waiting:
         there, disks = edge.remote_namespace, Disks(edge)
-        edge.program = waiting.program = release.command
-        edge.image = release.load_image(lab)
-        edge.invite("--volumes")
-        edge.peer()
-        waiting.invite()
-        edge.program = waiting.program = "vk"
+        with as_released(edge, release), as_released(waiting, release):
+            edge.invite("--volumes")
+            edge.peer()
+            waiting.invite()
         waiting.peer("--dry-run")
 
         (recovered,) = disks.fill("recovered")

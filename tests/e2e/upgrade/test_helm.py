@@ -1,0 +1,48 @@
+"""`helm upgrade` of both releases does all that `vk peer` does."""
+
+import pytest
+
+from tests.e2e.peering.support import PEER_SECONDS, Installed
+from tests.e2e.upgrade.support import EveryFeature, as_released, every_feature
+from tests.install.rendering import CHART
+from tests.lab import tools
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(1200)]
+
+
+@pytest.mark.parametrize(
+    ("major", "order"),
+    [(3, ("provider", "consumer")), (4, ("consumer", "provider"))],
+    ids=["helm-3-provider-first", "helm-4-consumer-first"],
+)
+def test_either_may_come_first_and_a_rollback_to_that_revision_works(lab, release, major, order):
+    with Installed(lab, replicas=1, lingerSeconds=0, webhook={"replicas": 1}) as edge:
+
+        def helm(side, *arguments):
+            place = f"--kube-context={side}", f"--namespace={edge.homes[side]}"
+            lab.run(str(tools.helm(major)), *place, *arguments, "--wait", timeout=PEER_SECONDS)
+
+        def upgrade(side, value):
+            helm(side, "upgrade", edge.name, str(CHART), "--reuse-values", f"--set={value}")
+
+        with as_released(edge, release):
+            edge.peer(*every_feature(edge))
+        workloads = EveryFeature(edge)
+
+        for side in order:
+            upgrade(side, f"image={edge.image}")
+            assert "failed" not in workloads.answers()
+            workloads.check_nothing_restarted()
+
+        workloads.check_all_follows()
+        workloads.check_no_earlier_right_is_left(edge.name, edge.homes["provider"])
+        for side in order:
+            bindings = getattr(lab, side).list("clusterrolebinding")
+            assert not [each for each in bindings if ":handover" in each["metadata"]["name"]]
+
+        for side in order:
+            upgrade(side, "nodeLabels.later=true")
+            helm(side, "rollback", edge.name)
+        workloads.check_all_follows()
+        workloads.check_it_is_as_a_new_peering()
+        assert "later" not in edge.consumer.get("node", edge.name)["metadata"]["labels"]
