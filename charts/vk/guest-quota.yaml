@@ -1,4 +1,4 @@
-# A guest's default ResourceQuotas. The chart and `vk invite` both read this file.
+# A guest's default ResourceQuotas. The chart, the agent and `vk invite` all read this file.
 
 # In each mapped namespace. `invitation.quota` replaces any of them.
 namespace:

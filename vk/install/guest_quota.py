@@ -3,23 +3,19 @@
 These are pure functions. Amounts are in thousandths, as in `vk.kube.quantity`.
 """
 
-import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-import yaml
-
+from vk.agent.guest_limits import chart_data
 from vk.errors import VkError, listed
-from vk.install import helm
 from vk.kube import quantity
 from vk.kube.quantity import MILLI, to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.node.capacity import pod_requests
 from vk.node.quotas import node_resource
-from vk.peering import layout
+from vk.node.usage import pod_requests
 from vk.peering.placement import QUALIFIED_NAME
 from vk.reflect.volumes.objects import class_of, request_of
 
@@ -56,11 +52,9 @@ class Contents:
     counts: Mapping[str, int] = field(default_factory=dict)
 
 
-@functools.cache
 def defaults(where: Literal["namespace", "release"] = "namespace") -> Mapping[str, str]:
-    """The limits that the chart gives each mapped namespace of a guest, or that of its release."""
-    text = (helm.chart(layout.CHART) / "guest-quota.yaml").read_text()
-    return dict(yaml.safe_load(text)[where])
+    """Return the default limits of a guest's mapped namespaces, or of its release's."""
+    return dict(chart_data("guest-quota.yaml")[where])
 
 
 def parse_quota(items: Collection[str]) -> dict[str, str]:

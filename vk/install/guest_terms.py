@@ -3,30 +3,30 @@
 These are pure functions. The chart's templates guest-*.yaml hold the rules themselves.
 """
 
-import functools
 import ipaddress
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import yaml
+import msgspec
 
+from vk.agent.guest_limits import API_PORT
 from vk.copies.references import containers
 from vk.errors import VkError, listed
 from vk.inputs import limits
-from vk.install import guest_ranges, helm
+from vk.install import guest_ranges
 from vk.kube import quantity
 from vk.kube.dial import join_host
 from vk.kube.quantity import to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.peering import layout, placement
+from vk.peering import placement
 from vk.peering.layout import full_name, labels_of
 from vk.peering.names import check_label
+from vk.peering.terms import Allow
 from vk.reflect.volumes import objects
 
 MAX_GRACE_PERIOD = 30 * 86400
-API_PORT = 6443  # The egress policy opens it at private addresses too.
 
 # The volumes that a node mounts from elsewhere. Pod Security decides about hostPath.
 VOLUME_KINDS = (
@@ -118,11 +118,9 @@ GRANTS = {
 }
 
 
-@functools.cache
 def defaults() -> Mapping[str, Any]:
-    """The chart's own `invitation.allow`."""
-    text = (helm.chart(layout.CHART) / "values.yaml").read_text()
-    return dict(yaml.safe_load(text)["invitation"]["allow"])
+    """Return the values under `invitation.allow` that hold without any --allow."""
+    return dict(msgspec.to_builtins(Allow()))
 
 
 def parse_allow(items: Collection[str]) -> Json:

@@ -63,7 +63,9 @@ def judge(
             first.progressing,
         )
     granted = set(report.namespaces)
-    if lacking := [f"{local}={remote}" for local, remote in mapped.items() if remote not in granted]:
+    if lacking := [
+        f"{local}={remote}" for local, remote in mapped.items() if remote not in granted
+    ]:
         return Condition(
             Type.AGENT,
             False,
@@ -86,7 +88,9 @@ class AgentHealth:
     async def run(self) -> None:
         if not (home := self._peering.remote_namespace):
             return  # `vk run` has no agent.
-        name, status = (f(self._peering.remote_name) for f in (layout.agent_name, layout.status_name))
+        name, status = (
+            f(self._peering.remote_name) for f in (layout.agent_name, layout.status_name)
+        )
         deployments, reports = caches = [
             Cache(self._provider, kind, home, fields=f"metadata.name={each}", optional=True)
             for kind, each in ((_DEPLOYMENTS, name), (CONFIG_MAPS, status))
@@ -100,6 +104,9 @@ class AgentHealth:
                     self._conditions.remove(Type.AGENT)
                 else:
                     deployment = deployments.get((home, name))
-                    report, mapped = report_in(reports.get((home, status))), self._peering.namespaces
+                    report, mapped = (
+                        report_in(reports.get((home, status))),
+                        self._peering.namespaces,
+                    )
                     self._conditions.set(judge(f"{home}/{name}", deployment, report, mapped))
                 await asyncio.sleep(INTERVAL)

@@ -199,7 +199,9 @@ class Capacity:
             del self._nodes[old["metadata"]["name"]]
         if new:
             admits = self._placement.admits
-            lasting = [t for t in new["spec"]["taints"] if not t["key"].startswith(_CONDITION_TAINTS)]
+            lasting = [
+                t for t in new["spec"]["taints"] if not t["key"].startswith(_CONDITION_TAINTS)
+            ]
             self._nodes[new["metadata"]["name"]] = {
                 "usable": new["schedulable"] and admits(new),
                 "selected": admits({**new, "spec": {"taints": lasting}}),

@@ -41,7 +41,7 @@ def config_map_name(name: str) -> str:
 
 
 def pack(usage: Usage) -> Json:
-    """Return the `binaryData` of the ConfigMap. The idlest nodes are left out if it is too large."""
+    """Return the ConfigMap's `binaryData`, without the idlest nodes if it would be too large."""
     nodes = {name: _standard_first(each) for name, each in sorted(usage.nodes.items())}
     while True:
         text = msgspec.json.encode(Usage(nodes, usage.without_quota))

@@ -1,33 +1,6 @@
 {{/* Not empty in the provider's release of a guest. */}}
 {{- define "vk.invited" -}}
-{{- if and .Values.invitation.enabled (eq .Values.side "provider") -}}
-{{- if gt (len .Values.offload) 500 -}}
-{{- fail "offload may name 500 namespaces for a guest. Divide them between several guests." -}}
-{{- end -}}
-yes
-{{- end -}}
-{{- end -}}
-
-{{/* A JSON list of the guest's mapped namespaces. */}}
-{{- define "vk.guest.namespaces" -}}
-{{- include "vk.namespaces" . | fromJson | values | sortAlpha | toJson -}}
-{{- end -}}
-
-{{/* A JSON list of the ranges that are closed on every port: the provider's own, those of
-denyEgress, and the special ones, where clouds keep their metadata services. */}}
-{{- define "vk.guest.closedRanges" -}}
-{{- $special := list "0.0.0.0/8" "127.0.0.0/8" "169.254.0.0/16" "192.0.0.0/24" "224.0.0.0/3" -}}
-{{- $alibabaAndAzure := list "100.100.100.200/32" "168.63.129.16/32" -}}
-{{- /* ::/3 holds the forms that stand for an IPv4 address, and 2002::/16 is 6to4. */ -}}
-{{- $special6 := list "::/3" "2002::/16" "fe00::/7" "fd00:ec2::/32" "fd20:ce::254/128" -}}
-{{- $terms := .Values.invitation -}}
-{{- concat $special $alibabaAndAzure $special6 $terms.provider.ranges $terms.denyEgress | uniq | toJson -}}
-{{- end -}}
-
-{{/* A JSON list of every range that is not the internet. */}}
-{{- define "vk.guest.notInternet" -}}
-{{- $private := list "10.0.0.0/8" "100.64.0.0/10" "172.16.0.0/12" "192.168.0.0/16" "198.18.0.0/15" "fc00::/7" -}}
-{{- concat $private (include "vk.guest.closedRanges" . | fromJsonArray) | uniq | toJson -}}
+{{- if and .Values.invitation.enabled (eq .Values.side "provider") }}yes{{ end -}}
 {{- end -}}
 
 {{/* An admission policy on what the guest writes, and its bindings.
@@ -37,12 +10,9 @@ of matchConditions in its first lines. */}}
 {{- define "vk.guest.policy" -}}
 {{- $home := .root.Release.Namespace }}
 {{- $name := printf "%s%s" $home .suffix }}
+{{- $fullname := include "vk.fullname" .root }}
 {{- $labels := include "vk.labels" .root | fromYaml }}
-{{- $mapped := include "vk.guest.namespaces" .root | fromJsonArray }}
-{{- $podAccounts := list }}
-{{- range $mapped }}
-{{- $podAccounts = append $podAccounts (printf "system:serviceaccount:%s:default" .) }}
-{{- end }}
+{{- $mapped := include "vk.mapped" .root | fromJsonArray }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -50,14 +20,17 @@ metadata: {{- dict "name" $name "labels" $labels | toYaml | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConditions:
-    # The guest also holds the token of the account that its pods run as.
+    # The guest also holds the token of the account that its pods run as. The agent and the
+    # upgrade's hook are the provider's own programs.
     - name: guest
       expression: >-
-        request.userInfo.username.startsWith('system:serviceaccount:{{ $home }}:') ||
-        request.userInfo.username in {{ toJson $podAccounts }}
+        request.userInfo.username.startsWith('system:serviceaccount:') &&
+        [request.userInfo.username.split(':')].all(user, user[2] == '{{ $home }}' ?
+        !(user[3] in ['{{ $fullname }}-agent', '{{ $fullname }}.handover']) :
+        user[3] == 'default' && user[2] in {{ toJson $mapped }})
   {{- include .spec .root | replace "\n" "\n  " }}
-{{- /* Helm writes rights before policies. The label covers a new namespace in between. */}}
-{{- $id := list .root.Values.consumerId }}
+{{- /* The label covers the namespaces that vk has made, and the names cover any other. */}}
+{{- $id := list (include "vk.consumerId" .root) }}
 {{- $labelled := list (dict "key" "vk/consumer" "operator" "In" "values" $id) }}
 {{- $named := list (dict "key" "vk/consumer" "operator" "NotIn" "values" $id) (dict "key" "kubernetes.io/metadata.name" "operator" "In" "values" (append $mapped $home)) }}
 {{- range $binding, $expressions := dict $name $labelled (printf "%s.named" $name) $named }}

@@ -4,7 +4,7 @@
 Takes root and claim. vk's annotation stands in for a label that was taken off. */}}
 {{- define "vk.guest.ownsClaim" -}}
 (!{{ .claim }}.metadata.?labels[?'vk/shared'].hasValue() && {{ .claim }}.metadata.?labels[?'vk/claim-of'].orValue(
-{{- .claim }}.metadata.?annotations[?'vk/uid'].hasValue() ? '{{ .root.Values.consumerId }}' : '') == '{{ .root.Values.consumerId }}')
+{{- .claim }}.metadata.?annotations[?'vk/uid'].hasValue() ? '{{ include "vk.consumerId" .root }}' : '') == '{{ include "vk.consumerId" .root }}')
 {{- end }}
 
 {{- define "vk.guest.claims" }}
@@ -92,7 +92,7 @@ spec:
     - name: bound-by-kubernetes-for-the-guest
       expression: >-
         !has(oldObject.spec.claimRef) &&
-        object.spec.?claimRef.?namespace.orValue('') in {{ include "vk.guest.namespaces" . }} &&
+        object.spec.?claimRef.?namespace.orValue('') in {{ include "vk.mapped" . }} &&
         object.metadata.?annotations[?'pv.kubernetes.io/bound-by-controller'].hasValue() &&
         (!(object.spec.claimRef.namespace in {{ toJson $terms.existingNamespaces }}) ||
         object.spec.claimRef.name.matches('{{ include "vk.guest.claimSuffix" . }}'))
@@ -118,14 +118,30 @@ spec:
 
 {{- /* When the last policy with claims as parameters goes, an API server stops its cache of claims,
 and does not start it again for a later one. The next guest's mounts would be judged on old labels.
-So this policy, which refuses nothing and belongs to no guest, stays. Helm leaves a hook in place. */}}
-{{- $annotations := dict "helm.sh/hook" "pre-install,pre-upgrade" }}
-{{- $keeper := dict "name" "vk-claim-cache" "labels" (dict "app.kubernetes.io/name" "vk") "annotations" $annotations }}
-{{- if not (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicy" "" $keeper.name) }}
+So vk-claim-cache, which refuses nothing and belongs to no guest, stays: Helm leaves a hook in place.
+But it deletes the hook first to make it again, so a twin of this release's stands in meanwhile. */}}
+{{- $twin := dict "name" (printf "%s.claim-cache" .Release.Namespace) "labels" $metadata.labels "weight" 0 "delete" "before-hook-creation,hook-succeeded" }}
+{{- $lasting := dict "name" "vk-claim-cache" "labels" (dict "app.kubernetes.io/name" "vk") "weight" 2 "delete" "before-hook-creation" }}
+{{- range list $twin $lasting }}
+{{- $hook := dict "helm.sh/hook" "pre-install,pre-upgrade" "helm.sh/hook-delete-policy" .delete }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ .name }}
+  labels: {{ toJson .labels }}
+  annotations: {{ set $hook "helm.sh/hook-weight" (toString .weight) | toJson }}
+spec:
+  policyName: {{ .name }}
+  validationActions: [Audit]
+  paramRef: {name: vk-claim-cache, parameterNotFoundAction: Allow}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata: {{- toYaml $keeper | nindent 2 }}
+metadata:
+  name: {{ .name }}
+  labels: {{ toJson .labels }}
+  annotations: {{ set $hook "helm.sh/hook-weight" (add1 .weight | toString) | toJson }}
 spec:
   failurePolicy: Ignore
   paramKind: {apiVersion: v1, kind: PersistentVolumeClaim}
@@ -134,18 +150,8 @@ spec:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [persistentvolumeclaims]
-        resourceNames: [{{ $keeper.name }}]
+        resourceNames: [vk-claim-cache]
         operations: [CREATE]
   validations: [{expression: "true"}]
-{{- end }}
-{{- if not (lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicyBinding" "" $keeper.name) }}
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata: {{- toYaml $keeper | nindent 2 }}
-spec:
-  policyName: {{ $keeper.name }}
-  validationActions: [Audit]
-  paramRef: {name: {{ $keeper.name }}, parameterNotFoundAction: Allow}
 {{- end }}
 {{- end }}

@@ -1,19 +1,4 @@
-{{- /* Where a guest's pods, Services and EndpointSlices may lead. */}}
-
-{{- /* NetworkPolicy peers, as JSON, for every address outside the given list of ranges. */}}
-{{- define "vk.guest.allBut" }}
-{{- $peers := list }}
-{{- range $everything := list "0.0.0.0/0" "::/0" }}
-{{- $except := list }}
-{{- range $ }}
-{{- if eq (contains ":" .) (contains ":" $everything) }}{{ $except = append $except . }}{{ end }}
-{{- end }}
-{{- if not (has $everything $except) }}
-{{- $peers = append $peers (dict "ipBlock" (dict "cidr" $everything "except" $except)) }}
-{{- end }}
-{{- end }}
-{{- toJson $peers }}
-{{- end }}
+{{- /* Where a guest's Services and EndpointSlices may lead. The agent confines its pods. */}}
 
 {{- /* The IPv4 ranges of a list as pairs of numbers, first and last. CEL has no IP type on 1.30. */}}
 {{- define "vk.guest.asNumbers" }}
@@ -57,7 +42,8 @@ validations:
 
 {{- /* A node or a proxy that follows an endpoint is bound by no NetworkPolicy of the guest's. */}}
 {{- define "vk.guest.slices" }}
-{{- $closed := include "vk.guest.notInternet" . | fromJsonArray }}
+{{- $ranges := .Files.Get "guest-ranges.yaml" | fromYaml }}
+{{- $closed := concat $ranges.private $ranges.special .Values.invitation.provider.ranges .Values.invitation.denyEgress | uniq }}
 {{- $granted := list }}
 {{- range .Values.invitation.allow.egress }}
 {{- $range := include "vk.guest.asNumbers" (list .cidr) | trimAll "[]" }}
@@ -109,64 +95,7 @@ validations:
       endpoint.addresses.all(address, address.matches('^[23][0-9a-fA-F]{3}:') && !address.startsWith('2002:')))
 {{- end }}
 
-{{- define "vk.guest.inNamespaces" -}}
-{matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}]}
-{{- end }}
-
 {{- if include "vk.invited" . }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".services" "spec" "vk.guest.services") }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".slices" "spec" "vk.guest.slices") }}
-{{- $terms := .Values.invitation }}
-{{- $mapped := include "vk.guest.namespaces" . | fromJsonArray }}
-{{- $metadata := include "vk.metadata" . | fromYaml }}
-{{- $guestsPods := dict "matchLabels" (dict "vk/consumer" .Values.consumerId) }}
-{{- $own := list }}
-{{- range $mapped }}
-{{- if not (has . $terms.existingNamespaces) }}{{ $own = append $own . }}{{ end }}
-{{- end }}
-{{- $internet := include "vk.guest.allBut" (include "vk.guest.notInternet" . | fromJsonArray) }}
-{{- $notTheProvider := include "vk.guest.allBut" (include "vk.guest.closedRanges" . | fromJsonArray) }}
-{{- range $mapped }}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata: {{- set $metadata "namespace" . | toYaml | nindent 2 }}
-spec:
-  podSelector: {{ ternary (dict) $guestsPods (has . $own) | toJson }}
-  policyTypes: [Ingress, Egress]
-  ingress:
-    - from:
-        - namespaceSelector: {{ include "vk.guest.inNamespaces" (append $mapped $.Release.Namespace) }}
-  egress:
-    # Its own pods, its gateway, and the namespaces that the terms name.
-    - to:
-        - namespaceSelector: {{ include "vk.guest.inNamespaces" (concat $own (list $.Release.Namespace) $terms.allow.namespaces) }}
-        {{- with $terms.existingNamespaces }}
-        - namespaceSelector: {{ include "vk.guest.inNamespaces" . }}
-          podSelector: {{ toJson $guestsPods }}
-        {{- end }}
-    # DNS. A cache on the node listens on an address that the kubelets name, usually one of these.
-    - to:
-        - namespaceSelector: {{ include "vk.guest.inNamespaces" (list "kube-system") }}
-        {{- range concat $terms.provider.dns (list "169.254.20.10" "169.254.25.10") | uniq }}
-        - ipBlock: {cidr: "{{ . }}/{{ ternary 128 32 (contains ":" .) }}"}
-        {{- end }}
-      ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
-    - to:
-        - namespaceSelector: {{ include "vk.guest.inNamespaces" (list "openshift-dns") }}
-      ports: [{port: 5353, protocol: UDP}, {port: 5353, protocol: TCP}]
-    {{- /* A rule with no peer would allow everything. */}}
-    {{- if ne $internet "[]" }}
-    - to: {{ $internet }}
-    # The consumer's API. The guest's word cannot open an address, so its usual port is open instead.
-    - to: {{ $notTheProvider }}
-      ports: [{port: 6443, protocol: TCP}]
-    {{- end }}
-    {{- range $terms.allow.egress }}
-    - to: [{ipBlock: {cidr: {{ quote .cidr }}}}]
-      {{- with .port }}
-      ports: [{port: {{ int . }}, protocol: TCP}, {port: {{ int . }}, protocol: UDP}]
-      {{- end }}
-    {{- end }}
-{{- end }}
 {{- end }}

@@ -3,7 +3,7 @@
 {{- $terms := .Values.invitation }}
 {{- $home := .Release.Namespace }}
 {{- $fullname := include "vk.fullname" . }}
-{{- $id := .Values.consumerId }}
+{{- $id := include "vk.consumerId" . }}
 matchConstraints:
   resourceRules:
     - apiGroups: ["", discovery.k8s.io, policy]

@@ -135,7 +135,7 @@ validations:
 {{- end }}
 
 {{- if include "vk.invited" . }}
-{{- $unlabelled := dict "key" "vk/consumer" "operator" "NotIn" "values" (list .Values.consumerId) }}
+{{- $unlabelled := dict "key" "vk/consumer" "operator" "NotIn" "values" (list (include "vk.consumerId" .)) }}
 {{- $others := dict "selector" (dict "matchExpressions" (list $unlabelled)) "parameterNotFoundAction" "Allow" }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".others" "spec" "vk.guest.otherPods" "paramRef" $others) }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".pods" "spec" "vk.guest.newPods") }}

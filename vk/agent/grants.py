@@ -1,0 +1,101 @@
+"""Gives a mapped namespace its limits and then vk its rights there, and takes both away again."""
+
+import asyncio
+
+from vk.agent import guest_limits
+from vk.agent.limits import Limits
+from vk.agent.rules import Problem
+from vk.kube.api import Api
+from vk.kube.bindings import Bindings, service_account
+from vk.kube.cache import Key
+from vk.kube.controller import Controller, Keys
+from vk.kube.resources import PODS, ROLE_BINDINGS, Json
+from vk.node.usage import UNFINISHED
+from vk.peering import layout
+from vk.peering.names import Peering
+from vk.peering.network import namespace_role
+from vk.peering.terms import Terms
+
+QUOTA_PATIENCE = 60.0  # Kubernetes looks for new kinds to count every 30 s.
+
+
+class Grants:
+    """The limits and RoleBindings of a peering's namespaces. Its methods raise KubeError."""
+
+    def __init__(self, provider: Api, peering: Peering, *, network: bool) -> None:
+        name, consumer = peering.remote_name, peering.remote_id
+        self._provider = provider
+        self._peering = peering
+        self._home = home = str(peering.remote_namespace)
+        self._limits = Limits(provider, peering)
+        subjects = {f"vk:{name}:mapped:for:{consumer}": service_account(home, f"vk-{name}")}
+        # The bindings of releases that had no agent. The gateway's owns its slices, so the gateway
+        # deletes that one itself, once it has given them their new owner.
+        obsolete = [f"vk:{name}:for:{consumer}"]
+        self._obsolete_gateway = f"vk:{name}:gateway:for:{consumer}"
+        if network:
+            gateway = service_account(home, f"vk-{name}-gateway")
+            subjects[namespace_role(name, consumer)] = gateway
+        else:
+            obsolete.append(self._obsolete_gateway)
+        labels = layout.APP_LABELS | peering.labels
+        self._bindings = Bindings(provider, subjects, labels, obsolete=obsolete, home=home)
+
+    def notify(self, controller: Controller) -> None:
+        """Have `controller` reconcile each namespace in which a limit or a binding changes."""
+        for watched in (self._bindings, *self._limits.caches.values()):
+            controller.watch(watched, self._changed)
+
+    def _changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        if key[0] != self._home:
+            yield (key[0],)
+
+    async def run(self) -> None:
+        """Follow the limits and the bindings until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            for part in (self._bindings, *self._limits.caches.values()):
+                group.create_task(part.run())
+
+    async def synced(self) -> None:
+        await self._bindings.synced()
+        for cache in self._limits.caches.values():
+            await cache.synced.wait()
+
+    def namespaces(self) -> set[str]:
+        """Return the namespaces that have a limit or a binding, apart from the release's own."""
+        return (self._bindings.namespaces() | self._limits.namespaces()) - {self._home}
+
+    async def grant(self, namespace: str, terms: Terms) -> Problem | None:
+        """Set the limits, and bind last, so that no pod arrives before the limits hold."""
+        await self._limits.ensure(namespace, guest_limits.specs(namespace, self._peering, terms))
+        if terms.enabled and not self._limits.in_force(namespace):
+            return Problem(
+                "QuotaNotCounted",
+                f"the provider has not counted what the quota of {namespace} limits",
+                "Check --quota, and that the provider's controller-manager runs.",
+                QUOTA_PATIENCE,
+            )
+        await self._bindings.ensure(namespace)
+        return None
+
+    async def withdraw(self, namespace: str) -> bool:
+        """Delete the namespace's bindings. Return whether it had any."""
+        if namespace not in self._bindings.namespaces():
+            return False
+        await self._provider.delete(ROLE_BINDINGS.at(namespace, self._obsolete_gateway))
+        await self._bindings.remove(namespace)
+        return True
+
+    async def lift_limits(self, namespace: str, *, own: bool) -> bool:
+        """Delete the namespace's limits, unless the peering has pods there. Return False if so.
+
+        In one of the peering's `own` namespaces every pod counts, as a guest's need no labels.
+        """
+        if self._limits.exist_in(namespace):
+            query = {"fieldSelector": UNFINISHED, "limit": "1"}
+            query |= {} if own else {"labelSelector": self._peering.selector}
+            page = await self._provider.get(PODS.at(namespace), query)
+            if page.get("items") or page["metadata"].get("continue"):
+                return False
+        await self._limits.ensure(namespace, {})
+        return True

@@ -1,0 +1,93 @@
+"""Keeps the ResourceQuota, LimitRange and NetworkPolicy vk-NAME in a guest's namespaces."""
+
+import hashlib
+from collections.abc import Mapping
+
+import orjson
+
+from vk.agent.guest_limits import KINDS
+from vk.kube.api import Api
+from vk.kube.cache import Cache
+from vk.kube.resources import QUOTAS, Json, Resource
+from vk.node.usage import key_metadata
+from vk.peering import layout
+from vk.peering.names import Peering
+
+
+def is_counted(quota: Json) -> bool:
+    """Whether a ResourceQuota is in force, which it is once Kubernetes has counted its use."""
+    status, hard = quota.get("status") or {}, quota["spec"].get("hard") or {}
+    return status.get("hard") == hard and hard.keys() <= (status.get("used") or {}).keys()
+
+
+class Limits:
+    """Watches and writes the limits. Its methods raise KubeError.
+
+    The server fills in defaults and respells amounts, so a stored limit cannot be compared with the
+    wanted one. Each is written once, and again when the wanted or the stored spec has changed.
+    """
+
+    def __init__(self, provider: Api, peering: Peering) -> None:
+        self._provider = provider
+        self._peering = peering
+        self._name = f"vk-{peering.remote_name}"
+        self.caches = {
+            kind: Cache(provider, kind, fields=f"metadata.name={self._name}", trim=self._trim)
+            for kind in KINDS
+        }
+        # The digests of the wanted and of the stored spec at the last write.
+        self._written: dict[tuple[Resource, str], tuple[str, str]] = {}
+
+    def _trim(self, limit: Json) -> Json:
+        return {
+            "metadata": key_metadata(limit),
+            "digest": _digest(limit["spec"]),
+            "own": self._peering.owns(limit),
+            "counted": is_counted(limit),
+        }
+
+    def namespaces(self) -> set[str]:
+        """Return the namespaces that have any of the peering's limits."""
+        found = (each for cache in self.caches.values() for each in cache.values())
+        return {each["metadata"]["namespace"] for each in found if each["own"]}
+
+    def exist_in(self, namespace: str) -> bool:
+        return any(self._cached(kind, namespace) for kind in KINDS)
+
+    def in_force(self, namespace: str) -> bool:
+        """Whether the namespace's quota, as last written, has been counted."""
+        quota, written = self._cached(QUOTAS, namespace), self._written.get((QUOTAS, namespace))
+        return bool(quota and written and quota["digest"] == written[1] and quota["counted"])
+
+    async def ensure(self, namespace: str, specs: Mapping[Resource, Json]) -> None:
+        """Give the namespace exactly the limits that have a spec in `specs`."""
+        for kind in KINDS:
+            cached, spec = self._cached(kind, namespace), specs.get(kind)
+            if spec is None:
+                self._written.pop((kind, namespace), None)
+                if cached:
+                    await self._provider.delete(kind.at(namespace, self._name))
+            elif not cached or self._written.get((kind, namespace)) != (
+                _digest(spec),
+                cached["digest"],
+            ):
+                stored = await self._write(kind, namespace, spec)
+                self._written[kind, namespace] = _digest(spec), _digest(stored["spec"])
+
+    def _cached(self, kind: Resource, namespace: str) -> Json | None:
+        found = self.caches[kind].get((namespace, self._name))
+        return found if found and found["own"] else None
+
+    async def _write(self, kind: Resource, namespace: str, spec: Json) -> Json:
+        path, labels = kind.at(namespace, self._name), layout.APP_LABELS | self._peering.labels
+        if (old := await self._provider.find(path)) is None:
+            new = kind.new({"name": self._name, "labels": labels}, spec=spec)
+            return await self._provider.apply(path, new)
+        # An apply would leave the fields that Helm or an edit has added. The annotations stay, as
+        # one of them keeps Helm from deleting what an earlier chart made.
+        metadata = old["metadata"] | {"labels": layout.labels_of(old) | labels}
+        return await self._provider.replace(path, kind.new(metadata, spec=spec))
+
+
+def _digest(spec: Json) -> str:
+    return hashlib.sha256(orjson.dumps(spec, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
