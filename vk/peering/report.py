@@ -110,6 +110,7 @@ class AgentReport(msgspec.Struct, frozen=True):
     version: str = ""
     observed: str = ""  # As in DaemonReport. The conditions are about these options.
     conditions: list[Condition] = []
+    namespaces: list[str] = []  # The provider's namespaces that its release maps.
 
 
 class RelayReport(msgspec.Struct, frozen=True, rename="camel"):
