@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from vk.daemon.grants import hook_rules, rule
 from vk.diagnose import doctor, snapshot
 from vk.errors import VkError
 from vk.install import release, waiting
@@ -13,10 +12,12 @@ from vk.kube import cluster, permissions
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError
+from vk.kube.permissions import rule
 from vk.kube.resources import CLAIMS, CSRS, LEASES, NAMESPACES, NODES, PODS, Json
 from vk.liqo import hook as daemon
 from vk.liqo.nodes import kubelet_of
 from vk.peering.names import CREATED_LABEL, HOOK, HOOK_LABELS, HOOK_SELECTOR, LIQO_SELECTOR
+from vk.peering.rights import hook_rules
 from vk.runtime import serving
 
 REMOVAL_TIMEOUT = 90.0

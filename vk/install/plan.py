@@ -227,7 +227,7 @@ async def _check(
     if isinstance(provider, SideRelease):
         warnings += await check_provider(provider, options)
     if options.volumes:
-        warnings += await storage_classes.check_consumer(admin, name)
+        await storage_classes.check_consumer(admin, name)
     served = mapped.values() if options.volumes else ()
     for warning in warnings + await volume_data.stranded(consumer, provider, served):
         say(f"warning: {warning}")
