@@ -40,7 +40,7 @@ def refusal(lab, tmp_path):
         (["--remote-runtime-class", "absent"], "the provider has no RuntimeClass absent"),
         (["--remote-node-selector", "pool=none"], "no node of the provider has the labels pool="),
         (["--offload", "vk-refused"], "where vk keeps keys"),
-        (["--offload", "absent", "--volumes"], "has no namespace absent"),
+        (["--dial-from", "provider"], "needs an agent there"),
         (["--state-dir", "/dev/null/state"], "cannot read the state folder /dev/null/state"),
     ],
 )

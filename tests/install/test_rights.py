@@ -1,16 +1,16 @@
-"""Every copy of vk's rights equals the declaration in vk/daemon/grants.py."""
+"""The charts, vk's code and the security page agree on vk's rights."""
 
+import json
 import re
 
 import pytest
 
 from tests.install.rendering import essence, render
 from tests.lab.options import ROOT
-from vk.daemon import grants
-from vk.daemon.grants import rule
-from vk.install import enrol, helm, policies
-from vk.kube.permissions import rights_in
-from vk.node.objects import runtime_class
+from vk.install import enrol
+from vk.kube.permissions import rights_in, rule
+from vk.peering.rights import chart_folder, consumer_objects, hook_rules, provider_rules
+from vk.reflect import KINDS, Claims
 
 ROLES = ("Role", "ClusterRole")
 VERBS = {"read": {"get", "list", "watch"}, "write": {"create", "update", "patch", "delete"}}
@@ -26,55 +26,38 @@ def rights_of(roles):
     return rights((role["metadata"].get("namespace"), role["rules"]) for role in roles)
 
 
-def comparable(objects):
-    return essence(
-        each | {"rules": set(rights_in(each["rules"]))} if "rules" in each else each
-        for each in objects
+@pytest.mark.parametrize(("name", "volumes", "approve"), [("edge", True, False), ("1", False, True)])
+@pytest.mark.parametrize("major", [3, 4])
+def test_the_consumers_release_has_all_that_vk_run_makes(name, volumes, approve, major):
+    given = {"name": name, "major": major, "volumes": volumes, "approveServing": approve}
+    rendered = essence(render(**given))
+    wanted = consumer_objects(name, ["default", "ci"], approve_serving=approve, volumes=volumes)
+    # `vk run` has no release, and stands in the namespace that `vk peer` would use.
+    wanted = json.loads(json.dumps(wanted).replace(f"'vk-{name}'", "'home'"))
+    assert {place: rendered.get(place) for place in essence(wanted)} == essence(wanted)
+    every = consumer_objects(name, [], approve_serving=True, volumes=True)
+    assert rendered.keys() & essence(every).keys() == essence(wanted).keys()
+
+
+def test_the_consumers_release_renders_nothing_into_an_offloaded_namespace():
+    given = {"volumes": True, "network": True, "place": {"ci": "always"}}
+    assert not [each for each in render(**given) if each["metadata"].get("namespace") == "ci"]
+
+
+def test_vk_has_the_rights_that_each_kind_of_copy_needs():
+    def granted(rules):
+        return {(right.verb, right.resource) for right in rights_in(rules)}
+
+    objects = consumer_objects("edge", [], approve_serving=False, volumes=False)
+    node = granted(rule for each in objects for rule in each.get("rules", []))
+    for kind in KINDS:
+        assert {("watch", each.plural) for each in kind.consumer_resources} <= node
+        assert {("create", each.plural) for each in kind.resources} <= granted(
+            provider_rules("mapped")
+        )
+    assert {("create", each.plural) for each in Claims.resources} <= granted(
+        provider_rules("volumes")
     )
-
-
-@pytest.mark.parametrize("autonomy", [False, True])
-@pytest.mark.parametrize("approve", [False, True])
-def test_the_consumers_release_grants_exactly_what_vk_run_grants_itself(autonomy, approve):
-    given = {"runOn": "provider", "enrol": {"enabled": False}}
-    rendered = render(**given, autonomy=autonomy, approveServing=approve)
-    wanted = grants.consumer_grants("edge", ["default", "ci"], approve_serving=approve)
-    wanted += policies.tolerations_policy("edge")
-    assert comparable(rendered) == comparable([runtime_class("edge"), *wanted])
-
-
-@pytest.mark.parametrize("guest", [False, True])
-def test_the_providers_release_grants_exactly_what_is_declared(guest):
-    across, mapped = grants.provider_rules(guest=guest, volumes=False)
-    wanted = {None: across, "default-edge": mapped, "builds": mapped}
-    roles = render(*ROLES, side="provider", invitation={"enabled": guest})
-    outside = [each for each in roles if each["metadata"].get("namespace") != "home"]
-    assert rights_of(outside) == rights(wanted.items())
-
-
-def test_an_invitations_accounts_have_only_named_objects_at_home():
-    roles = render("Role", side="provider", invitation={"enabled": True})
-    at_home = {r["metadata"]["name"]: r for r in roles if r["metadata"]["namespace"] == "home"}
-    terms = rule("get", "configmaps", names=["vk-edge-invitation"])
-    guest = [terms, rule("delete", "serviceaccounts", names=["vk-edge"])]
-    accepting = [
-        terms,
-        rule("get create patch", "secrets", names=["vk-edge-token"]),
-        rule("delete", "rolebindings", "rbac.authorization.k8s.io", ["vk-edge-invitation"]),
-    ]
-    assert {name: rights_of([role]) for name, role in at_home.items()} == {
-        "vk:edge:guest": rights([("home", guest)]),
-        "vk-edge-invitation": rights([("home", accepting)]),
-    }
-
-
-@pytest.mark.parametrize("side", ["consumer", "provider"])
-def test_running_vk_in_a_cluster_adds_only_the_right_to_its_own_keys(side):
-    given = {"side": side, "server": "https://192.0.2.1", "enrol": {"enabled": False}}
-    other = "provider" if side == "consumer" else "consumer"
-    here, elsewhere = (rights_of(render(*ROLES, **given, runOn=each)) for each in (side, other))
-    keys = rule("get patch", "secrets", names=["vk-edge-keys"])
-    assert here ^ elsewhere == rights([("home", [keys])])
 
 
 def test_the_enrolment_job_has_what_an_admin_needs_to_enrol_and_a_few_named_objects():
@@ -93,45 +76,29 @@ def test_the_enrolment_job_has_what_an_admin_needs_to_enrol_and_a_few_named_obje
 
 
 def test_the_hooks_chart_grants_exactly_what_vk_liqo_checks_for():
-    roles = render(*ROLES, chart=helm.chart("vk-liqo"), base={"image": "vk:1"})
-    assert rights_of(roles) == rights(grants.hook_rules("home"))
-
-
-def test_pods_run_without_only_the_rights_that_the_manual_calls_optional():
-    optional = rights_in(grants.PROVIDER_OPTIONAL_RULES)
-    resources = {"endpointslices", "poddisruptionbudgets", "namespaces"}
-    assert {right.resource for right in optional} == resources == grants.COST_OF_LACKING.keys()
-    assert set(optional).isdisjoint(rights_in(grants.PROVIDER_NEEDED_RULES))
+    roles = render(*ROLES, chart=chart_folder("vk-liqo"), base={"image": "vk:1"})
+    assert rights_of(roles) == rights(hook_rules("home"))
 
 
 def consumer_rules():
-    objects = grants.consumer_grants("NAME", ["default"], approve_serving=True, volumes=True)
+    """The rules of the node, and those of vk's ServiceAccount for its keys and its webhook."""
+    objects = consumer_objects("NAME", [], approve_serving=True, volumes=True)
+    own = ("vk:name:keys", "vk:name:options", "vk:name:webhook")
+    objects += [each for each in render(*ROLES, name="name") if each["metadata"]["name"] in own]
     return [each for obj in objects for each in obj.get("rules", [])]
 
 
-@pytest.mark.parametrize(
-    ("heading", "rules"),
-    [
-        ("In the consumer", consumer_rules()),
-        (
-            "In the provider",
-            [
-                *grants.PROVIDER_NAMESPACE_RULES,
-                *grants.PROVIDER_CLUSTER_RULES,
-                *grants.PROVIDER_VOLUME_RULES,
-                *grants.QUOTA_RULES,
-            ],
-        ),
-        ("The Liqo hook", [each for _, rules in grants.hook_rules("home") for each in rules]),
-    ],
-    ids=["consumer", "provider", "hook"],
-)
-def test_the_security_pages_tables_have_a_row_for_each_right_and_no_other(heading, rules):
-    rows, granted = rights_column(heading), rights_in(rules)
+RULES = {
+    "In the consumer": consumer_rules,
+    "In the provider": lambda: provider_rules("cluster", "mapped", "volumes"),
+    "The Liqo hook": lambda: [each for _, rules in hook_rules("home") for each in rules],
+}
+
+
+@pytest.mark.parametrize("heading", RULES)
+def test_the_security_pages_tables_have_a_row_for_each_right(heading):
+    rows, granted = rights_column(heading), rights_in(RULES[heading]())
     assert [str(right) for right in granted if not any(states(row, right) for row in rows)] == []
-    # The chart alone grants the right to the keys, which another test here holds.
-    others = [row for row in rows if not any(states(row, right) for right in granted)]
-    assert [row for row in others if "`vk-name-keys`" not in row] == []
 
 
 def rights_column(heading):

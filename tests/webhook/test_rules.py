@@ -1,20 +1,15 @@
 """What --place adds to a pod, and which pods the API server sends to it."""
 
-import base64
-import json
-
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
 from tests.install.rendering import render, template
 from tests.lab import pod
 from vk.node.objects import runtime_class
 from vk.peering.placement import Place
-from vk.webhook import rules, server
+from vk.webhook import rules
 
 TOLERATIONS = runtime_class("edge")["scheduling"]["tolerations"]
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
-CA = {"webhook": {"caBundle": "Q0E="}}
 
 
 def placed(place, **fields):
@@ -66,26 +61,12 @@ def test_a_pod_that_could_be_held_there_does_not_overflow(fields):
     assert "tolerations" not in placed(Place.OVERFLOW, **fields)
 
 
-async def test_the_server_answers_a_review_however_deep_and_refuses_anything_else():
-    deep = '{"f:a":' * 1100 + "{}" + "}" * 1100
-    made = pod("p", metadata={"managedFields": [{"fieldsV1": "DEEP"}]})
-    body = json.dumps({"request": {"uid": "1", "object": made}}).replace('"DEEP"', deep)
-    async with TestClient(TestServer(server.application("edge"))) as client:
-        response = (await (await client.post("/always", data=body)).json())["response"]
-        assert (response["uid"], response["allowed"]) == ("1", True)
-        patch = json.loads(base64.b64decode(response["patch"]))
-        assert patch == rules.patch(made["spec"], "edge", Place.ALWAYS)
-        for junk in ("", "[]", "{}", '{"request": {"uid": "1", "object": {"spec": 7}}}'):
-            assert (await client.post("/always", data=junk)).status == 400
-        assert (await client.post("/manual", data=body)).status == 404
-
-
 def test_the_webhook_sees_only_its_namespaces_and_overflow_does_not_wait_for_it():
     given = {
         "offload": ["a", "b", "c", "d"],
         "place": {"a": "always", "b": "overflow", "c": "manual"},
     }
-    (configuration,) = render("MutatingWebhookConfiguration", **given, **CA)
+    (configuration,) = render("MutatingWebhookConfiguration", **given)
     seen = {
         each["clientConfig"]["service"]["path"]: (
             each["namespaceSelector"]["matchExpressions"][0]["values"],
@@ -96,19 +77,18 @@ def test_the_webhook_sees_only_its_namespaces_and_overflow_does_not_wait_for_it(
     assert seen == {"/always": (["a"], "Fail"), "/overflow": (["b"], "Ignore")}
 
 
-def test_the_webhook_runs_in_the_consumer_wherever_vk_runs_and_has_no_token():
-    given = {"place": {"ci": "always"}, "runOn": "provider", "server": "https://192.0.2.1", **CA}
-    (deployment,) = render("Deployment", **given)
-    assert deployment["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
-    assert not render("MutatingWebhookConfiguration", side="provider", **given)
+def test_place_changes_no_pod_and_no_right_of_the_release():
+    kinds = ("Deployment", "Role", "ClusterRole", "ValidatingAdmissionPolicy")
+    assert render(*kinds, place={"ci": "always"}) == render(*kinds)
+    assert not render("MutatingWebhookConfiguration")
+    assert not render("MutatingWebhookConfiguration", side="provider", place={"ci": "always"})
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"place": {"ci": "always"}}, "needs webhook.caBundle"),
-        ({"place": {"other": "always"}, **CA}, "not offloaded"),
-        ({"place": {"kube-system": "always"}, "offload": ["kube-system"], **CA}, "cannot take"),
+        ({"place": {"other": "always"}}, "not offloaded"),
+        ({"place": {"kube-system": "always"}, "offload": ["kube-system"]}, "cannot take"),
     ],
 )
 def test_the_chart_refuses_a_place_that_cannot_work(given, message):

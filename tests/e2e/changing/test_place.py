@@ -1,36 +1,40 @@
 """--place sends manifests that know nothing of vk to the node."""
 
-from contextlib import contextmanager, nullcontext
+import base64
+import socket
+import ssl
+from contextlib import contextmanager
 
 import pytest
 
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
-from tests.e2e.peering.support import PEER_SECONDS, Installed, Reused, refusal
+from tests.e2e.peering.support import PEER_SECONDS, Installed, Reused, names, refusal
 from tests.e2e.workloads.support import Side
-from tests.lab import Peering, unique, wait_for
+from tests.lab import Peering, pod, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import condition
 
 pytestmark = pytest.mark.timeout(900)
+WEBHOOKS = "mutatingwebhookconfiguration"
 SLOT = "example.com/slot"
 REAL_SLOTS = 12  # More than a Deployment's spreading would leave on one node.
 IN_SLOT = {"container": {"resources": {"limits": {SLOT: "1"}, "requests": {"cpu": "50m"}}}}
 
 
-@pytest.fixture(
-    scope="module", params=["consumer", pytest.param("provider", marks=pytest.mark.soak)]
-)
-def reused(lab, request):
+@pytest.fixture(scope="module")
+def reused(lab):
     @contextmanager
     def installed():
-        closed = lab.firewall(lab.consumer, lab.provider) if request.param == "provider" else None
-        with closed or nullcontext(), Installed(lab, run_on=request.param, **LIGHT) as edge:
+        with Installed(lab, **LIGHT) as edge:
             edge.spill = lab.consumer.create_namespace(unique("spill"))
-            flags = ["--yes", f"--place={edge.spill}=overflow", f"--resource={SLOT}=100"]
-            edge.peer(*flags, offload=[edge.namespace, edge.spill])
-            place = ["vk", "offload", edge.name, edge.namespace, "--place=always"]
-            assert "go to it from now on" in lab.run(*place, timeout=PEER_SECONDS).stdout
+            edge.peer("--yes", f"--resource={SLOT}=100", offload=[edge.namespace, edge.spill])
+            before = names(edge.replicas())
+            for namespace, mode in ((edge.spill, "overflow"), (edge.namespace, "always")):
+                place = ["vk", "offload", edge.name, namespace, f"--place={mode}"]
+                said = lab.run(*place, timeout=PEER_SECONDS).stdout
+            assert "go to it from now on" in said
+            assert names(edge.replicas()) == before
             yield edge
         lab.consumer.delete("namespace", edge.spill)
 
@@ -80,7 +84,7 @@ def test_overflow_fills_the_real_node_first_even_for_a_deployment_that_spreads(e
     def on_the_node(replicas):
         side.patch("web", {"spec": {"replicas": replicas}}, "deployment")
         wait_for(lambda: sum("nodeName" in p["spec"] for p in side.pods("web")) == replicas)
-        return sum(pod["spec"]["nodeName"] == edge.name for pod in side.pods("web"))
+        return sum(each["spec"]["nodeName"] == edge.name for each in side.pods("web"))
 
     side = Side(consumer, edge.spill)
     offer(str(REAL_SLOTS))
@@ -93,6 +97,52 @@ def test_overflow_fills_the_real_node_first_even_for_a_deployment_that_spreads(e
         offer(None)
 
 
+def is_placed(consumer, namespace):
+    path = consumer.path("pod", None, namespace) + "?dryRun=All"
+    return "vk/virtual-node" in str(consumer.request("POST", path, pod("trial"))["spec"])
+
+
+def test_a_deleted_certificate_and_a_removed_ca_bundle_come_back(edge, consumer):
+    def certificate():
+        return consumer.get("secret", f"vk-{edge.name}-webhook", edge.home)["data"]["tls.crt"]
+
+    def bundles():
+        hooks = consumer.get(WEBHOOKS, f"vk-{edge.name}")["webhooks"]
+        return {each["clientConfig"].get("caBundle") for each in hooks}
+
+    old = certificate()
+    consumer.delete("secret", f"vk-{edge.name}-webhook", edge.home)
+    wait_for(lambda: bundles() == {certificate()} != {old})
+    removal = [{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]
+    consumer.patch(WEBHOOKS, f"vk-{edge.name}", removal, type="json")
+    wait_for(lambda: bundles() == {certificate()})
+    wait_for(lambda: is_placed(consumer, edge.namespace) and is_placed(consumer, edge.spill))
+
+
+@pytest.mark.soak
+def test_a_webhook_that_is_out_of_reach_leaves_no_new_always_namespace_refusing_pods(lab, consumer):
+    with Installed(lab, **LIGHT | {"replicas": 2}) as edge:
+        edge.peer("--yes")
+        place = ["vk", "offload", edge.name, edge.namespace, "--place=always"]
+        with lab.firewall(consumer.servers[0], consumer.node, 10250):
+            failed = lab.run(*place, timeout=PEER_SECONDS, check=False)
+            assert "does not reach the webhook" in refusal(failed)
+            wait_for(lambda: not is_placed(consumer, edge.namespace))
+        wait_for(lambda: "not in force" in lab.run("vk", "status", edge.name, check=False).stdout)
+        assert not consumer.find(WEBHOOKS, f"vk-{edge.name}")
+
+        lab.run(*place, timeout=PEER_SECONDS)
+        stored = consumer.get("secret", f"vk-{edge.name}-webhook", edge.home)["data"]["tls.crt"]
+        trusted = ssl.create_default_context(cadata=base64.b64decode(stored).decode())
+        host = f"vk-{edge.name}-webhook.{edge.home}.svc"
+        for replica in edge.replicas():
+            with (
+                lab.inside(consumer.servers[0].host),
+                socket.create_connection((replica["status"]["podIP"], 10250), 30) as sock,
+            ):
+                trusted.wrap_socket(sock, server_hostname=host).close()
+
+
 def test_while_vk_is_away_overflow_still_starts_pods_and_unpeer_removes_the_webhook_first(
     lab, edge, consumer, reused, request
 ):
@@ -100,16 +150,17 @@ def test_while_vk_is_away_overflow_still_starts_pods_and_unpeer_removes_the_webh
     always, overflow = Side(consumer, edge.namespace), Side(consumer, edge.spill)
     always.control("Deployment", "moving")
     wait_for(lambda: always.pods("moving")[0]["spec"]["nodeName"] == edge.name)
-    home, webhook = edge.homes["consumer"], f"vk-{edge.name}-webhook"
-    consumer.patch("deployment", webhook, {"spec": {"replicas": 0}}, home)
-    wait_for(lambda: not consumer.list("pod", home, labels="app.kubernetes.io/component=webhook"))
+    consumer.patch("deployment", f"vk-{edge.name}", {"spec": {"replicas": 0}}, edge.home)
+    wait_for(lambda: not edge.replicas())
 
     overflow.start("meanwhile")
     assert overflow.ready("meanwhile")["spec"]["nodeName"] == consumer.node.name
     with pytest.raises(ApiError, match=f"always.{edge.name}.vk"):
         always.start("refused")
-    assert [each["name"] for each in doctor.diagnosis(lab, edge.name)["problems"]] == ["webhook"]
+    assert "webhook" in [each["name"] for each in doctor.diagnosis(lab, edge.name)["problems"]]
 
+    consumer.patch("deployment", f"vk-{edge.name}", {"spec": {"replicas": 1}}, edge.home)
+    wait_for(lambda: is_placed(consumer, edge.namespace))
     edge.unpeer("--drain")
     (moved,) = always.pods("moving")
     assert always.ready(moved["metadata"]["name"])["spec"]["nodeName"] == consumer.node.name

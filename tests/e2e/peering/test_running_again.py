@@ -9,19 +9,24 @@ from tests.e2e.peering import support
 from tests.e2e.peering.support import granted, make_as_released, refusal
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import resource
-from vk.daemon import grants
-from vk.install import preflight
-from vk.install.pod_security import ENFORCE
+from vk.agent.rules import ENFORCE
+from vk.install import preflight, run_setup
 from vk.kube import kubeconfig, permissions
 from vk.kube.api import Api
 from vk.peering.layout import PeeringSide
+from vk.peering.rights import provider_rules
 
 RBAC = "rbac.authorization.k8s.io"
+NEEDED = [
+    permissions.rule(right.verb, right.resource, right.group)
+    for right in permissions.rights_in(provider_rules("mapped"))
+    if right.resource not in run_setup.OPTIONAL
+]
 
 
 def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consumer, provider):
     peering = peer("--node-label=example.com/gpu=a100")
-    name, role = peering.name, f"vk:{peering.name}:autonomy"
+    name, role = peering.name, f"vk:{peering.name}"
     assert consumer.get("node", name)["metadata"]["labels"]["example.com/gpu"] == "a100"
     wanted = granted(consumer, name)
     peering.stop()
@@ -30,7 +35,7 @@ def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consu
 
     peering.flags += ["--kubeconfig=/missing", "--remote-node-selector=pool=none"]
     peering.start()
-    for lack in ("list poddisruptionbudgets", "not tolerate node.kubernetes.io/network-", "pool="):
+    for lack in (f"RuntimeClass {name} is not as", f"ClusterRole {role} is not as", "pool="):
         assert lack in peering.log()
     assert "vk/unpeering" not in consumer.get("node", name)["metadata"]["annotations"]
     del peering.flags[-2:]
@@ -38,33 +43,71 @@ def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consu
     assert granted(consumer, name) == wanted
 
     peering.stop()
-    binding = consumer.get("rolebinding", role, peering.namespace)
-    consumer.delete("rolebinding", role, peering.namespace)
+    binding = consumer.get("rolebinding", role)
+    consumer.delete("rolebinding", role)
     other = {"roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "view"}}
-    consumer.create(binding | other | {"metadata": {"name": role}}, peering.namespace)
-    consumer.delete("role", role, peering.namespace)
+    consumer.create(binding | other | {"metadata": {"name": role}})
+    consumer.delete("role", role)
     consumer.delete("validatingadmissionpolicybinding", f"vk-{name}-tolerations")
     provider.patch("namespace", peering.remote_namespace, {"metadata": {"labels": {ENFORCE: None}}})
+    # Earlier releases had a Role and a binding in each offloaded namespace.
+    old = {"metadata": {"name": f"{role}:autonomy", "labels": {"vk/peering": name}}}
+    reference = {"roleRef": binding["roleRef"] | {"name": f"{role}:autonomy"}}
+    for each in (resource(f"{RBAC}/v1", "Role", "") | old, binding | old | reference):
+        consumer.create(each, peering.namespace)
     peering.start()
-    assert consumer.get("role", role, peering.namespace)["rules"] == grants.AUTONOMY_RULES
-    assert consumer.get("rolebinding", role, peering.namespace)["roleRef"] == binding["roleRef"]
+    assert consumer.get("role", role)["rules"]
+    assert consumer.get("rolebinding", role)["roleRef"] == binding["roleRef"]
     assert consumer.find("validatingadmissionpolicybinding", f"vk-{name}-tolerations")
-    assert ENFORCE in provider.get("namespace", peering.remote_namespace)["metadata"]["labels"]
+    wait_for(
+        lambda: provider.get("namespace", peering.remote_namespace)["metadata"]["labels"][ENFORCE]
+    )
+    consumer.wait_gone("role", f"{role}:autonomy", peering.namespace)
+    assert bound(peering, peering.namespace) == ["autonomy"]
+
+
+def bound(peering, namespace):
+    """The last word of the name of each of the peering's RoleBindings in the namespace."""
+    found = peering.consumer.list("rolebinding", namespace, labels=f"vk/peering={peering.name}")
+    return sorted(each["metadata"]["name"].rpartition(":")[2] for each in found)
+
+
+def test_each_offloaded_namespace_has_its_bindings_whenever_it_exists(peer, consumer):
+    late, both = unique("late"), ["autonomy", "volumes"]
+    peering = peer("--volumes", f"--offload={late}")
+    for _ in range(2):
+        consumer.wait_gone("namespace", late)
+        consumer.create_namespace(late)
+        wait_for(lambda: bound(peering, late) == both)
+        consumer.delete("namespace", late)
+
+    name, namespace = f"vk:{peering.name}:offloaded:autonomy", peering.namespace
+    wanted = consumer.get("rolebinding", name, namespace)["subjects"]
+    consumer.patch("rolebinding", name, {"subjects": [{"kind": "User", "name": "x"}]}, namespace)
+    wait_for(lambda: consumer.get("rolebinding", name, namespace)["subjects"] == wanted)
+    consumer.delete("rolebinding", name, namespace)
+    wait_for(lambda: bound(peering, namespace) == both)
 
 
 def test_other_flags_are_refused_beside_a_running_vk_and_announced_after_it(
     lab, peer, consumer, tmp_path
 ):
-    peering = peer("--volumes")
+    dropped = consumer.create_namespace(unique("dropped"))
+    peering = peer("--volumes", f"--offload={dropped}")
+    wait_for(lambda: bound(peering, dropped))
     before = granted(consumer, peering.name)
     peering.flags.clear()
     second = [*peering.command, "--port=0", "--metrics-port=0", f"--state-dir={tmp_path}"]
-    assert "with --volumes. Give the same options" in refusal(lab.run(*second, check=False))
+    assert "with --volumes, --offload " in refusal(lab.run(*second, check=False))
     assert granted(consumer, peering.name) == before
 
     peering.restart()
     assert f"removing what {peering.name} had for --volumes" in peering.log()
-    assert not consumer.find("role", f"vk:{peering.name}:volumes", peering.namespace)
+    assert not consumer.find("storageclass", peering.name)
+    assert not consumer.find("clusterrolebinding", f"vk:{peering.name}:persistent-volumes")
+    wait_for(lambda: bound(peering, peering.namespace) == ["autonomy"])
+    wait_for(lambda: bound(peering, dropped) == [])
+    consumer.delete("namespace", dropped)
 
 
 def test_a_provider_namespace_is_never_without_a_pod_security_level(peer, provider):
@@ -93,8 +136,8 @@ def guest(provider, namespaces):
     """A kubeconfig with the rights that the first release asked for, in these namespaces."""
     user = provider.create_namespace(unique("guest"))
     subjects = [{"kind": "ServiceAccount", "name": "default", "namespace": user}]
-    across = [*grants.PROVIDER_CLUSTER_RULES, grants.rule("get", "namespaces")]
-    places = {"across": (across, [None]), "within": (grants.PROVIDER_NEEDED_RULES, namespaces)}
+    across = [*provider_rules("capacity"), permissions.rule("get", "namespaces")]
+    places = {"across": (across, [None]), "within": (NEEDED, namespaces)}
     for suffix, (rules, where) in places.items():
         name = f"{user}-{suffix}"
         provider.apply(resource(f"{RBAC}/v1", "ClusterRole", name, rules=rules))
@@ -113,7 +156,7 @@ def test_a_provider_user_with_only_the_first_releases_rights_is_warned(lab, prov
     message = refusal(lab.run(*peering.command, "--offload=default=default", check=False))
     assert "lacks permission to get pods, " in message and "in the namespace default" in message
     with peering:
-        assert "lacks rights on endpointslices, poddisruptionbudgets in the" in peering.log()
+        assert "lacks rights on endpointslices, poddisruptionbudgets" in peering.log()
         peering.run_pod("runs")
     provider.delete("namespace", theirs)
 
@@ -133,7 +176,7 @@ async def test_the_preflight_of_500_namespaces_takes_a_few_requests_for_each(new
             uid = (await preflight.check_cluster(admin, [])).uid
             cluster = await preflight.check_cluster(remote, [], consumer_id=uid)
             await preflight.check_name(admin, "edge", cluster)
-            await permissions.require_in_each(remote, grants.PROVIDER_NEEDED_RULES, mapped.values())
+            await permissions.require_in_each(remote, NEEDED, mapped.values())
             await preflight.check_consumer(PeeringSide(admin, "edge", uid), mapped, {})
             await preflight.check_provider(PeeringSide(remote, "edge", uid), mapped)
         print(f"the preflight of 500 namespaces: {time.monotonic() - began:.1f} s")

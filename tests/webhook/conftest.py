@@ -1,0 +1,1 @@
+from tests.kubelet.conftest import pytest_asyncio_loop_factories  # noqa: F401
