@@ -137,7 +137,7 @@ def test_a_webhook_that_is_out_of_reach_leaves_no_new_always_namespace_refusing_
         host = f"vk-{edge.name}-webhook.{edge.home}.svc"
         for replica in edge.replicas():
             with (
-                lab.inside(consumer.servers[0].host),
+                lab.inside(consumer.servers[0].name),
                 socket.create_connection((replica["status"]["podIP"], 10250), 30) as sock,
             ):
                 trusted.wrap_socket(sock, server_hostname=host).close()
