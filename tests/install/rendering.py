@@ -6,9 +6,9 @@ import subprocess
 import yaml
 
 from tests.lab import tools
-from vk.install import helm
+from vk.peering.rights import chart_folder
 
-CHART = helm.chart("vk")
+CHART = chart_folder("vk")
 BASE = {"image": "vk:1", "consumerId": "0123abcd", "offload": ["default", "ci=builds"]}
 
 

@@ -26,7 +26,9 @@ def rights_of(roles):
     return rights((role["metadata"].get("namespace"), role["rules"]) for role in roles)
 
 
-@pytest.mark.parametrize(("name", "volumes", "approve"), [("edge", True, False), ("1", False, True)])
+@pytest.mark.parametrize(
+    ("name", "volumes", "approve"), [("edge", True, False), ("1", False, True)]
+)
 @pytest.mark.parametrize("major", [3, 4])
 def test_the_consumers_release_has_all_that_vk_run_makes(name, volumes, approve, major):
     given = {"name": name, "major": major, "volumes": volumes, "approveServing": approve}

@@ -93,9 +93,9 @@ class ReviewServer(web.Server):
             async with asyncio.timeout(BODY_TIMEOUT), turn:
                 review = decode(await request.content.readexactly(size))
             return web.json_response(answer(review, self._name, _PATHS[request.path]))
-        except (OSError, EOFError):
+        except OSError:
             raise web.HTTPRequestTimeout from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (EOFError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise web.HTTPBadRequest(text="this is not an AdmissionReview of a pod") from None
 
 
