@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab import holds, image, tools, unique, wait_for
 from vk.gateway.own_service import RESTORE_AFTER
-from vk.install.helm import chart
+from vk.peering.rights import chart_folder
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 
@@ -25,7 +25,7 @@ def test_helm_upgrades_and_uninstalls_a_restored_service(lab, provider, major):
     def upgrade(*more):
         values = "side=provider,network=true,consumerId=c1,image=vk:lab,gateway.replicas=1"
         values += f",remoteServer={provider.servers[0].url},handover=false"
-        helm("upgrade", "--install", name, str(chart("vk")), f"--set={values}", *more)
+        helm("upgrade", "--install", name, str(chart_folder("vk")), f"--set={values}", *more)
 
     def restored():
         provider.delete(*place)
