@@ -18,6 +18,7 @@ MAX_DAYS = 30
 
 
 def _duration(text: str, flag: str) -> int:
+    """Convert a time such as 30m or 7d into seconds."""
     match = re.fullmatch(r"([0-9]{1,9})([smhd]?)", text)
     seconds = int(match[1]) * _SECONDS[match[2]] if match else 0
     if not 0 < seconds <= MAX_DAYS * _SECONDS["d"]:
@@ -128,8 +129,9 @@ def invite(
     import asyncio
     import signal
 
-    from vk.install import guest_quota, guest_terms, invitation
+    from vk.install import guest_quota, guest_terms, handout, invitation
     from vk.install import invite as command
+    from vk.install.issuing import Issued
     from vk.kube import kubeconfig
 
     request = command.InviteRequest(
@@ -142,25 +144,24 @@ def invite(
     )
     access = kubeconfig.load("provider", remote_kubeconfig, remote_context)
 
-    async def work() -> tuple[invitation.Invitation, bool]:
+    async def work() -> Issued:
         if task := asyncio.current_task():  # Like Ctrl-C, so that the changes are undone.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        with invitation.writing(file) as write, Steps() as say:
+        with handout.writing(invitation.KIND, file, "--output") as write, Steps() as say:
             async with command.planned(request, access, say) as plan:
                 say.show(plan.changes, ask=not yes)
                 return await command.apply(plan, write, say)
 
     try:
-        made, accepted = asyncio.run(work())
+        issued = asyncio.run(work())
     except asyncio.CancelledError:
         raise click.Abort from None
-    if accepted:
+    if issued.accepted:
         click.echo(
             f"The new terms hold for {guest}. It has accepted before, and needs no new file."
         )
         return
-    click.echo(
-        f"Send {file} to {guest}, as you would a password. Until {made.expires}, it can run:"
-    )
+    expires = issued.invitation.expires
+    click.echo(f"Send {file} to {guest}, as you would a password. Until {expires}, it can run:")
     offload = " ".join(dict.fromkeys(f"--offload {e.partition('=')[0]}" for e in request.offload))
     click.echo(f"  vk peer NAME --invitation {shlex.quote(file.name)} {offload}")

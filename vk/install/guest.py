@@ -1,42 +1,44 @@
-"""The provider as a guest sees it: through an invitation, and then through the account it gave."""
+"""The provider as a guest's commands see it: with an invitation, or with vk's own credential."""
 
+import base64
 import contextlib
-import dataclasses
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from vk.daemon import grants
 from vk.errors import VkError, listed
-from vk.install import accounts, invitation, preflight
+from vk.install import invitation, join, preflight, waiting
 from vk.install.addresses import ApiEndpoint
-from vk.install.invitation import ACCEPTED_AS, ACCEPTED_BY, Invitation, Terms
+from vk.install.invitation import Invitation, Terms
 from vk.kube import cluster, permissions
 from vk.kube.api import APPLY, Api
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import ApiError, Unreachable
 from vk.kube.permissions import Right
-from vk.kube.resources import (
-    CONFIG_MAPS,
-    ROLE_BINDINGS,
-    SECRETS,
-    SERVICE_ACCOUNTS,
-    Json,
-    Resource,
-    seconds,
-)
+from vk.kube.resources import CONFIG_MAPS, ROLE_BINDINGS, SECRETS, Json, Resource, seconds
+from vk.peering import rights
 from vk.peering.config import Options
+from vk.peering.join import (
+    ACCEPTED_AS,
+    ACCEPTED_BY,
+    Join,
+    lasting_token_name,
+    spend,
+    store_credential,
+)
 from vk.peering.layout import PeeringSide, annotations_of
 from vk.peering.names import guest_id, parse_offload
+from vk.peering.remote import Remote
 
+TOKEN_WAIT = 60.0  # For the provider's controller-manager to fill in a lasting token.
 _ASK = "Ask the provider's admin to run `vk invite` again"
 
 
 @dataclass(frozen=True)
 class GuestSide(PeeringSide):
-    """Its name is the guest's. It sees only what a guest may write, in the guest's namespaces."""
+    """The provider's side, under the guest's name."""
 
     terms: Terms
     endpoint: ApiEndpoint
@@ -45,7 +47,8 @@ class GuestSide(PeeringSide):
     file: Invitation | None
 
     async def items(self, resource: Resource, selector: str) -> list[Json]:
-        _, rules = grants.provider_rules(guest=True, volumes=self.terms.volumes)
+        """List the matching objects in the guest's namespaces, if a guest may delete their kind."""
+        rules = rights.provider_rules("mapped", *["volumes"] * self.terms.volumes)
         right = Right("delete", resource.api_version.rpartition("/")[0], resource.plural, "")
         if not self.accepted or not any(permissions.allows(rule, right) for rule in rules):
             return []
@@ -57,14 +60,13 @@ class GuestSide(PeeringSide):
         ]
 
     async def replicas(self, namespace: str | None) -> list[Json]:
-        return []  # A guest's vk runs in the consumer.
+        return []  # A guest may not list the pods of the provider's release.
 
     async def leave(self) -> None:
-        """Give up the account, so that no copy of its token works any more."""
-        await self.api.delete(SERVICE_ACCOUNTS.at(self.release_namespace, self.deployment))
+        await join.leave(self)
 
 
-def check(terms: Terms, mapped: dict[str, str], options: Options, run_on: str | None) -> None:
+def check(terms: Terms, mapped: dict[str, str], options: Options) -> None:
     """Raise VkError unless the invitation allows all that is asked."""
     for local, remote in mapped.items():
         if terms.namespaces.get(local) != remote:
@@ -79,12 +81,12 @@ def check(terms: Terms, mapped: dict[str, str], options: Options, run_on: str | 
     ):
         if wanted and not given:
             raise VkError(f"the invitation does not allow {flag}. {_ASK} with it, or leave it out.")
-    providers_own = {
-        "--run-on provider": run_on == "provider",
+    admins_only = {
+        "--dial-from provider": options.dial_from == "provider",
         "--pod-security": options.pod_security,
         "--routed-pod-network": options.routed_pod_network,
     }
-    if own := next((flag for flag, given in providers_own.items() if given), None):
+    if own := next((flag for flag, given in admins_only.items() if given), None):
         raise VkError(f"{own} needs the provider's admin, so a guest cannot use it. Leave it out.")
 
 
@@ -92,19 +94,18 @@ def check(terms: Terms, mapped: dict[str, str], options: Options, run_on: str | 
 async def connect(
     consumer: PeeringSide, guest: str, file: Invitation | None, server: str | None = None
 ) -> AsyncIterator[GuestSide]:
-    """Reach the provider with the `file` while it can be accepted, or else with the stored account.
+    """Reach the provider with the `file` while it can be accepted, or else with vk's credential.
 
     The file comes first because an API server trusts a withdrawn token for some seconds more.
     `server` replaces the provider's address. Changes nothing, and raises VkError.
     """
     problem = VkError(
-        f"the provider has revoked the invitation of {guest}, or its token is lost. {_ASK} "
-        "with --reissue, and give the new file with --invitation."
+        f"the provider has revoked the invitation of {guest}, or its credential is lost or has "
+        f"expired. {_ASK} with --reissue, and give the new file with --invitation."
     )
     offered = None
     if file:
-        ca = file.ca.encode() if file.ca else None
-        offered = _at(ApiEndpoint(file.server, ca, file.tls_name), server)
+        offered = ApiEndpoint(server or file.server, _pem(file.ca), file.tls_name)
         async with Api(_access(offered, file.token)) as api:
             try:
                 invited = await _inspect_file(api, offered, file)
@@ -113,30 +114,21 @@ async def connect(
             else:
                 yield invited
                 return
-    stored = await accounts.stored(consumer)
-    # The stored token never goes to a server that only a file names.
-    if stored and offered in (None, endpoint := _at(stored[0], server)):
-        async with Api(_access(endpoint, stored[1])) as api:
-            if side := await _inspect(api, guest, endpoint, file, accepted=True):
-                yield side
-                return
+    if held := await join.stored(consumer):
+        ca = _pem((held.access.ca or b"").decode(errors="replace"))
+        access = replace(held.access, server=server or held.access.server, ca=ca)
+        endpoint = join.endpoint_of(replace(held, access=access))
+        # The stored token never goes to a server that only a file names.
+        if offered in (None, endpoint):
+            async with Api(access) as api:
+                if side := await _inspect(api, guest, endpoint, file, accepted=True):
+                    yield side
+                    return
     raise problem
 
 
-async def _inspect_file(api: Api, endpoint: ApiEndpoint, file: Invitation) -> GuestSide:
-    """The provider as seen with the file's token. Raises VkError if it cannot be accepted."""
-    if seconds(file.expires) < time.time():
-        raise VkError(f"the invitation of {file.guest} expired at {file.expires}. {_ASK}.")
-    if side := await _inspect(api, file.guest, endpoint, file, accepted=False):
-        return side
-    raise VkError(
-        f"the provider has revoked this invitation of {file.guest}, or has replaced it with a "
-        f"newer one. {_ASK}."
-    )
-
-
-def _at(endpoint: ApiEndpoint, server: str | None) -> ApiEndpoint:
-    return dataclasses.replace(endpoint, server=server or endpoint.server)
+def _pem(ca: str | None) -> bytes | None:
+    return (ca or "").strip().encode() or None
 
 
 def _access(endpoint: ApiEndpoint, token: str) -> ClusterAccess:
@@ -145,10 +137,28 @@ def _access(endpoint: ApiEndpoint, token: str) -> ClusterAccess:
     )
 
 
+async def _inspect_file(api: Api, endpoint: ApiEndpoint, file: Invitation) -> GuestSide:
+    """Return the provider as the file's token sees it. Raises VkError unless it can be accepted."""
+    if seconds(file.expires) < time.time():
+        raise VkError(f"the invitation of {file.guest} expired at {file.expires}. {_ASK}.")
+    side = await _inspect(api, file.guest, endpoint, file, accepted=False)
+    if side and (not file.status_token or await spend(api, _join(side, file), dry_run=True)):
+        return side
+    if file.status_token:
+        async with Api(_access(endpoint, file.status_token)) as status:
+            with contextlib.suppress(ApiError):
+                await cluster.version(status, cluster.REACH_TIMEOUT)
+                raise _used(file.guest)
+    raise VkError(
+        f"the provider has revoked this invitation of {file.guest}, or has replaced it with a "
+        f"newer one. {_ASK}."
+    )
+
+
 async def _inspect(
     api: Api, guest: str, endpoint: ApiEndpoint, file: Invitation | None, *, accepted: bool
 ) -> GuestSide | None:
-    """None if the provider rejects the token."""
+    """Read the terms and the provider's version. Returns None if the provider rejects the token."""
     home = PeeringSide(api, guest, guest_id(guest)).release_namespace
     path = CONFIG_MAPS.at(home, invitation.object_name(guest))
     try:
@@ -180,42 +190,68 @@ def _used(guest: str) -> VkError:
     )
 
 
-async def accept(provider: GuestSide, consumer: PeeringSide) -> tuple[GuestSide, str]:
-    """Store the guest's lasting token in the consumer. Returns the provider and that kubeconfig."""
+def _join(provider: GuestSide, file: Invitation) -> Join:
+    return Join(
+        name=provider.name,
+        id=provider.consumer_id,
+        namespace=provider.release_namespace,
+        provider=provider.cluster.uid,
+        token=file.token,
+        server=provider.endpoint.server,
+        ca=file.ca or "",
+        tls_name=file.tls_name or "",
+    )
+
+
+async def accept(provider: GuestSide, consumer: PeeringSide) -> GuestSide:
+    """Give vk the invitation as its join Secret, or else a new address for its credential."""
+    if provider.accepted and (held := await join.stored(consumer)):
+        await join.keep(consumer, held, provider.endpoint)
+    elif provider.file and provider.file.status_token:
+        await join.deliver(consumer, _join(provider, provider.file))
+    elif provider.file:
+        await _accept_format_1(provider, consumer)
+        return await signed_in(provider, consumer)
+    return provider
+
+
+async def signed_in(provider: GuestSide, consumer: PeeringSide) -> GuestSide:
+    """Switch from the invitation's token to the credential that vk has now."""
+    if not (held := await join.stored(consumer)):
+        return provider
+    provider.api.access.credentials = held.access.credentials
+    return replace(provider, accepted=True)
+
+
+async def _accept_format_1(provider: GuestSide, consumer: PeeringSide) -> None:
+    """Create and store a lasting token, which is all that a provider with no agent gives."""
     api, home = provider.api, provider.release_namespace
-    if provider.accepted:
-        token = (await api.access.credentials.get()).token or ""
-    else:
-        await _create_token(provider, consumer)
-        token = await accounts.token(provider, provider.token_secret)
-    kubeconfig = accounts.as_kubeconfig(provider.endpoint, token, home)
-    await accounts.store(consumer, kubeconfig)
-    if provider.file:  # Also after an attempt that was interrupted just here.
-        async with Api(_access(provider.endpoint, provider.file.token)) as invited:
-            try:
-                await invited.delete(ROLE_BINDINGS.at(home, invitation.object_name(provider.name)))
-            except ApiError as error:
-                if error.status not in (401, 403):
-                    raise
-    api.access.credentials = Credential(token)
-    return dataclasses.replace(provider, accepted=True), kubeconfig
-
-
-async def _create_token(provider: GuestSide, consumer: PeeringSide) -> None:
-    """A second peering's annotations conflict with the first's, so only one can succeed."""
-    secret = provider.secret(provider.token_secret)
+    secret = provider.secret(lasting_token_name(provider.name))
     secret["type"] = "kubernetes.io/service-account-token"
     secret["metadata"]["annotations"] = {
         "kubernetes.io/service-account.name": provider.deployment,
         ACCEPTED_BY: consumer.consumer_id,
         ACCEPTED_AS: consumer.name,
     }
+    # A second peering's annotations conflict with the first's, so only one can succeed.
     manager = {"fieldManager": f"vk-{consumer.name}-{consumer.consumer_id}"}
     try:
         # Somebody who took the token without vk has left no annotations to conflict with.
-        found = await provider.api.find(SECRETS.of(secret))
+        found = await api.find(SECRETS.of(secret))
         if found and not annotations_of(secret).items() <= annotations_of(found).items():
             raise _used(provider.name)
-        await provider.api.patch(SECRETS.of(secret), secret, APPLY, params=manager)
+        await api.patch(SECRETS.of(secret), secret, APPLY, params=manager)
     except ApiError as error:
         raise _used(provider.name) if error.status in (403, 409) else error from None
+    data: Json = {}
+
+    async def missing() -> set[str]:
+        data.update((await api.get(SECRETS.of(secret))).get("data") or {})
+        return {"token"} - data.keys()
+
+    if await waiting.until_none(missing, TOKEN_WAIT):
+        raise VkError("the provider has made no token. Ask if its controller-manager runs.")
+    access = _access(provider.endpoint, base64.b64decode(data["token"]).decode())
+    access.namespace = home
+    await store_credential(consumer, Remote(access, provider.name, provider.consumer_id, home))
+    await api.delete(ROLE_BINDINGS.at(home, invitation.object_name(provider.name)))

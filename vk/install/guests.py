@@ -2,27 +2,29 @@
 
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from enum import StrEnum
 
 import msgspec
 
 from vk.copies import marks
-from vk.install import invitation, policies, sweep
-from vk.install.invitation import ACCEPTED_AS, ACCEPTED_BY, EXPIRES_ANNOTATION
+from vk.install import invitation, join, sweep
 from vk.kube import cluster, parallel, quantity
 from vk.kube.api import Api
 from vk.kube.resources import (
     CLAIMS,
     NAMESPACES,
     PODS,
+    POLICIES,
     QUOTAS,
     ROLE_BINDINGS,
-    SECRETS,
+    SERVICE_ACCOUNTS,
     Json,
     seconds,
 )
 from vk.kube.status import finished
 from vk.node.capacity import pod_requests, quantities
+from vk.peering.join import ACCEPTED_AS, ACCEPTED_BY, EXPIRES_ANNOTATION
 from vk.peering.layout import APP_LABELS, PeeringSide, annotations_of, full_name, labels_of
 from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, guest_id
 from vk.reflect.volumes.objects import CLAIM_OF, request_of
@@ -52,16 +54,20 @@ class Guest(msgspec.Struct, frozen=True):
 
 
 async def find(api: Api) -> list[tuple[PeeringSide, Guest]]:
-    """Every peering that has something in the provider. Raises VkError."""
+    """List every peering that has something in the provider. Raises VkError."""
     await cluster.reach(api)
     query = {"labelSelector": PEERING_LABEL}
     # A guest can write any label on its own pods and claims, so only the admin's objects count
     # as a sign of whose a namespace is.
     admins = (NAMESPACES, ROLE_BINDINGS, sweep.POLICIES, *sweep.CLUSTER_WIDE)
     marked = [obj for each in admins for obj in await api.items(each.at(), query)]
-    marked += await sweep.if_served(api.items(policies.POLICIES.at(), query))
+    marked += await sweep.if_served(api.items(POLICIES.at(), query))
     tenants = [obj for each in (PODS, CLAIMS) for obj in await api.items(each.at(), query)]
     admins_places, tenants_places = _places(api, marked), _places(api, tenants)
+    # Helm alone may have put a release in any namespace.
+    accounts = await api.items(SERVICE_ACCOUNTS.at(), query)
+    homes = {_side_of(api, each): each["metadata"]["namespace"] for each in accounts}
+    known = {replace(side, home=homes.get(side)) for side in (*admins_places, *tenants_places)}
     guests_own = {
         name: side for side, names in admins_places.items() if is_guest(side) for name in names
     }
@@ -72,7 +78,7 @@ async def find(api: Api) -> list[tuple[PeeringSide, Guest]]:
             if name != side.release_namespace
             and (name in admins_places[side] or name not in guests_own)
         )
-        for side in sorted({*admins_places, *tenants_places}, key=lambda s: (s.name, s.consumer_id))
+        for side in sorted(known, key=lambda s: (s.name, s.consumer_id))
     }
     # Rights and policies outlive the namespaces, so a peering with none is still there to revoke.
     present = {_side_of(api, obj) for obj in marked}
@@ -128,12 +134,14 @@ async def workloads(side: PeeringSide, namespaces: list[str]) -> list[Json]:
 
 
 def _is_vk_itself(side: PeeringSide, pod: Json) -> bool:
+    """Whether the pod is one of vk's own, such as a gateway, and no offloaded work."""
     if is_guest(side):  # Its gateway is in no mapped namespace, and it could copy the labels.
         return False
     return APP_LABELS.items() <= labels_of(pod).items() and not marks.annotation(pod, marks.UID)
 
 
 async def _describe(side: PeeringSide, namespaces: list[str]) -> Guest:
+    """Add up what the peering runs and uses in these namespaces."""
     api = side.api
     pods = [pod for pod in await workloads(side, namespaces) if not finished(pod)]
     claims: list[Json] = []
@@ -161,13 +169,17 @@ async def _describe(side: PeeringSide, namespaces: list[str]) -> Guest:
 
 
 async def _state(side: PeeringSide) -> tuple[State, str | None, str | None, str | None]:
+    """Return the fields `state`, `expires`, `consumer` and `node` of a Guest."""
+    said = await join.acceptance(side)
+    consumer, node = (said or {}).get(ACCEPTED_BY), (said or {}).get(ACCEPTED_AS)
     if not is_guest(side):
-        return State.NOT_INVITED, None, side.consumer_id, side.name
-    home = side.release_namespace
-    if token := await side.api.metadata(SECRETS.at(home, side.token_secret)):
-        said = annotations_of(token)
-        return State.ACCEPTED, None, said.get(ACCEPTED_BY), said.get(ACCEPTED_AS)
-    binding = await side.api.find(ROLE_BINDINGS.at(home, invitation.object_name(side.name)))
-    if expires := annotations_of(binding).get(EXPIRES_ANNOTATION):
-        return State.OPEN if seconds(expires) > time.time() else State.EXPIRED, expires, None, None
+        return State.NOT_INVITED, None, consumer or side.consumer_id, node or side.name
+    if said is not None:
+        return State.ACCEPTED, None, consumer, node
+    # A provider that has not been upgraded keeps the time on a binding.
+    binding = ROLE_BINDINGS.at(side.release_namespace, invitation.object_name(side.name))
+    for path in (join.join_path(side), binding):
+        if expires := annotations_of(await side.api.metadata(path)).get(EXPIRES_ANNOTATION):
+            state = State.OPEN if seconds(expires) > time.time() else State.EXPIRED
+            return state, expires, None, None
     return State.ENDED, None, None, None

@@ -4,68 +4,57 @@ Whatever can fail is done before anything that cannot be undone, so a failure le
 it was.
 """
 
+import asyncio
 import contextlib
-import functools
-import zlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from vk.daemon import grants
+from vk.agent.rules import ENFORCE, SAFE_LEVELS
 from vk.errors import VkError, listed
-from vk.inputs.files import in_units
 from vk.install import (
     addresses,
     changes,
-    guest_accounts,
     guest_quota,
     guest_terms,
     guest_usage,
     guests,
-    image,
+    issuing,
+    namespaces,
     network,
     preflight,
+    release,
     revoke,
     rollback,
     sweep,
     values,
-    waiting,
 )
-from vk.install import provider as provider_half
 from vk.install.addresses import ApiEndpoint
 from vk.install.helm import Helm
 from vk.install.invitation import Invitation
-from vk.install.plan import DEPLOYMENT_RULES, Say
-from vk.install.pod_security import ENFORCE
-from vk.install.release import SideRelease
-from vk.kube import parallel, permissions
+from vk.install.issuing import Issued
+from vk.install.plan import check_provider
+from vk.install.release import Say, SideRelease, Target
+from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
+from vk.kube.permissions import rule
 from vk.kube.resources import CLAIMS, NODES, QUOTAS, STORAGE_CLASSES, Json
 from vk.kube.status import deleting
 from vk.peering import config
 from vk.peering.config import Options
 from vk.peering.layout import full_name, labels_of
-from vk.peering.names import Peering, guest_id, parse_offload
+from vk.peering.names import guest_id, parse_offload
 from vk.reflect.volumes.objects import READ_ONLY, READ_WRITE, SHARED
 
-# Each namespace's policy names all the others, and with 1,000 Helm could not store the release.
-MAX_NAMESPACES = 500
-# Helm stores a release gzipped and in base64, with its chart, in a Secret of at most 1 MiB.
-MAX_PACKED_MANIFESTS = 640 << 10
-QUOTA_WAIT = 60.0  # Kubernetes looks for new kinds to count every 30 s.
-_SAFE_LEVELS = ("baseline", "restricted")
-_MANAGE = "get list create update patch delete"
+T = TypeVar("T")
+
+# What the admin needs beyond the rights to install a release.
 _RULES = [
-    grants.rule("create", "serviceaccounts/token"),
-    grants.rule(_MANAGE, "configmaps resourcequotas limitranges"),
-    grants.rule(_MANAGE, "networkpolicies", "networking.k8s.io"),
-    grants.rule(_MANAGE, "roles rolebindings", "rbac.authorization.k8s.io"),
-    grants.rule(
-        _MANAGE,
-        "validatingadmissionpolicies validatingadmissionpolicybindings",
-        "admissionregistration.k8s.io",
-    ),
+    rule("create", "serviceaccounts/token"),
+    rule("get list", "resourcequotas"),
+    rule("get list", "networkpolicies", "networking.k8s.io"),
 ]
 
 
@@ -89,7 +78,7 @@ class InvitePlan:
     request: InviteRequest
     provider: SideRelease
     endpoint: ApiEndpoint
-    values: Json
+    target: Target
     changes: list[changes.Change]
     earlier_namespaces: Collection[str]
     writable: list[Json]  # The shared claims to relabel as read-write.
@@ -102,11 +91,6 @@ async def planned(
     """Check everything, and yield a plan to `apply`. Raises VkError."""
     guest, options = request.guest, request.options
     mapped, from_files = parse_offload(guest, request.offload), values.read(request.files)
-    if len(mapped) > MAX_NAMESPACES:
-        raise VkError(
-            f"--offload names {len(mapped)} namespaces, and a guest may have {MAX_NAMESPACES}. "
-            "Divide them between several guests."
-        )
     options_set = (config.DECLARED[name] for name in config.from_values(from_files))
     if path := next((each.path for each in options_set if not each.run_only), None):
         raise VkError(
@@ -114,11 +98,10 @@ async def planned(
         )
     async with Api(access) as api:
         say("Checking helm and the provider")
-        peering = Peering(guest, guest_id(guest), mapped)
-        provider = await provider_half.connect(await Helm.find(), api, peering)
-        await permissions.require(api, [*_RULES, *(DEPLOYMENT_RULES if options.network else ())])
+        helm = await Helm.find()
+        provider = await release.connect(helm, api, guest, guest_id(guest), mapped, _RULES)
         old = await provider.installed_values()
-        warnings = await provider_half.check(provider, options)
+        warnings = await check_provider(provider, options)
         existing = await _existing_namespaces(provider, warnings)
         before = parse_offload(guest, old.get("offload", ())).values()
         await _refuse_stranded(provider, before)
@@ -131,32 +114,23 @@ async def planned(
         chosen = from_files | {
             "image": request.image
             or from_files.get("image")
-            or image.default(old.get("image"), image.published(), reuse=False),
+            or release.default_image(old.get("image"), reuse=False),
             "network": options.network,
             "volumes": options.volumes,
             "invitation": terms,
+            **config.to_values({"pod_security": options.pod_security}),
         }
-        check_storable(await provider.manifests(chosen))  # Helm also checks the values' schema.
+        target = provider.target(chosen, old)
+        await target.manifests()  # Fails now if the values do not fit the schema.
         endpoint = await addresses.for_other_cluster(api, request.remote_server, "--remote-server")
         for warning in warnings:
             say(f"warning: {warning}")
-        level = await provider_half.chosen_level(provider)
+        level = old.get("podSecurity") or await namespaces.stored_level(provider)
         difference = changes.between(
-            settings(guest, old, level),
-            settings(guest, provider.complete(chosen), options.pod_security),
+            settings(guest, old, level), settings(guest, target.values, options.pod_security)
         )
         difference += [changes.relabelling(full_name(claim)) for claim in writable]
-        yield InvitePlan(request, provider, endpoint, chosen, difference, before, writable)
-
-
-def check_storable(manifests: str) -> None:
-    """Raise VkError if Helm could not store a release with these manifests."""
-    if len(zlib.compress(manifests.encode())) > MAX_PACKED_MANIFESTS:
-        raise VkError(
-            "the policies of so many namespaces are more than Helm can store: "
-            f"{in_units(MAX_PACKED_MANIFESTS)} when compressed. Divide the namespaces between "
-            "several guests."
-        )
+        yield InvitePlan(request, provider, endpoint, target, difference, before, writable)
 
 
 async def _terms(
@@ -221,8 +195,8 @@ def settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
     terms = chart.get("invitation", {})
     quota = {**(guest_quota.defaults() if _has_limits(terms) else {}), **terms.get("quota", {})}
     flags = {f"--quota={name}": amount for name, amount in quota.items()}
-    flags["--image"] = chart.get("image") if chart.get("network") else None
-    options = Options(**config.from_values(chart), pod_security=level)
+    flags["--image"] = chart.get("image")
+    options = Options(**config.from_values(chart) | {"pod_security": level})
     shown = guest_terms.as_flags(terms.get("allow", {}))
     shown |= {f"deny {each}": f"--deny-egress={each}" for each in terms.get("denyEgress", ())}
     for namespace, limits in terms.get("namespaceQuota", {}).items():
@@ -247,7 +221,7 @@ async def _existing_namespaces(provider: SideRelease, warnings: list[str]) -> li
     for name, found in (await preflight.check_provider(provider, provider.namespaces)).items():
         if found is None or deleting(found):
             continue
-        if not provider.owns(found) and labels_of(found).get(ENFORCE) not in _SAFE_LEVELS:
+        if not provider.owns(found) and labels_of(found).get(ENFORCE) not in SAFE_LEVELS:
             raise VkError(
                 f"the provider's namespace {name} exists, and would let the guest's pods take over "
                 f"a node. Choose another with --offload NS=REMOTE, or give it the label "
@@ -278,42 +252,84 @@ async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> No
         )
 
 
-async def apply(
-    plan: InvitePlan, write: Callable[[Invitation], None], say: Say
-) -> tuple[Invitation, bool]:
-    """Set the terms, and `write` the invitation. Raises VkError, and then leaves all as it was.
+async def apply(plan: InvitePlan, write: Callable[[Invitation], None], say: Say) -> Issued:
+    """Set the terms, and `write` the invitation. Raises VkError, and then leaves all as it was."""
+    provider, request = plan.provider, plan.request
+    is_new = False
+    try:
+        async with release.prepared([plan.target], say):
+            is_new = not plan.target.old
+            async with _rolled_back_on_failure(plan, say):
+                await _set_terms(plan, say)
+                lifetime, reissue = request.lifetime, request.reissue
+                expires = await issuing.rehearse(provider, lifetime, reissue=reissue)
+                issued = await _uninterrupted(
+                    issuing.issue(
+                        provider, plan.endpoint, lifetime, expires, write, reissue=reissue
+                    )
+                )
+            is_new = False
+            await _remove_unmapped(provider, provider.namespaces.values(), say)
+    except BaseException as error:
+        if is_new:  # This is outside the lock, which lives in a namespace that goes.
+            access, consumer_id = provider.api.access, provider.consumer_id
+            removal = revoke.revoke(
+                provider.name, access, say, consumer_id=consumer_id, force=False
+            )
+            await _undo(error, removal)
+        raise
+    return issued
 
-    Returns the invitation, and whether the guest had accepted an earlier one.
-    """
-    provider, request, options = plan.provider, plan.request, plan.request.options
-    async with rollback.on_failure(provider) as undo:
-        if options.network:
-            await image.try_out([provider], plan.values, say)
-        say(f"Preparing namespaces: {listed(provider.namespaces.values())}")
-        await provider_half.create_namespaces(provider, options.pod_security)
+
+async def _set_terms(plan: InvitePlan, say: Say) -> None:
+    provider = plan.provider
+    await namespaces.wait_for_deletions(provider, provider.namespaces.values())
+    for claim in plan.writable:
+        await _label(provider.api, claim, READ_WRITE)
+    await release.install(plan.target, say)
+    # The guest could start a pod there until the agent took its rights away.
+    await _refuse_stranded(provider, plan.earlier_namespaces)
+    if not plan.request.options.pod_security:
+        await namespaces.drop_stored_level(provider)
+
+
+@contextlib.asynccontextmanager
+async def _rolled_back_on_failure(plan: InvitePlan, say: Say) -> AsyncIterator[None]:
+    """Put the earlier terms back if the block fails or is interrupted."""
+    provider = plan.provider
+    revision = await rollback.revision(provider)
+
+    async def roll_back() -> None:
         for claim in plan.writable:
-            await _label(provider.api, claim, READ_WRITE)
-            undo.append(functools.partial(_label, provider.api, claim, READ_ONLY))
-        outdated = await guest_accounts.keep_from_helm(provider, network=options.network)
-        made, accepted = await guest_accounts.issue(
-            provider, plan.endpoint, request.lifetime, undo, again=request.reissue
-        )
-        if not accepted:
-            await guest_accounts.rehearse_renewal(provider, network=options.network)
-        say("Granting rights, and setting limits")
-        await provider.install(plan.values)
-        # The guest could start a pod there until Helm took its rights away.
-        await _refuse_stranded(provider, plan.earlier_namespaces)
-        await _wait_for_quotas(provider)
-        if options.network:
-            say("Starting the gateway")
-            await network.wait_for_gateway(provider)
-        write(made)
-        if not accepted:
-            await guest_accounts.renew(provider, network=options.network)
-    for note in await _tidy(provider, outdated):
-        say(note)
-    return made, accepted
+            await _label(provider.api, claim, READ_ONLY)
+        if revision and revision != await rollback.revision(provider):
+            say("Putting the earlier terms back")
+            await rollback.to_revision(provider, revision)
+            await _remove_unmapped(provider, plan.earlier_namespaces, say)
+
+    try:
+        yield
+    except BaseException as error:
+        await _undo(error, roll_back())
+        raise
+
+
+async def _undo(error: BaseException, undoing: Awaitable[object]) -> None:
+    """Await `undoing`. If that fails too, raise a VkError with both causes."""
+    try:
+        await undoing
+    except VkError as problem:
+        cause = str(error) or "the command was interrupted."
+        raise VkError(f"{cause}\nNot all could be put back: {problem}\nRun this again.") from None
+
+
+async def _uninterrupted(work: Awaitable[T]) -> T:
+    """Await a few requests that must not stop halfway. A first interrupt comes too late."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        return await task
 
 
 async def _label(api: Api, claim: Json, access: str) -> None:
@@ -321,29 +337,11 @@ async def _label(api: Api, claim: Json, access: str) -> None:
     await api.patch(CLAIMS.of(claim), {"metadata": metadata})
 
 
-async def _wait_for_quotas(provider: SideRelease) -> None:
-    """Wait until each quota is in force, which is once Kubernetes has counted what it limits."""
-
-    async def uncounted() -> list[str]:
-        return [
-            full_name(quota)
-            for quota in await sweep.find(provider, QUOTAS)
-            if (status := quota.get("status") or {}).get("hard") != quota["spec"].get("hard")
-            or status.get("hard", {}).keys() - status.get("used", {}).keys()
-        ]
-
-    if left := await waiting.until_none(uncounted, QUOTA_WAIT):
-        raise VkError(
-            f"the provider has not counted what the quota {left[0]} limits. "
-            "Check --quota, and that its controller-manager runs."
-        )
-
-
-async def _tidy(provider: SideRelease, outdated: list[str]) -> list[str]:
-    """Delete what the new terms have no use for. They hold already, so this only returns notes."""
+async def _remove_unmapped(provider: SideRelease, mapped: Collection[str], say: Say) -> None:
+    """Clear the namespaces that the terms no longer name. A failure is only a warning."""
     try:
-        await parallel.each(provider.api.delete, outdated)
-        keep = {provider.release_namespace, *provider.namespaces.values()}
-        return await sweep.unmapped(provider, keep)
+        notes = await sweep.unmapped(provider, {provider.release_namespace, *mapped})
     except VkError as error:
-        return [f"warning: not all of the earlier terms is removed, so run this again: {error}"]
+        notes = [f"warning: not all of the earlier terms is removed, so run this again: {error}"]
+    for note in notes:
+        say(note)
