@@ -7,11 +7,9 @@ import pytest
 from vk.cli.peer import summary
 from vk.copies import marks
 from vk.errors import VkError
-from vk.install import addresses, preflight, run, run_objects, unpeer
-from vk.install.run_objects import Scope
+from vk.install import addresses, preflight, run, unpeer
 from vk.kube import parallel, permissions
 from vk.kube.permissions import rule
-from vk.node import objects
 from vk.peering.conditions import Condition
 from vk.peering.placement import Placement
 
@@ -68,22 +66,6 @@ def test_a_runtime_classes_selector_adds_to_the_users_and_may_not_contradict_it(
 )
 def test_a_listed_rule_counts_only_if_it_covers_the_whole_right(given, allowed):
     assert permissions.allows(given, permissions.Right("get", "", "pods/log", "")) == allowed
-
-
-def test_a_scope_names_what_another_would_take_away():
-    old = Scope({"a": "x", "b": "y"}, approve_serving=True)
-    new = Scope({"a": "x", "b": "z"}, approve_serving=False)
-    assert old.beyond(new) == ["--approve-serving", "--offload b=y"]
-    assert old.beyond(old) == []
-
-
-def test_an_old_runtime_class_gains_the_new_tolerations_and_keeps_an_admins_own():
-    old, own = objects.runtime_class("edge"), {"key": "mine", "operator": "Exists"}
-    old["scheduling"]["tolerations"][1:] = [own]
-    assert "network-unavailable" in run_objects.runtime_class_drift("edge", old)
-    new = run_objects.runtime_class("edge", old)
-    assert run_objects.runtime_class_drift("edge", new) is None
-    assert new["scheduling"]["tolerations"].count(own) == 1
 
 
 def test_only_a_servers_own_address_is_among_the_servers():

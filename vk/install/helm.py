@@ -73,7 +73,7 @@ class Release:
             )
         except BaseException as error:
             if not _LOST_RACE.search(str(error)):
-                await self.discard_pending()
+                await self.fail_pending()
             raise
 
     async def uninstall(self) -> None:
@@ -86,19 +86,30 @@ class Release:
         if not (found := await self._revisions()):
             return None
         newest = max(found, key=lambda each: int(labels_of(each)["version"]))
-        try:  # This takes a hundredth of the time of `helm get values`.
-            packed = base64.b64decode(base64.b64decode(newest["data"]["release"]))
-            return json.loads(gzip.decompress(packed)).get("config") or {}
-        except (LookupError, ValueError, OSError, EOFError, zlib.error):
+        return self._decode(newest).get("config") or {}  # `helm get values` is far slower.
+
+    async def fail_pending(self) -> None:
+        """Mark a pending revision, which blocks upgrades, as failed. Its helm must be dead."""
+        for revision in await self._revisions(_PENDING):
+            record = self._decode(revision)
+            record["info"] |= {"status": "failed", "description": "Interrupted"}
+            packed = base64.b64encode(gzip.compress(json.dumps(record).encode())).decode()
+            patch = {
+                "metadata": {"labels": {"status": "failed"}},
+                "stringData": {"release": packed},
+            }
+            await self.api.patch(SECRETS.of(revision), patch)
+
+    def _decode(self, revision: Json) -> Json:
+        """Return the record in a revision's Secret. Helm 3 and 4 store it alike."""
+        try:
+            packed = base64.b64decode(base64.b64decode(revision["data"]["release"]))
+            return dict(json.loads(gzip.decompress(packed)))
+        except (LookupError, ValueError, TypeError, OSError, EOFError, zlib.error):
             raise VkError(
-                f"Helm's record {self.namespace}/{newest['metadata']['name']} in the "
+                f"Helm's record {self.namespace}/{revision['metadata']['name']} in the "
                 f"{self.api.role} is damaged. Delete that Secret, and run this again."
             ) from None
-
-    async def discard_pending(self) -> None:
-        """Delete a pending revision, which blocks upgrades. Call this only if its helm is dead."""
-        for revision in await self._revisions(_PENDING):
-            await self.api.delete(SECRETS.of(revision))
 
     async def _run(self, *arguments: str, values: Json | None = None) -> str:
         place = f"--namespace={self.namespace}"

@@ -70,7 +70,7 @@ async def _acquire(release: Release, labels: Mapping[str, str], say: Say) -> Jso
             if error.status != 409:
                 raise
         await asyncio.sleep(POLL)
-    await release.discard_pending()  # Its helm died with the last holder.
+    await release.fail_pending()  # Its helm died with the last holder.
     await api.delete(LEASES.of(lease), uid=lease["metadata"]["uid"])
     return await _acquire(release, labels, say)  # A new UID ends the last holder's renewals.
 

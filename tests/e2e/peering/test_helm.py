@@ -40,7 +40,7 @@ async def leave_pending(release, consumer, status):
     return stuck["metadata"]["name"]
 
 
-async def test_the_revision_of_a_command_that_died_goes_once_its_lock_expires(release, consumer):
+async def test_the_revision_of_a_command_that_died_fails_once_its_lock_expires(release, consumer):
     assert await release.values() is None
     for status in ("pending-install", "pending-upgrade"):
         await leave_pending(release, consumer, status)
