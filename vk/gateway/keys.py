@@ -8,17 +8,18 @@ import asyncio
 import base64
 import dataclasses
 import logging
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from vk.errors import VkError
-from vk.kube import permissions, token_kubeconfig
+from vk.kube import permissions, token_kubeconfig, tokens
 from vk.kube.api import Api
 from vk.kube.controller import Controller, WorkKey
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.permissions import Right
-from vk.kube.resources import SECRETS, SERVICE_ACCOUNTS, Json
+from vk.kube.resources import SECRETS, Json
 from vk.link import Keys, generate_keys
 from vk.link.keys import Trust
 from vk.link.routes import tls_name_for
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 # Nothing announces that a token was revoked, and an earlier provider allows no watch of its Secret.
 RECHECK = 10.0
 CHANGE_DELAY = 0.5  # Limits the rate of a fight with another writer.
-MIN_LIFETIME = 600  # The least that the TokenRequest API grants.
 MAX_LIFETIME = 30 * 24 * 3600  # The chart's admission policy refuses more.
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
@@ -59,6 +59,12 @@ def are_a_pair(one: Keys, other: Keys) -> bool:
     except VkError:
         return False
     return first.pair_id == second.pair_id and first.pinned != second.pinned
+
+
+def is_fresh(token: str) -> bool:
+    """True if the token expires, and is not yet due for renewal."""
+    claims = tokens.claims(token)
+    return claims is not None and time.time() < claims.renewal_due
 
 
 @dataclass(frozen=True)
@@ -184,7 +190,7 @@ class LinkKeys:
         for_dialler[KUBECONFIG_KEY] = token_kubeconfig.dump(self._listeners_address(), token)
         for_dialler[SERVICE_KEY] = network.gateway_name(listener.name).encode()
         await dialler.store(dialling, for_dialler)
-        if not self._lasting_token_is_gone and not token_kubeconfig.renewal_due(token):
+        if not self._lasting_token_is_gone and is_fresh(token):
             await listener.api.delete(listener.lasting_token)
             self._lasting_token_is_gone = True
 
@@ -194,20 +200,17 @@ class LinkKeys:
         A new token is bound to the listening gateway's Secret, so deleting that Secret revokes it.
         """
         listener, token = self._listener, await self._token_in(kubeconfig)
-        if token and not token_kubeconfig.renewal_due(token) and await listener.accepts(token):
+        if token and is_fresh(token) and await listener.accepts(token):
             return token
         if await self._offers_only_lasting_token():
             lasting = files_of(await listener.api.find(listener.lasting_token)).get("token")
             if lasting:
                 return lasting.decode()
-        bound = {"apiVersion": "v1", "kind": "Secret", "name": listener.link}
-        lifetime = max(MIN_LIFETIME, min(self._options.certificate_lifetime, MAX_LIFETIME))
-        spec = {
-            "expirationSeconds": lifetime,
-            "boundObjectRef": bound | {"uid": listening["metadata"]["uid"]},
-        }
-        path = SERVICE_ACCOUNTS.at(listener.namespace, listener.link, "token")
-        return str((await listener.api.create(path, {"spec": spec}))["status"]["token"])
+        lifetime = min(self._options.certificate_lifetime, MAX_LIFETIME)
+        secret = listener.link, listening["metadata"]["uid"]
+        return await tokens.request(
+            listener.api, listener.namespace, listener.link, *secret, lifetime
+        )
 
     async def _token_in(self, kubeconfig: bytes | None) -> str | None:
         try:

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import time
 
 import yaml
 
@@ -10,9 +9,6 @@ from vk.errors import PeeringRole, VkError
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.dial import check_proxy, check_url
 from vk.kube.tls import check_name
-
-# The part of its life after which a token is replaced. The rest is for outages.
-RENEW_AFTER = 1 / 3
 
 
 def dump(access: ClusterAccess, token: str) -> bytes:
@@ -66,12 +62,3 @@ def parse(role: PeeringRole, data: bytes) -> ClusterAccess:
         proxy_url=proxy and check_proxy(proxy, "the kubeconfig's proxy-url"),
         namespace=namespace,
     )
-
-
-def renewal_due(token: str) -> bool:
-    """True if the token is past RENEW_AFTER of its life, never expires, or cannot be read."""
-    try:
-        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-        return bool(time.time() > claims["iat"] + RENEW_AFTER * (claims["exp"] - claims["iat"]))
-    except (ValueError, TypeError, LookupError, RecursionError):
-        return True
