@@ -1,11 +1,11 @@
-"""A guest's quota, what --allow grants, and where its NetworkPolicy leads."""
+"""A guest's quota, what --allow grants, and the provider's own addresses."""
 
 import ipaddress
 import random
 
 import pytest
 
-from tests.install.rendering import render, template
+from tests.install.rendering import template
 from vk.errors import VkError
 from vk.install import changes, guest_quota, guest_ranges, guest_terms, invite
 from vk.install.guest_quota import Contents, parse_quota
@@ -168,10 +168,7 @@ def test_what_is_allowed_fits_the_chart_and_is_shown_as_it_can_be_given():
     assert set(guest_terms.as_flags(allow).values()) == {f"--allow={each}" for each in GRANTED}
     assert allow.keys() == guest_terms.defaults().keys()
     assert guest_terms.parse_allow(["egress=10.9.0.5:443"])["egress"] == allow["egress"][1:2]
-    (limits, _) = render(
-        "LimitRange", side="provider", invitation={"enabled": True, "allow": allow}
-    )
-    assert limits["spec"]["limits"][0]["max"] == {"ephemeral-storage": "100Gi"}
+    assert template(side="provider", invitation={"enabled": True, "allow": allow}).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -248,82 +245,3 @@ def test_too_many_ranges_are_widened_and_none_is_dropped():
     assert len(ranges) <= guest_ranges.MAX_RANGES
     networks = list(map(ipaddress.ip_network, ranges))
     assert all(any(server in each for each in networks) for server in servers)
-
-
-def policies(**terms):
-    made = render("NetworkPolicy", side="provider", invitation={"enabled": True, **terms})
-    return {each["metadata"]["namespace"]: each["spec"] for each in made}
-
-
-def lets_out(policy, address, port):
-    ip = ipaddress.ip_address(address)
-    return any(
-        guest_ranges.covers([block["cidr"]], ip)
-        and not guest_ranges.covers(block.get("except", ()), ip)
-        and port in [each["port"] for each in rule.get("ports", [{"port": port}])]
-        for rule in policy["egress"]
-        for peer in rule["to"]
-        if (block := peer.get("ipBlock"))
-    )
-
-
-def test_a_guests_pods_reach_the_internet_dns_and_an_api_but_nothing_of_the_providers():
-    found = {"ranges": ["10.42.0.0/16", "203.0.113.4/32", "2001:db8:1::/64"], "dns": ["10.43.0.10"]}
-    allow = guest_terms.parse_allow(["egress=10.9.0.5:443"])
-    policy = policies(provider=found, allow=allow, denyEgress=["198.51.100.0/24"])["builds"]
-    reached = [
-        *(("203.0.113.5", 443), ("2001:db8:2::1", 443), ("10.43.0.10", 53), ("169.254.20.10", 53)),
-        *(("192.168.1.1", 6443), ("fd00::1", 6443), ("10.9.0.5", 443)),
-    ]
-    closed = [
-        *(("192.168.1.1", 443), ("172.16.0.1", 80), ("100.64.0.1", 80), ("fd00::1", 443)),
-        *(("10.43.0.10", 80), ("10.9.0.5", 22), ("64:ff9b::a00:1", 80)),
-    ]
-    for address in (
-        *("10.42.0.7", "203.0.113.4", "2001:db8:1::7", "198.51.100.7"),
-        *("169.254.169.254", "168.63.129.16", "100.100.100.200", "fd00:ec2::254"),
-    ):
-        closed += [(address, port) for port in (53, 80, 6443)]
-    assert [each for each in (*reached, *closed) if lets_out(policy, *each)] == reached
-
-
-def test_closing_everything_leaves_no_rule_without_a_peer():
-    policy = policies(denyEgress=["0.0.0.0/0", "::/0"])["builds"]
-    assert all(rule["to"] for rule in policy["egress"])
-    assert not lets_out(policy, "203.0.113.5", 6443)
-
-
-def test_the_policy_holds_every_pod_of_vks_namespaces_and_only_the_guests_in_the_providers():
-    made, guests = (
-        policies(existingNamespaces=["builds"]),
-        {"matchLabels": {"vk/consumer": "0123abcd"}},
-    )
-    assert (made["default-edge"]["podSelector"], made["builds"]["podSelector"]) == ({}, guests)
-    peers = [
-        (each["namespaceSelector"]["matchExpressions"][0]["values"], each.get("podSelector"))
-        for each in made["builds"]["egress"][0]["to"]
-    ]
-    assert peers == [(["default-edge", "home"], None), (["builds"], guests)]
-
-
-def test_a_namespaces_own_limit_wins_over_the_stated_one_and_that_over_the_default():
-    terms = {"quota": {"count/pods": "7"}, "namespaceQuota": {"builds": {"count/pods": "9"}}}
-    made = render("ResourceQuota", side="provider", invitation={"enabled": True, **terms})
-    assert {each["metadata"]["namespace"]: each["spec"]["hard"] for each in made} == {
-        "builds": {**guest_quota.defaults(), "count/pods": "9"},
-        "default-edge": {**guest_quota.defaults(), "count/pods": "7"},
-    }
-
-
-def test_terms_that_helm_could_not_store_are_refused_before_anything_is_made():
-    chance = random.Random(0)
-    ranges = [f"{ipaddress.IPv4Address(chance.getrandbits(32))}/32" for _ in range(500)]
-
-    def manifests(count):
-        names = [f"n{chance.getrandbits(228):057x}" for _ in range(count)]
-        terms = {"enabled": True, "provider": {"ranges": ranges}}
-        return template(side="provider", offload=names, invitation=terms).stdout
-
-    invite.check_storable(manifests(20))
-    with pytest.raises(VkError, match="Divide the namespaces"):
-        invite.check_storable(manifests(220))

@@ -4,7 +4,8 @@ import pytest
 
 from vk.kube.quantity import from_milli, to_milli
 from vk.kubelet.usage import Meter
-from vk.node.capacity import choose_platform, pod_requests, with_allocatable
+from vk.node.capacity import choose_platform, with_allocatable
+from vk.node.usage import pod_requests
 
 
 @pytest.mark.parametrize(

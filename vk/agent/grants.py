@@ -28,7 +28,8 @@ class Grants:
         self._peering = peering
         self._home = home = str(peering.remote_namespace)
         self._limits = Limits(provider, peering)
-        subjects = {f"vk:{name}:mapped:for:{consumer}": service_account(home, f"vk-{name}")}
+        self._role = f"vk:{name}:mapped:for:{consumer}"
+        subjects = {self._role: service_account(home, f"vk-{name}")}
         # The bindings of releases that had no agent. The gateway's owns its slices, so the gateway
         # deletes that one itself, once it has given them their new owner.
         obsolete = [f"vk:{name}:for:{consumer}"]
@@ -77,6 +78,10 @@ class Grants:
             )
         await self._bindings.ensure(namespace)
         return None
+
+    def has_bound(self, namespace: str) -> bool:
+        """Whether vk has its rights there from an agent, and not from an earlier release."""
+        return self._bindings.has(namespace, self._role)
 
     async def withdraw(self, namespace: str) -> bool:
         """Delete the namespace's bindings. Return whether it had any."""

@@ -145,7 +145,8 @@ class Namespaces:
         found = await self._provider.find(NAMESPACES.named(name))
         chosen, terms = self._live.options.pod_security, self._live.options.invitation
         if found and not deleting(found) and (why := rules.refusal(found, self._peering, terms)):
-            if self._grants:
+            # What an earlier release granted stays, so that an upgrade cuts off no running pod.
+            if self._grants and self._grants.has_bound(name):
                 await self._grants.withdraw(name)
             return why
         problem = await self._writer.write(name, found, chosen, terms)

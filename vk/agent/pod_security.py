@@ -44,6 +44,7 @@ class DefaultLevel:
     def __init__(self, provider: Api, peering: Peering) -> None:
         self._provider = provider
         self._id = _probe_id(peering.remote_name, peering.remote_id)
+        self._names = probe_namespaces(peering.remote_name, peering.remote_id)
         self._lock = asyncio.Lock()
         self._level, self._found_at = "", -math.inf
 
@@ -67,8 +68,7 @@ class DefaultLevel:
     async def _empty_namespace(self) -> Json:
         """Create a namespace to probe in, or return the one that a killed process has left."""
         labels = {PROBE_LABEL: self._id}
-        for number in range(PROBE_NAMESPACES):
-            name = f"{PROBE}-{self._id}-{number}"
+        for name in self._names:
             if not (found := await self._provider.find(NAMESPACES.named(name))):
                 body = NAMESPACES.new({"name": name, "labels": labels})
                 return await self._provider.create(NAMESPACES.at(), body)
@@ -103,6 +103,10 @@ async def _remove(provider: Api, namespace: Json) -> None:
         await provider.delete(NAMESPACES.of(namespace), uid=namespace["metadata"]["uid"])
     except KubeError as error:
         log.warning("delete the provider's empty namespace %s: %s", full_name(namespace), error)
+
+
+def probe_namespaces(name: str, consumer_id: str) -> list[str]:
+    return [f"{PROBE}-{_probe_id(name, consumer_id)}-{n}" for n in range(PROBE_NAMESPACES)]
 
 
 def _probe_id(name: str, consumer_id: str) -> str:

@@ -3,6 +3,18 @@
 {{- if and .Values.invitation.enabled (eq .Values.side "provider") }}yes{{ end -}}
 {{- end -}}
 
+{{/* The values under `invitation` as JSON. `helm upgrade --reuse-values` leaves out those that the
+earlier chart lacked, so the ones that the policies use get their defaults here. */}}
+{{- define "vk.terms" -}}
+{{- $allow := dict "gracePeriodSeconds" 3600 -}}
+{{- range list "tolerations" "priorityClasses" "runtimeClasses" "schedulers" "finalizers" "storageClasses" "volumes" "egress" -}}
+{{- $_ := set $allow . list -}}
+{{- end -}}
+{{- $provider := dict "ranges" list "dns" list "defaultStorageClasses" list -}}
+{{- $defaults := dict "existingNamespaces" list "denyEgress" list "allow" $allow "provider" $provider -}}
+{{- mergeOverwrite $defaults (omit .Values.invitation "quota" "namespaceQuota") | toJson -}}
+{{- end -}}
+
 {{/* An admission policy on what the guest writes, and its bindings.
 
 Takes root, spec (a template) and suffix, and perhaps paramRef. The template may continue the list

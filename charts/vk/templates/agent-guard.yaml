@@ -52,7 +52,7 @@ variables:
       {{ .namespace }} in {{ include "vk.mapped" .root }}
   - name: shared
     expression: >-
-      {{ .namespace }} in {{ toJson .root.Values.invitation.existingNamespaces }}
+      {{ .namespace }} in {{ toJson (include "vk.terms" .root | fromJson).existingNamespaces }}
   - name: probe
     expression: >-
       {{ .namespace }} in {{ include "vk.agent.probes" .root }}

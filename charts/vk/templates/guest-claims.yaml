@@ -8,7 +8,7 @@ Takes root and claim. vk's annotation stands in for a label that was taken off. 
 {{- end }}
 
 {{- define "vk.guest.claims" }}
-{{- $terms := .Values.invitation }}
+{{- $terms := include "vk.terms" . | fromJson }}
 matchConstraints:
   resourceRules:
     - apiGroups: [""]
@@ -72,7 +72,7 @@ validations:
 {{- end }}
 
 {{- if and (include "vk.invited" .) .Values.volumes }}
-{{- $terms := .Values.invitation }}
+{{- $terms := include "vk.terms" . | fromJson }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".claims" "spec" "vk.guest.claims") }}
 {{- $everyClaim := dict "selector" (dict) "parameterNotFoundAction" "Allow" }}
 {{- include "vk.guest.policy" (dict "root" . "suffix" ".mounts" "spec" "vk.guest.mounts" "paramRef" $everyClaim) }}

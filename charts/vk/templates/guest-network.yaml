@@ -30,7 +30,7 @@ validations:
   - message: a guest's Service may have no external IP, node port or load balancer
     expression: "!has(object.spec.externalIPs) && object.spec.type in ['ClusterIP', 'ExternalName']"
   - message: a guest's Service may not have the address of the provider's DNS
-    expression: variables.newAddresses.all(address, !(address in {{ toJson .Values.invitation.provider.dns }}))
+    expression: variables.newAddresses.all(address, !(address in {{ toJson (include "vk.terms" . | fromJson).provider.dns }}))
   {{- if not .Values.network }}
   # The address is allocated before admission. Only managedFields shows whether the request had one.
   - message: a guest's Service may not choose its ClusterIP. Leave that out
@@ -42,16 +42,17 @@ validations:
 
 {{- /* A node or a proxy that follows an endpoint is bound by no NetworkPolicy of the guest's. */}}
 {{- define "vk.guest.slices" }}
+{{- $terms := include "vk.terms" . | fromJson }}
 {{- $ranges := .Files.Get "guest-ranges.yaml" | fromYaml }}
-{{- $closed := concat $ranges.private $ranges.special .Values.invitation.provider.ranges .Values.invitation.denyEgress | uniq }}
+{{- $closed := concat $ranges.private $ranges.special $terms.provider.ranges $terms.denyEgress | uniq }}
 {{- $granted := list }}
-{{- range .Values.invitation.allow.egress }}
+{{- range $terms.allow.egress }}
 {{- $range := include "vk.guest.asNumbers" (list .cidr) | trimAll "[]" }}
 {{- if $range }}{{ $granted = append $granted (printf "[%s,%d]" $range (int .port)) }}{{ end }}
 {{- end }}
 {{- /* IPv6 ranges cannot be compared, so a public one among them closes all of IPv6. */}}
 {{- $publicIPv6 := "true" }}
-{{- range concat .Values.invitation.provider.ranges .Values.invitation.denyEgress }}
+{{- range concat $terms.provider.ranges $terms.denyEgress }}
 {{- if and (contains ":" .) (not (hasPrefix "f" .)) }}{{ $publicIPv6 = "false" }}{{ end }}
 {{- end }}
   # The gateway is the provider's own program, and its slices lead to its own pods.

@@ -1,6 +1,6 @@
 {{- /* Rules for all that a guest writes, and for its Secrets and disruption budgets. */}}
 {{- define "vk.guest.objects" }}
-{{- $terms := .Values.invitation }}
+{{- $terms := include "vk.terms" . | fromJson }}
 {{- $home := .Release.Namespace }}
 {{- $fullname := include "vk.fullname" . }}
 {{- $id := include "vk.consumerId" . }}

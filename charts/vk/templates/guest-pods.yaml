@@ -2,7 +2,7 @@
 
 An update is judged only on what it adds, so that a pod from earlier terms can still be changed. */}}
 {{- define "vk.guest.newPods" }}
-{{- $allow := .Values.invitation.allow }}
+{{- $allow := (include "vk.terms" . | fromJson).allow }}
 {{- $volumes := concat (list "configMap" "downwardAPI" "emptyDir" "hostPath" "image" "persistentVolumeClaim" "projected" "secret") $allow.volumes }}
 matchConstraints:
   resourceRules:
@@ -90,7 +90,7 @@ validations:
 
 {{- /* An eviction does not shorten the grace period of a pod that is being deleted already. */}}
 {{- define "vk.guest.deletedPods" }}
-{{- $longest := int .Values.invitation.allow.gracePeriodSeconds }}
+{{- $longest := int (include "vk.terms" . | fromJson).allow.gracePeriodSeconds }}
 matchConstraints:
   resourceRules:
     - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
@@ -112,7 +112,7 @@ validations:
     expression: >-
       params.metadata.name != object.spec.?priorityClassName.orValue('') ||
       params.metadata.name.startsWith('system-') || params.?globalDefault.orValue(false) ||
-      params.metadata.name in {{ toJson .Values.invitation.allow.priorityClasses }}
+      params.metadata.name in {{ toJson (include "vk.terms" . | fromJson).allow.priorityClasses }}
 {{- end }}
 
 {{- /* It is evaluated for each pod of the namespace that lacks the guest's label. Where vk made the
@@ -130,7 +130,7 @@ validations:
   - message: this pod is the provider's, so a guest may not enter or change it
     expression: >-
       params.metadata.name != request.name || params.metadata.?annotations[?'vk/uid'].hasValue() ||
-      !(request.namespace in {{ toJson .Values.invitation.existingNamespaces }} ||
+      !(request.namespace in {{ toJson (include "vk.terms" . | fromJson).existingNamespaces }} ||
       params.spec.?volumes.orValue([]).exists(v, has(v.persistentVolumeClaim)))
 {{- end }}
 
