@@ -1,4 +1,4 @@
-"""The Pod Security level that the agent gives a namespace, where the provider's default is strict."""
+"""The Pod Security level that the agent gives a namespace under a strict default."""
 
 import pytest
 
