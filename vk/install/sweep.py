@@ -67,7 +67,7 @@ def never_swept(kinds: Iterable[type[Kind]]) -> list[Resource]:
 
 
 def swept(kinds: Collection[type[Kind]]) -> list[Resource]:
-    """Return the namespaced resources, other than pods, whose objects are removed with a peering."""
+    """Return the namespaced resources, other than pods, that are removed with a peering."""
     found = dict.fromkeys((*_OF_THE_CHART, *(each for kind in kinds for each in kind.resources)))
     return [each for each in found if each not in never_swept(kinds)]
 

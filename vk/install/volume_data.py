@@ -28,7 +28,7 @@ class Data:
         return bool(self.volumes or self.claims)
 
     def deletable(self) -> "Data":
-        """Return what --delete-volumes deletes: all but data that is retained or has been shared."""
+        """Return what --delete-volumes deletes: all but data that is retained or shared."""
         retained = {
             backing.place
             for volume, backing in self.volumes

@@ -146,11 +146,6 @@ class Peering:
         return guest_id(self.guest) if self.guest else self.consumer_id
 
     @property
-    def watch_scopes(self) -> list[str | None]:
-        """The provider's namespaces to watch for pods and quotas. None is all of them at once."""
-        return [*self.namespaces.values()] if self.guest else [None]
-
-    @property
     def labels(self) -> dict[str, str]:
         """The labels on every provider object of this peering."""
         return {PEERING_LABEL: self.remote_name, CONSUMER_LABEL: self.remote_id}
