@@ -38,10 +38,10 @@ def test_a_shell_can_complete_options():
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
-        ("vk.cli", {"vk.peering.config"}),
+        ("vk.cli", {"vk.peering.config", "msgspec"}),
         (
             ", ".join(f"vk.cli.{name}" for name in vk.commands),
-            {"aiohttp", "cryptography", "kubernetes", "msgspec", "rich", "yaml"},
+            {"aiohttp", "cryptography", "kubernetes", "rich", "yaml"},
         ),
         ("vk.install.run", {"kubernetes", "rich"}),
     ],

@@ -79,6 +79,10 @@ def test_bad_flag_is_refused_by_name(flag):
         ({"supervisors": "cp:9345"}, "must be a list"),
         ({"remote": {"tolerations": [{"key": "a b"}]}}, "is not a taint"),
         ({"remote": {"tolerations": [{}]}}, "each with a key"),
+        ({"supervisors": [7]}, r"must be a list, and \[0\] is wrong"),
+        ({"invitation": {"allow": {"egress": [{}]}}}, "allow.egress.* missing required field"),
+        ({"place": {"ci": "sometimes"}}, "one of manual, overflow, always"),
+        ({"dialFrom": "consumer\n"}, "one of consumer, provider"),
         ({"autonomy": "no"}, "must be true or false"),
         ({"certificateLifetime": 599}, "from 600 to"),
         ({"distro": "k8s"}, "one of k3s, rke2, kubernetes"),
@@ -95,3 +99,17 @@ def test_the_placement_is_read_from_the_values():
     values = {"remote": {"nodeSelector": {"a": "b"}, "runtimeClass": "gpu"}, "nodeLabels": None}
     placement = config.Options(**config.from_values(values)).placement
     assert placement == Placement({"a": "b"}, runtime_class="gpu")
+
+
+def test_values_that_this_vk_does_not_know_are_ignored():
+    values = {"later": 1, "remote": {"later": 1}, "invitation": {"allow": {"later": [1]}}}
+    assert config.Options(**config.from_values(values)) == config.DEFAULTS
+
+
+def test_a_running_process_keeps_the_options_that_it_reads_only_at_the_start():
+    start = config.Options(distro="k3s", capacity={"cpu": "1"})
+    latest = config.Options(distro="rke2", network=True, expose=("db",), capacity={"cpu": "2"})
+    running = config.with_live(start, latest)
+    assert (running.distro, running.network) == ("k3s", False)
+    assert (running.capacity, running.expose) == ({"cpu": "2"}, ("db",))
+    assert start.capacity == {"cpu": "1"}

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import limits_table
+from tests.generated import reference
 from vk.cli import limits as flag_limits
 from vk.cli import vk
 from vk.errors import VkError
@@ -19,7 +19,7 @@ from vk.peering import placement
 HUGE = "9" * 100_000
 PARAMETERS = {
     f"{' '.join(words)} {flag_limits.name_of(each)}": (words, each)
-    for words, each in limits_table.parameters()
+    for words, each in reference.parameters()
 }
 WITH_VALUES = [name for name, (_, each) in PARAMETERS.items() if not getattr(each, "is_flag", 0)]
 
@@ -140,9 +140,3 @@ def test_counting_digits_limits_an_amount_as_arithmetic_would(number, suffix, li
         limits.check(limit[0], number + suffix, "it")
         accepted = True
     assert accepted == (quantity.parse(number + suffix) < limit[1])
-
-
-def test_the_manual_states_the_limits_that_the_code_has():
-    assert limits_table.PAGE.read_text() == limits_table.wanted(), (
-        "run `python -m tests.limits_table`"
-    )

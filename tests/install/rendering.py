@@ -13,7 +13,8 @@ BASE = {"image": "vk:1", "consumerId": "0123abcd", "offload": ["default", "ci=bu
 
 
 def template(name="edge", major=4, chart=CHART, base=BASE, kube="1.30.0", **given):
-    command = [tools.helm(major), "template", name, chart, "--namespace=home", "--values=-"]
+    namespace = given.pop("namespace", "home")
+    command = [tools.helm(major), "template", name, chart, f"--namespace={namespace}", "--values=-"]
     command.append(f"--kube-version={kube}")
     return subprocess.run(command, input=json.dumps(base | given), capture_output=True, text=True)
 

@@ -2,46 +2,60 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import yaml
 
+from tests.generated import chart, reference
 from tests.install.rendering import BASE, CHART, essence, render, template
 from tests.lab import tools
 from tests.lab.options import ROOT
 from tests.test_config import parse
 from vk import __version__
-from vk.cli.run import run
-from vk.install import chart_files, helm, values
-from vk.peering import config, names
+from vk.diagnose.installation import listed_objects
+from vk.install import helm, values
+from vk.peering import config, names, terms
+from vk.peering.release import read_options
 
 EVERYTHING = {
     each: {"enabled": True} for each in ("serviceMonitor", "prometheusRule", "networkPolicy")
 }
 
 
+FULL = {"network": True, "volumes": True, "place": {"ci": "always"}, **EVERYTHING}
+SIDES = pytest.mark.parametrize("side", ["consumer", "provider"])
+
+
 def pod_spec(**given):
     return render("Deployment", **given)[0]["spec"]["template"]["spec"]
 
 
-def parse_run(arguments):
-    """What `vk run` makes of the chart's arguments, as a kubelet would pass them."""
-    assert arguments[0] == "run"
-    expanded = [each.replace("$(VK_EDGE_SERVICE_HOST)", "10.43.0.9") for each in arguments[1:]]
-    return run.make_context("run", expanded).params
+def options_map(objects):
+    (found,) = (each for each in objects if "options.json" in each.get("data", {}))
+    return found
 
 
-@pytest.mark.parametrize("run_on", ["consumer", "provider"])
-@pytest.mark.parametrize("side", ["consumer", "provider"])
-def test_helm_3_and_4_render_alike_and_label_everything(side, run_on):
-    given = {"side": side, "runOn": run_on, "server": "https://192.0.2.1", **EVERYTHING}
+def options_read(**given):
+    """What vk's pods make of these values."""
+    return read_options("edge", options_map(render(**given)))[0]
+
+
+def pod_templates(**given):
+    return [each["spec"]["template"] for each in render("Deployment", **FULL | given)]
+
+
+@pytest.mark.parametrize("dial_from", ["consumer", "provider"])
+@SIDES
+def test_helm_3_and_4_render_alike_and_label_everything(side, dial_from):
+    given = {"side": side, "dialFrom": dial_from, "server": "https://192.0.2.1", **FULL}
     objects = render(name="007", **given)
     assert objects == render(name="007", major=3, **given)
     for each in objects:
         labels = each["metadata"]["labels"]
         assert (labels["vk/peering"], labels["app.kubernetes.io/name"]) == ("007", "vk")
         assert labels.get("vk/consumer") == ("0123abcd" if side == "provider" else None)
-        assert "data" not in each
+        assert each["kind"] != "Secret" or "data" not in each
     assert not re.search("LoadBalancer|NodePort|host(Path|Port|Network|PID)", str(objects))
 
 
@@ -50,8 +64,8 @@ def test_no_two_peerings_share_an_object():
         return set(essence(render(**given)))
 
     assert not places() & (places(name="edge-enrol") | places(name="edge-keys"))
-    mine, theirs = (places(side="provider", consumerId=uid) for uid in ("aa", "bb"))
-    assert {namespace for _, namespace, _ in mine & theirs} == {"home"}
+    one, other = (places(side="provider", consumerId="", namespace=each) for each in "ab")
+    assert not one & other
 
 
 def test_vk_stays_off_virtual_nodes_whatever_it_tolerates():
@@ -68,7 +82,7 @@ def test_vk_leaves_a_dead_node_before_its_offloaded_pods_are_evicted():
     assert seconds == {"node.kubernetes.io/not-ready": 30, "node.kubernetes.io/unreachable": 30}
 
 
-def test_the_flags_of_vk_peer_reach_vk_run_unchanged():
+def test_the_flags_of_vk_peer_reach_the_pods_unchanged():
     flags = [
         *("--cpu=500m", "--memory=16Gi", "--resource=nvidia.com/gpu=2", "--autonomy"),
         *("--remote-node-selector=pool=true", "--remote-node-selector=empty="),
@@ -79,74 +93,82 @@ def test_the_flags_of_vk_peer_reach_vk_run_unchanged():
     given = parse(*flags)
     values = config.to_values(given)
     assert config.from_values(values) == given
-    assert given.items() <= parse_run(pod_spec(**values)["containers"][0]["args"]).items()
+    assert options_read(**values) == config.Options(**given, linger=10, consumer_id="0123abcd")
 
 
-def test_the_other_values_become_flags_that_vk_run_takes():
+def test_the_other_values_reach_the_pods():
     given = {"distro": "rke2", "supervisors": ["192.0.2.1:9345"], "supervisorTlsName": "cp"}
     given |= {"approveServing": False, "certificateLifetime": 2**31 - 1, "logFormat": "json"}
     given |= {"nodeIp": "fd00::9", "nodeLabels": {"example.com/gpu": "007", "empty": ""}}
-    given |= {"capacity": {"memory": 17179869184, "cpu": 1.5}}
-    wanted = {
-        "distro": "rke2",
-        "supervisors": ("https://192.0.2.1:9345",),
-        "supervisor_tls_name": "cp",
-        "approve_serving": False,
-        "certificate_lifetime": 2**31 - 1,
-        "log_format": "json",
-        "node_ip": "fd00::9",
-        "node_labels": {"empty": "", "example.com/gpu": "007"},
-        "capacity": {"cpu": "1.5", "memory": "17179869184"},
-        "offload": ("ci=builds", "default=default-edge"),
-        "state_secret": ("home", "vk-edge-keys"),
-    }
-    assert wanted.items() <= parse_run(pod_spec(**given)["containers"][0]["args"]).items()
+    given |= {"capacity": {"memory": 17179869184, "cpu": 1.5}, "podSecurity": "restricted"}
+    given |= {"invitation": {"allow": {"egress": [{"cidr": "10.1.0.0/16", "port": 443}]}}}
+    egress = (terms.Destination("10.1.0.0/16", 443),)
+    assert options_read(**given) == config.Options(
+        distro="rke2",
+        supervisors=("https://192.0.2.1:9345",),
+        supervisor_tls_name="cp",
+        approve_serving=False,
+        certificate_lifetime=2**31 - 1,
+        log_format="json",
+        node_ip="fd00::9",
+        node_labels={"empty": "", "example.com/gpu": "007"},
+        capacity={"cpu": "1.5", "memory": "17179869184"},
+        pod_security="restricted",
+        invitation=terms.Terms(allow=terms.Allow(egress=egress)),
+        linger=10,
+        consumer_id="0123abcd",
+    )
 
 
 def test_the_generated_files_are_up_to_date():
-    outdated = [
-        str(path) for path, text in chart_files.wanted().items() if path.read_text() != text
-    ]
-    assert not outdated, "run `python -m vk.install.chart_files`"
+    wanted = chart.wanted() | {reference.PAGE: reference.wanted()}
+    outdated = [str(path) for path, text in wanted.items() if path.read_text() != text]
+    assert not outdated, "run `python -m tests.generated`"
 
 
-# What the chart of the first release renders with every value set.
-RELEASED_ARGUMENTS = [
-    *("run", "edge", "--metrics-port=9090", "--state-secret=home/vk-edge-keys"),
-    *("--remote-kubeconfig=/etc/vk/provider/kubeconfig", "--service-ip=$(VK_EDGE_SERVICE_HOST)"),
-    *("--offload=ci=builds", "--offload=default=default-edge", "--certificate-lifetime=2592000"),
-    *("--distro=rke2", "--linger=10", "--log-format=text", "--log-level=info"),
-    *("--pod-api-server=https://api.test:6443", "--remote-runtime-class=gvisor"),
-    *("--server=https://192.0.2.1:6443", "--supervisor-tls-name=cp", "--autonomy"),
-    *("--no-approve-serving", "--routed-pod-network", "--supervisor=192.0.2.1:9345"),
-    *("--resource=cpu=1.5", "--resource=memory=17179869184", "--remote-node-selector=pool=a"),
-    *("--remote-toleration=gpu:NoSchedule", "--remote-toleration=spot="),
-]
-RELEASED_VALUES = {
-    "server": "https://192.0.2.1:6443",
-    "approveServing": False,
-    "distro": "rke2",
-    "supervisors": ["192.0.2.1:9345"],
-    "supervisorTlsName": "cp",
-    "autonomy": True,
-    "routedPodNetwork": True,
-    "podApiServer": "https://api.test:6443",
-    "capacity": {"cpu": 1.5, "memory": 17179869184},
-    "remote": {
-        "nodeSelector": {"pool": "a"},
-        "tolerations": [
-            {"key": "gpu", "operator": "Exists", "effect": "NoSchedule"},
-            {"key": "spot"},
-        ],
-        "runtimeClass": "gvisor",
-    },
-}
+@SIDES
+def test_a_live_option_replaces_no_pod_and_any_other_does(side):
+    live = {"offload": ["ci", "more"], "place": {"ci": "overflow"}, "expose": ["db"]}
+    live |= {"capacity": {"cpu": 2}, "nodeLabels": {"a": "b"}, "autonomy": True}
+    live |= {"remote": {"nodeSelector": {"a": "b"}}, "podSecurity": "restricted"}
+    before = pod_templates(side=side)
+    assert pod_templates(side=side, **live) == before
+    after = pod_templates(side=side, logLevel="debug")
+    assert all(old != new for old, new in zip(before, after, strict=True))
+    assert (pod_templates(side=side, distro="rke2") == before) == (side == "provider")
 
 
-def test_the_released_charts_arguments_mean_what_its_values_mean_now():
-    released = parse_run(RELEASED_ARGUMENTS)
-    assert config.from_values(RELEASED_VALUES).items() <= released.items()
-    assert released == parse_run(pod_spec(**RELEASED_VALUES)["containers"][0]["args"])
+@SIDES
+def test_the_options_hold_nothing_that_may_be_secret(side):
+    secret = {"env": [{"name": "A", "value": "hunter2"}], "podAnnotations": {"a": "hunter2"}}
+    secret |= {"global": {"a": "hunter2"}, "proxy": {"url": "http://hunter2"}}
+    assert "hunter2" not in str(options_map(render(side=side, **secret)))
+
+
+@SIDES
+def test_the_chart_lists_each_of_its_objects_but_the_hooks(side):
+    objects = render(side=side, **FULL)
+    options = options_map(objects)
+    lasting = [o for o in objects if "helm.sh/hook" not in o["metadata"].get("annotations", {})]
+    listed = {(each.kind, each.namespace, each.name) for each in listed_objects(options)}
+    assert listed == essence(each for each in lasting if each is not options).keys()
+
+
+@pytest.mark.parametrize("major", [3, 4])
+@SIDES
+def test_an_upgrade_with_reuse_values_needs_none_of_the_newer_defaults(side, major, tmp_path):
+    """helm then takes the earlier chart's values.yaml in place of this one's."""
+    shutil.copytree(CHART, tmp_path / "vk")
+    earlier = yaml.safe_load((CHART / "values.yaml").read_text())
+    for key in ("podSecurity", "remoteServer", "dialFrom", "agent", "handover"):
+        del earlier[key]
+    earlier["invitation"] = {"enabled": False, "providerId": "", "quota": {}}
+    earlier |= {"runOn": "consumer", "webhook": {"replicas": 2, "caBundle": "Q0E="}}
+    (tmp_path / "vk/values.yaml").write_text(json.dumps(earlier))
+    reused = render(chart=tmp_path / "vk", major=major, side=side, **FULL)
+    fresh = render(side=side, **FULL)
+    assert essence(reused).keys() == essence(fresh).keys()
+    assert read_options("edge", options_map(reused)) == read_options("edge", options_map(fresh))
 
 
 def test_pull_secrets_and_the_proxy_reach_the_pods_as_text():
@@ -165,8 +187,7 @@ def test_pull_secrets_and_the_proxy_reach_the_pods_as_text():
     ("given", "cause"),
     [
         ({"image": ""}, "image is needed"),
-        ({"side": "provider", "consumerId": ""}, "consumerId is needed"),
-        ({"side": "provider", "runOn": "provider"}, "server is needed"),
+        ({"runOn": "provider"}, "set dialFrom: provider"),
         ({"offload": ["home"]}, "could mount vk's keys"),
         ({"side": "provider", "offload": ["ci=home"]}, "could mount vk's keys"),
         ({"offload": ["a=b", "c=b"]}, "twice"),
@@ -201,7 +222,7 @@ async def test_any_text_in_a_values_file_reaches_the_pods(tmp_path, major, escap
     program = helm.Helm(str(tools.helm(major)), f"v{major}")
     printed = await program.template("vk", "home", "edge", BASE | values.read([file]))
     (deployment,) = (o for o in yaml.safe_load_all(printed) if o and o["kind"] == "Deployment")
-    assert deployment["spec"]["template"]["metadata"]["annotations"] == notes
+    assert notes.items() < deployment["spec"]["template"]["metadata"]["annotations"].items()
 
 
 def test_the_alerts_use_metrics_that_vk_has():

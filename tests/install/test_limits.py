@@ -7,10 +7,11 @@ import pytest
 import yaml
 
 from tests.install.rendering import BASE, template
-from tests.limits_table import chart_leaves
+from tests.generated.reference import chart_leaves
 from vk.errors import VkError
 from vk.inputs import limits
-from vk.install import chart_values, helm, values
+from vk.install import chart_values, values
+from vk.peering.rights import chart_folder
 
 CHARTS = list(chart_values.SCHEMAS)
 BASES = {"vk": BASE, "vk-liqo": {"image": "vk:1"}}
@@ -56,7 +57,7 @@ def nested(path, value):
 
 
 def helm_says(chart, major, given):
-    done = template(major=major, chart=helm.chart(chart), base=BASES[chart] | given)
+    done = template(major=major, chart=chart_folder(chart), base=BASES[chart] | given)
     assert done.returncode
     return done.stderr
 
@@ -64,8 +65,9 @@ def helm_says(chart, major, given):
 @pytest.mark.parametrize("chart", CHARTS)
 def test_every_value_has_a_limit(chart):
     assert not list(unlimited(chart_values.SCHEMAS[chart]))
-    defaults = yaml.safe_load((helm.chart(chart) / "values.yaml").read_text())
-    assert {"global", *defaults} == chart_values.SCHEMAS[chart]["properties"].keys()
+    defaults = yaml.safe_load((chart_folder(chart) / "values.yaml").read_text())
+    unlisted = {each.path for each in chart_values.UNLISTED}
+    assert defaults.keys() == chart_values.SCHEMAS[chart]["properties"].keys() - unlisted
 
 
 def test_a_value_with_no_limit_would_be_noticed():
@@ -130,9 +132,9 @@ def test_helm_refuses_an_amount_on_which_vks_pod_would_stop(amount, major):
     [
         ({"podAnnotations": dict.fromkeys("abc", "a" * 100_000)}, "podAnnotations .* 256 KiB"),
         ({"env": [{"name": "A", "value": "a" * 100_000}] * 11}, "the values .* 1 MiB"),
-        ({"supervisors": ["a" * 2000] * 100}, "the flags .* 160 KiB"),
+        ({"supervisors": ["a" * 2000] * 100}, "the options .* 160 KiB"),
     ],
-    ids=["annotations", "values", "flags"],
+    ids=["annotations", "values", "options"],
 )
 @pytest.mark.parametrize("chart", CHARTS)
 def test_values_are_also_limited_together(chart, given, says):
@@ -146,7 +148,6 @@ def test_a_large_peering_is_within_the_limits():
     given = {
         "offload": namespaces,
         "place": dict.fromkeys(namespaces, "overflow"),
-        "webhook": {"caBundle": "Q0E="},
         "capacity": {"cpu": "999999999", "memory": "999Pi", "example.com/disk": 10**15},
         "resources": {"limits": {"cpu": None}, "claims": [{"name": "gpu"}]},
         "global": deep(16),

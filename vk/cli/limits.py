@@ -11,7 +11,6 @@ from vk.inputs import limits
 from vk.inputs.files import in_units
 from vk.inputs.limits import MAX_DNS_NAME, Schema, text
 from vk.peering import config, names
-from vk.peering.option_kinds import Map
 
 _UNDECODED = re.compile("[\udc80-\udcff]")  # Python's stand-ins for bytes that are not text.
 _PATH = text(limits.MAX_PATH)
@@ -24,7 +23,7 @@ OTHERS: dict[str, Schema] = {
     "GUEST": text(names.MAX_NAME),
     "NS[=REMOTE]": limits.OFFLOAD["items"],
     "--allow": limits.items(limits.MAX_ENTRIES, text(400)),  # A taint has up to 392 characters.
-    "--bind": config.DECLARED["node_ip"].schema(),
+    "--bind": config.DECLARED["node_ip"].schema,
     "--consumer-id": text(limits.MAX_LABEL),
     "--context": _CONTEXT,
     "--deny-egress": limits.items(limits.MAX_ENTRIES, text(49)),  # The longest IPv6 range.
@@ -32,25 +31,23 @@ OTHERS: dict[str, Schema] = {
     "--expires": text(10) | {"description": "a time of up to 30d"},
     "--image": limits.IMAGE,
     "--invitation": _PATH,
-    "--keys": _PATH,
     "--kubeconfig": _PATH,
     "--offload": limits.OFFLOAD,
     "--output": _PATH,
     "--quota": limits.QUOTA,
     "--remote-context": _CONTEXT,
     "--remote-kubeconfig": _PATH,
-    "--remote-server": text(limits.MAX_URL),
+    "--run-on": text(limits.MAX_LABEL),  # It is gone, and its error says what to give instead.
     "--selector": limits.SELECTORS,
     "--state-dir": _PATH,
     "--state-secret": text(limits.MAX_LABEL + len("/") + MAX_DNS_NAME),
     "--values": limits.items(limits.MAX_ENTRIES, _PATH),
 }
-_OPTIONS = {option.flag: option for option in config.DECLARED.values()}
+_OPTIONS = {option.flag: option for option in config.DECLARED.values() if option.flag}
 # The flags, such as --cpu, that each set one key of an option.
 _KEYS = {
-    f"--{key}": option.key_schemas.get(key, option.value_schema)
+    f"--{key}": option.schema["properties"].get(key, option.schema["additionalProperties"])
     for option in _OPTIONS.values()
-    if isinstance(option, Map)
     for key in option.key_flags
 }
 
@@ -70,7 +67,7 @@ def limit_of(parameter: click.Parameter) -> Schema | None:
         return {}
     if isinstance(kind, click.IntRange) and kind.min is not None and kind.max is not None:
         return limits.whole(int(kind.min), int(kind.max))
-    return _OPTIONS[name].schema() if name in _OPTIONS else (_KEYS | OTHERS).get(name)
+    return _OPTIONS[name].schema if name in _OPTIONS else (_KEYS | OTHERS).get(name)
 
 
 def check(command: click.Command, arguments: Sequence[str]) -> None:

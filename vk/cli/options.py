@@ -10,7 +10,6 @@ from click.core import ParameterSource
 
 from vk.errors import VkError
 from vk.peering import config, names
-from vk.peering.option_kinds import Choice, List, Map, Number, Switch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,7 +24,7 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def each(check: Callable[[str, str], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    """A callback that passes each given value, and the flag's name, through `check`."""
+    """Return a callback that passes each given value, and the flag's name, through `check`."""
 
     def callback(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
         if value is None or context.resilient_parsing:
@@ -46,7 +45,9 @@ def declared(*fields: str, negatable: bool = False) -> Callable[[F], F]:
 
 def peering(*, for_run: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Add the flags of a peering's options. The command gets `given`, the fields that they set."""
-    fields = [name for name, option in config.DECLARED.items() if for_run or not option.run_only]
+    fields = [
+        n for n, each in config.DECLARED.items() if each.flag and (for_run or not each.run_only)
+    ]
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
@@ -57,8 +58,7 @@ def peering(*, for_run: bool) -> Callable[[Callable[..., Any]], Callable[..., An
                 value, option = parameters.pop(name), config.DECLARED[name]
                 if source(name) is not ParameterSource.DEFAULT:
                     given[name] = value
-                keys = option.key_flags if isinstance(option, Map) else ()
-                if pairs := [pair for key in keys if (pair := parameters.pop(key))]:
+                if pairs := [pair for key in option.key_flags if (pair := parameters.pop(key))]:
                     pairs += map("=".join, value.items())
                     given[name] = option.parse(pairs, option.flag)
             return command(given=given, **parameters)
@@ -70,19 +70,19 @@ def peering(*, for_run: bool) -> Callable[[Callable[..., Any]], Callable[..., An
 
 def _flags(name: str, *, negatable: bool) -> list[Callable[[F], F]]:
     option, default = config.DECLARED[name], getattr(config.DEFAULTS, name)
-    spelling = option.flag
+    spelling, schema = option.flag, option.schema
     settings: dict[str, Any] = {"metavar": option.metavar, "help": option.help}
-    if isinstance(option, List | Map):
+    if option.repeats:
         settings["multiple"] = True
     elif default is not None:
         settings["default"] = default
-    if isinstance(option, Switch):
+    if schema.get("type") == "boolean":
         settings["is_flag"] = True
         spelling += f"/--no-{option.flag[2:]}" if default or negatable else ""
-    elif isinstance(option, Number):
-        settings["type"] = click.IntRange(option.minimum, option.maximum)
-    elif isinstance(option, Choice):
-        settings["type"] = click.Choice(option.choices, option.case_sensitive)
+    elif schema.get("type") == "integer":
+        settings["type"] = click.IntRange(schema["minimum"], schema["maximum"])
+    elif "enum" in schema:
+        settings["type"] = click.Choice(schema["enum"], case_sensitive=False)
 
     def parse(context: click.Context, _: click.Parameter, value: Any) -> Any:
         unparsed = value is None or context.resilient_parsing
@@ -95,7 +95,7 @@ def _flags(name: str, *, negatable: bool) -> list[Callable[[F], F]]:
 
     key_flags: list[Callable[[F], F]] = [
         click.option(f"--{key}", metavar=metavar, help=text, callback=each(as_pair))
-        for key, (metavar, text) in (option.key_flags if isinstance(option, Map) else {}).items()
+        for key, (metavar, text) in option.key_flags.items()
     ]
     return [*key_flags, click.option(spelling, name, callback=parse, **settings)]
 

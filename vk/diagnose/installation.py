@@ -14,6 +14,7 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import (
     CLUSTER_ROLES,
     CONFIG_MAPS,
+    DEPLOYMENTS,
     NAMESPACES,
     PODS,
     SECRETS,
@@ -28,7 +29,6 @@ from vk.peering.release import OPTIONS_KEY
 
 T = TypeVar("T")
 
-DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 OBJECTS_KEY = "objects.json"  # In the options ConfigMap: the chart's list of its own objects.
 COMPONENT_LABEL = "app.kubernetes.io/component"
 RELEASE_LABEL = "app.kubernetes.io/instance"

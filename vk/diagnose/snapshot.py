@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from msgspec import UNSET
 
 from vk.copies.placeholders import is_placeholder
-from vk.diagnose import installation, network
+from vk.diagnose import installation, network, placement
 from vk.diagnose.findings import Kind
 from vk.diagnose.installation import Installation, if_allowed
 from vk.diagnose.probe import pods_on
@@ -35,6 +35,8 @@ from vk.peering.layout import (
     release_namespace_of,
 )
 from vk.peering.names import HOOK_SELECTOR, LIQO_SELECTOR, PEERING_LABEL
+from vk.peering.placement import Place
+from vk.peering.release import read_options
 from vk.peering.report import (
     DaemonReport,
     HookReport,
@@ -269,7 +271,21 @@ async def _vk_node(
     home = await installation.read(api, name, namespace, each_object=True)
     keys = await if_allowed(api.find(SECRETS.at(namespace, f"vk-{name}-keys")), {})
     has_keys = None if keys == {} else RECORD in ((keys or {}).get("data") or {})
-    return await _with_installation(api, replace(virtual, has_keys=has_keys), home)
+    virtual = replace(virtual, has_keys=has_keys, placement_problem=await _try_placing(api, home))
+    return await _with_installation(api, virtual, home)
+
+
+async def _try_placing(api: Api, home: Installation) -> str | None:
+    """Return why --place is not in force, from a dry run in one namespace of each mode."""
+    try:
+        options, offloaded = read_options(home.name, home.options or {})
+    except VkError:
+        return None  # Another condition says so.
+    for mode in (Place.ALWAYS, Place.OVERFLOW):
+        namespace = next((each for each in options.placed(mode) if each in offloaded), None)
+        if namespace and (cause := await placement.problem(api, home.name, namespace)):
+            return f"--place is not in force in {namespace}: {cause.rstrip('.')}"
+    return None
 
 
 async def _with_installation(api: Api, virtual: VirtualNode, home: Installation) -> VirtualNode:

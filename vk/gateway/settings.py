@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import msgspec
+
 from vk.errors import PeeringRole
 from vk.kube.cache import Key
 from vk.kube.resources import Json
@@ -28,7 +30,7 @@ class Settings:
     def update(self, namespaces: Mapping[str, str], options: Options) -> None:
         """Take over the namespaces and the exposed Services. Other options need a restart."""
         self.peering = dataclasses.replace(self.peering, namespaces=dict(namespaces))
-        self.options = dataclasses.replace(self.options, expose=options.expose)
+        self.options = msgspec.structs.replace(self.options, expose=options.expose)
         # The consumer's name for each of the provider's namespaces.
         self.local_names = {remote: local for local, remote in namespaces.items()}
 

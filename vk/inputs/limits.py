@@ -15,11 +15,12 @@ Schema: TypeAlias = dict[str, Any]
 # The Node's report lists every namespace and every flag, and an object's annotations may have
 # 256 KiB. These limits keep it within that. The benchmarks offload 500 namespaces.
 MAX_NAMESPACES = 1000
-MAX_ARGUMENTS = 160 << 10  # The flags that a chart makes from its values.
-MAX_COMMAND_LINE = MAX_ARGUMENTS + (8 << 10)  # With those that it always passes.
+MAX_OPTIONS = 160 << 10  # A release's options and namespaces, as JSON.
+MAX_COMMAND_LINE = MAX_OPTIONS + (8 << 10)  # The same as flags, with those that are no options.
 
 MAX_VALUES = 1 << 20  # helm keeps the values in a Secret, which holds no more.
 MAX_ENTRIES = 100  # Of labels, tolerations, servers and the like. Users have a handful.
+MAX_LISTED = 1000  # Of variables, hosts, address ranges or peers, which scripts may generate.
 MAX_URL = 2048  # What every proxy passes on.
 MAX_PATH = 4096  # Linux's PATH_MAX.
 # These are Kubernetes' own limits.

@@ -1,15 +1,20 @@
-"""The values of both charts, with their forms and limits.
+"""The values of both charts: the peering's options, and here those that only the templates read.
 
-After a change, run `python -m vk.install.chart_files`. The defaults are in each values.yaml.
+After a change, run `python -m tests.generated`. It writes the schemas, vk's values.yaml and the
+reference page.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, get_args
+
+from msgspec import Struct, structs, to_builtins
 
 from vk.inputs import limits
 from vk.inputs.limits import (
     MAX_DNS_NAME,
     MAX_ENTRIES,
     MAX_LABEL,
+    MAX_LISTED,
     Schema,
     items,
     pairs,
@@ -19,27 +24,34 @@ from vk.inputs.limits import (
 )
 from vk.peering import config, layout
 from vk.peering.names import MAX_NAME
-from vk.peering.option_kinds import SAFE_TEXT, Choice
+from vk.peering.option import SAFE_TEXT
 
-MAX_REPLICAS = 100  # Two are usual. Only one works at a time, apart from the webhook's.
+HOOK_CHART = "vk-liqo"
+MAX_REPLICAS = 100  # Two are usual, and only one of them writes.
 MAX_GATEWAY_REPLICAS = 15  # A gateway holds 16 links, and a rollout adds one replica.
 MAX_VARIABLE = 128 << 10  # Linux starts no program with a longer one.
-MAX_LISTED = 1000  # Of variables, hosts or NetworkPolicy peers, which scripts may generate.
 DAY = 24 * 3600
 
 _SWITCH: Schema = {"type": "boolean"}
 _SIDE: Schema = {"enum": ["consumer", "provider"]}
 _NAME = text(MAX_DNS_NAME)
-_REPLICAS = whole(0, MAX_REPLICAS)
+_FREE: Schema = {"type": "object", **limits.FREE}
+
+
+class Value(NamedTuple):
+    path: str  # Such as `gateway.replicas`.
+    schema: Schema
+    default: Any
+    help: str = ""
 
 
 def _untyped(schema: Schema) -> Schema:
-    """Limits for a field of a Kubernetes object, whose form is left to the API server."""
+    """Return only the limits of a Kubernetes object's field. The API server checks its form."""
     return limits.only_limits(schema) | {"description": limits.describe(schema)}
 
 
 def _or_null(schema: Schema) -> Schema:
-    """null is how a user takes one of the chart's defaults away."""
+    """Also allow null, with which a user takes one of the chart's defaults away."""
     types = schema["type"]
     return schema | {"type": [*([types] if isinstance(types, str) else types), "null"]}
 
@@ -54,127 +66,159 @@ _TOLERATION = {
     "effect": text(MAX_LABEL),
 }
 _VARIABLE = {"name": _NAME, "value": text(MAX_VARIABLE)}
-_MONITORING = record({"enabled": _SWITCH, "labels": limits.LABELS})
-_PEERS = items(MAX_LISTED, {"type": "object", **limits.FREE})
+_PEERS = items(MAX_LISTED, _FREE)
 
 
 def _objects(most: int, fields: dict[str, Schema], *required: str) -> Schema:
-    """A list of Kubernetes' own objects."""
+    """Return the schema of a list of Kubernetes' own objects."""
     each = record({name: _untyped(schema) for name, schema in fields.items()}, others=True)
     return items(most, each | ({"required": list(required)} if required else {}))
 
 
-# What both charts let a user set on their pods.
-_POD: dict[str, Schema] = {
-    "global": {"type": "object", **limits.FREE},
-    "image": limits.IMAGE,
-    "imagePullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
-    "imagePullSecrets": items(MAX_ENTRIES, record({"name": _NAME}) | {"required": ["name"]}),
-    "replicas": _REPLICAS,
-    "resources": _RESOURCES,
-    "nodeSelector": limits.LABELS,
-    "tolerations": _objects(MAX_ENTRIES, _TOLERATION),
-    "priorityClassName": _NAME,
-    "podAnnotations": pairs(MAX_ENTRIES, text(limits.MAX_ANNOTATIONS)),
-    "podLabels": limits.LABELS,
-    "env": _objects(MAX_LISTED, _VARIABLE, "name"),
-}
+def _resources(cpu: str, memory: str, limit: str) -> Schema:
+    return {"requests": {"cpu": cpu, "memory": memory}, "limits": {"memory": limit}}
 
-_TERM = text(400, "^[A-Za-z0-9][-A-Za-z0-9_./=:]*$")  # The longest is a taint.
-_TERMS = items(MAX_ENTRIES, _TERM)
-_CIDR = text(43, "^[0-9a-f:.]+/[0-9]{1,3}$")
-_DESTINATION = record({"cidr": _CIDR, "port": whole(1, 65535)}) | {"required": ["cidr"]}
-_GRANTED = "tolerations priorityClasses runtimeClasses schedulers finalizers storageClasses volumes"
-_ALLOW = dict.fromkeys([*_GRANTED.split(), "namespaces"], _TERMS) | {
-    "egress": items(MAX_ENTRIES, _DESTINATION),
-    "gracePeriodSeconds": whole(1, 30 * DAY),
-    "ephemeralStorage": limits.AMOUNT | {"type": "string"},
-}
-_INVITATION = record(
-    {
-        "enabled": _SWITCH,
-        "providerId": text(MAX_LABEL),
-        "quota": limits.QUOTA,
-        "namespaceQuota": pairs(limits.MAX_NAMESPACES, limits.QUOTA, MAX_LABEL),
-        "existingNamespaces": items(limits.MAX_NAMESPACES, _TERM),
-        "allow": record(_ALLOW),
-        "denyEgress": items(MAX_ENTRIES, _CIDR),
-        "provider": record(
-            {"ranges": items(MAX_LISTED, _CIDR), "dns": _TERMS, "defaultStorageClasses": _TERMS}
-        ),
-    }
-)
 
-_PEERING: dict[str, Schema] = {
-    "side": _SIDE,
-    "runOn": _SIDE,
-    "name": text(MAX_NAME, "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"),
-    "offload": limits.OFFLOAD | {"minItems": 1},
-    "consumerId": text(MAX_LABEL, "^[-0-9a-f]*$"),
-    "enrol": record({"enabled": _SWITCH, "timeoutSeconds": whole(1, DAY)}),
-    "handover": _SWITCH,
-    "proxy": record(
-        {
-            "url": text(limits.MAX_URL, SAFE_TEXT),
-            "noProxy": items(MAX_LISTED, text(MAX_DNS_NAME + len(":65535"), SAFE_TEXT)),
-        }
+RELEASE = [
+    Value("side", _SIDE, "consumer", "The cluster that this release is for: consumer or provider."),
+    Value(
+        "name",
+        text(MAX_NAME, "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"),
+        "",
+        "The peering's name, and the node's. Default: the release's.",
     ),
-    "gateway": record({"replicas": whole(0, MAX_GATEWAY_REPLICAS), "resources": _RESOURCES}),
-    "agent": record({"resources": _RESOURCES}),
-    "webhook": {"type": "object", **limits.FREE},
-    "invitation": _INVITATION,
-    "serviceMonitor": _MONITORING,
-    "prometheusRule": _MONITORING,
-    "networkPolicy": record({"enabled": _SWITCH, "kubeletFrom": _PEERS, "metricsFrom": _PEERS}),
-}
+    Value(
+        "offload",
+        limits.OFFLOAD | {"minItems": 1},
+        ["default"],
+        "Namespaces whose pods may run on the node, as NS "
+        "(to the provider's NS-NAME) or NS=REMOTE.",
+    ),
+    Value(
+        "enrol.enabled",
+        _SWITCH,
+        True,
+        "Give the node its keys in a hook Job. `vk peer` does that itself.",
+    ),
+    Value("enrol.timeoutSeconds", whole(1, DAY), 240, "That Job's time limit."),
+    Value(
+        "handover",
+        _SWITCH,
+        True,
+        "Before an upgrade, hand an earlier chart's objects to the controllers in a hook Job. "
+        "`vk peer` does that itself.",
+    ),
+]
+# What both charts let a user set on their pods.
+PODS = [
+    Value("image", limits.IMAGE, "", "vk's image. Only a published chart has a default."),
+    Value("imagePullPolicy", {"enum": ["Always", "IfNotPresent", "Never"]}, "IfNotPresent"),
+    Value(
+        "imagePullSecrets",
+        items(MAX_ENTRIES, record({"name": _NAME}) | {"required": ["name"]}),
+        [],
+        "Such as [{name: registry}].",
+    ),
+    Value(
+        "replicas", whole(0, MAX_REPLICAS), 2, "vk's own pods. All serve streams, and one writes."
+    ),
+    Value("resources", _RESOURCES, _resources("50m", "96Mi", "1Gi"), "For each of vk's own pods."),
+    Value("nodeSelector", limits.LABELS, {}),
+    Value("tolerations", _objects(MAX_ENTRIES, _TOLERATION), []),
+    Value("priorityClassName", _NAME, ""),
+    Value("podAnnotations", pairs(MAX_ENTRIES, text(limits.MAX_ANNOTATIONS)), {}),
+    Value("podLabels", limits.LABELS, {}),
+    Value("env", _objects(MAX_LISTED, _VARIABLE, "name"), []),
+]
+OTHERS = [
+    Value(
+        "proxy.url",
+        text(limits.MAX_URL, SAFE_TEXT),
+        "",
+        "HTTPS_PROXY. One with a password belongs in a Secret: set it through `env`.",
+    ),
+    Value(
+        "proxy.noProxy",
+        items(MAX_LISTED, text(MAX_DNS_NAME + len(":65535"), SAFE_TEXT)),
+        [],
+        "NO_PROXY. List the consumer's servers if they are reached directly.",
+    ),
+    Value(
+        "gateway.replicas",
+        whole(0, MAX_GATEWAY_REPLICAS),
+        2,
+        "The gateways of `network`, on each side.",
+    ),
+    Value("gateway.resources", _RESOURCES, _resources("50m", "96Mi", "512Mi"), "For each gateway."),
+    Value(
+        "agent.resources",
+        _RESOURCES,
+        _resources("10m", "48Mi", "256Mi"),
+        "For the agent, in the provider.",
+    ),
+    Value("serviceMonitor.enabled", _SWITCH, False, "A ServiceMonitor for the metrics."),
+    Value("serviceMonitor.labels", limits.LABELS, {}),
+    Value("prometheusRule.enabled", _SWITCH, False, "A PrometheusRule with vk's alerts."),
+    Value("prometheusRule.labels", limits.LABELS, {}),
+    Value(
+        "networkPolicy.enabled", _SWITCH, False, "A NetworkPolicy for the ports of vk's own pods."
+    ),
+    Value(
+        "networkPolicy.kubeletFrom",
+        _PEERS,
+        [],
+        "The peers that may reach the kubelet API, and the link of dialFrom: provider. "
+        "An empty list allows all.",
+    ),
+    Value("networkPolicy.metricsFrom", _PEERS, [], "The same for the metrics."),
+]
+# These are accepted, and not shown. An earlier chart had the last two, and a release keeps them.
+_GLOBAL = Value("global", _FREE, None)
+UNLISTED = [_GLOBAL, Value("runOn", _SIDE, None), Value("webhook", _FREE, None)]
 
 
-def _options() -> dict[str, Schema]:
-    """The values that are a peering's options, nested as in the chart."""
-    values: dict[str, Schema] = {}
+def _of_options() -> Iterator[Value]:
     for name, option in config.DECLARED.items():
         if not option.path:
             continue
-        schema = option.schema()
-        if isinstance(option, Choice) and getattr(config.DEFAULTS, name) is None:
-            schema = {"enum": [option.empty(), *option.choices]}
-        *parents, key = option.path.split(".")
-        fields = values
+        schema, default = option.schema, option.chart_default or getattr(config.DEFAULTS, name)
+        if default is None and "enum" in schema:
+            schema = {"enum": ["", *schema["enum"]]}
+        help = option.chart_help or option.help.removesuffix(" Repeatable.")
+        yield from _with_fields(Value(option.path, schema, default, help))
+
+
+def _with_fields(value: Value) -> Iterator[Value]:
+    """Yield the value and, if it is a Struct, each field. The Struct then has no default."""
+    if not isinstance(value.default, Struct):
+        yield value._replace(default="" if value.default is None else to_builtins(value.default))
+        return
+    yield value._replace(schema=record({}), default=None)
+    for field in structs.fields(value.default):
+        path, schema = f"{value.path}.{field.encode_name}", value.schema["properties"]
+        help = next((each for each in get_args(field.type) if isinstance(each, str)), "")
+        default = getattr(value.default, field.name)
+        yield from _with_fields(Value(path, schema[field.encode_name], default, help))
+
+
+def _schema(values: Iterable[Value]) -> Schema:
+    """Nest the values' schemas by their paths."""
+    root = record({})
+    for value in values:
+        *parents, key = value.path.split(".")
+        fields = root["properties"]
         for parent in parents:
             fields = fields.setdefault(parent, record({}))["properties"]
-        fields[key] = schema
-    return values
+        fields[key] = value.schema
+    return root
 
 
-_OPTIONS = _options()
+OPTIONS = list(_of_options())
 _SHARED = "certificateLifetime distro supervisors supervisorTlsName logFormat logLevel"
-_HOOK = {name: _OPTIONS[name] for name in _SHARED.split()}
-_HOOK["selectors"] = limits.SELECTORS | {"minItems": 1}
+_HOOK = [each for each in OPTIONS if each.path in _SHARED.split()]
+_HOOK.append(Value("selectors", limits.SELECTORS | {"minItems": 1}, None))
 
-HOOK_CHART = "vk-liqo"
-SCHEMAS = {layout.CHART: record(_POD | _PEERING | _OPTIONS), HOOK_CHART: record(_POD | _HOOK)}
-
-
-@dataclass(frozen=True)
-class Total:
-    """A limit on several values together."""
-
-    name: str
-    text: str  # A template's expression, whose length is limited.
-    most: int
-
-
-_TOTALS = [
-    Total("podAnnotations", "toJson .Values.podAnnotations", limits.MAX_ANNOTATIONS),
-    Total("the values", "toJson .Values", limits.MAX_VALUES),
-]
-_FLAGS = "the flags that the values become"
-TOTALS = {
-    layout.CHART: [
-        *_TOTALS,
-    ],
-    HOOK_CHART: [
-        *_TOTALS,
-        Total(_FLAGS, "toJson (list .Values.selectors .Values.supervisors)", limits.MAX_ARGUMENTS),
-    ],
+SCHEMAS = {
+    layout.CHART: _schema([*RELEASE, *PODS, *OTHERS, *OPTIONS, *UNLISTED]),
+    HOOK_CHART: _schema([*PODS, *_HOOK, _GLOBAL]),
 }

@@ -1,32 +1,23 @@
 """A peering's options, each declared once, as a field of `Options`.
 
 The flags of `vk run` and `vk peer` are built from these fields. So are the chart's values, its
-schema and the arguments that it passes: after a change, run `python -m vk.install.chart_files`.
+schema and the reference page: after a change, run `python -m tests.generated`.
 `--help` loads this module, so it imports nothing that is slow to load.
 """
 
+import copy
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, get_args
 
-import msgspec
+from msgspec import Meta, Struct, json, structs
 
 from vk.errors import VkError
 from vk.inputs import limits
 from vk.kube.resources import Json
 from vk.peering import labels, names, option_parsers
 from vk.peering.network import parse_expose, parse_link_address
-from vk.peering.option_kinds import (
-    Choice,
-    Labels,
-    List,
-    Map,
-    Number,
-    Option,
-    Switch,
-    Text,
-    Tolerations,
-)
+from vk.peering.option import Option, exactly, one_of, text
 from vk.peering.option_parsers import parse_ip, parse_url
 from vk.peering.placement import (
     Place,
@@ -40,336 +31,365 @@ from vk.peering.terms import Terms
 
 MIN_LIFETIME = 600  # The least that the CSR API grants.
 MAX_LIFETIME = 2**31 - 1
+MAX_LINGER = 300  # Seconds. A rollout takes this long for each replica.
 MAX_IP = 64  # An IPv6 address has 45 characters at most, without brackets and a zone.
 
+FEW = Meta(max_length=limits.MAX_ENTRIES)
+PER_NAMESPACE = Meta(max_length=limits.MAX_NAMESPACES)
+Url = Annotated[str, text(limits.MAX_URL)]
+Name = Annotated[str, text(limits.MAX_DNS_NAME)]
+Ip = Annotated[str, text(MAX_IP, r"^\[?[0-9a-fA-F:.]*\]?$")]
+_Key = Annotated[str, text(limits.MAX_KEY, None)]
+_LabelValue = Annotated[
+    str, text(limits.MAX_LABEL, "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$")
+]
+Labels = Annotated[Mapping[_Key, _LabelValue], FEW]
+Amounts = Annotated[
+    Mapping[_Key, Annotated[str, exactly(limits.AMOUNT)]],
+    FEW,
+    Meta(extra_json_schema={"properties": {"cpu": limits.COUNT, "pods": limits.COUNT}}),
+]
+_Namespace = Annotated[str, text(limits.MAX_LABEL, None)]
+_Mode = Annotated[str, exactly({"enum": [each.value for each in Place]})]
+Places = Annotated[Mapping[_Namespace, _Mode], PER_NAMESPACE]
+Exposed = Annotated[tuple[Annotated[str, text(2 * limits.MAX_LABEL + 1)], ...], PER_NAMESPACE]
+_TOLERATION = limits.record(
+    {
+        "key": limits.text(limits.MAX_KEY),
+        "operator": {"enum": ["Equal", "Exists"]},
+        "value": limits.text(limits.MAX_LABEL),
+        "effect": {"enum": ["NoSchedule", "PreferNoSchedule", "NoExecute"]},
+    }
+) | {"required": ["key"]}
+Tolerations = Annotated[tuple[Annotated[Json, exactly(_TOLERATION)], ...], FEW]
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+
+class Options(Struct, frozen=True, kw_only=True):
     """All that a user chooses about a peering, apart from its name and its namespaces."""
 
     pod_security: Annotated[
-        str | None,
-        Choice(
+        Annotated[str, one_of("privileged", "baseline", "restricted")] | None,
+        Option(
             "--pod-security",
             "podSecurity",
             "The level of provider namespaces that vk makes. Default: baseline, or the "
             "provider's own default if that is stricter.",
-            choices=("privileged", "baseline", "restricted"),
+            live=True,
         ),
     ] = None
     server: Annotated[
-        str | None,
-        Text(
+        Url | None,
+        Option(
             "--server",
             "server",
             "Where vk reaches the consumer's API, if not at the kubeconfig's address.",
             metavar="URL",
             parse=parse_url,
-            max_length=limits.MAX_URL,
             chart_help="The consumer's API, as the provider reaches it with dialFrom: provider.",
+            in_provider=True,
         ),
     ] = None
     remote_server: Annotated[
-        str | None,
-        Text(
+        Url | None,
+        Option(
             "--remote-server",
             "remoteServer",
             "Where vk reaches the provider's API, if not at the kubeconfig's address.",
             metavar="URL",
             parse=parse_url,
-            max_length=limits.MAX_URL,
+            in_provider=True,
         ),
     ] = None
     dial_from: Annotated[
-        str,
-        Choice(
+        Annotated[str, one_of("consumer", "provider")],
+        Option(
             "--dial-from",
             "dialFrom",
             "The cluster that dials the other's API server. Default: the one that can.",
-            choices=("consumer", "provider"),
+            chart_help="The cluster that dials the other's API server: consumer or provider.",
+            in_provider=True,
         ),
     ] = "consumer"
     node_ip: Annotated[
-        str | None,
-        Text(
+        Ip | None,
+        Option(
             "--node-ip",
             "nodeIp",
             "The Node's address, which must lead to vk. Default: vk finds one, if it needs any.",
             metavar="IP",
             parse=parse_ip,
-            max_length=MAX_IP,
-            pattern=r"^\[?[0-9a-fA-F:.]*\]?$",
         ),
     ] = None
     service_ip: Annotated[
-        str | None,
-        Text(
+        Ip | None,
+        Option(
             "--service-ip",
             None,
             "The Node's address on k3s and RKE2 only: a ClusterIP that leads to vk.",
             metavar="IP",
             parse=parse_ip,
-            max_length=MAX_IP,
             run_only=True,
         ),
     ] = None
     node_labels: Annotated[
-        Mapping[str, str],
-        Labels(
+        Labels,
+        Option(
             "--node-label",
             "nodeLabels",
             "A label for the Node, such as its zone. Repeatable.",
             metavar="KEY=VALUE",
             parse=labels.parse,
             chart_help="Labels for the Node, such as {topology.kubernetes.io/zone: home}.",
-            max_items=limits.MAX_ENTRIES,
-            value_schema=limits.text(
-                limits.MAX_LABEL, "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$"
-            ),
+            commas=True,
+            live=True,
         ),
-    ] = field(default_factory=dict)
+    ] = {}
     distro: Annotated[
-        str | None,
-        Choice(
-            "--distro",
-            "distro",
-            "What the consumer runs. Default: read from its version.",
-            choices=names.DISTROS,
-            case_sensitive=False,
-        ),
+        Annotated[str, one_of(*names.DISTROS)] | None,
+        Option("--distro", "distro", "What the consumer runs. Default: read from its version."),
     ] = None
     supervisors: Annotated[
-        tuple[str, ...],
-        List(
+        Annotated[tuple[Url, ...], FEW],
+        Option(
             "--supervisor",
             "supervisors",
             "A server's supervisor, instead of the discovered ones. Give it once for each server.",
             metavar="HOST:PORT",
             parse=lambda items, source: tuple(parse_url(item, source) for item in items),
-            max_items=limits.MAX_ENTRIES,
-            max_length=limits.MAX_URL,
         ),
     ] = ()
     supervisor_tls_name: Annotated[
-        str | None,
-        Text(
+        Name | None,
+        Option(
             "--supervisor-tls-name",
             "supervisorTlsName",
             "The name to expect in the supervisors' certificates, instead of their addresses.",
             metavar="NAME",
             parse=option_parsers.parse_tls_name,
-            max_length=limits.MAX_DNS_NAME,
         ),
     ] = None
     capacity: Annotated[
-        Mapping[str, str],  # An amount here replaces what the provider has free.
-        Map(
+        Amounts,
+        Option(
             "--resource",
             "capacity",
             "Another resource to offer, such as nvidia.com/gpu=2. Repeatable.",
             metavar="NAME=VALUE",
             parse=option_parsers.parse_resources,
-            max_items=limits.MAX_ENTRIES,
-            value_schema=limits.AMOUNT,
-            key_schemas={"cpu": limits.COUNT, "pods": limits.COUNT},
             key_flags=option_parsers.RESOURCE_FLAGS,
             chart_help="What to offer, such as {cpu: 8, nvidia.com/gpu: 2}. Default: what is free.",
+            live=True,
         ),
-    ] = field(default_factory=dict)
+    ] = {}
     remote_node_selector: Annotated[
-        Mapping[str, str],
-        Labels(
+        Labels,
+        Option(
             "--remote-node-selector",
             "remote.nodeSelector",
             "Use only the provider's nodes with this label. Repeatable.",
             metavar="KEY=VALUE",
             parse=parse_selector,
-            max_items=limits.MAX_ENTRIES,
-            value_schema=limits.text(limits.MAX_LABEL),
+            commas=True,
+            live=True,
         ),
-    ] = field(default_factory=dict)
+    ] = {}
     remote_tolerations: Annotated[
-        tuple[Json, ...],
-        Tolerations(
+        Tolerations,
+        Option(
             "--remote-toleration",
             "remote.tolerations",
             "Also use the provider's nodes with this taint. Repeatable.",
             metavar="KEY[=VALUE][:EFFECT]",
             parse=parse_tolerations,
-            max_items=limits.MAX_ENTRIES,
             chart_help="For offloaded pods, such as [{key: gpu, operator: Exists}].",
+            commas=True,
+            live=True,
         ),
     ] = ()
     remote_runtime_class: Annotated[
-        str | None,
-        Text(
+        Name | None,
+        Option(
             "--remote-runtime-class",
             "remote.runtimeClass",
             "The provider's RuntimeClass for pods that name none.",
             metavar="NAME",
             parse=parse_runtime_class,
-            max_length=limits.MAX_DNS_NAME,
+            live=True,
         ),
     ] = None
     place: Annotated[
-        Mapping[str, str],
-        Map(
+        Places,
+        Option(
             "--place",
             "place",
             "Send a namespace's new pods to the node: `always`, or on `overflow`. Repeatable.",
             metavar="NS=MODE",
             parse=parse_places,
-            max_items=limits.MAX_NAMESPACES,
-            max_length=limits.MAX_LABEL,
-            value_schema={"enum": [each.value for each in Place]},
             chart_help="Send namespaces' new pods to the node: {shop: overflow, ci: always}.",
+            live=True,
         ),
-    ] = field(default_factory=dict)
+    ] = {}
     guest: Annotated[
-        str | None,
-        Text(
+        Annotated[str, text(names.MAX_NAME)] | None,
+        Option(
             "--guest",
             "guest",
             "The name that the provider has invited. `vk peer --invitation` sets it.",
             metavar="GUEST",
             parse=names.check_guest,
-            max_length=names.MAX_NAME,
             run_only=True,
         ),
     ] = None
     network: Annotated[
         bool,
-        Switch(
+        Option(
             "--network",
             "network",
             "Carry Services and DNS between the clusters, through a gateway in each.",
+            in_provider=True,
         ),
     ] = False
     expose: Annotated[
-        tuple[str, ...],
-        List(
+        Exposed,
+        Option(
             "--expose",
             "expose",
             "With --network, also let offloaded pods reach these Services. Repeatable.",
             metavar="NS[/SERVICE]",
             parse=parse_expose,
-            max_items=limits.MAX_NAMESPACES,
-            max_length=2 * limits.MAX_LABEL + 1,
+            live=True,
         ),
     ] = ()
     link_address: Annotated[
-        str | None,
-        Text(
+        Annotated[str, text(limits.MAX_DNS_NAME + len(":65535"))] | None,
+        Option(
             "--link-address",
             "linkAddress",
             "With --network, dial the other cluster's gateway here, not through its API server.",
             metavar="HOST:PORT",
             parse=parse_link_address,
-            max_length=limits.MAX_DNS_NAME + len(":65535"),
+            in_provider=True,
         ),
     ] = None
     volumes: Annotated[
         bool,
-        Switch(
+        Option(
             "--volumes",
             "volumes",
             "Add a StorageClass with the peering's name, whose claims are made in the provider.",
+            in_provider=True,
         ),
     ] = False
     remote_storage_class: Annotated[
-        str | None,
-        Text(
+        Name | None,
+        Option(
             "--remote-storage-class",
             "remote.storageClass",
             "With --volumes, the provider's StorageClass for new claims. Default: its default.",
             metavar="CLASS",
             parse=option_parsers.parse_storage_class,
-            max_length=limits.MAX_DNS_NAME,
+            live=True,
         ),
     ] = None
     routed_pod_network: Annotated[
         bool,
-        Switch(
+        Option(
             "--routed-pod-network",
             "routedPodNetwork",
             "The consumer can reach the provider's pod IPs, so report them.",
+            in_provider=True,
         ),
     ] = False
     pod_api_server: Annotated[
-        str | None,
-        Text(
+        Url | None,
+        Option(
             "--pod-api-server",
             "podApiServer",
             "The consumer's API server as offloaded pods reach it. Default: as vk does.",
             metavar="URL",
             parse=option_parsers.parse_pod_api_server,
-            max_length=limits.MAX_URL,
+            live=True,
         ),
     ] = None
     autonomy: Annotated[
         bool,
-        Switch(
+        Option(
             "--autonomy",
             "autonomy",
             "Keep every offloaded pod bound through an outage of any length, not only those that "
             "can run nowhere else.",
+            live=True,
         ),
     ] = False
     approve_serving: Annotated[
         bool,
-        Switch(
+        Option(
             "--approve-serving",
             "approveServing",
             "Approve the node's own serving certificates (default), or leave that to the cluster.",
         ),
     ] = True
     certificate_lifetime: Annotated[
-        int,
-        Number(
+        Annotated[int, Meta(ge=MIN_LIFETIME, le=MAX_LIFETIME)],
+        Option(
             "--certificate-lifetime",
             "certificateLifetime",
             "How long each certificate lasts. Default: 30 days.",
             metavar="SECONDS",
-            minimum=MIN_LIFETIME,
-            maximum=MAX_LIFETIME,
             chart_help="How long each certificate lasts, in seconds.",
+            in_provider=True,
         ),
     ] = names.CERTIFICATE_LIFETIME
     linger: Annotated[
-        int,
-        Number(
+        Annotated[int, Meta(ge=0, le=MAX_LINGER)],
+        Option(
             "--linger",
             "lingerSeconds",
             "When stopped, go on serving for this long while another replica takes over.",
             metavar="SECONDS",
-            minimum=0,
-            maximum=300,
             run_only=True,
             chart_default=10,
         ),
     ] = 0
     log_format: Annotated[
-        str,
-        Choice(
+        Annotated[str, one_of("text", "json")],
+        Option(
             "--log-format",
             "logFormat",
             "The format of vk's log. Default: text.",
-            choices=("text", "json"),
             run_only=True,
+            in_provider=True,
         ),
     ] = "text"
     log_level: Annotated[
-        str,
-        Choice(
+        Annotated[str, one_of("debug", "info", "warning")],
+        Option(
             "--log-level",
             "logLevel",
             "The least severity that is logged. Default: info.",
-            choices=("debug", "info", "warning"),
             run_only=True,
+            in_provider=True,
         ),
     ] = "info"
-    consumer_id: str | None = None
-    invitation: Terms = Terms()  # noqa: RUF009
+    consumer_id: Annotated[
+        Annotated[str, text(limits.MAX_LABEL, "^[-0-9a-f]*$")] | None,
+        Option(
+            "",
+            "consumerId",
+            "What the provider calls this consumer. Default: derived from the name and the "
+            "namespace of the provider's release.",
+            in_provider=True,
+        ),
+    ] = None
+    invitation: Annotated[
+        Terms,
+        Option(
+            "",
+            "invitation",
+            "A guest's terms. `vk invite` sets these, on the provider's release.",
+            live=True,
+        ),
+    ] = Terms()
 
     def __post_init__(self) -> None:
         if not self.network and (self.expose or self.link_address):
@@ -389,9 +409,27 @@ class Options:
         )
 
 
+def _declared(annotation: Any) -> Option:
+    inner, *notes = get_args(annotation)
+    constraints = [each for each in notes if isinstance(each, Meta)]
+    (option,) = (each for each in notes if isinstance(each, Option))
+    return dataclasses.replace(
+        option, type=Annotated[inner, *constraints] if constraints else inner
+    )
+
+
 DEFAULTS = Options()
 # Each field's declaration, by the field's name.
-DECLARED: dict[str, Option] = {each.name: get_args(each.type)[1] for each in fields(Options)[:-2]}
+DECLARED = {name: _declared(annotation) for name, annotation in Options.__annotations__.items()}
+
+
+def with_live(start: Options, latest: Options) -> Options:
+    """Return the options of a running process: `start`, with the live options of `latest`."""
+    merged = copy.copy(start)
+    # Until the pod is replaced, the mix may be one that `__post_init__` would refuse.
+    for name in (name for name, option in DECLARED.items() if option.live):
+        structs.force_setattr(merged, name, getattr(latest, name))
+    return merged
 
 
 def to_flags(options: Options) -> dict[str, str]:
@@ -401,7 +439,7 @@ def to_flags(options: Options) -> dict[str, str]:
     """
     flags: dict[str, str] = {}
     for name, option in DECLARED.items():
-        if (value := getattr(options, name)) != getattr(DEFAULTS, name):
+        if option.flag and (value := getattr(options, name)) != getattr(DEFAULTS, name):
             flags |= option.flags(value)
     return flags
 
@@ -415,21 +453,20 @@ def to_values(given: Mapping[str, Any]) -> Json:
             parent = values
             for each in parents:
                 parent = parent.setdefault(each, {})
-            parent[key] = list(value) if isinstance(value, tuple) else value
+            parent[key] = json.decode(json.encode(value))
     return values
 
 
 def from_values(values: Json) -> dict[str, Any]:
-    """Convert the chart's values into fields of `Options`. Raises VkError for a bad value."""
-    found: dict[str, Any] = {}
-    if values.get("consumerId"):
-        found["consumer_id"] = values["consumerId"]
-    if values.get("invitation"):
-        found["invitation"] = msgspec.convert(values["invitation"], Terms)
-    for name, option in DECLARED.items():
-        if option.path and (value := _value_at(values, option.path)) not in (None, ""):
-            found[name] = option.parse(option.arguments(value), option.path)
-    return found
+    """Convert the chart's values into fields of `Options`, and ignore the other values.
+
+    Raises VkError for a bad value.
+    """
+    return {
+        name: option.read(value)
+        for name, option in DECLARED.items()
+        if option.path and (value := _value_at(values, option.path)) not in (None, "")
+    }
 
 
 def _value_at(values: Json, path: str) -> Any:

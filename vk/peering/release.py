@@ -78,6 +78,8 @@ class Release:
             )
             return
         self.conditions.ok(Type.OPTIONS)
+        if self.loaded.is_set():
+            options = config.with_live(self.live.options, options)
         self._asked = namespaces
         self.live.update(options, self._within_terms(), version_of(config_map or {}))
         self.loaded.set()

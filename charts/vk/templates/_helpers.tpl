@@ -10,10 +10,6 @@
 vk-{{ include "vk.name" . }}
 {{- end -}}
 
-{{- define "vk.runsHere" -}}
-{{- if eq .Values.side "consumer" }}yes{{ end -}}
-{{- end -}}
-
 {{/* Not empty if this release's cluster dials the other's API server. */}}
 {{- define "vk.dials" -}}
 {{- if eq .Values.side (.Values.dialFrom | default "consumer") }}yes{{ end -}}
@@ -22,15 +18,6 @@ vk-{{ include "vk.name" . }}
 {{/* What the provider calls this consumer. Only the provider's release can derive it. */}}
 {{- define "vk.consumerId" -}}
 {{- .Values.consumerId | default (printf "%s/%s" .Release.Namespace (include "vk.name" .) | sha256sum | trunc 32) -}}
-{{- end -}}
-
-{{/* A hash of the options that this side's pods read only when they start. */}}
-{{- define "vk.restartHash" -}}
-{{- $options := pick .Values "server" "remoteServer" "dialFrom" "network" "linkAddress" "volumes" "routedPodNetwork" "certificateLifetime" "logFormat" "logLevel" "consumerId" -}}
-{{- if eq .Values.side "consumer" -}}
-{{- $options = merge $options (pick .Values "nodeIp" "distro" "supervisors" "supervisorTlsName" "guest" "approveServing" "lingerSeconds") -}}
-{{- end -}}
-{{- toJson $options | sha256sum | trunc 16 -}}
 {{- end -}}
 
 {{- define "vk.selector" -}}

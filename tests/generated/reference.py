@@ -1,9 +1,11 @@
-"""The table of limits in docs/reference.md, from the code. `python -m` on this rewrites it."""
+"""The tables of values and of limits in docs/reference.md."""
 
+import json
 from collections import defaultdict
 
 import click
 
+from tests.generated import chart
 from tests.lab.options import ROOT
 from vk.cli import limits as flag_limits
 from vk.cli import vk
@@ -13,7 +15,6 @@ from vk.install import chart_values, invitation
 from vk.kube import credentials, kubeconfig, plugin
 
 PAGE = ROOT / "docs/reference.md"
-HEAD = "| What | Limit |\n|---|---|\n"
 
 
 def parameters(group=vk, path=()):
@@ -42,18 +43,16 @@ def _flags_and_values():
         named[limit][flag_limits.name_of(parameter)] = None
     for schema in chart_values.SCHEMAS.values():
         for path, leaf in chart_leaves(schema):
-            named[limits.describe(leaf)][".".join(path)] = None
+            if path != ("webhook",):
+                named[limits.describe(leaf)][".".join(path)] = None
     named.pop("")
     return sorted((", ".join(f"`{n}`" for n in names), limit) for limit, names in named.items())
 
 
 def _the_rest():
     size = files.in_units
-    for total in chart_values.TOTALS["vk"]:
-        yield (
-            f"In all, {total.name.replace('podAnnotations', '`podAnnotations`')}",
-            size(total.most),
-        )
+    for name, _, most in chart.TOTALS["vk"]:
+        yield f"In all, {name.replace('podAnnotations', '`podAnnotations`')}", size(most)
     yield "In all, a command's flags", size(limits.MAX_COMMAND_LINE)
     yield "Any other field of a Kubernetes object in a value", limits.describe(limits.FREE)
     yield "A values file", size(limits.MAX_VALUES)
@@ -85,13 +84,39 @@ def _the_rest():
     )
 
 
+def _value_rows(values):
+    for path, _, default, text in chart.grouped(values):
+        if not path.startswith("invitation."):  # A guest's terms have a page of their own.
+            shown = (
+                "" if default in (None, "", [], {}) else f"`{json.dumps(default)}`".replace('"', "")
+            )
+            yield path, shown, text
+
+
+def _option_rows():
+    for path, default, text in _value_rows(chart_values.OPTIONS):
+        option, flags = chart.option_at(path), ", ".join(f"`{f}`" for f in chart.flags_of(path))
+        replaces = "" if option.live else "both" if option.in_provider else "consumer"
+        yield f"`{path}`", flags, default, replaces, text
+
+
+def _with_table(page, after, heads, rows):
+    """Replace the first table after the heading `after`."""
+    start = page.index("\n|", page.index(f"{after}\n")) + 1
+    lines = [heads, ["---"] * len(heads), *rows]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return page[:start] + table + page[page.index("\n\n", start) + 1 :]
+
+
 def wanted():
-    """The page with an up-to-date table."""
-    before, _, rest = PAGE.read_text().partition(HEAD)
-    rows = [*_flags_and_values(), *_the_rest()]
-    table = "".join(f"| {what} | {limit.replace('at most ', '')} |\n" for what, limit in rows)
-    return before + HEAD + table + rest[rest.index("\n\n") + 1 :]
-
-
-if __name__ == "__main__":
-    PAGE.write_text(wanted())
+    """The page with up-to-date tables."""
+    page, heads = PAGE.read_text(), ("Value", "Default", "Meaning")
+    pods = [*chart_values.PODS, *chart_values.OTHERS]
+    for heading, values in (("### The release", chart_values.RELEASE), ("### The pods", pods)):
+        rows = [(f"`{path}`", default, text) for path, default, text in _value_rows(values)]
+        page = _with_table(page, heading, heads, rows)
+    heads = ("Value", "Flag", "Default", "Replaces pods in", "Meaning")
+    page = _with_table(page, "### The peering's options", heads, _option_rows())
+    limited = [*_flags_and_values(), *_the_rest()]
+    rows = [(what, limit.replace("at most ", "")) for what, limit in limited]
+    return _with_table(page, "## Limits", ("What", "Limit"), rows)
