@@ -183,15 +183,14 @@ class LinkKeys:
             dict(zip(KEY_FILES, dataclasses.astuple(each), strict=True)) for each in keys
         )
         listening = await listener.store(listening, for_listener)
-        if self._options.link_address:
-            await dialler.store(dialling, for_dialler)
-            return
-        token = await self._token(kubeconfig, listening)
-        for_dialler[KUBECONFIG_KEY] = token_kubeconfig.dump(self._listeners_address(), token)
-        for_dialler[SERVICE_KEY] = network.gateway_name(listener.name).encode()
+        token = None if self._options.link_address else await self._token(kubeconfig, listening)
+        if token:
+            for_dialler[KUBECONFIG_KEY] = token_kubeconfig.dump(self._listeners_address(), token)
+            for_dialler[SERVICE_KEY] = network.gateway_name(listener.name).encode()
         await dialler.store(dialling, for_dialler)
-        if not self._lasting_token_is_gone and is_fresh(token):
-            await listener.api.delete(listener.lasting_token)
+        if not self._lasting_token_is_gone and (not token or is_fresh(token)):
+            if await listener.may("delete", "secrets", network.lasting_link_token(listener.name)):
+                await listener.api.delete(listener.lasting_token)
             self._lasting_token_is_gone = True
 
     async def _token(self, kubeconfig: bytes | None, listening: Json) -> str:
