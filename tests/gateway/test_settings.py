@@ -13,12 +13,6 @@ def test_namespaces_and_exposed_services_follow_the_options():
     assert (given.tenant_of("builds"), given.tenant_of("shop-edge")) == ("ci", "")
 
 
-def test_the_options_that_need_a_restart_keep_their_start_values():
-    given = settings()
-    given.update({}, Options(network=True, routed_pod_network=True, link_address="a:1"))
-    assert not given.options.routed_pod_network and not given.options.link_address
-
-
 def test_a_thread_never_sees_the_namespaces_half_changed():
     given, live = settings(), {"ci": "builds"}
     given.update(live, given.options)

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import msgspec
-
 from vk.errors import PeeringRole
 from vk.kube.cache import Key
 from vk.kube.resources import Json
@@ -28,9 +26,8 @@ class Settings:
         self.update(self.peering.namespaces, self.options)
 
     def update(self, namespaces: Mapping[str, str], options: Options) -> None:
-        """Take over the namespaces and the exposed Services. Other options need a restart."""
         self.peering = dataclasses.replace(self.peering, namespaces=dict(namespaces))
-        self.options = msgspec.structs.replace(self.options, expose=options.expose)
+        self.options = options
         # The consumer's name for each of the provider's namespaces.
         self.local_names = {remote: local for local, remote in namespaces.items()}
 
