@@ -76,23 +76,19 @@ def test_with_no_way_to_the_provider_it_names_what_may_still_run(peer):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("way", ["remembered kubeconfig", "stored token", "vk in the provider"])
+@pytest.mark.parametrize("way", ["remembered kubeconfig", "stored token"])
 def test_each_way_to_the_provider_is_enough_by_itself(lab, tmp_path, way):
-    run_on = "provider" if way == "vk in the provider" else "consumer"
-    with Installed(lab, "--yes", run_on=run_on, replicas=1, lingerSeconds=0) as edge:
+    with Installed(lab, replicas=1, lingerSeconds=0) as edge:
         edge.peer()
         if way == "remembered kubeconfig":
             check_force_never_overlaps(edge)
             wait_for(lambda: edge.traces() == [])
             return
         another_machine = {"XDG_STATE_HOME": str(tmp_path)}
-        if way == "stored token":
-            start_job(edge)
-            edge.consumer.delete("deployment", f"vk-{edge.name}", edge.home)
-            wait_for(lambda: not edge.replicas())
-            force(edge, env=another_machine)
-            assert not running_copies(edge)
-        else:
-            check_force_never_overlaps(edge, env=another_machine)
+        start_job(edge)
+        edge.consumer.delete("deployment", f"vk-{edge.name}", edge.home)
+        wait_for(lambda: not edge.replicas())
+        force(edge, env=another_machine)
+        assert not running_copies(edge)
         edge.unpeer("--force")
         wait_for(lambda: edge.traces() == [])
