@@ -73,7 +73,11 @@ def test_the_enrolment_job_has_what_an_admin_needs_to_enrol_and_a_few_named_obje
         rule("get", "endpointslices", "discovery.k8s.io", ["kubernetes"]),
         rule("delete", "clusterrolebindings", "rbac.authorization.k8s.io", ["vk:edge:enrol"]),
     ]
-    at_home = [rule("get patch", "secrets", names=["vk-edge-keys"]), rule("create", "secrets")]
+    at_home = [
+        rule("get patch", "secrets", names=["vk-edge-keys"]),
+        rule("create", "secrets"),
+        rule("get list watch", "services", names=["vk-edge"]),
+    ]
     assert rights_of(roles) == rights([(None, across), ("home", at_home)])
 
 

@@ -47,16 +47,16 @@ def test_delete_volumes_spares_what_is_retained_shared_or_not_found():
     retained, offered = bound("retained", policy="Retain"), bound("offered")
     offered[2]["metadata"]["labels"]["vk/shared"] = "true"
     elsewhere, dataset = (*bound("elsewhere")[:2], None), (*bound("set", shared="x")[:2], None)
-    doomed = data(plain, orphan, retained, offered, elsewhere, dataset).doomed()
+    doomed = data(plain, orphan, retained, offered, elsewhere, dataset).deletable()
     assert doomed.claims == [plain[2], orphan[2]]
     assert [volume for volume, _ in doomed.volumes] == [plain[1], dataset[1]]
 
 
 def test_another_consumers_claim_is_not_this_peerings():
     theirs = bound()[2]
-    assert volume_data.is_of(theirs, PeeringSide(None, "edge", "consumer-1"))
-    assert not volume_data.is_of(theirs, PeeringSide(None, "edge", "consumer-2"))
-    assert not volume_data.is_of(theirs, PeeringSide(None, "cloud", "consumer-1"))
+    assert volume_data._was_made_for(theirs, PeeringSide(None, "edge", "consumer-1"))
+    assert not volume_data._was_made_for(theirs, PeeringSide(None, "edge", "consumer-2"))
+    assert not volume_data._was_made_for(theirs, PeeringSide(None, "cloud", "consumer-1"))
 
 
 def test_every_kept_claim_is_listed_however_many_there_are():
