@@ -16,9 +16,10 @@ from msgspec.structs import asdict, replace
 
 from vk.errors import VkError
 from vk.identity import self_signed
+from vk.kube import tokens
 from vk.kube.backoff import Backoff
 from vk.kube.dial import split_url
-from vk.kube.resources import SECRETS, SERVICE_ACCOUNTS, Json, seconds
+from vk.kube.resources import SECRETS, Json
 from vk.link import Failure, Links, ThroughApi, handshake, pairing
 from vk.link.failure import LinkError, cause
 from vk.link.keys import Trust
@@ -33,7 +34,6 @@ from vk.runtime import serving
 
 log = logging.getLogger(__name__)
 
-TOKEN_LIFETIME = 600  # The shortest that Kubernetes issues. vk asks for the next in good time.
 CHECK_INTERVAL = 5.0  # Between looks at the link's state, the ticket's age and the API's address.
 LONGEST_RETRY = 15.0
 PATIENCE = 45.0  # A link may be down for this long while vk or an API server restarts.
@@ -119,15 +119,15 @@ class Link:
     async def _grant(self, _: bytes) -> bytes:
         """Answer vk with a token. It is bound to no pod, so it outlives this replica."""
         release, options = self._release, self._release.live.options
-        path = SERVICE_ACCOUNTS.at(release.namespace, f"vk-{release.name}", "token")
-        issued = await self._api.create(path, {"spec": {"expirationSeconds": TOKEN_LIFETIME}})
+        account = release.namespace, self._side.deployment
+        token = await tokens.request_unbound(self._api, *account, tokens.MIN_SECONDS)
         grant = Grant(
             name=release.name,
             id=self._side.consumer_id,
             namespace=release.namespace,
             ca=pairing.own_ca(),
             tls_name=split_url(self._api.access.server)[0],
-            token=issued["status"]["token"],
+            token=token,
             namespaces=release.live.namespaces if options.invitation.enabled else None,
         )
         return msgspec.json.encode(grant)
@@ -212,7 +212,7 @@ class Link:
 
     async def _renew_if_due(self) -> None:
         joined, secret = self._joined, next(self._accepted.values(), None)
-        if not (joined and secret and self._links.up and time.time() > seconds(joined.renew_after)):
+        if not (joined and secret and self._links.up and time.time() > joined.claims.renewal_due):
             return
         try:
             ticket = pairing.decode(await self._links.ask(b"ticket"), Ticket)

@@ -31,6 +31,7 @@ SUMMARIES = {
     "node": None,
     "offload": "Add or remove one namespace of a peering.",
     "peer": "Install a virtual node, or change its options.",
+    "reach": None,
     "revoke": "As the provider's admin, end an invitation or a peering.",
     "run": "Run the virtual node in the foreground.",
     "status": "Show each peering and its tunnels.",

@@ -64,9 +64,16 @@ def _duration(text: str, flag: str) -> int:
     "-o",
     "file",
     metavar="FILE",
-    required=True,
     type=click.Path(path_type=Path, readable=False),
     help="Where to write the invitation. Only you can read it.",
+)
+@click.option(
+    "--request",
+    "request_file",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    help="Instead of writing an invitation, dial the guest that made this file with "
+    "`vk peer --request`. That suits a provider that the guest cannot reach.",
 )
 @click.option(
     "--expires",
@@ -100,7 +107,8 @@ def invite(
     pod_security: str | None,
     network: bool,
     volumes: bool,
-    file: Path,
+    file: Path | None,
+    request_file: Path | None,
     yes: bool,
     **given: Any,
 ) -> None:
@@ -125,11 +133,13 @@ def invite(
       vk invite acme --offload ci --quota cpu=8 --quota memory=32Gi --output acme.json
       vk invite lab --offload default=lab --volumes --expires 12h --output lab.json
       vk invite ml --offload ml --allow toleration=gpu --allow egress=10.8.0.5:443 -o ml.json
+      vk invite acme --request acme.json --offload ci --quota cpu=8
     """
     import asyncio
+    import contextlib
     import signal
 
-    from vk.install import guest_quota, guest_terms, handout, invitation
+    from vk.install import guest_quota, guest_terms, handout, invitation, join_request
     from vk.install import invite as command
     from vk.install.issuing import Issued
     from vk.kube import kubeconfig
@@ -140,14 +150,17 @@ def invite(
         allow=guest_terms.parse_allow(allow),
         deny_egress=guest_terms.parse_deny_egress(deny_egress),
         options=config.Options(pod_security=pod_security, network=network, volumes=volumes),
+        output=file,
+        asked=join_request.read(request_file) if request_file else None,
         **given,
     )
     access = kubeconfig.load("provider", remote_kubeconfig, remote_context)
 
-    async def work() -> Issued:
+    async def work() -> Issued | None:
         if task := asyncio.current_task():  # Like Ctrl-C, so that the changes are undone.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        with handout.writing(invitation.KIND, file, "--output") as write, Steps() as say:
+        writing = handout.writing(invitation.KIND, file, "--output") if file else None
+        with writing or contextlib.nullcontext() as write, Steps() as say:
             async with command.planned(request, access, say) as plan:
                 say.show(plan.changes, ask=not yes)
                 return await command.apply(plan, write, say)
@@ -156,6 +169,9 @@ def invite(
         issued = asyncio.run(work())
     except asyncio.CancelledError:
         raise click.Abort from None
+    if not (issued and file):
+        click.echo(f"The terms hold for {guest}, whose cluster this provider's agent dials.")
+        return
     if issued.accepted:
         click.echo(
             f"The new terms hold for {guest}. It has accepted before, and needs no new file."

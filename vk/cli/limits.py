@@ -22,8 +22,10 @@ OTHERS: dict[str, Schema] = {
     "[NAME]": text(MAX_DNS_NAME),  # It may be a Liqo node's.
     "GUEST": text(names.MAX_NAME),
     "NS[=REMOTE]": limits.OFFLOAD["items"],
+    "SERVER": text(limits.MAX_URL),
     "--allow": limits.items(limits.MAX_ENTRIES, text(400)),  # A taint has up to 392 characters.
     "--bind": config.DECLARED["node_ip"].schema,
+    "--ca": text(limits.MAX_COMMAND_LINE),
     "--consumer-id": text(limits.MAX_LABEL),
     "--context": _CONTEXT,
     "--deny-egress": limits.items(limits.MAX_ENTRIES, text(49)),  # The longest IPv6 range.
@@ -38,9 +40,11 @@ OTHERS: dict[str, Schema] = {
     "--remote-context": _CONTEXT,
     "--remote-kubeconfig": _PATH,
     "--run-on": text(limits.MAX_LABEL),  # It is gone, and its error says what to give instead.
+    "--request": _PATH,
     "--selector": limits.SELECTORS,
     "--state-dir": _PATH,
     "--state-secret": text(limits.MAX_LABEL + len("/") + MAX_DNS_NAME),
+    "--tls-name": text(MAX_DNS_NAME),
     "--values": limits.items(limits.MAX_ENTRIES, _PATH),
 }
 _OPTIONS = {option.flag: option for option in config.DECLARED.values() if option.flag}

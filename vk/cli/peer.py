@@ -10,6 +10,7 @@ import click
 from vk.cli import options, output
 from vk.cli.terminal import Steps
 from vk.errors import VkError, listed
+from vk.peering.conditions import Type
 from vk.peering.placement import Place
 
 if TYPE_CHECKING:
@@ -39,6 +40,13 @@ def _refuse_run_on(context: click.Context, _: click.Parameter, value: str | None
     "namespaces with --offload, or agree to its list on a terminal.",
 )
 @click.option(
+    "--request",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    help="For a private provider that somebody else runs: install the consumer's side alone, and "
+    "write the file that its admin gives to `vk invite --request`.",
+)
+@click.option(
     "--reuse-values",
     "reuse",
     is_flag=True,
@@ -58,8 +66,9 @@ def _refuse_run_on(context: click.Context, _: click.Parameter, value: str | None
 def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **typed: Any) -> None:
     """Make the provider the node NAME of the consumer, with helm.
 
-    It needs an admin's kubeconfig for each cluster, and stores neither. With --invitation it needs
-    only the consumer's. It ends once a request has reached the node by the path that logs take.
+    It needs an admin's kubeconfig for each cluster, and stores neither. With --invitation or
+    --request it needs only the consumer's. It finds out which cluster can dial the other, and ends
+    once a request has reached the node by the path that logs take.
 
     Run it again to finish an attempt that failed, or to change options: give all that should hold
     from then on, or --reuse-values and only what changes. It prints what it will change.
@@ -71,6 +80,7 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
       vk peer edge --reuse-values --network
       vk peer cloud --invitation acme.json --offload ci
       vk peer home --remote-kubeconfig home.yaml --dial-from provider
+      vk peer home --request home.json --offload ci
     """
     import asyncio
 
@@ -128,6 +138,8 @@ def summary(
     from vk.diagnose import conditions
     from vk.install.release import keeps_pods_off
 
+    if waits := [each for each in unmet if each.type == Type.API_LINK]:
+        return conditions.text(waits[0])
     how = {
         Place.MANUAL: f"opt in with `runtimeClassName: {name}`",
         Place.OVERFLOW: "go to it once the real nodes are full",

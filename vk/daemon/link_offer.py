@@ -7,32 +7,29 @@ two, so deleting that Secret revokes it, and nothing that is put back can revive
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
-import time
-from datetime import UTC, datetime
 
 import msgspec
 
 from vk.errors import VkError
+from vk.kube import tokens
 from vk.kube.backoff import Backoff
 from vk.kube.dial import split_url
-from vk.kube.resources import SECRETS, SERVICE_ACCOUNTS, Json, seconds, timestamp
+from vk.kube.resources import SECRETS, Json
 from vk.link import Keys, Links, generate_keys, pairing
 from vk.link.keys import Trust
 from vk.link.pairing import Hello, Offer, Ticket, Welcome
 from vk.link.wire import Wire
 from vk.peering import layout
 from vk.peering.conditions import Type
-from vk.peering.join import accepted_name
+from vk.peering.join import LIFETIME, accepted_name
 from vk.peering.names import CERTIFICATE_LIFETIME
 from vk.peering.release import Release
 from vk.runtime import serving
 
 log = logging.getLogger(__name__)
 
-OFFER_LIFETIME = 3 * 24 * 3600  # As long as an invitation's.
-SHORTEST_TOKEN = 600  # Kubernetes issues none for less.
-RENEW_WITHIN = 24 * 3600  # So that an outage may last nearly as long as a token.
 CHECK_INTERVAL = 60.0  # How soon an offer is replaced once it has expired.
 # On vk-NAME-offer, which then does not serve again even if vk-NAME-accepted is deleted.
 SPENT_ANNOTATION = "vk/spent"
@@ -55,7 +52,7 @@ def _trust(secret: Json | None) -> Trust | None:
 
 
 def _stored(keys: Keys) -> StoredKeys:
-    return StoredKeys(keys.certificate.decode(), keys.key.decode(), keys.peer_certificate.decode())
+    return StoredKeys(*(pem.decode().strip() for pem in dataclasses.astuple(keys)))
 
 
 class Offers:
@@ -166,7 +163,7 @@ class Offers:
         own, agents = generate_keys()
         offer = await pairing.create_once(self._api, self._secret(self._offer, _stored(own)))
         join = Offer(
-            **msgspec.structs.asdict(await self._ticket(offer, OFFER_LIFETIME)),
+            **msgspec.structs.asdict(await self._ticket(offer, LIFETIME)),
             **msgspec.structs.asdict(_stored(agents)),
             server=self._server,
             namespace=self._release.namespace,
@@ -177,19 +174,14 @@ class Offers:
 
     async def _lasting_ticket(self, accepted: Json) -> Ticket:
         wanted = self._release.live.options.certificate_lifetime
-        return await self._ticket(accepted, max(SHORTEST_TOKEN, min(wanted, CERTIFICATE_LIFETIME)))
+        return await self._ticket(accepted, min(wanted, CERTIFICATE_LIFETIME))
 
     async def _ticket(self, secret: Json, lifetime: int) -> Ticket:
         """Request a token that can only open the link, and that ends with `secret`."""
-        release, metadata = self._release, secret["metadata"]
-        bound = {"apiVersion": "v1", "kind": "Secret"} | {k: metadata[k] for k in ("name", "uid")}
-        path = SERVICE_ACCOUNTS.at(release.namespace, f"vk-{release.name}-dial", "token")
-        request = {"spec": {"expirationSeconds": lifetime, "boundObjectRef": bound}}
-        status, now = (await self._api.create(path, request))["status"], time.time()
-        expires = status["expirationTimestamp"]  # The API server may shorten the lifetime.
-        due = now + min((seconds(expires) - now) / 3, RENEW_WITHIN)
-        ca = pairing.own_ca()
-        return Ticket(ca, status["token"], expires, timestamp(datetime.fromtimestamp(due, UTC)))
+        account = self._release.namespace, f"vk-{self._release.name}-dial"
+        bound_to = secret["metadata"]["name"], secret["metadata"]["uid"]
+        token = await tokens.request(self._api, *account, *bound_to, lifetime)
+        return Ticket(pairing.own_ca(), token)
 
     def _path(self, name: str) -> str:
         return SECRETS.at(self._release.namespace, name)

@@ -38,7 +38,8 @@ from vk.node.grants import Grants
 from vk.node.lease import REQUEST_TIMEOUT, Lease, describe_consumer_error, replica_name
 from vk.node.registration import Registration
 from vk.node.version import Version
-from vk.peering.conditions import Conditions
+from vk.peering.conditions import Conditions, Type
+from vk.peering.join import KNOWN_AS_ANNOTATION
 from vk.peering.live import LiveOptions
 from vk.peering.names import PEERING_LABEL, Peering
 from vk.peering.release import Release
@@ -217,6 +218,8 @@ class _Daemon:
     async def _join(self) -> None:
         """Wait for a credential, and then run the parts that need the provider."""
         setup, remote = self._setup, await self._setup.source.wait()
+        if setup.siblings:  # In the other direction, vk checks this before it joins.
+            await self._wait_while_foreign(f"{remote.name}/{remote.id}")
         peering = dataclasses.replace(
             self._peering, known_as=(remote.name, remote.id), remote_namespace=remote.namespace
         )
@@ -238,6 +241,19 @@ class _Daemon:
             await wait_at_most(STARTUP_SECONDS, self._serving)
             await counted
             self._started.set()
+
+    async def _wait_while_foreign(self, offered: str) -> None:
+        """Wait while the Node's pods have copies under another NAME/ID. They would seem lost."""
+        while (was := self._registration.annotations.get(KNOWN_AS_ANNOTATION, offered)) != offered:
+            self._setup.conditions.failed(
+                Type.CREDENTIAL,
+                "OtherPeering",
+                f"the provider has joined as {offered}, but this node's pods are there as {was}",
+                f"Have its admin invite the guest {was.partition('/')[0]} again, or run "
+                f"`vk unpeer {self._peering.name}` and start anew.",
+            )
+            await asyncio.sleep(ADDRESS_INTERVAL)
+        self._setup.conditions.remove(Type.CREDENTIAL)
 
     def ready(self) -> bool:
         """Whether this replica can take over from another.

@@ -21,6 +21,7 @@ from vk.install import (
     guest_usage,
     guests,
     issuing,
+    join_request,
     namespaces,
     network,
     preflight,
@@ -42,6 +43,7 @@ from vk.kube.credentials import ClusterAccess
 from vk.kube.permissions import rule
 from vk.kube.resources import CLAIMS, NODES, QUOTAS, STORAGE_CLASSES, Json
 from vk.kube.status import deleting
+from vk.link.pairing import Offer
 from vk.peering import config
 from vk.peering.config import Options
 from vk.peering.layout import full_name, labels_of
@@ -71,13 +73,16 @@ class InviteRequest:
     remote_server: str | None
     image: str | None
     files: Sequence[Path]
+    output: Path | None = None
+    asked: join_request.Request | None = None  # From a consumer that this provider is to dial.
 
 
 @dataclass(frozen=True)
 class InvitePlan:
     request: InviteRequest
     provider: SideRelease
-    endpoint: ApiEndpoint
+    endpoint: ApiEndpoint | None  # None if this provider dials.
+    offer: Offer | None  # For its agent to accept.
     target: Target
     changes: list[changes.Change]
     earlier_namespaces: Collection[str]
@@ -101,7 +106,12 @@ async def planned(
         helm = await Helm.find()
         provider = await release.connect(helm, api, guest, guest_id(guest), mapped, _RULES)
         old = await provider.installed_values()
+        dials, offer = _dials(request, old), request.asked.offer if request.asked else None
+        if offer and not await join_request.is_new(provider, offer, reissue=request.reissue):
+            offer = None
         warnings = await check_provider(provider, options)
+        if request.asked:
+            warnings += join_request.not_granted(request.asked, mapped, options)
         existing = await _existing_namespaces(provider, warnings)
         before = parse_offload(guest, old.get("offload", ())).values()
         await _refuse_stranded(provider, before)
@@ -119,10 +129,14 @@ async def planned(
             "volumes": options.volumes,
             "invitation": terms,
             **config.to_values({"pod_security": options.pod_security}),
+            **({"dialFrom": "provider"} if dials else {}),
         }
         target = provider.target(chosen, old)
         await target.manifests()  # Fails now if the values do not fit the schema.
-        endpoint = await addresses.for_other_cluster(api, request.remote_server, "--remote-server")
+        given = request.remote_server
+        endpoint = (
+            None if dials else await addresses.for_other_cluster(api, given, "--remote-server")
+        )
         for warning in warnings:
             say(f"warning: {warning}")
         level = old.get("podSecurity") or await namespaces.stored_level(provider)
@@ -130,7 +144,24 @@ async def planned(
             settings(guest, old, level), settings(guest, target.values, options.pod_security)
         )
         difference += [changes.relabelling(full_name(claim)) for claim in writable]
-        yield InvitePlan(request, provider, endpoint, target, difference, before, writable)
+        yield InvitePlan(request, provider, endpoint, offer, target, difference, before, writable)
+
+
+def _dials(request: InviteRequest, old: Json) -> bool:
+    """Whether this provider dials the guest. Raises VkError if the flags do not fit that."""
+    guest, dials = request.guest, old.get("dialFrom") == "provider" if old else bool(request.asked)
+    if dials and (request.output or request.remote_server):
+        raise VkError(f"this provider dials {guest}, so leave out --output and --remote-server.")
+    if dials and request.reissue and not request.asked:
+        raise VkError(f"--reissue needs a new --request from {guest}.")
+    if not dials and request.asked:
+        raise VkError(
+            f"the guest {guest} has an invitation, and dials this provider. Choose another name, "
+            f"or end that first with `vk revoke {guest}`."
+        )
+    if not dials and not request.output:
+        raise VkError("give --output FILE for the invitation, or the guest's file with --request.")
+    return dials
 
 
 async def _terms(
@@ -252,22 +283,21 @@ async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> No
         )
 
 
-async def apply(plan: InvitePlan, write: Callable[[Invitation], None], say: Say) -> Issued:
-    """Set the terms, and `write` the invitation. Raises VkError, and then leaves all as it was."""
-    provider, request = plan.provider, plan.request
+async def apply(
+    plan: InvitePlan, write: Callable[[Invitation], None] | None, say: Say
+) -> Issued | None:
+    """Set the terms, and `write` the invitation or accept the request.
+
+    Raises VkError, and then leaves all as it was.
+    """
+    provider = plan.provider
     is_new = False
     try:
         async with release.prepared([plan.target], say):
             is_new = not plan.target.old
             async with _rolled_back_on_failure(plan, say):
                 await _set_terms(plan, say)
-                lifetime, reissue = request.lifetime, request.reissue
-                expires = await issuing.rehearse(provider, lifetime, reissue=reissue)
-                issued = await _uninterrupted(
-                    issuing.issue(
-                        provider, plan.endpoint, lifetime, expires, write, reissue=reissue
-                    )
-                )
+                issued = await _let_in(plan, write, say)
             is_new = False
             await _remove_unmapped(provider, provider.namespaces.values(), say)
     except BaseException as error:
@@ -281,12 +311,28 @@ async def apply(plan: InvitePlan, write: Callable[[Invitation], None], say: Say)
     return issued
 
 
+async def _let_in(
+    plan: InvitePlan, write: Callable[[Invitation], None] | None, say: Say
+) -> Issued | None:
+    """Take the step that cannot be undone: accept the request, or issue the invitation."""
+    provider, lifetime, reissue = plan.provider, plan.request.lifetime, plan.request.reissue
+    if plan.offer:
+        say(f"Dialling the consumer at {plan.offer.server}")
+        await join_request.accept(provider, plan.offer)
+    if not (plan.endpoint and write):
+        return None
+    expires = await issuing.rehearse(provider, lifetime, reissue=reissue)
+    return await _uninterrupted(
+        issuing.issue(provider, plan.endpoint, lifetime, expires, write, reissue=reissue)
+    )
+
+
 async def _set_terms(plan: InvitePlan, say: Say) -> None:
     provider = plan.provider
     await namespaces.wait_for_deletions(provider, provider.namespaces.values())
     for claim in plan.writable:
         await _label(provider.api, claim, READ_WRITE)
-    await release.install(plan.target, say)
+    await release.install(plan.target, say, partial=True)  # The terms hold without a link.
     # The guest could start a pod there until the agent took its rights away.
     await _refuse_stranded(provider, plan.earlier_namespaces)
     if not plan.request.options.pod_security:

@@ -25,6 +25,11 @@ async def refuse_turning_off(provider: PeeringSide, namespaces: Collection[str])
         if marks.annotation(copy, network.DNS_ANNOTATION) and not finished(copy)
         if copy["metadata"]["namespace"] in namespaces
     ]
+    refuse_losing_names(pods)
+
+
+def refuse_losing_names(pods: Collection[str]) -> None:
+    """Raise VkError if there are `pods`, which have the gateway as their nameserver."""
     if pods:
         raise VkError(
             f"without --network, {listed(pods)} could resolve no names, as they ask the gateway. "

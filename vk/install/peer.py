@@ -4,6 +4,7 @@ Every step can be repeated, so a second run finishes what a first one began.
 """
 
 import asyncio
+import contextlib
 
 import yaml
 
@@ -11,10 +12,12 @@ from vk.agent import pod_security, rules
 from vk.daemon import finalizers
 from vk.diagnose import conditions
 from vk.install import (
+    direction,
     drain,
     enrol,
     guest,
     join,
+    join_request,
     namespaces,
     network,
     preflight,
@@ -64,7 +67,15 @@ async def apply(plan: Plan, say: Say) -> list[Condition]:
     Returns the failing conditions that are only warnings, as `release.install` does.
     """
     consumer, provider, partial = plan.consumer, plan.provider, plan.flags.allow_partial
-    async with release.prepared(plan.targets, say):
+
+    async def settle_direction() -> None:
+        nonlocal plan
+        plan = await direction.settle(plan, say)
+
+    async with contextlib.AsyncExitStack() as stack:
+        file = plan.flags.request
+        write = stack.enter_context(join_request.writing(file)) if file else None
+        await stack.enter_async_context(release.prepared(plan.targets, say, settle_direction))
         # A pod may have arrived while the command waited at its question.
         pods = await drain.bound(consumer.api, consumer.name)
         preflight.refuse_stranded(pods, plan.before, consumer.namespaces)
@@ -75,9 +86,17 @@ async def apply(plan: Plan, say: Say) -> list[Condition]:
                 await namespaces.drop_stored_level(provider)
         await _undo_unpeer(consumer, provider)
 
+        if provider is None and not await join_request.is_accepted(consumer):
+            async with webhook.guard(consumer, plan.options):
+                await _start_vk(plan, say)
+            return [await join_request.make(plan, write)]
+        if file:
+            say(f"warning: {join_request.already_accepted(consumer)}")
         async with webhook.guard(consumer, plan.options):
             if all(map(is_live, plan.targets)) and not plan.flags.invitation:
                 unmet = await _install_at_once(plan, say)
+            elif plan.options.dial_from == "provider":
+                unmet = await _install_for_private(plan, say)
             else:
                 unmet = await _install_in_turn(plan, say)
         if plan.flags.rotate_link_keys:
@@ -121,17 +140,43 @@ async def _install_at_once(plan: Plan, say: Say) -> list[Condition]:
 
 async def _install_in_turn(plan: Plan, say: Say) -> list[Condition]:
     """Install the provider's release, give vk its credentials, and install the consumer's."""
-    consumer, provider, options = plan.consumer, plan.provider, plan.options
+    consumer, provider = plan.consumer, plan.provider
     if isinstance(provider, GuestSide):
         if plan.flags.invitation:
             say(f"Accepting the invitation of {provider.name}")
         await guest.accept(provider, consumer)
-    else:
-        await release.install(plan.targets[1], say)
-        if plan.to_provider:
-            say("Joining the provider")
-            await join.carry(provider, consumer, plan.to_provider)
+    elif provider and plan.to_provider:
+        await release.roll_out(plan.targets[1], say)
+        await join_request.discard_in_provider(provider)
+        await release.wait_until_working(plan.targets[1], say)
+        say("Joining the provider")
+        await join.carry(provider, consumer, plan.to_provider)
+    await _start_vk(plan, say)
+    unmet = await release.wait_until_working(plan.targets[0], say, partial=plan.flags.allow_partial)
+    await join.wait(consumer)
+    return unmet
 
+
+async def _install_for_private(plan: Plan, say: Say) -> list[Condition]:
+    """Install the consumer's release and then the provider's, and let the agent join vk.
+
+    If an earlier version ran vk in the provider, that vk holds the Lease until its release goes.
+    """
+    consumer, provider = plan.consumer, plan.provider
+    await _start_vk(plan, say)
+    if isinstance(provider, SideRelease):
+        await release.roll_out(plan.targets[1], say)
+        if await provider.api.delete(SECRETS.at(provider.release_namespace, provider.keys_secret)):
+            say("Deleted the node's key in the provider")
+        say("Waiting for the provider's agent to dial vk")
+        await join_request.carry(consumer, provider, plan.options.server or "")
+        await release.wait_until_working(plan.targets[1], say)
+    return await release.wait_until_working(plan.targets[0], say, partial=plan.flags.allow_partial)
+
+
+async def _start_vk(plan: Plan, say: Say) -> None:
+    """Enrol the node, and roll out the consumer's release."""
+    consumer, options = plan.consumer, plan.options
     say(f"Enrolling the node {consumer.name}")
     await enrol.enrol(
         consumer.api,
@@ -144,11 +189,9 @@ async def _install_in_turn(plan: Plan, say: Say) -> list[Condition]:
         say("The node's serving certificate needs approval: see `kubectl get csr`")
     target = plan.targets[0]
     unused = [] if target.old else await _adopt_from_run(consumer, target)
-    unmet = await release.install(target, say, partial=plan.flags.allow_partial)
-    await join.wait(consumer)
+    await release.roll_out(target, say)
     for path in unused:
         await consumer.api.delete(path)
-    return unmet
 
 
 async def _prune(plan: Plan, say: Say) -> None:
@@ -158,6 +201,9 @@ async def _prune(plan: Plan, say: Say) -> None:
         for each in plan.targets:
             path = SECRETS.at(each.release.namespace, link_secret(consumer.name))
             await each.release.api.delete(path)
+    await join_request.discard_other_direction(consumer, plan.options.dial_from)
+    if provider is None:
+        return
     if isinstance(provider, GuestSide):
         provider = await guest.signed_in(provider, consumer)
     keep = {provider.release_namespace, *consumer.namespaces.values()}
@@ -165,12 +211,14 @@ async def _prune(plan: Plan, say: Say) -> None:
         say(note)
 
 
-async def _undo_unpeer(consumer: PeeringSide, provider: PeeringSide) -> None:
+async def _undo_unpeer(consumer: PeeringSide, provider: PeeringSide | None) -> None:
     """Undo what an interrupted `vk unpeer` has left in the way."""
     node = await consumer.api.find(NODES.named(consumer.name))
     await finalizers.withdraw_request(consumer.api, node)
     if layout.CORDON_ANNOTATION in annotations_of(node):
         await consumer.api.patch(NODES.named(consumer.name), layout.cordon(False))
+    if provider is None:
+        return
     # The agent cannot make these namespaces again while vk's finalizer holds a pod in them.
     terminating = filter(deleting, await provider.items(NAMESPACES, provider.selector))
     await finalizers.strip_in(provider.api, provider.selector, map(full_name, terminating))

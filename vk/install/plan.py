@@ -10,6 +10,7 @@ from vk.identity.store import SecretStore
 from vk.install import (
     addresses,
     changes,
+    drain,
     enrol,
     guest,
     invitation,
@@ -38,7 +39,7 @@ from vk.kube.permissions import rule
 from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
 from vk.peering import config, layout, remedies
 from vk.peering.config import Options
-from vk.peering.layout import PeeringSide, annotations_of
+from vk.peering.layout import PeeringSide, annotations_of, full_name
 from vk.peering.names import parse_offload
 
 _CONSUMER_RULES = [
@@ -56,12 +57,13 @@ class Plan:
     kubeconfigs: Kubeconfigs
     options: Options
     consumer: SideRelease
-    provider: SideRelease | GuestSide
+    provider: SideRelease | GuestSide | None  # None for a private one that somebody else runs.
     # The consumer's release, and then the provider's. A guest has none there.
     targets: list[Target]
     before: Mapping[str, str]  # The namespaces that are offloaded now.
     to_consumer: ApiEndpoint  # As vk's pods reach it.
-    to_provider: ApiEndpoint | None  # None if the provider dials.
+    to_provider: ApiEndpoint | None  # None if the provider dials, or has no address to dial.
+    why_no_address: str | None
     changes: list[changes.Change]
     needs_consent: bool  # An invitation chose the namespaces, so the admin must agree.
 
@@ -76,10 +78,13 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
     if not flags.reuse:
         request.choose_values(flags, from_files, {})
     file = invitation.read(flags.invitation) if flags.invitation else None
-    if file and kubeconfigs.names_provider:
-        raise VkError("--invitation takes the place of the provider's kubeconfig. Give only one.")
+    if sum(map(bool, (file, flags.request, kubeconfigs.names_provider))) > 1:
+        raise VkError(
+            "--invitation and --request each take the place of the provider's kubeconfig. "
+            "Give only one."
+        )
     access = kubeconfigs.consumer()
-    if not (flags.reuse or file):
+    if not (flags.reuse or file or flags.request):
         kubeconfigs.provider()
         kubeconfigs.require_one_named(
             f"To keep a peering's options, run {remedies.peer_again(name)}."
@@ -92,9 +97,12 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
         installed = await consumer.installed_values()
         await _check_origin(flags, consumer, installed, file)
 
-        provider: SideRelease | GuestSide
+        provider: SideRelease | GuestSide | None = None
         needs_consent = False
-        if invited := file.guest if file else installed.get("guest"):
+        invited = file.guest if file else name if flags.request else installed.get("guest")
+        if flags.request or _is_requested(installed):
+            mapped = request.choose_namespaces(flags, installed, [access.namespace])
+        elif invited:
             server = flags.given.get("remote_server") or from_files.get("remoteServer")
             server = server or (installed.get("remoteServer") if flags.reuse else None)
             connecting = guest.connect(consumer, invited, file, server)
@@ -111,15 +119,29 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
 
         old = await _in_todays_form(installed, consumer, provider)
         reusable = request.without_derived(flags, old, access.server)
-        chosen, options = request.choose_values(flags, from_files, reusable)
+        by_request = {"dialFrom": "provider"} if provider is None else {}
+        chosen, options = request.choose_values(flags, from_files, reusable | by_request)
         request.check_places(options, mapped)
         if isinstance(provider, GuestSide):
             guest.check(provider.terms, mapped, options)
+        if invited:
             chosen["guest"] = invited
+            if (options.dial_from == "provider") != (provider is None):
+                raise VkError(
+                    "with --invitation the consumer dials, and with --request the provider. "
+                    "Leave out --dial-from."
+                )
         before = await _check(consumer, provider, options, old, kubeconfigs, say)
 
         chosen.setdefault("image", release.default_image(old.get("image"), reuse=flags.reuse))
-        to_consumer, to_provider = await _choose_addresses(flags, consumer, provider, chosen, say)
+        to_consumer = await _consumers_address(flags, consumer, chosen, old)
+        to_provider, why_no_address = None, None
+        try:
+            to_provider = await _providers_address(flags, consumer, provider, chosen)
+        except VkError as error:
+            if old or "dialFrom" in chosen:
+                raise
+            why_no_address = str(error).rstrip(".")  # The provider may yet dial.
         has_no_address = not any(map(chosen.get, ("podApiServer", "server", "network")))
         was_chosen = flags.reuse and old and not any(map(old.get, ("server", "network")))
         if has_no_address and not was_chosen and (server := await _pod_api_server(admin, say)):
@@ -131,7 +153,7 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
         if not flags.reuse or flags.files or flags.image:
             await targets[0].manifests()  # Fails now if the values do not fit the schema.
         difference = changes.between(_settings(name, old), _settings(name, targets[0].values))
-        if options.volumes:
+        if options.volumes and provider:
             claims = await volume_data.to_relabel(consumer, provider, mapped.values())
             difference = [*map(changes.relabelling, claims), *difference]
         yield Plan(
@@ -144,9 +166,15 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
             before=before,
             to_consumer=to_consumer,
             to_provider=to_provider,
+            why_no_address=why_no_address,
             changes=difference,
             needs_consent=needs_consent,
         )
+
+
+def _is_requested(installed: Json) -> bool:
+    """Whether `vk peer --request` made the release. It has no name for the guest but its own."""
+    return bool(installed.get("guest")) and installed.get("dialFrom") == "provider"
 
 
 def _with_provider(flags: Flags, consumer: PeeringSide, given: Kubeconfigs) -> Kubeconfigs:
@@ -167,6 +195,16 @@ async def _check_origin(
 ) -> None:
     """Refuse to reuse a peering that vk did not install, or to change the guest that it is."""
     name, was = flags.name, old.get("guest")
+    if flags.request or _is_requested(old):
+        if not old and await consumer.api.find(NODES.named(name)):
+            raise VkError(f"the consumer already has a node {name}. Choose another name.")
+        if old and (file or not _is_requested(old) or not (flags.request or flags.reuse)):
+            how = "comes" if _is_requested(old) else "does not come"
+            raise VkError(
+                f"the peering {name} {how} from --request. Change it with "
+                f"{remedies.peer_again(name)}, or remove it first with `vk unpeer {name}`."
+            )
+        return
     if old:
         now = file.guest if file else was if flags.reuse else None
         is_foreign = now != was
@@ -189,10 +227,14 @@ async def _check_origin(
         )
 
 
-async def _in_todays_form(old: Json, consumer: PeeringSide, provider: PeeringSide) -> Json:
+async def _in_todays_form(old: Json, consumer: PeeringSide, provider: PeeringSide | None) -> Json:
     """Add to the values of a release with `runOn` the options that it stored elsewhere."""
-    if "runOn" not in old or isinstance(provider, GuestSide):
+    if "runOn" not in old or not isinstance(provider, SideRelease):
         return old
+    if old["runOn"] == "provider":  # These led from there to the consumer, and to vk there.
+        old = {
+            k: v for k, v in old.items() if k not in ("supervisors", "supervisorTlsName", "nodeIp")
+        }
     found = {"dialFrom": old["runOn"]}
     if level := await namespaces.stored_level(provider):
         found["podSecurity"] = level
@@ -203,7 +245,7 @@ async def _in_todays_form(old: Json, consumer: PeeringSide, provider: PeeringSid
 
 async def _check(
     consumer: SideRelease,
-    provider: SideRelease | GuestSide,
+    provider: SideRelease | GuestSide | None,
     options: Options,
     old: Json,
     kubeconfigs: Kubeconfigs,
@@ -211,14 +253,16 @@ async def _check(
 ) -> dict[str, str]:
     """Check the name, and what the options need of each cluster. Returns the old namespaces."""
     admin, name, mapped = consumer.api, consumer.name, consumer.namespaces
-    existing = await preflight.check_name(admin, name, provider.cluster)
+    existing = await preflight.check_name(admin, name, provider.cluster if provider else None)
     if (ambiguity := kubeconfigs.ambiguity()) and not existing.runtime_class:
         raise VkError(ambiguity)
     say(f"Checking the name {name} and its namespaces")
     await _refuse_other_owner(consumer, existing.runtime_class)
     before = {**existing.namespaces, **parse_offload(name, old.get("offload", ()))}
-    if not options.network:
+    if provider and not options.network:
         await network.refuse_turning_off(provider, {*before.values(), *mapped.values()})
+    elif old.get("network") and not options.network:
+        network.refuse_losing_names(list(map(full_name, await drain.at_stake(admin, name))))
     if options.place:
         await preflight.require_rights(admin, webhook.RULES)
     warnings = await preflight.check_consumer(consumer, mapped, before)
@@ -229,7 +273,9 @@ async def _check(
     if options.volumes:
         await storage_classes.check_consumer(admin, name)
     served = mapped.values() if options.volumes else ()
-    for warning in warnings + await volume_data.stranded(consumer, provider, served):
+    if provider:
+        warnings += await volume_data.stranded(consumer, provider, served)
+    for warning in warnings:
         say(f"warning: {warning}")
     return before
 
@@ -263,30 +309,38 @@ def key_store(consumer: PeeringSide) -> SecretStore:
     return SecretStore(consumer.api, *place, consumer.labels)
 
 
-async def _choose_addresses(
-    flags: Flags, consumer: SideRelease, provider: SideRelease | GuestSide, chosen: Json, say: Say
-) -> tuple[ApiEndpoint, ApiEndpoint | None]:
-    """Return how vk's pods reach the consumer and the provider, and record that in `chosen`."""
+async def _consumers_address(
+    flags: Flags, consumer: SideRelease, chosen: Json, old: Json
+) -> ApiEndpoint:
+    """Return how vk's pods reach the consumer. If the provider dials, record how in `chosen`."""
     admin, server = consumer.api, chosen.get("server")
     record = await enrol.check_store(key_store(consumer), consumer.name, consumer.consumer_id)
     if chosen.get("dialFrom") == "provider":
-        chosen["server"] = (await addresses.for_other_cluster(admin, server, "--server")).server
-        return await addresses.for_own_pods(admin), None
+        if not server or server != old.get("server"):
+            chosen["server"] = (await addresses.for_other_cluster(admin, server, "--server")).server
+        return await addresses.for_own_pods(admin)
     if flags.reuse and record and record.server == server:
         # This admin's kubeconfig may lack the proxy or the TLS name that vk's pods need.
-        to_consumer = ApiEndpoint(record.server, None, record.tls_name, record.proxy_url)
-    elif server:
-        to_consumer = await addresses.for_other_cluster(admin, server, "--server")
-    else:
-        to_consumer = await addresses.for_own_pods(admin)
+        return ApiEndpoint(record.server, None, record.tls_name, record.proxy_url)
+    if server:
+        return await addresses.for_other_cluster(admin, server, "--server")
+    return await addresses.for_own_pods(admin)
+
+
+async def _providers_address(
+    flags: Flags, consumer: SideRelease, provider: SideRelease | GuestSide | None, chosen: Json
+) -> ApiEndpoint | None:
+    """Return how vk's pods reach the provider, and record that in `chosen`."""
+    if provider is None or chosen.get("dialFrom") == "provider":
+        return None
     if isinstance(provider, GuestSide):
-        return to_consumer, provider.endpoint
+        return provider.endpoint
     given = chosen.get("remoteServer")
     to_provider = await join.stored_endpoint(consumer) if flags.reuse else None
     if not to_provider or "remote_server" in flags.given or given not in (None, to_provider.server):
         to_provider = await addresses.for_other_cluster(provider.api, given, "--remote-server")
     chosen["remoteServer"] = to_provider.server
-    return to_consumer, to_provider
+    return to_provider
 
 
 async def _pod_api_server(admin: Api, say: Say) -> str | None:

@@ -73,10 +73,10 @@ def check_version(role: PeeringRole, version: str) -> str:
     return match[1]
 
 
-async def check_name(consumer: Api, name: str, provider: Cluster) -> Existing:
+async def check_name(consumer: Api, name: str, provider: Cluster | None) -> Existing:
     """Check that a Node or a RuntimeClass of this name is this peering's, if there is one."""
     node = await consumer.find(NODES.named(name))
-    check_ours(node, provider.uid)
+    check_ours(node, provider.uid if provider else None)
     return Existing(await own_runtime_class(consumer, name), offloaded(node))
 
 

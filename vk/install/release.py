@@ -6,7 +6,7 @@ A command describes each release that it wants as a `Target`, asks its questions
 
 import contextlib
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import yaml
@@ -26,7 +26,7 @@ from vk.kube.permissions import rule
 from vk.kube.resources import CONFIG_MAPS, DEPLOYMENTS, NAMESPACES, PODS, Json
 from vk.kube.status import deleting
 from vk.peering import layout
-from vk.peering.conditions import Condition
+from vk.peering.conditions import Condition, Type
 from vk.peering.layout import PeeringSide, labels_of
 from vk.peering.names import CREATED_LABEL, PEERING_LABEL, Peering
 from vk.peering.rights import chart_folder
@@ -152,8 +152,10 @@ async def connect(
 
 
 @contextlib.asynccontextmanager
-async def prepared(targets: Sequence[Target], say: Say) -> AsyncIterator[None]:
-    """Make each target's namespace, hold its lock, and try its image.
+async def prepared(
+    targets: Sequence[Target], say: Say, trial: Callable[[], Awaitable[None]] | None = None
+) -> AsyncIterator[None]:
+    """Make each target's namespace, hold its lock, and try its image, or leave that to `trial`.
 
     Raises Changed if a release is no longer as planned. If an image does not run, the new
     namespaces are deleted again. List the consumer first, so that no two commands deadlock.
@@ -168,7 +170,7 @@ async def prepared(targets: Sequence[Target], say: Say) -> AsyncIterator[None]:
                     f"{each.release.api.role}, so this one changed nothing. Run it again."
                 )
         try:
-            await parallel.each(lambda each: _try_image(each, say), targets)
+            await (trial() if trial else try_images(targets, say))
         except VkError as error:
             await locks.aclose()
             for each in made:
@@ -182,8 +184,14 @@ async def install(target: Target, say: Say, *, partial: bool = False) -> list[Co
     """Run Helm, and wait for the release's pods and conditions. Call this inside `prepared`.
 
     Returns the failing conditions that are no reason to stop: what keeps pods off the node, and
-    with `partial` what --allow-partial accepts.
+    with `partial` what --allow-partial accepts, or in the provider a link that is down.
     """
+    await roll_out(target, say)
+    return await wait_until_working(target, say, partial=partial)
+
+
+async def roll_out(target: Target, say: Say) -> None:
+    """Run Helm, and wait for the release's pods, which need nothing of the other cluster."""
     release, side = target.release, target.side
     api, query = release.api, waiting.selector_of(dict(target.labels))
     say(f"Installing the release in the {api.role}, in the namespace {release.namespace}")
@@ -197,11 +205,17 @@ async def install(target: Target, say: Say, *, partial: bool = False) -> list[Co
         await api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])
     deployments = await api.items(DEPLOYMENTS.at(release.namespace), query)
     await parallel.each(lambda each: waiting.for_rollout(api, each), deployments)
+
+
+async def wait_until_working(target: Target, say: Say, *, partial: bool = False) -> list[Condition]:
+    """Wait for the release's conditions, and return those that `install` does."""
+    release, side, api = target.release, target.side, target.release.api
     if side is None:
         return []
     if side.is_provider:
         return await waiting.for_conditions(
-            lambda: conditions.of_provider(api, side.name, release.namespace)
+            lambda: conditions.of_provider(api, side.name, release.namespace),
+            lambda each: partial and each.type == Type.API_LINK,
         )
     say("Waiting for the node and its tunnels")
     return await waiting.for_conditions(
@@ -273,8 +287,8 @@ def default_image(installed: str | None, *, reuse: bool, published: str | None =
     return own or f"vk:{__version__}"
 
 
-def trial_pod(deployment: Json, namespace: str) -> Json:
-    """Build a pod that is placed like the Deployment's, and only prints its command's help.
+def trial_pod(deployment: Json, namespace: str, arguments: Sequence[str] = ()) -> Json:
+    """Build a pod that is placed like the Deployment's, and by default prints its command's help.
 
     An image of an older vk lacks that command, and so fails the trial.
     """
@@ -282,7 +296,7 @@ def trial_pod(deployment: Json, namespace: str) -> Json:
     spec = {k: v for k, v in template["spec"].items() if k not in ("serviceAccountName", "volumes")}
     container = {k: v for k, v in spec["containers"][0].items() if k not in _NOT_FOR_A_TRIAL}
     spec |= {
-        "containers": [container | {"args": [container["args"][0], "--help"]}],
+        "containers": [container | {"args": list(arguments) or [container["args"][0], "--help"]}],
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "terminationGracePeriodSeconds": 0,
@@ -291,6 +305,10 @@ def trial_pod(deployment: Json, namespace: str) -> Json:
     selecting = ("app.kubernetes.io/component", "vk/gateway")
     labels = {k: v for k, v in template["metadata"]["labels"].items() if k not in selecting}
     return PODS.new({"namespace": namespace, "generateName": _TRIAL, "labels": labels}, spec=spec)
+
+
+async def try_images(targets: Sequence[Target], say: Say) -> None:
+    await parallel.each(lambda each: _try_image(each, say), targets)
 
 
 async def _try_image(target: Target, say: Say) -> None:
@@ -303,15 +321,22 @@ async def _try_image(target: Target, say: Say) -> None:
         is_main = container.get("args", [""])[0] in ("node", "agent", "liqo")
         if is_main and container["image"] == image and _is_replica(pod):
             return
-    say(f"Trying the image {image} in the {api.role}")
+    await run_trial(target, (), say)
+
+
+async def run_trial(target: Target, arguments: Sequence[str], say: Say) -> str:
+    """Run the image once, and return the pod's termination message, which is usually empty."""
+    api = target.release.api
+    say(f"Trying the image {target.values['image']} in the {api.role}")
     objects = filter(None, yaml.safe_load_all(await target.manifests()))
     deployments = [each for each in objects if each["kind"] == "Deployment"]
     main = next(each for each in deployments if "vk/gateway" not in _pod_labels(each))
-    if pod := await _create_trial(api, trial_pod(main, target.release.namespace)):
+    if pod := await _create_trial(api, trial_pod(main, target.release.namespace, arguments)):
         try:
-            await waiting.for_success(api, pod)
+            return await waiting.for_success(api, pod)
         finally:
             await api.delete(PODS.of(pod), grace=0)
+    return ""
 
 
 def _is_replica(pod: Json) -> bool:

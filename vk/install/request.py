@@ -31,6 +31,7 @@ class Flags:
     image: str | None = None
     files: Sequence[Path] = ()
     invitation: Path | None = None
+    request: Path | None = None  # Where to write the request for a private provider.
     reuse: bool = False
     rotate_link_keys: bool = False
     allow_partial: bool = False

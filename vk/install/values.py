@@ -22,7 +22,7 @@ RESERVED = {
     "handover": "its own upgrade",
     "offload": "--offload",
     "server": "--server",
-    "guest": "--invitation",
+    "guest": "--invitation or --request",
     "invitation": "`vk invite`",
 }
 # What earlier versions stored, and the chart no longer uses.

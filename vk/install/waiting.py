@@ -84,14 +84,14 @@ async def for_rollout(api: Api, deployment: Json) -> None:
         await asyncio.sleep(POLL)
 
 
-async def for_success(api: Api, pod: Json) -> None:
-    """Wait until the one container of a pod that runs once has exited with 0. Raises VkError."""
+async def for_success(api: Api, pod: Json) -> str:
+    """Wait until the pod's one container has exited with 0, and return its termination message."""
     began = time.monotonic()
     while True:
         status = (pod := await api.get(PODS.of(pod)))["status"]
-        states = [each["state"] for each in status.get("containerStatuses") or []]
-        if any(each.get("terminated", {}).get("exitCode") == 0 for each in states):
-            return
+        for container in status.get("containerStatuses") or []:
+            if (ended := container["state"].get("terminated", {})).get("exitCode") == 0:
+                return str(ended.get("message", ""))
         await _check_pod(api, pod, {}, time.monotonic() - began)
         if time.monotonic() - began > ROLLOUT_TIMEOUT or status.get("phase") == "Failed":
             cause = status.get("message") or f"it has not started after {ROLLOUT_TIMEOUT:g} s"

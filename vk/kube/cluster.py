@@ -1,11 +1,15 @@
 """What a cluster says about itself."""
 
+import asyncio
+
 from vk.errors import VkError, flag_prefix
 from vk.kube.api import TIMEOUT, Api
+from vk.kube.credentials import ClusterAccess
 from vk.kube.errors import ApiError, Unreachable
 from vk.kube.resources import NAMESPACES
 
 REACH_TIMEOUT = 10.0
+TRIES, TRY_TIMEOUT = 2, 4.0  # A new pod's network may take a moment to work.
 
 
 async def cluster_id(api: Api, timeout: float = TIMEOUT) -> str:
@@ -43,3 +47,19 @@ async def reach(api: Api) -> str:
             f"the {api.role} at {api.server} {problem}. "
             f"Check that kubectl works with it, or choose another with {credential_flags(api)}."
         ) from None
+
+
+async def why_unreachable(access: ClusterAccess) -> str | None:
+    """Say why no server with the right certificate answers at this address, or return None."""
+    async with Api(access) as api:
+        for tries_left in reversed(range(TRIES)):
+            try:
+                await api.read("GET", "/version", timeout=TRY_TIMEOUT)
+            except Unreachable as error:
+                cause = error.cause
+                await asyncio.sleep(tries_left)
+                continue
+            except ApiError:
+                pass  # It takes no anonymous requests, but it has answered.
+            return None
+    return cause

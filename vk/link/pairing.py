@@ -7,8 +7,8 @@ for a `Grant`. Offers are stored, and the two sides upgrade at different times, 
 added with a default, but never renamed.
 """
 
-import base64
 import time
+from datetime import UTC, datetime
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -16,19 +16,22 @@ from msgspec import Meta, Struct
 
 from vk.errors import VkError
 from vk.inputs.files import read_text
+from vk.kube import tokens
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.dial import check_url
 from vk.kube.errors import ApiError
 from vk.kube.kubeconfig import MAX_PEM, SERVICE_ACCOUNT
-from vk.kube.resources import SECRETS, SERVICES, Json, seconds
+from vk.kube.resources import SECRETS, SERVICES, Json, timestamp
 from vk.link.keys import Keys
 from vk.link.routes import ThroughApi, has_ip_address
 from vk.link.wire import Wire
+from vk.peering import join
 
 PORT = 8443
 EXCHANGE_TIMEOUT = 20.0  # vk makes five requests to its API server before it answers.
 MAX_LINE = 1 << 20  # A long bundle of CAs has 250 kB.
+LATEST_EXPIRY = 2**37  # In seconds since 1970. Much later, a time can no longer be written.
 TARGET = "provider/api"  # The name of the link's only destination.
 
 # The other cluster writes these, and they go into paths, selectors and headers.
@@ -42,18 +45,27 @@ class Ticket(Struct, frozen=True, rename="camel"):
 
     ca: str
     token: Token
-    expires: str
-    renew_after: str
 
     def __post_init__(self) -> None:
-        seconds(self.expires), seconds(self.renew_after)
+        if not 0 < self.claims.expires < LATEST_EXPIRY:
+            raise ValueError("its token does not expire")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} until {self.expires}>"  # The token must not reach a log.
 
     @property
+    def claims(self) -> tokens.Claims:
+        if not (claims := tokens.claims(self.token)):
+            raise ValueError("its token is not a ServiceAccount's")
+        return claims
+
+    @property
+    def expires(self) -> str:
+        return timestamp(datetime.fromtimestamp(self.claims.expires, UTC))
+
+    @property
     def expired(self) -> bool:
-        return time.time() > seconds(self.expires)
+        return time.time() > self.claims.expires
 
 
 class Offer(Ticket, frozen=True, rename="camel"):
@@ -144,15 +156,15 @@ async def receive(wire: Wire, kind: type[Message]) -> Message:
 
 def to_data(message: Struct) -> Json:
     """Return the `data` of a Secret that has a key for each field."""
-    fields = msgspec.to_builtins(message)
-    return {key: base64.b64encode(value.encode()).decode() for key, value in fields.items()}
+    return join.encode(msgspec.to_builtins(message))
 
 
 def from_secret(secret: Json | None, kind: type[Message]) -> Message | None:
     """Undo `to_data`. Returns None if the Secret is absent, or does not hold such a message."""
+    if not secret:
+        return None
     try:
-        data = (secret or {})["data"]
-        return msgspec.convert({k: base64.b64decode(v).decode() for k, v in data.items()}, kind)
+        return msgspec.convert({key: join.text_of(secret, key) for key in secret["data"]}, kind)
     except (KeyError, ValueError):
         return None
 

@@ -85,7 +85,7 @@ class Join:
 
     def data(self) -> Json:
         """Return the Secret's `data`, without the empty fields."""
-        return _encode({key: getattr(self, name) for name, key in _KEYS.items()})
+        return encode({key: getattr(self, name) for name, key in _KEYS.items()})
 
 
 _REQUIRED = ("name", "id", "namespace", "provider", "token")
@@ -96,11 +96,12 @@ _KEYS = {name: name for name in (*_REQUIRED, "server")} | {
 }
 
 
-def _encode(fields: Mapping[str, str]) -> Json:
+def encode(fields: Mapping[str, str]) -> Json:
+    """Return a Secret's `data` with those of these fields that are not empty."""
     return {key: base64.b64encode(text.encode()).decode() for key, text in fields.items() if text}
 
 
-def _text(secret: Json, key: str) -> str:
+def text_of(secret: Json, key: str) -> str:
     """Return a Secret's value, without the line ends and the BOM that copying may have added."""
     data = base64.b64decode((secret.get("data") or {}).get(key) or "")
     return data.decode("utf-8-sig", "replace").replace("\r\n", "\n").strip()
@@ -108,7 +109,7 @@ def _text(secret: Json, key: str) -> str:
 
 def read_join(secret: Json) -> Join:
     """Parse a join Secret. Raises VkError with a clause that says what is wrong with it."""
-    fields = {name: _text(secret, key) for name, key in _KEYS.items()}
+    fields = {name: text_of(secret, key) for name, key in _KEYS.items()}
     if missing := [name for name in _REQUIRED if not fields[name]]:
         raise VkError(f"it has no key {missing[0]}")
     join = Join(**fields)
@@ -192,9 +193,9 @@ def read_credential(secret: Json | None, name: str, consumer_id: str) -> Remote 
     if secret is None:
         return None
     try:
-        access = token_kubeconfig.parse("provider", _text(secret, "kubeconfig").encode())
+        access = token_kubeconfig.parse("provider", text_of(secret, "kubeconfig").encode())
         remote = Remote(
-            access, _text(secret, "name") or name, _text(secret, "id") or consumer_id, None
+            access, text_of(secret, "name") or name, text_of(secret, "id") or consumer_id, None
         )
         claims = tokens.claims(token_of(remote))
         access.namespace = claims.namespace if claims else access.namespace
@@ -208,5 +209,5 @@ async def store_credential(consumer: PeeringSide, remote: Remote) -> None:
     """Write the Secret in which vk keeps its credential."""
     kubeconfig = token_kubeconfig.dump(remote.access, token_of(remote)).decode()
     secret = consumer.secret(credential_name(consumer.name))
-    secret["data"] = _encode({"kubeconfig": kubeconfig, "name": remote.name, "id": remote.id})
+    secret["data"] = encode({"kubeconfig": kubeconfig, "name": remote.name, "id": remote.id})
     await consumer.api.apply(SECRETS.of(secret), secret)

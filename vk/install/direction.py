@@ -1,0 +1,121 @@
+"""Finds out which cluster can dial the other's API server.
+
+The admin's machine may reach both clusters while their pods reach neither, so a pod has to try.
+The pod that tries vk's image does it, and so an ordinary peering takes no longer.
+"""
+
+import dataclasses
+
+import msgspec
+
+from vk.errors import VkError
+from vk.identity import authorities
+from vk.install import addresses, release
+from vk.install.addresses import ApiEndpoint
+from vk.install.plan import Plan
+from vk.install.release import Target
+from vk.install.waiting import Say
+from vk.kube import parallel
+from vk.kube.dial import split_url
+from vk.link.routes import has_ip_address
+
+MAX_CA = 32 << 10  # It is an argument of the pod. The CA of a cluster has 1 or 2 kB.
+
+
+async def settle(plan: Plan, say: Say) -> Plan:
+    """Try the image in each cluster, and return the plan with a direction that works.
+
+    Raises VkError if there is none. Call this before either release is changed.
+    """
+    consumer, *others = plan.targets
+    if others and not consumer.old and "dialFrom" not in consumer.values:
+        return await _find(plan, say)
+    was = (
+        consumer.old.get("dialFrom", consumer.old.get("runOn", "consumer"))
+        if consumer.old
+        else None
+    )
+    if others and was not in (None, plan.options.dial_from):
+        # With no way to the provider the node would turn NotReady, and lose its pods.
+        dials_back = plan.options.dial_from == "provider"
+        target = others[0] if dials_back else consumer
+        endpoint = await _consumers(plan, plan.options.server) if dials_back else plan.to_provider
+        if problem := await _problem(target, endpoint, say):
+            raise VkError(f"{problem}, so the {was} must go on dialling.")
+    await release.try_images(plan.targets, say)
+    return plan
+
+
+async def _find(plan: Plan, say: Say) -> Plan:
+    consumer, provider = plan.targets
+
+    async def first_try(target: Target) -> str | None:
+        if target is provider:
+            await release.try_images([provider], say)
+            return None
+        if not plan.to_provider:
+            await release.try_images([consumer], say)
+            return plan.why_no_address
+        return await _problem(consumer, plan.to_provider, say)
+
+    if not (outward := (await parallel.each(first_try, plan.targets))[0]):
+        say("The consumer reaches the provider, and dials it (--dial-from consumer)")
+        return _with_values(plan, dialFrom="consumer")
+    try:
+        endpoint = await _consumers(plan, plan.options.server)
+    except VkError as error:
+        inward: str | None = str(error).rstrip(".")
+    else:
+        inward = await _problem(provider, endpoint, say)
+    if inward:
+        raise VkError(
+            f"neither cluster can reach the other's API server.\n  - {outward}.\n  - {inward}.\n"
+            "Open a way, or give another address with --remote-server or --server."
+        )
+    if plan.flags.given.get("remote_server") and not plan.options.server:
+        raise VkError(
+            f"{outward}. Correct --remote-server, or leave it out to let the provider dial."
+        )
+    say(f"{outward[0].upper()}{outward[1:]}")
+    say(f"The provider reaches the consumer at {endpoint.server}, and dials (--dial-from provider)")
+    return dataclasses.replace(
+        _with_values(plan, dialFrom="provider", server=endpoint.server, remoteServer=None),
+        options=msgspec.structs.replace(plan.options, dial_from="provider", server=endpoint.server),
+        to_consumer=await addresses.for_own_pods(plan.consumer.api),
+        to_provider=None,
+    )
+
+
+async def _consumers(plan: Plan, given: str | None) -> ApiEndpoint:
+    """Return the consumer's API server as the provider's agent would dial it."""
+    admin = plan.consumer.api
+    server = (await addresses.for_other_cluster(admin, given, "--server")).server
+    name = split_url((await addresses.for_own_pods(admin)).server)[0]
+    ca = await authorities.server_ca(admin)
+    return ApiEndpoint(server, ca, name if has_ip_address(server) else None)
+
+
+async def _problem(target: Target, endpoint: ApiEndpoint | None, say: Say) -> str | None:
+    """Say why the pods of the target's cluster cannot reach `endpoint`, if a trial shows that."""
+    # A proxy's address may hold a password, and whoever has set one up has made a way.
+    if not endpoint or endpoint.proxy_url or len(endpoint.ca or b"") > MAX_CA:
+        await release.try_images([target], say)
+        return None
+    arguments = ["reach", endpoint.server, f"--ca={(endpoint.ca or b'').decode()}"]
+    arguments += [f"--tls-name={endpoint.tls_name}"] if endpoint.tls_name else []
+    if not (cause := await release.run_trial(target, arguments, say)):
+        return None
+    role = target.release.api.role
+    other = "consumer" if role == "provider" else "provider"
+    return f"the {role}'s pods cannot reach the {other} at {endpoint.server}: {cause}"
+
+
+def _with_values(plan: Plan, **values: str | None) -> Plan:
+    """Return the plan with these values in both releases. None takes a value out."""
+
+    def changed(target: Target) -> Target:
+        merged = (target.values | values).items()
+        kept = {key: value for key, value in merged if value is not None or key not in values}
+        return dataclasses.replace(target, values=kept)
+
+    return dataclasses.replace(plan, targets=list(map(changed, plan.targets)))
