@@ -2,6 +2,8 @@
 
 import json
 
+import yaml
+
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import (
     PEER_SECONDS,
@@ -68,11 +70,12 @@ class Invited(Installed):
         found = json.loads(self.as_admin("invitations", "--output=json").stdout)["guests"]
         return {each["name"]: each for each in found}
 
+    def its_token(self):
+        return stored_token(self)
+
     def with_its_token(self):
         """The provider, through the credentials that the guest's vk holds."""
-        stored = secret_data(self.consumer, f"vk-{self.name}-provider", self.homes["consumer"])
-        token = json.loads(stored["kubeconfig"])["users"][0]["user"]["token"]
-        return acting_as(self.provider, token=token)
+        return acting_as(self.provider, token=self.its_token())
 
     def with_its_account(self):
         """The provider, as the guest's account, which need not have accepted."""
@@ -80,6 +83,21 @@ class Invited(Installed):
 
     def with_the_file(self):
         return acting_as(self.provider, token=json.loads(self.file.read_text())["token"])
+
+
+def stored_token(edge):
+    """The token that vk keeps for the provider."""
+    stored = secret_data(edge.consumer, f"vk-{edge.name}-provider", edge.homes["consumer"])
+    return yaml.safe_load(stored["kubeconfig"])["users"][0]["user"]["token"]
+
+
+def request_token(cluster, account, namespace, secret=None, seconds=600):
+    """A token of the account. `secret` has the name, and perhaps the UID, of what it is bound to."""
+    spec = {"expirationSeconds": seconds}
+    if secret:
+        spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Secret", **secret}
+    path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+    return cluster.request("POST", path, {"spec": spec})["status"]["token"]
 
 
 def refusal_of(call, *arguments):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.e2e.doctor import support as doctor
-from tests.e2e.invitations.support import Invited
+from tests.e2e.invitations.support import Invited, refusal_of, request_token
 from tests.e2e.peering.support import Reused, paste, refusal
 from tests.e2e.volumes.support import Disks
 from tests.e2e.workloads.support import Side
@@ -14,6 +14,7 @@ from tests.e2e.workloads.webhooks import webhook
 from tests.lab import apps, manifests, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import resource
+from vk.kube import tokens
 
 pytestmark = pytest.mark.timeout(900)
 BOTH = ["--network", "--volumes"]
@@ -122,13 +123,29 @@ def test_a_guests_own_credentials_reach_no_further_than_its_namespaces(lab, edge
         other.invite()
         assert edge.listed()[other.guest]["namespaces"] == [other.remote_namespace]
         guest.delete("pod", "forged", own)
-        (home,) = provider.list("configmap", labels=f"vk/peering={other.guest}")
-        for namespace in (other.remote_namespace, home["metadata"]["namespace"]):
+        for namespace in (other.remote_namespace, other.release):
             for kind in ("pod", "secret", "configmap"):
                 forbidden(guest.list, kind, namespace)
             forbidden(guest.create, manifests.pod("intruder"), namespace)
         taken = other.invite(f"--offload=more={own}", check=False)
         assert f"belongs to the peering {edge.guest}" in refusal(taken)
+
+
+def test_a_guests_credential_expires_and_gives_no_other_kind(edge, provider):
+    guest, home, account = edge.with_its_token(), edge.release, f"vk-{edge.guest}"
+    name = f"{account}-accepted"
+    accepted = {"name": name, "uid": provider.get("secret", name, home)["metadata"]["uid"]}
+    claims = tokens.claims(edge.its_token())
+    assert (claims.secret_uid, claims.expires - claims.issued) == (accepted["uid"], 30 * 86400)
+    assert request_token(guest, account, home, accepted)
+    forbidden(request_token, guest, account, home)
+    forbidden(request_token, guest, account, home, {"name": name})
+    forbidden(request_token, guest, account, home, accepted, 31 * 86400)
+    for other in ("agent", "join", "gateway"):
+        forbidden(request_token, guest, f"{account}-{other}", home, accepted)
+    for call in (guest.get, guest.delete):
+        forbidden(call, "secret", name, home)
+    forbidden(guest.create, resource("v1", "Secret", name), home)
 
 
 def test_a_guests_budget_follows_its_pods_and_cannot_forbid_every_eviction(edge, provider):
@@ -155,10 +172,9 @@ def test_a_pod_stops_when_it_is_deleted_with_more_grace_than_the_terms_allow(edg
 
 def test_a_used_invitation_opens_nothing_and_its_guest_can_give_it_again(edge, provider):
     assert "has been used already" in refusal(edge.peer(name=unique("second"), check=False))
-    (token,) = provider.list("secret", fields=f"metadata.name=vk-{edge.guest}-token")
-    forbidden(
-        edge.with_the_file().get, "secret", *(token["metadata"][k] for k in ("name", "namespace"))
-    )
+    assert not provider.find("secret", f"vk-{edge.guest}-join", edge.release)
+    terms = f"/api/v1/namespaces/{edge.release}/configmaps/vk-{edge.guest}-invitation"
+    wait_for(lambda: "Unauthorized" in refusal_of(edge.with_the_file().request, "GET", terms))
     assert "changes no option" in edge.peer("--reuse-values", "--dry-run").stderr
     as_admin_of_both = edge.lab.run(
         "vk", "peer", edge.name, "--remote-context=provider", check=False
