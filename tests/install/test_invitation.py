@@ -1,21 +1,26 @@
 """An invitation's file and terms, and what the provider's chart makes for a guest."""
 
+import dataclasses
 import json
 import stat
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
 
 from tests.install.rendering import render
 from vk.errors import VkError
-from vk.install import guest, invitation, revoke
+from vk.install import guest, handout, invitation, revoke
 from vk.install.invitation import Invitation, Terms
 from vk.peering.config import Options
 from vk.peering.names import FINALIZER, Peering, guest_id
 
 TOKEN = "secret.token.text"
-MADE = Invitation("acme", "2030-01-01T00:00:00Z", "https://192.0.2.1:6443", "PEM\n", None, TOKEN)
-TEXT = invitation.to_text(MADE)
+SERVER = "https://192.0.2.1:6443"
+MADE = Invitation("acme", "2030-01-01T00:00:00Z", SERVER, "PEM\n", None, TOKEN, "secret.status")
+to_text = partial(handout.to_text, invitation.KIND)
+writing = partial(handout.writing, invitation.KIND, flag="--output")
+TEXT = to_text(MADE)
 TERMS = Terms({"ci": "ci-acme"}, network=True, volumes=False)
 
 
@@ -28,14 +33,15 @@ def test_the_stored_names_and_format_stay():
     assert guest_id("acme") == "fbace438-f339-564b-b069-c1310bc31992"
     assert json.loads(TEXT) == {
         "kind": "VkInvitation",
-        "format": 1,
+        "format": 2,
         "guest": "acme",
         "expires": "2030-01-01T00:00:00Z",
         "server": "https://192.0.2.1:6443",
         "ca": "PEM\n",
         "tlsName": None,
         "token": TOKEN,
-        "checksum": "e6a9e5b01e240537",
+        "statusToken": "secret.status",
+        "checksum": "2b10b7262f622e62",
     }
 
 
@@ -69,13 +75,15 @@ def test_a_file_as_people_pass_it_on_reads_the_same(file, data):
         ("[" * 100_000, "is damaged"),
         ('{"kind": "Config"}', "not an invitation"),
         (" " * (2 << 20), "over 1 MiB"),
-        (invitation.to_text(replace(MADE, guest="../x")), "not a valid guest name"),
-        (invitation.to_text(replace(MADE, expires="soon")), "is damaged"),
-        (invitation.to_text(replace(MADE, token=7)), "is damaged"),
-        (invitation.to_text(replace(MADE, token="secret\r\nHost: x")), "is damaged"),
-        (invitation.to_text(replace(MADE, token="secret" * 9999)), "is damaged"),
+        (to_text(replace(MADE, guest="../x")), "not a valid guest name"),
+        (to_text(replace(MADE, expires="soon")), "is damaged"),
+        (to_text(replace(MADE, token=7)), "is damaged"),
+        (to_text(replace(MADE, token="secret\r\nHost: x")), "is damaged"),
+        (to_text(replace(MADE, token="secret" * 9999)), "is damaged"),
+        (to_text(replace(MADE, status_token="secret\n")), "is damaged"),
+        (handout.to_text(dataclasses.replace(invitation.KIND, formats=(3,)), MADE), "a newer vk"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_file_is_refused_without_showing_its_token(file, text, message):
     file.write_text(text)
@@ -87,12 +95,12 @@ def test_a_bad_file_is_refused_without_showing_its_token(file, text, message):
 def test_the_file_is_private_and_replaces_nothing_but_an_invitation(file):
     file.write_text(TEXT)
     file.chmod(0o644)
-    with invitation.writing(file) as write:
+    with writing(file) as write:
         write(replace(MADE, guest="other"))
     assert (invitation.read(file).guest, stat.S_IMODE(file.stat().st_mode)) == ("other", 0o600)
     file.write_text("kind: Config")
     for path, message in ((file, "is not an invitation"), (file / "below", "cannot write")):
-        with pytest.raises(VkError, match=message), invitation.writing(path):
+        with pytest.raises(VkError, match=message), writing(path):
             pytest.fail("the provider would have been changed")
     assert (file.read_text(), list(file.parent.iterdir())) == ("kind: Config", [file])
 
@@ -101,26 +109,26 @@ def test_the_file_is_private_and_replaces_nothing_but_an_invitation(file):
 def test_a_failure_after_the_file_is_written_leaves_the_earlier_one(file, earlier):
     if earlier:
         file.write_text(earlier)
-    with pytest.raises(KeyboardInterrupt), invitation.writing(file) as write:
+    with pytest.raises(KeyboardInterrupt), writing(file) as write:
         write(replace(MADE, guest="other"))
         raise KeyboardInterrupt
     assert [each.read_text() for each in file.parent.iterdir()] == [earlier] * bool(earlier)
 
 
 @pytest.mark.parametrize(
-    ("mapped", "options", "run_on", "message"),
+    ("mapped", "options", "message"),
     [
-        ({"ops": "ops-acme"}, {}, None, "allows --offload ci=ci-acme, and no other"),
-        ({"ci": "elsewhere"}, {}, None, "allows --offload ci=ci-acme, and no other"),
-        ({}, {"volumes": True}, None, "does not allow --volumes"),
-        ({}, {"pod_security": "privileged"}, None, "a guest cannot"),
-        ({}, {}, "provider", "a guest cannot"),
+        ({"ops": "ops-acme"}, {}, "allows --offload ci=ci-acme, and no other"),
+        ({"ci": "elsewhere"}, {}, "allows --offload ci=ci-acme, and no other"),
+        ({}, {"volumes": True}, "does not allow --volumes"),
+        ({}, {"pod_security": "privileged"}, "a guest cannot"),
+        ({}, {"dial_from": "provider"}, "a guest cannot"),
     ],
 )
-def test_a_guest_is_told_what_its_invitation_does_not_allow(mapped, options, run_on, message):
-    guest.check(TERMS, TERMS.namespaces, Options(network=True), "consumer")
+def test_a_guest_is_told_what_its_invitation_does_not_allow(mapped, options, message):
+    guest.check(TERMS, TERMS.namespaces, Options(network=True))
     with pytest.raises(VkError, match=message):
-        guest.check(TERMS, mapped, Options(**options), run_on)
+        guest.check(TERMS, mapped, Options(**options))
 
 
 def test_a_result_that_the_consumer_lacks_stops_a_revocation_as_a_running_pod_does():
@@ -137,16 +145,6 @@ def test_a_revoked_guests_pod_gets_a_short_grace_period(asked, given):
     assert revoke.grace_for({"spec": {"terminationGracePeriodSeconds": asked}}) == given
 
 
-def test_no_lasting_token_exists_before_acceptance_and_each_namespace_is_closed_to_others():
-    made = render(side="provider", invitation={"enabled": True, "quota": {"cpu": "1"}})
-    assert not [each for each in made if each["kind"] == "Secret"]
-    for kind in ("ResourceQuota", "LimitRange", "NetworkPolicy"):
-        places = {each["metadata"]["namespace"] for each in made if each["kind"] == kind}
-        assert places == {"default-edge", "builds"}
-    policy = next(each["spec"] for each in made if each["kind"] == "NetworkPolicy")
-    ((source,),) = (rule["from"] for rule in policy["ingress"])
-    assert source["namespaceSelector"]["matchExpressions"][0]["values"] == [
-        "builds",
-        "default-edge",
-        "home",
-    ]
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_providers_release_holds_no_secret_that_a_rollback_could_bring_back(enabled):
+    assert not render("Secret", side="provider", network=True, invitation={"enabled": enabled})

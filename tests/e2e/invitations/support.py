@@ -92,7 +92,7 @@ def stored_token(edge):
 
 
 def request_token(cluster, account, namespace, secret=None, seconds=600):
-    """A token of the account. `secret` has the name, and perhaps the UID, of what it is bound to."""
+    """A token of the account. It is bound to `secret`, which has a name and perhaps a UID."""
     spec = {"expirationSeconds": seconds}
     if secret:
         spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Secret", **secret}
