@@ -47,9 +47,9 @@ def inflated(packed):
     return zlib.decompress(base64.b64decode(packed))
 
 
-def test_an_invitation_keeps_its_form_and_its_checksum_and_shows_no_token():
+def test_an_invitation_of_format_1_is_read_and_shows_no_token():
     found = invitation.read(SAMPLES / "invitation.json")
-    assert invitation.to_text(found) == sample("invitation.json")
+    assert (found.guest, found.status_token) == ("acme-6cb5bc", None)
     assert found.token == "not.a.token" and found.token not in repr(found)
 
 

@@ -11,7 +11,7 @@ from vk.cli import limits as flag_limits
 from vk.cli import vk
 from vk.identity import store
 from vk.inputs import documents, files, limits
-from vk.install import chart_values, invitation
+from vk.install import chart_values, handout
 from vk.kube import credentials, kubeconfig, plugin
 
 PAGE = ROOT / "docs/reference.md"
@@ -56,7 +56,7 @@ def _the_rest():
     yield "In all, a command's flags", size(limits.MAX_COMMAND_LINE)
     yield "Any other field of a Kubernetes object in a value", limits.describe(limits.FREE)
     yield "A values file", size(limits.MAX_VALUES)
-    yield "An invitation file", size(invitation.MAX_BYTES)
+    yield "An invitation file", size(handout.MAX_BYTES)
     yield "A kubeconfig", f"{size(kubeconfig.MAX_BYTES)}, and {kubeconfig.MAX_FILES:,} in a list"
     yield (
         "The YAML or JSON of a kubeconfig or a values file",

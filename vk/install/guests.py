@@ -13,12 +13,15 @@ from vk.kube import cluster, parallel, quantity
 from vk.kube.api import Api
 from vk.kube.resources import (
     CLAIMS,
+    CONFIG_MAPS,
     NAMESPACES,
     PODS,
     POLICIES,
     QUOTAS,
     ROLE_BINDINGS,
+    SECRETS,
     SERVICE_ACCOUNTS,
+    SERVICES,
     Json,
     seconds,
 )
@@ -57,12 +60,13 @@ async def find(api: Api) -> list[tuple[PeeringSide, Guest]]:
     """List every peering that has something in the provider. Raises VkError."""
     await cluster.reach(api)
     query = {"labelSelector": PEERING_LABEL}
-    # A guest can write any label on its own pods and claims, so only the admin's objects count
+    # A guest can write any label on the objects that it makes, so only the admin's count
     # as a sign of whose a namespace is.
     admins = (NAMESPACES, ROLE_BINDINGS, sweep.POLICIES, *sweep.CLUSTER_WIDE)
     marked = [obj for each in admins for obj in await api.items(each.at(), query)]
     marked += await sweep.if_served(api.items(POLICIES.at(), query))
-    tenants = [obj for each in (PODS, CLAIMS) for obj in await api.items(each.at(), query)]
+    copied = (PODS, CLAIMS, CONFIG_MAPS, SECRETS, SERVICES)
+    tenants = [obj for each in copied for obj in await api.items(each.at(), query)]
     admins_places, tenants_places = _places(api, marked), _places(api, tenants)
     # Helm alone may have put a release in any namespace.
     accounts = await api.items(SERVICE_ACCOUNTS.at(), query)

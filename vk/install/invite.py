@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from vk.agent.rules import ENFORCE, SAFE_LEVELS
 from vk.errors import VkError, listed
 from vk.install import (
@@ -227,7 +229,7 @@ def settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
     quota = {**(guest_quota.defaults() if _has_limits(terms) else {}), **terms.get("quota", {})}
     flags = {f"--quota={name}": amount for name, amount in quota.items()}
     flags["--image"] = chart.get("image")
-    options = Options(**config.from_values(chart) | {"pod_security": level})
+    options = msgspec.structs.replace(Options(**config.from_values(chart)), pod_security=level)
     shown = guest_terms.as_flags(terms.get("allow", {}))
     shown |= {f"deny {each}": f"--deny-egress={each}" for each in terms.get("denyEgress", ())}
     for namespace, limits in terms.get("namespaceQuota", {}).items():
