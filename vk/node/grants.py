@@ -26,6 +26,8 @@ WORKERS = 8
 # apply. So for this long a refusal is no fault, and the write is tried again at short intervals.
 SETTLING_SECONDS = 10.0
 SETTLING_RETRY = 0.3
+REFUSED_RETRY = 2.0  # Short, as a command that has restored a role waits for the next try.
+RETRIES_PER_SECOND = 100  # Of all namespaces together.
 PODS_INTERVAL = 5.0  # How often a namespace that has left is checked for its last pods.
 
 
@@ -142,10 +144,11 @@ class Grants:
         except ApiError as error:
             if namespace not in self._lacking:
                 raise
-            if time.monotonic() - self._lacking[namespace] > SETTLING_SECONDS:
+            settling = time.monotonic() - self._lacking[namespace] < SETTLING_SECONDS
+            if not settling:
                 self._refusals[namespace] = error.message.rstrip(".")
-                raise
-            self._controller.add((namespace,), SETTLING_RETRY)
+            delay = SETTLING_RETRY if settling else REFUSED_RETRY
+            self._controller.add((namespace,), max(delay, len(self._lacking) / RETRIES_PER_SECOND))
 
     async def _unbind(self, namespace: str) -> None:
         """Delete the bindings of a namespace that has left. Autonomy's stays for its last pods."""

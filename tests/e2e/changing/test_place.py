@@ -131,7 +131,11 @@ def test_a_webhook_that_is_out_of_reach_leaves_no_new_always_namespace_refusing_
         wait_for(lambda: "not in force" in lab.run("vk", "status", edge.name, check=False).stdout)
         assert not consumer.find(WEBHOOKS, f"vk-{edge.name}")
 
-        lab.run(*place, timeout=PEER_SECONDS)
+        # Helm takes away a webhook of which vk has written a field.
+        for mode in ("overflow", "always"):
+            lab.run(*place[:-1], f"--place={mode}", timeout=PEER_SECONDS)
+            (hook,) = consumer.get(WEBHOOKS, f"vk-{edge.name}")["webhooks"]
+            assert hook["name"].startswith(mode)
         stored = consumer.get("secret", f"vk-{edge.name}-webhook", edge.home)["data"]["tls.crt"]
         trusted = ssl.create_default_context(cadata=base64.b64decode(stored).decode())
         host = f"vk-{edge.name}-webhook.{edge.home}.svc"
