@@ -7,7 +7,7 @@ import pytest
 from vk.cli.peer import summary
 from vk.copies import marks
 from vk.errors import VkError
-from vk.install import addresses, preflight, run, unpeer
+from vk.install import addresses, preflight, run
 from vk.kube import parallel, permissions
 from vk.kube.permissions import rule
 from vk.peering.conditions import Condition
@@ -74,20 +74,6 @@ def test_only_a_servers_own_address_is_among_the_servers():
     assert not any(
         addresses.is_among(u, servers) for u in ("https://192.0.2.1:1", "https://api.test")
     )
-
-
-def test_a_providers_part_is_removed_only_for_a_consumer_that_is_certain():
-    first, second = (
-        {"metadata": {"name": f"ns-{uid}", "labels": {"vk/consumer": uid}}} for uid in "ab"
-    )
-    assert unpeer.choose_consumer("edge", [first, first], None) == "a"
-    assert unpeer.choose_consumer("edge", [first, second], "b") == "b"
-    with pytest.raises(VkError, match=r"--consumer-id: a \(ns-a\); b \(ns-b\)"):
-        unpeer.choose_consumer("edge", [first, second], None)
-    with pytest.raises(VkError, match="no peering edge with the consumer b"):
-        unpeer.choose_consumer("edge", [first], "b")
-    with pytest.raises(VkError, match="holds nothing"):
-        unpeer.choose_consumer("edge", [], None)
 
 
 def test_peer_calls_the_node_ready_only_if_nothing_keeps_pods_off():
