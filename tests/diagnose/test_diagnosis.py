@@ -13,7 +13,6 @@ from vk.node import objects
 from vk.peering.report import DaemonReport, RelayReport
 
 CLASS = objects.runtime_class("edge")
-CHART_CLASS = CLASS | {"metadata": {"annotations": {"vk/run-on": "provider"}}}
 ZONE = "topology.kubernetes.io/zone"
 
 
@@ -68,11 +67,11 @@ def test_a_missing_runtime_class_is_named_once():
 
 
 @pytest.mark.parametrize(
-    ("runtime_class", "command"),
-    [(CLASS, "run edge` with `"), (CHART_CLASS, "peer edge --reuse-values ")],
+    ("restore", "command"),
+    [(None, "run edge` with `"), ("Run helm.", "peer edge --reuse-values ")],
 )
-def test_no_capacity_points_to_the_flags_of_the_command_in_use(runtime_class, command):
-    (found,) = scheduling.obstacles(node(cpu="0", pods="0"), runtime_class)
+def test_no_capacity_points_to_the_flags_of_the_command_in_use(restore, command):
+    (found,) = scheduling.obstacles(node(cpu="0", pods="0"), CLASS, restore)
     assert f"`vk {command}--cpu 8 --pods 110`" in found.remedy
 
 
@@ -81,12 +80,9 @@ def test_capacity_that_only_placeholders_have_is_not_free():
     assert "offers no memory" in scheduling.obstacles(full, CLASS)[0].detail
 
 
-@pytest.mark.parametrize(
-    ("run_on", "advice"),
-    [(None, "`vk run edge`"), ("consumer", "nodeIp"), ("provider", "--run-on consumer")],
-)
-def test_the_remedy_for_a_direct_dial_fits_where_vk_runs(run_on, advice):
-    remedy = probe.remedy(Outcome.NO_ROUTE, "edge", run_on)
+@pytest.mark.parametrize(("installed", "advice"), [(False, "`vk run edge`"), (True, "nodeIp")])
+def test_the_remedy_for_a_direct_dial_fits_how_vk_runs(installed, advice):
+    remedy = probe.remedy(Outcome.NO_ROUTE, "edge", installed=installed)
     assert advice in remedy and "--node-ip" in remedy
 
 
@@ -108,7 +104,7 @@ def test_held_pods_are_counted_by_reason_and_placeholders_not_at_all():
 def test_a_stale_cache_counts_only_while_its_reporter_lives():
     report = DaemonReport(stale=["the consumer's pods"])
     assert "the consumer's pods is stale" in described(virtual_node(report=report))["problems"][0]
-    assert status.pod_problems(virtual_node(report=report, live=False)) == []
+    assert "stale" not in str(described(virtual_node(report=report, live=False)))
 
 
 def test_a_placeholder_is_asked_about_the_kubelet_api_and_never_about_the_provider():
@@ -153,7 +149,7 @@ def term(key, operator, *values):
 )
 def test_an_upgrade_plan_picks_nodes_as_its_controller_does(selector, labels, picked):
     plan = {"metadata": {"name": "agent"}, "spec": {"nodeSelector": selector}}
-    assert bool(neighbours.upgrade_plans(node(labels=labels), [plan], None)) is picked
+    assert bool(neighbours.upgrade_plans(node(labels=labels), [plan], False)) is picked
 
 
 def test_a_missing_zone_is_a_warning_only_where_it_turns_routing_off():
@@ -166,7 +162,7 @@ def test_a_missing_zone_is_a_warning_only_where_it_turns_routing_off():
     assert neighbours.zones_without_hints(node(labels={ZONE: "a"}), [real("a"), real("b")]) == []
 
     service = {"metadata": {"name": "web"}}
-    assert neighbours.topology("edge", ["a", "b"], [service], None) == []
+    assert neighbours.topology("edge", ["a", "b"], [service], False) == []
     service["metadata"]["annotations"] = {"service.kubernetes.io/topology-mode": "Auto"}
-    (found,) = neighbours.topology("edge", ["a", "b"], [service], None)
+    (found,) = neighbours.topology("edge", ["a", "b"], [service], False)
     assert f"--node-label {ZONE}=a" in found.remedy

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from vk.diagnose import hops, not_running
 from vk.diagnose.findings import Result, Verdict
+from vk.diagnose.installation import Installation
 from vk.diagnose.probe import Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Hook, Snapshot, VirtualNode
 from vk.errors import Reason
-from vk.kube.errors import ApiError
+from vk.kube.errors import ApiError, Unreachable
 from vk.peering.report import (
     Certificates,
     DaemonReport,
@@ -30,7 +31,9 @@ DAEMON = DaemonReport(version="1.0", tunnels=UP, certificates=Certificates(LATER
 RELAY = RelayReport(UP, Certificates(LATER))
 HOOK = Hook(LEASE, True, HookReport())
 CRASHED = Verdict(Result.BROKEN, "the pod crashed", "Read its log.")
-BY_CHART = {"metadata": {"annotations": {"vk/run-on": "provider"}}}
+BY_CHART = Installation("consumer", "edge", "home")
+NO_ANSWER = str(Unreachable("provider", "https://192.0.2.7:6443", TimeoutError()))
+BLOCKED = replace(DAEMON, provider=ProviderState(False, NO_ANSWER, reason=Reason.UNREACHABLE))
 
 
 def node(name="edge", ip="10.0.0.9", port=10250):
@@ -82,9 +85,9 @@ def check(verdict, result, words):
     (seen(), "ok", f"valid until {SOON}"),
     (seen(expiring(PAST, SOON)), "broken", "`vk enrol edge`"),
     (
-        seen(expiring(PAST, SOON), runtime_class=BY_CHART, live=False),
+        seen(expiring(PAST, SOON), installation=BY_CHART, live=False),
         "broken",
-        "`vk peer edge --reuse-values`",
+        "`vk enrol edge --state-secret home/vk-edge-keys`",
     ),
     (seen(expiring(SOON, PAST)), "broken", f"serving certificate expired at {PAST}"),
     (seen(expiring(SOON, None)), "broken", "no serving certificate"),
@@ -99,7 +102,7 @@ def test_the_certificate_hop(observed, result, words):
     (seen(), "ok", "vk 1.0 runs as host_1"),
     (seen(live=False), "broken", "last heard at 2030-01-01T10:00:00Z Start `vk run edge`"),
     (seen(live=False, lease=None), "broken", "never been heard"),
-    (seen(live=False, runtime_class=BY_CHART), "broken", "log in the provider"),
+    (seen(live=False, installation=BY_CHART), "broken", "It has no pod"),
     (seen(live=False, found={"pod": CRASHED}), "broken", "the pod crashed"),
 )
 def test_the_process_hop(observed, result, words):
@@ -166,9 +169,11 @@ def test_the_kubelet_hop(observed, result, words):
     (seen(), "untried", "it answers vk, but there is no pod"),
     (seen(found=logs(Outcome.ANSWERED, "waiting")), "untried", "gave no logs: waiting"),
     (seen(failing(Reason.UNREACHABLE)), "broken", "that vk can reach it"),
+    (seen(BLOCKED, installation=BY_CHART), "broken", "kube-hetzner"),
+    (seen(BLOCKED, installation=BY_CHART), "broken", "--reuse-values --dial-from provider`"),
     (seen(failing(Reason.DENIED)), "broken", "--remote-kubeconfig"),
     (
-        seen(failing(Reason.DENIED), runtime_class=BY_CHART),
+        seen(failing(Reason.DENIED), installation=BY_CHART),
         "broken",
         "`vk peer edge --reuse-values`",
     ),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vk.diagnose.network import Gateways, check, gateway_namespace, summarize
+from vk.diagnose.network import Gateways, check, summarize
 from vk.kube.errors import ApiError
 from vk.peering.report import GatewayStatus
 
@@ -39,11 +39,3 @@ def test_the_first_hop_that_is_not_well_is_named_with_its_remedy(gateways, link,
     hop = check("edge", gateways)[-1]
     assert (summarize(gateways).link, (hop.name, hop.result)) == (link, last)
     assert remedy in (hop.remedy or "")
-
-
-def test_only_a_release_with_the_network_has_gateways():
-    marks = {"vk/release": "home/edge"}
-    assert gateway_namespace({"metadata": {"annotations": marks}}) is None
-    assert (
-        gateway_namespace({"metadata": {"annotations": marks | {"vk/network": "true"}}}) == "home"
-    )

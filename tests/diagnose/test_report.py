@@ -12,7 +12,6 @@ import tunnel
 from vk import logs
 from vk.diagnose import not_running
 from vk.errors import Reason
-from vk.install import rollout
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.peering.report import (
     CapacityState,
@@ -41,10 +40,6 @@ RELEASED_HOOK = """{"version":"0.1.0","distro":"rke2","nodes":{"peer":{"tunnels"
 {"server":"a:9345","connected":true,"error":null,"via":null}],
 "certificates":{"client":"2027-01-24T10:02:11Z"},"certificateError":null,"kubeletError":null}},
 "refused":{"real":"it gives no IP address and kubelet port yet"}}"""
-NO_CONSUMER = (
-    "cannot reach the consumer at https://10.43.0.1:443: no answer in time; "
-    "waiting, and leaving running pods alone"
-)
 NO_PROVIDER = "cannot reach the provider at https://10.0.0.2:6443: connection refused"
 
 
@@ -78,7 +73,6 @@ def test_a_report_is_read_as_it_was_written():
         tunnels=[TunnelState("a:6443", False, "no", reason=Reason.UNTRUSTED)],
         provider=ProviderState(False, NO_PROVIDER, reason=Reason.DENIED),
         stale=["the consumer's pods"],
-        finalizers=False,
         capacity=CapacityState(False, ["cpu"]),
     )
     assert read_report(DaemonReport, annotated(json.dumps(msgspec.to_builtins(report)))) == report
@@ -106,7 +100,7 @@ def test_an_unreadable_report_is_an_empty_one(kind, text):
         {"tunnels": "none"},
         {"certificates": {"client": "soon"}},
         {"certificates": {"client": "2027-01-24"}},
-        {"finalizers": 0},
+        {"conditions": 0},
         {"fromALaterVersion": {}},
         {"\ud800": 1},
         {"provider": {"reason": "\ud800", "error": 1}},
@@ -153,40 +147,19 @@ def faults(style, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("error", "way_out"),
+    "error",
     [
-        (Unreachable("consumer", "https://[fd00::1]:443", TimeoutError()), "kube-proxy"),
-        (Unreachable("provider", "https://p", untrusted()), "--remote-server"),
-        (ApiError("provider", 403, b""), "vk's grants"),
-        (ApiError("consumer", 401, b""), "vk's grants"),
+        Unreachable("consumer", "https://[fd00::1]:443", TimeoutError()),
+        Unreachable("provider", "https://p", untrusted()),
+        ApiError("provider", 403, b""),
     ],
 )
-def test_a_logged_error_fails_a_rollout_whatever_its_words_until_it_ends(faults, error, way_out):
+def test_a_logged_error_is_found_whatever_its_words_until_it_ends(faults, error):
     log, lines = faults
     log.report("any\nwords", error.code)
     assert [each.code for each in logs.unresolved_errors(lines.getvalue())] == [error.code]
-    failure = rollout.connection_failure(lines.getvalue(), "consumer")
-    assert failure.split()[:2] == ["any", "words."] and way_out in failure
     log.clear("other words")
-    assert rollout.connection_failure(lines.getvalue(), "consumer") is None
-
-
-def test_a_busy_server_does_not_fail_a_rollout_whatever_the_words(faults):
-    log, lines = faults
-    log.report(NO_PROVIDER, ApiError("provider", 503, b"").code)
-    assert rollout.connection_failure(lines.getvalue(), "consumer") is None
-
-
-def test_an_error_about_the_consumer_outranks_a_later_one_and_ends_on_its_own(faults):
-    consumers, lines = faults
-    providers = logs.FaultLog(consumers._log)
-    consumers.report(NO_CONSUMER, Unreachable("consumer", "https://c", TimeoutError()).code)
-    providers.report(NO_PROVIDER, Unreachable("provider", "https://p", TimeoutError()).code)
-    failure = rollout.connection_failure(lines.getvalue(), "provider")
-    assert "no answer in time. Let the provider's pods through" in failure
-    consumers.clear("the consumer answers again")
-    failure = rollout.connection_failure(lines.getvalue(), "provider")
-    assert failure.startswith(f"{NO_PROVIDER}. Check kube-proxy")
+    assert logs.unresolved_errors(lines.getvalue()) == []
 
 
 def test_a_pod_that_cannot_reach_the_kubernetes_service_is_recognised(faults):

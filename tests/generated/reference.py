@@ -56,7 +56,7 @@ def _the_rest():
     yield "In all, a command's flags", size(limits.MAX_COMMAND_LINE)
     yield "Any other field of a Kubernetes object in a value", limits.describe(limits.FREE)
     yield "A values file", size(limits.MAX_VALUES)
-    yield "An invitation file", size(handout.MAX_BYTES)
+    yield "An invitation or request file", size(handout.MAX_BYTES)
     yield "A kubeconfig", f"{size(kubeconfig.MAX_BYTES)}, and {kubeconfig.MAX_FILES:,} in a list"
     yield (
         "The YAML or JSON of a kubeconfig or a values file",

@@ -37,6 +37,7 @@ class Seen(StrEnum):
     ACTIVE = "PeeringActive"  # No `vk unpeer` has begun.
     RELEASE = "ReleaseDeployed"  # Helm's last operation has finished.
     OBJECTS = "ObjectsPresent"  # Each object of the chart exists.
+    TOKENS = "TokensValid"  # No pod holds the token of a ServiceAccount that was deleted.
     KEYS = "KeysStored"  # The node's keys are in their Secret.
     ROLLOUT = "RolloutComplete"  # Each Deployment has replaced its old pods.
     RUNNING = "Running"
@@ -74,14 +75,10 @@ def is_partial(failing: Condition) -> bool:
     return failing.reason in ("SomeMissing", "NoRoute")
 
 
-async def of_peering(consumer: Api, name: str, provider: Api | None = None) -> list[Condition]:
-    """Read a peering's conditions, cheaply enough to poll. With `provider`, add those there."""
+async def of_peering(consumer: Api, name: str) -> list[Condition]:
+    """Read a peering's conditions in the consumer, cheaply enough to poll."""
     seen = await snapshot.glance(consumer, name)
-    (virtual,) = seen.virtual_nodes
-    found = of_node(seen, virtual)
-    if provider and (remote := virtual.remote) and remote.namespace:
-        found += await of_provider(provider, remote.name, remote.namespace)
-    return found
+    return of_node(seen, seen.virtual_nodes[0])
 
 
 async def of_provider(api: Api, name: str, namespace: str) -> list[Condition]:
@@ -150,7 +147,7 @@ def of_hops(type: Seen, hops: list[Hop]) -> Condition:
 
 def of_release(there: Installation) -> list[Condition]:
     """Return the conditions of Helm's record, the chart's objects and their rollout."""
-    return [*_helm(there), _objects(there), _rollout(there)]
+    return [*_helm(there), _objects(there), *_tokens(there), _rollout(there)]
 
 
 def _helm(there: Installation) -> list[Condition]:
@@ -177,6 +174,15 @@ def _objects(there: Installation) -> Condition:
         return Condition(Seen.OBJECTS, True)
     message = f"the {there.side} lacks the {', the '.join(map(str, there.missing))}"
     return Condition(Seen.OBJECTS, False, "Missing", message, there.restore)
+
+
+def _tokens(there: Installation) -> list[Condition]:
+    if not (names := [pod["metadata"]["name"] for pod in there.dead_tokens]):
+        return []
+    message = f"the ServiceAccount of {listed(names)} was made again, which has ended their tokens"
+    command = f"`kubectl --namespace {there.namespace} delete pod {' '.join(names)}`"
+    remedy = f"Run {command} in the {there.side}."
+    return [Condition(Seen.TOKENS, False, "AccountReplaced", message, remedy)]
 
 
 def _rollout(there: Installation) -> Condition:

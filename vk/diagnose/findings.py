@@ -46,14 +46,14 @@ class Finding(msgspec.Struct, frozen=True):
         return f"{self.detail}. {self.remedy}"
 
 
-class Diagnosis(msgspec.Struct, frozen=True, rename="camel"):
+class Diagnosis(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     name: str
     kind: Kind
     broken_hop: str | None
     hops: list[Hop]
     problems: list[Finding]
     warnings: list[Finding]
-    conditions: list[Condition]
+    conditions: list[Condition] = []
 
     @property
     def failed(self) -> bool:

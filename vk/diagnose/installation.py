@@ -1,6 +1,7 @@
 """Reads what the chart has installed for a peering in one cluster, and what of it is missing."""
 
 import json
+import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -18,10 +19,12 @@ from vk.kube.resources import (
     NAMESPACES,
     PODS,
     SECRETS,
+    SERVICE_ACCOUNTS,
     Json,
     Resource,
+    seconds,
 )
-from vk.kube.status import deleting
+from vk.kube.status import deleting, finished
 from vk.peering import layout, remedies
 from vk.peering.layout import labels_of, release_namespace_of
 from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL
@@ -31,6 +34,7 @@ T = TypeVar("T")
 
 OBJECTS_KEY = "objects.json"  # In the options ConfigMap: the chart's list of its own objects.
 COMPONENT_LABEL = "app.kubernetes.io/component"
+TOKEN_REFRESH = 3600  # A kubelet replaces a pod's token within this many seconds.
 RELEASE_LABEL = "app.kubernetes.io/instance"
 
 
@@ -65,6 +69,7 @@ class Installation:
     missing: Sequence[Reference] = ()
     deployments: Sequence[Json] = ()
     pods: Sequence[Json] = ()  # Without those that are terminating.
+    dead_tokens: Sequence[Json] = ()  # The pods that `pods_with_dead_tokens` finds.
 
     @property
     def values(self) -> Json:
@@ -90,11 +95,15 @@ class Installation:
             f"`helm upgrade {self.release or self.name} CHART --namespace {self.namespace} "
             f"--reuse-values` in the {self.side}"
         )
-        if values.get("enrol") == {**(values.get("enrol") or {}), "enabled": True}:
-            return f"Run {upgrade}."  # vk's commands turn that off in their releases.
-        if self.side == "provider" and (values.get("invitation") or {}).get("enabled"):
+        if _is_enabled(values.get("enrol")):  # vk's commands turn that off in their releases.
+            return f"Run {upgrade}."
+        if self.side == "provider" and _is_enabled(values.get("invitation")):
             return f"As the provider's admin, repeat the `vk invite` of {self.name}."
         return f"Run {remedies.peer_again(self.name)} (with Helm alone, {upgrade})."
+
+
+def _is_enabled(value: object) -> bool:
+    return isinstance(value, dict) and value.get("enabled") is True
 
 
 async def if_allowed(request: Awaitable[T], otherwise: T) -> T:
@@ -146,6 +155,7 @@ async def read(api: Api, name: str, namespace: str, *, each_object: bool) -> Ins
     options = await if_allowed(api.find(reference.path), {})
     deployments = await if_allowed(api.items(DEPLOYMENTS.at(namespace), own), [])
     pods = await if_allowed(api.items(PODS.at(namespace), own), [])
+    pods = [pod for pod in pods if not deleting(pod) and not finished(pod)]
     labelled = (labels_of(each).get(RELEASE_LABEL) for each in (options, *deployments, *pods))
     release = next(filter(None, labelled), "")
     missing = [reference] if options is None else []
@@ -160,8 +170,24 @@ async def read(api: Api, name: str, namespace: str, *, each_object: bool) -> Ins
         options or None,
         missing,
         deployments,
-        [pod for pod in pods if not deleting(pod)],
+        pods,
+        await pods_with_dead_tokens(api, namespace, pods),
     )
+
+
+async def pods_with_dead_tokens(api: Api, namespace: str, pods: Sequence[Json]) -> list[Json]:
+    """Return the pods whose ServiceAccount was deleted and made again after they started."""
+    made = {
+        each["metadata"]["name"]: seconds(each["metadata"]["creationTimestamp"])
+        for each in await if_allowed(api.items(SERVICE_ACCOUNTS.at(namespace)), [])
+    }
+    return [
+        pod
+        for pod in pods
+        if (account_made := made.get(pod["spec"].get("serviceAccountName")))
+        and seconds(pod["metadata"]["creationTimestamp"]) < account_made
+        and time.time() < account_made + TOKEN_REFRESH
+    ]
 
 
 def listed_objects(options: Json) -> list[Reference]:

@@ -37,9 +37,9 @@ class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=T
     options: list[str] | None  # The flags that differ from their defaults.
     run_on: str | None  # "consumer" if the chart runs vk.
     capacity: dict[str, allocation.Allocation]
-    conditions: list[Condition]
     network: NetworkStatus | None = None
     volumes: VolumeState | None = None  # With --volumes.
+    conditions: list[Condition] = []
 
 
 def describe(snapshot: Snapshot) -> list[PeeringStatus]:

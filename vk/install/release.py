@@ -13,7 +13,7 @@ import yaml
 
 from vk import __version__
 from vk.agent.rules import ENFORCE
-from vk.diagnose import conditions
+from vk.diagnose import conditions, installation
 from vk.errors import VkError
 from vk.install import handover, lock, preflight, waiting
 from vk.install.helm import Helm, Release
@@ -200,6 +200,7 @@ async def roll_out(target: Target, say: Say) -> None:
     if side and target.old and not await api.find(options):
         await _hand_over(side)
     await release.install(target.chart, target.values)
+    stalled += await installation.pods_with_dead_tokens(api, release.namespace, await target.pods())
     # What made these pods fail may be mended now, but their next retry could be minutes away.
     for pod in stalled:
         await api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])

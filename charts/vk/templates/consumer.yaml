@@ -26,6 +26,8 @@
 {{- $_ := set $object.metadata "labels" (include "vk.labels" $ | fromYaml) }}
 {{- if eq $object.kind "RuntimeClass" }}
 {{- $_ := set $object.metadata "annotations" $marks }}
+{{- else if eq $object.kind "ClusterRole" }}
+{{- $_ := set $object.metadata "annotations" (pick $marks "vk/release") }}
 {{- end }}
 ---
 {{ toYaml $object }}

@@ -10,9 +10,12 @@ from tests.lab import pod, server, wait_for
 from tests.lab.manifests import resource
 from tests.lab.pki import write_kubeconfig
 from vk import __version__
-from vk.daemon.grants import PROVIDER_CLUSTER_RULES, PROVIDER_NAMESPACE_RULES, rule
 from vk.identity.state import SERVERS
+from vk.kube.permissions import rule
+from vk.peering.rights import provider_rules
 
+PROVIDER_CLUSTER_RULES = provider_rules("capacity")
+PROVIDER_NAMESPACE_RULES = provider_rules("mapped")
 RBAC = "rbac.authorization.k8s.io"
 
 
@@ -60,6 +63,8 @@ def test_status_is_the_same_as_a_table_json_and_yaml(lab, consumer, peering):
     until = min(found.pop("certificates").values())
     address = f"{consumer.servers[0].ip}:6443"
     assert found.pop("capacity")["pods"]["used"] == "1"
+    conditions = {each["type"]: each["ok"] for each in found.pop("conditions")}
+    assert all(conditions.values()) and {"Running", "TunnelsConnected"} < conditions.keys()
     assert found == {
         "name": peering.name,
         "kind": "vk",

@@ -52,7 +52,7 @@ def test_taints_and_a_cordon_are_named_and_their_remedies_work_when_pasted(lab, 
 def test_a_missing_runtime_class_is_named_and_a_restart_brings_it_back(lab, consumer, peering):
     consumer.delete("runtimeclass", peering.name)
     (problem,) = diagnosis(lab, peering.name)["problems"]
-    assert f"restart `vk run {peering.name}`" in problem["remedy"]
+    assert f"Restart `vk run {peering.name}`" in problem["remedy"]
     peering.restart(wait=False)
     wait_for(lambda: status(lab, peering.name)["problems"] == [])
 
