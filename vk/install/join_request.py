@@ -175,7 +175,7 @@ async def is_new(provider: PeeringSide, offer: Offer, *, reissue: bool) -> bool:
     joined = await accepted_offer(provider)
     if joined and joined.peer_certificate == offer.peer_certificate.strip():
         return False
-    await _check_open(offer)
+    await check_open(offer)
     if joined and not reissue:
         raise VkError(
             f"the guest {provider.name} has joined with another request. Choose another name, or "
@@ -200,17 +200,19 @@ async def accept(provider: PeeringSide, offer: Offer) -> None:
     await waiting.for_conditions(read_conditions)
 
 
-async def _check_open(offer: Offer) -> None:
+async def check_open(offer: Offer) -> None:
     """Raise VkError if the offer can no longer be accepted.
 
     If this machine cannot reach the consumer, the agent finds out later.
     """
-    is_dead = offer.expired
-    with contextlib.suppress(KubeError):
-        async with Api(offer.route().access) as api:
-            try:
-                await api.read("GET", "/version", timeout=addresses.TRY_TIMEOUT)
-            except ApiError as error:
-                is_dead |= error.status == 401
-    if is_dead:
+    if offer.expired or await _is_rejected(offer):
         raise VkError(f"{refusal(offer)}. Ask its admin for a new one.")
+
+
+async def _is_rejected(offer: Offer) -> bool:
+    try:
+        async with Api(offer.route().access) as api:
+            await api.read("GET", "/version", timeout=addresses.TRY_TIMEOUT)
+    except KubeError as error:
+        return isinstance(error, ApiError) and error.status == 401
+    return False

@@ -1,4 +1,4 @@
-"""The steps of docs/kube-hetzner.md, with stand-ins for the tailnet and the GPU."""
+"""The steps of docs/kube-hetzner.md, with stand-ins for the public address and the GPU."""
 
 import re
 from pathlib import Path
@@ -27,11 +27,11 @@ def test_a_gpu_pod_in_a_private_provider_gives_its_logs(lab, consumer, provider)
     gpus = {"status": {"capacity": {GPU: "1"}, "allocatable": {GPU: "1"}}}
     provider.patch("node", provider.node.name, gpus, subresource="status")
     consumer.create_namespace("batch")
-    tailnet = f"{consumer.vip}:6443"
+    public = f"{consumer.vip}:6443"
     command = [
-        *("vk", "peer", "gpu", "--remote-context=provider", f"--image={image.load(lab)}", "--yes"),
-        *("--run-on=provider", "--offload=batch", "--remote-runtime-class=nvidia"),
-        *(f"--server=https://{tailnet}", f"--supervisor={tailnet}"),
+        *("vk", "peer", "gpu", "--remote-context=provider", f"--image={image.load(lab)}"),
+        *("--offload=batch", "--remote-runtime-class=nvidia"),
+        f"--server=https://{public}",
         f"--node-label={GPU}.present=true",
     ]
     manifest = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE.read_text(), re.S)[1])
