@@ -10,10 +10,10 @@ import pytest
 from tests.lab.options import ROOT
 from vk.cli import output, vk
 from vk.errors import VkError
-from vk.install import changes, kubeconfigs, peer, request
+from vk.install import changes, kubeconfigs, peer
+from vk.install.changes import Flags
 from vk.install.kubeconfigs import Kubeconfigs
 from vk.install.release import Target
-from vk.install.request import Flags
 from vk.peering import config, remedies
 from vk.peering.names import Peering, parse_offload
 
@@ -43,11 +43,11 @@ KEPT = {
 
 
 def reused(files=None, **fields):
-    return request.choose_values(Flags(name="edge", reuse=True, **fields), files or {}, OLD)[0]
+    return changes.choose_values(Flags(name="edge", reuse=True, **fields), files or {}, OLD)[0]
 
 
 def namespaces(**fields):
-    return request.choose_namespaces(Flags(name="edge", **fields), OLD, ["context"])
+    return changes.choose_namespaces(Flags(name="edge", **fields), OLD, ["context"])
 
 
 def test_reusing_keeps_every_choice_and_nothing_that_vk_works_out():
@@ -56,7 +56,7 @@ def test_reusing_keeps_every_choice_and_nothing_that_vk_works_out():
 
 def test_without_reuse_only_what_is_given_holds():
     flags = Flags(name="edge", given={"autonomy": True})
-    assert request.choose_values(flags, {}, OLD)[0] == {"autonomy": True}
+    assert changes.choose_values(flags, {}, OLD)[0] == {"autonomy": True}
     assert namespaces() == {"context": "context-edge"}
     assert namespaces(offload=["ci"]) == {"ci": "ci-edge"}
 
@@ -65,9 +65,9 @@ def test_without_reuse_only_what_is_given_holds():
 def test_the_direction_is_remembered_and_its_address_goes_when_it_turns(reuse):
     old = {"dialFrom": "provider", "server": "https://public"}
     flags = Flags(name="edge", reuse=reuse)
-    assert request.choose_values(flags, {}, old)[1].dial_from == "provider"
+    assert changes.choose_values(flags, {}, old)[1].dial_from == "provider"
     turned = replace(flags, given={"dial_from": "consumer"})
-    assert request.choose_values(turned, {}, old)[0] == {"dialFrom": "consumer"}
+    assert changes.choose_values(turned, {}, old)[0] == {"dialFrom": "consumer"}
 
 
 @pytest.mark.parametrize(
@@ -102,16 +102,16 @@ def test_turning_a_switch_off_drops_what_needs_it():
 def test_an_api_address_that_vk_chose_gives_way_to_the_network_and_the_users_own_does_not():
     old, flags = {"podApiServer": "https://lb"}, Flags(name="edge")
     adding = replace(flags, given={"network": True})
-    assert request.without_derived(adding, old, "https://lb") == {}
-    assert request.without_derived(adding, old, "https://other") == old
-    assert request.without_derived(flags, old, "https://lb") == old
+    assert changes.without_derived(adding, old, "https://lb") == {}
+    assert changes.without_derived(adding, old, "https://other") == old
+    assert changes.without_derived(flags, old, "https://lb") == old
 
 
 def test_a_place_goes_with_manual_or_with_its_namespace():
     assert "place" not in reused(given={"place": {"ci": "manual"}})
     assert "place" not in reused(remove=["ci"])
     with pytest.raises(VkError, match="ci, which is not offloaded"):
-        request.check_places(config.Options(place={"ci": "always"}), {"default": "x"})
+        changes.check_places(config.Options(place={"ci": "always"}), {"default": "x"})
 
 
 def test_one_namespace_comes_or_goes_and_the_others_keep_their_mapping():
@@ -220,7 +220,7 @@ INVITED = {"ci": "builds", "kube-system": "loot"}
 
 
 def invited(old=None, **fields):
-    return request.choose_invited(Flags(name="edge", **fields), old or {}, INVITED)
+    return changes.choose_invited(Flags(name="edge", **fields), old or {}, INVITED)
 
 
 def test_a_script_must_name_the_namespaces_that_an_invitation_offloads():

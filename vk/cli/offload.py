@@ -47,7 +47,7 @@ def offload(
     """
     import asyncio
 
-    from vk.install.request import Flags
+    from vk.install.changes import Flags
 
     if remove and place:
         raise VkError("--place has no use with --remove. Leave one out.")

@@ -14,9 +14,9 @@ from vk.peering.conditions import Type
 from vk.peering.placement import Place
 
 if TYPE_CHECKING:
+    from vk.install.changes import Flags
     from vk.install.kubeconfigs import Kubeconfigs
     from vk.install.plan import Plan
-    from vk.install.request import Flags
     from vk.peering.conditions import Condition
 
 MAX_PLANS = 10  # Each new plan means that another admin's command has got ahead.
@@ -85,8 +85,8 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
     import asyncio
 
     from vk.install import peer as command
+    from vk.install.changes import Flags
     from vk.install.plan import planned
-    from vk.install.request import Flags
 
     flags = Flags(name=name, can_ask=sys.stdin.isatty() and not yes, **typed)
     hint = "" if flags.reuse else "--reuse-values would keep what is not given"

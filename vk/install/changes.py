@@ -1,15 +1,131 @@
-"""Describes what a run of `vk peer` or `vk invite` will change, in the words of its flags."""
+"""Works out what a command changes, from its flags, its files and the installed release.
+
+Nothing here touches a cluster.
+"""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+from vk.errors import VkError, listed
 from vk.install import values
 from vk.kube.resources import Json
 from vk.peering import config
 from vk.peering.config import Options
+from vk.peering.names import parse_offload
+from vk.peering.placement import Place
 
 Settings = Mapping[str, tuple[str, object]]  # Each setting's text and value, by a stable key.
+# Turning a switch off with --reuse-values also drops the options that need it.
+_NEEDED_BY = {"network": ("expose", "link_address"), "volumes": ("remote_storage_class",)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """What the user typed."""
+
+    name: str
+    offload: Sequence[str] = ()
+    remove: Sequence[str] = ()  # Namespaces to take away from those that are reused.
+    given: Mapping[str, Any] = field(default_factory=dict)  # The fields of `Options`.
+    image: str | None = None
+    files: Sequence[Path] = ()
+    invitation: Path | None = None
+    request: Path | None = None  # Where to write the request for a private provider.
+    reuse: bool = False
+    rotate_link_keys: bool = False
+    allow_partial: bool = False
+    can_ask: bool = False  # A person is at a terminal, and has not turned questions off.
+
+
+def choose_values(flags: Flags, from_files: Json, old: Json) -> tuple[Json, Options]:
+    """Return the chart's values and the options. `old` is the release's. Raises VkError."""
+    given, kept = dict(flags.given), values.users_own(old) if flags.reuse else {}
+    if direction := old.get("dialFrom"):  # It is remembered even without --reuse-values.
+        kept["dialFrom"] = direction
+        if given.get("dial_from", direction) != direction:
+            kept.pop("server", None)  # It suited the other cluster's pods.
+    chosen = values.merged(kept, from_files)
+    if flags.reuse:
+        before = config.from_values(chosen)
+        for name, value in given.items():
+            if isinstance(value, tuple):
+                earlier = before.get(name, ())
+                given[name] = (*earlier, *(each for each in value if each not in earlier))
+            for dependent in _NEEDED_BY.get(name, ()) if value is False else ():
+                chosen = values.without(chosen, config.DECLARED[dependent].path or "")
+    chosen = values.with_flags(chosen, config.to_values(given) | {"image": flags.image})
+    places = config.from_values({"place": chosen.pop("place", None)}).get("place", {})
+    places = {k: v for k, v in places.items() if v != Place.MANUAL and k not in flags.remove}
+    chosen |= {"place": places} if places else {}
+    options = Options(**{**given, "place": {}, **config.from_values(chosen)})
+    if flags.rotate_link_keys and not options.network:
+        raise VkError("--rotate-link-keys has no use without the gateways. Add --network.")
+    return chosen, options
+
+
+def without_derived(flags: Flags, old: Json, consumer_server: str) -> Json:
+    """Drop from `old` a podApiServer that came from the kubeconfig, if the flags supersede it."""
+    superseding = ("network", "server")
+    was_derived = old.get("podApiServer") == consumer_server and not any(map(old.get, superseding))
+    is_superseded = any(map(flags.given.get, superseding))
+    return values.without(old, "podApiServer") if was_derived and is_superseded else old
+
+
+def choose_namespaces(
+    flags: Flags, old: Json, default: Sequence[str], invited: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Return the namespaces to offload. An invitation allows those `invited`. Raises VkError."""
+    kept = parse_offload(flags.name, old.get("offload", ())) if flags.reuse else {}
+    known = {**(invited or {}), **kept}
+    # A namespace that is named without a REMOTE keeps the one that it has.
+    items = [f"{each}={known[each]}" if each in known else each for each in flags.offload]
+    added = parse_offload(flags.name, items or (() if kept else default))
+    mapped = {k: v for k, v in (kept | added).items() if k not in flags.remove}
+    if not mapped:
+        raise VkError(
+            f"a peering needs a namespace, and {flags.remove[0]} is the last of {flags.name}. "
+            f"`vk unpeer {flags.name}` removes the peering."
+        )
+    return parse_offload(flags.name, map("=".join, mapped.items()))
+
+
+def choose_invited(
+    flags: Flags, old: Json, invited: Mapping[str, str]
+) -> tuple[dict[str, str], bool]:
+    """Return the namespaces that a guest offloads, and whether its admin has yet to agree.
+
+    The provider writes `invited`, and gets the Secrets of what is offloaded. So that list only
+    limits what the admin names or has offloaded before. Raises VkError.
+    """
+    before = [each for each in parse_offload(flags.name, old.get("offload", ())) if each in invited]
+    needs_consent = not (flags.offload or before or (flags.reuse and old))
+    if needs_consent and not flags.can_ask:
+        raise VkError(
+            "the provider gets the Secrets and tokens that offloaded pods use, so you choose the "
+            f"namespaces. Name each with --offload NS. The invitation allows {listed(invited)}."
+        )
+    default = [f"{each}={invited[each]}" for each in before or invited]
+    return choose_namespaces(flags, old, default, invited), needs_consent
+
+
+def check_places(options: Options, mapped: Mapping[str, str]) -> None:
+    for namespace in options.place.keys() - mapped.keys():
+        raise VkError(
+            f"--place names the namespace {namespace}, which is not offloaded. "
+            f"Add --offload {namespace}."
+        )
+
+
+def nothing_to_reuse(name: str, *, has_node: bool) -> VkError:
+    if has_node:
+        return VkError(
+            f"`vk peer` did not install {name}, so it cannot keep its options. If `vk run` has it, "
+            "restart that with other flags. If Helm alone has it, change its values."
+        )
+    return VkError(f"there is no peering {name}. `vk status` lists those that there are.")
 
 
 @dataclass(frozen=True)

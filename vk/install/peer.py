@@ -48,12 +48,13 @@ from vk.kube.resources import (
 from vk.kube.status import deleting
 from vk.peering import layout
 from vk.peering.conditions import Condition
+from vk.peering.config import DECLARED
 from vk.peering.layout import PeeringSide, annotations_of, full_name
 from vk.peering.network import link_secret
 
 HANDOVER_TIMEOUT = 330.0  # Longer than any replica may linger.
 # The values that vk and the agent apply while they run, in either order.
-_LIVE = "offload place expose capacity nodeLabels remote autonomy podApiServer podSecurity"
+_LIVE = {"offload", *(str(each.path).split(".")[0] for each in DECLARED.values() if each.live)}
 # The kinds that `vk run` makes too. Grants come before the policies that narrow them.
 _SHARED_WITH_RUN = (
     *(CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, ROLE_BINDINGS, ROLES),
@@ -66,7 +67,6 @@ async def apply(plan: Plan, say: Say) -> list[Condition]:
 
     Returns the failing conditions that are only warnings, as `release.install` does.
     """
-    consumer, provider, partial = plan.consumer, plan.provider, plan.flags.allow_partial
 
     async def settle_direction() -> None:
         nonlocal plan
@@ -76,54 +76,69 @@ async def apply(plan: Plan, say: Say) -> list[Condition]:
         file = plan.flags.request
         write = stack.enter_context(join_request.writing(file)) if file else None
         await stack.enter_async_context(release.prepared(plan.targets, say, settle_direction))
-        # A pod may have arrived while the command waited at its question.
-        pods = await drain.bound(consumer.api, consumer.name)
-        preflight.refuse_stranded(pods, plan.before, consumer.namespaces)
-        if isinstance(provider, SideRelease):
-            context = provider.api.access.context
-            remember_provider(provider.name, provider.consumer_id, plan.kubeconfigs, context)
-            if not plan.options.pod_security:
-                await namespaces.drop_stored_level(provider)
-        await _undo_unpeer(consumer, provider)
-
-        if provider is None and not await join_request.is_accepted(consumer):
-            async with webhook.guard(consumer, plan.options):
+        await _clear_the_way(plan)
+        if plan.provider is None and not await join_request.is_accepted(plan.consumer):
+            async with webhook.guard(plan.consumer, plan.options):
                 await _start_vk(plan, say)
             return [await join_request.make(plan, write)]
         if file:
-            say(f"warning: {join_request.already_accepted(consumer)}")
-        async with webhook.guard(consumer, plan.options):
-            if all(map(is_live, plan.targets)) and not plan.flags.invitation:
-                unmet = await _install_at_once(plan, say)
-            elif plan.options.dial_from == "provider":
-                unmet = await _install_for_private(plan, say)
-            else:
-                unmet = await _install_in_turn(plan, say)
-        if plan.flags.rotate_link_keys:
-            await network.rotate_link_keys(consumer.api, consumer.release_namespace, consumer.name)
-
-        # Until the old replicas exit, they receive the requests and answer with the old options.
-        if await _old_replicas(consumer):
-            say("Waiting for the old replicas to hand over")
-            await waiting.until_none(lambda: _old_replicas(consumer), HANDOVER_TIMEOUT)
-        say("Sending a request by the path that logs take")
-        unmet += await waiting.for_conditions(
-            lambda: conditions.probed(consumer.api, consumer.name),
-            lambda each: partial and conditions.is_partial(each),
-        )
+            say(f"warning: {join_request.already_accepted(plan.consumer)}")
+        unmet = await _install(plan, say) + await _probe(plan, say)
         for each in unmet:
             if not release.keeps_pods_off(each):
                 say(f"warning: {each.message}")
-
         await _prune(plan, say)
     return unmet
+
+
+async def _clear_the_way(plan: Plan) -> None:
+    """Make the last check, and remove what earlier commands have left that would interfere."""
+    consumer, provider = plan.consumer, plan.provider
+    # A pod may have arrived while the command waited at its question.
+    pods = await drain.bound(consumer.api, consumer.name)
+    preflight.refuse_stranded(pods, plan.before, consumer.namespaces)
+    if isinstance(provider, SideRelease):
+        context = provider.api.access.context
+        remember_provider(provider.name, provider.consumer_id, plan.kubeconfigs, context)
+        if not plan.options.pod_security:
+            await namespaces.drop_stored_level(provider)
+    await _undo_unpeer(consumer, provider)
+
+
+async def _install(plan: Plan, say: Say) -> list[Condition]:
+    """Install the releases, in the order that the change and the direction allow."""
+    consumer = plan.consumer
+    async with webhook.guard(consumer, plan.options):
+        if all(map(is_live, plan.targets)) and not plan.flags.invitation:
+            unmet = await _install_at_once(plan, say)
+        elif plan.options.dial_from == "provider":
+            unmet = await _install_for_private(plan, say)
+        else:
+            unmet = await _install_in_turn(plan, say)
+    if plan.flags.rotate_link_keys:
+        await network.rotate_link_keys(consumer.api, consumer.release_namespace, consumer.name)
+    return unmet
+
+
+async def _probe(plan: Plan, say: Say) -> list[Condition]:
+    """Wait until real requests get through. Returns the failures that --allow-partial accepts."""
+    consumer = plan.consumer
+    # Until the old replicas exit, they receive the requests and answer with the old options.
+    if await _old_replicas(consumer):
+        say("Waiting for the old replicas to hand over")
+        await waiting.until_none(lambda: _old_replicas(consumer), HANDOVER_TIMEOUT)
+    say("Sending a request by the path that logs take")
+    return await waiting.for_conditions(
+        lambda: conditions.probed(consumer.api, consumer.name),
+        lambda each: plan.flags.allow_partial and conditions.is_partial(each),
+    )
 
 
 def is_live(target: Target) -> bool:
     """Whether the target changes the release, and only in options that replace no pod."""
     old, new = target.old, target.values
     changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
-    return bool(changed) and changed <= set(_LIVE.split())
+    return bool(changed) and changed <= _LIVE
 
 
 async def _install_at_once(plan: Plan, say: Say) -> list[Condition]:

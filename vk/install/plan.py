@@ -19,7 +19,6 @@ from vk.install import (
     network,
     preflight,
     release,
-    request,
     storage_classes,
     values,
     volume_data,
@@ -27,12 +26,12 @@ from vk.install import (
     webhook,
 )
 from vk.install.addresses import ApiEndpoint
+from vk.install.changes import Flags
 from vk.install.guest import GuestSide
 from vk.install.helm import Helm
 from vk.install.invitation import Invitation
 from vk.install.kubeconfigs import Kubeconfigs, recall_provider
 from vk.install.release import SideRelease, Target
-from vk.install.request import Flags
 from vk.install.waiting import Say
 from vk.kube.api import Api
 from vk.kube.permissions import rule
@@ -68,108 +67,133 @@ class Plan:
     needs_consent: bool  # An invitation chose the namespaces, so the admin must agree.
 
 
+@dataclass(frozen=True)
+class _Found:
+    """The provider as this admin can reach it, and the namespaces to offload there."""
+
+    provider: SideRelease | GuestSide | None
+    mapped: dict[str, str]
+    kubeconfigs: Kubeconfigs
+    guest: str | None = None  # The consumer's name there, if somebody else runs the provider.
+    needs_consent: bool = False
+
+
 @contextlib.asynccontextmanager
 async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIterator[Plan]:
     """Check everything, and yield a plan for `peer.apply` or `peer.render`. Raises VkError."""
-    # A mistake in a flag or a file is reported before one in a kubeconfig.
-    name = flags.name
-    parse_offload(name, flags.offload)
+    from_files, file = _read_inputs(flags, kubeconfigs)
+    access = kubeconfigs.consumer()
+    if not (flags.reuse or file or flags.request):
+        kubeconfigs.provider()
+        hint = f"To keep a peering's options, run {remedies.peer_again(flags.name)}."
+        kubeconfigs.require_one_named(hint)
+
+    async with contextlib.AsyncExitStack() as stack:
+        say("Checking helm and both clusters")
+        admin, helm = await stack.enter_async_context(Api(access)), await Helm.find()
+        consumer = await release.connect(helm, admin, flags.name, None, {}, _CONSUMER_RULES)
+        installed = await consumer.installed_values()
+        await _check_origin(flags, consumer, installed, file)
+
+        if flags.request or _is_requested(installed):
+            mapped = changes.choose_namespaces(flags, installed, [access.namespace])
+            found = _Found(None, mapped, kubeconfigs, guest=flags.name)
+        elif invited := file.guest if file else installed.get("guest"):
+            server = flags.given.get("remote_server") or from_files.get("remoteServer")
+            server = server or (installed.get("remoteServer") if flags.reuse else None)
+            side = await stack.enter_async_context(guest.connect(consumer, invited, file, server))
+            mapped, needs_consent = changes.choose_invited(flags, installed, side.terms.namespaces)
+            found = _Found(side, mapped, kubeconfigs, invited, needs_consent)
+        else:
+            mapped = changes.choose_namespaces(flags, installed, [access.namespace])
+            kubeconfigs = _with_provider(flags, consumer, kubeconfigs)
+            remote = await stack.enter_async_context(Api(kubeconfigs.provider()))
+            identity = flags.name, consumer.consumer_id, mapped
+            provider = await release.connect(helm, remote, *identity, _PROVIDER_RULES)
+            found = _Found(provider, mapped, kubeconfigs)
+        consumer = dataclasses.replace(consumer, namespaces=mapped)
+        yield await _decide(flags, from_files, consumer, installed, found, say)
+
+
+def _read_inputs(flags: Flags, kubeconfigs: Kubeconfigs) -> tuple[Json, Invitation | None]:
+    """Check the flags and read the files, so that a mistake there is reported first."""
+    parse_offload(flags.name, flags.offload)
     from_files = values.read(flags.files)
     if not flags.reuse:
-        request.choose_values(flags, from_files, {})
+        changes.choose_values(flags, from_files, {})
     file = invitation.read(flags.invitation) if flags.invitation else None
     if sum(map(bool, (file, flags.request, kubeconfigs.names_provider))) > 1:
         raise VkError(
             "--invitation and --request each take the place of the provider's kubeconfig. "
             "Give only one."
         )
-    access = kubeconfigs.consumer()
-    if not (flags.reuse or file or flags.request):
-        kubeconfigs.provider()
-        kubeconfigs.require_one_named(
-            f"To keep a peering's options, run {remedies.peer_again(name)}."
-        )
+    return from_files, file
 
-    async with contextlib.AsyncExitStack() as stack:
-        say("Checking helm and both clusters")
-        admin, helm = await stack.enter_async_context(Api(access)), await Helm.find()
-        consumer = await release.connect(helm, admin, name, None, {}, _CONSUMER_RULES)
-        installed = await consumer.installed_values()
-        await _check_origin(flags, consumer, installed, file)
 
-        provider: SideRelease | GuestSide | None = None
-        needs_consent = False
-        invited = file.guest if file else name if flags.request else installed.get("guest")
-        if flags.request or _is_requested(installed):
-            mapped = request.choose_namespaces(flags, installed, [access.namespace])
-        elif invited:
-            server = flags.given.get("remote_server") or from_files.get("remoteServer")
-            server = server or (installed.get("remoteServer") if flags.reuse else None)
-            connecting = guest.connect(consumer, invited, file, server)
-            provider = await stack.enter_async_context(connecting)
-            allowed = provider.terms.namespaces
-            mapped, needs_consent = request.choose_invited(flags, installed, allowed)
-        else:
-            mapped = request.choose_namespaces(flags, installed, [access.namespace])
-            kubeconfigs = _with_provider(flags, consumer, kubeconfigs)
-            remote = await stack.enter_async_context(Api(kubeconfigs.provider()))
-            identity = name, consumer.consumer_id, mapped
-            provider = await release.connect(helm, remote, *identity, _PROVIDER_RULES)
-        consumer = dataclasses.replace(consumer, namespaces=mapped)
+async def _decide(
+    flags: Flags, from_files: Json, consumer: SideRelease, installed: Json, found: _Found, say: Say
+) -> Plan:
+    """Choose the values and the addresses, and check them against both clusters."""
+    provider, name = found.provider, flags.name
+    old = await _in_todays_form(installed, consumer, provider)
+    reusable = changes.without_derived(flags, old, consumer.api.access.server)
+    chosen, options = _choose_values(flags, from_files, reusable, found)
+    before = await _check(consumer, provider, options, old, found.kubeconfigs, say)
 
-        old = await _in_todays_form(installed, consumer, provider)
-        reusable = request.without_derived(flags, old, access.server)
-        by_request = {"dialFrom": "provider"} if provider is None else {}
-        chosen, options = request.choose_values(flags, from_files, reusable | by_request)
-        request.check_places(options, mapped)
-        if isinstance(provider, GuestSide):
-            guest.check(provider.terms, mapped, options)
-        if invited:
-            chosen["guest"] = invited
-            if (options.dial_from == "provider") != (provider is None):
-                raise VkError(
-                    "with --invitation the consumer dials, and with --request the provider. "
-                    "Leave out --dial-from."
-                )
-        before = await _check(consumer, provider, options, old, kubeconfigs, say)
+    to_consumer = await _consumers_address(flags, consumer, chosen, old)
+    to_provider, why_no_address = None, None
+    try:
+        to_provider = await _providers_address(flags, consumer, provider, chosen)
+    except VkError as error:
+        if old or "dialFrom" in chosen:
+            raise
+        why_no_address = str(error).rstrip(".")  # The provider may yet dial.
+    if _needs_api_address(flags, chosen, old):
+        chosen |= await _pod_api_server(consumer.api, say)
 
-        chosen.setdefault("image", release.default_image(old.get("image"), reuse=flags.reuse))
-        to_consumer = await _consumers_address(flags, consumer, chosen, old)
-        to_provider, why_no_address = None, None
-        try:
-            to_provider = await _providers_address(flags, consumer, provider, chosen)
-        except VkError as error:
-            if old or "dialFrom" in chosen:
-                raise
-            why_no_address = str(error).rstrip(".")  # The provider may yet dial.
-        has_no_address = not any(map(chosen.get, ("podApiServer", "server", "network")))
-        was_chosen = flags.reuse and old and not any(map(old.get, ("server", "network")))
-        if has_no_address and not was_chosen and (server := await _pod_api_server(admin, say)):
-            chosen["podApiServer"] = server
+    targets = [consumer.target(chosen, installed)]
+    if isinstance(provider, SideRelease):
+        targets.append(provider.target(chosen, await provider.installed_values()))
+    if not flags.reuse or flags.files or flags.image:
+        await targets[0].manifests()  # Fails now if the values do not fit the schema.
+    difference = changes.between(_settings(name, old), _settings(name, targets[0].values))
+    if options.volumes and provider:
+        claims = await volume_data.to_relabel(consumer, provider, found.mapped.values())
+        difference = [*map(changes.relabelling, claims), *difference]
+    return Plan(
+        flags=flags,
+        kubeconfigs=found.kubeconfigs,
+        options=options,
+        consumer=consumer,
+        provider=provider,
+        targets=targets,
+        before=before,
+        to_consumer=to_consumer,
+        to_provider=to_provider,
+        why_no_address=why_no_address,
+        changes=difference,
+        needs_consent=found.needs_consent,
+    )
 
-        targets = [consumer.target(chosen, installed)]
-        if isinstance(provider, SideRelease):
-            targets.append(provider.target(chosen, await provider.installed_values()))
-        if not flags.reuse or flags.files or flags.image:
-            await targets[0].manifests()  # Fails now if the values do not fit the schema.
-        difference = changes.between(_settings(name, old), _settings(name, targets[0].values))
-        if options.volumes and provider:
-            claims = await volume_data.to_relabel(consumer, provider, mapped.values())
-            difference = [*map(changes.relabelling, claims), *difference]
-        yield Plan(
-            flags=flags,
-            kubeconfigs=kubeconfigs,
-            options=options,
-            consumer=consumer,
-            provider=provider,
-            targets=targets,
-            before=before,
-            to_consumer=to_consumer,
-            to_provider=to_provider,
-            why_no_address=why_no_address,
-            changes=difference,
-            needs_consent=needs_consent,
-        )
+
+def _choose_values(
+    flags: Flags, from_files: Json, old: Json, found: _Found
+) -> tuple[Json, Options]:
+    """Return the chart's values and the options, unless this kind of provider rules them out."""
+    by_request = {"dialFrom": "provider"} if found.provider is None else {}
+    chosen, options = changes.choose_values(flags, from_files, old | by_request)
+    chosen.setdefault("image", release.default_image(old.get("image"), reuse=flags.reuse))
+    changes.check_places(options, found.mapped)
+    if isinstance(found.provider, GuestSide):
+        guest.check(found.provider.terms, found.mapped, options)
+    if found.guest:
+        chosen["guest"] = found.guest
+        if (options.dial_from == "provider") != bool(by_request):
+            raise VkError(
+                "with --invitation the consumer dials, and with --request the provider. "
+                "Leave out --dial-from."
+            )
+    return chosen, options
 
 
 def _is_requested(installed: Json) -> bool:
@@ -212,7 +236,7 @@ async def _check_origin(
         paths = (NODES.named(name), RUNTIME_CLASSES.named(name))
         is_foreign = any([await consumer.api.find(path) for path in paths])
         if flags.reuse and (is_foreign or not file):
-            raise request.nothing_to_reuse(name, has_node=is_foreign)
+            raise changes.nothing_to_reuse(name, has_node=is_foreign)
     else:
         return
     if is_foreign and was and not file:
@@ -343,17 +367,24 @@ async def _providers_address(
     return to_provider
 
 
-async def _pod_api_server(admin: Api, say: Say) -> str | None:
-    """Return the consumer's DNS name or balancer address, which vk's pods could not find out.
+def _needs_api_address(flags: Flags, chosen: Json, old: Json) -> bool:
+    """Whether no value leads offloaded pods to the consumer's API, and no run has looked yet."""
+    has_looked = flags.reuse and old and not (old.get("server") or old.get("network"))
+    return not has_looked and not any(map(chosen.get, ("podApiServer", "server", "network")))
 
-    Returns None for one server's own address, since vk can then choose a live server by itself.
+
+async def _pod_api_server(admin: Api, say: Say) -> Json:
+    """Return podApiServer if the kubeconfig has a DNS name or a balancer, which vk cannot find.
+
+    One server's own address is left out, since vk can then choose a live server by itself.
     """
     try:
         server = (await addresses.for_other_cluster(admin, None, "--pod-api-server")).server
     except VkError as error:
         say(f"warning: offloaded pods cannot use the consumer's API: {error}")
-        return None
-    return None if addresses.is_among(server, await addresses.advertised(admin)) else server
+        return {}
+    is_one_server = addresses.is_among(server, await addresses.advertised(admin))
+    return {} if is_one_server else {"podApiServer": server}
 
 
 def _settings(name: str, chart: Json) -> changes.Settings:
