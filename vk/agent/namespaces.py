@@ -29,6 +29,7 @@ WORKERS = 8
 RECHECK = 5.0  # For what no watch announces.
 # Helm changes the options before the agent's rights and its policy, so it is refused at first.
 ERROR_PATIENCE = 15.0
+EARLY_RETRY = 0.3  # During that time.
 DELETION_PATIENCE = 90.0  # A namespace waits for its pods' grace periods.
 
 
@@ -98,6 +99,7 @@ class Namespaces:
         self._writer = NamespaceWriter(provider, peering, no_release=grants is None)
         self._mapped = set(peering.namespaces.values())
         self._untried: set[str] | None = None  # With the present options. None until `run`.
+        self._changed_at = 0.0  # When the options last changed.
         self._problems: dict[str, tuple[Problem, float]] = {}  # Each with the time that it began.
         # It only sets off a reconcile. The user of `vk run` may have no right to it.
         self._cache = Cache(provider, NAMESPACES, trim=_trim, optional=grants is None)
@@ -126,6 +128,7 @@ class Namespaces:
     def _options_changed(self) -> None:
         before, self._mapped = self._mapped, set(self._peering.namespaces.values())
         granted = self._grants.namespaces() if self._grants else set()
+        self._changed_at = time.monotonic()
         self._untried = before | self._mapped | granted
         self._controller.resync()
         self._report()
@@ -136,7 +139,10 @@ class Namespaces:
             problem = await (self._serve(name) if name in self._mapped else self._leave(name))
         except VkError as error:
             self._record(name, version, self._problem_from(name, error))
-            raise
+            if time.monotonic() - self._changed_at > ERROR_PATIENCE:
+                raise
+            self._controller.add(key, EARLY_RETRY)
+            return
         self._record(name, version, problem)
         if (problem and problem.patience) or (self._cache.forbidden and name in self._mapped):
             self._controller.add(key, RECHECK)

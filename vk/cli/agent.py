@@ -16,6 +16,9 @@ def agent(name: str) -> None:
     """
     import asyncio
 
+    from vk.runtime import footprint
+
+    footprint.import_aiohttp()
     from vk.daemon import agent as process
 
     asyncio.run(process.run(name))

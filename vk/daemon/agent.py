@@ -11,7 +11,7 @@ from vk.agent.namespaces import Namespaces
 from vk.peering.conditions import Conditions, Type
 from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
-from vk.runtime import serving
+from vk.runtime import footprint, serving
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ async def _serve(release: Release, ready: asyncio.Event, stop: asyncio.Event) ->
         namespaces.run(),
         publishing.publish_report(release, peering, namespaces),
         publishing.publish_usage(release, peering),
+        footprint.return_free_memory(),
     ]
     link = None
     # Each is imported only where it is used: the link's cryptography takes a lot of memory.
@@ -59,6 +60,7 @@ async def _serve(release: Release, ready: asyncio.Event, stop: asyncio.Event) ->
         from vk.agent.join import Join
 
         parts.append(Join(release).run())
+        footprint.shrink_tls_buffers()  # It carries no streams.
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(part) for part in parts]
         await _converged(namespaces, release.conditions, needs_join=link is None)

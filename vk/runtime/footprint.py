@@ -1,0 +1,35 @@
+"""Keeps a process small that mostly waits on watches. Together these save about 6 MiB."""
+
+import asyncio
+import asyncio.sslproto
+import contextlib
+import ctypes
+import importlib
+import os
+
+TLS_BUFFER = 16 << 10  # One TLS record. asyncio gives each connection 256 KiB.
+TRIM_INTERVAL = 5.0
+_ROOTS = "SSL_CERT_FILE"
+
+
+def import_aiohttp() -> None:
+    """Import aiohttp without the system's CAs, which it loads into a context that vk never uses."""
+    roots, os.environ[_ROOTS] = os.environ.get(_ROOTS), os.devnull
+    try:
+        importlib.import_module("aiohttp")
+    finally:
+        del os.environ[_ROOTS]
+        os.environ.update({} if roots is None else {_ROOTS: roots})
+
+
+def shrink_tls_buffers() -> None:
+    asyncio.sslproto.SSLProtocol.max_size = TLS_BUFFER
+
+
+async def return_free_memory() -> None:
+    """Have glibc give back what a large list has left free, until cancelled."""
+    with contextlib.suppress(AttributeError):  # Not glibc.
+        trim = ctypes.CDLL(None).malloc_trim
+        while True:
+            await asyncio.sleep(TRIM_INTERVAL)
+            trim(0)
