@@ -65,7 +65,7 @@ class _LazyGroup(click.Group):
 
 @contextlib.contextmanager
 def _brief_usage_errors() -> Iterator[None]:
-    """click quotes an unknown flag or a bad value in full."""
+    """Shorten click's usage errors, which quote an unknown flag or a bad value in full."""
     try:
         yield
     except click.exceptions.NoArgsIsHelpError:

@@ -38,11 +38,11 @@ def doctor(
     """Follow the path of a logs request to each peering and Liqo node, or only to NAME.
 
     With --network it also follows a connection in each direction. Given the provider too, it
-    checks the namespaces, vk's rights and vk's pods there.
+    checks the namespaces, the release, vk's rights and its pods there.
 
-    It names the first broken hop and whatever keeps pods from running, each with its remedy,
-    and then exits with 1. It also warns of harm to other controllers. It changes nothing, and
-    says so when it could not try a hop.
+    It names the first broken hop and each failing condition, such as a missing object, with its
+    remedy, and then exits with 1. It also warns of harm to other controllers. It changes nothing,
+    and says so when it could not try a hop.
 
     \b
     Examples:

@@ -15,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """Combine several decorators into one."""
+
     def decorate(command: F) -> F:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -198,5 +200,6 @@ chart_values = click.option(
 
 
 def check_state(folder: Path | None, secret: tuple[str, str] | None) -> None:
+    """Raise VkError if both --state-dir and --state-secret are given."""
     if folder and secret:
         raise VkError("--state-dir and --state-secret exclude each other. Give one.")

@@ -1,4 +1,4 @@
-"""Printing results."""
+"""Prints a command's results as a table, JSON or YAML."""
 
 import json
 import re
@@ -26,9 +26,9 @@ option = click.option(
 
 
 def pastable(text: str, given: Mapping[str, str] | None = None) -> str:
-    """`text`, whose suggested commands lead to the same clusters as this command does.
+    """Add the flags that chose the clusters to each command that `text` suggests.
 
-    `given` has the flags that chose them. By default, they are the running command's.
+    `given` has those flags. By default, they are the running command's.
     """
     context = click.get_current_context(silent=True)
     flags = given if given is not None else (context and context.obj) or {}
@@ -42,11 +42,11 @@ def pastable(text: str, given: Mapping[str, str] | None = None) -> str:
     return _SUGGESTED.sub(complete, text)
 
 
-def _each_text(value: object) -> object:
+def _all_pastable(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _each_text(each) for key, each in value.items()}
+        return {key: _all_pastable(each) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_each_text, value))
+        return list(map(_all_pastable, value))
     return pastable(value) if isinstance(value, str) else value
 
 
@@ -55,7 +55,7 @@ def document(items: Sequence[object], style: str, key: str = "peerings") -> None
     import msgspec
     import yaml
 
-    value = {key: _each_text(msgspec.to_builtins(list(items)))}
+    value = {key: _all_pastable(msgspec.to_builtins(list(items)))}
     text = (
         json.dumps(value, indent=2) if style == "json" else yaml.safe_dump(value, sort_keys=False)
     )
@@ -63,12 +63,12 @@ def document(items: Sequence[object], style: str, key: str = "peerings") -> None
 
 
 def plain(text: str) -> str:
-    """Replaces control characters, so that text from another machine cannot steer the terminal."""
+    """Replace control characters, so that text from another machine cannot steer the terminal."""
     return "".join(c if c.isprintable() else " " for c in text)
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
-    """Prints a table as kubectl does: never cut or wrapped, so that grep and awk work."""
+    """Print a table as kubectl does: never cut or wrapped, so that grep and awk work."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo(plain("   ".join(map(str.ljust, row, widths))).rstrip())

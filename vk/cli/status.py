@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def status(name: str | None, kubeconfig: str | None, context: str | None, output: str) -> None:
     """Show each peering and Liqo node, or only NAME: readiness, the tunnel to each server, the
     provider, namespaces, options, version, room, pods, held pods by reason, left-over claims,
-    certificates, the link, and what would keep pods off.
+    certificates, the link, and each condition that fails.
 
     It needs only the consumer. To test the path of logs and exec, run `vk doctor`.
 

@@ -18,6 +18,7 @@ from vk.errors import NOT_REACHED, VkError, listed
 from vk.kube.api import Api
 from vk.kube.resources import CONFIG_MAPS, Json
 from vk.kube.status import condition
+from vk.node.agent_health import report_in
 from vk.peering import layout, release, remedies
 from vk.peering.conditions import Condition, Type
 from vk.peering.layout import annotations_of, full_name
@@ -89,11 +90,7 @@ async def of_provider(api: Api, name: str, namespace: str) -> list[Condition]:
 async def of_agent(api: Api, there: Installation) -> list[Condition]:
     """Return the conditions of the provider's release, and those that its agent reports."""
     path = CONFIG_MAPS.at(there.namespace, layout.status_name(there.name))
-    status = await if_allowed(api.find(path), None)
-    try:
-        report = msgspec.json.decode((status or {})["data"]["report"], type=AgentReport)
-    except (msgspec.DecodeError, KeyError):
-        report = AgentReport()
+    report = report_in(await if_allowed(api.find(path), None)) or AgentReport()
     return [*of_release(there), *_options(there, report.observed, "the agent"), *report.conditions]
 
 
