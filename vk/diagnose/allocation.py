@@ -9,7 +9,8 @@ from vk.copies.placeholders import is_mirror, is_placeholder
 from vk.kube.quantity import to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.node.capacity import ESSENTIAL, pod_requests, quantities
+from vk.node.capacity import ESSENTIAL, quantities
+from vk.node.usage import pod_requests
 
 
 class Allocation(msgspec.Struct, frozen=True):

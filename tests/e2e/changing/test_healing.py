@@ -7,6 +7,7 @@ restores it. The offloaded pod runs on throughout.
 import re
 import shlex
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +15,7 @@ import pytest
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor.support import diagnosis, status
 from tests.e2e.peering.charted import check_every_feature
-from tests.e2e.peering.support import KINDS, PEER_SECONDS, Installed, Reused, paste
+from tests.e2e.peering.support import KINDS, PEER_SECONDS, Installed, Reused
 from tests.lab import holds, pod, unique, wait_for
 
 pytestmark = pytest.mark.timeout(1200)
@@ -23,6 +24,7 @@ SIDES = ("consumer", "provider")
 BOTH = ("--remote-context", "provider")
 # Deleting these is a user's decision about work or data, which nothing may undo.
 WORK = ("pod", "job", "csr", "namespace", "persistentvolume", "persistentvolumeclaim")
+PARTS = {"role": "roles", "rolebinding": "bindings"}
 
 
 class Thing(NamedTuple):
@@ -138,12 +140,10 @@ def edge(peerings):
     assert edge.run_of_web() == before
 
 
-def restore_with_helm(edge, side, remedy):
-    """Paste the remedy's helm command, which is quicker than its `vk peer`."""
-    command = shlex.split(
-        re.search("`(helm upgrade .*?)`", remedy)[1].replace("CHART", "charts/vk")
-    )
-    edge.lab.run(*command, f"--kube-context={side}", timeout=PEER_SECONDS)
+def run_remedy(lab, problem, start, *flags):
+    """Run the remedy's command that begins with `start`."""
+    command = re.search(f"`({start} .*?)`", problem["remedy"])[1].replace("CHART", "charts/vk")
+    lab.run(*shlex.split(command), *flags, timeout=PEER_SECONDS)
 
 
 def test_several_objects_are_deleted_at_once(lab, edge):
@@ -161,9 +161,7 @@ def test_several_objects_are_deleted_at_once(lab, edge):
 
     problems = edge.problem("objects")
     assert all(str(each) in str(problems).lower() for each in charts), problems
-    paste(
-        lab, lab.run("vk", "doctor", edge.name, *BOTH, check=False).stdout.partition("objects")[2]
-    )
+    run_remedy(lab, problems[0], "vk peer")
     edge.wait_until_back(uids)
     edge.check_works()
 
@@ -181,22 +179,21 @@ def test_each_object_that_a_controller_made_comes_back(edge, side):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("rights", [True, False], ids=["rights", "others"])
-@pytest.mark.parametrize("side", SIDES)
-def test_each_object_that_the_chart_made_is_named_and_restored(lab, edge, side, rights):
-    things = [t for t in edge.things(by_chart=True) if t.side == side and t not in edge.credentials]
-    things = [each for each in things if ("role" in each.kind) == rights]
-    assert len(things) > 3
-    for thing in things:
-        uids = edge.delete(thing)
-        (problem,) = edge.problem("objects")
-        assert problem["detail"].lower() == f"the {side} lacks the {thing}"
-        restore_with_helm(edge, side, problem["remedy"])
+@pytest.mark.parametrize("part", ["roles", "bindings", "others"])
+def test_each_object_that_the_chart_made_is_named_and_restored(lab, edge, part):
+    """One object is deleted in each cluster at a time."""
+    things = [t for t in edge.things(by_chart=True) if t not in edge.credentials]
+    things = [t for t in things if PARTS.get(t.kind.removeprefix("cluster"), "others") == part]
+    assert len(things) > 20
+    for pair in zip_longest(*([t for t in things if t.side == side] for side in SIDES)):
+        uids = edge.delete(*filter(None, pair))
+        for thing, problem in zip(uids, edge.problem("objects"), strict=True):
+            assert problem["detail"].lower() == f"the {thing.side} lacks the {thing}"
+            run_remedy(lab, problem, "helm upgrade", f"--kube-context={thing.side}")
         edge.wait_until_back(uids)
-        if thing.kind == "serviceaccount":
-            for each in edge.problem("tokens"):
-                command = shlex.split(re.search("`(kubectl .*?)`", each["remedy"])[1])
-                lab.run(*command, f"--context={side}")
+        for problem in edge.problem("tokens") if "serviceaccount" in str(pair) else ():
+            side = problem["remedy"].split()[-1].rstrip(".")
+            run_remedy(lab, problem, "kubectl", f"--context={side}")
     edge.check_works()
 
 
@@ -208,7 +205,7 @@ def test_damaged_options_leave_the_last_good_ones_in_force(lab, edge):
     wait_for(lambda: "last good options stay in force" in str(status(lab, edge.name)["problems"]))
     assert status(lab, edge.name)["namespaces"] == {edge.namespace: edge.remote_namespace}
     edge.run_pod("meanwhile")
-    paste(lab, edge.problem("options")[0]["remedy"].replace("values`", f"values {' '.join(BOTH)}`"))
+    run_remedy(lab, edge.problem("options")[0], "vk peer")
     edge.check_works()
 
 
@@ -216,7 +213,7 @@ def test_damaged_options_leave_the_last_good_ones_in_force(lab, edge):
 def test_lost_keys_are_named_with_vk_enrol(lab, edge):
     edge.delete(edge.own("consumer", "secret", "-keys"))
     (problem,) = edge.problem("keys")
-    paste(lab, problem["remedy"])
+    run_remedy(lab, problem, "vk enrol")
     for replica in edge.replicas():
         edge.consumer.delete("pod", replica["metadata"]["name"], edge.home)
     edge.check_works()
