@@ -56,6 +56,7 @@ class ProviderCredential:
         self._held: Remote | None = None  # As it is stored.
         self._in_use: asyncio.Future[Remote] = asyncio.get_running_loop().create_future()
         self._rejected = False  # Whether the provider's last word on `_held` was 401.
+        self._repair = remedies.repair(release.name, installed=True)
         self._renewed_at = -math.inf
         self._delete_lasting_at: float | None = None
         self._controller = Controller("credential", self._reconcile, lambda: [_KEY], self, 1)
@@ -116,7 +117,12 @@ class ProviderCredential:
         return self._release.live.options.remote_server or remote.access.server
 
     async def _store(self, remote: Remote) -> None:
-        await join.store_credential(self._consumer, remote)
+        """Write the credential to its Secret, and use it. Raises Refused if that is forbidden."""
+        try:
+            await join.store_credential(self._consumer, remote)
+        except ApiError as error:
+            problem = f"vk cannot store its credential for the provider, as {error}"
+            raise Refused("NotStored", problem, f"{self._repair}.") from None
         self._hold(remote)
 
     async def _reconcile(self, key: WorkKey) -> None:
@@ -140,7 +146,7 @@ class ProviderCredential:
         Returns False if vk must join instead.
         """
         if not self._rejected and self._read_stored() != held:
-            await join.store_credential(self._consumer, held)
+            await self._store(held)
         async with Api(replace(held.access, server=self._server(held))) as api:
             try:
                 await cluster.version(api, cluster.REACH_TIMEOUT)
@@ -177,13 +183,12 @@ class ProviderCredential:
         except ApiError as error:
             if error.status == 401 or error.status >= 429:
                 raise
-            repair = remedies.repair(self._consumer.name, installed=True)
             raise Refused(
                 "NotRenewed",
                 f"vk cannot renew its credential for the provider, as {error}",
                 "Ask the provider's admin to run `vk invite` again."
                 if self._release.live.options.guest
-                else f"{repair}, so that the provider's release is whole.",
+                else f"{self._repair}, so that the provider's release is whole.",
             ) from None
         await self._store(replace(held, access=replace(held.access, credentials=Credential(token))))
         self._renewed_at = time.monotonic()

@@ -26,7 +26,8 @@ from vk.kube.resources import (
     seconds,
 )
 from vk.kube.status import finished
-from vk.node.capacity import pod_requests, quantities
+from vk.node.capacity import quantities
+from vk.node.usage import pod_requests
 from vk.peering.join import ACCEPTED_AS, ACCEPTED_BY, EXPIRES_ANNOTATION
 from vk.peering.layout import APP_LABELS, PeeringSide, annotations_of, full_name, labels_of
 from vk.peering.names import CONSUMER_LABEL, PEERING_LABEL, guest_id

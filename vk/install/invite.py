@@ -334,25 +334,25 @@ async def _set_terms(plan: InvitePlan, say: Say) -> None:
     await namespaces.wait_for_deletions(provider, provider.namespaces.values())
     for claim in plan.writable:
         await _label(provider.api, claim, READ_WRITE)
+    if not plan.request.options.pod_security:
+        await namespaces.drop_stored_level(provider)
     await release.install(plan.target, say, partial=True)  # The terms hold without a link.
     # The guest could start a pod there until the agent took its rights away.
     await _refuse_stranded(provider, plan.earlier_namespaces)
-    if not plan.request.options.pod_security:
-        await namespaces.drop_stored_level(provider)
 
 
 @contextlib.asynccontextmanager
 async def _rolled_back_on_failure(plan: InvitePlan, say: Say) -> AsyncIterator[None]:
     """Put the earlier terms back if the block fails or is interrupted."""
     provider = plan.provider
-    revision = await rollback.revision(provider)
+    earlier = await rollback.checkpoint(provider)
 
     async def roll_back() -> None:
         for claim in plan.writable:
             await _label(provider.api, claim, READ_ONLY)
-        if revision and revision != await rollback.revision(provider):
+        if earlier.revision:
             say("Putting the earlier terms back")
-            await rollback.to_revision(provider, revision)
+            await rollback.restore(provider, earlier)
             await _remove_unmapped(provider, plan.earlier_namespaces, say)
 
     try:

@@ -1,24 +1,46 @@
-"""Puts a provider's release back to an earlier revision. Each function raises VkError."""
+"""Puts a provider's release back as it was. Each function raises VkError."""
 
+from dataclasses import dataclass
+
+from vk.agent import rules
 from vk.diagnose import conditions
-from vk.install import helm, waiting
+from vk.install import helm, sweep, waiting
 from vk.install.release import SideRelease
-from vk.kube.resources import CONFIG_MAPS
+from vk.kube.resources import CONFIG_MAPS, NAMESPACES, Json
+from vk.kube.status import deleting
 from vk.peering import layout
+from vk.peering.layout import annotations_of, labels_of
 
 
-async def revision(provider: SideRelease) -> int:
-    """Return the number of the release's newest revision, or 0 if there is no release."""
-    found = await helm.revisions(provider.api, provider.release_namespace, provider.name)
-    return max((int(layout.labels_of(each)["version"]) for each in found), default=0)
+@dataclass(frozen=True)
+class Checkpoint:
+    revision: int  # The release's newest, or 0 if there is no release.
+    namespaces: list[Json]  # Those that vk has made.
 
 
-async def to_revision(provider: SideRelease, number: int) -> None:
-    """Roll the release back, and wait until its agent has applied those terms."""
+async def checkpoint(provider: SideRelease) -> Checkpoint:
+    made = await sweep.find(provider, NAMESPACES)
+    return Checkpoint(await _revision(provider), [each for each in made if not deleting(each)])
+
+
+async def restore(provider: SideRelease, earlier: Checkpoint) -> None:
+    """Roll the release back, wait until its agent has applied that, and restore the levels."""
     api, name, home = provider.api, provider.name, provider.release_namespace
-    await provider.helm.run(
-        *("rollback", name, str(number), f"--namespace={home}", f"--history-max={helm.HISTORY}"),
-        access=api.access,
-    )
-    if await api.metadata(CONFIG_MAPS.at(home, layout.options_name(name))):  # Or it has no agent.
-        await waiting.for_conditions(lambda: conditions.of_provider(api, name, home))
+    if earlier.revision != await _revision(provider):
+        flags = f"--namespace={home}", f"--history-max={helm.HISTORY}"
+        await provider.helm.run("rollback", name, str(earlier.revision), *flags, access=api.access)
+        if await api.metadata(CONFIG_MAPS.at(home, layout.options_name(name))):  # It has an agent.
+            await waiting.for_conditions(
+                lambda: conditions.of_provider(api, name, home), conditions.is_partial
+            )
+    # The agent never lowers a Pod Security level by itself.
+    for each in earlier.namespaces:
+        labels = {rules.ENFORCE: labels_of(each).get(rules.ENFORCE)}
+        annotations = {key: annotations_of(each).get(key) for key in rules.ANNOTATIONS}
+        patch = {"metadata": {"labels": labels, "annotations": annotations}}
+        await api.patch(NAMESPACES.of(each), patch)
+
+
+async def _revision(provider: SideRelease) -> int:
+    found = await helm.revisions(provider.api, provider.release_namespace, provider.name)
+    return max((int(labels_of(each)["version"]) for each in found), default=0)

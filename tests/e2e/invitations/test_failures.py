@@ -87,7 +87,7 @@ def test_a_failed_helm_upgrade_leaves_the_terms_and_the_file(lab):
         ):
             assert message in refusal(edge.invite(*flags, check=False))
         with refusing(
-            edge, "configmaps", "UPDATE", "!object.data.?terms.orValue('').contains('more')"
+            edge, "configmaps", "UPDATE", "!object.?data.?terms.orValue('').contains('more')"
         ):
             failed = edge.invite(
                 "--quota=cpu=2", "--pod-security=restricted", "--offload=more", check=False
