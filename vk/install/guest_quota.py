@@ -65,7 +65,7 @@ def parse_quota(items: Collection[str]) -> dict[str, str]:
     hard: dict[str, str] = {}
     for item in items:
         name, _, amount = item.partition("=")
-        key = _corrected(name)
+        key = _quota_key(name)
         if not re.fullmatch(QUALIFIED_NAME, key) or not _is_valid(key, amount):
             raise VkError(
                 f"--quota {item!r} does not name a resource of a ResourceQuota and an amount. "
@@ -76,8 +76,11 @@ def parse_quota(items: Collection[str]) -> dict[str, str]:
     return hard
 
 
-def _corrected(name: str) -> str:
-    """A quota honours a device or huge pages only as `requests.`, which equal their limits."""
+def _quota_key(name: str) -> str:
+    """Return the key under which a ResourceQuota honours the resource that a user has named.
+
+    It honours a device or huge pages only as `requests.`, which equal their limits.
+    """
     bare = re.sub(r"^(requests?|limits?)\.", "", name)
     if bare.startswith("count/") or re.search(r"\.(storage|device)class(es)?\.", bare):
         return bare
@@ -171,6 +174,7 @@ def used(key: str, contents: Contents) -> int:
 
 
 def _limits_as_requests(holder: Json) -> Json:
+    """Return a pod's spec, or a container, with each limit in the place of its request."""
     limits = (holder.get("resources") or {}).get("limits")
     lists = {
         kind: list(map(_limits_as_requests, holder[kind]))
@@ -200,6 +204,7 @@ def raised(
 
 
 def as_text(key: str, amount: int) -> str:
+    """Format an amount in thousandths as the value for this key of a quota."""
     if _is_size(key) or _CPU.fullmatch(key):
         return quantity.from_milli(amount, binary=_is_size(key))
     return str(amount // MILLI)

@@ -60,13 +60,14 @@ def of_provider(
 
 
 def _networks(texts: Iterable[str]) -> Iterator[Network]:
-    """Those that are addresses or ranges. A node's addresses include its names."""
+    """Parse each address or range, and skip other texts, such as the names of a node."""
     for text in texts:
         with contextlib.suppress(ValueError):
             yield ipaddress.ip_network(text.partition("%")[0], strict=False)
 
 
 def _collapsed(networks: list[Network]) -> list[Network]:
+    """Merge ranges that overlap or adjoin."""
     return [
         *ipaddress.collapse_addresses(n for n in networks if isinstance(n, IPv4Network)),
         *ipaddress.collapse_addresses(n for n in networks if isinstance(n, IPv6Network)),

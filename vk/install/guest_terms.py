@@ -1,6 +1,6 @@
 """What a guest may use beyond the defaults: --allow, as the chart's values under `invitation`.
 
-These are pure functions. The chart's templates guest-*.yaml hold the rules themselves.
+These are pure functions. The chart's guest-*.yaml and vk/agent/guest_limits.py enforce the terms.
 """
 
 import ipaddress
@@ -98,6 +98,8 @@ def _size(text: str) -> str:
 
 
 class Grant(NamedTuple):
+    """One KIND of --allow."""
+
     key: str  # Under `invitation.allow`.
     parse: Callable[[str], object]
     repeatable: bool = True
@@ -222,6 +224,7 @@ def lacking(terms: Json, pods: Collection[Json], claims: Collection[Json]) -> li
 
 
 def _lacking_grants(spec: Json, terms: Json) -> Iterator[str]:
+    """Yield each KIND=VALUE of --allow that a pod's spec needs and the terms lack."""
     allow = terms["allow"]
     granted = placement.parse_tolerations(allow.get("tolerations", ()), _SOURCE)
     devices = {k for c in containers(spec) for k in (c.get("resources") or {}).get("limits") or ()}
@@ -244,7 +247,7 @@ def _lacking_grants(spec: Json, terms: Json) -> Iterator[str]:
 
 
 def _api_address(spec: Json) -> tuple[guest_ranges.Address, int] | None:
-    """Where a copy is told to find the consumer's API, unless that is a name."""
+    """Return the IP and port at which a copy looks for the consumer's API, or None for a name."""
     env = {each["name"]: each.get("value", "") for each in spec["containers"][0].get("env") or []}
     try:
         host, port = env["KUBERNETES_SERVICE_HOST"], env["KUBERNETES_SERVICE_PORT"]
@@ -254,6 +257,7 @@ def _api_address(spec: Json) -> tuple[guest_ranges.Address, int] | None:
 
 
 def _is_open(address: guest_ranges.Address, port: int, terms: Json) -> bool:
+    """Whether the guest's NetworkPolicy lets its pods connect to this address and port."""
     granted = [e["cidr"] for e in terms["allow"].get("egress", ()) if e.get("port", port) == port]
     closed = guest_ranges.covers((*terms["provider"]["ranges"], *terms["denyEgress"]), address)
     usual = not closed and (address.is_global or port == API_PORT)

@@ -24,7 +24,7 @@ ESSENTIAL = ("cpu", "memory", "pods")
 PROVISIONAL = {"cpu": "32", "memory": "128Gi", "ephemeral-storage": "500Gi", "pods": "110"}
 # After a start, the Node keeps its last capacity for up to this long while pods are being counted.
 KEEP_SECONDS = 30.0
-SYNC_POLL = 0.1  # A cache has no event for being forbidden.
+SYNC_POLL = 0.05  # A cache has no event for being forbidden.
 _DEFAULT_OS, _DEFAULT_ARCH = "linux", "amd64"  # For a provider node that names none.
 # Kubernetes' own taints mark a passing condition. Other taints reserve a node for certain pods.
 _CONDITION_TAINTS = "node.kubernetes.io/"
@@ -80,11 +80,10 @@ class Capacity:
             for part in (self._node_cache, self._quotas, self._source):
                 if part is not None:
                     group.create_task(part.run())
-            await self._listed.wait()
-            while not self._usage_is_settled():
-                await asyncio.sleep(SYNC_POLL)
-            self._watch_quotas()
-            while not self._quotas.settled:
+            while True:
+                self._watch_quotas()
+                if self._listed.is_set() and self._usage_is_settled() and self._quotas.settled:
+                    break
                 await asyncio.sleep(SYNC_POLL)
             self.synced.set()
 
@@ -105,7 +104,7 @@ class Capacity:
             self._quotas.watch([None])
         elif self._usage and mapped.intersection(self._usage.without_quota):
             self._quotas.watch([])
-        elif self._usage_is_settled():
+        elif self._source is None or self._source.forbidden or self._source.synced.is_set():
             self._quotas.watch(mapped)
 
     def _usage_changed(self, old: Json | None, new: Json | None) -> None:
