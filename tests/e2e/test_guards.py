@@ -1,14 +1,21 @@
-"""What the consumer's chart does with no vk running: its policies, and a webhook left behind."""
+"""The consumer's rights and policies as the chart renders them, with no pod of vk running."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from tests.e2e.peering.support import acting_as
-from tests.lab import pod, unique, wait_for
+from tests.lab import holds, pod, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import resource
+from vk.kube import kubeconfig
+from vk.kube.api import Api
+from vk.node import grants
+from vk.peering.conditions import Conditions
+from vk.peering.config import DEFAULTS
+from vk.peering.live import LiveOptions
 from vk.peering.rights import chart_folder
 
 RBAC = "rbac.authorization.k8s.io"
@@ -41,9 +48,55 @@ def dry_run(api, method, path, body, content_type="json"):
     return ""
 
 
-def test_the_node_can_bind_only_its_own_roles_and_only_in_offloaded_namespaces(release, consumer):
+@pytest.fixture
+def node(release, consumer):
+    """The consumer, through a key of the node."""
     pair = consumer.client_ca.issue(f"system:node:{release.name}", ["system:nodes"])
-    node = acting_as(consumer, pem=pair.cert.read_bytes() + pair.key.read_bytes())
+    return acting_as(consumer, pem=pair.cert.read_bytes() + pair.key.read_bytes())
+
+
+async def test_the_bindings_follow_the_options_and_autonomys_stays_for_the_last_pod(
+    release, consumer, node, monkeypatch
+):
+    monkeypatch.setattr(grants, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(grants, "PODS_INTERVAL", 0.2)
+    namespace, role = release.namespace, f"vk:{release.name}:offloaded:autonomy"
+    live, conditions = LiveOptions(DEFAULTS, {namespace: "remote"}), Conditions()
+
+    async def until(condition):
+        await asyncio.to_thread(wait_for, condition)
+
+    def bound():
+        return consumer.find("rolebinding", role, namespace)
+
+    async with Api(kubeconfig.load("consumer", str(node.kubeconfig))) as api:
+        controller = grants.Grants(api, release.name, live, conditions, None)
+        running = asyncio.create_task(controller.run())
+        await until(lambda: bound() and conditions.all()[0].ok)
+        path = consumer.path("rolebinding", role, "kube-public")
+        trial = bound() | {"metadata": {"name": role}}
+        await until(lambda: dry_run(node, "PATCH", path, trial, "apply-patch+yaml"))
+
+        consumer.create(pod("last", nodeName=release.name), namespace)
+        live.update(DEFAULTS, {"kube-public": "which-the-policy-does-not-name"})
+        assert conditions.all()[0].progressing
+        await until(lambda: conditions.all()[0].reason == "Refused")
+        assert "only in offloaded namespaces" in conditions.all()[0].message
+        await asyncio.to_thread(holds, bound, 1)
+        consumer.delete("pod", "last", namespace, grace=0)
+        await until(lambda: not bound())
+
+        live.update(DEFAULTS, {namespace: "remote"})
+        await until(lambda: bound() and conditions.all()[0].ok)
+        running.cancel()
+        await asyncio.wait([running])
+    consumer.delete("clusterrole", role)  # As `helm uninstall` does.
+    wait_for(lambda: not bound())
+
+
+def test_the_node_can_bind_only_its_own_roles_and_only_in_offloaded_namespaces(
+    release, consumer, node
+):
     autonomy, volumes, gateway = (
         f"vk:{release.name}:offloaded:{each}" for each in ("autonomy", "volumes", "gateway")
     )
@@ -69,7 +122,7 @@ def test_the_node_can_bind_only_its_own_roles_and_only_in_offloaded_namespaces(r
     assert "only to the user or account" in bind(subjects=[user | {"kind": "Group"}])
     assert "binding's own name" in bind(role=volumes)
     assert "finalizer" in bind(finalizers=["example.com/stay"])
-    assert "gave 403" in bind(role="admin") or "own name" in bind(role="admin")
+    assert "own name" in bind(role="admin") or "gave 403" in bind(role="admin")
     assert "gave 403" in bind(name="another", role=autonomy)
     path = consumer.path("clusterrolebinding", autonomy)
     everywhere = binding() | {"kind": "ClusterRoleBinding"}

@@ -12,6 +12,7 @@ from vk.errors import VkError
 from vk.kube.resources import NODES, Json
 from vk.kube.status import condition, deleting
 from vk.peering import labels, rights
+from vk.peering.join import KNOWN_AS_ANNOTATION
 from vk.peering.names import (
     NODE_LABEL,
     NODE_LABELS_ANNOTATION,
@@ -122,7 +123,7 @@ def updated(node: Json, desired: DesiredNode, now: str) -> Json:
     if desired.provider_id:
         annotations[PROVIDER_ANNOTATION] = desired.provider_id
     if desired.known_as:
-        annotations["vk/known-as"] = desired.known_as
+        annotations[KNOWN_AS_ANNOTATION] = desired.known_as
     _set_finalizer(node, desired.has_work)
     internal = [{"type": "InternalIP", "address": desired.ip}] if desired.ip else []
     status["addresses"] = [*internal, {"type": "Hostname", "address": name}]
