@@ -9,6 +9,7 @@ from vk.install.release import SideRelease
 from vk.kube.resources import CONFIG_MAPS, NAMESPACES, Json
 from vk.kube.status import deleting
 from vk.peering import layout
+from vk.peering.conditions import Type
 from vk.peering.layout import annotations_of, labels_of
 
 
@@ -31,7 +32,8 @@ async def restore(provider: SideRelease, earlier: Checkpoint) -> None:
         await provider.helm.run("rollback", name, str(earlier.revision), *flags, access=api.access)
         if await api.metadata(CONFIG_MAPS.at(home, layout.options_name(name))):  # It has an agent.
             await waiting.for_conditions(
-                lambda: conditions.of_provider(api, name, home), conditions.is_partial
+                lambda: conditions.of_provider(api, name, home),
+                lambda each: each.type == Type.API_LINK,
             )
     # The agent never lowers a Pod Security level by itself.
     for each in earlier.namespaces:

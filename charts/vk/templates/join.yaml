@@ -122,7 +122,8 @@ spec:
       reason: Forbidden
       expression: >-
         !variables.isToken ||
-        (object.spec.?boundObjectRef.?kind.orValue('') == 'Secret' &&
+        (object.spec.?boundObjectRef.orValue(null) != null &&
+        object.spec.boundObjectRef.?kind.orValue('') == 'Secret' &&
         object.spec.boundObjectRef.?name.orValue('') == '{{ $fullname }}-accepted' &&
         object.spec.boundObjectRef.?uid.orValue('') != '')
     - message: a token of {{ $fullname }} may last 30 days at most

@@ -14,7 +14,8 @@ from tests.lab.manifests import resource
 
 pytestmark = pytest.mark.timeout(900)
 ADMISSION = "admissionregistration.k8s.io/v1"
-BOUND = "has(object.spec.boundObjectRef)"  # True for the pods' and the agent's token requests.
+# True for the token requests of the kubelet and the agent.
+BOUND = "object.spec.boundObjectRef != null"
 KINDS = (
     *("namespace", "role", "rolebinding", "clusterrole", "clusterrolebinding", "serviceaccount"),
     *("resourcequota", "limitrange", "networkpolicy", "configmap", "secret", "deployment"),
