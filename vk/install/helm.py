@@ -51,6 +51,10 @@ async def revisions(api: Api, namespace: str, name: str, status: str = "") -> li
     return await api.items(SECRETS.at(namespace), {"labelSelector": selector})
 
 
+def _number(revision: Json) -> int:
+    return int(labels_of(revision)["version"])
+
+
 @dataclass(frozen=True)
 class Release:
     """A release's name and place. Its methods act on the cluster behind `api`."""
@@ -63,6 +67,7 @@ class Release:
     async def install(self, chart_name: str, values: Json) -> None:
         """Install or upgrade to exactly `values`, which helm stores: they must hold no key."""
         await self._wait_for_other_helm()
+        own = max(map(_number, await self._revisions()), default=0) + 1
         try:
             await self._run(
                 *("upgrade", "--install", self.name, str(chart_folder(chart_name))),
@@ -73,7 +78,7 @@ class Release:
             )
         except BaseException as error:
             if not _LOST_RACE.search(str(error)):
-                await self.fail_pending()
+                await self.fail_pending(lambda record: record["version"] == own)
             raise
 
     async def uninstall(self) -> None:
@@ -85,13 +90,14 @@ class Release:
         """Return the values of the newest revision, or None if there is no such release."""
         if not (found := await self._revisions()):
             return None
-        newest = max(found, key=lambda each: int(labels_of(each)["version"]))
+        newest = max(found, key=_number)
         return self._decode(newest).get("config") or {}  # `helm get values` is far slower.
 
-    async def fail_pending(self) -> None:
-        """Mark a pending revision, which blocks upgrades, as failed. Its helm must be dead."""
+    async def fail_pending(self, is_abandoned: Callable[[Json], bool]) -> None:
+        """Mark a pending revision as failed, if its record shows that its helm is dead."""
         for revision in await self._revisions(_PENDING):
-            record = self._decode(revision)
+            if not is_abandoned(record := self._decode(revision)):
+                continue
             record["info"] |= {"status": "failed", "description": "Interrupted"}
             packed = base64.b64encode(gzip.compress(json.dumps(record).encode())).decode()
             patch = {

@@ -14,7 +14,7 @@ from vk.errors import VkError
 from vk.install.helm import Release
 from vk.install.waiting import POLL, Say
 from vk.kube.errors import ApiError, KubeError
-from vk.kube.resources import LEASES, Json, timestamp
+from vk.kube.resources import LEASES, Json, seconds, timestamp
 
 RENEW_INTERVAL = 2.0
 # A holder that cannot renew stops after RENEW_DEADLINE, before a waiter takes over after DURATION.
@@ -51,28 +51,33 @@ async def _acquire(release: Release, labels: Mapping[str, str], say: Say) -> Jso
     api, seen, since = release.api, None, 0.0
     # No peering's name has a dot, so no other Lease of vk's has this name.
     metadata = {"namespace": release.namespace, "name": f"{release.name}.lock", "labels": labels}
-    spec = {"holderIdentity": socket.gethostname(), "leaseDurationSeconds": DURATION}
-    wanted = LEASES.new(metadata, spec=spec)
+    path = LEASES.of({"metadata": metadata})
     while True:
-        try:
-            if not (found := await api.find(LEASES.of(wanted))):
+        if not (found := await api.find(path)):
+            try:
+                spec = {"holderIdentity": socket.gethostname(), "leaseDurationSeconds": DURATION}
+                wanted = LEASES.new(metadata, spec=spec | _renewal())
                 return await api.create(LEASES.at(release.namespace), wanted)
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+        elif found != seen:
             if not seen:
                 say(f"Waiting for another command, on {found['spec'].get('holderIdentity')}")
-            if found != seen:
-                seen, since = found, time.monotonic()
-            elif time.monotonic() - since > DURATION:
-                # Of several waiters, only one changes this version of the Lease.
-                taken = {"metadata": found["metadata"], "spec": spec | _renewal()}
-                lease = await api.replace(LEASES.of(found), wanted | taken)
-                break
-        except ApiError as error:
-            if error.status != 409:
-                raise
+            seen, since = found, time.monotonic()
+        elif time.monotonic() - since > DURATION:
+            await _clear_expired(release, found)
         await asyncio.sleep(POLL)
-    await release.fail_pending()  # Its helm died with the last holder.
-    await api.delete(LEASES.of(lease), uid=lease["metadata"]["uid"])
-    return await _acquire(release, labels, say)  # A new UID ends the last holder's renewals.
+
+
+async def _clear_expired(release: Release, lease: Json) -> None:
+    """Fail the revision that a dead holder has left pending, and then delete its Lease.
+
+    A revision that began after that holder's death is another helm's, which may be at work.
+    """
+    died = seconds(lease["spec"].get("renewTime") or timestamp()) + DURATION
+    await release.fail_pending(lambda record: seconds(record["info"]["last_deployed"]) < died)
+    await release.api.delete(LEASES.of(lease), uid=lease["metadata"]["uid"])
 
 
 async def _renew(release: Release, lease: Json, deadline: asyncio.Timeout) -> None:

@@ -47,7 +47,7 @@ INSTALL_RULES = [
     rule(f"list {_WRITE}", "deployments", "apps"),
     rule("list", "replicasets", "apps"),
     rule(_WRITE, "poddisruptionbudgets", "policy"),
-    rule(f"update {_WRITE}", "leases", "coordination.k8s.io"),
+    rule(_WRITE, "leases", "coordination.k8s.io"),
     rule(
         _WRITE,
         "validatingadmissionpolicies validatingadmissionpolicybindings",
@@ -169,6 +169,9 @@ async def prepared(
                     f"another command has just changed the release {each.release.name} in the "
                     f"{each.release.api.role}, so this one changed nothing. Run it again."
                 )
+            for pod in await each.pods():
+                if pod["metadata"].get("generateName") == _TRIAL:  # A killed command has left it.
+                    await each.release.api.delete(PODS.of(pod), grace=0)
         try:
             await (trial() if trial else try_images(targets, say))
         except VkError as error:
@@ -314,11 +317,9 @@ async def try_images(targets: Sequence[Target], say: Say) -> None:
 
 async def _try_image(target: Target, say: Say) -> None:
     """Run the image once, unless the release already runs this chart's pods from it."""
-    api, image = target.release.api, target.values["image"]
+    image = target.values["image"]
     for pod in await target.pods():
         container = pod["spec"]["containers"][0]
-        if pod["metadata"].get("generateName") == _TRIAL:  # A killed command has left it.
-            await api.delete(PODS.of(pod), grace=0)
         is_main = container.get("args", [""])[0] in ("node", "agent", "liqo")
         if is_main and container["image"] == image and _is_replica(pod):
             return

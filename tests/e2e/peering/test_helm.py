@@ -15,6 +15,7 @@ from vk.install import helm as helms
 from vk.install import lock
 from vk.kube import kubeconfig
 from vk.kube.api import Api
+from vk.kube.resources import timestamp
 
 VALUES = {"image": "vk:1", "replicas": 0, "enrol": {"enabled": False}, "handover": False}
 
@@ -40,14 +41,16 @@ async def leave_pending(release, consumer, status):
     return stuck["metadata"]["name"]
 
 
+def leave_lock(release, consumer, renewed):
+    name, spec = f"{release.name}.lock", {"holderIdentity": "dead", "renewTime": renewed}
+    consumer.apply(resource("coordination.k8s.io/v1", "Lease", name, release.namespace, spec=spec))
+
+
 async def test_the_revision_of_a_command_that_died_fails_once_its_lock_expires(release, consumer):
     assert await release.values() is None
     for status in ("pending-install", "pending-upgrade"):
         await leave_pending(release, consumer, status)
-        name, spec = f"{release.name}.lock", {"holderIdentity": "dead"}
-        consumer.apply(
-            resource("coordination.k8s.io/v1", "Lease", name, release.namespace, spec=spec)
-        )
+        leave_lock(release, consumer, timestamp(micro=True))
 
         async with lock.held(release, {}, print):
             await release.install("vk", VALUES | {"logLevel": "debug"})
@@ -61,10 +64,12 @@ async def test_the_revision_of_a_command_that_died_fails_once_its_lock_expires(r
 
 async def test_the_revision_of_another_helm_is_left_alone(release, consumer):
     pending = await leave_pending(release, consumer, "pending-upgrade")
+    leave_lock(release, consumer, "2020-01-01T00:00:00.000000Z")
     with pytest.raises(VkError, match=f"another helm .*{pending}"):
         async with lock.held(release, {}, print):
             await release.install("vk", VALUES)
-    assert consumer.find("secret", pending, release.namespace)
+    labels = consumer.get("secret", pending, release.namespace)["metadata"]["labels"]
+    assert labels["status"] == "pending-upgrade"
 
 
 async def test_a_lock_is_kept_for_as_long_as_its_holder_works(release):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from vk.agent.rules import ENFORCE
 
 from tests.e2e.peering import fronts, support
 from tests.e2e.peering.support import names, refusal
@@ -15,6 +14,7 @@ from tests.lab import Peering, unique
 from tests.lab.manifests import resource
 from tests.lab.pki import write_json
 from tests.lab.waiting import PATIENCE
+from vk.agent.rules import ENFORCE
 from vk.node.objects import runtime_class
 
 PROVIDER = ("--remote-context", "provider")
