@@ -63,8 +63,7 @@ def check_both_ways(net, namespace):
 
 
 def link_token(net):
-    (dialling,) = set(SIDES) - {listening_side(net)}
-    return json.loads(net.link_keys(dialling)["kubeconfig"])["users"][0]["user"]["token"]
+    return json.loads(net.link_keys(net.dial_from)["kubeconfig"])["users"][0]["user"]["token"]
 
 
 def is_accepted(net, token):

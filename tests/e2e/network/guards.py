@@ -21,7 +21,7 @@ ALL_PROTOCOLS = socket.htons(3)  # ETH_P_ALL
 
 
 def listening_side(net):
-    return "provider" if net.run_on == "consumer" else "consumer"
+    return "provider" if net.dial_from == "consumer" else "consumer"
 
 
 def keys_of(net, side):
@@ -98,7 +98,7 @@ class Strangers:
         assert any(error in output for error in REFUSED), output
 
     def test_a_stranger_at_the_links_port_is_turned_away(self, net):
-        own = keys_of(net, net.run_on)
+        own = keys_of(net, net.dial_from)
         stranger = generate_keys()[0]
         assert failure_with(net, own) is None
         for keys in (stranger, Keys(stranger.certificate, stranger.key, own.peer_certificate)):
@@ -197,7 +197,7 @@ class Rotation:
         for side, keys in old.items():
             assert keys_of(net, side).key != keys.key
         net.settle()
-        assert failure_with(net, old[net.run_on]) == Failure.WRONG_KEYS
+        assert failure_with(net, old[net.dial_from]) == Failure.WRONG_KEYS
 
 
 class Table:

@@ -158,8 +158,10 @@ class Shell:
 
 
 class Scene(Installed):
-    def __init__(self, lab, *flags, domain="cluster.local", **keywords):
+    def __init__(self, lab, *flags, domain="cluster.local", dial_from="consumer", **keywords):
+        flags += (f"--dial-from={dial_from}",)
         super().__init__(lab, *flags, **{"replicas": 1, "lingerSeconds": 0} | keywords)
+        self.dial_from = dial_from
         apps.load(lab)
         self.domain, self.suffix = domain, f"{self.namespace}.svc.{domain}"
         self.other = self.consumer.create_namespace(unique("other"))

@@ -1,4 +1,4 @@
-"""The other kinds of consumer, in both placements, with other domains and with two families."""
+"""The other kinds of consumer, dialled from either side, with other domains and with two families."""
 
 from contextlib import nullcontext
 
@@ -9,12 +9,17 @@ from tests.e2e.network.scene import Scene
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 DEFAULT = "cluster.local"
-# The placement, the lab's options, and the domains of the consumer and of the provider.
+# The side that dials, the lab's options, and the domains of the consumer and of the provider.
 KINDS = {
-    "rke2-in-consumer-dual-stack": ("consumer", {"distro": "rke2", "ipv6": True}, DEFAULT, DEFAULT),
-    "rke2-in-provider": ("provider", {"distro": "rke2"}, "home.example", DEFAULT),
-    "kubernetes-in-consumer": ("consumer", {"distro": "kubernetes"}, DEFAULT, "cloud.example"),
-    "kubernetes-in-provider": ("provider", {"distro": "kubernetes"}, DEFAULT, DEFAULT),
+    "rke2-from-consumer-dual-stack": (
+        "consumer",
+        {"distro": "rke2", "ipv6": True},
+        DEFAULT,
+        DEFAULT,
+    ),
+    "rke2-from-provider": ("provider", {"distro": "rke2"}, "home.example", DEFAULT),
+    "kubernetes-from-consumer": ("consumer", {"distro": "kubernetes"}, DEFAULT, "cloud.example"),
+    "kubernetes-from-provider": ("provider", {"distro": "kubernetes"}, DEFAULT, DEFAULT),
 }
 
 
@@ -31,21 +36,19 @@ def set_domain(node, domain):
 
 @pytest.fixture(scope="module")
 def lab(new_lab, kind):
-    run_on, options, *domains = kind
+    dial_from, options, *domains = kind
     with new_lab(**options) as lab:
         for cluster, domain in zip((lab.consumer, lab.provider), domains, strict=True):
             if domain != DEFAULT:
                 set_domain(cluster.node, domain)
-        with lab.firewall(lab.consumer, lab.provider) if run_on == "provider" else nullcontext():
+        with lab.firewall(lab.consumer, lab.provider) if dial_from == "provider" else nullcontext():
             yield lab
 
 
 @pytest.fixture(scope="module")
 def new_scene(lab, kind):
-    run_on, options, domain, _ = kind
-    # With no tunnel and no way into the provider, there are no logs. The network needs neither.
-    flags = ["--allow-partial"] * (run_on == "provider" and options["distro"] == "kubernetes")
-    return lambda: Scene(lab, *flags, run_on=run_on, domain=domain)
+    dial_from, _, domain, _ = kind
+    return lambda: Scene(lab, dial_from=dial_from, domain=domain)
 
 
 class TestWhatWorks(services.Reach, names.Names, protocols.Protocols):
