@@ -1,4 +1,4 @@
-"""The other kinds of consumer, dialled from either side, with other domains and with two families."""
+"""The other kinds of consumer, with either side dialling, other domains and two families."""
 
 from contextlib import nullcontext
 
