@@ -31,6 +31,7 @@ from vk.runtime import serving
 log = logging.getLogger(__name__)
 
 CHECK_INTERVAL = 60.0  # How soon an offer is replaced once it has expired.
+SHORTEST_INTERVAL = 0.5  # So that vk cannot spin against something that undoes its writes.
 # On vk-NAME-offer, which then does not serve again even if vk-NAME-accepted is deleted.
 SPENT_ANNOTATION = "vk/spent"
 
@@ -96,6 +97,7 @@ class Offers:
                 await backoff.wait()
                 continue
             backoff.reset()
+            await asyncio.sleep(SHORTEST_INTERVAL)
             await serving.wait_at_most(CHECK_INTERVAL, self._changed)
 
     async def renew(self, _: bytes) -> bytes:
