@@ -75,7 +75,8 @@ async def test_an_enrolment_keeps_its_form_and_shows_no_proxys_password():
 )
 def test_a_report_keeps_its_form(kind, name):
     report = read_report(kind, {"metadata": {"annotations": {"vk/report": sample(name)}}})
-    assert json.dumps(msgspec.to_builtins(report), separators=(",", ":")) == sample(name)
+    in_use = sample(name).replace('"finalizers":false,', "")  # Only the released CLI waited for it.
+    assert json.dumps(msgspec.to_builtins(report), separators=(",", ":")) == in_use
 
 
 def test_the_directory_keeps_its_form():
