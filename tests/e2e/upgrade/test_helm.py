@@ -41,7 +41,7 @@ def test_either_may_come_first_and_a_rollback_to_that_revision_works(lab, releas
             assert not [each for each in bindings if ":handover" in each["metadata"]["name"]]
 
         for side in order:
-            upgrade(side, "nodeLabels.later=true")
+            upgrade(side, "nodeLabels.later=yes")
             helm(side, "rollback", edge.name)
         workloads.check_all_follows()
         workloads.check_it_is_as_a_new_peering()
