@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
-from tests.e2e.invitations.support import Invited
+from tests.e2e.invitations.support import Invited, refusal_of, request_token
 from tests.e2e.peering.support import Installed, refusal
 from tests.e2e.volumes.support import Disks, claim_spec
 from tests.e2e.workloads.support import mounted
@@ -52,15 +52,13 @@ def test_an_invitation_that_is_no_good_says_why_and_changes_nothing(edge, provid
 
 def test_the_file_gives_no_other_account_and_no_volume_unless_that_is_allowed(edge, provider):
     edge.invite()
-    (terms,) = provider.list("configmap", labels=f"vk/peering={edge.guest}")
-    home, file = terms["metadata"]["namespace"], edge.with_the_file()
+    home, file = edge.release, edge.with_the_file()
+    accepted = resource("v1", "Secret", f"vk-{edge.guest}-accepted", home)
 
     def token_of(account):
-        made = resource("v1", "Secret", f"vk-{edge.guest}-token", home, type=TOKEN_TYPE)
-        made["metadata"]["annotations"] = {"kubernetes.io/service-account.name": account}
-        return file.try_kubectl(
-            "apply", "--server-side", "--validate=false", "-f-", input=json.dumps(made)
-        )
+        annotations = {"kubernetes.io/service-account.name": account}
+        metadata = accepted["metadata"] | {"annotations": annotations}
+        return refusal_of(file.create, accepted | {"type": TOKEN_TYPE, "metadata": metadata})
 
     scratch = mounted(data={"ephemeral": {"volumeClaimTemplate": {"spec": claim_spec(None)}}})
     as_guest = [
@@ -73,8 +71,11 @@ def test_the_file_gives_no_other_account_and_no_volume_unless_that_is_allowed(ed
     wait_for(
         lambda: "allows no volume claims" in provider.try_kubectl(*as_guest, input=greedy).stderr
     )
-    assert "own account only" in token_of("default").stderr
-    assert token_of(f"vk-{edge.guest}").returncode == 0
+    for account in ("default", f"vk-{edge.guest}", f"vk-{edge.guest}-agent"):
+        assert "denied request" in token_of(account)
+        assert refusal_of(request_token, file, account, home)
+    who = {"vk/accepted-by": "another", "vk/accepted-as": "other"}
+    file.create(accepted | {"metadata": accepted["metadata"] | {"annotations": who}})
     assert "has been used already" in refusal(edge.peer(check=False))
 
 
