@@ -145,7 +145,7 @@ async def _decide(
     try:
         to_provider = await _providers_address(flags, consumer, provider, chosen)
     except VkError as error:
-        if old or "dialFrom" in chosen:
+        if old or chosen.keys() & {"dialFrom", "remoteServer"}:
             raise
         why_no_address = str(error).rstrip(".")  # The provider may yet dial.
     if _needs_api_address(flags, chosen, old):

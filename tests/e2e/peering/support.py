@@ -170,7 +170,7 @@ def names(objects):
 
 
 def secret_data(cluster, name, namespace):
-    data = cluster.get("secret", name, namespace)["data"]
+    data = cluster.get("secret", name, namespace).get("data", {})
     return {key: base64.b64decode(value) for key, value in data.items()}
 
 

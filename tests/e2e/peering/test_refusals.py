@@ -83,7 +83,7 @@ def test_a_provider_namespace_that_another_consumer_uses_is_refused(lab, name, p
 def test_a_release_for_another_consumer_under_the_same_name_is_left_alone(lab, name, namespace):
     """The consumer is also somebody's provider, installed with helm alone."""
     helm = ("helm", f"--namespace=vk-{name}")
-    values = f"--set=side=provider,consumerId=abc,offload={{default={namespace}}}"
+    values = f"--set=side=provider,consumerId=abc,image=vk:1,handover=false,offload={{default={namespace}}}"
     lab.run(*helm, "install", name, "charts/vk", "--create-namespace", values)
     assert "did not make" in refusal(lab.run("vk", "peer", name, *PROVIDER, check=False))
     done = lab.run("vk", "peer", f"other-{name}", *PROVIDER, f"--offload=vk-{name}", check=False)
@@ -115,6 +115,7 @@ def test_peer_asks_for_an_address_when_only_loopback_answers(lab, name, tmp_path
     with fronts.loopback(lab, lab.provider.control_host.ip()) as address:
         config = support.kubeconfig(cluster | {"server": address}, user)
         flags = ["--remote-kubeconfig", write_json(tmp_path / "k3s.yaml", config)]
+        flags += ["--dial-from=consumer"]
         with lab.firewall(lab.workstation, server):
             message = refusal(lab.run("vk", "peer", name, *flags, check=False))
     assert f"{address} is loopback" in message
@@ -175,10 +176,10 @@ def test_an_enrolment_that_is_stopped_drops_its_binding(lab, name, consumer, tmp
     consumer.kubectl("create", "clusterrolebinding", name, "--clusterrole=view", "--user=job")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(PATIENCE)
-        config = support.kubeconfig({"server": f"https://127.0.0.1:{silent.getsockname()[1]}"}, {})
-        flags = ["--remote-kubeconfig", write_json(tmp_path / "silent", config)]
-        flags += ["--state-secret=default/keys", f"--drop-binding={name}"]
+        flags = [f"--server=https://127.0.0.1:{silent.getsockname()[1]}"]
+        flags += [f"--state-dir={tmp_path}/keys", f"--drop-binding={name}"]
         with lab.popen("vk", "enrol", name, *flags) as process, silent.accept()[0]:
             process.terminate()
             assert process.wait(PATIENCE) == 1
     assert not consumer.find("clusterrolebinding", name)
+    consumer.kubectl("delete", "csr", f"--selector=vk/peering={name}")
