@@ -38,6 +38,9 @@ CHECK_INTERVAL = 5.0  # Between looks at the link's state, the ticket's age and 
 LONGEST_RETRY = 15.0
 PATIENCE = 45.0  # A link may be down for this long while vk or an API server restarts.
 DRAIN_SECONDS = 5.0  # For requests under way. Watches last minutes, and vk opens them again.
+_DIALLING = Condition(
+    Type.API_LINK, False, "Dialling", "the agent is dialling vk", progressing=True
+)
 
 
 class OwnKey(msgspec.Struct, frozen=True):
@@ -82,7 +85,7 @@ class Link:
         self._links.on_question = self._grant
         self._links.listen(self._changed.set)
         release.live.listen(self._announce_terms)
-        release.conditions.waiting(Type.API_LINK, "Starting", "the agent has yet to dial vk")
+        release.conditions.set(_DIALLING)
 
     async def run(self) -> None:
         """Join, keep a link to each of vk's replicas, and renew the ticket, until cancelled."""
@@ -154,11 +157,11 @@ class Link:
             # A working link is never given up, whatever a rollback puts in the join Secret.
             used = self._joined and self._joined.peer_certificate
             if offer and offer.peer_certificate != used and not self._links.up:
-                self._report(await self._try_to_accept(offer))
+                self._release.conditions.set(await self._try_to_accept(offer))
                 await serving.wait_at_most(backoff.next(), self._changed)
                 continue
             backoff.reset()
-            self._report(self._state())
+            self._release.conditions.set(self._state())
             await self._renew_if_due()
             await serving.wait_at_most(CHECK_INTERVAL, self._changed)
 
@@ -168,7 +171,7 @@ class Link:
             async with asyncio.timeout(pairing.EXCHANGE_TIMEOUT + handshake.HANDSHAKE_TIMEOUT):
                 if await self._accept(offer):
                     self._up_at = time.monotonic()
-                    return self._down("Dialling", "the agent has joined, and is dialling vk")
+                    return _DIALLING
         except LinkError as error:
             if error.failure not in (Failure.FORBIDDEN, Failure.WRONG_KEYS):
                 return self._down(error.failure, str(error))
@@ -244,7 +247,9 @@ class Link:
                 "Copy the data of the consumer's Secret of that name into it.",
                 progressing=not len(self._join),
             )
-        failure, message = self._links.failure or ("Dialling", "the agent is dialling vk")
+        if not self._links.failure:
+            return _DIALLING
+        failure, message = self._links.failure
         if failure in (Failure.FORBIDDEN, Failure.WRONG_KEYS):
             accepted = accepted_name(self._joined.name)
             remedy = f"Delete the consumer's Secret {accepted} if it is there, and join again."
@@ -256,6 +261,3 @@ class Link:
         remedy = remedy or "Check that the provider's pods reach that address, or give --server."
         is_recent = time.monotonic() - self._up_at < PATIENCE
         return Condition(Type.API_LINK, False, reason, message.rstrip("."), remedy, is_recent)
-
-    def _report(self, condition: Condition) -> None:
-        self._release.conditions.set(condition)

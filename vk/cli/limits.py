@@ -25,7 +25,7 @@ OTHERS: dict[str, Schema] = {
     "SERVER": text(limits.MAX_URL),
     "--allow": limits.items(limits.MAX_ENTRIES, text(400)),  # A taint has up to 392 characters.
     "--bind": config.DECLARED["node_ip"].schema,
-    "--ca": text(limits.MAX_COMMAND_LINE),
+    "--ca": text(limits.MAX_TRIED_CA),
     "--consumer-id": text(limits.MAX_LABEL),
     "--context": _CONTEXT,
     "--deny-egress": limits.items(limits.MAX_ENTRIES, text(49)),  # The longest IPv6 range.

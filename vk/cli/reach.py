@@ -11,6 +11,10 @@ def reach(server: str, ca: str, tls_name: str | None) -> None:
     """Try the API server at SERVER, and leave any error as this pod's termination message.
 
     `vk peer` runs this in a pod, to find out which cluster can dial the other.
+
+    \b
+    Examples:
+      vk reach https://203.0.113.7:6443 --ca "$(cat ca.crt)"
     """
     import asyncio
     from pathlib import Path

@@ -139,11 +139,14 @@ class ApiLink:
                 f"of the Secret {home}/{join} to the provider's release.",
             )
             return
-        is_recent = time.monotonic() - self._usable_at < PATIENCE
-        (conditions.waiting if is_recent else conditions.failed)(
+        problem = "the provider's agent has no link to vk"
+        if time.monotonic() - self._usable_at < PATIENCE:
+            conditions.waiting(Type.API_LINK, "NoLink", problem)
+            return
+        conditions.failed(
             Type.API_LINK,
             "NoLink",
-            "the provider's agent has no link to vk",
+            problem,
             f"Check that the agent runs, and reaches {release.live.options.server}; its log says "
             f"why not. If it has lost its credential, delete the Secret {home}/{accepted} and "
             "join again.",

@@ -16,6 +16,7 @@ Schema: TypeAlias = dict[str, Any]
 # 256 KiB. These limits keep it within that. The benchmarks offload 500 namespaces.
 MAX_NAMESPACES = 1000
 MAX_OPTIONS = 160 << 10  # A release's options and namespaces, as JSON.
+MAX_TRIED_CA = 32 << 10  # `vk reach` takes a CA as an argument. A cluster's has 1 or 2 kB.
 MAX_COMMAND_LINE = MAX_OPTIONS + (8 << 10)  # The same as flags, with those that are no options.
 
 MAX_VALUES = 1 << 20  # helm keeps the values in a Secret, which holds no more.

@@ -10,6 +10,7 @@ import msgspec
 
 from vk.errors import VkError
 from vk.identity import authorities
+from vk.inputs.limits import MAX_TRIED_CA
 from vk.install import addresses, release
 from vk.install.addresses import ApiEndpoint
 from vk.install.plan import Plan
@@ -18,8 +19,6 @@ from vk.install.waiting import Say
 from vk.kube import parallel
 from vk.kube.dial import split_url
 from vk.link.routes import has_ip_address
-
-MAX_CA = 32 << 10  # It is an argument of the pod. The CA of a cluster has 1 or 2 kB.
 
 
 async def settle(plan: Plan, say: Say) -> Plan:
@@ -98,7 +97,7 @@ async def _consumers(plan: Plan, given: str | None) -> ApiEndpoint:
 async def _problem(target: Target, endpoint: ApiEndpoint | None, say: Say) -> str | None:
     """Say why the pods of the target's cluster cannot reach `endpoint`, if a trial shows that."""
     # A proxy's address may hold a password, and whoever has set one up has made a way.
-    if not endpoint or endpoint.proxy_url or len(endpoint.ca or b"") > MAX_CA:
+    if not endpoint or endpoint.proxy_url or len(endpoint.ca or b"") > MAX_TRIED_CA:
         await release.try_images([target], say)
         return None
     arguments = ["reach", endpoint.server, f"--ca={(endpoint.ca or b'').decode()}"]

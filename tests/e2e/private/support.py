@@ -78,8 +78,12 @@ def reaches(edge, client, server):
     return page == f"{server}\n"
 
 
+def all_features(edge):
+    return "--network", "--volumes", f"--place={edge.namespace}=overflow", "--node-label=site=far"
+
+
 def check_features(edge, folder):
-    """Of a peering with --network, --volumes and --place=overflow."""
+    """Of a peering with `all_features`."""
     consumer, namespace, remote = edge.consumer, edge.namespace, {"runtimeClassName": edge.name}
     consumer.create(claim("data", edge.name), namespace)
     start_server(edge, "near")
@@ -89,7 +93,7 @@ def check_features(edge, folder):
     )
     job = resource("batch/v1", "Job", "job", spec={"template": {"spec": once["spec"] | remote}})
     # Only the webhook can send this one there: it names no RuntimeClass, and fits no real node.
-    selector = {"vk/virtual-node": edge.name}
+    selector = {"site": "far"}
     echo = manifests.pod("echo", ECHO, container={"stdin": True}, nodeSelector=selector)
     consumer.apply(job, echo, namespace=namespace)
     for name in ("near", "far", "echo"):

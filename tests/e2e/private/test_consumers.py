@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.e2e.changing.support import LIGHT
-from tests.e2e.private.support import check_features, private, reaches
+from tests.e2e.private.support import all_features, check_features, private, reaches
 from tests.lab import wait_for
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
@@ -18,8 +18,8 @@ def test_everything_works_through_one_address(new_lab, tmp_path, distro, servers
         for server in consumer.servers:
             stack.enter_context(lab.cut(lab.provider, server.host))
         stack.enter_context(lab.firewall(lab.provider, consumer, port=9345))
-        edge = stack.enter_context(private(lab, "--network", "--volumes", **LIGHT))
-        edge.peer(f"--place={edge.namespace}=overflow", f"--server=https://{consumer.vip}:6443")
+        edge = stack.enter_context(private(lab, **LIGHT))
+        edge.peer(*all_features(edge), f"--server=https://{consumer.vip}:6443")
 
         check_features(edge, tmp_path)
         for server in consumer.servers:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import acting_as, secret_data
-from tests.e2e.private.support import check_features, private, secret
+from tests.e2e.private.support import all_features, check_features, private, secret
 from tests.lab import wait_for
 from tests.lab.api import ApiError
 
@@ -15,8 +15,8 @@ TOKEN = re.compile(rb"eyJ[-\w]+\.[-\w]+\.[-\w]+")
 
 
 def test_vk_peer_finds_the_direction_and_everything_works_on_narrow_credentials(lab, tmp_path):
-    with private(lab, "--network", "--volumes", **LIGHT) as edge:
-        done = edge.peer(f"--place={edge.namespace}=overflow")
+    with private(lab, **LIGHT) as edge:
+        done = edge.peer(*all_features(edge))
         assert "--dial-from provider" in done.stdout + done.stderr
 
         check_features(edge, tmp_path)
