@@ -116,7 +116,7 @@ def check_what_an_open_file_can_do(edge):
         secret | {"metadata": {"name": name, "finalizers": ["example.com/never"]}},
         secret | {"stringData": {"key": "value"}},
     ):
-        assert "gave 403" in refusal_of(file.create, refused, home)
+        assert "is forbidden" in refusal_of(file.create, refused, home)
     assert "gave 403" in refusal_of(file.list, "pod", edge.remote_namespace)
     assert "gave 403" in refusal_of(request_token, file, account, home)
 
