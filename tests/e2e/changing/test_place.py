@@ -4,6 +4,7 @@ import base64
 import socket
 import ssl
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.e2e.workloads.support import Side
 from tests.lab import Peering, pod, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import condition
+from tests.lab.network import SERVICES
 
 pytestmark = pytest.mark.timeout(900)
 WEBHOOKS = "mutatingwebhookconfiguration"
@@ -124,7 +126,8 @@ def test_a_webhook_that_is_out_of_reach_leaves_no_new_always_namespace_refusing_
     with Installed(lab, **LIGHT | {"replicas": 2}) as edge:
         edge.peer("--yes")
         place = ["vk", "offload", edge.name, edge.namespace, "--place=always"]
-        with lab.firewall(consumer.servers[0], consumer.node, 10250):
+        services = SimpleNamespace(addresses=list(SERVICES.values()))
+        with lab.firewall(consumer.servers[0], services, port=443):
             failed = lab.run(*place, timeout=PEER_SECONDS, check=False)
             assert "does not reach the webhook" in refusal(failed)
             wait_for(lambda: not is_placed(consumer, edge.namespace))
