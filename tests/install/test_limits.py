@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 
-from tests.install.rendering import BASE, template
 from tests.generated.reference import chart_leaves
+from tests.install.rendering import BASE, template
 from vk.errors import VkError
 from vk.inputs import limits
 from vk.install import chart_values, values
