@@ -9,7 +9,7 @@ import pytest
 
 from vk.kube import bodies, paging
 from vk.kube.cache import MIN_WATCH_SECONDS, WATCH_SECONDS, next_watch_timeout
-from vk.kube.decode import decode, outline_of_list
+from vk.kube.decode import decode
 from vk.kube.errors import MAX_RETRY_AFTER, ApiError
 
 # Text that looks like the part to be cut out must stay as it is.
@@ -53,14 +53,6 @@ def test_unreadable_managed_fields_cost_no_other_object_its_own():
 def test_what_is_no_object_is_refused(data):
     with pytest.raises(ValueError):
         decode(data)
-
-
-def test_a_protobuf_list_gives_its_names_and_where_to_go_on():
-    item = b"\x12\x0b\x0a\x09\x0a\x01b\x1a\x02ns\x38\x07"
-    data = b"k8s\0\x0a\x00\x12\x19\x0a\x0a\x12\x0242\x1a\x04next" + item
-    assert outline_of_list(data) == ({"resourceVersion": "42", "continue": "next"}, [("ns", "b")])
-    with pytest.raises(ValueError):
-        outline_of_list(b"k8s\0\x12\xff")
 
 
 def test_an_error_in_the_middle_of_a_list_does_not_quote_the_list():

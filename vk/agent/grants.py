@@ -44,8 +44,9 @@ class Grants:
 
     def notify(self, controller: Controller) -> None:
         """Have `controller` reconcile each namespace in which a limit or a binding changes."""
-        for watched in (self._bindings, *self._limits.caches.values()):
-            controller.watch(watched, self._changed)
+        controller.watch(self._bindings, self._changed)
+        for cache in self._limits.caches.values():
+            controller.watch(cache, self._changed)
 
     def _changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         if key[0] != self._home:
@@ -54,8 +55,9 @@ class Grants:
     async def run(self) -> None:
         """Follow the limits and the bindings until cancelled."""
         async with asyncio.TaskGroup() as group:
-            for part in (self._bindings, *self._limits.caches.values()):
-                group.create_task(part.run())
+            group.create_task(self._bindings.run())
+            for cache in self._limits.caches.values():
+                group.create_task(cache.run())
 
     async def synced(self) -> None:
         await self._bindings.synced()

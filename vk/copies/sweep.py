@@ -55,9 +55,9 @@ class Sweep:
                 await view.copies.new_cache(remote).count_live()  # One request, if it is forbidden.
         except KubeError:
             return False
-        view.watches.use(remote, 0.0)
+        view.watches.use(remote, briefly=True)
         copies, *others = (kind.caches[remote] for kind in view.watches.kinds)
-        await view.watches.ready(remote, 0.0)
+        await view.watches.ready(remote, briefly=True)
         return copies.synced.is_set() and all(cache.answered.is_set() for cache in others)
 
     async def _look_for_changes(self) -> None:

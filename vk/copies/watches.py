@@ -130,16 +130,16 @@ class Watches:
             del self.users[remote]
         self.use(remote)
 
-    def use(self, remote: str, seconds: float = IDLE) -> None:
-        """Watch the namespace for at least `seconds` from now."""
+    def use(self, remote: str, *, briefly: bool = False) -> None:
+        """Watch the namespace for at least IDLE seconds from now, or else just to list it."""
         if remote not in self._until:
             self._listed[remote] = asyncio.Event()
             self._new.put_nowait((remote, [kind.open(remote) for kind in self.kinds]))
-        self._until[remote] = max(self._until.get(remote, 0.0), time.monotonic() + seconds)
+        self._until[remote] = self._until.get(remote, 0.0) if briefly else time.monotonic() + IDLE
 
-    async def ready(self, remote: str, seconds: float = IDLE) -> None:
+    async def ready(self, remote: str, *, briefly: bool = False) -> None:
         """Watch the namespace, and wait until its caches are filled, forbidden or overdue."""
-        self.use(remote, seconds)
+        self.use(remote, briefly=briefly)
         await self._listed[remote].wait()
 
     def refused(self, remote: str) -> None:

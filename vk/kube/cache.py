@@ -96,6 +96,7 @@ class Cache:
         self.unreadable: set[Key] = set()  # These objects exist, whatever `get` says of them.
         self.role = api.role
         self._api = api
+        self._namespace = namespace or ""
         self._path = resource.at(namespace)
         self._what = f"the {api.role}'s {resource.plural}" + (f" in {namespace}" * bool(namespace))
         selectors = {"labelSelector": labels, "fieldSelector": fields}
@@ -229,9 +230,9 @@ class Cache:
                 unseen.difference_update(map(self._store, page["items"] or []))
                 del page  # Otherwise it stays in memory while the next page is awaited.
         except IncompleteList as error:
-            unseen.difference_update(error.keys)
-            for key in error.keys:
-                self._cannot_read(key, "it does not arrive as valid JSON")
+            unseen = {key for key in unseen if key[1] not in error.names}
+            for name in error.names:
+                self._cannot_read((self._namespace, name), "it does not arrive as valid JSON")
         for key in unseen:
             self._remove(key, None)
         self._must_list = self._restored = False

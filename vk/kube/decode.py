@@ -12,13 +12,12 @@ import orjson
 
 from vk.kube.resources import Json
 
-__all__ = ["decode", "is_from_kubernetes", "outline_of_list"]
+__all__ = ["decode", "is_from_kubernetes"]
 
 _OPENING = re.compile(rb'\s*\{\s*"(?:kind|apiVersion|type)"')
 # This cannot match inside a string, where every quote has a backslash before it.
 _MANAGED_FIELDS = re.compile(rb'[{,]\s*"managedFields"\s*:\s*(?=\[)')
 _NEXT_BRACKET = re.compile(rb'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+")*+(?:([\[{])|[]}])', re.DOTALL)
-_PROTOBUF_PREFIX = b"k8s\0"
 
 
 def is_from_kubernetes(data: bytes) -> bool:
@@ -68,46 +67,4 @@ def _end_of_array(data: bytes, position: int) -> int:
         position = bracket.end()
         if depth == 0:
             return position
-    raise ValueError("it is cut short")
-
-
-def outline_of_list(data: bytes) -> tuple[Json, list[tuple[str, str]]]:
-    """Return a protobuf list's metadata, and each item's namespace and name.
-
-    Raises ValueError if `data` is not such a list. The field numbers are those of runtime.Unknown,
-    ListMeta and ObjectMeta in k8s.io/apimachinery.
-    """
-    if not data.startswith(_PROTOBUF_PREFIX):
-        raise ValueError("it is not protobuf")
-    listing = _field(data.removeprefix(_PROTOBUF_PREFIX), 2)
-    about = _field(listing, 1)
-    items = [_field(item, 1) for number, item in _fields(listing) if number == 2]
-    metadata = {"resourceVersion": _field(about, 2).decode(), "continue": _field(about, 3).decode()}
-    return metadata, [(_field(item, 3).decode(), _field(item, 1).decode()) for item in items]
-
-
-def _field(message: bytes, wanted: int) -> bytes:
-    return next((value for number, value in _fields(message) if number == wanted), b"")
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Yield the number and bytes of each string or nested message in a protobuf message.
-
-    The only other fields in metadata are integers, which are skipped.
-    """
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        value, position = _varint(message, position)
-        if tag & 7 == 2:
-            yield tag >> 3, message[position : position + value]
-            position += value
-
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, position + index + 1
     raise ValueError("it is cut short")

@@ -58,14 +58,13 @@ class Unreadable(KubeError):
 
 
 class IncompleteList(Unreadable):
-    """Some objects of a list cannot be read. `keys` has their namespaces and names."""
+    """Some objects of a list cannot be read. `names` has their names, without namespaces."""
 
-    def __init__(self, role: str, path: str, keys: list[tuple[str, str]]) -> None:
-        self.keys = keys
-        names = ", ".join("/".join(filter(None, key)) for key in keys[:MAX_NAMED])
-        more = f" and {len(keys) - MAX_NAMED} more" * (len(keys) > MAX_NAMED)
+    def __init__(self, role: str, path: str, names: list[str]) -> None:
+        self.names = names
+        more = f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
         super().__init__(
-            f"cannot read {names}{more} among the {role}'s {path.rpartition('/')[2]}. "
+            f"cannot read {', '.join(names[:MAX_NAMED])}{more} among the {role}'s {path}. "
             "Repair or delete what is named."
         )
 

@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 
 from vk.errors import PeeringRole
 from vk.kube.bodies import MAX_OBJECT, TooLarge
-from vk.kube.decode import outline_of_list
-from vk.kube.errors import ApiError, IncompleteList, KubeError, Unreadable
+from vk.kube.errors import ApiError, IncompleteList, Unreadable
 from vk.kube.resources import Json
 
 __all__ = ["Pager"]
@@ -20,7 +19,7 @@ SHRINK = 4
 PAGES_AT_ONCE = 16
 SLOW_PAGE = 2.0  # A page that takes longer gives up its slot, so that it holds up no other list.
 
-_NAMES = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
 def next_size(size: int, length: int) -> int:
@@ -42,7 +41,7 @@ class Pager:
     ) -> AsyncGenerator[Json, None]:
         """Yield pages of the readable objects, then raise IncompleteList if there were others."""
         query, size = dict(params), FIRST_PAGE_SIZE
-        unreadable: list[tuple[str, str]] = []
+        unreadable: list[str] = []
         while True:
             query["limit"] = str(size)
             limit = PAGE_BYTES if size > 1 else MAX_OBJECT
@@ -52,7 +51,7 @@ class Pager:
                 size = max(1, size // SHRINK)
                 continue
             else:
-                page = await self._skip_one(path, query, unreadable)
+                page = await self._skip_one(path, query, decode, unreadable)
             page.setdefault("items", [])  # Kubernetes 1.30 leaves it out of some empty lists.
             token = page["metadata"].get("continue")
             yield page
@@ -80,20 +79,21 @@ class Pager:
                 return None  # The server could not encode one of the objects.
             raise
 
-    async def _skip_one(self, path: str, query: Json, unreadable: list[tuple[str, str]]) -> Json:
+    async def _skip_one(
+        self, path: str, query: Json, decode: Callable[[bytes], Json], unreadable: list[str]
+    ) -> Json:
         """Add the next object's name to `unreadable`, and return an empty page in its place.
 
-        The name is asked for in protobuf, which the server can write even when JSON fails.
+        The server can still print the object as a row of `kubectl get`, which has no namespace.
         """
-        data = await self._read(
-            "GET", path, params=query, headers={"Accept": _NAMES}, timeout=PAGE_TIMEOUT
+        params, headers = query | {"includeObject": "None"}, {"Accept": _TABLE}
+        table = decode(
+            await self._read("GET", path, params=params, headers=headers, timeout=PAGE_TIMEOUT)
         )
-        try:
-            metadata, keys = outline_of_list(data)
-        except ValueError as error:
-            raise KubeError(f"cannot read the {self._role}'s list {path}: {error}.") from None
-        unreadable += keys
-        return {"metadata": metadata, "items": []}
+        for row in table["rows"] or []:
+            cells = zip(table["columnDefinitions"], row["cells"], strict=True)
+            unreadable += [cell for column, cell in cells if column["format"] == "name"]
+        return {"metadata": table["metadata"], "items": []}
 
     @contextlib.asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:

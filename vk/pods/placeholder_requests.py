@@ -11,7 +11,7 @@ from vk.kube.cache import Cache, Key, key_of
 from vk.kube.quantity import MILLI, from_milli, to_milli
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.node.capacity import pod_requests
+from vk.node.usage import pod_requests
 
 # A DaemonSet's requests count this long after its pod has gone, so the next fits on a full node.
 REPLACEMENT_WAIT = 300.0

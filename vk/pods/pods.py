@@ -86,14 +86,6 @@ class Pods:
         return len(self._view.copies.everything())
 
     @property
-    def former_namespaces(self) -> dict[str, str]:
-        """By provider namespace: each consumer's that has pods there, and is not mapped to it."""
-        view = self._view
-        return {
-            remote: local for remote, local in view.former.items() if remote in view.watches.users
-        }
-
-    @property
     def still_running(self) -> list[str] | None:
         """The copies that `vk unpeer --force` waits for, or None if that is not known just now."""
         return self._stopper.running if self._view.stop_within is not None else None

@@ -6,7 +6,7 @@ from vk.copies.view import View
 from vk.kube.cache import key_of
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.node.capacity import pod_requests
+from vk.node.usage import pod_requests
 
 
 class Requested:

@@ -260,7 +260,7 @@ class Config(Kind):
         since = self._unused_since.setdefault(item, time.monotonic())
         if time.monotonic() - since < LINGER or not self.view.copies.covers(key[0]):
             self.controller.add(item, LINGER)
-        elif await self._still_used(kind, marks.origin(copy)):
+        elif await self._still_used(kind, marks.origin(copy), key[0]):
             self.controller.add(item, LONGEST_POLL)
         else:
             async with store.lock(key):
@@ -268,8 +268,8 @@ class Config(Kind):
                     await store.remove(key)
             self._unused_since.pop(item, None)
 
-    async def _still_used(self, kind: str, origin: Key) -> bool:
-        """Ask the consumer whether any pod on the node names the object.
+    async def _still_used(self, kind: str, origin: Key, remote: str) -> bool:
+        """Ask the consumer whether any pod that runs in `remote` names the object.
 
         The consumer answers 403 to a node that reads an object which none of its pods names.
         """
@@ -284,7 +284,8 @@ class Config(Kind):
             raise
         async for page in consumer.pages(PODS.at(namespace), {"fieldSelector": self.view.bound}):
             for pod in page["items"] or []:
-                if (kind, name) in ((r.kind, r.name) for r in needed(pod["spec"])):
+                named = ((each.kind, each.name) for each in needed(pod["spec"]))
+                if (kind, name) in named and (self.view.place(pod) or ("",))[0] == remote:
                     return True
         return False
 

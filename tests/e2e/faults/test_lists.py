@@ -41,7 +41,7 @@ async def test_an_object_that_the_server_cannot_encode_costs_only_itself(
                 assert names(cache) == {"large", "near", "odd", "plain"}
                 assert f"cannot read {namespace}/odd" in caplog.text
                 for selector in ("", "metadata.name!=large"):
-                    with pytest.raises(IncompleteList, match=f"{namespace}/odd"):
+                    with pytest.raises(IncompleteList, match=f"read odd among .*{namespace}"):
                         await api.items(SECRETS.at(namespace), {"fieldSelector": selector})
                 with pytest.raises(KubeError):
                     await api.find(SECRETS.at(namespace, "odd"))

@@ -83,7 +83,8 @@ def test_a_provider_namespace_that_another_consumer_uses_is_refused(lab, name, p
 def test_a_release_for_another_consumer_under_the_same_name_is_left_alone(lab, name, namespace):
     """The consumer is also somebody's provider, installed with helm alone."""
     helm = ("helm", f"--namespace=vk-{name}")
-    values = f"--set=side=provider,consumerId=abc,image=vk:1,handover=false,offload={{default={namespace}}}"
+    values = "--set=side=provider,consumerId=abc,image=vk:1,handover=false"
+    values += f",offload={{default={namespace}}}"
     lab.run(*helm, "install", name, "charts/vk", "--create-namespace", values)
     assert "did not make" in refusal(lab.run("vk", "peer", name, *PROVIDER, check=False))
     done = lab.run("vk", "peer", f"other-{name}", *PROVIDER, f"--offload=vk-{name}", check=False)

@@ -5,7 +5,7 @@ import pytest
 from tests.e2e.peering.support import Installed, refusal
 from tests.e2e.volumes.support import CLAIM, VOLUME, Disks, using
 from tests.lab import Peering, storage, unique, wait_for
-from tests.lab.release import Release
+from tests.lab.release import FIRST_COMMIT, Release
 
 
 def unpeer(lab, peering, *flags, program="vk"):
@@ -53,7 +53,7 @@ def test_the_first_releases_unpeer_keeps_the_data_too(lab, peer, tmp_path):
     disks = Disks(edge)
     names = disks.fill("data")
     edge.stop()
-    unpeer(lab, edge, "--force", program=Release(tmp_path).command)
+    unpeer(lab, edge, "--force", program=Release(tmp_path, FIRST_COMMIT).command)
     check_kept(disks, names)
     lab.provider.delete("namespace", edge.remote_namespace)  # It has lost vk's labels.
 
@@ -73,8 +73,8 @@ def test_vk_run_without_the_flag_gives_up_the_rights_and_keeps_the_data(peer, co
     check_kept(disks, names, edge.log().partition("no new pod can mount")[2])
     assert not consumer.find("storageclass", edge.name)
     assert "persistentvolumes" not in str(consumer.get("clusterrole", f"vk:{edge.name}"))
-    roles = [each["metadata"]["name"] for each in consumer.list("role", edge.namespace)]
-    assert roles == [f"vk:{edge.name}:autonomy"]
+    wait_for(lambda: len(consumer.list("rolebinding", edge.namespace)) == 1)
+    assert consumer.find("rolebinding", f"vk:{edge.name}:offloaded:autonomy", edge.namespace)
     disks.start("waiting", **using("data"))
     disks.held("waiting", "VolumeNotOffloaded", "--volumes")
 

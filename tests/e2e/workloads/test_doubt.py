@@ -3,102 +3,15 @@
 `Pods` runs in this process against the lab's clusters, so that a test can hold back its watches.
 """
 
-import asyncio
 import contextlib
-import threading
 
 import pytest
 
-from tests.e2e.workloads.support import Side, config_map, mounted, uid
-from tests.lab import holds, unique, wait_for
-from tests.lab.manifests import resource
-from vk.kube import kubeconfig
-from vk.kube.api import Api
-from vk.kube.errors import Unreachable
-from vk.peering.config import Options
-from vk.peering.live import LiveOptions
-from vk.peering.names import Peering
-from vk.pods import Pods
+from tests.e2e.workloads.replicas import World
+from tests.e2e.workloads.support import config_map, mounted, uid
+from tests.lab import holds, wait_for
 
 SETTLE = 1.5
-
-
-class Faulty(Api):
-    """A real connection whose pod watches can stall, and whose answers can get lost."""
-
-    stalled = False
-    lossy = False
-
-    def __init__(self, cluster):
-        super().__init__(kubeconfig.load(cluster.context, str(cluster.kubeconfig), cluster.context))
-        self.reads, self.writes = [], []
-
-    async def watch(self, path, *arguments):
-        async with contextlib.aclosing(super().watch(path, *arguments)) as events:
-            async for event in events:
-                while self.stalled and path.endswith("/pods"):
-                    await asyncio.sleep(0.05)
-                yield event
-
-    async def request(self, method, path, body=None, **options):
-        answer = await super().request(method, path, body, **options)
-        if method == "GET":
-            self.reads.append(path)
-        elif not (options.get("params") or {}).get("dryRun"):
-            self.writes.append((method, path))
-            if self.lossy and self.writes.count((method, path)) == 1:
-                raise Unreachable(self.role, self.server, TimeoutError())
-        return answer
-
-
-class Replica:
-    """Watches from the start, and writes once told to lead."""
-
-    def __init__(self, lab, peering):
-        self.consumer, self.provider = Faulty(lab.consumer), Faulty(lab.provider)
-        live = LiveOptions(Options(), peering.namespaces)
-        self.pods = Pods(peering, self.consumer, self.provider, live)
-        self.leading, self._done = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=asyncio.run, args=[self._run()])
-        self._thread.start()
-
-    def stop(self):
-        self._done.set()
-        self._thread.join()
-
-    async def _run(self):
-        async with self.consumer, self.provider, asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self.pods.watch())]
-            while not self._done.is_set():
-                if self.leading.is_set() and len(tasks) == 1:
-                    tasks.append(group.create_task(self.pods.reconcile()))
-                await asyncio.sleep(0.02)
-            for task in tasks:
-                task.cancel()
-
-
-class World:
-    def __init__(self, lab, stack, namespace):
-        self.lab, self._stack, self.node = lab, stack, unique("doubt")
-        self.local, self.remote = Side(lab.consumer, namespace), self.new_remote()
-        lab.consumer.create(resource("v1", "Node", self.node))
-        stack.callback(lab.consumer.delete, "node", self.node)
-
-    def new_remote(self):
-        name = self.lab.provider.create_namespace(unique("remote"))
-        self._stack.callback(self.lab.provider.delete, "namespace", name)
-        return Side(self.lab.provider, name)
-
-    def replica(self, lead=True, namespaces=None, consumer_id="one"):
-        mapping = namespaces or {self.local.namespace: self.remote.namespace}
-        replica = Replica(self.lab, Peering(self.node, consumer_id, mapping))
-        self._stack.callback(replica.stop)
-        if lead:
-            replica.leading.set()
-        return replica
-
-    def start(self, name, script=None, **keywords):
-        return self.local.start(name, script, nodeName=self.node, **keywords)
 
 
 @pytest.fixture

@@ -170,15 +170,14 @@ def test_drain_empties_the_node_and_the_provider(peering, virtual, remote):
     wait_for(lambda: not remote.api.list("configmap", remote.namespace, labels="vk/peering"))
 
 
-def test_deleted_provider_namespace_fails_its_pods_and_holds_new_ones(peering, virtual, remote):
+def test_deleted_provider_namespace_fails_its_pods_and_comes_back(peering, virtual, remote):
     virtual.kubectl("uncordon", peering.name)
     virtual.start("doomed")
     virtual.ready("doomed")
     remote.delete(remote.namespace, "namespace")
     assert virtual.phase("doomed", "Failed")["status"]["reason"] == "ProviderPodDeleted"
     virtual.start("homeless", "true", idle=False)
-    virtual.event("homeless", "ProviderRefused", f"Restart `vk run {peering.name}`")
-    assert virtual.get("homeless")["status"]["phase"] == "Pending"
+    virtual.phase("homeless", "Succeeded")
 
 
 @pytest.mark.soak

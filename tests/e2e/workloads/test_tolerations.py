@@ -57,12 +57,11 @@ def test_only_pinned_pods_lose_their_limit_and_never_one_of_their_own(peering, v
     holds(as_wanted, 1)
 
 
-def test_namespace_that_is_made_later_gets_its_grant_by_the_remedy(peering, consumer, later):
+def test_namespace_that_is_made_later_gets_its_grant_with_no_command(peering, consumer, later):
     side = Side(consumer, consumer.create_namespace(later), peering.name)
     side.start("late")
-    side.event("late", "AutonomyRefused", f"Restart `vk run {peering.name}`")
-    peering.restart()
     wait_for(lambda: limits(side, "late") == FOREVER)
+    assert not [each for each in consumer.events("late", later) if "AutonomyRefused" in each]
 
 
 def test_the_right_covers_only_tolerations_and_only_the_nodes_own_pods(peering, virtual, real):
