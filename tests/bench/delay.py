@@ -1,4 +1,4 @@
-"""A TCP relay that makes its target seem far away. Arguments: HOST PORT.
+"""A TCP relay that makes its target seem far away. Arguments: HOST PORT [OWN_ADDRESS].
 
 It prints its own port. Each line on its input then sets the round trip in seconds, and is echoed.
 A second number on the line limits each direction to so many bytes a second.
@@ -46,9 +46,9 @@ class Relay:
         await asyncio.gather(take(), give())
 
 
-async def main(host, port):
+async def main(host, port, own_address="127.0.0.1"):
     relay = Relay((host, int(port)))
-    server = await asyncio.start_server(relay.serve, "127.0.0.1", 0)
+    server = await asyncio.start_server(relay.serve, own_address, 0)
     print(server.sockets[0].getsockname()[1], flush=True)
     while line := await asyncio.to_thread(sys.stdin.readline):
         relay.round_trip, relay.rate, *_ = map(float, [*line.split(), 0])
