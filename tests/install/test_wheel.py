@@ -8,11 +8,12 @@ from tests.lab.options import ROOT
 RENDER = """
 import asyncio
 from vk.install import helm
+from vk.peering.rights import chart_folder
 
 async def render():
     return await (await helm.Helm.find()).template("vk", "home", "edge", {"image": "vk:1"})
 
-print(helm.chart("vk"), asyncio.run(render()))
+print(chart_folder("vk"), asyncio.run(render()))
 """
 
 
