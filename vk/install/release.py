@@ -175,9 +175,9 @@ async def prepared(
         try:
             await (trial() if trial else try_images(targets, say))
         except VkError as error:
-            await locks.aclose()
-            for each in made:
+            for each in made:  # Under the lock, or another command could be installing there.
                 await each.release.api.delete(NAMESPACES.of(each.namespace()))
+            await locks.aclose()
             await parallel.each(_wait_for_deletion, made)
             raise VkError(f"{error} Nothing was changed.") from None
         yield
