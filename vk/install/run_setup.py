@@ -38,17 +38,10 @@ from vk.peering import remedies, rights
 from vk.peering.config import Options
 from vk.peering.layout import PeeringSide, labels_of
 from vk.peering.names import Peering
-from vk.reflect import KINDS
 
 log = logging.getLogger(__name__)
 
 INSPECTION_TIMEOUT = 15.0  # A restart skips the checks of a cluster that is slower than this.
-# Pods run without the provider's rights on these, at this cost.
-OPTIONAL = {
-    **{kind.resources[0].plural: kind.cost_of_lacking for kind in KINDS if kind.cost_of_lacking},
-    "namespaces": "the provider's drain needs --force for them",
-    "resourcequotas": "the node may offer more than the quotas leave",
-}
 _ADMIN_RULES = [
     *enrol.RULES,
     rule("get", "nodes namespaces"),
@@ -199,8 +192,7 @@ async def _check(
     """Raise VkError unless the peering can be set up. Returns the namespaces that it had."""
     name, mapped, volumes = request.name, request.namespaces, request.options.volumes
     existing = await preflight.check_name(consumer.api, name, provider_cluster)
-    granted = permissions.rights_in(rights.provider_rules("mapped", *["volumes"] * volumes))
-    needed = [rule(r.verb, r.resource, r.group) for r in granted if r.resource not in OPTIONAL]
+    needed = rights.provider_rules("mapped", *["volumes"] * volumes)
     await permissions.require_in_each(provider.api, needed, mapped.values())
     await enrol.check_store(store, name, consumer.consumer_id)
     if labels_of(existing.runtime_class).get("app.kubernetes.io/managed-by") == "Helm":
@@ -260,26 +252,17 @@ async def _set_up(
 
 
 async def _provider_warnings(request: RunRequest, provider: Api, *, enrolled: bool) -> list[str]:
-    """Check the provider's nodes, classes and optional rights. Returns warnings, or raises VkError.
+    """Check the provider's nodes and classes. Returns warnings, or raises VkError.
 
     An enrolled node may have pods to look after, so for it every problem is only a warning.
     """
     try:
         warnings = await preflight.check_placement(provider, request.options)
-        warnings += await storage_classes.check_provider(provider, request.options)
+        return warnings + await storage_classes.check_provider(provider, request.options)
     except VkError as error:
         if not enrolled or isinstance(error, KubeError):
             raise
-        warnings = [str(error)]
-    granted = permissions.rights_in(rights.provider_rules("mapped"))
-    optional = [each for each in granted if each.resource in OPTIONAL]
-    if found := await permissions.first_lacking(provider, optional, request.namespaces.values()):
-        kinds = list(dict.fromkeys(right.resource for right in found[1]))
-        warnings.append(
-            f"the provider's user lacks rights on {listed(kinds)} in the namespace {found[0]}. "
-            f"Pods run without them, but {'; '.join(OPTIONAL[kind] for kind in kinds)}"
-        )
-    return warnings
+        return [str(error)]
 
 
 def _warn(warnings: list[str]) -> None:

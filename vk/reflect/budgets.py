@@ -105,7 +105,6 @@ def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
 
 class Budgets(Reflector):
     resources = consumer_resources = (BUDGETS,)
-    cost_of_lacking = "no disruption budget protects them from the provider's drain"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context, CopyStore(context.view, BUDGETS, content))

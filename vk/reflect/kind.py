@@ -37,9 +37,6 @@ class Kind(ABC):
     consumer_resources: ClassVar[tuple[Resource, ...]] = ()
     """What the kind lists and watches in the consumer, beyond what any node may."""
 
-    cost_of_lacking: ClassVar[str | None] = None
-    """If pods run without the rights above, what they lose. `vk run` warns with these words."""
-
     controller: Controller
     """Keeps the copies up to date. The constructor sets it, unless the kind replaces `run`."""
 

@@ -30,7 +30,6 @@ def content(endpoint_slice: Json, *, with_pods: bool = True) -> Json:
 
 class Slices(Reflector):
     resources = consumer_resources = (ENDPOINT_SLICES,)
-    cost_of_lacking = "a Service's hand-made endpoints do not follow them"
 
     def __init__(self, context: Context) -> None:
         view, labels = context.view, {MANAGER_LABEL: "vk"}

@@ -10,18 +10,14 @@ from tests.e2e.peering.support import granted, make_as_released, refusal
 from tests.lab import Peering, unique, wait_for
 from tests.lab.manifests import resource
 from vk.agent.rules import ENFORCE
-from vk.install import preflight, run_setup
+from vk.install import preflight
 from vk.kube import kubeconfig, permissions
 from vk.kube.api import Api
 from vk.peering.layout import PeeringSide
 from vk.peering.rights import provider_rules
 
 RBAC = "rbac.authorization.k8s.io"
-NEEDED = [
-    permissions.rule(right.verb, right.resource, right.group)
-    for right in permissions.rights_in(provider_rules("mapped"))
-    if right.resource not in run_setup.OPTIONAL
-]
+NEEDED = provider_rules("mapped")
 
 
 def test_a_plain_restart_brings_an_old_or_damaged_peering_up_to_date(peer, consumer, provider):
@@ -133,7 +129,7 @@ def test_a_providers_stricter_default_is_kept(new_lab):
 
 
 def guest(provider, namespaces):
-    """A kubeconfig with the rights that the first release asked for, in these namespaces."""
+    """A kubeconfig with the rights that `vk run` asks for, in these namespaces."""
     user = provider.create_namespace(unique("guest"))
     subjects = [{"kind": "ServiceAccount", "name": "default", "namespace": user}]
     across = [*provider_rules("capacity"), permissions.rule("get", "namespaces")]
@@ -149,14 +145,13 @@ def guest(provider, namespaces):
     return support.acting_as(provider, token=provider.token("default", user)).kubeconfig
 
 
-def test_a_provider_user_with_only_the_first_releases_rights_is_warned(lab, provider, namespace):
+def test_a_provider_user_needs_its_rights_only_in_the_mapped_namespaces(lab, provider, namespace):
     peering = Peering(lab, namespace=namespace)
     theirs = provider.create_namespace(peering.remote_namespace)
     peering.flags += [f"--remote-kubeconfig={guest(provider, [theirs])}", "--remote-context=it"]
     message = refusal(lab.run(*peering.command, "--offload=default=default", check=False))
     assert "lacks permission to get pods, " in message and "in the namespace default" in message
     with peering:
-        assert "lacks rights on endpointslices, poddisruptionbudgets" in peering.log()
         peering.run_pod("runs")
     provider.delete("namespace", theirs)
 
