@@ -161,7 +161,7 @@ async def _install_in_turn(plan: Plan, say: Say) -> list[Condition]:
             say(f"Accepting the invitation of {provider.name}")
         await guest.accept(provider, consumer)
     elif provider and plan.to_provider:
-        await release.roll_out(plan.targets[1], say)
+        await _start_agent(plan.targets[1], provider, say)
         await join_request.discard_in_provider(provider)
         await release.wait_until_working(plan.targets[1], say)
         say("Joining the provider")
@@ -180,13 +180,18 @@ async def _install_for_private(plan: Plan, say: Say) -> list[Condition]:
     consumer, provider = plan.consumer, plan.provider
     await _start_vk(plan, say)
     if isinstance(provider, SideRelease):
-        await release.roll_out(plan.targets[1], say)
-        if await provider.api.delete(SECRETS.at(provider.release_namespace, provider.keys_secret)):
-            say("Deleted the node's key in the provider")
+        await _start_agent(plan.targets[1], provider, say)
         say("Waiting for the provider's agent to dial vk")
         await join_request.carry(consumer, provider, plan.options.server or "")
         await release.wait_until_working(plan.targets[1], say)
     return await release.wait_until_working(plan.targets[0], say, partial=plan.flags.allow_partial)
+
+
+async def _start_agent(target: Target, provider: PeeringSide, say: Say) -> None:
+    """Roll out the provider's release, and delete the node's key if an earlier vk ran there."""
+    await release.roll_out(target, say)
+    if await provider.api.delete(SECRETS.at(provider.release_namespace, provider.keys_secret)):
+        say("Deleted the node's key in the provider")
 
 
 async def _start_vk(plan: Plan, say: Say) -> None:
