@@ -13,8 +13,8 @@ enrol:
   enabled: true
   # That Job's time limit.
   timeoutSeconds: 240
-# Before an upgrade, hand an earlier chart's objects to the controllers in a hook Job. `vk peer`
-# does that itself.
+# In an upgrade from a chart with no agent, hand its objects to the controllers in a hook Job. `vk
+# peer` does that itself. `helm template` renders the Job until this is false.
 handover: true
 
 # The pods. Those of the gateways and the agent share all but the replicas and resources.
@@ -47,6 +47,12 @@ gateway:
 agent:
   # For the agent, in the provider.
   resources: {"requests": {"cpu": "10m", "memory": "48Mi"}, "limits": {"memory": "256Mi"}}
+  # Replaces `nodeSelector` there.
+  nodeSelector:
+  # Replaces `priorityClassName` there.
+  priorityClassName:
+  # Replaces `env` there.
+  env:
 serviceMonitor:
   # A ServiceMonitor for the metrics.
   enabled: false

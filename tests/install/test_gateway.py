@@ -6,12 +6,14 @@ from tests.install.rendering import render
 from vk.cli.gateway import gateway
 from vk.cli.handover import handover
 from vk.errors import VkError
+from vk.install import values
 from vk.kube.permissions import rights_in
 from vk.peering import network
 from vk.peering.config import Options
 
 ON = {"network": True, "server": "https://192.0.2.1", "enrol": {"enabled": False}}
 SIDES = pytest.mark.parametrize("side", ["consumer", "provider"])
+POOL = {"pool": "a"}
 ROLES = ("Role", "ClusterRole")
 
 
@@ -86,6 +88,37 @@ def test_the_handover_runs_before_an_upgrade_and_has_rights_only_by_name(side):
     roles = [each for each in render(*ROLES, side=side) if ":handover" in each["metadata"]["name"]]
     assert len(roles) == 2 and all(right.name for _, right in rights_of(roles))
     assert "vk-edge.handover" not in str(render("ServiceAccount", side=side, handover=False))
+
+
+@pytest.mark.parametrize("major", [3, 4])
+def test_the_pods_in_the_provider_need_not_share_what_names_the_consumers_objects(major):
+    variable = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}}
+    given = {"nodeSelector": {"pool": "a"}, "priorityClassName": "high", "env": [variable]}
+    none = {"nodeSelector": {}, "priorityClassName": "", "env": []}
+
+    def shared(side, **more):
+        workloads = render("Deployment", "Job", major=major, side=side, **given, **more)
+        specs = [each["spec"]["template"]["spec"] for each in workloads]
+        return {
+            ("nodeSelector" in s, "priorityClassName" in s, variable in s["containers"][0]["env"])
+            for s in specs
+        }
+
+    assert shared("provider") == shared("consumer", agent=none) == {(True, True, True)}
+    assert shared("provider", agent=none) == {(False, False, False)}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"runOn": "consumer"}, {"nodeSelector": POOL, "agent": {"nodeSelector": {}}}),
+        ({"runOn": "provider", "nodeIp": "10.0.0.1"}, {"agent": {"nodeSelector": POOL}}),
+        ({"runOn": "provider", "network": True}, {"nodeSelector": POOL, "network": True}),
+    ],
+)
+def test_an_earlier_node_selector_goes_on_applying_only_where_it_did(old, new):
+    translated = values.users_own(values.from_before_the_agent(old | {"nodeSelector": POOL}))
+    assert translated == new | {"dialFrom": old["runOn"]}
 
 
 @SIDES

@@ -105,8 +105,8 @@ RELEASE = [
         "handover",
         _SWITCH,
         True,
-        "Before an upgrade, hand an earlier chart's objects to the controllers in a hook Job. "
-        "`vk peer` does that itself.",
+        "In an upgrade from a chart with no agent, hand its objects to the controllers in a hook "
+        "Job. `vk peer` does that itself. `helm template` renders the Job until this is false.",
     ),
 ]
 # What both charts let a user set on their pods.
@@ -130,6 +130,8 @@ PODS = [
     Value("podLabels", limits.LABELS, {}),
     Value("env", _objects(MAX_LISTED, _VARIABLE, "name"), []),
 ]
+# These can name what only one cluster has, so the agent may have its own.
+OF_ONE_CLUSTER = ("nodeSelector", "priorityClassName", "env")
 OTHERS = [
     Value(
         "proxy.url",
@@ -155,6 +157,11 @@ OTHERS = [
         _RESOURCES,
         _resources("10m", "48Mi", "256Mi"),
         "For the agent, in the provider.",
+    ),
+    *(
+        Value(f"agent.{each.path}", _or_null(each.schema), None, f"Replaces `{each.path}` there.")
+        for each in PODS
+        if each.path in OF_ONE_CLUSTER
     ),
     Value("serviceMonitor.enabled", _SWITCH, False, "A ServiceMonitor for the metrics."),
     Value("serviceMonitor.labels", limits.LABELS, {}),

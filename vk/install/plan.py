@@ -255,16 +255,12 @@ async def _in_todays_form(old: Json, consumer: PeeringSide, provider: PeeringSid
     """Add to the values of a release with `runOn` the options that it stored elsewhere."""
     if "runOn" not in old or not isinstance(provider, SideRelease):
         return old
-    if old["runOn"] == "provider":  # These led from there to the consumer, and to vk there.
-        old = {
-            k: v for k, v in old.items() if k not in ("supervisors", "supervisorTlsName", "nodeIp")
-        }
-    found = {"dialFrom": old["runOn"]}
+    found = {}
     if level := await namespaces.stored_level(provider):
         found["podSecurity"] = level
     if stored := await join.stored_endpoint(consumer):
         found["remoteServer"] = stored.server
-    return found | old
+    return found | values.from_before_the_agent(old)
 
 
 async def _check(

@@ -27,6 +27,7 @@ RESERVED = {
 }
 # What earlier versions stored, and the chart no longer uses.
 _OBSOLETE = ("runOn", "webhook", "podAnnotations.vk/access")
+_FOR_A_VK_IN_THE_PROVIDER = ("supervisors", "supervisorTlsName", "nodeIp")
 RUN_ON_IS_GONE = (
     "is gone, as vk always runs in the consumer. For a provider that the consumer cannot reach, "
     "give --dial-from provider."
@@ -48,6 +49,19 @@ def users_own(installed: Json) -> Json:
     for path in (*RESERVED.keys() - {"server"}, *_OBSOLETE):
         installed = without(installed, path)
     return installed
+
+
+def from_before_the_agent(old: Json) -> Json:
+    """Translate the values of a release that has `runOn` into those with the same effect today."""
+    ran_on, new = old["runOn"], dict(old)
+    if ran_on == "provider":  # These led from there to the consumer, and to vk there.
+        new = {k: v for k, v in new.items() if k not in _FOR_A_VK_IN_THE_PROVIDER}
+    # Without gateways only one cluster had pods, and the other may lack what these values name.
+    for key in () if old.get("network") else chart_values.OF_ONE_CLUSTER:
+        if given := old.get(key):
+            for_agent = new.pop(key) if ran_on == "provider" else type(given)()
+            new = merged(new, {"agent": {key: for_agent}})
+    return {"dialFrom": ran_on} | new
 
 
 def without(values: Json, path: str) -> Json:
@@ -73,7 +87,7 @@ def _check(document: object, path: Path, chart: str) -> None:
     if not isinstance(document, dict):
         raise VkError(f"{path} does not hold chart values, as `key: value`. Check --values.")
     limits.check(chart_values.SCHEMAS[chart], document, "", f" in {path}")
-    if document.get("runOn") == "provider":
+    if "runOn" in document:
         raise VkError(f"runOn in {path} {RUN_ON_IS_GONE}")
     for key in RESERVED.keys() & document.keys():
         raise VkError(f"{path} sets {key}, which comes from {RESERVED[key]}. Take it out.")

@@ -25,13 +25,23 @@ readinessProbe:
   timeoutSeconds: 5
 {{- end -}}
 
+{{/* As JSON, the values that can name a cluster's nodes, classes and Secrets. A component's own
+replace the release's, even if they are empty. */}}
+{{- define "vk.podValues" -}}
+{{- $values := pick .Values "imagePullSecrets" "nodeSelector" "priorityClassName" "env" -}}
+{{- range $key, $own := get .Values (.component | default "") | default dict -}}
+{{- if not (kindIs "invalid" $own) }}{{ $_ := set $values $key $own }}{{ end -}}
+{{- end -}}
+{{- toJson $values -}}
+{{- end -}}
+
 {{/* The parts of a pod's spec that the Deployments and the Jobs share. */}}
 {{- define "vk.pod" -}}
 securityContext:
   runAsNonRoot: true  # The image names the user. OpenShift refuses a fixed one here.
   seccompProfile: {type: RuntimeDefault}
 {{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" }}
-{{- with get $.Values $field }}
+{{- with get (include "vk.podValues" $ | fromJson) $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
 {{- end }}
@@ -79,7 +89,7 @@ env:
   - name: HTTPS_PROXY
     value: {{ quote . }}
   {{- end }}
-  {{- range .Values.env }}
+  {{- range (include "vk.podValues" . | fromJson).env }}
   - {{ toJson . }}
   {{- end }}
 {{- end -}}

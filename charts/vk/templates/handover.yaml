@@ -53,9 +53,12 @@ vk:{{ include "vk.name" . }}:handover{{ include "vk.gateway.for" . }}
   verbs: [delete]
 {{- end }}
 
+{{- /* Only an earlier chart's release has no options. `helm template` finds none either. */}}
+{{- $isEarlier := not (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-options" (include "vk.fullname" .))) }}
 {{- /* With --reuse-values, the value is missing in just the upgrade that needs the Job. */}}
-{{- if ne (toString .Values.handover) "false" }}
+{{- if and $isEarlier (ne (toString .Values.handover) "false") }}
 {{- $name := include "vk.name" . }}
+{{- $pod := ternary (dict "Values" .Values "Release" .Release "component" "agent") . (eq .Values.side "provider") }}
 {{- /* No peering's name has a dot, so this cannot be another peering's account. */}}
 {{- $account := printf "vk-%s.handover" $name }}
 {{- $hook := dict "helm.sh/hook" "pre-upgrade" "helm.sh/hook-weight" "-1" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
@@ -85,11 +88,11 @@ spec:
     metadata:
       labels: {{- merge dict $labels (.Values.podLabels | default dict) | toYaml | nindent 8 }}
     spec:
-      {{- include "vk.pod" . | nindent 6 }}
+      {{- include "vk.pod" $pod | nindent 6 }}
       serviceAccountName: {{ $account }}
       restartPolicy: Never
       containers:
-        - {{- include "vk.container" . | nindent 10 }}
+        - {{- include "vk.container" $pod | nindent 10 }}
           args:
             - handover
             - {{ quote $name }}
