@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.install.rendering import render
+from vk.copies.stopping import grace_within
 from vk.errors import VkError
 from vk.install import guest, handout, invitation, revoke
 from vk.install.invitation import Invitation, Terms
@@ -142,7 +143,8 @@ def test_a_result_that_the_consumer_lacks_stops_a_revocation_as_a_running_pod_do
 
 @pytest.mark.parametrize(("asked", "given"), [(0, 1), (30, 30), (10**9, 60)])
 def test_a_revoked_guests_pod_gets_a_short_grace_period(asked, given):
-    assert revoke.grace_for({"spec": {"terminationGracePeriodSeconds": asked}}) == given
+    pod = {"spec": {"terminationGracePeriodSeconds": asked}}
+    assert grace_within(pod, revoke.LONGEST_GRACE) == given
 
 
 @pytest.mark.parametrize("enabled", [True, False])

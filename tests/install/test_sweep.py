@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.install.rendering import render
-from vk.install import contents, sweep
+from vk.install import sweep
 from vk.kube.resources import CONFIG_MAPS, EVENTS, QUOTAS, SECRETS, SERVICE_ACCOUNTS, Resource
 from vk.peering.layout import PeeringSide
 from vk.reflect import KINDS, Kind
@@ -30,7 +30,7 @@ def test_a_new_kind_is_swept_only_if_it_is_disposable():
     assert CLAIMS not in swept
 
 
-def test_what_the_chart_makes_is_removed_even_with_no_release_to_uninstall():
+def test_what_the_chart_makes_is_removed_by_its_labels():
     on = {"enabled": True}
     made = render(networkPolicy=on, serviceMonitor=on, prometheusRule=on)
     made += render(side="provider") + render(side="provider", invitation=on, network=True)
@@ -73,5 +73,5 @@ def test_a_namespace_is_kept_by_others_objects_and_by_copies_that_hold_data(
 ):
     owner = {"metadata": {"name": "owner", "uid": "owner"} | OURS}
     obj = {"metadata": {"name": "it", "uid": "it"} | metadata}
-    kept = contents.must_stay([(SECRETS, owner), (resource, obj)], SIDE, [CLAIMS])
+    kept = sweep.must_stay([(SECRETS, owner), (resource, obj)], SIDE, [CLAIMS])
     assert kept == [f"{resource.kind} {obj['metadata']['name']}"] * keeps

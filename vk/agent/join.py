@@ -71,7 +71,10 @@ class Join:
             self._controller.add(key, _seconds_to_next_check(offered))
 
     async def _acceptance(self, offered: Json | None) -> Json | None:
-        """Return the Secret that records the acceptance, if that stands."""
+        """Return the Secret that records the acceptance, or None if the join is open.
+
+        It first serves a consumer's request to retry, and sets the owners of the Secrets.
+        """
         name = self._side.name
         accepted = await self._find(join.accepted_name(name))
         if retry := await self._find(join.retry_name(name)):

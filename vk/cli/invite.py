@@ -141,7 +141,7 @@ def invite(
 
     from vk.install import guest_quota, guest_terms, handout, invitation, join_request
     from vk.install import invite as command
-    from vk.install.issuing import Issued
+    from vk.install.invitation import Issued
     from vk.kube import kubeconfig
 
     request = command.InviteRequest(

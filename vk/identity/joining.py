@@ -86,7 +86,7 @@ async def accept(
 
 
 async def _exchange(api: Api, offer: Join, consumer: PeeringSide, seconds: int) -> str | None:
-    """Record the acceptance, and return vk's own token. Returns None if there is one already."""
+    """Record the acceptance, and return vk's own token, or None if it was accepted before."""
     who = {join.ACCEPTED_BY: consumer.consumer_id, join.ACCEPTED_AS: consumer.name}
 
     async def create(name: str) -> Json | None:
@@ -116,7 +116,7 @@ async def _node(release: Release) -> Json | None:
 
 
 def foreign(offer: Join, held: Remote | None, node: Json | None) -> str | None:
-    """Say how the join differs from the peering that vk has had so far, or return None."""
+    """Name the other provider or peering that the join is for, or return None if it is this one."""
     marks, offered = annotations_of(node), f"{offer.name}/{offer.id}"
     if marks.get(PROVIDER_ANNOTATION, offer.provider) != offer.provider:
         return "another provider"

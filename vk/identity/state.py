@@ -8,13 +8,12 @@ import msgspec
 
 from vk.errors import VkError
 from vk.identity.certificate import Certificate, check_bundle
-from vk.identity.store import SecretStore, Store
+from vk.identity.store import Store
 from vk.kube.backoff import Backoff
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import KubeError
 from vk.kube.resources import Json, timestamp
 from vk.logs import FaultLog
-from vk.peering import remedies
 from vk.peering.names import node_user
 
 log = logging.getLogger(__name__)
@@ -37,8 +36,6 @@ class Repairable(VkError):
 
 def repair_hint(name: str, store: Store) -> str:
     command = f"`vk enrol {name} {store.flag}`"
-    if isinstance(store, SecretStore) and store.in_provider:
-        command = f"{remedies.peer_again(name)} (with Helm alone, {command})"
     return f"Repair it with an admin's kubeconfig: {command}. No pod is restarted."
 
 

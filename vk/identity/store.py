@@ -102,18 +102,12 @@ class SecretStore:
         self._metadata = {"namespace": namespace, "name": name, "labels": dict(labels or {})}
         self._collection = SECRETS.at(namespace)
         self._path = SECRETS.at(namespace, name)
-        self.last_seen = Memory()  # For when the right to read the Secret has been taken away.
         self.where = f"the Secret {namespace}/{name}"
         self.flag = f"--state-secret {namespace}/{name}"
-        self.in_provider = api.role == "provider"
-        if self.in_provider:
-            self.flag += " --remote-kubeconfig PROVIDER_KUBECONFIG"
 
     async def read(self, *names: str) -> dict[str, bytes]:
         data = (await self._api.find(self._path) or {}).get("data") or {}
-        files = {name: base64.b64decode(data[name]) for name in names if name in data}
-        await self.last_seen.write(files)
-        return files
+        return {name: base64.b64decode(data[name]) for name in names if name in data}
 
     async def write(self, files: Mapping[str, bytes]) -> None:
         data = {name: base64.b64encode(content).decode() for name, content in files.items()}
@@ -123,4 +117,3 @@ class SecretStore:
             if error.status != 404:
                 raise
             await self._api.create(self._collection, SECRETS.new(self._metadata, data=data))
-        await self.last_seen.write(files)

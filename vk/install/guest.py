@@ -1,4 +1,4 @@
-"""The provider as a guest's commands see it: with an invitation, or with vk's own credential."""
+"""Connects a guest's commands to the provider, with an invitation or with vk's own credential."""
 
 import base64
 import contextlib
@@ -38,7 +38,7 @@ _ASK = "Ask the provider's admin to run `vk invite` again"
 
 @dataclass(frozen=True)
 class GuestSide(PeeringSide):
-    """The provider's side, under the guest's name."""
+    """The provider's side of a peering, reached with a guest's narrow rights."""
 
     terms: Terms
     endpoint: ApiEndpoint
@@ -59,15 +59,9 @@ class GuestSide(PeeringSide):
             for each in await self.api.items(resource.at(namespace), query)
         ]
 
-    async def replicas(self, namespace: str | None) -> list[Json]:
-        return []  # A guest may not list the pods of the provider's release.
-
-    async def leave(self) -> None:
-        await join.leave(self)
-
 
 def check(terms: Terms, mapped: dict[str, str], options: Options) -> None:
-    """Raise VkError unless the invitation allows all that is asked."""
+    """Raise VkError unless the invitation's terms allow these namespaces and options."""
     for local, remote in mapped.items():
         if terms.namespaces.get(local) != remote:
             allowed = listed(map("=".join, terms.namespaces.items()))
@@ -108,7 +102,7 @@ async def connect(
         offered = ApiEndpoint(server or file.server, _pem(file.ca), file.tls_name)
         async with Api(_access(offered, file.token)) as api:
             try:
-                invited = await _inspect_file(api, offered, file)
+                invited = await _read_terms_with_file(api, offered, file)
             except VkError as error:
                 problem = error
             else:
@@ -121,7 +115,7 @@ async def connect(
         # The stored token never goes to a server that only a file names.
         if offered in (None, endpoint):
             async with Api(access) as api:
-                if side := await _inspect(api, guest, endpoint, file, accepted=True):
+                if side := await _read_terms(api, guest, endpoint, file, accepted=True):
                     yield side
                     return
     raise problem
@@ -137,25 +131,25 @@ def _access(endpoint: ApiEndpoint, token: str) -> ClusterAccess:
     )
 
 
-async def _inspect_file(api: Api, endpoint: ApiEndpoint, file: Invitation) -> GuestSide:
-    """Return the provider as the file's token sees it. Raises VkError unless it can be accepted."""
+async def _read_terms_with_file(api: Api, endpoint: ApiEndpoint, file: Invitation) -> GuestSide:
+    """Read the terms with the file's token. Raises VkError if it is expired, used or revoked."""
     if seconds(file.expires) < time.time():
         raise VkError(f"the invitation of {file.guest} expired at {file.expires}. {_ASK}.")
-    side = await _inspect(api, file.guest, endpoint, file, accepted=False)
+    side = await _read_terms(api, file.guest, endpoint, file, accepted=False)
     if side and (not file.status_token or await spend(api, _join(side, file), dry_run=True)):
         return side
     if file.status_token:
         async with Api(_access(endpoint, file.status_token)) as status:
             with contextlib.suppress(ApiError):
                 await cluster.version(status, cluster.REACH_TIMEOUT)
-                raise _used(file.guest)
+                raise _already_used(file.guest)
     raise VkError(
         f"the provider has revoked this invitation of {file.guest}, or has replaced it with a "
         f"newer one. {_ASK}."
     )
 
 
-async def _inspect(
+async def _read_terms(
     api: Api, guest: str, endpoint: ApiEndpoint, file: Invitation | None, *, accepted: bool
 ) -> GuestSide | None:
     """Read the terms and the provider's version. Returns None if the provider rejects the token."""
@@ -167,7 +161,7 @@ async def _inspect(
         raise VkError(f"{error}. Check that it is up, or give --remote-server.") from None
     except ApiError as error:
         if error.status == 403 and not accepted:
-            raise _used(guest) from None
+            raise _already_used(guest) from None
         if error.status not in (401, 403):
             raise
         return None
@@ -182,7 +176,7 @@ async def _inspect(
     return GuestSide(api, guest, guest_id(guest), *facts, accepted, file)
 
 
-def _used(guest: str) -> VkError:
+def _already_used(guest: str) -> VkError:
     return VkError(
         f"the invitation of {guest} has been used already, and it serves one peering, or the "
         "provider has just replaced it with a newer one. If neither was your doing, tell the "
@@ -204,7 +198,7 @@ def _join(provider: GuestSide, file: Invitation) -> Join:
 
 
 async def accept(provider: GuestSide, consumer: PeeringSide) -> GuestSide:
-    """Give vk the invitation as its join Secret, or else a new address for its credential."""
+    """Write the invitation to vk's join Secret or, if vk has joined, update the stored address."""
     if provider.accepted and (held := await join.stored(consumer)):
         await join.keep(consumer, held, provider.endpoint)
     elif provider.file and provider.file.status_token:
@@ -239,10 +233,10 @@ async def _accept_format_1(provider: GuestSide, consumer: PeeringSide) -> None:
         # Somebody who took the token without vk has left no annotations to conflict with.
         found = await api.find(SECRETS.of(secret))
         if found and not annotations_of(secret).items() <= annotations_of(found).items():
-            raise _used(provider.name)
+            raise _already_used(provider.name)
         await api.patch(SECRETS.of(secret), secret, APPLY, params=manager)
     except ApiError as error:
-        raise _used(provider.name) if error.status in (403, 409) else error from None
+        raise _already_used(provider.name) if error.status in (403, 409) else error from None
     data: Json = {}
 
     async def missing() -> set[str]:

@@ -1,4 +1,4 @@
-"""Who uses a provider, for `vk invitations` and `vk revoke`. Scripts read these fields."""
+"""Lists a provider's guests and peerings, for `vk invitations` and `vk revoke`."""
 
 import time
 from collections import Counter, defaultdict
@@ -45,6 +45,8 @@ class State(StrEnum):
 
 
 class Guest(msgspec.Struct, frozen=True):
+    """One entry of `vk invitations`. Scripts read these fields, so none may change."""
+
     name: str
     state: State
     expires: str | None  # Until it is accepted.
@@ -100,7 +102,7 @@ def _side_of(api: Api, obj: Json) -> PeeringSide | None:
 
 
 def _places(api: Api, objects: list[Json]) -> dict[PeeringSide, set[str]]:
-    """Return the namespaces that each peering has among the objects, or has objects in."""
+    """Group the objects by peering, and return the namespaces that they are or are in."""
     places: dict[PeeringSide, set[str]] = defaultdict(set)
     for obj in objects:
         if side := _side_of(api, obj):
@@ -114,8 +116,8 @@ def is_guest(side: PeeringSide) -> bool:
     return side.consumer_id == guest_id(side.name)
 
 
-async def is_all_its_own(side: PeeringSide, namespace: str) -> bool:
-    """Whether vk made the namespace for this guest, so that its pods need no labels there.
+async def is_dedicated(side: PeeringSide, namespace: str) -> bool:
+    """Whether vk made the namespace for this guest, so that every pod there is the guest's.
 
     If the namespace has lost its own labels, the guest's NetworkPolicy still selects every pod.
     """
@@ -132,7 +134,7 @@ async def workloads(side: PeeringSide, namespaces: list[str]) -> list[Json]:
     """Return the peering's pods: those with its labels, and all in a guest's own namespaces."""
     pods = []
     for name in namespaces:
-        whole = await is_all_its_own(side, name)
+        whole = await is_dedicated(side, name)
         found = await side.api.items(PODS.at(name))
         pods += [pod for pod in found if whole or (side.owns(pod) and not _is_vk_itself(side, pod))]
     return pods

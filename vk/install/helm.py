@@ -23,7 +23,7 @@ from vk.kube import dial
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.resources import SECRETS, Json
-from vk.peering.layout import labels_of
+from vk.peering.layout import full_name, labels_of
 from vk.peering.rights import chart_folder
 
 MAJORS = (3, 4)
@@ -49,6 +49,39 @@ async def revisions(api: Api, namespace: str, name: str, status: str = "") -> li
     """List the Secrets in which helm keeps a release. `status` may name several, with commas."""
     selector = f"owner=helm,name={name}" + (f",status in ({status})" if status else "")
     return await api.items(SECRETS.at(namespace), {"labelSelector": selector})
+
+
+async def forget(
+    api: Api, namespace: str, name: str, chart: str, is_own: Callable[[Json], bool] | None = None
+) -> None:
+    """Delete helm's records of a release of `chart`, and leave its objects. This runs no helm.
+
+    A release that only includes `chart` as a dependency stays, as does one whose values fail
+    `is_own`. A damaged record counts as the chart's, unless `is_own` is given.
+    """
+    found = sorted(await revisions(api, namespace, name), key=_number)
+    if not found:
+        return
+    try:
+        record = _decode(api, found[-1])
+        is_chart = record["chart"]["metadata"]["name"] == chart
+        doomed = is_chart and (not is_own or is_own(record.get("config") or {}))
+    except VkError:
+        doomed = not is_own
+    for revision in found if doomed else ():  # The newest goes last, as the next run reads it.
+        await api.delete(SECRETS.of(revision))
+
+
+def _decode(api: Api, revision: Json) -> Json:
+    """Return the record in a revision's Secret. Helm 3 and 4 store it alike."""
+    try:
+        packed = base64.b64decode(base64.b64decode(revision["data"]["release"]))
+        return dict(json.loads(gzip.decompress(packed)))
+    except (LookupError, ValueError, TypeError, OSError, EOFError, zlib.error):
+        raise VkError(
+            f"Helm's record {full_name(revision)} in the {api.role} is damaged. "
+            "Delete that Secret, and run this again."
+        ) from None
 
 
 def _number(revision: Json) -> int:
@@ -91,12 +124,12 @@ class Release:
         if not (found := await self._revisions()):
             return None
         newest = max(found, key=_number)
-        return self._decode(newest).get("config") or {}  # `helm get values` is far slower.
+        return _decode(self.api, newest).get("config") or {}  # `helm get values` is far slower.
 
     async def fail_pending(self, is_abandoned: Callable[[Json], bool]) -> None:
         """Mark a pending revision as failed, if its record shows that its helm is dead."""
         for revision in await self._revisions(_PENDING):
-            if not is_abandoned(record := self._decode(revision)):
+            if not is_abandoned(record := _decode(self.api, revision)):
                 continue
             record["info"] |= {"status": "failed", "description": "Interrupted"}
             packed = base64.b64encode(gzip.compress(json.dumps(record).encode())).decode()
@@ -105,17 +138,6 @@ class Release:
                 "stringData": {"release": packed},
             }
             await self.api.patch(SECRETS.of(revision), patch)
-
-    def _decode(self, revision: Json) -> Json:
-        """Return the record in a revision's Secret. Helm 3 and 4 store it alike."""
-        try:
-            packed = base64.b64decode(base64.b64decode(revision["data"]["release"]))
-            return dict(json.loads(gzip.decompress(packed)))
-        except (LookupError, ValueError, TypeError, OSError, EOFError, zlib.error):
-            raise VkError(
-                f"Helm's record {self.namespace}/{revision['metadata']['name']} in the "
-                f"{self.api.role} is damaged. Delete that Secret, and run this again."
-            ) from None
 
     async def _run(self, *arguments: str, values: Json | None = None) -> str:
         place = f"--namespace={self.namespace}"

@@ -22,7 +22,7 @@ from vk.install import (
     guest_terms,
     guest_usage,
     guests,
-    issuing,
+    invitation,
     join_request,
     namespaces,
     network,
@@ -35,8 +35,7 @@ from vk.install import (
 )
 from vk.install.addresses import ApiEndpoint
 from vk.install.helm import Helm
-from vk.install.invitation import Invitation
-from vk.install.issuing import Issued
+from vk.install.invitation import Invitation, Issued
 from vk.install.plan import check_provider
 from vk.install.release import Say, SideRelease, Target
 from vk.kube import parallel
@@ -95,7 +94,7 @@ class InvitePlan:
 async def planned(
     request: InviteRequest, access: ClusterAccess, say: Say
 ) -> AsyncIterator[InvitePlan]:
-    """Check everything, and yield a plan to `apply`. Raises VkError."""
+    """Check the request against the provider, and yield a plan for `apply`. Raises VkError."""
     guest, options = request.guest, request.options
     mapped, from_files = parse_offload(guest, request.offload), values.read(request.files)
     options_set = (config.DECLARED[name] for name in config.from_values(from_files))
@@ -249,7 +248,7 @@ def settings(guest: str, chart: Json, level: str | None) -> changes.Settings:
 
 
 async def _existing_namespaces(provider: SideRelease, warnings: list[str]) -> list[str]:
-    """Return the mapped namespaces that are the provider's own. Each must be fit for a guest."""
+    """Return the mapped namespaces that vk did not make. Raises VkError if one is unsafe."""
     existing = []
     for name, found in (await preflight.check_provider(provider, provider.namespaces)).items():
         if found is None or deleting(found):
@@ -260,7 +259,7 @@ async def _existing_namespaces(provider: SideRelease, warnings: list[str]) -> li
                 f"a node. Choose another with --offload NS=REMOTE, or give it the label "
                 f"{ENFORCE}=baseline."
             )
-        if not await guests.is_all_its_own(provider, name):
+        if not await guests.is_dedicated(provider, name):
             existing.append(name)
             warnings.append(
                 f"in the existing namespace {name}, the guest can read every Secret and "
@@ -288,9 +287,9 @@ async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> No
 async def apply(
     plan: InvitePlan, write: Callable[[Invitation], None] | None, say: Say
 ) -> Issued | None:
-    """Set the terms, and `write` the invitation or accept the request.
+    """Install the terms, and then `write` the invitation or accept the request.
 
-    Raises VkError, and then leaves all as it was.
+    If that fails or is interrupted, the guest's earlier terms are put back. Raises VkError.
     """
     provider = plan.provider
     is_new = False
@@ -323,13 +322,14 @@ async def _let_in(
         await join_request.accept(provider, plan.offer)
     if not (plan.endpoint and write):
         return None
-    expires = await issuing.rehearse(provider, lifetime, reissue=reissue)
+    expires = await invitation.rehearse(provider, lifetime, reissue=reissue)
     return await _uninterrupted(
-        issuing.issue(provider, plan.endpoint, lifetime, expires, write, reissue=reissue)
+        invitation.issue(provider, plan.endpoint, lifetime, expires, write, reissue=reissue)
     )
 
 
 async def _set_terms(plan: InvitePlan, say: Say) -> None:
+    """Install the provider's release, and wait until its agent has applied the terms."""
     provider = plan.provider
     await namespaces.wait_for_deletions(provider, provider.namespaces.values())
     for claim in plan.writable:
@@ -372,7 +372,7 @@ async def _undo(error: BaseException, undoing: Awaitable[object]) -> None:
 
 
 async def _uninterrupted(work: Awaitable[T]) -> T:
-    """Await a few requests that must not stop halfway. A first interrupt comes too late."""
+    """Await a few requests that must not stop halfway, and ignore the first interrupt."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)

@@ -1,6 +1,6 @@
-"""What the commands do for the join, whose protocol is in vk/peering/join.py.
+"""Issues, delivers and withdraws join Secrets and credentials, for the commands.
 
-Each function raises VkError.
+vk/peering/join.py has the protocol. Each function raises VkError.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ async def carry(provider: PeeringSide, consumer: PeeringSide, endpoint: ApiEndpo
 
 
 async def _works(provider: PeeringSide, held: Remote) -> bool:
-    """Whether the provider takes this credential. The caller is the provider's admin."""
+    """Whether the provider accepts vk's credential. `provider` has an admin's rights."""
     if not (claims := tokens.claims(token_of(held))):
         return False
     # The review alone would trust a withdrawn token for 10 s more.
@@ -93,7 +93,10 @@ async def acceptance(provider: PeeringSide) -> dict[str, str] | None:
 
 
 async def withdraw(provider: PeeringSide, *, dry_run: bool = False) -> None:
-    """End every credential that a consumer has had for this peering, and the link's keys."""
+    """Revoke every credential that a consumer has had for this peering, and the link's keys.
+
+    It deletes their Secrets, and replaces their ServiceAccounts with new ones of the same name.
+    """
     api, home, link = provider.api, provider.release_namespace, link_secret(provider.name)
     names = (join.lasting_token_name(provider.name), join.accepted_name(provider.name))
     doomed = [SECRETS.at(home, name) for name in (*names, f"{link}-token", link)]
@@ -128,7 +131,7 @@ async def deliver(consumer: PeeringSide, offer: Join) -> None:
 
 
 async def keep(consumer: PeeringSide, held: Remote, at: ApiEndpoint) -> None:
-    """Leave vk with its working credential, and store the provider's address if that is new."""
+    """Update the provider's address in vk's working credential, and delete an unused join."""
     if endpoint_of(held) != at:
         moved = replace(
             held.access, server=at.server, ca=at.ca, tls_name=at.tls_name, proxy_url=at.proxy_url
@@ -139,13 +142,13 @@ async def keep(consumer: PeeringSide, held: Remote, at: ApiEndpoint) -> None:
 
 
 async def wait(consumer: PeeringSide) -> None:
-    """Return once vk has used the join Secret that a command has just given it, if any."""
+    """Wait until vk has used the join Secret that a command has just given it, if any."""
     if await waiting.until_none(lambda: _unused_join(consumer), JOIN_WAIT):
         raise VkError(f"vk has not joined the provider. `vk status {consumer.name}` says why.")
 
 
 async def _unused_join(consumer: PeeringSide) -> list[Join]:
-    """Return the consumer's join, if it is newer than vk's credential."""
+    """Return a list with the consumer's join if it is newer than vk's credential, or else []."""
     secret, held = await consumer.api.find(join_path(consumer)), await stored(consumer)
     try:
         offer = join.read_join(secret or {})

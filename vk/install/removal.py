@@ -1,19 +1,27 @@
 """The one removal of a peering from a cluster, which `vk unpeer` and `vk revoke` share.
 
 Each step finds its objects by their labels, so it also serves a peering that Helm alone, a GitOps
-tool or `vk run` made, and a second run finishes what a first one began.
+tool or `vk run` made, and needs no Helm. The objects by which a command finds the peering go last,
+so a second run finishes what a first one began.
 """
 
+import asyncio
 import contextlib
+from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
 
+from msgspec import UNSET
+
 from vk.agent import pod_security
+from vk.copies import stopping
+from vk.copies.marks import STOP_WITHIN, copy_name, record_on
+from vk.copies.placeholders import is_placeholder
 from vk.daemon import finalizers
 from vk.errors import VkError, listed
-from vk.install import drain, sweep, volume_data, waiting
+from vk.install import drain, helm, preflight, sweep, volume_data, waiting
 from vk.install.guest import GuestSide
-from vk.install.helm import Helm, revisions
 from vk.kube import parallel
+from vk.kube.api import Api
 from vk.kube.errors import KubeError
 from vk.kube.resources import (
     CLUSTER_ROLE_BINDINGS,
@@ -25,14 +33,25 @@ from vk.kube.resources import (
     PODS,
     RUNTIME_CLASSES,
     SECRETS,
+    SERVICE_ACCOUNTS,
     Json,
 )
-from vk.kube.status import deleting
+from vk.kube.status import deleting, finished
 from vk.peering import layout
-from vk.peering.layout import PeeringSide, annotations_of, full_name, labels_of
-from vk.peering.names import CREATED_LABEL
+from vk.peering.layout import (
+    HELM_NAME,
+    HELM_NAMESPACE,
+    PeeringSide,
+    annotations_of,
+    full_name,
+    labels_of,
+)
+from vk.peering.names import CREATED_LABEL, UNPEERING_ANNOTATION
+from vk.peering.report import DaemonReport, read_report
 
 NAMESPACE_WAIT = 60.0
+KUBELET_WAIT = 30.0  # Past the grace period, for a kubelet to kill a copy and report that.
+ANSWER_WAIT = 15.0  # For the running vk, which needs about 3 s to act and report.
 
 
 @dataclass(frozen=True)
@@ -44,7 +63,10 @@ class Outcome:
 
 
 class Removal:
-    """Each wait lasts up to `timeout` seconds. Then it raises VkError, unless `force` is set."""
+    """The steps that remove a peering.
+
+    Each wait lasts up to `timeout` seconds. Then it raises VkError, unless `force` is set.
+    """
 
     def __init__(self, timeout: float, *, force: bool) -> None:
         self.notes: list[str] = []  # A note for the user on each thing that stays.
@@ -102,9 +124,9 @@ class Removal:
         await _delete_bound_pods(consumer)
         await sweep.delete(consumer, (PODS, CSRS))
         await self._sweep(consumer)
+        await sweep.delete(consumer, [RUNTIME_CLASSES])
         await admin.delete(NODES.named(name))
         await finalizers.strip_node(admin, name)
-        await sweep.delete(consumer, [RUNTIME_CLASSES])
         await _delete_bound_pods(consumer)  # DaemonSets put theirs back while the Node was there.
 
     async def wait_for_namespaces(self, side: PeeringSide) -> None:
@@ -120,30 +142,28 @@ class Removal:
                 self.notes.append(f"The {side.api.role} is still deleting {listed(left)}")
 
     async def _sweep(self, side: PeeringSide) -> None:
-        await sweep.delete(side, (*sweep.CLUSTER_WIDE, *sweep.NAMESPACED, *sweep.OPTIONAL))
+        """Delete the peering's remaining objects, and the namespaces that it made."""
+        # `vk unpeer` finds a provider's release by its accounts and the record of the acceptance.
+        last = (SECRETS, SERVICE_ACCOUNTS)
+        kinds = (*sweep.CLUSTER_WIDE, *sweep.NAMESPACED, *sweep.OPTIONAL)
+        await sweep.delete(side, [kind for kind in kinds if kind not in last])
         self.notes += await sweep.namespaces(side)
+        await sweep.delete(side, last)
 
     async def _uninstall(self, side: PeeringSide) -> None:
-        """Remove the side's releases, wherever they were put, and a join Secret copied there."""
-        places = set()
-        for obj in await sweep.find(side, CLUSTER_ROLES):
-            if layout.HELM_NAME in (marks := annotations_of(obj)):
-                places.add((marks[layout.HELM_NAMESPACE], marks[layout.HELM_NAME]))
+        """Stop the side's controllers, and delete Helm's records and a hand-copied join Secret."""
         # Without its rights the agent is harmless at once, even on a node that does not answer.
         await sweep.delete(side, [CLUSTER_ROLE_BINDINGS])
         await self.stop_controllers(side)
+        marks = map(annotations_of, await sweep.find(side, CLUSTER_ROLES))
+        releases = {(e[HELM_NAMESPACE], e[HELM_NAME]) for e in marks if HELM_NAME in e}
+        for namespace, name in releases:
+            await helm.forget(side.api, namespace, name, layout.CHART)
         # An interrupted install may have left a release with no objects to point at it.
-        for place in places | {(side.release_namespace, side.name)}:
-            if await revisions(side.api, *place):
-                release = (await Helm.find()).release(side.api, *place)
-                if place in places or side.is_own_release(await release.values() or {}):
-                    # Helm fails on a damaged release, whose objects are then swept by label.
-                    with contextlib.suppress(VkError):
-                        await release.uninstall()
-                    left = await revisions(side.api, *place)
-                    await parallel.each(side.api.delete, map(SECRETS.of, left))
-        if places or side.home:
-            for namespace in {side.release_namespace, *(namespace for namespace, _ in places)}:
+        usual = side.release_namespace, side.name
+        await helm.forget(side.api, *usual, layout.CHART, side.is_own_release)
+        if releases or side.home:
+            for namespace, _ in {usual, *releases}:
                 await side.api.delete(SECRETS.at(namespace, layout.join_name(side.name)))
 
 
@@ -152,3 +172,107 @@ async def _delete_bound_pods(consumer: PeeringSide) -> None:
         lambda pod: consumer.api.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0),
         await drain.bound(consumer.api, consumer.name),
     )
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """What may still run in the provider."""
+
+    pods: list[str]  # As NAMESPACE/NAME there.
+    seen: bool  # False if nothing reached the provider, so that `pods` is the consumer's guess.
+
+    def describe(self, selector: str) -> str | None:
+        """Tell the user what may still run, and what to do. Returns None if nothing does."""
+        pods = "".join(f"  pod {each}\n" for each in self.pods)
+        if not self.seen:
+            return (
+                "neither this command nor a running vk could reach the provider, so these may "
+                f"still run there, beside their replacements:\n{pods}  any other pod labelled "
+                f"{selector}\nDelete them in the provider, unless it is gone for good."
+            )
+        if self.pods:
+            return (
+                f"the provider has not confirmed that these have stopped:\n{pods}"
+                "They may still run beside their replacements. Check the nodes that they are on."
+            )
+        return None
+
+
+def _expected_copies(pods: Sequence[Json], mapped: dict[str, str]) -> list[str]:
+    """Return the copies that the node's pods may have. A copy is made before its pod records it."""
+    names = []
+    for pod in (each for each in pods if not finished(each) and not is_placeholder(each)):
+        if record := record_on(pod):
+            names.append(f"{record.namespace}/{record.name}")
+        elif remote := mapped.get(pod["metadata"]["namespace"]):
+            names.append(f"{remote}/{copy_name(remote, pod['metadata']['name'])}")
+    return sorted(names)
+
+
+async def stop_copies(
+    consumer: PeeringSide,
+    node: Json | None,
+    ways: AsyncIterator[tuple[PeeringSide, Collection[str | None]]],
+    limit: int,
+) -> Remaining:
+    """Stop the copies through the first of `ways` that works, or else through the running vk.
+
+    Each copy gets its grace period, but at most `limit` seconds. Call this before the consumer's
+    pods are deleted, as a controller replaces a pod at once.
+    """
+    admin, name = consumer.api, consumer.name
+    pods = await drain.bound(admin, name)
+    if node:  # From now on vk makes no copy either.
+        request = {UNPEERING_ANNOTATION: "true", STOP_WITHIN: str(limit)}
+        await admin.patch(NODES.named(name), {"metadata": {"annotations": request}})
+    async for provider, scopes in ways:
+        with contextlib.suppress(VkError):
+            return Remaining(await stop_in_provider(provider, pods, limit, scopes), seen=True)
+    left = await _wait_for_vk(admin, name, _longest_wait(pods, limit)) if node else None
+    if left is None:
+        return Remaining(_expected_copies(pods, preflight.offloaded(node)), seen=False)
+    return Remaining(left, seen=True)
+
+
+async def stop_in_provider(
+    provider: PeeringSide,
+    pods: Sequence[Json],
+    limit: int,
+    scopes: Collection[str | None] = (None,),
+) -> list[str]:
+    """Stop the copies in the namespaces `scopes`, where None is all, and wait for that.
+
+    Returns those that have not stopped. Raises VkError.
+    """
+
+    async def in_scope(scope: str | None) -> list[Json]:
+        if scope is None:
+            return await sweep.find(provider, PODS)
+        return await provider.api.items(PODS.at(scope), {"labelSelector": provider.selector})
+
+    async def find() -> list[Json]:
+        labelled = [pod for each in await parallel.each(in_scope, scopes) for pod in each]
+        return await stopping.with_recorded(provider.api, labelled, pods)
+
+    async def running() -> list[str]:
+        return await stopping.stop(provider.api, await find(), limit)
+
+    return await waiting.until_none(running, _longest_wait(await find(), limit))
+
+
+def _longest_wait(pods: Sequence[Json], limit: int) -> float:
+    """Return the seconds within which all these pods should have stopped."""
+    return max((stopping.grace_within(pod, limit) for pod in pods), default=0) + KUBELET_WAIT
+
+
+async def _wait_for_vk(admin: Api, name: str, timeout: float) -> list[str] | None:
+    """Wait for the running vk to stop the copies. Returns those left, or None if it is silent."""
+    clock = asyncio.get_running_loop().time
+    began = heard = clock()
+    while True:
+        left = read_report(DaemonReport, await admin.find(NODES.named(name))).running
+        if left is not UNSET:
+            heard = clock()
+        if left == [] or clock() > min(heard + ANSWER_WAIT, began + timeout):
+            return None if left is UNSET else left
+        await asyncio.sleep(waiting.LONGEST_PAUSE)

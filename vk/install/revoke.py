@@ -4,11 +4,11 @@ import functools
 
 from vk.copies import marks
 from vk.copies.eligibility import controller_of
+from vk.copies.stopping import grace_within
 from vk.errors import VkError, listed
-from vk.install import copies, guests, sweep, volume_data, waiting
-from vk.install.helm import Helm
+from vk.install import guests, sweep, volume_data, waiting
 from vk.install.release import Say
-from vk.install.removal import Outcome, Removal
+from vk.install.removal import Outcome, Remaining, Removal, stop_in_provider
 from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
@@ -16,7 +16,6 @@ from vk.kube.resources import (
     BUDGETS,
     CLAIMS,
     CLUSTER_ROLE_BINDINGS,
-    CLUSTER_ROLES,
     CONFIG_MAPS,
     ENDPOINT_SLICES,
     PODS,
@@ -44,11 +43,6 @@ def at_stake(pods: list[Json]) -> list[str]:
     return [full_name(pod) for pod in pods if not finished(pod) or marks.has_finalizer(pod)]
 
 
-def grace_for(pod: Json) -> int:
-    """Return the grace period to delete the pod with. With 0 it would vanish while it still ran."""
-    return int(max(1, min(pod["spec"].get("terminationGracePeriodSeconds", 0), LONGEST_GRACE)))
-
-
 async def revoke(
     name: str,
     access: ClusterAccess,
@@ -70,8 +64,6 @@ async def revoke(
             raise VkError(
                 f"{name} has pods: {listed(pods)}. Have them moved, or delete them with --force."
             )
-        if await sweep.find(side, CLUSTER_ROLES):
-            await Helm.find()
         say(f"Withdrawing the credentials of {name}")
         await _withdraw(side)
         if not force and (pods := at_stake(await guests.workloads(side, guest.namespaces))):
@@ -84,13 +76,13 @@ async def revoke(
         await removal.stop_controllers(side)
         existing, running = [], []
         if guests.is_guest(side):
-            whole = [name for name in guest.namespaces if await guests.is_all_its_own(side, name)]
-            existing = [name for name in guest.namespaces if name not in whole]
+            dedicated = [name for name in guest.namespaces if await guests.is_dedicated(side, name)]
+            existing = [name for name in guest.namespaces if name not in dedicated]
             # Its policies and limits stay until its pods have stopped.
             await _stop_pods(side, guest.namespaces)
-            await _delete_objects(side, guest.namespaces, whole)
+            await _delete_objects(side, guest.namespaces, dedicated)
         else:
-            running = await copies.stop_directly(side, [], grace)
+            running = await stop_in_provider(side, [], grace)
         if delete_volumes:
             await removal.delete_volumes(None, side)
         await removal.clear_provider(side)
@@ -104,7 +96,7 @@ async def revoke(
                 kept, volume_data.FOR_A_GUEST if guests.is_guest(side) else way_out
             ),
         ]
-        return Outcome(notes, copies.Remaining(running, seen=True).describe(side.selector))
+        return Outcome(notes, Remaining(running, seen=True).describe(side.selector))
 
 
 async def _withdraw(side: PeeringSide) -> None:
@@ -124,7 +116,8 @@ async def _stop_pods(side: PeeringSide, namespaces: list[str]) -> None:
     api, deleted = side.api, set[str]()
 
     async def delete(pod: Json) -> None:
-        await api.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=grace_for(pod))
+        grace = grace_within(pod, LONGEST_GRACE)
+        await api.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=grace)
         await sweep.release_finalizers(api, PODS.of(pod))
         deleted.add(pod["metadata"]["uid"])
 
@@ -152,16 +145,16 @@ def _has_admins_controller(pod: Json) -> bool:
     return (controller_of(pod) or {}).get("kind") not in (None, "Namespace", "RoleBinding")
 
 
-async def _delete_objects(side: PeeringSide, namespaces: list[str], whole: list[str]) -> None:
+async def _delete_objects(side: PeeringSide, namespaces: list[str], dedicated: list[str]) -> None:
     """Delete the guest's other objects, and remove the finalizers that would keep them for ever.
 
-    `whole` are those of its namespaces that vk made.
+    `dedicated` are those of its namespaces that vk made.
     """
     api, home = side.api, side.release_namespace
 
     async def of_guest(kind: Resource, namespace: str) -> list[tuple[Resource, Json]]:
         found = await api.items(kind.at(namespace))
-        return [(kind, e) for e in found if namespace in (*whole, home) or side.owns(e)]
+        return [(kind, e) for e in found if namespace in (*dedicated, home) or side.owns(e)]
 
     async def objects() -> list[tuple[Resource, Json]]:
         found = []
@@ -180,7 +173,7 @@ async def _delete_objects(side: PeeringSide, namespaces: list[str], whole: list[
     doomed = [
         kind.of(obj)
         for kind, obj in await objects()
-        if (kind in _WITHOUT_DATA and obj["metadata"]["namespace"] in whole)
+        if (kind in _WITHOUT_DATA and obj["metadata"]["namespace"] in dedicated)
         or (kind is not CLAIMS and side.owns(obj))
     ]
     await parallel.each(api.delete, doomed)

@@ -1,12 +1,13 @@
-"""Removing what bears a peering's labels, and nothing else."""
+"""Deletes the objects that have a peering's labels, and the namespaces that hold nothing else."""
 
 import functools
-from collections.abc import Awaitable, Collection, Iterable
+from collections.abc import Awaitable, Collection, Iterable, Sequence
 
 from vk.agent import rules
 from vk.daemon import finalizers
 from vk.errors import listed
-from vk.install import contents, volume_data
+from vk.identity.authorities import ROOT
+from vk.install import volume_data
 from vk.kube import discovery, parallel, resources
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, Unreadable
@@ -59,6 +60,8 @@ _NOT_GENERATED = (
     "endpointslice.kubernetes.io/managed-by notin "
     "(endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io)"
 )
+# What Kubernetes puts in every namespace, by kind and name.
+_AUTOMATIC = {("ConfigMap", ROOT), ("ServiceAccount", "default")}
 
 
 def never_swept(kinds: Iterable[type[Kind]]) -> list[Resource]:
@@ -119,13 +122,11 @@ async def _delete(side: PeeringSide, resource: Resource, obj: Json) -> None:
 
 
 async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str]:
-    """Delete the namespaces that the peering made. Returns a note on each that has to stay."""
-    found = await find(side, NAMESPACES)
-    return await remove_namespaces(side, [each for each in found if full_name(each) not in spare])
+    """Delete the namespaces that the peering made, apart from `spare`.
 
-
-async def remove_namespaces(side: PeeringSide, found: list[Json]) -> list[str]:
-    """Delete those of `found` that vk made, unless one holds something of somebody else's."""
+    One that holds a volume claim, or an object of somebody else's, stays. Returns a note on each.
+    """
+    found = [each for each in await find(side, NAMESPACES) if full_name(each) not in spare]
     made = [each for each in found if CREATED_LABEL in labels_of(each) and not deleting(each)]
     notes = []
     kinds: list[Resource] = []
@@ -134,7 +135,9 @@ async def remove_namespaces(side: PeeringSide, found: list[Json]) -> list[str]:
         stays = f"The {side.api.role}'s namespace {name} stays"
         try:
             kinds = kinds or await discovery.namespaced_resources(side.api)
-            others = await contents.reason_to_keep(side, name, kinds, never_swept(_ALL_KINDS))
+            others = must_stay(
+                await _contents(side.api, name, kinds), side, never_swept(_ALL_KINDS)
+            )
         except (ApiError, Unreadable) as error:
             notes.append(f"{stays}, as vk cannot see all that it holds: {error}")
             continue
@@ -166,3 +169,35 @@ async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
             "that is no longer offloaded. Offload it again, or delete them there."
         )
     return notes
+
+
+def must_stay(
+    found: Sequence[tuple[Resource, Json]], side: PeeringSide, with_data: Collection[Resource]
+) -> list[str]:
+    """Name the objects that keep their namespace from being deleted.
+
+    They are those that neither vk nor Kubernetes made, and those of the kinds `with_data`.
+    """
+    present = {obj["metadata"]["uid"] for _, obj in found}
+
+    def stays(resource: Resource, obj: Json) -> bool:
+        metadata = obj["metadata"]
+        # An object matters only as long as its owner does, and a pod is often gone already.
+        owners = metadata.get("ownerReferences") or []
+        dependent = any(each["kind"] == "Pod" or each["uid"] in present for each in owners)
+        automatic = (resource.kind, metadata["name"]) in _AUTOMATIC or resource.kind == "Event"
+        if deleting(obj) or automatic or (dependent and resource not in with_data):
+            return False
+        if resource in with_data:
+            return not any(each["kind"] == "Pod" for each in owners)
+        return not side.owns(obj)
+
+    return [f"{each.kind} {obj['metadata']['name']}" for each, obj in found if stays(each, obj)]
+
+
+async def _contents(
+    api: Api, namespace: str, kinds: Sequence[Resource]
+) -> list[tuple[Resource, Json]]:
+    """List the namespace's objects of these kinds. Raises KubeError if a list fails."""
+    lists = await parallel.each(lambda kind: api.items(kind.at(namespace)), kinds)
+    return [(kind, obj) for kind, items in zip(kinds, lists, strict=True) for obj in items]

@@ -19,7 +19,7 @@ FOR_A_GUEST = "The provider's admin can delete them, and a new invitation of tha
 
 @dataclass(frozen=True)
 class Data:
-    """What a peering has of volumes, in whichever clusters were asked."""
+    """A peering's volumes and claims, from whichever clusters were listed."""
 
     volumes: list[tuple[Json, Backing]]  # The consumer's PersistentVolumes.
     claims: list[Json]  # Those that vk made in the provider.

@@ -52,14 +52,6 @@ class PeeringSide:
         return keys_name(self.name)
 
     @property
-    def kubeconfig_secret(self) -> str:
-        return f"vk-{self.name}-provider"
-
-    @property
-    def token_secret(self) -> str:
-        return f"vk-{self.name}-token"
-
-    @property
     def labels(self) -> dict[str, str]:
         consumer = {CONSUMER_LABEL: self.consumer_id} if self.is_provider else {}
         return {**APP_LABELS, PEERING_LABEL: self.name, **consumer}

@@ -1,5 +1,6 @@
 """A guest and its provider's admin, each with a kubeconfig for only their own cluster."""
 
+import base64
 import json
 
 import yaml
@@ -13,11 +14,13 @@ from tests.e2e.peering.support import (
     kubeconfig,
     secret_data,
 )
-from tests.lab import unique
+from tests.lab import unique, wait_for
 from tests.lab.api import ApiError
+from tests.lab.manifests import resource
 from tests.lab.pki import write_json
 from vk.peering.layout import provider_release_namespace
 from vk.peering.names import Peering, guest_id
+from vk.peering.rights import chart_folder
 
 
 class Invited(Installed):
@@ -38,8 +41,12 @@ class Invited(Installed):
         super().__exit__(*error)
         self.provider.delete("namespace", self.remote_namespace)
 
+    def only(self, side):
+        """The environment of somebody who has only that cluster's kubeconfig."""
+        return {"KUBECONFIG": str(self._kubeconfigs[side])}
+
     def _vk(self, side, *words, **keywords):
-        only = {"KUBECONFIG": str(self._kubeconfigs[side])}
+        only = self.only(side)
         return self.lab.run(self.program, *words, env=only, timeout=PEER_SECONDS, **keywords)
 
     def as_admin(self, *words, **keywords):
@@ -83,6 +90,47 @@ class Invited(Installed):
 
     def with_the_file(self):
         return acting_as(self.provider, token=json.loads(self.file.read_text())["token"])
+
+
+class ByHelm(Installed):
+    """A peering that Helm alone installs, with the join Secret copied by hand."""
+
+    def __init__(self, lab, **values):
+        super().__init__(lab, **LIGHT | values)
+        self.homes["provider"] = unique("there")
+        self.join, self.accepted = f"vk-{self.name}-join", f"vk-{self.name}-accepted"
+
+    def install(self, side, *flags):
+        place = [f"--kube-context={side}", f"--namespace={self.homes[side]}", "--create-namespace"]
+        given = f"side={side},image={self.image},offload={{{self.namespace}}}"
+        if side == "provider":
+            given += f",remoteServer={self.provider.servers[0].url}"
+        chart = [self.name, chart_folder("vk"), f"--values={self.values}", f"--set={given}"]
+        self.lab.run("helm", "upgrade", "--install", *chart, *place, "--wait", *flags, timeout=400)
+
+    def offered(self):
+        """The data of the provider's join Secret, once it has a token."""
+        return wait_for(lambda: secret_data(self.provider, self.join, self.homes["provider"]))
+
+    def copy(self, data):
+        encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}
+        self.consumer.apply(resource("v1", "Secret", self.join, data=encoded), namespace=self.home)
+
+    def credential(self, reason=""):
+        """vk's condition about its credential, once it has that reason. A good one has none."""
+
+        def reported():
+            marks = self.consumer.get("node", self.name)["metadata"].get("annotations", {})
+            conditions = json.loads(marks.get("vk/report", "{}")).get("conditions", ())
+            found = [each for each in conditions if each["type"] == "CredentialValid"]
+            assert [each.get("reason", "") for each in found] == [reason], found
+            return found[0]
+
+        return wait_for(reported)
+
+    def rejects(self, token):
+        request = acting_as(self.provider, token=token).request
+        return "Unauthorized" in refusal_of(request, "GET", "/version")
 
 
 def stored_token(edge):

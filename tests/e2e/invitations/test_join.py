@@ -4,55 +4,17 @@ import base64
 import json
 
 import pytest
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import padding
 
 from tests.e2e.changing.support import LIGHT
-from tests.e2e.invitations.support import refusal_of, stored_token
+from tests.e2e.invitations.support import ByHelm, stored_token
 from tests.e2e.peering.support import Installed, acting_as, secret_data
-from tests.lab import holds, unique, wait_for
+from tests.lab import holds, wait_for
 from tests.lab.manifests import resource
 from vk.kube import tokens
-from vk.peering.rights import chart_folder
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
-
-
-class ByHelm(Installed):
-    def __init__(self, lab, **values):
-        super().__init__(lab, **LIGHT | values)
-        self.homes["provider"] = unique("there")
-        self.join, self.accepted = f"vk-{self.name}-join", f"vk-{self.name}-accepted"
-
-    def install(self, side, *flags):
-        place = [f"--kube-context={side}", f"--namespace={self.homes[side]}", "--create-namespace"]
-        given = f"side={side},image={self.image},offload={{{self.namespace}}}"
-        if side == "provider":
-            given += f",remoteServer={self.provider.servers[0].url}"
-        chart = [self.name, chart_folder("vk"), f"--values={self.values}", f"--set={given}"]
-        self.lab.run("helm", "upgrade", "--install", *chart, *place, "--wait", *flags, timeout=400)
-
-    def offered(self):
-        """The data of the provider's join Secret, once it has a token."""
-        return wait_for(lambda: secret_data(self.provider, self.join, self.homes["provider"]))
-
-    def copy(self, data):
-        encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}
-        self.consumer.apply(resource("v1", "Secret", self.join, data=encoded), namespace=self.home)
-
-    def credential(self, reason=""):
-        """vk's condition about its credential, once it has that reason. A good one has none."""
-
-        def reported():
-            marks = self.consumer.get("node", self.name)["metadata"].get("annotations", {})
-            conditions = json.loads(marks.get("vk/report", "{}")).get("conditions", ())
-            found = [each for each in conditions if each["type"] == "CredentialValid"]
-            assert [each.get("reason", "") for each in found] == [reason], found
-            return found[0]
-
-        return wait_for(reported)
-
-    def rejects(self, token):
-        request = acting_as(self.provider, token=token).request
-        return "Unauthorized" in refusal_of(request, "GET", "/version")
 
 
 def test_a_join_serves_once_and_a_bad_one_harms_nothing(lab, provider, consumer):
@@ -91,6 +53,8 @@ def test_a_join_serves_once_and_a_bad_one_harms_nothing(lab, provider, consumer)
         first, account = stored_token(edge), f"vk-{edge.name}"
         provider.delete("serviceaccount", account, there)
         edge.install("provider")
+        for side, home in edge.homes.items():
+            lab.run("helm", "rollback", edge.name, "1", f"--kube-context={side}", "-n", home)
         assert "has revoked" in edge.credential("Rejected")["message"]
         assert edge.rejects(first) and edge.rejects(offered["token"].decode())
 
@@ -160,3 +124,42 @@ def test_vk_peer_repairs_a_lost_credential_and_leaves_a_working_one(lab, provide
             assert stored_token(edge) != before
             edge.check_streams("hello")
         assert edge.own_pods() == pods
+
+
+def test_after_an_outage_that_outlasts_the_credential_one_command_joins_again(lab, consumer):
+    with Installed(lab, **LIGHT) as edge:
+        edge.peer()
+        edge.run_pod("hello", "echo hello")
+        copy, name = edge.copy_uid("hello"), f"vk-{edge.name}"
+        consumer.patch("deployment", name, {"spec": {"replicas": 0}}, edge.home)
+        wait_for(lambda: not edge.replicas())
+        token = stored_token(edge)
+        assert acting_as(edge.provider, token=aged(edge.provider, token, 29)).request("GET", "/api")
+        kubeconfig = secret_data(consumer, f"{name}-provider", edge.home)["kubeconfig"].decode()
+        expired = {"kubeconfig": kubeconfig.replace(token, aged(edge.provider, token, 31))}
+        consumer.patch("secret", f"{name}-provider", {"stringData": expired}, edge.home)
+        consumer.patch("deployment", name, {"spec": {"replicas": 1}}, edge.home)
+
+        def status():
+            said = lab.run("vk", "status", edge.name, check=False).stdout
+            assert "credential for the provider expired at" in said, said
+            return said
+
+        assert f"vk peer {edge.name} --reuse-values" in wait_for(status)
+        edge.peer("--reuse-values")
+        edge.check_streams("hello")
+        assert edge.copy_uid("hello") == copy
+
+
+def aged(cluster, token, days):
+    """The token as the lab's cluster would have signed it that many days earlier."""
+
+    def encoded(data):
+        return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+    header, payload, _ = token.split(".")
+    claims = json.loads(base64.urlsafe_b64decode(payload + "=="))
+    claims |= {name: claims[name] - days * 86400 for name in ("iat", "nbf", "exp")}
+    signed = f"{header}.{encoded(json.dumps(claims).encode())}"
+    key = serialization.load_pem_private_key(cluster.token_key.read_bytes(), None)
+    return f"{signed}.{encoded(key.sign(signed.encode(), padding.PKCS1v15(), hashes.SHA256()))}"
