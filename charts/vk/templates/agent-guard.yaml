@@ -169,6 +169,27 @@ validations:
   {{- end }}
 {{- end }}
 
+{{- /* RBAC names the Secrets that the agent may write, but not what they may be. */}}
+{{- define "vk.agent.secrets" }}
+{{- include "vk.agent.onlyItsRequests" . }}
+matchConstraints:
+  namespaceSelector:
+    matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+  resourceRules:
+    - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE, UPDATE]}
+variables:
+  - {name: account, expression: "'kubernetes.io/service-account.name'"}
+validations:
+  # The admin's next `helm upgrade` or `helm rollback` would act on that revision.
+  - message: the agent's Secret may not pass for a revision of a Helm release
+    expression: "!object.metadata.?labels.?owner.hasValue()"
+  # Kubernetes puts a lasting token of the account that this annotation names in such a Secret.
+  - message: the agent may not ask for a ServiceAccount's token with a Secret
+    expression: >-
+      object.?type.orValue('') != 'kubernetes.io/service-account-token' || (oldObject != null &&
+      object.metadata.?annotations[?variables.account] == oldObject.metadata.?annotations[?variables.account])
+{{- end }}
+
 {{- /* A namespace that vk did not make has no label, and the agent cannot see other bindings. So this
 is evaluated for each RoleBinding there, when the agent first arrives. */}}
 {{- define "vk.agent.neighbours" }}
@@ -198,6 +219,7 @@ validations:
 {{- if eq .Values.side "provider" }}
 {{- include "vk.agent.policy" (dict "root" . "suffix" "agent-namespaces" "spec" "vk.agent.namespaces") }}
 {{- include "vk.agent.policy" (dict "root" . "suffix" "agent-objects" "spec" "vk.agent.objects") }}
+{{- include "vk.agent.policy" (dict "root" . "suffix" "agent-secrets" "spec" "vk.agent.secrets") }}
 {{- $everyBinding := dict "selector" (dict) "parameterNotFoundAction" "Allow" }}
 {{- include "vk.agent.policy" (dict "root" . "suffix" "agent-neighbours" "spec" "vk.agent.neighbours" "paramRef" $everyBinding) }}
 {{- end }}

@@ -1,5 +1,6 @@
 """The agent: what it keeps, what it refuses, and what its own token cannot do."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import pytest
 from tests.e2e.changing.provided import Provided
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
-from tests.e2e.invitations.support import refusal_of
+from tests.e2e.invitations.support import refusal_of, request_token
 from tests.e2e.peering.support import Installed
 from tests.lab import holds, wait_for
 from tests.lab.manifests import pod, resource
+from vk.agent.pod_security import probe_namespaces
 from vk.agent.rules import ENFORCE
 from vk.kube.quantity import to_milli
 from vk.peering.names import FINALIZER
@@ -145,24 +147,90 @@ def test_its_own_token_reaches_no_further_than_the_peerings_namespaces(guest, pr
     ]
     assert [(n, said) for n, (said, wanted) in enumerate(refusals) if wanted not in said] == []
 
-    def rules(actor):
+
+def test_its_own_token_changes_nothing_of_anothers_that_has_one_of_its_names(guest, provider):
+    agent, other = guest.acting_as(f"vk-{guest.name}-agent"), guest.existing("other", "baseline")
+    namesakes = [
+        resource("v1", "ResourceQuota", guest.limit),
+        resource("v1", "LimitRange", guest.limit, spec={"limits": []}),
+        resource("networking.k8s.io/v1", "NetworkPolicy", guest.limit, spec={"podSelector": {}}),
+        binding(guest.binding, guest.binding, "somebody", other, {}),
+        pod("vk-probe", **GATED),
+    ]
+    for made in namesakes:
+        wait_for(lambda made=made: provider.create(made, other))
+        place = made["kind"], made["metadata"]["name"], other
+        adoption = {"metadata": {"labels": guest.labels}}
+        assert "denied request" in refusal_of(agent.patch, *place[:2], adoption, other)
+        assert re.search("denied request|cannot delete", refusal_of(agent.delete, *place))
+
+
+def test_its_own_token_gets_no_other_account_and_forges_no_helm_release(guest, provider):
+    agent, account = guest.acting_as(f"vk-{guest.name}-agent"), f"vk-{guest.name}"
+
+    def patched(name, patch):
+        path = agent.path("secret", name, guest.home) + "?dryRun=All"
+        return refusal_of(agent.request, "PATCH", path, patch, "merge-patch+json")
+
+    def naming(name):
+        return {"metadata": {"annotations": {"kubernetes.io/service-account.name": name}}}
+
+    assert patched(f"{account}-join", {"metadata": {"labels": {"a": "b"}}}) == ""
+    assert "Helm release" in patched(f"{account}-join", {"metadata": {"labels": {"owner": "helm"}}})
+    # Of the Secrets that it may change, only an earlier release's token has this type.
+    token = resource("v1", "Secret", "", type="kubernetes.io/service-account-token")
+    token["metadata"] = naming(account)["metadata"] | {"name": f"{account}-token"}
+    home = provider.get("namespace", guest.home)["metadata"]
+    owner = {"apiVersion": "v1", "kind": "Namespace", "name": guest.home, "uid": home["uid"]}
+    token["metadata"]["ownerReferences"] = [owner]  # So that the agent leaves it alone.
+    provider.create(token, guest.home)
+    assert patched(f"{account}-token", {"metadata": {"labels": {"a": "b"}}}) == ""
+    assert "ServiceAccount's token" in patched(f"{account}-token", naming("default"))
+    provider.delete("secret", f"{account}-token", guest.home)
+    for actor, wanted in ((agent, "default"), (guest.acting_as(account), f"{account}-agent")):
+        assert "cannot create" in refusal_of(request_token, actor, wanted, guest.home)
+
+
+def test_in_any_other_namespace_the_agent_and_vk_have_exactly_these_rights(guest):
+    def granted(account):
         body = resource("authorization.k8s.io/v1", "SelfSubjectRulesReview", "")
-        review = actor.create(body | {"spec": {"namespace": other}})
+        review = guest.acting_as(account).create(body | {"spec": {"namespace": "default"}})
         return {
-            (kind, verb)
+            (kind, name, verb)
             for rule in review["status"]["resourceRules"]
             for kind in rule["resources"]
+            for name in rule.get("resourceNames", ["*"])
             for verb in rule["verbs"]
-            if "resourceNames" not in rule
         }
 
-    anybodys = rules(guest.acting_as("default"))
-    kinds = ("pods", "namespaces", "resourcequotas")
-    listing = {(kind, verb) for kind in kinds for verb in ("list", "watch")}
-    assert rules(agent) - anybodys == listing | {("namespaces", "get"), ("namespaces", "create")}
-    assert rules(guest.acting_as(account)) - anybodys == {("nodes", "list"), ("nodes", "watch")}
-    request = provider.path("serviceaccount", f"{account}-agent", guest.home) + "/token"
-    assert refusal_of(guest.acting_as(account).request, "POST", request, {"spec": {}})
+    def rights(*rules):
+        return {
+            (kind, name, verb)
+            for kinds, names, verbs in rules
+            for kind, name, verb in itertools.product(kinds.split(), names, verbs.split())
+        }
+
+    roles = [guest.binding, f"vk:{guest.name}:mapped:gateway:for:{guest.id}"]
+    earlier = [each.replace(":mapped", "") for each in roles]
+    limits = "resourcequotas limitranges networkpolicies"
+    anybodys, cluster_id = granted("default"), ("namespaces", ["kube-system"], "get")
+    assert granted(f"vk-{guest.name}") - anybodys == rights(
+        ("nodes", "*", "list watch"), cluster_id
+    )
+    assert granted(f"vk-{guest.name}-agent") - anybodys == rights(
+        ("pods resourcequotas namespaces", "*", "list watch"),
+        ("namespaces", "*", "get"),
+        cluster_id,
+        # The admission policies hold each write to the peering's namespaces.
+        ("namespaces", "*", "create"),
+        ("namespaces", [guest.own, guest.shared], "patch"),
+        ("namespaces", probe_namespaces(guest.name, guest.id), "delete"),
+        ("pods", ["vk-probe"], "create patch"),
+        (limits, [guest.limit], "get list watch create patch update delete"),
+        ("clusterroles", roles, "get bind"),
+        ("rolebindings", roles, "list watch create patch delete"),
+        ("rolebindings", earlier, "list delete"),
+    )
 
 
 def test_a_refused_namespace_stops_no_other_and_one_that_leaves_keeps_limits_for_its_pods(
