@@ -51,6 +51,15 @@ class NamespaceWriter:
     ) -> Problem | None:
         """Bring the namespace from its state `found` to the wanted one. Raises VkError."""
         api, peering = self._provider, self._peering
+        if found is None and name in terms.existing_namespaces:
+            # With vk's labels, all that its admin then put there would count as the guest's.
+            return Problem(
+                "Missing",
+                f"the provider's namespace {name} is missing, and the terms say that it is the "
+                "provider's own",
+                "Make it again, or run `vk invite` again to have vk make one (with Helm alone, "
+                "take it out of invitation.existingNamespaces).",
+            )
         if found is None:
             level = chosen or await self._default.find()
             new = rules.manifest(name, peering, level, chosen=bool(chosen))

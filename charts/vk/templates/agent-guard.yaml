@@ -81,6 +81,8 @@ validations:
       object == null || (variables.probe ?
       oldObject == null && !('vk/peering' in variables.newLabels) && !('vk/consumer' in variables.newLabels) :
       variables.mapped && {{ include "vk.agent.labelled" (dict "root" . "labels" "newLabels") }})
+  - message: the agent may not create a namespace that the terms name as the provider's own
+    expression: request.operation != 'CREATE' || !variables.shared
   - message: the agent may not change a namespace that vk did not make for this peering
     expression: >-
       request.operation != 'UPDATE' || {{ include "vk.agent.labelled" (dict "root" . "labels" "oldLabels") }} ||

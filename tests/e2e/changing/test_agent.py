@@ -62,6 +62,17 @@ def test_a_ready_agent_has_made_each_namespace_and_bound_it_last(guest, provider
     assert versions[-1] == max(versions)
 
 
+def test_a_namespace_of_the_providers_own_is_left_for_its_admin_to_make_again(guest, provider):
+    provider.delete("namespace", guest.shared)
+    wait_for(lambda: guest.condition()["reason"] == "Missing")
+    assert not provider.find("namespace", guest.shared) and guest.is_bound(guest.own)
+    made = resource("v1", "Namespace", guest.shared)
+    made["metadata"]["labels"] = {ENFORCE: "baseline"}
+    provider.create(made)
+    wait_for(lambda: guest.is_bound(guest.shared) and guest.condition()["ok"])
+    assert "vk/peering" not in provider.get("namespace", guest.shared)["metadata"]["labels"]
+
+
 def test_what_is_deleted_or_edited_comes_back(guest, provider):
     places = [(kind, guest.limit, guest.own) for kind in LIMITS]
     places += [("rolebinding", guest.binding, guest.own)]
@@ -126,6 +137,7 @@ def test_its_own_token_reaches_no_further_than_the_peerings_namespaces(guest, pr
     refusals = [
         (created("unmapped", {"labels": safe}), "only the namespaces that its release maps"),
         (created(guest.own, {"labels": guest.labels}), "this Pod Security level"),
+        (created(guest.shared, {"labels": safe}), "as the provider's own"),
         (patched(other, labels=safe), "cannot patch"),
         (patched(guest.shared, labels=safe), "did not make for this peering"),
         (patched(guest.own, labels={ENFORCE: "privileged"}), "this Pod Security level"),
