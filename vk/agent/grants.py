@@ -69,9 +69,15 @@ class Grants:
         return (self._bindings.namespaces() | self._limits.namespaces()) - {self._home}
 
     async def grant(self, namespace: str, terms: Terms) -> Problem | None:
-        """Set the limits, and bind last, so that no pod arrives before the limits hold."""
-        await self._limits.ensure(namespace, guest_limits.specs(namespace, self._peering, terms))
-        if terms.enabled and not self._limits.in_force(namespace):
+        """Write the namespace's limits, and then its RoleBindings, so that no pod precedes a limit.
+
+        Returns a problem, and binds nothing, until the limits are in force.
+        """
+        specs = guest_limits.specs(namespace, self._peering, terms)
+        await self._limits.ensure(namespace, specs)
+        # A cache that lags may still show the limits of a deleted namespace of this name.
+        bound = self._bindings.complete(namespace)
+        if not await self._limits.in_force(namespace, specs, cached=bound):
             return Problem(
                 "QuotaNotCounted",
                 f"the provider has not counted what the quota of {namespace} limits",

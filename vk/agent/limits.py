@@ -1,7 +1,8 @@
 """Keeps the ResourceQuota, LimitRange and NetworkPolicy vk-NAME in a guest's namespaces."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import orjson
 
@@ -20,6 +21,13 @@ def is_counted(quota: Json) -> bool:
     return status.get("hard") == hard and hard.keys() <= (status.get("used") or {}).keys()
 
 
+class _Digests(NamedTuple):
+    """Of a limit's spec as the agent wanted it, and as the API server stored it."""
+
+    wanted: str
+    stored: str
+
+
 class Limits:
     """Watches and writes the limits. Its methods raise KubeError.
 
@@ -35,10 +43,10 @@ class Limits:
             kind: Cache(provider, kind, fields=f"metadata.name={self._name}", trim=self._trim)
             for kind in KINDS
         }
-        # The digests of the wanted and of the stored spec at the last write.
-        self._written: dict[tuple[Resource, str], tuple[str, str]] = {}
+        self._written: dict[tuple[Resource, str], _Digests] = {}  # By kind and namespace.
 
     def _trim(self, limit: Json) -> Json:
+        """Return what the caches keep of a limit, with a digest in place of its spec."""
         return {
             "metadata": key_metadata(limit),
             "digest": _digest(limit["spec"]),
@@ -52,33 +60,45 @@ class Limits:
         return {each["metadata"]["namespace"] for each in found if each["own"]}
 
     def exist_in(self, namespace: str) -> bool:
+        """Whether the namespace has any of the peering's limits."""
         return any(self._cached(kind, namespace) for kind in KINDS)
 
-    def in_force(self, namespace: str) -> bool:
-        """Whether the namespace's quota, as last written, has been counted."""
-        quota, written = self._cached(QUOTAS, namespace), self._written.get((QUOTAS, namespace))
-        return bool(quota and written and quota["digest"] == written[1] and quota["counted"])
+    async def in_force(self, namespace: str, kinds: Iterable[Resource], *, cached: bool) -> bool:
+        """Whether these limits exist as `ensure` wrote them, and the quota has been counted.
+
+        The caches answer if `cached` is true, and otherwise the API server does.
+        """
+        for kind in kinds:
+            if cached:
+                limit = self._cached(kind, namespace)
+            else:
+                found = await self._provider.find(kind.at(namespace, self._name))
+                limit = self._trim(found) if found else None
+            if not limit or limit["digest"] != self._written[kind, namespace].stored:
+                return False
+            if kind == QUOTAS and not limit["counted"]:
+                return False
+        return True
 
     async def ensure(self, namespace: str, specs: Mapping[Resource, Json]) -> None:
         """Give the namespace exactly the limits that have a spec in `specs`."""
         for kind in KINDS:
             cached, spec = self._cached(kind, namespace), specs.get(kind)
+            written = self._written.get((kind, namespace))
             if spec is None:
                 self._written.pop((kind, namespace), None)
                 if cached:
                     await self._provider.delete(kind.at(namespace, self._name))
-            elif not cached or self._written.get((kind, namespace)) != (
-                _digest(spec),
-                cached["digest"],
-            ):
+            elif not cached or written != _Digests(_digest(spec), cached["digest"]):
                 stored = await self._write(kind, namespace, spec)
-                self._written[kind, namespace] = _digest(spec), _digest(stored["spec"])
+                self._written[kind, namespace] = _Digests(_digest(spec), _digest(stored["spec"]))
 
     def _cached(self, kind: Resource, namespace: str) -> Json | None:
         found = self.caches[kind].get((namespace, self._name))
         return found if found and found["own"] else None
 
     async def _write(self, kind: Resource, namespace: str, spec: Json) -> Json:
+        """Create the limit or replace its whole spec, and return it as stored."""
         path, labels = kind.at(namespace, self._name), layout.APP_LABELS | self._peering.labels
         if (old := await self._provider.find(path)) is None:
             new = kind.new({"name": self._name, "labels": labels}, spec=spec)

@@ -1,5 +1,6 @@
 """The agent: what it keeps, what it refuses, and what its own token cannot do."""
 
+import asyncio
 import itertools
 import re
 from pathlib import Path
@@ -11,12 +12,18 @@ from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
 from tests.e2e.invitations.support import refusal_of, request_token
 from tests.e2e.peering.support import Installed
-from tests.lab import holds, wait_for
+from tests.lab import holds, unique, wait_for
 from tests.lab.manifests import pod, resource
+from vk.agent.grants import Grants
+from vk.agent.guest_limits import KINDS
 from vk.agent.pod_security import probe_namespaces
 from vk.agent.rules import ENFORCE
+from vk.kube import kubeconfig
+from vk.kube.api import Api
+from vk.kube.errors import ApiError
 from vk.kube.quantity import to_milli
-from vk.peering.names import FINALIZER
+from vk.peering.names import FINALIZER, Peering
+from vk.peering.terms import Terms
 
 pytestmark = pytest.mark.timeout(900)
 RBAC = "rbac.authorization.k8s.io"
@@ -71,6 +78,26 @@ def test_a_namespace_of_the_providers_own_is_left_for_its_admin_to_make_again(gu
     provider.create(made)
     wait_for(lambda: guest.is_bound(guest.shared) and guest.condition()["ok"])
     assert "vk/peering" not in provider.get("namespace", guest.shared)["metadata"]["labels"]
+
+
+async def test_it_binds_nothing_while_only_its_cache_has_the_limits(guest, provider):
+    name, terms = guest.existing("lagging", "baseline"), Terms(enabled=True)
+    peering = Peering(unique("other"), guest.id, {"ci": name}, remote_namespace=guest.home)
+    limit, role = f"vk-{peering.name}", f"vk:{peering.name}:mapped:for:{guest.id}"
+    async with Api(kubeconfig.load("provider", None, "provider")) as api:
+        grants = Grants(api, peering, network=False)
+        following = asyncio.create_task(grants.run())
+        await grants.synced()
+        # Nobody has made its ClusterRole, so this error shows that it goes on to bind.
+        with pytest.raises(ApiError, match=role):
+            while await grants.grant(name, terms):
+                await asyncio.sleep(0.1)
+        while not await grants._limits.in_force(name, KINDS, cached=True):
+            await asyncio.sleep(0.1)
+        following.cancel()
+        await asyncio.wait([following])
+        provider.delete("networkpolicy", limit, name)
+        assert await grants.grant(name, terms)
 
 
 def test_what_is_deleted_or_edited_comes_back(guest, provider):
