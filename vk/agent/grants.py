@@ -60,6 +60,7 @@ class Grants:
                 group.create_task(cache.run())
 
     async def synced(self) -> None:
+        """Wait until the limits and the bindings have been listed once."""
         await self._bindings.synced()
         for cache in self._limits.caches.values():
             await cache.synced.wait()
@@ -88,7 +89,7 @@ class Grants:
         return None
 
     def has_bound(self, namespace: str) -> bool:
-        """Whether vk has its rights there from an agent, and not from an earlier release."""
+        """Whether the namespace has the agent's RoleBinding for vk, not an earlier release's."""
         return self._bindings.has(namespace, self._role)
 
     async def withdraw(self, namespace: str) -> bool:
@@ -100,7 +101,7 @@ class Grants:
         return True
 
     async def lift_limits(self, namespace: str, *, own: bool) -> bool:
-        """Delete the namespace's limits, unless the peering has pods there. Return False if so.
+        """Delete the namespace's limits and return True, unless the peering has pods there.
 
         In one of the peering's `own` namespaces every pod counts, as a guest's need no labels.
         """

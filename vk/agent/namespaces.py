@@ -36,8 +36,8 @@ DELETION_PATIENCE = 90.0  # A namespace waits for its pods' grace periods.
 class NamespaceWriter:
     """Creates a mapped namespace, or corrects its labels. One that was there before stays as is.
 
-    With `no_release`, as in `vk run`, the flags are all that the user wants, so the level from an
-    earlier run's --pod-security lapses.
+    `no_release` is for `vk run`, which stores no options: a level that an earlier run's
+    --pod-security has left on the namespace no longer holds.
     """
 
     def __init__(self, provider: Api, peering: Peering, *, no_release: bool) -> None:
@@ -49,7 +49,10 @@ class NamespaceWriter:
     async def write(
         self, name: str, found: Json | None, chosen: str | None, terms: Terms
     ) -> Problem | None:
-        """Bring the namespace from its state `found` to the wanted one. Raises VkError."""
+        """Create the namespace if `found` is None, or else correct it. Raises VkError.
+
+        `chosen` is the option podSecurity. Returns a problem if the namespace has to be waited for.
+        """
         api, peering = self._provider, self._peering
         if found is None and name in terms.existing_namespaces:
             # With vk's labels, all that its admin then put there would count as the guest's.
@@ -118,6 +121,7 @@ class Namespaces:
             grants.notify(self._controller)
 
     async def run(self) -> None:
+        """Keep the mapped namespaces until cancelled."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._cache.run())
             if self._grants:
@@ -135,6 +139,7 @@ class Namespaces:
             yield (key[1],)
 
     def _options_changed(self) -> None:
+        """Queue each namespace that is mapped, was mapped, or still has a limit or a binding."""
         before, self._mapped = self._mapped, set(self._peering.namespaces.values())
         granted = self._grants.namespaces() if self._grants else set()
         self._changed_at = time.monotonic()
@@ -157,6 +162,7 @@ class Namespaces:
             self._controller.add(key, RECHECK)
 
     async def _serve(self, name: str) -> Problem | None:
+        """Make a mapped namespace ready for pods. Return why it is not ready, if so."""
         found = await self._provider.find(NAMESPACES.named(name))
         chosen, terms = self._live.options.pod_security, self._live.options.invitation
         if found and not deleting(found) and (why := rules.refusal(found, self._peering, terms)):
@@ -189,6 +195,7 @@ class Namespaces:
         )
 
     def _record(self, name: str, version: str, problem: Problem | None) -> None:
+        """Store the outcome of a reconcile under the options `version`, and report it."""
         earlier = self._problems.pop(name, None)
         if problem:
             goes_on = earlier and earlier[0].reason == problem.reason
@@ -198,6 +205,7 @@ class Namespaces:
         self._report()
 
     def _report(self) -> None:
+        """Set NamespacesReady, and `observed` once each namespace has been tried."""
         now = time.monotonic()
         aged = {name: (problem, now - since) for name, (problem, since) in self._problems.items()}
         self._conditions.set(condition_of(aged))

@@ -106,6 +106,7 @@ async def _remove(provider: Api, namespace: Json) -> None:
 
 
 def probe_namespaces(name: str, consumer_id: str) -> list[str]:
+    """Return the names that a peering's probe namespace may have."""
     return [f"{PROBE}-{_probe_id(name, consumer_id)}-{n}" for n in range(PROBE_NAMESPACES)]
 
 

@@ -63,7 +63,10 @@ class Published:
 
 
 async def publish_report(release: Release, peering: Peering, namespaces: Namespaces) -> None:
-    """Keep the agent's report, from the time that it has first tried every namespace."""
+    """Keep the agent's conditions in the ConfigMap vk-NAME-status, until cancelled.
+
+    Nothing is written before each namespace has been tried once.
+    """
     published = Published(release, peering, layout.status_name(release.name), "data")
     async with asyncio.TaskGroup() as group:
         group.create_task(published.cache.run())
@@ -84,7 +87,10 @@ async def publish_report(release: Release, peering: Peering, namespaces: Namespa
 
 
 async def publish_usage(release: Release, peering: Peering) -> None:
-    """Keep the usage, from the time that the provider's pods and quotas have been listed."""
+    """Keep other tenants' requests in the ConfigMap vk-NAME-usage, until cancelled.
+
+    Nothing is written before the provider's pods and quotas have been listed.
+    """
     published = Published(release, peering, usage.config_map_name(release.name), "binaryData")
     changed = asyncio.Event()
     pods = usage.PodRequests(release.api, peering, changed.set)

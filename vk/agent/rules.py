@@ -72,7 +72,7 @@ def refusal(namespace: Json, peering: Peering, terms: Terms) -> Problem | None:
 
 
 def least_level(namespace: Json | None) -> str | None:
-    """Return the level that the namespace keeps without podSecurity.
+    """Return the loosest Pod Security level that the namespace may have without podSecurity.
 
     None means that the provider's default must be found first. A level from before the agent's
     time is the admin's choice, and stays.
@@ -83,7 +83,7 @@ def least_level(namespace: Json | None) -> str | None:
 
 
 def without_stored_level() -> Json:
-    """Return the annotations that make the level of an earlier --pod-security lapse."""
+    """Return a patch of annotations that forgets the --pod-security of an earlier release."""
     return {STORED_LEVEL: None, LEAST_LEVEL: CHOSEN}
 
 

@@ -142,7 +142,7 @@ def check_names(
 
 
 def with_implied(quota: Mapping[str, str]) -> dict[str, str]:
-    """Return `quota`, and higher figures for the defaults that would undercut it."""
+    """Return `quota`, plus a higher limit for each default that would be reached before it."""
     stated = {key: to_milli(amount) for key, amount in quota.items()}
     usual = {key: to_milli(amount) for key, amount in defaults().items()}
     # Unlike `pods`, count/pods counts finished pods too. Each pod has a Secret for its tokens.

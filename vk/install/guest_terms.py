@@ -23,10 +23,8 @@ from vk.kube.status import finished
 from vk.peering import placement
 from vk.peering.layout import full_name, labels_of
 from vk.peering.names import check_label
-from vk.peering.terms import Allow
+from vk.peering.terms import MAX_GRACE_PERIOD, Allow
 from vk.reflect.volumes import objects
-
-MAX_GRACE_PERIOD = 30 * 86400
 
 # The volumes that a node mounts from elsewhere. Pod Security decides about hostPath.
 VOLUME_KINDS = (
@@ -46,6 +44,7 @@ def _toleration(text: str) -> str:
 
 
 def _name_of(kind: str) -> Callable[[str], object]:
+    """Return a parser for the name of a class of this kind, such as RuntimeClass."""
     return lambda text: placement.parse_class(text, _SOURCE, kind)
 
 
@@ -71,6 +70,7 @@ def _volume(text: str) -> str:
 
 
 def _egress(text: str) -> Json:
+    """Parse CIDR[:PORT] into an entry of `invitation.allow.egress`."""
     match = re.fullmatch(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})", text)
     if not match:
         return {"cidr": guest_ranges.parse_range(text, _SOURCE)}
@@ -147,7 +147,10 @@ def parse_deny_egress(items: Collection[str]) -> list[str]:
 
 
 def as_flags(allow: Json) -> dict[str, str]:
-    """Return the --allow flag that gives each value, by a key that lasts while the grant does."""
+    """Return the --allow flags that would set these values.
+
+    The key of a single-valued kind leaves out the value, so that a new value shows as a change.
+    """
     flags: dict[str, str] = {}
     for kind, grant in GRANTS.items():
         start = f"{_SOURCE}={kind}"
@@ -281,9 +284,10 @@ def written_to(claims: Collection[Json], pods: Collection[Json]) -> list[Json]:
 
 
 def shared_claim_warnings(claims: Collection[Json], writable: Collection[Json]) -> list[str]:
-    """Return what the first upgrade means for shared claims, of which `writable` are relabelled.
+    """Warn of the shared claims that become read-only when an older guest is first upgraded.
 
-    The provider cannot see that the guest has bound a claim while no pod mounts it.
+    The `writable` ones are relabelled instead. The provider cannot see that the guest has bound
+    a claim while no pod mounts it.
     """
     offered = filter(objects.is_offered_read_only, claims)
     warnings = [

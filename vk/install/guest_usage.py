@@ -27,7 +27,11 @@ KUBELETS_ASKED, KUBELET_TIMEOUT = 5, 5.0  # A cluster's kubelets agree, but one 
 
 
 async def provider_values(api: Api, nodes: list[Json], classes: list[Json], earlier: Json) -> Json:
-    """Return the chart's values under `invitation.provider`, which were `earlier` until now."""
+    """Find the provider's address ranges, DNS addresses and default StorageClasses.
+
+    Returns the values under `invitation.provider`. The `earlier` DNS addresses stay if no kubelet
+    answers.
+    """
     members, dns = set(), []
     async for page in api.pages(PODS.at()):
         for pod in page["items"] or []:

@@ -19,7 +19,7 @@ DELETION_WAIT = 90.0  # For a namespace that is being deleted, as after `vk unpe
 
 
 async def check(provider: Api, peering: Peering) -> dict[str, Json | None]:
-    """Return each mapped namespace, or None for a missing one. Raises VkError if one is taken."""
+    """Raise VkError if a mapped namespace is another peering's. Return each, or None if missing."""
 
     async def one(local: str) -> tuple[str, Json | None]:
         remote = peering.namespaces[local]
@@ -82,7 +82,7 @@ async def stored_level(provider: PeeringSide) -> str | None:
 
 
 async def drop_stored_level(provider: PeeringSide) -> None:
-    """Let the `stored_level` lapse, so that the agent raises it to the default one."""
+    """Remove the `stored_level` from the namespaces, so that the agent sets the default level."""
     patch = {"metadata": {"annotations": rules.without_stored_level()}}
     for each in await provider.items(NAMESPACES, provider.selector):
         if rules.STORED_LEVEL in annotations_of(each):

@@ -13,7 +13,6 @@ from vk.kube.status import condition
 from vk.node import usage
 from vk.node.quotas import Quotas
 from vk.node.usage import PodRequests, Usage, amounts, key_metadata
-from vk.node.usage import pod_requests as pod_requests
 from vk.peering.live import LiveOptions
 from vk.peering.names import Peering
 from vk.peering.placement import ARCH_LABEL, OS_LABEL
@@ -194,6 +193,7 @@ class Capacity:
         return self._sums[platform]
 
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
+        """Record a provider's node: `usable` takes pods now, and `selected` would if healthy."""
         if old:
             del self._nodes[old["metadata"]["name"]]
         if new:
@@ -210,6 +210,7 @@ class Capacity:
 
 
 def _trim_node(node: Json) -> Json:
+    """Return what the cache keeps of a provider's node: what placement and capacity depend on."""
     status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
     info = status.get("nodeInfo") or {}
     ready = condition(node, "Ready").get("status") == "True"

@@ -102,6 +102,7 @@ class PodRequests:
     def _pod_changed(
         self, counted: dict[Key, tuple[str, Requests]], old: Json | None, new: Json | None
     ) -> None:
+        """Update the sum of the pod's node. `counted` has each pod's present share of the sums."""
         key = key_of(new or old or {})
         # Not `old`: a pod's final state may differ from the one that was counted.
         if before := counted.pop(key, None):
