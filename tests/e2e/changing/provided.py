@@ -1,6 +1,8 @@
 """A provider's release that Helm installs alone, with no consumer."""
 
 import json
+import re
+from pathlib import Path
 
 from tests.e2e.peering.support import PEER_SECONDS, acting_as
 from tests.lab import image, tools, unique, wait_for
@@ -8,6 +10,8 @@ from tests.lab.manifests import resource
 from tests.lab.pki import write_json
 from vk.agent.rules import ENFORCE
 from vk.peering.release import version_of
+
+MAX_RESIDENT = 50 << 20
 
 
 class Provided:
@@ -57,6 +61,20 @@ class Provided:
         labels = "app.kubernetes.io/component=agent"
         (only,) = self.admin.list("pod", self.home, labels=labels)
         return only
+
+    def memory(self, field="VmRSS"):
+        """The agent's resident bytes now, or with VmHWM at their peak."""
+
+        def is_agent(process):
+            try:
+                return process.joinpath("cmdline").read_text().endswith(f"\0agent\0{self.name}\0")
+            except OSError:
+                return False
+
+        (process,) = filter(is_agent, Path("/proc").glob("[0-9]*"))
+        size = int(re.search(rf"{field}:\s+(\d+)", process.joinpath("status").read_text())[1]) << 10
+        print(f"the agent's {field} is {size / 2**20:.1f} MiB")
+        return size
 
     def acting_as(self, account):
         return acting_as(self.admin, token=self.admin.token(account, self.home))

@@ -3,11 +3,10 @@
 import asyncio
 import itertools
 import re
-from pathlib import Path
 
 import pytest
 
-from tests.e2e.changing.provided import Provided
+from tests.e2e.changing.provided import MAX_RESIDENT, Provided
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
 from tests.e2e.invitations.support import refusal_of, request_token
@@ -29,7 +28,6 @@ pytestmark = pytest.mark.timeout(900)
 RBAC = "rbac.authorization.k8s.io"
 LIMITS = ("resourcequota", "limitrange", "networkpolicy")
 GATED = {"schedulingGates": [{"name": "test"}]}
-MAX_RESIDENT = 50 << 20
 
 
 @pytest.fixture(scope="module")
@@ -304,16 +302,7 @@ def test_a_refused_namespace_stops_no_other_and_one_that_leaves_keeps_limits_for
 
 
 def test_it_stays_small(guest):
-    def is_agent(process):
-        try:
-            return process.joinpath("cmdline").read_text().endswith(f"\0agent\0{guest.name}\0")
-        except OSError:
-            return False
-
-    (process,) = filter(is_agent, Path("/proc").glob("[0-9]*"))
-    resident = int(re.search(r"VmRSS:\s+(\d+)", process.joinpath("status").read_text())[1]) << 10
-    print(f"the agent has {resident / 2**20:.1f} MiB resident")
-    assert resident < MAX_RESIDENT
+    assert guest.memory() < MAX_RESIDENT
 
 
 @pytest.mark.soak

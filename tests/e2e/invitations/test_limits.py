@@ -372,14 +372,26 @@ def test_a_guest_cannot_pass_the_default_count_of_objects(scene):
 
 
 @pytest.mark.soak
-def test_a_later_guests_mounts_are_judged_on_current_labels(new_lab):
-    """An API server never restarts the cache of claims that it stops with the last such policy."""
+def test_a_later_guest_is_judged_on_the_present_claims_classes_and_pods(new_lab):
+    """An API server never restarts a cache of parameters that it stops with their last policy."""
+
+    def check_guest(edge):
+        edge.invite("--volumes")
+        scene, high = Scene(edge), unique("high")
+        scene.guest = edge.with_its_account()
+        wait_for(lambda: scene.verdict(pod("probe", nodeName="any")))
+        shared = claim("dataset", metadata={"labels": {"vk/shared": "true"}})
+        scene.admin.create(shared, scene.own)
+        scene.admin.create(resource("scheduling.k8s.io/v1", "PriorityClass", high, value=1000))
+        volume = with_volume(persistentVolumeClaim={"claimName": "dataset"})
+        scene.admin.create(pod("loader", **volume, **GATED), scene.own)
+        relabel = {"metadata": {"labels": {"a": "b"}}}
+        wait_for(lambda: "read-only" in mount_verdict(scene, "dataset"), timeout=20)
+        wait_for(lambda: "priority-class" in scene.verdict(pod("a", priorityClassName=high)))
+        wait_for(lambda: "may not enter" in scene.patched("pod", "loader", relabel), timeout=20)
+        assert scene.verdict(pod("plain")) == ""
+
     with new_lab() as lab:
         for _ in range(2):
             with Invited(lab) as edge:
-                edge.invite("--volumes")
-                scene = Scene(edge)
-                scene.guest = edge.with_its_account()
-                shared = claim("dataset", metadata={"labels": {"vk/shared": "true"}})
-                lab.provider.create(shared, scene.own)
-                wait_for(lambda s=scene: "read-only" in mount_verdict(s, "dataset"), timeout=20)
+                check_guest(edge)
