@@ -88,7 +88,7 @@ def test_a_container_gets_the_requests_that_the_quota_demands_and_a_limit_on_its
     def limit(**terms):
         return built(guest_limits.LIMIT_RANGES, **terms)["builds"]
 
-    (found,) = limit(quota={"requests.cpu": 1}, allow={"ephemeralStorage": "100Gi"})["limits"]
+    (found,) = limit(quota={"requests.cpu": "1"}, allow={"ephemeralStorage": "100Gi"})["limits"]
     assert found["defaultRequest"] == {"cpu": "10m", "ephemeral-storage": "0"}
     assert found["max"] == found["default"] == {"ephemeral-storage": "100Gi"}
     assert limit(quota={"limits.ephemeral-storage": "1Gi"}) is None
