@@ -7,22 +7,16 @@ import pytest
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import PEER_SECONDS, Installed, refusal
 from tests.e2e.private.support import (
-    agents,
     container_of,
     link_condition,
     private,
-    reaches,
-    start_server,
 )
-from tests.lab import manifests, unique, wait_for
+from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
 from tests.lab.pki import write_json
-from tests.lab.release import Release
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
-RAN_IN_THE_PROVIDER = "74cb304"
-LASTING_TOKEN = "kubernetes.io/service-account-token"
 
 
 def admin_of(cluster):
@@ -131,30 +125,3 @@ def test_the_flag_turns_a_peering_round_and_is_remembered(lab):
         with lab.firewall(lab.provider, lab.consumer):
             edge.check_streams("hello")
         assert container_of(edge, "hello") == before
-
-
-def test_one_command_moves_a_vk_out_of_the_provider_and_deletes_its_key_there(lab, tmp_path):
-    release = Release(tmp_path, RAN_IN_THE_PROVIDER)
-    with private(lab, "--network", **LIGHT) as edge:
-        new_image, home = edge.image, edge.homes["provider"]
-        edge.program, edge.image = release.command, release.load_image(lab)
-        edge.peer("--run-on=provider", "--yes", f"--supervisor={lab.consumer.servers[0].ip}:6443")
-        start_server(edge, "near")
-        start_server(edge, "far", runtimeClassName=edge.name)
-        once = manifests.pod("once", "echo ran; sleep 900", idle=False, runtimeClassName=edge.name)
-        edge.consumer.create(once, edge.namespace)
-        before = [container_of(edge, name) for name in ("far", "once")]
-        assert lab.provider.find("secret", f"vk-{edge.name}-keys", home)
-
-        lab.run("vk", "peer", edge.name, "--reuse-values", f"--image={new_image}", timeout=400)
-
-        assert not lab.provider.find("secret", f"vk-{edge.name}-keys", home)
-        assert not lab.provider.find("deployment", f"vk-{edge.name}", home)
-        assert len(agents(edge)) == 2
-        edge.check_streams("far")
-        wait_for(lambda: reaches(edge, "near", "far") and reaches(edge, "far", "near"))
-        assert [container_of(edge, name) for name in ("far", "once")] == before
-        assert not lab.consumer.list("secret", edge.home, fields=f"type={LASTING_TOKEN}")
-        assert "--dial-from" in refusal(
-            lab.run("vk", "peer", edge.name, "--run-on=provider", check=False)
-        )

@@ -13,6 +13,7 @@ from vk.pods.tolerations import stays_bound
 
 WEB = {"app": "web"}
 SERVE = "mkdir /www; hostname >/www/index.html; httpd -p 8080 -h /www"
+LIMITS = ("resourcequota", "limitrange", "networkpolicy")
 GATEWAY_SLICES = "endpointslice.kubernetes.io/managed-by=gateway.vk"
 
 
@@ -51,6 +52,11 @@ class Workloads:
         self.consumer.apply(*self.manifests(), namespace=self.here)
         self.wait_until_started()
         self.before = self.identities()
+        self.bindings = [
+            (cluster, path, cluster.request("GET", path))
+            for cluster, namespace in ((self.consumer, self.here), (self.provider, self.there))
+            for path in [cluster.path("rolebinding", None, namespace)]
+        ]
 
     def manifests(self):
         return [
@@ -79,7 +85,7 @@ class Workloads:
     def identities(self):
         """What would differ if an object were made again, or a container restarted."""
         found = {"node": self.consumer.get("node", self.edge.name)["metadata"]["uid"]}
-        for kind in ("secret", "configmap", "service", "pvc", "resourcequota", "networkpolicy"):
+        for kind in ("secret", "configmap", "service", "pvc", *LIMITS):
             for each in self.provider.list(kind, self.there):
                 found[kind, each["metadata"]["name"]] = each["metadata"]["uid"]
         for cluster, namespace in ((self.consumer, self.here), (self.provider, self.there)):
@@ -97,6 +103,38 @@ class Workloads:
     def check_nothing_restarted(self):
         now = self.identities()
         assert {key: now.get(key) for key in self.before} == self.before
+
+    def check_rights_were_handed_over(self):
+        """Only the controllers' RoleBindings are left, and each came before the old one went."""
+        for cluster, namespace, word in (
+            (self.consumer, self.here, ":offloaded:"),
+            (self.provider, self.there, ":mapped:"),
+        ):
+
+            def earlier(cluster=cluster, namespace=namespace, word=word):
+                found = [*cluster.list("role", namespace), *cluster.list("rolebinding", namespace)]
+                return [each for each in names(found) if word not in each]
+
+            wait_for(lambda earlier=earlier: earlier() == [])
+        self.check_no_right_lapsed()
+
+    def check_no_right_lapsed(self):
+        """Replay each change of the RoleBindings: whoever had one has had one ever since."""
+
+        def subjects(bindings):
+            return {subject["name"] for each in bindings.values() for subject in each["subjects"]}
+
+        for cluster, path, listed in self.bindings:
+            bindings = {each["metadata"]["name"]: each for each in listed["items"]}
+            bound, version = subjects(bindings), listed["metadata"]["resourceVersion"]
+            watch = f"{path}?watch=true&resourceVersion={version}&timeoutSeconds=2"
+            for event in map(json.loads, cluster.request("GET", watch, b"").splitlines()):
+                name = event["object"]["metadata"]["name"]
+                bindings[name] = event["object"]
+                if event["type"] == "DELETED":
+                    del bindings[name]
+                assert bound <= subjects(bindings), f"{name} went before its successor came"
+            assert bindings.keys() == names(cluster.request("GET", path)["items"])
 
     def check_all_follows(self):
         """Changes reach the provider, streams work, a new pod runs, and nothing has restarted."""
@@ -205,21 +243,13 @@ class EveryFeature(Workloads):
 
     def check_no_earlier_right_is_left(self, name, home):
         """`name` and `home` are the peering's name and its release's namespace in the provider."""
-        for cluster, namespace, word in (
-            (self.consumer, self.here, ":offloaded:"),
-            (self.provider, self.there, ":mapped:"),
-        ):
-
-            def earlier(cluster=cluster, namespace=namespace, word=word):
-                found = [*cluster.list("role", namespace), *cluster.list("rolebinding", namespace)]
-                return [each for each in names(found) if word not in each]
-
-            wait_for(lambda earlier=earlier: earlier() == [])
+        self.check_rights_were_handed_over()
         for secret in (f"vk-{name}-token", f"vk-{name}-link-token"):
             self.provider.wait_gone("secret", secret, home)
         own = f"vk-{self.edge.name}"
         for secret in (f"{own}-provider", f"{own}-link"):
-            kubeconfig = json.loads(secret_data(self.consumer, secret, own)["kubeconfig"])
+            data = secret_data(self.consumer, secret, self.edge.home)
+            kubeconfig = json.loads(data["kubeconfig"])
             claims = kubeconfig["users"][0]["user"]["token"].split(".")[1]
             assert "exp" in json.loads(base64.urlsafe_b64decode(f"{claims}=="))
         self.check_nothing_restarted()

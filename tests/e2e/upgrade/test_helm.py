@@ -20,10 +20,11 @@ def test_either_may_come_first_and_a_rollback_to_that_revision_works(lab, releas
 
         def helm(side, *arguments):
             place = f"--kube-context={side}", f"--namespace={edge.homes[side]}"
-            lab.run(str(tools.helm(major)), *place, *arguments, "--wait", timeout=PEER_SECONDS)
+            return lab.run(str(tools.helm(major)), *place, *arguments, timeout=PEER_SECONDS).stdout
 
         def upgrade(side, value):
-            helm(side, "upgrade", edge.name, str(CHART), "--reuse-values", f"--set={value}")
+            flags = "--reuse-values", f"--set={value}", "--wait"
+            helm(side, "upgrade", edge.name, str(CHART), *flags)
 
         with as_released(edge, release):
             edge.peer(*every_feature(edge))
@@ -42,7 +43,8 @@ def test_either_may_come_first_and_a_rollback_to_that_revision_works(lab, releas
 
         for side in order:
             upgrade(side, "nodeLabels.later=yes")
-            helm(side, "rollback", edge.name)
+            assert "handover" not in helm(side, "get", "hooks", edge.name)
+            helm(side, "rollback", edge.name, "--wait")
         workloads.check_all_follows()
         workloads.check_it_is_as_a_new_peering()
         assert "later" not in edge.consumer.get("node", edge.name)["metadata"]["labels"]

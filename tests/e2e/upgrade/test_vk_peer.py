@@ -3,7 +3,8 @@
 import pytest
 
 from tests.e2e.changing.support import LIGHT
-from tests.e2e.peering.support import Installed, secret_data
+from tests.e2e.doctor import support as doctor
+from tests.e2e.peering.support import Installed, refusal, secret_data
 from tests.e2e.upgrade.support import (
     EveryFeature,
     Workloads,
@@ -45,6 +46,26 @@ def test_every_feature_comes_through_and_no_pod_restarts(lab, release):
         workloads.check_they_finish_and_can_be_deleted()
         edge.unpeer("--delete-volumes", "--force")
         wait_for(lambda: edge.traces() == [], "the last namespace to go")
+
+
+@pytest.mark.soak
+def test_what_only_the_consumer_has_and_a_loose_level_in_the_provider_stay(lab, release):
+    """Before that, today's commands must serve the peering as it is, or refuse and do no harm."""
+    only_here = {"kubernetes.io/hostname": lab.consumer.node.name}
+    with Installed(lab, "--pod-security=privileged", nodeSelector=only_here, **LIGHT) as edge:
+        with as_released(edge, release):
+            edge.peer()
+        workloads = Workloads(edge)
+        assert doctor.status(lab, edge.name)["problems"] == []
+        doctor.healthy(lab, edge.name, *edge.clusters)
+        assert "--image" in refusal(lab.run("vk", "offload", edge.name, "more", check=False))
+
+        upgrade_by_vk_peer(edge)
+
+        workloads.check_all_follows()
+        workloads.check_rights_were_handed_over()
+        assert [each["spec"]["nodeSelector"] for each in edge.replicas()] == [only_here]
+        edge.run_pod("privileged", container={"securityContext": {"privileged": True}})
 
 
 @pytest.mark.soak
