@@ -1,9 +1,12 @@
 """`helm upgrade` of both releases does all that `vk peer` does."""
 
+import json
+
 import pytest
 
+from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import PEER_SECONDS, Installed
-from tests.e2e.upgrade.support import EveryFeature, as_released, every_feature
+from tests.e2e.upgrade.support import EveryFeature, as_released, every_feature, upgrade_by_vk_peer
 from tests.install.rendering import CHART
 from tests.lab import tools
 
@@ -48,3 +51,22 @@ def test_either_may_come_first_and_a_rollback_to_that_revision_works(lab, releas
         workloads.check_all_follows()
         workloads.check_it_is_as_a_new_peering()
         assert "later" not in edge.consumer.get("node", edge.name)["metadata"]["labels"]
+
+
+def test_a_rollback_to_the_release_restarts_no_pod(lab, release):
+    with Installed(lab, **LIGHT, webhook={"replicas": 1}) as edge:
+        with as_released(edge, release):
+            edge.peer(*every_feature(edge))
+        workloads, places = EveryFeature(edge), {}
+        for side, home in edge.homes.items():
+            place = f"--kube-context={side}", f"--namespace={home}"
+            status = lab.run("helm", *place, "status", edge.name, "--output=json").stdout
+            places[place] = str(json.loads(status)["version"])
+        upgrade_by_vk_peer(edge)
+        workloads.check_no_earlier_right_is_left(edge.name, edge.homes["provider"])
+
+        for place, revision in reversed(places.items()):
+            lab.run("helm", *place, "rollback", edge.name, revision, timeout=PEER_SECONDS)
+        lab.run(release.command, "peer", edge.name, "--reuse-values", timeout=PEER_SECONDS)
+
+        workloads.check_all_follows()
