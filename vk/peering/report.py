@@ -111,6 +111,7 @@ class AgentReport(msgspec.Struct, frozen=True):
     observed: str = ""  # As in DaemonReport. The conditions are about these options.
     conditions: list[Condition] = []
     namespaces: list[str] = []  # The provider's namespaces that its release maps.
+    network: bool | None = None  # Whether its release has the gateways.
 
 
 class RelayReport(msgspec.Struct, frozen=True, rename="camel"):
