@@ -9,10 +9,11 @@ from vk.errors import VkError
 from vk.kube import parallel
 from vk.kube.api import STRATEGIC, Api
 from vk.kube.errors import ApiError
-from vk.kube.resources import NODES, PODS, RUNTIME_CLASSES, Json
+from vk.kube.resources import CLUSTER_ROLES, NODES, PODS, RUNTIME_CLASSES, Json
 from vk.node.objects import NODE_FINALIZER
 from vk.peering.layout import annotations_of
 from vk.peering.names import FINALIZER, UNPEERING_ANNOTATION, Peering
+from vk.peering.rights import role_name
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +58,10 @@ async def withdraw_request(consumer: Api, node: Json | None) -> None:
 
 
 async def strip_if_uninstalled(consumer: Api, provider: Api | None, peering: Peering) -> None:
-    """Remove the finalizers as a replica stops, if a missing RuntimeClass shows an uninstall."""
+    """Remove the finalizers as a replica stops, if that is because the release was uninstalled."""
     try:
         async with asyncio.timeout(SHUTDOWN_TIMEOUT):
-            if await consumer.find(RUNTIME_CLASSES.named(peering.name)):
+            if not await _is_uninstalled(consumer, peering.name):
                 return
             await strip_node(consumer, peering.name)
             if provider:
@@ -68,3 +69,18 @@ async def strip_if_uninstalled(consumer: Api, provider: Api | None, peering: Pee
                 log.info("the release is uninstalled, so the copies have lost vk's finalizer")
     except (VkError, TimeoutError) as error:
         log.info("the copies keep vk's finalizer: %s", str(error) or "no answer in time")
+
+
+async def _is_uninstalled(consumer: Api, name: str) -> bool:
+    """Whether the RuntimeClass and the node's ClusterRole are both gone.
+
+    One alone may have been deleted by mistake, and a Job's result then still needs the finalizer.
+    """
+    if await consumer.find(RUNTIME_CLASSES.named(name)):
+        return False
+    try:
+        return await consumer.find(CLUSTER_ROLES.named(role_name(name))) is None
+    except ApiError as error:
+        if error.status != 403:  # The role itself gives the right to read it.
+            raise
+        return True
