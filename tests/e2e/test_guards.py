@@ -81,12 +81,18 @@ async def test_the_bindings_follow_the_options_and_autonomys_stays_for_the_last_
         live.update(DEFAULTS, {"kube-public": "which-the-policy-does-not-name"})
         assert conditions.all()[0].progressing
         await until(lambda: conditions.all()[0].reason == "Refused")
-        assert "only in offloaded namespaces" in conditions.all()[0].message
+        assert "cannot bind its roles in kube-public" in conditions.all()[0].message
         await asyncio.to_thread(holds, bound, 1)
         consumer.delete("pod", "last", namespace, grace=0)
         await until(lambda: not bound())
 
         live.update(DEFAULTS, {namespace: "remote"})
+        await until(lambda: bound() and conditions.all()[0].ok)
+
+        consumer.delete("namespace", namespace)
+        await until(lambda: not consumer.find("namespace", namespace))
+        await asyncio.to_thread(holds, lambda: conditions.all()[0].ok, 1)
+        consumer.create_namespace(namespace)
         await until(lambda: bound() and conditions.all()[0].ok)
         running.cancel()
         await asyncio.wait([running])
@@ -136,6 +142,31 @@ def test_the_node_can_bind_only_its_own_roles_and_only_in_offloaded_namespaces(
             node.delete("rolebinding", old, namespace)
     consumer.patch("rolebinding", old, {"metadata": {"labels": labels}}, "kube-public")
     assert node.delete("rolebinding", old, "kube-public")
+
+
+def test_the_node_can_read_no_namespace_but_the_offloaded_ones(release, node):
+    assert wait_for(lambda: node.get("namespace", release.namespace))
+    for read in (lambda: node.get("namespace", release.home), lambda: node.list("namespace")):
+        with pytest.raises(ApiError, match="gave 403"):
+            read()
+
+
+def test_vk_cannot_make_a_secret_that_kubernetes_or_helm_would_act_on(release, consumer):
+    vk = acting_as(consumer, token=consumer.token(f"vk-{release.name}", release.home))
+    name = f"vk-{release.name}-webhook"
+
+    def write(type="Opaque", **metadata):
+        body = resource("v1", "Secret", name, type=type) | {"metadata": {"name": name, **metadata}}
+        path = consumer.path("secret", name, release.home)
+        return dry_run(vk, "PATCH", path, body, "apply-patch+yaml")
+
+    account = {"kubernetes.io/service-account.name": "default"}
+    token = "kubernetes.io/service-account-token"
+    wait_for(lambda: "type Opaque" in write(token, annotations=account))
+    assert write() == ""
+    consumer.create(resource("v1", "Secret", name), release.home)
+    assert "owner=helm" in write(labels={"owner": "helm"})
+    assert write(labels={"owner": "platform-team"}) == ""
 
 
 def test_vk_can_change_only_the_ca_bundle_of_its_webhook(release, consumer):

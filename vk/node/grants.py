@@ -1,7 +1,7 @@
 """Keeps the peering's RoleBindings in each offloaded namespace of the consumer.
 
 It acts as the node. The policy in charts/vk/consumer/node.yaml holds the node to these namespaces,
-roles and subjects.
+roles and subjects. The node may not watch namespaces, so it polls for those that do not exist.
 """
 
 import asyncio
@@ -10,10 +10,9 @@ import time
 from vk.errors import listed
 from vk.kube.api import Api
 from vk.kube.bindings import Bindings, service_account, user
-from vk.kube.cache import Cache
 from vk.kube.controller import Controller, Keys, WorkKey
 from vk.kube.errors import ApiError
-from vk.kube.resources import NAMESPACES, PODS, Json
+from vk.kube.resources import NAMESPACES, PODS
 from vk.kube.status import deleting
 from vk.peering import remedies
 from vk.peering.conditions import Conditions, Type
@@ -28,13 +27,9 @@ SETTLING_SECONDS = 10.0
 SETTLING_RETRY = 0.3
 REFUSED_RETRY = 2.0  # Short, as a command that has restored a role waits for the next try.
 RETRIES_PER_SECOND = 100  # Of all namespaces together.
+ABSENT_INTERVAL = 1.0  # How often vk looks whether a missing namespace has been made.
+ABSENT_POLLS_PER_SECOND = 20  # Of all namespaces together. Low, as this can go on for ever.
 PODS_INTERVAL = 5.0  # How often a namespace that has left is checked for its last pods.
-
-
-def _trim(namespace: Json) -> Json:
-    metadata = namespace["metadata"]
-    kept = ("name", "resourceVersion", "deletionTimestamp")
-    return {"metadata": {key: metadata[key] for key in kept if key in metadata}}
 
 
 class Grants:
@@ -71,14 +66,11 @@ class Grants:
         else:  # A gateway deletes its old binding itself, once that owns no EndpointSlice.
             obsolete.append(f"{role}:gateway")
         self._bindings = Bindings(api, subjects, {PEERING_LABEL: name}, obsolete=obsolete)
-        self._namespaces = Cache(api, NAMESPACES, trim=_trim)
+        self._absent: set[str] = set()  # Offloaded namespaces that are missing or terminating.
         self._lacking: dict[str, float] = {}  # Since when each namespace has lacked a binding.
         self._refusals: dict[str, str] = {}  # By namespace, once it has had time to settle.
         self._controller = Controller("grants", self._reconcile, self._all_keys, self, WORKERS)
         self._controller.watch(self._bindings, lambda key, *_: [key[:1]])
-        self._controller.watch(
-            self._namespaces, lambda key, *_: [key[1:]] * (key[1] in live.namespaces)
-        )
         live.listen(self._resync)
 
     async def run(self) -> None:
@@ -86,11 +78,10 @@ class Grants:
         self._conditions.waiting(Type.GRANTS, "Starting", "vk is listing its RoleBindings")
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._namespaces.run())
                 group.create_task(self._bindings.run())
-                listing = group.create_task(self._wait_until_listed())
+                listing = group.create_task(self._bindings.synced())
                 while not (await asyncio.wait([listing], timeout=1.0))[0]:
-                    if self._namespaces.forbidden or self._bindings.forbidden:
+                    if self._bindings.forbidden:
                         problem = "the node lacks the rights to keep its RoleBindings"
                         self._conditions.failed(Type.GRANTS, "Forbidden", problem, self._remedy)
                 self.leading = True
@@ -99,13 +90,9 @@ class Grants:
         finally:
             self.leading = False
 
-    async def _wait_until_listed(self) -> None:
-        await self._namespaces.synced.wait()
-        await self._bindings.synced()
-
     def _all_keys(self) -> Keys:
-        names = {*self._live.namespaces, *self._bindings.namespaces(), *self._lacking}
-        return [(each,) for each in names]
+        names = {*self._live.namespaces, *self._bindings.namespaces()}
+        return [(each,) for each in names.union(self._lacking, self._absent)]
 
     def _resync(self) -> None:
         """Queue every namespace. The condition changes at once, as a command may be reading it."""
@@ -115,13 +102,10 @@ class Grants:
             self._report()
             self._controller.resync()
 
-    def _needs_bindings(self, namespace: str) -> bool:
-        found = self._namespaces.get(("", namespace))
-        return namespace in self._live.namespaces and found is not None and not deleting(found)
-
     def _note(self, namespace: str) -> None:
-        """Record whether the namespace lacks a binding."""
-        if self._needs_bindings(namespace) and not self._bindings.complete(namespace):
+        """Record whether the namespace should have a binding that it lacks."""
+        is_wanted = namespace in self._live.namespaces and namespace not in self._absent
+        if is_wanted and not self._bindings.complete(namespace):
             self._lacking.setdefault(namespace, time.monotonic())
         else:
             self._lacking.pop(namespace, None)
@@ -129,19 +113,28 @@ class Grants:
 
     async def _reconcile(self, key: WorkKey) -> None:
         (namespace,) = key
-        self._note(namespace)
         try:
-            if self._needs_bindings(namespace):
+            if namespace in self._live.namespaces:
                 await self._bind(namespace)
-            elif namespace not in self._live.namespaces:
+            else:
+                self._absent.discard(namespace)
                 await self._unbind(namespace)
         finally:
+            self._note(namespace)
             self._report()
 
     async def _bind(self, namespace: str) -> None:
+        """Make the namespace's bindings. If it is missing or the consumer refuses, try later."""
         try:
-            await self._bindings.ensure(namespace)
+            if self._bindings.complete(namespace) or await self._exists(namespace):
+                self._absent.discard(namespace)
+                await self._bindings.ensure(namespace)
+            else:
+                self._absent.add(namespace)
+                delay = max(ABSENT_INTERVAL, len(self._absent) / ABSENT_POLLS_PER_SECOND)
+                self._controller.add((namespace,), delay)
         except ApiError as error:
+            self._note(namespace)
             if namespace not in self._lacking:
                 raise
             settling = time.monotonic() - self._lacking[namespace] < SETTLING_SECONDS
@@ -149,6 +142,10 @@ class Grants:
                 self._refusals[namespace] = error.message.rstrip(".")
             delay = SETTLING_RETRY if settling else REFUSED_RETRY
             self._controller.add((namespace,), max(delay, len(self._lacking) / RETRIES_PER_SECOND))
+
+    async def _exists(self, namespace: str) -> bool:
+        found = await self._api.find(NAMESPACES.named(namespace))
+        return found is not None and not deleting(found)
 
     async def _unbind(self, namespace: str) -> None:
         """Delete the bindings of a namespace that has left. Autonomy's stays for its last pods."""

@@ -19,7 +19,8 @@ rules:
   # vk/node/grants.py binds these roles in each offloaded namespace, as soon as it exists.
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [list, watch]
+    resourceNames: ${NAMESPACES}
+    verbs: [get]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles]
     resourceNames: &offloaded

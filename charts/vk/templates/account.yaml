@@ -32,3 +32,35 @@ automountServiceAccountToken: false
 {{- $readers = append $readers (printf "%s-gateway" $fullname) }}
 {{- end }}
 {{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:options" $name) "namespace" .Release.Namespace "accounts" $readers "rules" "vk.rules.options") }}
+{{- if eq .Values.side "consumer" }}
+{{- $policy := dict "name" (printf "%s-secrets" $fullname) "labels" (include "vk.labels" . | fromYaml) }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- toYaml $policy | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - name: vk
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $fullname }}'
+  validations:
+    # Kubernetes would fill a Secret of another type with a token of any account here, even a hook's.
+    - message: vk may create only Secrets of the type Opaque
+      expression: oldObject != null || object.?type.orValue('Opaque') == 'Opaque'
+    # Helm would take such a Secret for its record of a release, and apply it with an admin's rights.
+    - message: vk may not give a Secret the label owner=helm
+      expression: >-
+        object.metadata.?labels.?owner.orValue('') != 'helm'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- toYaml $policy | nindent 2 }}
+spec:
+  policyName: {{ $policy.name }}
+  validationActions: [Deny]
+{{- end }}
