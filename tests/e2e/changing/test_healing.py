@@ -1,4 +1,4 @@
-"""Each object of a full peering is deleted, in both clusters.
+"""A full peering's options change, and each of its objects is deleted, in both clusters.
 
 What a controller made comes back. What the chart made is named by the doctor, with a command that
 restores it. The offloaded pod runs on throughout.
@@ -6,17 +6,20 @@ restores it. The offloaded pod runs on throughout.
 
 import re
 import shlex
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import zip_longest
 from typing import NamedTuple
 
 import pytest
 
 from tests.e2e.changing.support import LIGHT
+from tests.e2e.changing.timed import Changes, check_in_time, undisturbed
 from tests.e2e.doctor.support import diagnosis, status
 from tests.e2e.peering.charted import check_every_feature
-from tests.e2e.peering.support import KINDS, PEER_SECONDS, Installed, Reused
+from tests.e2e.peering.support import KINDS, PEER_SECONDS, Installed, Reused, finalizers, names
 from tests.lab import holds, pod, unique, wait_for
+from tests.lab.pki import write_json
+from vk.peering.names import FINALIZER
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -144,6 +147,59 @@ def run_remedy(lab, problem, start, *flags):
     """Run the remedy's command that begins with `start`."""
     command = re.search(f"`({start} .*?)`", problem["remedy"])[1].replace("CHART", "charts/vk")
     lab.run(*shlex.split(command), *flags, timeout=PEER_SECONDS)
+
+
+def test_helm_changes_five_options_in_ten_seconds_and_breaks_nothing(lab, edge, tmp_path):
+    def on_both_sides(*words):
+        for side in reversed(SIDES):
+            lab.run("helm", *words, f"--kube-context={side}", f"--namespace={edge.homes[side]}")
+
+    with undisturbed(edge), closing(Changes(edge)) as changes:
+        values = write_json(tmp_path / "values.json", changes.values)
+        upgrade = ("upgrade", edge.name, "charts/vk", "--reuse-values", f"--values={values}")
+        check_in_time(lambda: on_both_sides(*upgrade), changes.each)
+        check_in_time(lambda: on_both_sides("rollback", edge.name), changes.each, in_force=False)
+
+
+@pytest.mark.soak
+def test_each_command_changes_its_option_in_ten_seconds_and_breaks_nothing(lab, edge):
+    with undisturbed(edge), closing(Changes(edge)) as changes:
+        for each in changes.each:
+            check_in_time(lambda e=each: lab.run("vk", *e.command, timeout=PEER_SECONDS), [each])
+        check_in_time(lambda: edge.peer("--yes"), changes.each, in_force=False)
+
+
+@pytest.mark.soak
+def test_namespaces_that_are_missing_stop_nothing_and_work_once_they_are_made(lab, edge):
+    later = unique("later")
+    lab.run("vk", "offload", edge.name, later, "--place=always", timeout=PEER_SECONDS)
+    edge.check_works()
+    for _ in range(2):
+        edge.consumer.create_namespace(later)
+        edge.consumer.create(pod("plain"), later)
+        assert edge.consumer.wait_ready("pod", "plain", later)["spec"]["nodeName"] == edge.name
+        wait_for(
+            lambda: "tolerationSeconds" not in str(edge.consumer.get("pod", "plain", later)["spec"])
+        )
+        edge.consumer.delete("namespace", later)
+        edge.consumer.wait_gone("namespace", later)
+    edge.check_works()
+    edge.peer("--yes")
+
+
+@pytest.mark.soak
+def test_a_replica_that_stops_while_the_runtime_class_is_missing_leaves_the_finalizers(edge):
+    edge.run_pod("once", restartPolicy="Never")
+    edge.delete(Thing("consumer", "runtimeclass", None, edge.name))
+    (old,) = names(edge.replicas())
+    with edge.consumer.start_kubectl("logs", "--follow", f"--namespace={edge.home}", old) as log:
+        log.stdout.readline()
+        edge.consumer.delete("pod", old, edge.home)
+        said = log.stdout.read()
+    assert b"stopping" in said and b"uninstalled" not in said
+    assert finalizers(edge.provider, "once", edge.remote_namespace) == [FINALIZER]
+    edge.peer()
+    edge.consumer.delete("pod", "once", edge.namespace)
 
 
 def test_several_objects_are_deleted_at_once(lab, edge):
