@@ -139,6 +139,8 @@ async def run(
 
 
 class _Daemon:
+    """One replica of a virtual node, from the moment that it has the node's keys."""
+
     def __init__(self, setup: _Setup, peering: Peering, consumer: Api) -> None:
         self._setup = setup
         self._options = setup.live.options  # Those that only a restart changes.
@@ -174,6 +176,7 @@ class _Daemon:
         self._tunnels_task: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
+        """Start each part as soon as what it needs is there, and run them until cancelled."""
         async with asyncio.TaskGroup() as group:
             start = group.create_task
             for part in (self._setup.source, self._shared_port, self._webhook, self._service):
@@ -212,6 +215,7 @@ class _Daemon:
             self._lease_task = start(self._unless_standing_back(lambda: lease.run(self._lead)))
 
     def _unless_standing_back(self, work: Callable[[], Task]) -> Task:
+        """Run `work`, but with a private provider not while a sibling is better placed for it."""
         siblings = self._setup.siblings
         return siblings.unless_standing_back(work) if siblings else work()
 

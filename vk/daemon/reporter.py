@@ -37,6 +37,8 @@ MAX_LEFT_OVER = MAX_RUNNING = 50  # For the same reason.
 
 @dataclass(frozen=True, kw_only=True)
 class Reporter:
+    """The parts of the daemon whose state goes on the Node."""
+
     replica: str
     distro: str
     port: int

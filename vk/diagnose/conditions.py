@@ -97,17 +97,26 @@ async def of_agent(api: Api, there: Installation) -> list[Condition]:
 async def probed(consumer: Api, name: str) -> list[Condition]:
     """Send a request by the path that logs take and, with --network, a connection each way."""
     (virtual,) = (await snapshot.glance(consumer, name)).virtual_nodes
-    found = [Condition(Seen.LOGS, True)]
-    try:
-        await probe.reach_through_any_server(consumer, name, virtual.report.tunnels)
-    except VkError as error:
-        reason = "NotReached" if virtual.report.tunnels else "NoRoute"
-        found = [Condition(Seen.LOGS, False, reason, str(error).rstrip("."))]
+    found = [await _logs_reachable(consumer, virtual)]
     if virtual.gateways:
         hops = await network.follow(consumer, name, virtual.gateways)
         # A user's own pod that cannot be reached is no fault of the peering.
         found.append(of_hops(Seen.CONNECTIONS, [hop for hop in hops if hop.name != "to-pod"]))
     return found
+
+
+async def _logs_reachable(consumer: Api, virtual: VirtualNode) -> Condition:
+    # In the chart's pods, vk gives the Node the address of its Service or of its pod.
+    if not (request := probe.health_request(virtual.node or {})):
+        message = f"the node {virtual.name} has no address"
+        return Condition(Seen.LOGS, False, "NoAddress", message, "See `vk doctor`.")
+    answer = await probe.ask_any_server(consumer, request, virtual.report.tunnels)
+    if answer.outcome in probe.REACHED:
+        return Condition(Seen.LOGS, True)
+    reason = "NotReached" if virtual.report.tunnels else "NoRoute"
+    message = f"a request from the API server did not reach the node {virtual.name}: {answer.text}"
+    remedy = probe.remedy(answer.outcome, virtual.name, installed=True)
+    return Condition(Seen.LOGS, False, reason, message, remedy)
 
 
 def of_node(seen: Snapshot, virtual: VirtualNode) -> list[Condition]:
@@ -148,6 +157,7 @@ def of_release(there: Installation) -> list[Condition]:
 
 
 def _helm(there: Installation) -> list[Condition]:
+    """Return ReleaseDeployed, or nothing if Helm has no record that the user may read."""
     status = there.helm_status
     what = f"the {there.side}'s Helm release {there.namespace}/{there.release or there.name}"
     if status is None and not there.release and there.missing:
@@ -228,6 +238,7 @@ def _unpeering(virtual: VirtualNode) -> list[Condition]:
 
 
 def _installed(virtual: VirtualNode) -> list[Condition]:
+    """Return the conditions of the consumer's release, or nothing for a `vk run`."""
     if not (home := virtual.installation):
         return []
     if virtual.is_older:  # Its chart has no options ConfigMap.
@@ -253,6 +264,7 @@ def _running(seen: Snapshot, virtual: VirtualNode) -> Condition:
 
 
 def _reported(virtual: VirtualNode, report: DaemonReport) -> list[Condition]:
+    """Return the conditions in vk's report, and whether vk has applied the latest options."""
     found = [_with_firewall(each) for each in report.conditions or []]
     can_read = all(each.ok for each in found if each.type == Type.OPTIONS)
     if virtual.installation and can_read and report.observed is not UNSET:
@@ -261,6 +273,7 @@ def _reported(virtual: VirtualNode, report: DaemonReport) -> list[Condition]:
 
 
 def _with_firewall(reported: Condition) -> Condition:
+    """Add advice on firewalls to a condition that says the provider's port 6443 is not reached."""
     if reported.ok or FIREWALL in reported.remedy or not _may_be_firewall(reported.message):
         return reported
     remedy = f"{reported.remedy} {FIREWALL}".strip()

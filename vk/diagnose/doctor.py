@@ -64,6 +64,7 @@ async def _examine(
 
 
 def _guessed_capacity(virtual: VirtualNode) -> list[Finding]:
+    """Return a warning if vk has not counted the provider's free capacity."""
     capacity = virtual.report.capacity if isinstance(virtual.report, DaemonReport) else None
     if not virtual.live or not capacity or capacity.counted:
         return []
@@ -139,19 +140,11 @@ async def _ask_each(
     api: Api, servers: list[str], request: Request | None
 ) -> dict[str, ProbeResult]:
     """Send `request` to the kubeconfig's address and to each server, as they share no tunnels."""
-
-    async def ask(url: str, request: Request) -> ProbeResult:
-        if url == api.server:
-            return await probe.ask(api, request)
-        if api.access.insecure:  # The credentials could reach any host that has this address.
-            return ProbeResult(Outcome.NOT_ASKED, "the kubeconfig verifies no server")
-        async with Api(dataclasses.replace(api.access, server=url)) as direct:
-            return await probe.ask(direct, request)
-
     if request is None:
         return {}
     urls = list(dict.fromkeys([api.server, *(servers if len(servers) > 1 else [])]))
-    return dict(zip(urls, await asyncio.gather(*(ask(url, request) for url in urls)), strict=True))
+    answers = await asyncio.gather(*(probe.ask_server(api, url, request) for url in urls))
+    return dict(zip(urls, answers, strict=True))
 
 
 async def _ask_for_logs(api: Api, request: Request | None) -> tuple[Request, ProbeResult] | None:

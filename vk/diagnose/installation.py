@@ -103,6 +103,7 @@ class Installation:
 
 
 def _is_enabled(value: object) -> bool:
+    """Whether a section of the chart's values has `enabled: true`."""
     return isinstance(value, dict) and value.get("enabled") is True
 
 

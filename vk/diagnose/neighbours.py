@@ -21,7 +21,7 @@ _SERVER_LABELS = {"node-role.kubernetes.io/control-plane", "node-role.kubernetes
 
 
 def upgrade_plans(node: Json, plans: Sequence[Json], installed: bool) -> list[Finding]:
-    """A warning for each Plan that would pick the node, now or for its next version."""
+    """Return a warning for each Plan that would pick the node, now or for its next version."""
     found, labels = [], labels_of(node)
     for plan in plans:
         key = f"plan.upgrade.cattle.io/{plan['metadata']['name']}"
@@ -37,7 +37,7 @@ def upgrade_plans(node: Json, plans: Sequence[Json], installed: bool) -> list[Fi
 
 
 def zones_without_hints(node: Json, nodes: Sequence[Json]) -> list[str]:
-    """The real nodes' zones, if this node's lack of one turns off topology-aware routing."""
+    """Return the real nodes' zones, if this node's lack of one turns off topology-aware routing."""
     if labels_of(node).get(ZONE_LABEL) or not _counts_for_zones(node):
         return []
     real = [each for each in nodes if _counts_for_zones(each) and not is_vk_node(each)]

@@ -1,6 +1,9 @@
 """Finds out with a dry run whether --place is in force in a namespace."""
 
+from collections.abc import Sequence
+
 from vk.copies.placeholders import idle_container
+from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS
@@ -22,3 +25,9 @@ async def problem(consumer: Api, name: str, namespace: str) -> str | None:
         return error.message if f'.{name}.vk"' in error.message else None
     placed = any(each.get("key") == NODE_LABEL for each in made["spec"].get("tolerations", []))
     return None if placed else UNCHANGED
+
+
+async def problems(consumer: Api, name: str, namespaces: Sequence[str]) -> dict[str, str]:
+    """Return the `problem` of each of these namespaces that has one."""
+    found = await parallel.each(lambda each: problem(consumer, name, each), namespaces)
+    return {each: why for each, why in zip(namespaces, found, strict=True) if why}

@@ -1,17 +1,14 @@
 """A request from the consumer's API server to a node's kubelet API, by the path that logs take."""
 
-import asyncio
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from vk.copies.placeholders import idle_container, is_placeholder
-from vk.errors import VkError
+from vk.copies.placeholders import is_placeholder
 from vk.kube.api import Api
-from vk.kube.backoff import Backoff
 from vk.kube.dial import split_url
 from vk.kube.errors import ApiError, KubeError, Unreachable
 from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, Json
@@ -19,15 +16,10 @@ from vk.kube.status import deleting
 from vk.liqo.nodes import ips_of
 from vk.peering import remedies
 from vk.peering.layout import full_name
-from vk.peering.names import PEERING_LABEL
-from vk.peering.report import DaemonReport, TunnelState, read_report
+from vk.peering.report import TunnelState
 from vk.supervisors import discovery
 
 TIMEOUT = 12.0  # Longer than vk and the hook wait for a dial, so that their error arrives.
-RETRY_SECONDS = 10.0  # A server learns of a new Node's address a moment after the CLI.
-# Every cluster has these, and nobody has a reason to offload them.
-PROBE_NAMESPACES = ("kube-public", "kube-node-lease", "kube-system")
-NOTHING_TO_ASK = "the node {} has no IP, so it can be asked only about a pod. Start one on it."
 
 
 class Outcome(Enum):
@@ -92,7 +84,7 @@ def logs_request(pods: Sequence[Json]) -> Request | None:
 
 
 def vk_node_request(node: Json, pods: Sequence[Json]) -> Request | None:
-    """A request for a vk node: if possible, one that vk can answer without the provider."""
+    """Return a request for a vk node: if possible, one that vk can answer without the provider."""
     placeholders = [pod for pod in pods if is_placeholder(pod) and not deleting(pod)]
     return health_request(node) or logs_request(placeholders or pods)
 
@@ -123,6 +115,7 @@ async def pods_on(consumer: Api, node: str) -> list[Json]:
 
 
 async def ask(consumer: Api, request: Request) -> ProbeResult:
+    """Send the request through the kubeconfig's address, and say how far it got."""
     try:
         await consumer.read("GET", request.path, params=request.params, timeout=TIMEOUT)
     except ApiError as error:
@@ -134,8 +127,18 @@ async def ask(consumer: Api, request: Request) -> ProbeResult:
     return ProbeResult(Outcome.ANSWERED)
 
 
+async def ask_server(consumer: Api, url: str, request: Request) -> ProbeResult:
+    """Send the request through the API server at `url`, with the kubeconfig's credentials."""
+    if url == consumer.server:
+        return await ask(consumer, request)
+    if consumer.access.insecure:  # The credentials could reach any host that has this address.
+        return ProbeResult(Outcome.NOT_ASKED, "the kubeconfig verifies no server")
+    async with Api(replace(consumer.access, server=url)) as direct:
+        return await ask(direct, request)
+
+
 def outcome_of(error: ApiError) -> Outcome:
-    """Classifies the API server's error, which gives the cause only in its text."""
+    """Classify the API server's error, which gives the cause only in its text."""
     text = error.message
     if text.startswith(('Get "https://', "error trying to reach service")):
         if "proxy error from" in text:
@@ -158,76 +161,26 @@ def outcome_of(error: ApiError) -> Outcome:
 
 
 def _unwrapped(text: str) -> str:
-    """The kubelet's own words, where the API server has quoted them."""
+    """Return the kubelet's own words, where the API server has quoted them."""
     quoted = re.match(r'an error on the server \((".*")\) has prevented', text)
     with contextlib.suppress(ValueError):
         return str(json.loads(quoted[1])) if quoted else text
     return text
 
 
-async def reach_through_any_server(
-    consumer: Api, name: str, tunnels: Sequence[TunnelState]
-) -> None:
-    """Like `reach_node` for an installed peering, but try servers that have a tunnel first.
+async def ask_any_server(
+    consumer: Api, request: Request, tunnels: Sequence[TunnelState]
+) -> ProbeResult:
+    """Send the request, first through the servers that have a tunnel if only some have one.
 
-    While some tunnels are missing, the kubeconfig may lead to a server that has none.
+    The kubeconfig may lead to a server that has none.
     """
     if not all(each.connected for each in tunnels):
         hosts = {split_url(f"//{each.server}")[0] for each in tunnels if each.connected}
         found = await consumer.find(ENDPOINT_SLICES.at(discovery.NAMESPACE, discovery.NAME))
         for url in discovery.servers_in(found or {}):
             if split_url(url)[0] in hosts:
-                with contextlib.suppress(VkError):
-                    async with Api(replace(consumer.access, server=url)) as direct:
-                        return await reach_node(direct, name, may_create=True)
-    return await reach_node(consumer, name, may_create=True, installed=True)
-
-
-async def reach_node(
-    consumer: Api, name: str, *, may_create: bool, installed: bool = False
-) -> None:
-    """Wait until a vk node's kubelet API answers the API server.
-
-    Raises VkError after RETRY_SECONDS, or if there is nothing to ask. A node with no IP can be
-    asked only about a pod. If it has none, as when vk has yet to make its mirror pod, `may_create`
-    allows a temporary pod, in a namespace that is not offloaded.
-    """
-    node = await consumer.get(NODES.named(name))
-    deadline, backoff = asyncio.get_running_loop().time() + RETRY_SECONDS, Backoff()
-    async with contextlib.AsyncExitStack() as stack:
-        while True:
-            # Chosen afresh, since the pod of the last try may be gone.
-            request = health_request(node) or vk_node_request(node, await pods_on(consumer, name))
-            if request is None and may_create:
-                pod = await stack.enter_async_context(_probe_pod(consumer, node))
-                request = logs_request([pod])
-            if request is None:
-                raise VkError(NOTHING_TO_ASK.format(name))
-            if (answer := await ask(consumer, request)).outcome in REACHED:
-                return
-            if asyncio.get_running_loop().time() > deadline:
-                raise VkError(
-                    f"a request from the API server did not reach the node {name}: "
-                    f"{answer.text}. {remedy(answer.outcome, name, installed=installed)}"
-                )
-            await backoff.wait()
-
-
-@contextlib.asynccontextmanager
-async def _probe_pod(consumer: Api, node: Json) -> AsyncIterator[Json]:
-    """Keep a temporary pod on the node. vk does not run it, but answers a request for logs."""
-    name = node["metadata"]["name"]
-    offloaded = read_report(DaemonReport, node).namespaces
-    free = [each for each in PROBE_NAMESPACES if each not in offloaded]
-    if not free:
-        raise VkError(NOTHING_TO_ASK.format(name))
-    container = idle_container("probe")
-    pod = PODS.new(
-        {"namespace": free[0], "name": f"vk-probe-{name}", "labels": {PEERING_LABEL: name}},
-        spec={"nodeName": name, "automountServiceAccountToken": False, "containers": [container]},
-    )
-    created = await consumer.create(PODS.at(free[0]), pod)
-    try:
-        yield created
-    finally:
-        await consumer.delete(PODS.of(created), uid=created["metadata"]["uid"], grace=0)
+                answer = await ask_server(consumer, url, request)
+                if answer.outcome in REACHED:
+                    return answer
+    return await ask(consumer, request)

@@ -118,6 +118,8 @@ def waiting_copies(pods: Sequence[Json]) -> list[Finding]:
 
 
 class _Checks:
+    """The doctor's hops in the provider. Each method gives the verdict on one."""
+
     def __init__(
         self, api: Api, peering: Peering, virtual: VirtualNode, there: Installation | None
     ) -> None:

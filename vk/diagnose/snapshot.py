@@ -52,6 +52,7 @@ from vk.supervisors.tunnels import supervisor_url
 RENEWAL_DUE = leases.RENEW_INTERVAL + 3.0  # A running holder renews its Lease within this time.
 MAX_SKEW = 300.0  # Clocks further apart than this already break new certificates.
 POLL_INTERVAL = 0.25
+DRY_RUNS = 8  # For each mode of --place. A namespace that is missing or full shows nothing.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Hook:
 
 @dataclass(frozen=True)
 class VirtualNode:
+    """What the consumer shows of one peering, or of one node that the Liqo hook serves."""
+
     name: str
     node: Json | None  # None if vk has never registered it.
     pods: list[Json]
@@ -125,7 +128,7 @@ class Snapshot:
     virtual_nodes: list[VirtualNode]
 
     def why_unserved(self, virtual: VirtualNode) -> str | None:
-        """Why neither vk nor the hook serves the node. None if one does, or none has to."""
+        """Say why neither vk nor the hook serves the node. None if one does, or none must."""
         if virtual.live:
             return None
         if virtual.kind is Kind.VK:
@@ -258,6 +261,7 @@ async def _vk_node(
     runtime_class: Json | None,
     namespace: str | None,
 ) -> VirtualNode:
+    """Read one peering. `namespace` is that of its release, if it seems to have one."""
     lease = await api.find(LEASES.at(leases.NAMESPACE, name))
     # The consumer sets Ready to Unknown once the Lease has not been renewed for a long time.
     timed_out = condition(node, "Ready").get("status") == "Unknown"
@@ -276,15 +280,14 @@ async def _vk_node(
 
 
 async def _try_placing(api: Api, home: Installation) -> str | None:
-    """Return why --place is not in force, from a dry run in one namespace of each mode."""
+    """Return why --place is not in force, from dry runs in a few namespaces of each mode."""
     try:
-        options, offloaded = read_options(home.name, home.options or {})
+        options, _ = read_options(home.name, home.options or {})
     except VkError:
         return None  # Another condition says so.
-    for mode in (Place.ALWAYS, Place.OVERFLOW):
-        namespace = next((each for each in options.placed(mode) if each in offloaded), None)
-        if namespace and (cause := await placement.problem(api, home.name, namespace)):
-            return f"--place is not in force in {namespace}: {cause.rstrip('.')}"
+    tried = options.placed(Place.ALWAYS)[:DRY_RUNS] + options.placed(Place.OVERFLOW)[:DRY_RUNS]
+    for namespace, cause in (await placement.problems(api, home.name, tried)).items():
+        return f"--place is not in force in {namespace}: {cause.rstrip('.')}"
     return None
 
 
@@ -299,6 +302,8 @@ async def _with_installation(api: Api, virtual: VirtualNode, home: Installation)
 async def _liqo_node(
     api: Api, name: str, node: Json, distro: str, hooks: list[Hook]
 ) -> VirtualNode:
+    """Read one of Liqo's nodes, as the healthiest replica of the hook reports it."""
+
     def health(hook: Hook) -> tuple[bool, int]:
         return hook.live, sum(each.connected for each in hook.report.nodes[name].tunnels)
 

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from vk.diagnose import placement
 from vk.errors import VkError
 from vk.install import waiting
-from vk.kube import parallel
 from vk.kube.errors import KubeError
 from vk.kube.permissions import rule
 from vk.kube.resources import WEBHOOKS, Json
@@ -56,10 +55,7 @@ async def _wait_until_placed(consumer: PeeringSide, namespaces: list[str]) -> No
 
     async def unplaced() -> list[str]:
         nonlocal problems
-        found = await parallel.each(
-            lambda each: placement.problem(consumer.api, consumer.name, each), problems
-        )
-        problems = {each: why for each, why in zip(problems, found, strict=True) if why}
+        problems = await placement.problems(consumer.api, consumer.name, list(problems))
         return list(problems.values())
 
     if causes := await waiting.until_none(unplaced, ANSWER_WAIT):

@@ -65,6 +65,7 @@ class Release:
         await self._options.run()
 
     def _apply(self, config_map: Json | None) -> None:
+        """Put the ConfigMap's options in force, or report why the last good ones stay."""
         try:
             options, namespaces = read_options(self.name, config_map or {})
         except VkError as error:
@@ -95,6 +96,7 @@ class Release:
             self.live.update(self.live.options, self._within_terms(), self.live.version)
 
     def _within_terms(self) -> Mapping[str, str]:
+        """Return the options' namespaces that the terms allow, and report any that they do not."""
         if (allowed := self._allowed) is None:
             return self._asked
         if refused := sorted(self._asked.keys() - allowed.keys()):

@@ -23,6 +23,7 @@ def add_flags(name: str, flags: str, value: str, *, installed: bool) -> str:
 
 
 def add_switch(peering: Peering, switch: str) -> str:
+    """Say how to turn on an option whose flag and chart value have the same name."""
     return add_flags(peering.name, f"--{switch}", switch, installed=peering.installed)
 
 

@@ -45,6 +45,8 @@ def context_from(secret: Json | None, host: str) -> ssl.SSLContext | None:
 
 
 class Certificate:
+    """Loads the webhook's certificate from its Secret, and on the leader keeps it there."""
+
     def __init__(self, release: Release) -> None:
         self.leading = False
         self.context: ssl.SSLContext | None = None  # The last that could be used.
