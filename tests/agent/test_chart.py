@@ -33,3 +33,9 @@ def test_terms_that_an_earlier_release_lacked_get_their_defaults(tmp_path):
     (older / "values.yaml").write_text(yaml.safe_dump(values | {"invitation": {}}))
     kind = "ValidatingAdmissionPolicy"
     assert render(kind, chart=older, **GUEST) == render(kind, **GUEST)
+
+
+def test_helm_opens_a_namespace_to_a_guest_only_after_every_policy_covers_it():
+    names = [e["metadata"]["name"] for e in render("ValidatingAdmissionPolicyBinding", **GUEST)]
+    covering = [place for place, name in enumerate(names) if name.endswith(".named")]
+    assert max(covering) < names.index("home.unmapped")

@@ -31,6 +31,7 @@
   "guest-network.yaml",
   "guest-objects.yaml",
   "guest-pods.yaml",
+  "guest-unmapped.yaml",
   "handover.yaml",
   "invitation.yaml",
   "join.yaml",

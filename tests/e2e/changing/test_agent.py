@@ -301,6 +301,21 @@ def test_a_refused_namespace_stops_no_other_and_one_that_leaves_keeps_limits_for
     assert guest.agent()["metadata"]["uid"] == agent
 
 
+def test_a_binding_that_the_agent_has_yet_to_remove_lets_a_guest_change_nothing(guest, provider):
+    left, account = guest.existing("left", "baseline"), f"vk-{guest.name}"
+    provider.create(binding("not-removed", guest.binding, account, guest.home, {}), left)
+    wait_for(lambda: provider.create(pod("admins", **GATED), left))
+    vk = guest.acting_as(account)
+    path = vk.path("pod", "admins", left) + "/exec?command=true&stdout=true"
+    wait_for(lambda: vk.get("pod", "admins", left))
+    for call in (
+        (vk.create, pod("guests"), left),
+        (vk.delete, "pod", "admins", left),
+        (vk.request, "POST", path),
+    ):
+        assert "terms do not include this namespace" in refusal_of(*call)
+
+
 def test_it_stays_small(guest):
     assert guest.memory() < MAX_RESIDENT
 
