@@ -93,9 +93,10 @@ class Cache:
         # cannot be compared, as the cluster may have been restored in between.
         self.lists = 0
         self.forbidden = False  # Whether the last answer was a 403.
-        self.unreadable: set[Key] = set()  # These objects exist, whatever `get` says of them.
+        self.unreadable: set[Key] = set()  # Each has been logged. Its namespace may be unknown.
         self.role = api.role
         self._api = api
+        self._resource = resource
         self._namespace = namespace or ""
         self._path = resource.at(namespace)
         self._what = f"the {api.role}'s {resource.plural}" + (f" in {namespace}" * bool(namespace))
@@ -230,7 +231,8 @@ class Cache:
                 unseen.difference_update(map(self._store, page["items"] or []))
                 del page  # Otherwise it stays in memory while the next page is awaited.
         except IncompleteList as error:
-            unseen = {key for key in unseen if key[1] not in error.names}
+            namesakes = [key for key in unseen if key[1] in error.names]
+            unseen -= {key for key in namesakes if await self._exists(key)}
             for name in error.names:
                 self._cannot_read((self._namespace, name), "it does not arrive as valid JSON")
         for key in unseen:
@@ -239,6 +241,18 @@ class Cache:
         self._current_at = time.monotonic()
         self.synced.set()
         self.answered.set()
+
+    async def _exists(self, key: Key) -> bool:
+        """Ask the server whether the cache should hold `key`, even if it cannot be read.
+
+        A list names an unreadable object without its namespace, so a namesake may be gone.
+        """
+        fields = filter(None, [self._params.get("fieldSelector"), f"metadata.name={key[1]}"])
+        params = self._params | {"fieldSelector": ",".join(fields)}
+        try:
+            return bool(await self._api.items(self._resource.at(key[0] or None), params))
+        except IncompleteList:
+            return True
 
     def _begin_list(self, version: str) -> None:
         if (version + self._version).isdecimal() and int(version or 0) < int(self._version or 0):

@@ -92,7 +92,8 @@ class Pager:
         )
         for row in table["rows"] or []:
             cells = zip(table["columnDefinitions"], row["cells"], strict=True)
-            unreadable += [cell for column, cell in cells if column["format"] == "name"]
+            names = (cell for column, cell in cells if column["format"] == "name")
+            unreadable += [name.removesuffix(" (default)") for name in names]  # A StorageClass's.
         return {"metadata": table["metadata"], "items": []}
 
     @contextlib.asynccontextmanager
