@@ -136,7 +136,8 @@ class VolumeController:
             or len(self._inventory.volumes_for(key_of(remote_claim))) > 1
         ):
             return
-        wanted = objects.new_claim(claim, self._view.peering, None)
+        labels, annotations = objects.labels(self._view.peering), marks.origin_marks(claim)
+        wanted = {"metadata": {"labels": labels, "annotations": annotations}}
         if lacking := marks.lacking(remote_claim, wanted):
             await self._change(remote_claim, dict(lacking))
 
