@@ -26,7 +26,7 @@ from vk.kube.resources import LEASES, SECRETS
 from vk.node.lease import NAMESPACE as LEASE_NAMESPACE
 
 REST = 20.0
-POD_CPU = 0.75  # The most, as a multiple of the other commit's.
+POD_CPU = 0.75  # The most, as a multiple of the first release's.
 MOST_ROUNDS = 2  # Of the middle size. The others run once.
 KUBELET_RENEWAL = 10  # Seconds between a kubelet's renewals of its Lease.
 LOOK_INTERVAL = 0.5  # Each look at the metrics costs vk a little CPU, which counts.

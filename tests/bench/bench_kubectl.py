@@ -20,7 +20,7 @@ LOG = 8 * MIB
 LINE = 128
 REPEATS = 4  # Of the rounds, for commands that are short.
 ROUND_TRIP = 0.05
-STREAM_CPU, TAIL_CPU = 0.8, 0.5  # The most, as multiples of the other commit's.
+STREAM_CPU, TAIL_CPU = 0.8, 0.5  # The most, as multiples of the first release's.
 EXEC, TAIL = ("exec", SHELL, "--", "true"), ("logs", SHELL, "--tail=1")
 # With the round trips that each needs on an open connection. An apiserver speaks SPDY to a node:
 # after the upgrade it opens the error, stdout and stderr streams, and waits for each in turn.

@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from tests.bench.bench_bursts import KUBELET_RENEWAL
-from tests.bench.rig import Measured
-from tests.bench.scenario import Row, cpu_seconds
+from tests.bench.rig import Measured, programs
+from tests.bench.scenario import Rounds, cpu_seconds
 from tests.lab import Lab, wait_for
 from tests.lab.manifests import resource
 from vk.node.lease import NAMESPACE as LEASE_NAMESPACE
@@ -54,14 +54,13 @@ def use(peering, namespace):
     consumer.create(pod)
 
 
-def run(options):
-    offloaded, in_use = (max(2, round(count * options.scale)) for count in (OFFLOADED, IN_USE))
+def measure(program, offloaded, in_use, rest):
     namespaces = [f"team-{number}" for number in range(offloaded)]
     with Lab() as lab:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lab.consumer.create_namespace, namespaces))
         flags = [f"--offload={name}" for name in namespaces[1:]]
-        peering = Measured(lab, *flags, namespace=namespaces[0])
+        peering = Measured(lab, *flags, program=program, namespace=namespaces[0])
 
         def all_run():
             bound = f"spec.nodeName={peering.name},status.phase=Running"
@@ -74,14 +73,22 @@ def run(options):
                 use(peering, namespace)
             renewals.until(all_run, "the pods to run")
             since, used = time.monotonic(), cpu_seconds(pid)
-            renewals.until(lambda: time.monotonic() > since + REST * options.scale, "the rest")
+            renewals.until(lambda: time.monotonic() > since + rest, "the rest")
             at_rest = 100 * (cpu_seconds(pid) - used) / (time.monotonic() - since)
             descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
             peak, gap = peering.peak_mib(), renewals.longest_gap()
         finally:
             peering.kill()
+    return {"peak": peak, "descriptors": descriptors, "at_rest": at_rest, "gap": gap}
+
+
+def run(options):
+    offloaded, in_use = (max(2, round(count * options.scale)) for count in (OFFLOADED, IN_USE))
+    sizes = offloaded, in_use, REST * options.scale
+    # Each commit has a new lab, as its first start is measured.
+    rounds = Rounds({name: [measure(each, *sizes)] for name, each in programs(options).items()})
     work = f"{offloaded} namespaces, {in_use} in use"
-    yield Row(f"{work}, peak memory", "MiB", [peak], at_most=120)
-    yield Row(f"{work}, descriptors", "", [descriptors])
-    yield Row(f"{work}, CPU once the pods run", "% of a core", [at_rest])
-    yield Row(f"{work}, longest Lease gap", "s", [gap], at_most=KUBELET_RENEWAL)
+    yield rounds.row(f"{work}, peak memory", "peak", "MiB", at_most=120)
+    yield rounds.row(f"{work}, descriptors", "descriptors", "")
+    yield rounds.row(f"{work}, CPU once the pods run", "at_rest", "% of a core")
+    yield rounds.row(f"{work}, longest Lease gap", "gap", "s", at_most=KUBELET_RENEWAL)
