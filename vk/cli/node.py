@@ -14,8 +14,11 @@ def node(name: str) -> None:
     Example:
       vk node edge
     """
-    import uvloop
+    from vk.runtime import footprint
 
-    from vk.daemon import installed
+    with footprint.quick_imports():
+        import uvloop
+
+        from vk.daemon import installed
 
     uvloop.run(installed.run(name))

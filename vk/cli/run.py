@@ -54,10 +54,13 @@ def run(
       vk run edge --remote-kubeconfig provider.yaml
       vk run edge --remote-context cloud --offload default --offload ci=builds
     """
-    import uvloop
+    from vk.runtime import footprint
 
-    from vk import logs
-    from vk.install import run as command
+    with footprint.quick_imports():
+        import uvloop
+
+        from vk import logs
+        from vk.install import run as command
 
     chosen = config.Options(**given)
     logs.configure(chosen.log_format, chosen.log_level)

@@ -1,11 +1,13 @@
-"""Keeps a process small that mostly waits on watches. Together these save about 6 MiB."""
+"""Makes a process start sooner, and saves about 6 MiB in one that mostly waits on watches."""
 
 import asyncio
 import asyncio.sslproto
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
+from collections.abc import Iterator
 
 TLS_BUFFER = 16 << 10  # One TLS record. asyncio gives each connection 256 KiB.
 TRIM_INTERVAL = 5.0
@@ -20,6 +22,18 @@ def import_aiohttp() -> None:
     finally:
         del os.environ[_ROOTS]
         os.environ.update({} if roots is None else {_ROOTS: roots})
+
+
+@contextlib.contextmanager
+def quick_imports() -> Iterator[None]:
+    """Speed up a daemon's imports, which make many objects for the collector and little garbage."""
+    gc.disable()
+    try:
+        import_aiohttp()
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def shrink_tls_buffers() -> None:
