@@ -12,7 +12,7 @@ from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import Installed
 from tests.e2e.workloads.replicas import World
 from tests.e2e.workloads.support import Side, config_map, mounted, uid
-from tests.lab import holds, unique, wait_for
+from tests.lab import ApiError, holds, unique, wait_for
 from tests.lab.manifests import condition, resource
 from vk.copies import sweep, watches
 from vk.copies.references import token_secret
@@ -169,6 +169,28 @@ def test_providers_namespace_that_is_made_again_gets_pods_services_and_a_new_own
     (owner,) = copy["metadata"]["ownerReferences"]
     assert owner["uid"] == uid(remote.api.get("namespace", remote.namespace))
     wait_for(lambda: remote.find("web", "service"))
+
+
+def test_job_fails_with_the_providers_namespace_and_does_not_run_again(world):
+    local, remote = world.local, world.remote
+    world.grant(remote)
+    replica = world.replica()
+    world.start("job", restartPolicy="Never")
+    local.ready("job")
+    remote.api.delete("namespace", remote.namespace)
+    local.phase("job", "Failed")  # Although it exits with 0 on SIGTERM.
+    if int(remote.api.request("GET", "/version")["minor"].rstrip("+")) < 33:
+        # vk's rights go along with the pods, and not after them, so its finalizer may stay.
+        with contextlib.suppress(ApiError):
+            remote.patch("job", {"metadata": {"finalizers": None}})
+    remote.api.wait_gone("namespace", remote.namespace)
+    remote.api.create_namespace(remote.namespace)
+    world.grant(remote)
+    world.start("next")
+    local.ready("next")
+    assert not remote.find("job")
+    creates = ("POST", f"/api/v1/namespaces/{remote.namespace}/pods")
+    assert replica.provider.writes.count(creates) == 2
 
 
 def test_sweep_puts_an_idle_namespace_right(world):
