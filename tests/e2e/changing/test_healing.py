@@ -17,6 +17,7 @@ from tests.e2e.changing.timed import Changes, check_in_time, undisturbed
 from tests.e2e.doctor.support import diagnosis, status
 from tests.e2e.peering.charted import check_every_feature
 from tests.e2e.peering.support import KINDS, PEER_SECONDS, Installed, Reused, finalizers, names
+from tests.e2e.workloads.support import Side
 from tests.lab import holds, pod, unique, wait_for
 from tests.lab.pki import write_json
 from vk.peering.names import FINALIZER
@@ -172,15 +173,14 @@ def test_each_command_changes_its_option_in_ten_seconds_and_breaks_nothing(lab, 
 @pytest.mark.soak
 def test_namespaces_that_are_missing_stop_nothing_and_work_once_they_are_made(lab, edge):
     later = unique("later")
+    side = Side(edge.consumer, later)
     lab.run("vk", "offload", edge.name, later, "--place=always", timeout=PEER_SECONDS)
     edge.check_works()
     for _ in range(2):
         edge.consumer.create_namespace(later)
-        edge.consumer.create(pod("plain"), later)
-        assert edge.consumer.wait_ready("pod", "plain", later)["spec"]["nodeName"] == edge.name
-        wait_for(
-            lambda: "tolerationSeconds" not in str(edge.consumer.get("pod", "plain", later)["spec"])
-        )
+        side.start("plain")
+        assert side.ready("plain")["spec"]["nodeName"] == edge.name
+        wait_for(lambda: "tolerationSeconds" not in str(side.get("plain")["spec"]))
         edge.consumer.delete("namespace", later)
         edge.consumer.wait_gone("namespace", later)
     edge.check_works()
