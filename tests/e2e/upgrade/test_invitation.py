@@ -3,7 +3,9 @@
 import pytest
 
 from tests.e2e.invitations.support import Invited
-from tests.e2e.upgrade.support import EveryFeature, as_released, every_feature
+from tests.e2e.invitations.test_failures import refusing
+from tests.e2e.peering.support import refusal
+from tests.e2e.upgrade.support import EveryFeature, Workloads, as_released, every_feature
 from tests.e2e.volumes.support import Disks, claim, using
 from tests.lab import wait_for
 from tests.lab.manifests import pod, resource
@@ -32,6 +34,24 @@ def test_either_may_come_first_and_all_works_in_between(lab, release, order):
         workloads.check_it_is_as_a_new_peering()
         quota = edge.provider.get("resourcequota", f"vk-{edge.guest}", edge.remote_namespace)
         assert quota["spec"]["hard"]["requests.cpu"] == "4"
+
+
+def test_an_upgrade_that_fails_leaves_the_guest_working_and_can_be_run_again(lab, release):
+    with Invited(lab) as edge:
+        with as_released(edge, release):
+            edge.invite("--quota=requests.cpu=4")
+            edge.peer()
+        workloads = Workloads(edge)
+
+        not_the_agent = "!request.userInfo.username.endsWith('-agent')"
+        with refusing(edge, "resourcequotas", "UPDATE", not_the_agent):
+            said = refusal(edge.invite("--quota=requests.cpu=4", check=False))
+        assert "not today" in said and "Not all could be put back" not in said
+        workloads.check_all_follows()
+
+        edge.invite("--quota=requests.cpu=4")
+        workloads.check_all_follows()
+        workloads.check_no_right_lapsed()
 
 
 def test_a_file_of_the_release_can_be_accepted(lab, release):
