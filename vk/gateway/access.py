@@ -32,6 +32,8 @@ _UNKNOWN_POD = "its address is in a node's range for pods, and no running pod re
 
 @dataclass(frozen=True)
 class Access:
+    """Judges each connection through the consumer's gateway, and what it may offer."""
+
     settings: Settings
     addresses: Addresses
     namespaces: Mapping[str, Namespace]  # Only those with policies or exported Services.

@@ -119,6 +119,7 @@ class ConsumerSide(Side):
         return all(cache.synced.is_set() for cache in self.caches)
 
     def _examine(self, name: str) -> Namespace | None:
+        """Build a namespace's table, or return None if it has no policy and nothing to export."""
         policies, unread = self._policies.read(name)
         if unread:
             policies = [deny_all(f"{unread[-1]}, one of too many to read,")]

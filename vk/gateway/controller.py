@@ -83,6 +83,7 @@ class Controller:
             return MAX_PAUSE
 
     async def _refresh(self) -> float:
+        """Update the listeners and, in the leader, give the writer the objects that are wanted."""
         parts, settings, side = self._parts, self._parts.settings, self._side
         self._relay.set_listeners(self._listeners)
         parts.links.set_replicas(parts.replicas.behind_service())

@@ -22,13 +22,15 @@ RETIRE_INTERVAL = 5.0
 
 
 class Owners:
+    """Finds the gateway's RoleBinding in each namespace, and retires those of an earlier chart."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._settings = settings
         consumer_id = settings.peering.consumer_id if settings.side == "provider" else None
         # The chart's binding in the gateway's own namespace. Earlier charts made it everywhere.
-        self._charts = gateway_role(settings.peering.name, consumer_id)
-        self._controllers = namespace_role(settings.peering.name, consumer_id)
+        self._from_chart = gateway_role(settings.peering.name, consumer_id)
+        self._from_controller = namespace_role(settings.peering.name, consumer_id)
         self._known: dict[str, tuple[float, Json]] = {}
 
     async def reference(self, namespace: str) -> Json:
@@ -36,8 +38,8 @@ class Owners:
         now = time.monotonic()
         if now > self._known.get(namespace, (0.0, {}))[0]:
             is_home = namespace == self._settings.namespace
-            binding = None if is_home else await self._find(namespace, self._controllers)
-            binding = binding or await self._api.get(ROLE_BINDINGS.at(namespace, self._charts))
+            binding = None if is_home else await self._find(namespace, self._from_controller)
+            binding = binding or await self._api.get(ROLE_BINDINGS.at(namespace, self._from_chart))
             self._known = {name: each for name, each in self._known.items() if each[0] > now}
             self._known[namespace] = now + FRESH, _reference_to(binding)
         return self._known[namespace][1]
@@ -63,16 +65,16 @@ class Owners:
 
     async def _retire(self, namespace: str) -> bool:
         """Give the earlier binding's slices to its successor, and delete it. True once gone."""
-        if not (earlier := await self._find(namespace, self._charts)):
+        if not (earlier := await self._find(namespace, self._from_chart)):
             return True
-        if not (successor := await self._find(namespace, self._controllers)):
+        if not (successor := await self._find(namespace, self._from_controller)):
             return False
         self._known.pop(namespace, None)
         owners = {"metadata": {"ownerReferences": [_reference_to(successor)]}}
         selector = {"labelSelector": ",".join(map("=".join, self._settings.labels.items()))}
         for each in await self._api.items(ENDPOINT_SLICES.at(namespace), selector):
             await self._api.patch(ENDPOINT_SLICES.of(each), owners)
-        await self._api.delete(ROLE_BINDINGS.at(namespace, self._charts), uid=_uid(earlier))
+        await self._api.delete(ROLE_BINDINGS.at(namespace, self._from_chart), uid=_uid(earlier))
         return True
 
     async def _find(self, namespace: str, name: str) -> Json | None:

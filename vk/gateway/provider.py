@@ -124,6 +124,7 @@ class ProviderSide(Side):
         return all(cache.synced.is_set() or cache.forbidden for cache in self.caches)
 
     def _examine(self, local: str) -> zone.Copies | None:
+        """Build the table of the Services' copies for the consumer's namespace `local`."""
         if not (remote := self.settings.peering.namespaces.get(local)):
             return None
         copies = self.services.read(remote)

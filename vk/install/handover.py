@@ -71,17 +71,17 @@ async def keep(
             marked += 1
         return found
 
-    async def mark_namespace(namespace: str) -> None:
+    async def mark_in(namespace: str) -> None:
         for role in roles:
             if binding := await mark(ROLE_BINDINGS.at(namespace, role)):
-                # So whoever retires the binding needs no right to Roles.
+                # The Role then goes with its binding, so no controller needs a right to Roles.
                 owner = {"apiVersion": ROLE_BINDINGS.api_version, "kind": ROLE_BINDINGS.kind}
                 owner |= {"name": role, "uid": binding["metadata"]["uid"]}
                 await mark(ROLES.at(namespace, role), ownerReferences=[owner])
         for resource in _LIMITS if consumer_id else ():
             await mark(resource.at(namespace, f"vk-{name}"))
 
-    await parallel.each(mark_namespace, namespaces)
+    await parallel.each(mark_in, namespaces)
     await parallel.each(mark, credentials)
     return marked
 

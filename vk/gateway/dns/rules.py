@@ -176,6 +176,7 @@ def _sample(items: Sequence[T], limit: int) -> Sequence[T]:
 
 
 def _answer(node: _Node, question: _Question, domain: Name, apex: Name) -> Answer:
+    """Return the node's alias, or else its records of the type that the question asks for."""
     name, kind, limit = question
     if node.alias is not None:
         pointer = from_rdata(name, TTL, record(RdataType.CNAME, node.alias))

@@ -163,6 +163,7 @@ class Server:
     async def _answer(
         self, wire: bytes, source: str, client: Client | None, began: float, *, datagram: bool
     ) -> bytes | None:
+        """Return the response to one query, which is REFUSED for an unknown client."""
         if not (query := messages.parse(wire)):
             return None
         try:
