@@ -70,9 +70,9 @@ def test_a_file_as_people_pass_it_on_reads_the_same(file, data):
     ("text", "message"),
     [
         ("", "is damaged"),
-        (TEXT[:-20], "is damaged"),
+        (TEXT[:-20], "is damaged: it is cut short"),
         (TEXT.replace("token.text", "token.next"), "is damaged"),
-        (TEXT.replace("2030", "2040"), "is damaged"),
+        (TEXT.replace("2030", "2040"), "is damaged: it differs from what `vk invite` wrote"),
         ("[" * 100_000, "is damaged"),
         ('{"kind": "Config"}', "not an invitation"),
         (" " * (2 << 20), "over 1 MiB"),

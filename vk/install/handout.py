@@ -55,8 +55,10 @@ def to_text(kind: Kind, content: msgspec.Struct) -> str:
 
 def read(kind: Kind, path: Path, struct: type[T]) -> T:
     """Return the file's content, which has a time in `expires`. Raises VkError."""
+    cause = "is cut short, or is not JSON"
     try:
         fields = json.loads(files.read_text(path, kind.noun, MAX_BYTES))
+        cause = f"differs from what {kind.writer} wrote"
         if not isinstance(fields, dict) or fields.get("kind") != kind.name:
             raise VkError(f"{path} is not {kind.a_noun}. Give the file that {kind.writer} wrote.")
         if fields.pop("checksum") != _checksum(fields):
@@ -67,7 +69,7 @@ def read(kind: Kind, path: Path, struct: type[T]) -> T:
         return msgspec.convert(fields, struct)
     except (ValueError, TypeError, LookupError, RecursionError, OverflowError):
         raise VkError(
-            f"the {kind.noun} {path} is damaged, or is no {kind.noun}. "
+            f"the {kind.noun} {path} is damaged: it {cause}. "
             f"Copy it again, or ask {kind.sender} for a new one."
         ) from None
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import padding
+from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.invitations.support import ByHelm, stored_token
@@ -81,6 +81,7 @@ def test_the_credential_is_renewed_without_the_agent_and_comes_back(lab, provide
         edge.install("provider")
         edge.install("consumer")
         edge.copy(edge.offered())
+        copied = consumer.get("secret", edge.join, edge.home)
         edge.run_pod("hello", "echo hello")
         first, earlier = stored_token(edge), consumer.get("secret", name, edge.home)
         claims = tokens.claims(first)
@@ -97,6 +98,7 @@ def test_the_credential_is_renewed_without_the_agent_and_comes_back(lab, provide
         provider.delete("secret", edge.accepted, there)
         edge.credential("Rejected")
         assert edge.rejects(first) and edge.rejects(renewed)
+        assert consumer.get("secret", edge.join, edge.home) == copied  # vk never writes it.
         provider.patch("deployment", f"vk-{edge.name}-agent", {"spec": {"replicas": 1}}, there)
         replicas = {pod["metadata"]["name"] for pod in edge.replicas()}
         edge.copy(edge.offered())
@@ -162,4 +164,5 @@ def aged(cluster, token, days):
     claims |= {name: claims[name] - days * 86400 for name in ("iat", "nbf", "exp")}
     signed = f"{header}.{encoded(json.dumps(claims).encode())}"
     key = serialization.load_pem_private_key(cluster.token_key.read_bytes(), None)
-    return f"{signed}.{encoded(key.sign(signed.encode(), padding.PKCS1v15(), hashes.SHA256()))}"
+    r, s = utils.decode_dss_signature(key.sign(signed.encode(), ec.ECDSA(hashes.SHA256())))
+    return f"{signed}.{encoded(r.to_bytes(32) + s.to_bytes(32))}"
