@@ -74,3 +74,12 @@ def test_the_agent_is_ready_while_it_runs_with_no_fault(deployment, report, reas
 def test_a_namespace_that_only_the_consumer_offloads_is_named():
     found = judge("home/vk-edge-agent", RUNNING, GOOD, {"ci": "ci-edge", "shop": "shop-edge"})
     assert not found.ok and "offloads shop=shop-edge, which" in found.message
+
+
+@pytest.mark.parametrize(
+    ("wanted", "offered", "ok"),
+    [(True, False, False), (True, True, True), (False, False, True), (True, None, True)],
+)
+def test_a_network_that_only_the_consumers_release_has_is_named(wanted, offered, ok):
+    found = judge("home/vk-edge-agent", RUNNING, AgentReport(network=offered), {}, network=wanted)
+    assert (found.ok, found.reason) == (ok, "" if ok else "NetworkNotGranted")

@@ -77,6 +77,7 @@ async def publish_report(release: Release, peering: Peering, namespaces: Namespa
                     observed=namespaces.observed,
                     conditions=release.conditions.all(),
                     namespaces=sorted(peering.namespaces.values()),
+                    network=release.live.options.network,
                 )
                 healthy = all(each.ok for each in report.conditions)
                 await published.keep(

@@ -40,7 +40,8 @@ class Provider:
         self.pods: Pods = Pods(peering, consumer, api, live, self.capacity.platform_selector, node)
         self._watchers = [self.health.run, self.version.run, self.capacity.run, self.pods.watch]
         if remote.namespace:
-            self._watchers.append(AgentHealth(api, peering, conditions).run)
+            agent = AgentHealth(api, peering, conditions, network=live.options.network)
+            self._watchers.append(agent.run)
 
     async def watch(self) -> None:
         """Follow the provider until cancelled. Writes nothing, so every replica runs it."""

@@ -28,9 +28,17 @@ def report_in(config_map: Json | None) -> AgentReport | None:
 
 
 def judge(
-    agent: str, deployment: Json | None, report: AgentReport | None, mapped: Mapping[str, str]
+    agent: str,
+    deployment: Json | None,
+    report: AgentReport | None,
+    mapped: Mapping[str, str],
+    *,
+    network: bool = False,
 ) -> Condition:
-    """Return AgentReady. `agent` is the NAMESPACE/NAME of the agent's Deployment."""
+    """Return AgentReady. `agent` is the NAMESPACE/NAME of the agent's Deployment.
+
+    `mapped` and `network` are what the consumer's release asks for.
+    """
     home, _, name = agent.partition("/")
     if not (deployment or {}).get("status", {}).get("readyReplicas"):
         return Condition(
@@ -74,13 +82,26 @@ def judge(
             "Have the provider's admin add that to `vk invite --offload`, or to offload in the "
             "provider's release.",
         )
+    if network and report.network is False:
+        return Condition(
+            Type.AGENT,
+            False,
+            "NetworkNotGranted",
+            "the consumer's release has --network and the provider's does not, so new pods start "
+            "without it",
+            "Give both releases the same `network`: `vk peer` sets both, and `vk invite` the "
+            "provider's. Then replace those pods.",
+        )
     return Condition(Type.AGENT, True)
 
 
 class AgentHealth:
     """Watches the agent's Deployment and report, and keeps AgentReady up to date."""
 
-    def __init__(self, provider: Api, peering: Peering, conditions: Conditions) -> None:
+    def __init__(
+        self, provider: Api, peering: Peering, conditions: Conditions, *, network: bool
+    ) -> None:
+        self._network = network
         self._provider = provider
         self._peering = peering
         self._conditions = conditions
@@ -103,10 +124,7 @@ class AgentHealth:
                 if any(cache.forbidden or not cache.synced.is_set() for cache in caches):
                     self._conditions.remove(Type.AGENT)
                 else:
-                    deployment = deployments.get((home, name))
-                    report, mapped = (
-                        report_in(reports.get((home, status))),
-                        self._peering.namespaces,
-                    )
-                    self._conditions.set(judge(f"{home}/{name}", deployment, report, mapped))
+                    seen = deployments.get((home, name)), report_in(reports.get((home, status)))
+                    agent, mapped = f"{home}/{name}", self._peering.namespaces
+                    self._conditions.set(judge(agent, *seen, mapped, network=self._network))
                 await asyncio.sleep(INTERVAL)

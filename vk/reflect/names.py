@@ -10,6 +10,8 @@ from vk.copies.marks import Held
 from vk.copies.references import containers
 from vk.kube.errors import ApiError
 from vk.kube.resources import CONFIG_MAPS, SERVICES, Json
+from vk.node.agent_health import report_in
+from vk.peering.layout import status_name
 from vk.peering.network import DNS_ANNOTATION, directory_name, gateway_name
 from vk.peering.report import DnsSettings
 from vk.reflect.environment import point_at
@@ -24,6 +26,10 @@ HOSTS_VOLUME = "vk-hosts"
 HOSTS_PATH = "/etc/hosts"
 
 _LOOPBACK = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+_NO_GATEWAY = (
+    "The provider's release has no gateway, so this pod runs as it would without --network. "
+    "Replace the pod once both releases have that."
+)
 
 
 def uses_cluster_dns(spec: Json) -> bool:
@@ -115,7 +121,10 @@ class Names(Kind):
         elif is_new and (
             uses_cluster_dns(spec) or (spec.get("dnsConfig") or {}).get("nameservers")
         ):
-            use_gateway(pod, copy, *await self._read_gateway())
+            if gateway := await self._read_gateway():
+                use_gateway(pod, copy, *gateway)
+            else:
+                self.events.warn(pod, "NetworkNotGranted", _NO_GATEWAY)
         whole = pod if is_new else self.view.pods.get(marks.origin(copy))
         resolves = (
             whole and uses_cluster_dns(whole["spec"]) and marks.annotation(copy, DNS_ANNOTATION)
@@ -123,10 +132,10 @@ class Names(Kind):
         if resolves and not self.view.live.options.pod_api_server:
             point_at(spec, copy["spec"], *API_ADDRESS)
 
-    async def _read_gateway(self) -> tuple[str, DnsSettings]:
-        """Return the address of the gateway's DNS, and its settings.
+    async def _read_gateway(self) -> tuple[str, DnsSettings] | None:
+        """Return the address and the settings of the gateway's DNS, or None if there is no gateway.
 
-        Raises Held if vk cannot read the gateway's Service or directory yet.
+        Raises Held if there may be one, but vk cannot read its Service or directory yet.
         """
         async with self._lock:
             if not self._gateway or time.monotonic() > self._gateway[0]:
@@ -138,6 +147,8 @@ class Names(Kind):
                 except ApiError as error:
                     if error.status not in (403, 404):
                         raise
+                    if await self._has_no_gateway():
+                        return None
                     raise Held(
                         "NetworkNotReady",
                         "The gateways have not linked yet, so the pod could resolve no names. "
@@ -146,6 +157,18 @@ class Names(Kind):
                 settings = msgspec.convert(directory["data"], DnsSettings)
                 self._gateway = time.monotonic() + FRESH, service["spec"]["clusterIP"], settings
             return self._gateway[1:]
+
+    async def _has_no_gateway(self) -> bool:
+        """Whether the agent says that its release lacks --network, as after a rollback of one."""
+        peering = self.view.peering
+        path = CONFIG_MAPS.at(peering.remote_namespace, status_name(peering.remote_name))
+        try:
+            report = report_in(await self.view.provider.find(path))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return False
+        return report is not None and report.network is False
 
     async def run(self) -> None:
         """Do nothing, as a copy's DNS settings cannot change."""

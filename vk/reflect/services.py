@@ -19,6 +19,7 @@ from vk.peering.network import API_SERVICE
 from vk.reflect.hosts import HiddenNames
 from vk.reflect.kind import Context
 from vk.reflect.label_index import LabelIndex
+from vk.reflect.names import uses_cluster_dns
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore
 
@@ -95,11 +96,10 @@ class Services(Reflector):
         self._domains = ClusterDomains(self.view.consumer)
         self._external_names: dict[Key, str] = {}
         self._clashing: set[Key] = set()  # The provider has a Service of its own in their place.
-        self._hidden: HiddenNames | None = None
+        self._hidden = HiddenNames(
+            self.view, self.events, self.originals, self._domains, self._has_copy
+        )
         if not self._network:
-            self._hidden = HiddenNames(
-                self.view, self.events, self.originals, self._domains, self._has_copy
-            )
             self.controller.watch(self.originals, self._any_service_changed)
         self._reachable = options.routed_pod_network or self._network
         self._pods, self._selectors = LabelIndex(), LabelIndex()
@@ -177,11 +177,9 @@ class Services(Reflector):
         return moved or super().is_outdated(place, body, original)
 
     async def put(self, place: Key, body: Json, original: Json) -> None:
-        if self._network:
-            await self._put_at_same_address(place, body, original)
-            return
+        write = self._put_at_same_address if self._network else super().put
         try:
-            await super().put(place, body, original)
+            await write(place, body, original)
         except Held as why:
             self._note_clash(key_of(original), clashes=why.reason == "NameClash")
             raise
@@ -235,7 +233,9 @@ class Services(Reflector):
     async def provide(self, pod: Json, copy: Json) -> None:
         await self._domains.learn()
         await super().provide(pod, copy)
-        if self._hidden and "containers" in pod["spec"]:  # Not for an ephemeral container.
+        # With --network, a copy is left with the provider's DNS only if there is no gateway.
+        lacks_gateway = not self._network or uses_cluster_dns(copy["spec"])
+        if lacks_gateway and "containers" in pod["spec"]:  # Not for an ephemeral container.
             for remote in filter(self.needs_no_pod, self.behind()):
                 await self.catch_up(remote)
             await self._hidden.hide(pod, copy)
