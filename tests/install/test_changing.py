@@ -7,6 +7,7 @@ from dataclasses import replace
 import click
 import pytest
 
+from tests.install.rendering import render
 from tests.lab.options import ROOT
 from vk.cli import output, vk
 from vk.errors import VkError
@@ -91,7 +92,17 @@ def test_with_reuse_a_repeatable_flag_adds_and_a_file_replaces():
         "capacity": {"cpu": "8", "pods": "5"},
     }
     assert reused({"expose": ["cache"]})["expose"] == ["cache"]
-    assert config.from_values(reused({"capacity": {"cpu": None}}))["capacity"] == {}
+
+
+def test_a_files_null_takes_a_value_away_and_helm_accepts_what_is_left():
+    nulls = {"capacity": {"cpu": None}, "podAnnotations": {"team": None}, "replicas": None}
+    chosen = reused(nulls | {"resources": {"limits": None}})
+    found = render("Deployment", **chosen)
+    (deployment,) = (each for each in found if each["metadata"]["name"] == "vk-edge")
+    template = deployment["spec"]["template"]
+    assert (chosen["capacity"], deployment["spec"]["replicas"]) == ({}, 2)
+    assert "team" not in template["metadata"]["annotations"]
+    assert template["spec"]["containers"][0]["resources"].keys() == {"requests"}
 
 
 def test_turning_a_switch_off_drops_what_needs_it():

@@ -47,7 +47,7 @@ def choose_values(flags: Flags, from_files: Json, old: Json) -> tuple[Json, Opti
         kept["dialFrom"] = direction
         if given.get("dial_from", direction) != direction:
             kept.pop("server", None)  # It suited the other cluster's pods.
-    chosen = values.merged(kept, from_files)
+    chosen = values.without_nulls(values.merged(kept, from_files))
     if flags.reuse:
         before = config.from_values(chosen)
         for name, value in given.items():

@@ -36,12 +36,24 @@ RUN_ON_IS_GONE = (
 
 def combine(paths: Iterable[Path], flags: Json, chart: str = layout.CHART) -> Json:
     """Return the files' values, with those of the flags that were given on top. Raises VkError."""
-    return with_flags(read(paths, chart), flags)
+    return with_flags(without_nulls(read(paths, chart)), flags)
 
 
 def with_flags(values: Json, flags: Json) -> Json:
     """Put the flags that were given on top of `values`."""
     return merged(values, _without_unset(flags))
+
+
+def without_nulls(values: Json) -> Json:
+    """Drop each null, with which a file takes an earlier value away and the default returns.
+
+    Helm would refuse it or read it as 0. Under `resources` it stays, and removes the default too.
+    """
+    return {
+        key: without_nulls(value) if isinstance(value, dict) and key != "resources" else value
+        for key, value in values.items()
+        if value is not None or key == "resources"
+    }
 
 
 def users_own(installed: Json) -> Json:
