@@ -17,13 +17,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+import yaml
+
+from vk.diagnose.installation import Reference
 from vk.errors import VkError
 from vk.install import waiting
 from vk.kube import dial
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
-from vk.kube.resources import SECRETS, Json
-from vk.peering.layout import full_name, labels_of
+from vk.kube.resources import SECRETS, WEBHOOKS, Json
+from vk.peering.layout import HELM_NAME, HELM_NAMESPACE, annotations_of, full_name, labels_of
 from vk.peering.rights import chart_folder
 
 MAJORS = (3, 4)
@@ -84,6 +87,15 @@ def _decode(api: Api, revision: Json) -> Json:
         ) from None
 
 
+def _objects(manifest: str) -> dict[Reference, Json]:
+    """Parse a release's manifest, and return each object by its kind and name."""
+    found = {}
+    for each in filter(None, yaml.safe_load_all(manifest)):
+        name, namespace = each["metadata"]["name"], each["metadata"].get("namespace")
+        found[Reference(each["apiVersion"], each["kind"], name, namespace)] = each
+    return found
+
+
 def _number(revision: Json) -> int:
     return int(labels_of(revision)["version"])
 
@@ -100,6 +112,7 @@ class Release:
     async def install(self, chart_name: str, values: Json) -> None:
         """Install or upgrade to exactly `values`, which helm stores: they must hold no key."""
         await self._wait_for_other_helm()
+        await self._prune_failed(chart_name, values)
         own = max(map(_number, await self._revisions()), default=0) + 1
         try:
             await self._run(
@@ -138,6 +151,27 @@ class Release:
                 "stringData": {"release": packed},
             }
             await self.api.patch(SECRETS.of(revision), patch)
+
+    async def _prune_failed(self, chart_name: str, values: Json) -> None:
+        """Delete what a failed revision has made and `values` do not ask for.
+
+        Helm compares with the last deployed revision alone, so it would leave those objects.
+        """
+        newest = max(await self._revisions(), key=_number, default=None)
+        deployed = max(await self._revisions("deployed"), key=_number, default=None)
+        if not newest or not deployed or labels_of(newest)["status"] != "failed":
+            return
+        before, failed = (_objects(_decode(self.api, r)["manifest"]) for r in (deployed, newest))
+        wanted = _objects(await self.helm.template(chart_name, self.namespace, self.name, values))
+        marks = {HELM_NAME: self.name, HELM_NAMESPACE: self.namespace}
+        for place, obj in failed.items():
+            is_unwanted = place not in before and place not in wanted
+            # Helm would also leave a single webhook, which would go on placing pods.
+            is_own_version = obj not in (before.get(place), wanted.get(place))
+            is_stale = place.kind == WEBHOOKS.kind and is_own_version
+            found = await self.api.metadata(place.path) if is_unwanted or is_stale else None
+            if marks.items() <= annotations_of(found).items():
+                await self.api.delete(place.path)
 
     async def _run(self, *arguments: str, values: Json | None = None) -> str:
         place = f"--namespace={self.namespace}"

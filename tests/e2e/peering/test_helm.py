@@ -62,6 +62,29 @@ async def test_the_revision_of_a_command_that_died_fails_once_its_lock_expires(r
     assert not consumer.find("runtimeclass", release.name)
 
 
+async def test_what_only_a_failed_revision_has_made_goes_with_the_next(release, consumer):
+    def placed(mode):
+        return VALUES | {"offload": [release.name], "place": {release.name: mode}}
+
+    def webhooks():
+        found = consumer.find("mutatingwebhookconfiguration", f"vk-{release.name}")
+        return [each["name"].partition(".")[0] for each in (found or {}).get("webhooks", [])]
+
+    async def fail(values):
+        """Helm goes on after the API server has refused one object, here the Deployment."""
+        with pytest.raises(VkError, match="no such effect"):
+            await release.install("vk", values | {"tolerations": [{"effect": "no such effect"}]})
+
+    await release.install("vk", VALUES)
+    await fail(placed("always") | {"volumes": True})
+    assert webhooks() == ["always"] and consumer.find("storageclass", release.name)
+    await release.install("vk", placed("overflow"))
+    assert webhooks() == ["overflow"] and not consumer.find("storageclass", release.name)
+    await fail(placed("always"))
+    await release.install("vk", placed("overflow"))
+    assert webhooks() == ["overflow"]
+
+
 async def test_the_revision_of_another_helm_is_left_alone(release, consumer):
     pending = await leave_pending(release, consumer, "pending-upgrade")
     leave_lock(release, consumer, "2020-01-01T00:00:00.000000Z")
