@@ -25,7 +25,6 @@ from vk.install import (
     invitation,
     join_request,
     namespaces,
-    network,
     preflight,
     release,
     revoke,
@@ -117,7 +116,7 @@ async def planned(
         before = parse_offload(guest, old.get("offload", ())).values()
         await _refuse_stranded(provider, before)
         if not options.network:
-            await network.refuse_turning_off(provider, before)
+            await preflight.refuse_dropping_network(provider, before)
         if options.pod_security == "privileged":
             warnings.append("under `privileged`, the guest's pods can take over the nodes")
         earlier = old.get("invitation", {})

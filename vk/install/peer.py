@@ -11,6 +11,7 @@ import yaml
 from vk.agent import pod_security, rules
 from vk.daemon import finalizers
 from vk.diagnose import conditions
+from vk.errors import VkError
 from vk.install import (
     direction,
     drain,
@@ -19,7 +20,6 @@ from vk.install import (
     join,
     join_request,
     namespaces,
-    network,
     preflight,
     release,
     sweep,
@@ -53,6 +53,7 @@ from vk.peering.layout import PeeringSide, annotations_of, full_name
 from vk.peering.network import link_secret
 
 HANDOVER_TIMEOUT = 330.0  # Longer than any replica may linger.
+KEYS_WAIT = 90.0  # A replica of vk may first have to take over the Lease.
 # The values that vk and the agent apply while they run, in either order.
 _LIVE = {"offload", *(str(each.path).split(".")[0] for each in DECLARED.values() if each.live)}
 # The kinds that `vk run` makes too. Grants come before the policies that narrow them.
@@ -116,8 +117,23 @@ async def _install(plan: Plan, say: Say) -> list[Condition]:
         else:
             unmet = await _install_in_turn(plan, say)
     if plan.flags.rotate_link_keys:
-        await network.rotate_link_keys(consumer.api, consumer.release_namespace, consumer.name)
+        await _rotate_link_keys(consumer)
     return unmet
+
+
+async def _rotate_link_keys(consumer: PeeringSide) -> None:
+    """Delete the consumer's keys for the link, and wait until vk has given both ends new ones."""
+    path = SECRETS.at(consumer.release_namespace, link_secret(consumer.name))
+    await consumer.api.delete(path)
+
+    async def missing() -> list[str]:
+        return [] if await consumer.api.metadata(path) else [path]
+
+    if await waiting.until_none(missing, KEYS_WAIT):
+        raise VkError(
+            "vk has not replaced the link's keys yet, and the old ones serve until it does. "
+            f"`vk status {consumer.name}` says why."
+        )
 
 
 async def _probe(plan: Plan, say: Say) -> list[Condition]:

@@ -16,10 +16,8 @@ from vk.install import (
     invitation,
     join,
     namespaces,
-    network,
     preflight,
     release,
-    storage_classes,
     values,
     volume_data,
     waiting,
@@ -280,9 +278,9 @@ async def _check(
     await _refuse_other_owner(consumer, existing.runtime_class)
     before = {**existing.namespaces, **parse_offload(name, old.get("offload", ()))}
     if provider and not options.network:
-        await network.refuse_turning_off(provider, {*before.values(), *mapped.values()})
+        await preflight.refuse_dropping_network(provider, {*before.values(), *mapped.values()})
     elif old.get("network") and not options.network:
-        network.refuse_losing_names(list(map(full_name, await drain.at_stake(admin, name))))
+        preflight.refuse_losing_names(list(map(full_name, await drain.at_stake(admin, name))))
     if options.place:
         await preflight.require_rights(admin, webhook.RULES)
     warnings = await preflight.check_consumer(consumer, mapped, before)
@@ -291,7 +289,7 @@ async def _check(
     if isinstance(provider, SideRelease):
         warnings += await check_provider(provider, options)
     if options.volumes:
-        await storage_classes.check_consumer(admin, name)
+        await preflight.check_own_storage_class(admin, name)
     served = mapped.values() if options.volumes else ()
     if provider:
         warnings += await volume_data.stranded(consumer, provider, served)
@@ -304,8 +302,7 @@ async def check_provider(provider: SideRelease, options: Options) -> list[str]:
     """Check that the provider's names are free and that pods could run there. Returns warnings."""
     await preflight.check_provider(provider, provider.namespaces)
     await provider.check_namespace()
-    warnings = await storage_classes.check_provider(provider.api, options)
-    return warnings + await preflight.check_placement(provider.api, options)
+    return await preflight.check_placement(provider.api, options)
 
 
 async def _refuse_other_owner(consumer: PeeringSide, runtime_class: Json | None) -> None:

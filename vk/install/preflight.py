@@ -1,29 +1,42 @@
-"""The checks that `vk run` and `vk peer` share. None changes anything; each raises VkError."""
+"""The checks that the commands make before they change anything. Each raises VkError."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vk.copies.marks import record_on
+from vk.copies import marks
 from vk.copies.placeholders import is_placeholder
 from vk.errors import PeeringRole, VkError, listed
-from vk.install import drain, namespaces
+from vk.install import drain, namespaces, sweep
 from vk.kube import cluster, parallel, permissions
 from vk.kube.api import Api
 from vk.kube.errors import ApiError
-from vk.kube.resources import NAMESPACES, NODES, RUNTIME_CLASSES, SERVICE_ACCOUNTS, Json
+from vk.kube.resources import (
+    NAMESPACES,
+    NODES,
+    PODS,
+    RUNTIME_CLASSES,
+    SERVICE_ACCOUNTS,
+    STORAGE_CLASSES,
+    VOLUMES,
+    Json,
+)
 from vk.kube.status import finished
 from vk.node.objects import check_ours
 from vk.peering import layout
 from vk.peering.config import Options
-from vk.peering.layout import PeeringSide, labels_of
+from vk.peering.layout import PeeringSide, annotations_of, labels_of
 from vk.peering.names import HOOK_SELECTOR, PEERING_LABEL, Peering
+from vk.peering.network import DNS_ANNOTATION
 from vk.peering.placement import Placement
 from vk.peering.report import DaemonReport, read_report
+from vk.reflect.volumes.rules import is_own_class
 
 OLDEST = (1, 30)  # The first with ValidatingAdmissionPolicy, on which the guards rest.
 # These select the charts' ServiceAccounts, which are in the same namespaces as vk's keys.
 _CHART_ACCOUNTS = (f"app.kubernetes.io/name=vk,{PEERING_LABEL}", HOOK_SELECTOR)
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+_CLASS_RULES = [permissions.rule("get create patch delete", "storageclasses", "storage.k8s.io")]
 
 
 @dataclass(frozen=True)
@@ -166,7 +179,9 @@ def refuse_stranded(
     """Refuse to drop or remap a namespace in which the node has pods."""
     live = [pod for pod in pods if not finished(pod) and not is_placeholder(pod)]
     # If the Node was deleted, `before` is empty, but each pod still records where its copy is.
-    used = {p["metadata"]["namespace"]: copy.namespace for p in live if (copy := record_on(p))}
+    used = {
+        p["metadata"]["namespace"]: copy.namespace for p in live if (copy := marks.record_on(p))
+    }
     for namespace, remote in (used | dict(before)).items():
         if after.get(namespace) == remote:
             continue
@@ -180,6 +195,11 @@ def refuse_stranded(
 
 
 async def check_placement(provider: Api, options: Options) -> list[str]:
+    """Check that the provider has the classes and the nodes to use. Returns warnings."""
+    return await _check_storage_class(provider, options) + await _check_nodes(provider, options)
+
+
+async def _check_nodes(provider: Api, options: Options) -> list[str]:
     """Check that the provider has the RuntimeClass and the nodes to use. Returns warnings."""
     placement = options.placement
     runtime_class = await _remote_runtime_class(provider, placement.runtime_class)
@@ -230,3 +250,62 @@ async def _remote_runtime_class(provider: Api, name: str | None) -> Json | None:
             f"{choice} --remote-runtime-class (remote.runtimeClass in --values)."
         )
     return found[name]
+
+
+async def check_own_storage_class(admin: Api, name: str) -> None:
+    """Raise VkError unless the admin can make the peering's StorageClass, or it is there."""
+    await permissions.require(admin, _CLASS_RULES)
+    found = await admin.find(STORAGE_CLASSES.named(name))
+    if found and not (labels_of(found).get(PEERING_LABEL) == name and is_own_class(found, name)):
+        raise VkError(
+            f"the consumer has a StorageClass {name} that vk did not make, and --volumes needs "
+            "that name. Choose another name for the peering."
+        )
+
+
+async def _check_storage_class(provider: Api, options: Options) -> list[str]:
+    """Check that the provider has the StorageClass to use. Returns warnings, or raises VkError."""
+    if not options.volumes:
+        return []
+    wanted = options.remote_storage_class
+    try:
+        found = {c["metadata"]["name"]: c for c in await provider.items(STORAGE_CLASSES.at())}
+        if wanted and wanted not in found:
+            # Volumes that an admin made by hand may have a class that is only a name.
+            volumes = await provider.items(VOLUMES.at())
+            if any(each["spec"].get("storageClassName") == wanted for each in volumes):
+                return []
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return []  # Using a class takes no right to read it.
+    choice = f"Choose one of {listed(sorted(found))} with" if found else "Make one, and give"
+    remedy = f"{choice} --remote-storage-class (remote.storageClass in --values)"
+    if wanted and wanted not in found:
+        raise VkError(f"the provider has no StorageClass {wanted}. {remedy}.")
+    if wanted or any(annotations_of(each).get(_DEFAULT_CLASS) == "true" for each in found.values()):
+        return []
+    return [f"the provider has no default StorageClass, so new claims may never bind. {remedy}"]
+
+
+async def refuse_dropping_network(provider: PeeringSide, namespaces: Collection[str]) -> None:
+    """Raise VkError if a running pod has the gateway as its nameserver, which it keeps for life.
+
+    Only the provider's `namespaces` count, as anyone can forge the labels elsewhere.
+    """
+    pods = [
+        "/".join(marks.origin(copy))
+        for copy in await sweep.find(provider, PODS)
+        if marks.annotation(copy, DNS_ANNOTATION) and not finished(copy)
+        if copy["metadata"]["namespace"] in namespaces
+    ]
+    refuse_losing_names(pods)
+
+
+def refuse_losing_names(pods: Collection[str]) -> None:
+    """Raise VkError if there are `pods`, which have the gateway as their nameserver."""
+    if pods:
+        raise VkError(
+            f"without --network, {listed(pods)} could resolve no names, as they ask the gateway. "
+            "Give --network again, or delete those pods first."
+        )

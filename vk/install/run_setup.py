@@ -23,7 +23,6 @@ from vk.install import (
     namespaces,
     preflight,
     run_objects,
-    storage_classes,
     volume_data,
     waiting,
 )
@@ -202,7 +201,7 @@ async def _check(
         )
     warnings = await preflight.check_consumer(consumer, mapped, existing.namespaces)
     if volumes:
-        await storage_classes.check_consumer(consumer.api, name)
+        await preflight.check_own_storage_class(consumer.api, name)
     warnings += await volume_data.stranded(consumer, provider, mapped.values() if volumes else ())
     present = await preflight.check_provider(provider, mapped)
     if any(each is None or deleting(each) for each in present.values()):
@@ -257,8 +256,7 @@ async def _provider_warnings(request: RunRequest, provider: Api, *, enrolled: bo
     An enrolled node may have pods to look after, so for it every problem is only a warning.
     """
     try:
-        warnings = await preflight.check_placement(provider, request.options)
-        return warnings + await storage_classes.check_provider(provider, request.options)
+        return await preflight.check_placement(provider, request.options)
     except VkError as error:
         if not enrolled or isinstance(error, KubeError):
             raise
