@@ -22,6 +22,7 @@ from vk.install import (
     namespaces,
     preflight,
     release,
+    run_objects,
     sweep,
     waiting,
     webhook,
@@ -32,17 +33,9 @@ from vk.install.plan import Plan, key_store
 from vk.install.release import SideRelease, Target
 from vk.install.waiting import Say
 from vk.kube.resources import (
-    CLUSTER_ROLE_BINDINGS,
-    CLUSTER_ROLES,
     NAMESPACES,
     NODES,
-    POLICIES,
-    POLICY_BINDINGS,
-    ROLE_BINDINGS,
-    ROLES,
-    RUNTIME_CLASSES,
     SECRETS,
-    STORAGE_CLASSES,
     Json,
 )
 from vk.kube.status import deleting
@@ -56,11 +49,6 @@ HANDOVER_TIMEOUT = 330.0  # Longer than any replica may linger.
 KEYS_WAIT = 90.0  # A replica of vk may first have to take over the Lease.
 # The values that vk and the agent apply while they run, in either order.
 _LIVE = {"offload", *(str(each.path).split(".")[0] for each in DECLARED.values() if each.live)}
-# The kinds that `vk run` makes too. Grants come before the policies that narrow them.
-_SHARED_WITH_RUN = (
-    *(CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, ROLE_BINDINGS, ROLES),
-    *(RUNTIME_CLASSES, STORAGE_CLASSES, POLICY_BINDINGS, POLICIES),
-)
 
 
 async def apply(plan: Plan, say: Say) -> list[Condition]:
@@ -224,10 +212,9 @@ async def _start_vk(plan: Plan, say: Say) -> None:
     if not options.approve_serving:
         say("The node's serving certificate needs approval: see `kubectl get csr`")
     target = plan.targets[0]
-    unused = [] if target.old else await _adopt_from_run(consumer, target)
+    if not target.old:
+        await _adopt_from_run(consumer, target)
     await release.roll_out(target, say)
-    for path in unused:
-        await consumer.api.delete(path)
 
 
 async def _prune(plan: Plan, say: Say) -> None:
@@ -260,14 +247,14 @@ async def _undo_unpeer(consumer: PeeringSide, provider: PeeringSide | None) -> N
     await finalizers.strip_in(provider.api, provider.selector, map(full_name, terminating))
 
 
-async def _adopt_from_run(consumer: PeeringSide, target: Target) -> list[str]:
+async def _adopt_from_run(consumer: PeeringSide, target: Target) -> None:
     """Mark what a `vk run` has made as the release's own, or helm would refuse to touch it.
 
-    Returns the paths of its cluster-wide objects that the release has no use for.
+    Its cluster-wide objects that the release has no use for are deleted.
     """
     found = [
         (resource, obj)
-        for resource in _SHARED_WITH_RUN
+        for resource in reversed(run_objects.KINDS)
         for obj in await consumer.items(resource, consumer.selector)
         if layout.HELM_NAME not in annotations_of(obj)
     ]
@@ -278,13 +265,11 @@ async def _adopt_from_run(consumer: PeeringSide, target: Target) -> list[str]:
         "labels": {"app.kubernetes.io/managed-by": "Helm"},
         "annotations": {layout.HELM_NAME: consumer.name, layout.HELM_NAMESPACE: home},
     }
-    unused = []
     for resource, obj in found:
         if (resource.kind, full_name(obj)) in wanted:
             await consumer.api.patch(resource.of(obj), {"metadata": marks})
         elif "namespace" not in obj["metadata"]:
-            unused.append(resource.of(obj))
-    return unused
+            await consumer.api.delete(resource.of(obj))
 
 
 async def _old_replicas(consumer: PeeringSide) -> list[Json]:
