@@ -24,7 +24,7 @@ def environment(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
-def test_an_installed_vk_does_the_main_job(lab, environment, source, tmp_path):
+def test_an_installed_vk_does_the_main_job_with_no_helm(lab, environment, source, tmp_path):
     pip = (environment / "bin/pip", "--quiet")
     package = f"git+file://{ROOT}"
     if source == "wheel":
@@ -34,7 +34,7 @@ def test_an_installed_vk_does_the_main_job(lab, environment, source, tmp_path):
     run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", package)
     path = {"PATH": f"{environment}/bin:{lab.environment()['PATH']}", "PYTHONPATH": ""}
 
-    with Peering(lab, env=path) as peering:
+    with Peering(lab, env=path | {"PATH": f"{environment}/bin"}) as peering:
         with open(f"/proc/{peering.process.pid}/cmdline") as command:
             assert f"{environment}/bin/vk" in command.read()
         peering.run_pod("installed", "echo hello")

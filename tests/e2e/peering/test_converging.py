@@ -50,6 +50,8 @@ def test_both_commands_converge_after_a_kill_at_each_step(lab, edge):
 
     offload = ["vk", "offload", edge.name, "default"]
     interrupt(lab, offload, "Installing", is_upgrading)
+    said = lab.run("vk", "status", edge.name, check=False)
+    assert said.returncode != 0 and "at work on it or was interrupted" in said.stdout
     lab.run(*offload, timeout=PEER_SECONDS)
     assert "default" in doctor.status(lab, edge.name)["namespaces"]
 

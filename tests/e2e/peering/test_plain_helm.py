@@ -140,6 +140,46 @@ def test_upgrade_and_rollback_on_either_side_replace_no_pod_and_no_key(edge, nam
 
 
 @pytest.mark.soak
+def test_pods_start_when_a_rollback_leaves_only_the_consumer_with_a_feature(uninstalled):
+    edge, features = uninstalled, ("--set=network=true,volumes=true", "--wait")
+
+    def status():
+        return edge.lab.run("vk", "status", edge.name, check=False).stdout
+
+    def new_copy(name):
+        edge.run_pod(name, "echo hello")
+        return edge.provider.get("pod", name, edge.remote_namespace)["spec"]
+
+    def webhooks():
+        found = edge.consumer.get("mutatingwebhookconfiguration", f"vk-{edge.name}")["webhooks"]
+        return [
+            each["name"].partition(".")[0] for each in found if each["clientConfig"]["caBundle"]
+        ]
+
+    edge.install("provider", "--wait")
+    edge.copy_join()
+    edge.install("provider", *features)
+    for mode in ("always", "overflow"):
+        edge.install("consumer", *features, f"--set=place.{edge.namespace}={mode}")
+        wait_for(lambda mode=mode: webhooks() == [mode])
+    assert new_copy("linked")["dnsPolicy"] == "None"
+
+    edge.helm("consumer", "rollback", "link")
+    wait_for(lambda: webhooks() == ["always"])
+    edge.helm("provider", "rollback", "link", "--wait")
+    wait_for(lambda: "the provider's does not" in status())
+    copy = new_copy("unlinked")
+    assert copy["dnsPolicy"] == "ClusterFirst"
+    assert "kubernetes.default.svc.cluster.local" in str(copy["hostAliases"])
+    for name in ("linked", "unlinked"):
+        edge.check_streams(name)
+
+    edge.helm("provider", "rollback", "link", "--wait")
+    wait_for(lambda: edge.lab.run("vk", "doctor", edge.name, *edge.clusters))
+    assert new_copy("linked-again")["dnsPolicy"] == "None"
+
+
+@pytest.mark.soak
 def test_peer_leaves_a_release_of_somebody_elses_alone(edge):
     done = edge.lab.run("vk", "peer", edge.name, *edge.clusters, check=False)
     assert f"is the Helm release {edge.home}/link" in support.refusal(done)
