@@ -71,6 +71,7 @@ def peering(*, for_run: bool) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 def _flags(name: str, *, negatable: bool) -> list[Callable[[F], F]]:
+    """Build the click options for the field `name` of `Options`."""
     option, default = config.DECLARED[name], getattr(config.DEFAULTS, name)
     spelling, schema = option.flag, option.schema
     settings: dict[str, Any] = {"metavar": option.metavar, "help": option.help}
@@ -103,6 +104,7 @@ def _flags(name: str, *, negatable: bool) -> list[Callable[[F], F]]:
 
 
 def _secret(text: str, flag: str) -> tuple[str, str]:
+    """Split NAMESPACE/NAME. Raises VkError."""
     namespace, _, name = text.partition("/")
     if not name:
         raise VkError(f"{flag} {text!r} does not name a Secret. Write it as NAMESPACE/NAME.")
@@ -115,6 +117,8 @@ guest = click.argument("guest", callback=each(names.check_guest))
 
 
 def _cluster(prefix: str, whose: str) -> Callable[[F], F]:
+    """Add the kubeconfig and context flags of one cluster."""
+
     def record(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
         if value:
             context.ensure_object(dict)[parameter.opts[0]] = value  # For `output.pastable`.
@@ -135,10 +139,12 @@ def _cluster(prefix: str, whose: str) -> Callable[[F], F]:
 
 
 def consumer(command: F) -> F:
+    """Add --kubeconfig and --context."""
     return _cluster("--", "consumer")(command)
 
 
 def provider(command: F) -> F:
+    """Add --remote-kubeconfig and --remote-context."""
     return _cluster("--remote-", "provider")(command)
 
 

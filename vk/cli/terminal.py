@@ -62,7 +62,7 @@ class Steps:
             signal.signal(signal.SIGINT, previous)
 
     def show(self, changes: Sequence[Change], *, ask: bool, hint: str = "") -> None:
-        """List the changes. With `ask`, a user at a terminal must agree to each removal, once."""
+        """Print the changes. With `ask`, have a user at a terminal confirm any new removal."""
         lines = [f"  {output.plain(each.text)}" for each in changes]
         self("\n".join(["This run will:", *lines]) if lines else "This run changes no option")
         if removals := {each for each in changes if each.removes} - self._agreed:

@@ -79,6 +79,7 @@ async def advertised(api: Api) -> list[str]:
 
 
 def is_among(url: str, servers: list[str]) -> bool:
+    """Whether `url` has the host and port of one of `servers`."""
     return dial.split_url(url) in map(dial.split_url, servers)
 
 

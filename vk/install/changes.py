@@ -112,6 +112,7 @@ def choose_invited(
 
 
 def check_places(options: Options, mapped: Mapping[str, str]) -> None:
+    """Raise VkError if --place names a namespace that is not offloaded."""
     for namespace in options.place.keys() - mapped.keys():
         raise VkError(
             f"--place names the namespace {namespace}, which is not offloaded. "
@@ -120,6 +121,7 @@ def check_places(options: Options, mapped: Mapping[str, str]) -> None:
 
 
 def nothing_to_reuse(name: str, *, has_node: bool) -> VkError:
+    """Build the error for --reuse-values when `vk peer` has installed no such peering."""
     if has_node:
         return VkError(
             f"`vk peer` did not install {name}, so it cannot keep its options. If `vk run` has it, "

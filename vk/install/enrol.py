@@ -92,7 +92,7 @@ async def enrol(
     terms: Json | None = None,
     endpoint: ApiEndpoint | None = None,
 ) -> State:
-    """Put keys for the node in `store`, unless those there still work. Raises VkError.
+    """Get the node a client certificate and save it in `store`, unless the stored one is good.
 
     `server` is where the daemon will reach the consumer, and is tried from here. For a daemon
     that runs elsewhere, give `endpoint` instead, which is not tried.

@@ -46,7 +46,10 @@ class Kubeconfigs:
         return kubeconfig.ambiguity(self.file, self.context)
 
     def require_one_named(self, hint: str = "") -> None:
-        """Refuse two defaults. On a k3s server they can differ, and pick a provider by accident."""
+        """Raise VkError if no flag names either cluster.
+
+        On a k3s server the two defaults can differ, and would pick a provider by accident.
+        """
         if not self.names_consumer and not self.names_provider:
             raise VkError(
                 "the consumer and the provider are the same cluster, as neither is named. "
@@ -55,6 +58,7 @@ class Kubeconfigs:
 
 
 def _record(name: str, consumer_id: str) -> Path:
+    """Return the file in which this machine remembers the peering's provider."""
     return state_home() / "providers" / f"{name}-{Path(consumer_id).name}.json"
 
 

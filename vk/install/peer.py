@@ -81,7 +81,7 @@ async def apply(plan: Plan, say: Say) -> list[Condition]:
 
 
 async def _clear_the_way(plan: Plan) -> None:
-    """Make the last check, and remove what earlier commands have left that would interfere."""
+    """Check again for pods that the change would strand, and undo an interrupted `vk unpeer`."""
     consumer, provider = plan.consumer, plan.provider
     # A pod may have arrived while the command waited at its question.
     pods = await drain.bound(consumer.api, consumer.name)
@@ -273,6 +273,7 @@ async def _adopt_from_run(consumer: PeeringSide, target: Target) -> None:
 
 
 async def _old_replicas(consumer: PeeringSide) -> list[Json]:
+    """List vk's own pods that are terminating."""
     return list(filter(deleting, await consumer.replicas(consumer.release_namespace)))
 
 

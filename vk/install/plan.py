@@ -82,7 +82,7 @@ async def planned(flags: Flags, kubeconfigs: Kubeconfigs, say: Say) -> AsyncIter
     from_files, file = _read_inputs(flags, kubeconfigs)
     access = kubeconfigs.consumer()
     if not (flags.reuse or file or flags.request):
-        kubeconfigs.provider()
+        kubeconfigs.provider()  # Report a bad kubeconfig before any request.
         hint = f"To keep a peering's options, run {remedies.peer_again(flags.name)}."
         kubeconfigs.require_one_named(hint)
 
@@ -133,7 +133,7 @@ async def _decide(
 ) -> Plan:
     """Choose the values and the addresses, and check them against both clusters."""
     provider, name = found.provider, flags.name
-    old = await _in_todays_form(installed, consumer, provider)
+    old = await _migrated_values(installed, consumer, provider)
     reusable = changes.without_derived(flags, old, consumer.api.access.server)
     chosen, options = _choose_values(flags, from_files, reusable, found)
     before = await _check(consumer, provider, options, old, found.kubeconfigs, say)
@@ -177,7 +177,7 @@ async def _decide(
 def _choose_values(
     flags: Flags, from_files: Json, old: Json, found: _Found
 ) -> tuple[Json, Options]:
-    """Return the chart's values and the options, unless this kind of provider rules them out."""
+    """Return the chart's values and the options. Refuses those that the provider rules out."""
     by_request = {"dialFrom": "provider"} if found.provider is None else {}
     chosen, options = changes.choose_values(flags, from_files, old | by_request)
     chosen.setdefault("image", release.default_image(old.get("image"), reuse=flags.reuse))
@@ -195,7 +195,7 @@ def _choose_values(
 
 
 def _is_requested(installed: Json) -> bool:
-    """Whether `vk peer --request` made the release. It has no name for the guest but its own."""
+    """Whether `vk peer --request` made the release that has these values."""
     return bool(installed.get("guest")) and installed.get("dialFrom") == "provider"
 
 
@@ -215,7 +215,10 @@ def _with_provider(flags: Flags, consumer: PeeringSide, given: Kubeconfigs) -> K
 async def _check_origin(
     flags: Flags, consumer: SideRelease, old: Json, file: Invitation | None
 ) -> None:
-    """Refuse to reuse a peering that vk did not install, or to change the guest that it is."""
+    """Refuse to change how a peering was joined: by kubeconfig, invitation or request.
+
+    Also refuse --reuse-values for a peering that `vk peer` did not install.
+    """
     name, was = flags.name, old.get("guest")
     if flags.request or _is_requested(old):
         if not old and await consumer.api.find(NODES.named(name)):
@@ -249,7 +252,7 @@ async def _check_origin(
         )
 
 
-async def _in_todays_form(old: Json, consumer: PeeringSide, provider: PeeringSide | None) -> Json:
+async def _migrated_values(old: Json, consumer: PeeringSide, provider: PeeringSide | None) -> Json:
     """Add to the values of a release with `runOn` the options that it stored elsewhere."""
     if "runOn" not in old or not isinstance(provider, SideRelease):
         return old
@@ -361,7 +364,7 @@ async def _providers_address(
 
 
 def _needs_api_address(flags: Flags, chosen: Json, old: Json) -> bool:
-    """Whether no value leads offloaded pods to the consumer's API, and no run has looked yet."""
+    """Whether this run must find the address at which offloaded pods reach the consumer's API."""
     has_looked = flags.reuse and old and not (old.get("server") or old.get("network"))
     return not has_looked and not any(map(chosen.get, ("podApiServer", "server", "network")))
 
@@ -381,6 +384,7 @@ async def _pod_api_server(admin: Api, say: Say) -> Json:
 
 
 def _settings(name: str, chart: Json) -> changes.Settings:
+    """Return what a release's values choose, in the form that `changes.between` compares."""
     if not chart:
         return {}
     options, mapped = Options(**config.from_values(chart)), parse_offload(name, chart["offload"])

@@ -78,6 +78,7 @@ class Target:
         return await release.helm.template(self.chart, *place, self.values, *version)
 
     def namespace(self) -> Json:
+        """Build the Namespace for the release."""
         labels = {**self.labels, CREATED_LABEL: "true", ENFORCE: "restricted"}
         return NAMESPACES.new({"name": self.release.namespace, "labels": labels})
 
@@ -128,10 +129,8 @@ class SideRelease(PeeringSide):
         # `install` does the work of the chart's handover Job.
         return values | self.identifying_values | {"offload": offload, "handover": False}
 
-    async def manifests(self, values: Json) -> str:
-        return await self.target(values, {}).manifests()
-
     def target(self, values: Json, old: Json) -> Target:
+        """Describe this side's release with `values`. `old` are those that it has now."""
         return Target(self.release, layout.CHART, self.complete(values), old, self.labels, self)
 
 
@@ -212,7 +211,7 @@ async def roll_out(target: Target, say: Say) -> None:
 
 
 async def wait_until_working(target: Target, say: Say, *, partial: bool = False) -> list[Condition]:
-    """Wait for the release's conditions, and return those that `install` does."""
+    """Wait for the release's conditions. Returns the failing ones that are no reason to stop."""
     release, side, api = target.release, target.side, target.release.api
     if side is None:
         return []
@@ -229,7 +228,7 @@ async def wait_until_working(target: Target, say: Say, *, partial: bool = False)
 
 
 def keeps_pods_off(condition: Condition) -> bool:
-    """Whether this is about a cordon, a taint or a lack of room, which no install can mend."""
+    """Whether the condition reports a cordon, a taint or no free capacity."""
     return condition.type == conditions.Seen.SCHEDULABLE
 
 
@@ -294,7 +293,7 @@ def default_image(installed: str | None, *, reuse: bool, published: str | None =
 def trial_pod(deployment: Json, namespace: str, arguments: Sequence[str] = ()) -> Json:
     """Build a pod that is placed like the Deployment's, and by default prints its command's help.
 
-    An image of an older vk lacks that command, and so fails the trial.
+    The image of a vk that this chart cannot run lacks that command, and so fails the trial.
     """
     template = deployment["spec"]["template"]
     spec = {k: v for k, v in template["spec"].items() if k not in ("serviceAccountName", "volumes")}
@@ -312,6 +311,7 @@ def trial_pod(deployment: Json, namespace: str, arguments: Sequence[str] = ()) -
 
 
 async def try_images(targets: Sequence[Target], say: Say) -> None:
+    """Run each target's image once in its cluster, to see that it can be pulled and starts."""
     await parallel.each(lambda each: _try_image(each, say), targets)
 
 

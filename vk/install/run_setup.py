@@ -60,7 +60,7 @@ class Scope:
     volumes: bool = False
 
     def beyond(self, other: "Scope") -> list[str]:
-        """Return the flags that this scope has and `other` lacks."""
+        """Return the flags that grant something in this scope and not in `other`."""
         mapped = [f"{k}={v}" for k, v in self.namespaces.items() if other.namespaces.get(k) != v]
         flags = {
             "--approve-serving": self.approve_serving and not other.approve_serving,
@@ -174,6 +174,7 @@ async def _inspect(request: RunRequest, stored: State, provider: Api) -> str:
 
 @contextlib.asynccontextmanager
 async def _ignoring_outages() -> AsyncIterator[None]:
+    """End the block silently if a cluster fails or takes over INSPECTION_TIMEOUT."""
     with contextlib.suppress(KubeError, TimeoutError):
         async with asyncio.timeout(INSPECTION_TIMEOUT):
             yield

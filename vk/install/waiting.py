@@ -68,7 +68,7 @@ async def for_rollout(api: Api, deployment: Json) -> None:
     """Wait until every replica is of the newest revision and available. Raises VkError."""
     began, path = time.monotonic(), DEPLOYMENTS.of(deployment)
     restarts: dict[str, int] = {}
-    while not is_rolled_out(deployment := await api.get(path)):
+    while not _is_rolled_out(deployment := await api.get(path)):
         replica_set, pods = await _newest_replicas(api, deployment)
         refusal = condition(replica_set, "ReplicaFailure").get("message", "")
         if refusal and "service account" not in refusal:  # That is about to be created.
@@ -99,7 +99,7 @@ async def for_success(api: Api, pod: Json) -> str:
         await asyncio.sleep(POLL)
 
 
-def is_rolled_out(deployment: Json) -> bool:
+def _is_rolled_out(deployment: Json) -> bool:
     status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
     return status.get("observedGeneration", 0) >= deployment["metadata"]["generation"] and all(
         status.get(count, 0) == wanted

@@ -35,6 +35,7 @@ def text(most: int, pattern: str | None = SAFE_TEXT) -> Meta:
 
 
 def one_of(*choices: str) -> Meta:
+    """Limit a string to these choices."""
     return Meta(pattern=rf"^({'|'.join(choices)})\Z", extra_json_schema={"enum": list(choices)})
 
 
@@ -92,6 +93,7 @@ class Option:
 
     @property
     def repeats(self) -> bool:
+        """Whether the flag may be given several times."""
         return self.schema.get("type") in ("array", "object")
 
     @property
@@ -131,6 +133,7 @@ class Option:
         return value
 
     def _form(self, error: msgspec.ValidationError) -> str:
+        """Put the form that the value must have into words, for an error message."""
         if "enum" in self.schema:
             return f"one of {', '.join(self.schema['enum'])}"
         form = _FORMS.get(self.schema["type"]) or limits.describe(self.schema)

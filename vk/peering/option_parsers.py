@@ -69,6 +69,7 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def parse_resources(items: Iterable[str], source: str) -> dict[str, str]:
+    """Parse NAME=AMOUNT items, such as nvidia.com/gpu=2, into the capacity to offer."""
     resources: dict[str, str] = {}
     for item in items:
         name, equals, amount = item.partition("=")
