@@ -96,8 +96,8 @@ def _objects(manifest: str) -> dict[Reference, Json]:
     return found
 
 
-def _number(revision: Json) -> int:
-    return int(labels_of(revision)["version"])
+def _number(revision: Json | None) -> int:
+    return int(labels_of(revision).get("version", 0))
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,10 @@ class Release:
     async def install(self, chart_name: str, values: Json) -> None:
         """Install or upgrade to exactly `values`, which helm stores: they must hold no key."""
         await self._wait_for_other_helm()
-        await self._prune_failed(chart_name, values)
-        own = max(map(_number, await self._revisions()), default=0) + 1
+        newest = await self._newest()
+        if newest and labels_of(newest)["status"] == "failed":
+            await self._prune_failed(newest, chart_name, values)
+        own = _number(newest) + 1
         try:
             await self._run(
                 *("upgrade", "--install", self.name, str(chart_folder(chart_name))),
@@ -132,11 +134,17 @@ class Release:
         if await self._revisions():
             await self._run("uninstall", self.name, "--no-hooks")
 
+    async def roll_back(self, revision: int) -> None:
+        await self._run("rollback", self.name, str(revision), f"--history-max={HISTORY}")
+
+    async def revision(self) -> int:
+        """Return the number of the newest revision, or 0 if there is no such release."""
+        return _number(await self._newest())
+
     async def values(self) -> Json | None:
         """Return the values of the newest revision, or None if there is no such release."""
-        if not (found := await self._revisions()):
+        if not (newest := await self._newest()):
             return None
-        newest = max(found, key=_number)
         return _decode(self.api, newest).get("config") or {}  # `helm get values` is far slower.
 
     async def fail_pending(self, is_abandoned: Callable[[Json], bool]) -> None:
@@ -152,15 +160,13 @@ class Release:
             }
             await self.api.patch(SECRETS.of(revision), patch)
 
-    async def _prune_failed(self, chart_name: str, values: Json) -> None:
-        """Delete what a failed revision has made and `values` do not ask for.
+    async def _prune_failed(self, newest: Json, chart_name: str, values: Json) -> None:
+        """Delete what the failed revision `newest` has made and `values` do not ask for.
 
         Helm compares with the last deployed revision alone, so it would leave those objects.
         """
-        newest = max(await self._revisions(), key=_number, default=None)
-        deployed = max(await self._revisions("deployed"), key=_number, default=None)
-        if not newest or not deployed or labels_of(newest)["status"] != "failed":
-            return
+        if not (deployed := await self._newest("deployed")):
+            return  # Helm then compares with the failed one.
         before, failed = (_objects(_decode(self.api, r)["manifest"]) for r in (deployed, newest))
         wanted = _objects(await self.helm.template(chart_name, self.namespace, self.name, values))
         marks = {HELM_NAME: self.name, HELM_NAMESPACE: self.namespace}
@@ -176,6 +182,9 @@ class Release:
     async def _run(self, *arguments: str, values: Json | None = None) -> str:
         place = f"--namespace={self.namespace}"
         return await self.helm.run(*arguments, place, access=self.api.access, values=values)
+
+    async def _newest(self, status: str = "") -> Json | None:
+        return max(await self._revisions(status), key=_number, default=None)
 
     async def _revisions(self, status: str = "") -> list[Json]:
         return await revisions(self.api, self.namespace, self.name, status)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vk.agent import rules
 from vk.diagnose import conditions
-from vk.install import helm, sweep, waiting
+from vk.install import sweep, waiting
 from vk.install.release import SideRelease
 from vk.kube.resources import CONFIG_MAPS, NAMESPACES, Json
 from vk.kube.status import deleting
@@ -21,15 +21,14 @@ class Checkpoint:
 
 async def checkpoint(provider: SideRelease) -> Checkpoint:
     made = await sweep.find(provider, NAMESPACES)
-    return Checkpoint(await _revision(provider), [each for each in made if not deleting(each)])
+    return Checkpoint(await provider.release.revision(), [e for e in made if not deleting(e)])
 
 
 async def restore(provider: SideRelease, earlier: Checkpoint) -> None:
     """Roll the release back, wait until its agent has applied that, and restore the levels."""
     api, name, home = provider.api, provider.name, provider.release_namespace
-    if earlier.revision != await _revision(provider):
-        flags = f"--namespace={home}", f"--history-max={helm.HISTORY}"
-        await provider.helm.run("rollback", name, str(earlier.revision), *flags, access=api.access)
+    if earlier.revision != await provider.release.revision():
+        await provider.release.roll_back(earlier.revision)
         if await api.metadata(CONFIG_MAPS.at(home, layout.options_name(name))):  # It has an agent.
             await waiting.for_conditions(
                 lambda: conditions.of_provider(api, name, home),
@@ -41,8 +40,3 @@ async def restore(provider: SideRelease, earlier: Checkpoint) -> None:
         annotations = {key: annotations_of(each).get(key) for key in rules.ANNOTATIONS}
         patch = {"metadata": {"labels": labels, "annotations": annotations}}
         await api.patch(NAMESPACES.of(each), patch)
-
-
-async def _revision(provider: SideRelease) -> int:
-    found = await helm.revisions(provider.api, provider.release_namespace, provider.name)
-    return max((int(labels_of(each)["version"]) for each in found), default=0)

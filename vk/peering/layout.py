@@ -10,7 +10,6 @@ CHART = "vk"
 APP_LABELS = {"app.kubernetes.io/name": "vk"}
 # On the RuntimeClass, when the chart made it.
 RELEASE_ANNOTATION = "vk/release"
-RUN_ON_ANNOTATION = "vk/run-on"
 NETWORK_ANNOTATION = "vk/network"
 GUEST_ANNOTATION = "vk/guest"
 # On a Node that `vk unpeer` has cordoned, so that vk never undoes an admin's cordon.

@@ -62,10 +62,6 @@ def provider_id(name: str) -> str:
     return f"vk://{name}"
 
 
-def tolerations_policy_name(name: str) -> str:
-    return f"vk-{name}-tolerations"
-
-
 def autonomy_user(name: str) -> str:
     """Return the user that the node impersonates to add tolerations to pods.
 
