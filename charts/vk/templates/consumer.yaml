@@ -17,7 +17,8 @@
 {{- if .Values.network }}
 {{- $_ := set $marks "vk/network" "true" }}
 {{- end }}
-{{- $namespaces := include "vk.namespaces" . | fromJson | keys | sortAlpha | toJson }}
+{{- /* In an RBAC rule, an empty list would stand for every namespace. */}}
+{{- $namespaces := include "vk.namespaces" . | fromJson | keys | sortAlpha | default (list "-") | toJson }}
 {{- range $files }}
 {{- $text := printf "consumer/%s.yaml" . | $.Files.Get }}
 {{- $text = $text | replace "${NAME}" (include "vk.name" $) | replace "${HOME}" $.Release.Namespace | replace "${NAMESPACES}" $namespaces }}
