@@ -114,7 +114,7 @@ class Full(Installed):
 
         wait_for(healthy, "the doctor to find no fault", timeout=150)
         name = unique("new")
-        fetch = f"until wget -qO- -T 2 http://web.{self.namespace}:8000; do sleep 1; done"
+        fetch = f"until timeout 2 wget -qO- http://web.{self.namespace}:8000; do sleep 1; done"
         wait_for(lambda: self.consumer.create(pod(name, fetch), self.namespace))
         assert (
             self.consumer.wait_ready("pod", name, self.namespace)["spec"]["nodeName"] == self.name

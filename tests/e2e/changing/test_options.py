@@ -109,6 +109,7 @@ def test_commands_that_overlap_lose_no_change(lab, edge):
     edge.peer()
 
 
+@pytest.mark.soak
 def test_on_a_terminal_a_flag_that_is_left_out_is_named_and_can_be_kept(lab, edge):
     command = [each for each in edge.command() if each != "--autonomy"]
     code, shown = on_terminal(lab, *command, answer="n")
@@ -120,6 +121,7 @@ def test_on_a_terminal_a_flag_that_is_left_out_is_named_and_can_be_kept(lab, edg
     )
 
 
+@pytest.mark.soak
 def test_doctor_finds_a_lost_object_of_the_chart_and_its_remedy_mends_it(lab, edge, provider):
     doctor.healthy(lab, edge.name, PROVIDER)
     wrong = lab.run("vk", "doctor", edge.name, "--remote-context=consumer", check=False)
@@ -147,6 +149,7 @@ def test_what_cannot_be_reused_is_refused_with_the_way_out(lab, edge, tmp_path):
     assert "--remote-context" in refused("offload", edge.name, "ops", env=another_machine)
 
 
+@pytest.mark.soak
 def test_an_image_that_cannot_run_changes_neither_cluster(lab, edge):
     with Installed(lab, imagePullPolicy="Never") as new:
         assert "cannot pull the image" in refusal(new.peer("--image=vk.invalid/vk:1", check=False))

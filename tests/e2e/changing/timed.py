@@ -28,6 +28,12 @@ def start_echo(consumer, namespace):
     side.ready("echo")
 
 
+def reaches_echo(edge, namespace):
+    """Whether the offloaded pod `web` gets an answer from that namespace's Service `echo`."""
+    script = f"(echo there; sleep 0.3) | timeout 3 nc echo.{namespace} 9000 || true"
+    return edge.kubectl("exec", "web", "--", "sh", "-c", script) == "there\n"
+
+
 class Changes:
     """Five changes of a peering with --network, whose offloaded pod `web` runs."""
 
@@ -73,8 +79,7 @@ class Changes:
         return "vk/virtual-node" in str(self.consumer.request("POST", path, pod("trial"))["spec"])
 
     def _is_exposed(self):
-        script = f"(echo there; sleep 0.3) | timeout 1 nc echo.{self.exposed} 9000 || true"
-        return self.edge.kubectl("exec", "web", "--", "sh", "-c", script) == "there\n"
+        return reaches_echo(self.edge, self.exposed)
 
     def _has_capacity(self):
         return self.consumer.get("node", self.edge.name)["status"]["capacity"]["cpu"] == "123"
@@ -100,7 +105,7 @@ def check_in_time(act, changes, *, in_force=True):
 def undisturbed(edge):
     """Hold an exec that talks to a Service of the consumer. It and vk's pods must outlast this."""
     start_echo(edge.consumer, edge.namespace)
-    wait_for(lambda: edge.kubectl("exec", "web", "--", "nc", "-z", "echo", "9000") == "")
+    wait_for(lambda: reaches_echo(edge, edge.namespace))
     own_pods = edge.own_pods()
     talk = ("--namespace", edge.namespace, "exec", "--stdin", "web", "--", "nc", "echo", "9000")
     with edge.consumer.start_kubectl(*talk) as stream:

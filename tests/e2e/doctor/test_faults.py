@@ -175,6 +175,7 @@ def test_node_is_ready_and_runs_pods_without_the_list_of_servers(lab, consumer, 
     assert "cannot follow the consumer's endpointslices in default" in peering.log()
 
 
+@pytest.mark.soak
 def test_kubelet_version_follows_an_upgrade_of_the_consumer(consumer, peering, monkeypatch):
     monkeypatch.setitem(server.VERSION_SUFFIXES, "k3s", "+k3s2")
     consumer.servers[0].restart()
@@ -185,6 +186,7 @@ def test_kubelet_version_follows_an_upgrade_of_the_consumer(consumer, peering, m
     assert wait_for(lambda: version().endswith("+k3s2"))
 
 
+@pytest.mark.soak
 def test_address_that_clashes_with_a_pods_or_another_nodes_is_named(lab, consumer, peer):
     consumer.apply(pod("local"))
     ip = consumer.wait_ready("pod", "local")["status"]["podIP"]
