@@ -18,6 +18,7 @@ from vk.install.release import Target
 from vk.install.waiting import Say
 from vk.kube import parallel
 from vk.kube.dial import split_url
+from vk.kube.resources import Json
 from vk.link.routes import has_ip_address
 
 
@@ -28,24 +29,40 @@ async def settle(plan: Plan, say: Say) -> Plan:
     """
     consumer, *others = plan.targets
     if others and not consumer.old and "dialFrom" not in consumer.values:
-        return await _find(plan, say)
-    was = (
-        consumer.old.get("dialFrom", consumer.old.get("runOn", "consumer"))
-        if consumer.old
-        else None
-    )
-    if others and was not in (None, plan.options.dial_from):
-        # With no way to the provider the node would turn NotReady, and lose its pods.
-        dials_back = plan.options.dial_from == "provider"
-        target = others[0] if dials_back else consumer
-        endpoint = await _consumers(plan, plan.options.server) if dials_back else plan.to_provider
-        if problem := await _problem(target, endpoint, say):
-            raise VkError(f"{problem}, so the {was} must go on dialling.")
+        return await _choose(plan, say)
+    if others and changes_route(consumer.old, consumer.values):
+        await _try_new_route(plan, say)
     await release.try_images(plan.targets, say)
     return plan
 
 
-async def _find(plan: Plan, say: Say) -> Plan:
+def changes_route(old: Json, new: Json) -> bool:
+    """True if the `new` values make the other cluster dial, or give another address to dial."""
+    if not old:
+        return False
+    dials = new.get("dialFrom", "consumer")
+    address = "server" if dials == "provider" else "remoteServer"
+    turns_round = dials != old.get("dialFrom", old.get("runOn", "consumer"))
+    return turns_round or old.get(address) not in (None, new.get(address))
+
+
+async def _try_new_route(plan: Plan, say: Say) -> None:
+    """Raise VkError if the route does not work. The node would turn NotReady, and lose its pods."""
+    consumer, provider = plan.targets
+    if plan.options.dial_from == "provider":
+        problem = await _why_unreachable(provider, await _consumer_endpoint(plan), say)
+        flag = "--server"
+    else:
+        problem, flag = await _why_unreachable(consumer, plan.to_provider, say), "--remote-server"
+    if problem:
+        raise VkError(
+            f"{problem}, so the peering must go on dialling as before. "
+            f"Open a way, or give another address with {flag}."
+        )
+
+
+async def _choose(plan: Plan, say: Say) -> Plan:
+    """Return the plan with the consumer dialling if it can, and else with the provider dialling."""
     consumer, provider = plan.targets
 
     async def first_try(target: Target) -> str | None:
@@ -55,17 +72,17 @@ async def _find(plan: Plan, say: Say) -> Plan:
         if not plan.to_provider:
             await release.try_images([consumer], say)
             return plan.why_no_address
-        return await _problem(consumer, plan.to_provider, say)
+        return await _why_unreachable(consumer, plan.to_provider, say)
 
     if not (outward := (await parallel.each(first_try, plan.targets))[0]):
         say("The consumer reaches the provider, and dials it (--dial-from consumer)")
         return _with_values(plan, dialFrom="consumer")
     try:
-        endpoint = await _consumers(plan, plan.options.server)
+        endpoint = await _consumer_endpoint(plan)
     except VkError as error:
         inward: str | None = str(error).rstrip(".")
     else:
-        inward = await _problem(provider, endpoint, say)
+        inward = await _why_unreachable(provider, endpoint, say)
     if inward:
         raise VkError(
             f"neither cluster can reach the other's API server.\n  - {outward}.\n  - {inward}.\n"
@@ -85,17 +102,17 @@ async def _find(plan: Plan, say: Say) -> Plan:
     )
 
 
-async def _consumers(plan: Plan, given: str | None) -> ApiEndpoint:
+async def _consumer_endpoint(plan: Plan) -> ApiEndpoint:
     """Return the consumer's API server as the provider's agent would dial it."""
     admin = plan.consumer.api
-    server = (await addresses.for_other_cluster(admin, given, "--server")).server
+    server = (await addresses.for_other_cluster(admin, plan.options.server, "--server")).server
     name = split_url((await addresses.for_own_pods(admin)).server)[0]
     ca = await authorities.server_ca(admin)
     return ApiEndpoint(server, ca, name if has_ip_address(server) else None)
 
 
-async def _problem(target: Target, endpoint: ApiEndpoint | None, say: Say) -> str | None:
-    """Say why the pods of the target's cluster cannot reach `endpoint`, if a trial shows that."""
+async def _why_unreachable(target: Target, endpoint: ApiEndpoint | None, say: Say) -> str | None:
+    """Try `endpoint` from a pod in the target's cluster, and return what went wrong, or None."""
     # A proxy's address may hold a password, and whoever has set one up has made a way.
     if not endpoint or endpoint.proxy_url or len(endpoint.ca or b"") > MAX_TRIED_CA:
         await release.try_images([target], say)
