@@ -38,7 +38,7 @@ OFFER_WAIT = 90.0  # vk's leader makes the offer, and an old Lease may first hav
 
 
 class Request(msgspec.Struct, frozen=True):
-    """The file. All but the offer is only shown to the provider's admin, who sets the terms."""
+    """A request file: the offer, and the terms that the consumer would like, which bind nobody."""
 
     expires: str
     offer: Offer
@@ -58,6 +58,7 @@ def read(path: Path) -> Request:
 
 
 def writing(path: Path) -> contextlib.AbstractContextManager[Callable[[Request], None]]:
+    """Return a context that yields a function to write the request file."""
     return handout.writing(FILE, path, "--request")
 
 
@@ -71,6 +72,7 @@ async def _delete(side: PeeringSide, *names: str) -> None:
 
 
 async def is_accepted(consumer: PeeringSide) -> bool:
+    """True if a provider's agent has joined vk."""
     return await _secret(consumer, accepted_name(consumer.name)) is not None
 
 
@@ -102,8 +104,10 @@ async def deliver(provider: PeeringSide, offer: Offer) -> None:
 
 
 async def carry(consumer: PeeringSide, provider: PeeringSide, server: str) -> None:
-    """Make the agent join vk, unless its credential works."""
-    if joined := await accepted_offer(provider):
+    """Give the agent a new offer from vk, unless the credential that it has still works."""
+    joined = await accepted_offer(provider)
+    # An API server goes on accepting a token for 10 s after its Secret was deleted.
+    if joined and await is_accepted(consumer):
         review = TOKEN_REVIEWS.new({}, spec={"token": joined.token})
         if (await consumer.api.create(TOKEN_REVIEWS.at(), review))["status"].get("authenticated"):
             return
@@ -148,6 +152,7 @@ def not_granted(request: Request, mapped: Collection[str], options: Options) -> 
 
 
 def already_accepted(consumer: PeeringSide) -> str:
+    """Return the warning for a --request that comes after a provider has joined."""
     secret = f"{consumer.release_namespace}/{accepted_name(consumer.name)}"
     return (
         "a provider has joined already, so no request is written. To revoke its credential and "
@@ -210,6 +215,7 @@ async def check_open(offer: Offer) -> None:
 
 
 async def _is_rejected(offer: Offer) -> bool:
+    """True if the consumer answers from here, and rejects the offer's token."""
     try:
         async with Api(offer.route().access) as api:
             await api.read("GET", "/version", timeout=addresses.TRY_TIMEOUT)
