@@ -25,6 +25,7 @@ from vk.link.failure import LinkError, cause
 from vk.link.keys import Trust
 from vk.link.pairing import Grant, Hello, Offer, Ticket, Welcome
 from vk.link.relay import Refused, Relay, sockets
+from vk.link.relay.refusal import UNKNOWN_TARGET
 from vk.logs import FaultLog
 from vk.peering import layout
 from vk.peering.conditions import Condition, Type
@@ -56,11 +57,30 @@ def refusal(offer: Offer) -> str:
     return f"the consumer's request {why}"
 
 
-def _refuse(*_: str) -> str:
-    raise Refused("UnknownClient")  # The agent listens for nobody.
+class ApiServer:
+    """This cluster's API server, the only target to which the agent connects a stream."""
+
+    def __init__(self, url: str) -> None:
+        self._host, self._port = split_url(url)
+        self._addresses: list[sockets.Address] = []
+
+    async def look_up(self) -> None:
+        """Find the server's IP addresses, as some clusters give it a name. The last ones stay."""
+        with contextlib.suppress(OSError):
+            loop = asyncio.get_running_loop()
+            found = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+            self._addresses = [(str(each[4][0]), self._port) for each in found]
+
+    def resolve(self, target: str, protocol: str, client: str) -> list[sockets.Address]:
+        """Return the server's addresses. Raises Refused if vk asks for any other target."""
+        if (target, protocol) != (pairing.TARGET, "TCP"):
+            raise Refused(UNKNOWN_TARGET)
+        return self._addresses
 
 
 class Link:
+    """Joins vk, dials each of its replicas, and relays their connections to the API server."""
+
     def __init__(self, release: Release) -> None:
         self._release = release
         self._api = release.api
@@ -71,8 +91,8 @@ class Link:
             home=release.namespace,
         )
         self._links = Links(socket.gethostname())
-        self._relay = Relay(self._links, _refuse, self._resolve, finish_after_reset=True)
-        self._api_addresses: list[sockets.Address] = []
+        self._api_server = ApiServer(release.api.access.server)
+        self._relay = Relay(self._links, resolve=self._api_server.resolve, finish_after_reset=True)
         self._routes: list[ThroughApi] = []
         self._joined: Offer | None = None
         self._up_at = time.monotonic()
@@ -94,30 +114,17 @@ class Link:
                 group.create_task(part.run())
             for cache in (self._join, self._accepted):
                 await cache.synced.wait()
-            await self._find_api_server()
+            await self._api_server.look_up()
             group.create_task(self._links.dial(lambda: self._routes))
             group.create_task(self._keep_joined())
             while True:
                 await asyncio.sleep(CHECK_INTERVAL)
-                await self._find_api_server()
+                await self._api_server.look_up()
 
     async def drain(self) -> None:
-        """Have vk open new connections through another replica, and give the others a moment."""
+        """Tell vk to open new connections through another replica, and let open ones finish."""
         self._links.drain()
         await asyncio.sleep(DRAIN_SECONDS if self._relay.connections else 0)
-
-    async def _find_api_server(self) -> None:
-        """Resolve the address of this cluster's API server, which some clusters give as a name."""
-        host, port = split_url(self._api.access.server)
-        with contextlib.suppress(OSError):  # The last addresses stay.
-            loop = asyncio.get_running_loop()
-            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            self._api_addresses = [(str(each[4][0]), port) for each in found]
-
-    def _resolve(self, target: str, protocol: str, client: str) -> list[sockets.Address]:
-        if (target, protocol) != (pairing.TARGET, "TCP"):
-            raise Refused("UnknownTarget")
-        return self._api_addresses
 
     async def _grant(self, _: bytes) -> bytes:
         """Answer vk with a token. It is bound to no pod, so it outlives this replica."""
@@ -150,6 +157,7 @@ class Link:
         self._changed.set()
 
     async def _keep_joined(self) -> None:
+        """Accept a new offer while there is no link, report the link, and renew the token."""
         backoff = Backoff(longest=LONGEST_RETRY)
         while True:
             self._changed.clear()
@@ -214,6 +222,7 @@ class Link:
         raise VkError(f"the Secret {layout.full_name(secret)} was damaged")
 
     async def _renew_if_due(self) -> None:
+        """Ask vk for a new token for the consumer if it is time to, and store it."""
         joined, secret = self._joined, next(self._accepted.values(), None)
         if not (joined and secret and self._links.up and time.time() > joined.claims.renewal_due):
             return
@@ -233,7 +242,7 @@ class Link:
         return f"{self._release.namespace}/{layout.join_name(self._release.name)}"
 
     def _state(self) -> Condition:
-        """Describe the link, as long as there is no new offer to accept."""
+        """Return the condition that describes the link while there is no new offer to accept."""
         if self._links.up:
             self._up_at = time.monotonic()
             return Condition(Type.API_LINK, True)
@@ -258,6 +267,10 @@ class Link:
         return self._down(failure, message)
 
     def _down(self, reason: str, message: str, remedy: str = "") -> Condition:
-        remedy = remedy or "Check that the provider's pods reach that address, or give --server."
+        """Return the condition of a link that is down. At first, it counts as progressing."""
+        remedy = remedy or (
+            "Check that the provider's pods reach that address. The consumer's admin can give "
+            "another with --server."
+        )
         is_recent = time.monotonic() - self._up_at < PATIENCE
         return Condition(Type.API_LINK, False, reason, message.rstrip("."), remedy, is_recent)

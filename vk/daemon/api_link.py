@@ -16,7 +16,7 @@ from vk.kube.dial import CONNECT_TIMEOUT, join_host
 from vk.kube.errors import Unreachable
 from vk.link import Links, pairing
 from vk.link.pairing import Grant
-from vk.link.relay import Refused, Relay, sockets
+from vk.link.relay import Relay, sockets
 from vk.peering import layout
 from vk.peering.conditions import Type
 from vk.peering.join import accepted_name
@@ -29,18 +29,15 @@ RETRY_INTERVAL = 1.0  # Also the shortest time between two requests for a token.
 PATIENCE = 60.0  # The agent may first have to start, and it redials at least every 13 s.
 
 
-def _refuse(*_: str) -> list[sockets.Address]:
-    raise Refused("UnknownTarget")  # The provider may reach nothing in the consumer.
-
-
 class ApiLink:
-    """The RemoteSource with `dialFrom: provider`, and the source of its credential."""
+    """Gives vk an address and a token for a private provider, as a RemoteSource does for others."""
 
     def __init__(self, release: Release, consumer_id: str, metrics_port: int) -> None:
         self._release = release
         self._links = Links(socket.gethostname())
         self._offers = Offers(release, consumer_id, self._links)
-        self._relay = Relay(self._links, lambda *_: "vk/node", _refuse)
+        # It resolves no target, so the provider reaches nothing in the consumer.
+        self._relay = Relay(self._links, admit=lambda *_: "vk/node")
         address = join_host(sockets.LOOPBACK, self._relay.listen_on_loopback(pairing.TARGET))
         self._access = ClusterAccess("provider", f"https://{address}", self)
         self._credential = Credential()
@@ -54,6 +51,7 @@ class ApiLink:
         self._links.listen(self._link_changed)
 
     async def run(self) -> None:
+        """Accept the agent's links, and keep a token for the provider, until cancelled."""
         with serving.listen(None, pairing.PORT, "pod") as listener:
             async with asyncio.TaskGroup() as group:
                 for part in (self._offers, self._relay, self.siblings):
@@ -62,9 +60,11 @@ class ApiLink:
                 await self._keep_grant()
 
     async def lead(self) -> None:
+        """Keep an offer open until an agent accepts it. Only the leader runs this."""
         await self._offers.lead()
 
     async def wait(self) -> Remote:
+        """Return the provider, once its agent has dialled and sent a token."""
         while not self._remote:
             await self._usable.wait()
         return self._remote
@@ -79,6 +79,7 @@ class ApiLink:
         return self._credential
 
     def rejected(self) -> None:
+        """Ask the agent for a new token, as the provider has answered 401."""
         self._refresh.set()
 
     def _link_changed(self) -> None:
@@ -88,7 +89,7 @@ class ApiLink:
         self._refresh.set()
 
     async def _keep_grant(self) -> None:
-        """Ask the agent for a token as a link comes up, when it is rejected, and in good time."""
+        """Ask the agent for a token when a link comes up, after a 401, and before it expires."""
         while True:
             self._refresh.clear()
             if not self._links.up:
@@ -127,6 +128,7 @@ class ApiLink:
         self._usable.set()
 
     def _report_down(self) -> None:
+        """Set the condition that says why this replica has no link."""
         release = self._release
         conditions, home = release.conditions, release.namespace
         join, accepted = layout.join_name(release.name), accepted_name(release.name)

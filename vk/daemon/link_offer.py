@@ -57,7 +57,7 @@ def _stored(keys: Keys) -> StoredKeys:
 
 
 class Offers:
-    """Gives `links` the keys in force, accepts an agent, and on the leader keeps an offer open."""
+    """Loads the link's keys from the Secrets, accepts an agent, and as leader makes offers."""
 
     def __init__(self, release: Release, consumer_id: str, links: Links) -> None:
         self.one_time: Trust | None = None
@@ -101,12 +101,12 @@ class Offers:
             await serving.wait_at_most(CHECK_INTERVAL, self._changed)
 
     async def renew(self, _: bytes) -> bytes:
-        """Answer the agent's request for a fresh ticket."""
+        """Return a new token for the agent, in answer to its request over the link."""
         accepted = await self._api.get(self._path(self._accepted))
         return msgspec.json.encode(await self._lasting_ticket(accepted))
 
     async def pair(self, wire: Wire, trust: Trust) -> None:
-        """Pin the lasting key of an agent that has proved the one-time key `trust`."""
+        """Store the lasting certificate of an agent that holds the one-time key, and answer it."""
         try:
             async with asyncio.timeout(pairing.EXCHANGE_TIMEOUT):
                 hello = await pairing.receive(wire, Hello)
@@ -142,6 +142,7 @@ class Offers:
         self._changed.set()
 
     async def _reconcile(self) -> None:
+        """Delete an offer that has been accepted, and replace one that can no longer be."""
         # In this order, an offer that reads as spent also shows the acceptance that spent it.
         offer, accepted = await self._find(self._offer), await self._find(self._accepted)
         join = await self._find(self._join)
@@ -154,7 +155,7 @@ class Offers:
         self._release.conditions.ok(Type.JOIN, "Accepted" if accepted else "Offered")
 
     def _is_open(self, offer: Json | None, join: Offer | None) -> bool:
-        """Whether the two Secrets belong together, and could still be accepted."""
+        """True if the two Secrets hold halves of one offer, which can still be accepted."""
         keys = pairing.from_secret(offer, StoredKeys)
         if not keys or not join or SPENT_ANNOTATION in layout.annotations_of(offer):
             return False

@@ -1,5 +1,6 @@
-"""Decides whether this replica of vk should stand back, as it has no link and another has one.
+"""Makes a replica of vk that has no link give up the Lease and its tunnels to one that has.
 
+If no replica has a link, one still leads, to make offers and to report the outage on the Node.
 A pod's readiness must not depend on the link, so a replica that has none asks the others directly.
 """
 
@@ -37,7 +38,7 @@ def _trim(pod: Json) -> Json:
 
 
 class Siblings:
-    """Names vk's replicas to the agent, which dials each, and holds work back when unlinked."""
+    """Tells the agent which replicas to dial, and pauses work while only others have a link."""
 
     def __init__(self, release: Release, links: Links, linked: asyncio.Event, port: int) -> None:
         self._links = links
@@ -50,19 +51,22 @@ class Siblings:
         self._pods.listen(lambda *_: self._pods_changed())
 
     def routes(self) -> list[web.RouteDef]:
+        """Return the HTTP route at which the other replicas ask whether this one has a link."""
+
         async def linked(_: web.Request) -> web.Response:
             return web.Response(status=200 if self._linked.is_set() else 503)
 
         return [web.get(PATH, linked)]
 
     async def run(self) -> None:
+        """While this replica has no link, keep asking the others whether they have one."""
         timeout = aiohttp.ClientTimeout(total=ASK_TIMEOUT)
         async with aiohttp.ClientSession(timeout=timeout) as session, asyncio.TaskGroup() as group:
             group.create_task(self._pods.run())
             await serving.wait_at_most(ASK_TIMEOUT, self._pods.synced)
             while True:
                 others = () if self._linked.is_set() else self._addresses.values()
-                answers = await asyncio.gather(*(self._ask(session, each) for each in others))
+                answers = await asyncio.gather(*(self._has_link(session, each) for each in others))
                 self._stand_back(any(answers) and not self._linked.is_set())
                 if self._linked.is_set():
                     await asyncio.sleep(POLL_INTERVAL)
@@ -70,7 +74,7 @@ class Siblings:
                     await serving.wait_at_most(POLL_INTERVAL, self._linked)
 
     async def unless_standing_back(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run `work`, cancel it while this replica stands back, and start it again after that."""
+        """Run `work`. Cancel it while only other replicas have a link, and then start it again."""
         while True:
             await self._active.wait()
             async with asyncio.TaskGroup() as group:
@@ -84,7 +88,7 @@ class Siblings:
         (self._standing_back if back else self._active).set()
         (self._active if back else self._standing_back).clear()
 
-    async def _ask(self, session: aiohttp.ClientSession, address: str) -> bool:
+    async def _has_link(self, session: aiohttp.ClientSession, address: str) -> bool:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with session.get(f"http://{join_host(address, self._port)}{PATH}") as response:
                 return response.ok

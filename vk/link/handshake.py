@@ -105,7 +105,7 @@ def _refusal(route: Route, status: int) -> LinkError:
 
 
 async def read_request(wire: Wire) -> bytes | None:
-    """Read an upgrade request, and return its `pair_id`. None if it is not a gateway's.
+    """Read an upgrade request, and return its `pair_id`. None if it asks for no link.
 
     Raises OSError if the connection fails.
     """
@@ -120,7 +120,7 @@ async def read_request(wire: Wire) -> bytes | None:
 
 
 async def answer_request(wire: Wire, pair_id: bytes, trust: Trust | None) -> Trust:
-    """Accept the upgrade if `pair_id` matches this gateway's keys.
+    """Accept the upgrade if `pair_id` matches this end's keys.
 
     Otherwise send a refusal and raise LinkError. Raises OSError if the connection fails.
     """

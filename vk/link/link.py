@@ -1,4 +1,4 @@
-"""One link: a yamux session on a wire, its pings, and the gateways' own messages."""
+"""One link: a yamux session on a wire, its pings, and the two ends' own messages."""
 
 import asyncio
 import itertools
@@ -48,7 +48,7 @@ class Owner(Protocol):
 
 
 class Link:
-    """One authenticated connection to a replica of the other gateway.
+    """One authenticated connection to a replica of the other side.
 
     The listening end names itself first. The dialling end does so only if it keeps the link, so no
     message or connection is ever sent on a duplicate link.
@@ -274,7 +274,7 @@ class Link:
             try:
                 self._owner.on_document(message)
             except Exception:
-                log.exception("Cannot use the other gateway's document.")
+                log.exception("Cannot use the other end's document.")
         elif len(self._questions) < MAX_INCOMING:
             task = self._tasks.create_task(self._answer(exchange, message))
             self._questions.add(task)

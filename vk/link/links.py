@@ -33,11 +33,11 @@ MAX_STREAMS = 16_000  # On all links together: the relay's limits, and room for 
 
 
 async def _no_answer(question: bytes) -> bytes:
-    raise VkError("this gateway takes no questions.")
+    raise VkError("this end takes no questions.")
 
 
 class Pairing(Protocol):
-    """Answers the holder of a one-time key, which opens no link and only gets a lasting key."""
+    """Lets the holder of a one-time key trade it for a lasting key. It opens no link."""
 
     one_time: Trust | None
 
@@ -45,6 +45,8 @@ class Pairing(Protocol):
 
 
 class Links:
+    """Dials or accepts a link to each replica of the other side, and picks one for each stream."""
+
     def __init__(self, replica: str) -> None:
         self.state = State(replica)
         self.document: bytes | None = None
@@ -200,6 +202,7 @@ class Links:
         return sum(len(link.session.streams) for link in self._links) <= MAX_STREAMS
 
     def adopt(self, link: Link, replica: str) -> bool:
+        """Return whether to keep a new link. The dialling side keeps one to each replica."""
         if not link.dialled:
             return True
         duplicates = [each for each in self._links if each.peer and each.peer.replica == replica]
@@ -212,6 +215,7 @@ class Links:
         return True
 
     def link_changed(self, error: LinkError | None = None) -> None:
+        """Work out again which links are usable, plan the dials, and tell the listeners."""
         was_up, before = self.up, self._usable
         self._usable = {link: link.peer for link in self._links if link.peer and link.usable}
         UP.set(len(self.peers))

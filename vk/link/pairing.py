@@ -41,7 +41,7 @@ Token = Annotated[str, Meta(pattern=r"\A[!-~]{1,16384}\Z")]
 
 
 class Ticket(Struct, frozen=True, rename="camel"):
-    """What gets the agent through the consumer's API server to vk's link port, and no further."""
+    """The consumer's CA, and a token that lets the agent reach vk's link port and nothing else."""
 
     ca: str
     token: Token
@@ -99,10 +99,14 @@ class Offer(Ticket, frozen=True, rename="camel"):
 
 
 class Hello(Struct, frozen=True):
+    """The agent's request to accept an offer."""
+
     certificate: str  # Of the agent's lasting key.
 
 
 class Welcome(Struct, frozen=True, rename="camel"):
+    """vk's answer to a `Hello`."""
+
     consumer_id: Label
     ticket: Ticket | None = None  # None if another agent has used the offer.
 
@@ -160,7 +164,7 @@ def to_data(message: Struct) -> Json:
 
 
 def from_secret(secret: Json | None, kind: type[Message]) -> Message | None:
-    """Undo `to_data`. Returns None if the Secret is absent, or does not hold such a message."""
+    """Parse the message in a Secret. Returns None if the Secret is absent, or holds another."""
     if not secret:
         return None
     try:

@@ -9,15 +9,16 @@ import socket
 import msgspec
 import pytest
 
-from tests.gateway.link.support import HOST, KEYS, talks, until
+from tests.gateway.link.support import HOST, KEYS, refusals, talks, until
 from tunnel import sockets
+from vk.agent.link import ApiServer
 from vk.errors import VkError
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.link import Direct, Failure, Links, generate_keys, handshake, pairing
 from vk.link.failure import LinkError
 from vk.link.keys import Trust
 from vk.link.pairing import Grant, Hello, Offer
-from vk.link.relay import Relay
+from vk.link.relay import Refused, Relay
 from vk.link.routes import tls_name_for
 
 GRANT = {"name": "a", "id": "b", "namespace": "c", "ca": "", "tlsName": "10.43.0.1", "token": "t"}
@@ -87,6 +88,25 @@ async def test_a_slow_reader_gets_all_that_the_server_had_delivered_before_its_r
     assert len(await client.read()) == written - unsent
     client.sock.shutdown(socket.SHUT_WR)
     await until(lambda: not relay.connections)
+
+
+async def test_the_agent_connects_vk_to_the_api_server_and_to_nothing_else(world):
+    near, far = await world.pair()
+    api, other = world.listener(), world.listener()
+    server = ApiServer(f"https://{HOST}:{api.getsockname()[1]}")
+    await server.look_up()
+    world.start(Relay(far.links, resolve=server.resolve).run())
+
+    client = await world.connect(near.relay.listen_on_loopback(pairing.TARGET))
+    await talks(client, await world.accept(api))
+    before, address = refusals("UnknownTarget"), f"{HOST}:{other.getsockname()[1]}"
+    for target in (address, f"{pairing.TARGET}/{address}", "default/kubernetes"):
+        client = await world.connect(near.relay.listen_on_loopback(target))
+        with pytest.raises(ConnectionResetError):
+            await client.receive()
+    assert refusals("UnknownTarget") == before + 3
+    with pytest.raises(Refused):
+        server.resolve(pairing.TARGET, "UDP", "vk/node")
 
 
 async def test_the_loopback_port_is_closed_to_other_addresses(world):

@@ -36,7 +36,7 @@ class Admission:
         self._sources: Usage[PendingClient] = Usage()
 
     def consider(self, pending: PendingClient, source: str, target: str) -> None:
-        """Admit or refuse `arrival`, now or in a later `ask_again`."""
+        """Admit or refuse the client, now or in a later `ask_again`."""
         if self._decide(pending, source, target):
             return
         if self._sources.held_by((source,)) >= MAX_WAITING_PER_SOURCE:

@@ -8,6 +8,7 @@ REFUSALS = Counter(
 
 NO_LINK = "NoLink"
 UNKNOWN_CLIENT = "UnknownClient"
+UNKNOWN_TARGET = "UnknownTarget"
 TOO_MANY_WAITING = "TooManyWaiting"
 TOO_MANY_CONNECTIONS = "TooManyConnections"
 TOO_MANY_FLOWS = "TooManyFlows"

@@ -35,13 +35,21 @@ _LISTENERS: dict[str, type[Listener]] = {"TCP": TcpListener, "UDP": UdpListener}
 Resolve = Callable[[str, str, str], Sequence[sockets.Address]]
 
 
+def _admit_nobody(source: str, target: str) -> str:
+    raise Refused(refusal.UNKNOWN_CLIENT)
+
+
+def _resolve_nothing(target: str, protocol: str, client: str) -> list[sockets.Address]:
+    raise Refused(refusal.UNKNOWN_TARGET)
+
+
 class Relay:
     """Carries connections and flows between local sockets and streams on the link.
 
     `admit(source, target)` returns the name of the client at an address, or None if that is not
     known yet. `resolve(target, protocol, client)` returns the IP addresses and ports to try in
     turn. It is called again every few seconds for each UDP flow, which ends if its address is left
-    out. Both callbacks refuse by raising Refused.
+    out. Both callbacks refuse by raising Refused, and by default refuse everything.
 
     The names of targets and of clients start with `NAMESPACE/`. Both gateways divide their limits
     by those names, as `tenant_of` says.
@@ -51,7 +59,12 @@ class Relay:
     """
 
     def __init__(
-        self, links: Links, admit: Admit, resolve: Resolve, *, finish_after_reset: bool = False
+        self,
+        links: Links,
+        admit: Admit = _admit_nobody,
+        resolve: Resolve = _resolve_nothing,
+        *,
+        finish_after_reset: bool = False,
     ) -> None:
         self._descriptors = serving.allow_many_files()
         self._links = links
@@ -71,7 +84,7 @@ class Relay:
 
     @property
     def connections(self) -> int:
-        """Open TCP connections. UDP flows are left out, since they end only by expiring."""
+        """The number of open TCP connections. UDP flows end only by expiring, so do not count."""
         return len(self._shared.connections)
 
     def set_listeners(self, listeners: Mapping[tuple[str, int], str]) -> None:
@@ -111,6 +124,7 @@ class Relay:
         return port
 
     async def run(self) -> None:
+        """Serve the sockets and the timers until cancelled, and then abort every connection."""
         loop, shared = asyncio.get_running_loop(), self._shared
         loop.add_reader(shared.poller.fileno(), shared.poller.poll)
         try:
