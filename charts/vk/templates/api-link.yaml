@@ -83,7 +83,7 @@ spec:
 {{- $isAgent := eq .Values.side "provider" }}
 {{- $policy := dict "name" (printf "%s.%s.api-link" .Release.Namespace $name) "labels" $labels }}
 ---
-# RBAC alone would let the account make a lasting token: by a request, or as a Secret's type.
+# RBAC cannot limit the life of a token that the account requests.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {{- toYaml $policy | nindent 2 }}
@@ -93,7 +93,6 @@ spec:
     namespaceSelector:
       matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE]}
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [serviceaccounts/token]
@@ -103,20 +102,17 @@ spec:
     - name: account
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $fullname }}{{ if $isAgent }}-agent{{ end }}'
   validations:
-    - message: vk's accounts may create only Secrets of the type Opaque here
-      reason: Forbidden
-      expression: request.kind.kind != 'Secret' || dyn(object).type == 'Opaque'
     {{- if $isAgent }}
     - message: a token of {{ $fullname }} may last ten minutes at most
       reason: Forbidden
-      expression: request.kind.kind == 'Secret' || dyn(object).spec.expirationSeconds <= 600
+      expression: object.spec.expirationSeconds <= 600
     {{- else }}
     - message: a token for the agent must be bound to the Secret of its keys, and expire within 30 days
       reason: Forbidden
       expression: >-
-        request.kind.kind == 'Secret' || (dyn(object).spec.expirationSeconds <= 30 * 24 * 3600 &&
-        dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Secret' &&
-        dyn(object).spec.boundObjectRef.name in ['{{ $fullname }}-offer', '{{ $fullname }}-accepted'])
+        object.spec.expirationSeconds <= 30 * 24 * 3600 &&
+        object.spec.?boundObjectRef.?kind.orValue('') == 'Secret' &&
+        object.spec.boundObjectRef.name in ['{{ $fullname }}-offer', '{{ $fullname }}-accepted']
     {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
