@@ -7,15 +7,14 @@ in vk-NAME-accepted. Every replica runs all of this. vk/link/pairing.py describe
 import asyncio
 import contextlib
 import logging
-import secrets
 import socket
+import sys
 import time
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from vk.errors import VkError
-from vk.identity import self_signed
 from vk.kube import tokens
 from vk.kube.backoff import Backoff
 from vk.kube.dial import split_url
@@ -49,6 +48,18 @@ class OwnKey(msgspec.Struct, frozen=True):
 
     certificate: str
     key: str
+
+
+async def generate_own_key() -> OwnKey:
+    """Generate a key in a child process, as the library for that would stay in memory here."""
+    code = "import os, vk.link.keys as keys; os.write(1, b'\\0'.join(keys.generate_key()))"
+    child = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", code, stdout=asyncio.subprocess.PIPE
+    )
+    output, _ = await child.communicate()
+    if child.returncode:
+        raise VkError(f"generating a key ended with the status {child.returncode}")
+    return OwnKey(*output.decode().split("\0"))
 
 
 def refusal(offer: Offer) -> str:
@@ -213,9 +224,8 @@ class Link:
 
     async def _own_key(self) -> tuple[OwnKey, str]:
         """Return the key that the replicas propose to vk, and the path of its Secret."""
-        pems = self_signed.generate(f"vk-agent-{secrets.token_hex(8)}")
         secret = self._side.secret(pairing.offer_name(self._side.name))
-        secret["data"] = pairing.to_data(OwnKey(*map(bytes.decode, pems)))
+        secret["data"] = pairing.to_data(await generate_own_key())
         if own := pairing.from_secret(await pairing.create_once(self._api, secret), OwnKey):
             return own, SECRETS.of(secret)
         await self._api.delete(SECRETS.of(secret))

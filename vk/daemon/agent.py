@@ -50,7 +50,8 @@ async def _serve(release: Release, ready: asyncio.Event, stop: asyncio.Event) ->
         footprint.return_free_memory(),
     ]
     link = None
-    # Each is imported only where it is used: the link's cryptography takes a lot of memory.
+    footprint.shrink_tls_buffers()  # The link has TLS of its own, so this slows no stream.
+    # Each is imported only where it is used, to save memory.
     if options.dial_from == "provider":
         from vk.agent.link import Link
 
@@ -60,7 +61,6 @@ async def _serve(release: Release, ready: asyncio.Event, stop: asyncio.Event) ->
         from vk.agent.join import Join
 
         parts.append(Join(release).run())
-        footprint.shrink_tls_buffers()  # It carries no streams.
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(part) for part in parts]
         await _converged(namespaces, release.conditions, needs_join=link is None)

@@ -1,15 +1,12 @@
 """Each side's certificate, which the other side pins."""
 
+import base64
 import hashlib
 import secrets
 import ssl
 from dataclasses import dataclass, field
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
-
 from vk.errors import VkError
-from vk.identity import self_signed
 from vk.kube import tls
 
 
@@ -24,12 +21,15 @@ class Keys:
 
 def generate_keys() -> tuple[Keys, Keys]:
     """Generate matching keys for the two sides. Either side may dial."""
-    (first, first_key), (second, second_key) = _self_signed(), _self_signed()
+    (first, first_key), (second, second_key) = generate_key(), generate_key()
     return Keys(first, first_key, second), Keys(second, second_key, first)
 
 
-def _self_signed() -> tuple[bytes, bytes]:
-    return self_signed.generate(f"vk-gateway-{secrets.token_hex(8)}")
+def generate_key() -> tuple[bytes, bytes]:
+    """Generate one side's certificate and key."""
+    from vk.identity import self_signed  # It takes 10 MiB, which the agent must not hold.
+
+    return self_signed.generate(f"vk-link-{secrets.token_hex(8)}")
 
 
 class Trust:
@@ -58,4 +58,5 @@ class Trust:
 
 
 def _der(pem: bytes) -> bytes:
-    return x509.load_pem_x509_certificate(pem).public_bytes(Encoding.DER)
+    """Decode the first certificate in `pem`. Loading it into a context checks it."""
+    return base64.b64decode(pem.partition(b"BEGIN CERTIFICATE-----")[2].partition(b"-----")[0])

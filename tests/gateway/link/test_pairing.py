@@ -5,16 +5,18 @@ import base64
 import contextlib
 import json
 import socket
+import subprocess
+import sys
 
 import msgspec
 import pytest
 
 from tests.gateway.link.support import HOST, KEYS, refusals, talks, until
 from tunnel import sockets
-from vk.agent.link import ApiServer
+from vk.agent.link import ApiServer, generate_own_key
 from vk.errors import VkError
 from vk.kube.credentials import ClusterAccess, Credential
-from vk.link import Direct, Failure, Links, generate_keys, handshake, pairing
+from vk.link import Direct, Failure, Keys, Links, generate_keys, handshake, pairing
 from vk.link.failure import LinkError
 from vk.link.keys import Trust
 from vk.link.pairing import Grant, Hello, Offer
@@ -107,6 +109,17 @@ async def test_the_agent_connects_vk_to_the_api_server_and_to_nothing_else(world
     assert refusals("UnknownTarget") == before + 3
     with pytest.raises(Refused):
         server.resolve(pairing.TARGET, "UDP", "vk/node")
+
+
+async def test_the_agent_gets_a_working_key_and_never_loads_the_library_for_it(world):
+    own, (vks, _) = await generate_own_key(), generate_keys()
+    certificate, key = own.certificate.encode(), own.key.encode()
+    vk = world.gateway("vk", Keys(vks.certificate, vks.key, certificate)).serve()
+    world.gateway("agent", Keys(certificate, key, vks.certificate)).dial(vk.port)
+    await until(lambda: vk.links.up)
+
+    code = "import sys, vk.daemon.agent, vk.agent.link; print(*sys.modules)"
+    assert b"cryptography" not in subprocess.check_output([sys.executable, "-c", code]).split()
 
 
 async def test_the_loopback_port_is_closed_to_other_addresses(world):
