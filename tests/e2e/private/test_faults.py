@@ -1,12 +1,15 @@
 """The link's faults. After each, logs work again by themselves, and the pod is the same."""
 
 import hashlib
+import re
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
-from tests.e2e.peering.support import Reused, names
+from tests.e2e.peering.support import Reused, names, refusal
 from tests.e2e.private.support import (
     agents,
     container_of,
@@ -67,6 +70,18 @@ def kill(cluster, pod):
     cluster.node.ctr("tasks", "kill", "--signal=KILL", container)
 
 
+def test_each_agent_stays_under_50_mib(edge):
+    def resident(process):
+        with suppress(OSError):
+            if (process / "cmdline").read_text().endswith(f"\0agent\0{edge.name}\0"):
+                return int(re.search(r"VmRSS:\s+(\d+)", (process / "status").read_text())[1]) << 10
+        return None
+
+    sizes = list(filter(None, map(resident, Path("/proc").glob("[0-9]*"))))
+    print("the agents have", *(f"{size / MIB:.1f} MiB" for size in sizes))
+    assert len(sizes) == 2 and max(sizes) < 50 * MIB
+
+
 def test_a_cut_link_is_reported_and_comes_back(edge, lab):
     with lab.cut(lab.provider, lab.consumer):
         wait_for(lambda: link_condition(edge)["reason"] == "NoLink")
@@ -87,12 +102,14 @@ def test_both_agents_are_killed(edge):
     wait_for(lambda: all(p["status"]["containerStatuses"][0]["restartCount"] for p in agents(edge)))
 
 
-def test_a_rollout_of_the_agent_leaves_the_node_ready(edge):
-    old = names(agents(edge))
-    restart = "rollout", "restart", f"deployment/vk-{edge.name}-agent"
-    edge.provider.kubectl("-n", edge.homes["provider"], *restart)
+@pytest.mark.parametrize(("side", "suffix"), [("provider", "-agent"), ("consumer", "")])
+def test_a_rollout_of_the_agent_or_of_vk_leaves_the_node_ready(edge, side, suffix):
+    cluster, home = getattr(edge, side), edge.homes[side]
+    old = names(cluster.list("pod", home))
     ready = condition(edge.consumer.get("node", edge.name))
-    wait_for(lambda: not old & names(agents(edge)))
+    cluster.kubectl("-n", home, "rollout", "restart", f"deployment/vk-{edge.name}{suffix}")
+    wait_for(lambda: not old & names(cluster.list("pod", home)), timeout=180)
+    wait_for(lambda: edge.kubectl("logs", "hello") == "hello\n")
     after = condition(edge.consumer.get("node", edge.name))
     assert (after["status"], after["lastTransitionTime"]) == ("True", ready["lastTransitionTime"])
 
@@ -139,15 +156,40 @@ def test_a_spent_join_secret_revives_nothing_and_vk_peer_joins_again(edge):
     edge.lab.run("vk", "peer", edge.name, "--reuse-values", timeout=300)
 
 
-def test_a_slow_reader_gets_the_whole_of_a_large_stream(edge):
-    size = 24 * MIB
-    edge.run_pod("large", f"head -c {size} /dev/urandom >/file; md5sum /file")
-    wanted = wait_for(lambda: edge.kubectl("logs", "large")).split()[0]
+def test_vk_peer_joins_again_at_once_after_the_consumer_has_revoked_the_agent(edge):
+    edge.consumer.delete("secret", f"vk-{edge.name}-accepted", edge.home)
+    edge.lab.run("vk", "peer", edge.name, "--reuse-values", timeout=300)
+
+
+def test_an_address_that_the_provider_cannot_reach_is_refused_and_changes_nothing(edge, lab):
+    pods, closed = edge.own_pods(), f"https://{lab.consumer.servers[0].ip}:6444"
+    command = "vk", "peer", edge.name, "--reuse-values", f"--server={closed}", "--yes"
+    error = refusal(lab.run(*command, timeout=300, check=False))
+    assert f"cannot reach the consumer at {closed}" in error
+    wait_for(lambda: edge.own_pods() == pods)
+
+
+def read_slowly(cluster, namespace, script, pause):
+    """The checksum of what `script` prints in the pod `large`, with a pause after each MiB."""
     received = hashlib.md5()
+    command = "exec", "-n", namespace, "large", "--", "sh", "-c", script
+    with cluster.start_kubectl(*command) as cat:
+        while data := cat.stdout.read(MIB):
+            received.update(data)
+            time.sleep(pause)  # This is the slow reader.
+    return received.hexdigest()
+
+
+def test_a_slow_reader_gets_the_whole_of_a_large_stream(edge):
+    edge.run_pod("large", f"head -c {24 * MIB} /dev/urandom >/file; md5sum /file")
+    wanted = wait_for(lambda: edge.kubectl("logs", "large")).split()[0]
     # It lingers, as a runtime drops output that is unread at exit.
-    command = "exec", "-n", edge.namespace, "large", "--", "sh", "-c", "cat /file; sleep 20"
-    with edge.consumer.start_kubectl(*command) as cat:
-        for _ in range(size // MIB):
-            received.update(cat.stdout.read(MIB))
-            time.sleep(0.5)  # This is the slow reader.
-    assert received.hexdigest() == wanted
+    assert read_slowly(edge.consumer, edge.namespace, "cat /file; sleep 20", 0.5) == wanted
+
+    routes = [(edge.consumer, edge.namespace), (edge.provider, edge.remote_namespace)]
+    for pause in (0.05, 0.25, 1):
+        with ThreadPoolExecutor(16) as pool:
+            runs = [
+                [pool.submit(read_slowly, *r, "cat /file", pause) for _ in range(8)] for r in routes
+            ]
+            print("WHOLE", pause, [sum(run.result() == wanted for run in each) for each in runs])

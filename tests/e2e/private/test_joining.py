@@ -6,11 +6,8 @@ import pytest
 
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import PEER_SECONDS, Installed, refusal
-from tests.e2e.private.support import (
-    container_of,
-    link_condition,
-    private,
-)
+from tests.e2e.private.credentials import check_only_opens
+from tests.e2e.private.support import container_of, link_condition, private
 from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
@@ -44,6 +41,8 @@ def test_two_admins_peer_with_a_request_that_serves_once(lab, tmp_path):
         consumers("peer", edge.name, f"--request={earlier}", *common)
         consumers("peer", edge.name, f"--request={file}", *common)
         assert file.stat().st_mode & 0o077 == 0
+        token = json.loads(file.read_text())["offer"]["token"]
+        check_only_opens(edge, token, f"vk-{edge.name}:link")
         assert "withdrawn" in refusal(invite(guest, earlier, check=False))
         earlier.write_text(file.read_text().replace("eyJ", "eyK"))
         assert "damaged" in refusal(invite(guest, earlier, check=False))
@@ -66,6 +65,15 @@ def test_two_admins_peer_with_a_request_that_serves_once(lab, tmp_path):
             providers("invite", guest, *common, f"--offload={more}", "--yes")
             consumers("offload", edge.name, more)
             edge.run_pod("more", namespace=more)
+
+            # The consumer revokes the agent, and the two join again as the docs say.
+            before = container_of(edge, "hello")
+            lab.consumer.delete("secret", f"vk-{edge.name}-accepted", edge.home)
+            consumers("peer", edge.name, "--reuse-values", f"--request={file}")
+            assert "--reissue" in refusal(invite(guest, file, check=False))
+            invite(guest, file, f"--offload={more}", "--reissue", "--yes")
+            edge.check_streams("hello")
+            assert container_of(edge, "hello") == before
 
             consumers("unpeer", edge.name, "--force")
             assert not lab.consumer.find("node", edge.name)
