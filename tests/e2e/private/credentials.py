@@ -49,9 +49,11 @@ def check_credentials(edge):
     check_only_opens(edge, tokens[f"{prefix}-accepted"], f"{prefix}:link")
     check_only_opens(edge, tokens[f"{prefix}-link"], f"{prefix}-gateway:link")
 
-    # The link's key is no credential at all to the API server.
+    # The link's key is no credential at all. The stand-in supervisor ends such a handshake.
     own = secret(edge, "provider", "accepted")
-    with pytest.raises((ApiError, ConnectionError), match=r"gave 40[13]|SSL|ALERT"):
+    with pytest.raises(
+        (ApiError, ConnectionError), match=r"gave 40[13]|SSL|ALERT|Connection aborted"
+    ):
         pem = own["certificate"] + b"\n" + own["key"]
         acting_as(edge.consumer, pem=pem).request("GET", "/api")
 
