@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
+import msgspec
+
 from vk.errors import VkError
 from vk.identity.store import SecretStore
 from vk.install import (
@@ -139,6 +141,7 @@ async def _decide(
     before = await _check(consumer, provider, options, old, found.kubeconfigs, say)
 
     to_consumer = await _consumers_address(flags, consumer, chosen, old)
+    options = msgspec.structs.replace(options, server=options.server or chosen.get("server"))
     to_provider, why_no_address = None, None
     try:
         to_provider = await _providers_address(flags, consumer, provider, chosen)
