@@ -124,7 +124,8 @@ def test_expired_watches_and_slow_paged_lists_miss_no_change(scene):
     wait_for(lambda: seen["page", ("/api/v1/pods", f"spec.nodeName={site.name}")] > 1)
     consumer_id = scene.consumer.get("namespace", "kube-system")["metadata"]["uid"]
     copies = f"vk/peering={site.name},vk/consumer={consumer_id}"
-    wait_for(lambda: seen["page", ("/api/v1/pods", copies)] > 1)
+    path = f"/api/v1/namespaces/{site.remote_namespace}/pods"
+    wait_for(lambda: seen["page", (path, copies)] > 1)
     site.check()
 
 
