@@ -4,13 +4,13 @@ import secrets
 
 import pytest
 
-from tests.lab import wait_for
+from tests.lab import Peering, wait_for
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _allow_host_ports(peering):
-    level = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "privileged"}}}
-    peering.provider.patch("namespace", peering.remote_namespace, level)
+@pytest.fixture(scope="module")
+def peering(lab):
+    with Peering(lab, "--pod-security=privileged") as shared:
+        yield shared
 
 
 def test_pod_is_rejected_while_another_has_its_host_port(side):
