@@ -11,6 +11,7 @@ from vk.kube.resources import EVENTS, PODS, Json, Resource
 WORKERS = 2  # Few, so that a burst of events does not slow the pods themselves.
 COPY_LAG = 2.0  # An event can reach vk this long before the copy that it is about.
 
+_WATCHED = "involvedObject.kind=Pod,reason!=Scheduled"  # Every copy has one, and none is forwarded.
 _ABOUT = ("name", "uid", "fieldPath")
 
 
@@ -23,9 +24,7 @@ class Events(Warnings):
     def __init__(self, view: View) -> None:
         super().__init__(view.consumer, view.peering.name)
         self._view = view
-        self._remote_events = view.watches.add(
-            EVENTS, trim_event, fields="involvedObject.kind=Pod", lasting=True
-        )
+        self._remote_events = view.watches.add(EVENTS, trim_event, fields=_WATCHED, lasting=True)
         self._early: set[Key] = set()  # Events that are waiting for their copy to show.
         self.controller = Controller("events", self._forward, self._warning_keys, view, WORKERS)
         self.controller.watch(self._remote_events, _event_changed)

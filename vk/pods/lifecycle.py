@@ -90,7 +90,7 @@ class Lifecycle:
             return  # The cache's next change queues the key again.
         progress = self._progress[pod["metadata"]["uid"]]
         if placeholders.is_placeholder(pod):
-            await self._sync_placeholder(pod)
+            await self._sync_placeholder(pod, progress)
             return
         if not finished(pod) and (result := self._results.of(pod)):
             log.info("%s had finished before the consumer was restored", _name(pod))
@@ -181,9 +181,9 @@ class Lifecycle:
         else:
             await self._sync(pod, copy, progress)
 
-    async def _sync_placeholder(self, pod: Json) -> None:
+    async def _sync_placeholder(self, pod: Json, progress: Progress) -> None:
         if deleting(pod):
-            await self._release(pod)
+            await self._release(pod, progress)
         elif not finished(pod):
             reason, message = placeholders.explanation(pod)
             await self._statuses.write(pod, status.placeholder(pod, reason, message, timestamp()))
@@ -258,12 +258,14 @@ class Lifecycle:
             if not await self._statuses.write(pod, status.final(pod, known, timestamp())):
                 return
         progress.last = None
-        await self._release(pod)
+        await self._release(pod, progress)
 
-    async def _release(self, pod: Json) -> None:
+    async def _release(self, pod: Json, progress: Progress) -> None:
         """Complete a Terminating pod's deletion, as a kubelet does once the pod has stopped."""
-        if steps.awaits_release(pod):
+        # The watch shows a released pod once more before it goes, with a grace period of 0.
+        if steps.awaits_release(pod) and progress.released != (lists := self._view.pods.lists):
             await self._view.consumer.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0)
+            progress.released = None if pod["metadata"].get("finalizers") else lists
 
     async def _forbidden(self, pod: Json, place: Key, error: ApiError, progress: Progress) -> None:
         """Handle a 403 from the provider, which says nothing about whether the copy exists."""

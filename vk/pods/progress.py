@@ -19,6 +19,7 @@ class Progress:
     since: float = field(default_factory=time.monotonic)
     # `Cache.lists` when the gate was lifted. After a new list, a restore may have put it back.
     ungated: int | None = None
+    released: int | None = None  # Likewise, when the pod's deletion was completed.
     resumed: bool = False  # This replica made the copy, or has called `Copier.resume`.
     interrupted: bool | None = None  # Whether a deletion ended the copy's work, once that is known.
     last: Json | None = None  # The copy's final state.
