@@ -171,6 +171,7 @@ def test_providers_namespace_that_is_made_again_gets_pods_services_and_a_new_own
     wait_for(lambda: remote.find("web", "service"))
 
 
+@pytest.mark.soak
 def test_job_fails_with_the_providers_namespace_and_does_not_run_again(world):
     local, remote = world.local, world.remote
     world.grant(remote)

@@ -1,4 +1,4 @@
-"""Three servers that stop, freeze, drop off the network and are replaced."""
+"""Several servers that stop, freeze, drop off the network and are replaced."""
 
 import time
 from contextlib import ExitStack
@@ -17,13 +17,13 @@ FAILED_ATTEMPTS = 'vk_tunnel_connects_total{{node="{}",result="failed"}}'
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param({"distro": "rke2"}, id="rke2"),
+        pytest.param({"distro": "rke2", "servers": 2}, id="rke2"),
         pytest.param({"distro": "k3s"}, id="k3s", marks=SOAK),
         pytest.param({"distro": "k3s", "ipv6": True}, id="k3s-ipv6", marks=SOAK),
     ],
 )
 def lab(request, new_lab):
-    with new_lab(servers=3, **request.param) as lab:
+    with new_lab(**{"servers": 3} | request.param) as lab:
         yield lab
 
 

@@ -100,6 +100,7 @@ def test_pod_that_runs_once_never_starts_without_its_gate_and_finalizer(lab, vir
     assert remote.get("late-finalizer")["metadata"]["finalizers"] == ["vk/unrecorded-result"]
 
 
+@pytest.mark.soak
 def test_refusals_that_differ_each_time_are_shown_and_not_retried_at_once(lab, virtual, remote):
     tries = {"refused": [], "gated": []}
 
@@ -120,6 +121,7 @@ def test_refusals_that_differ_each_time_are_shown_and_not_retried_at_once(lab, v
         virtual.phase(name, "Succeeded")
 
 
+@pytest.mark.soak
 def test_webhook_that_hangs_in_one_namespace_holds_up_no_other(lab, peer, namespace):
     peering = peer("--offload", namespace, "--pods", "500")
     stuck, remote = sides_of(peering)

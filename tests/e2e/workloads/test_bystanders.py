@@ -78,6 +78,7 @@ def test_daemon_set_that_asks_for_the_node_runs_there(peering, virtual, remote):
     assert remote.get(name)["status"]["phase"] == "Running"
 
 
+@pytest.mark.soak
 def test_placeholders_take_no_room_and_roll_on_a_full_node(peer):
     peering = peer("--pods=1", "--cpu=100m")
     virtual, _ = sides_of(peering)

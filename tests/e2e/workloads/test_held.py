@@ -93,6 +93,7 @@ def test_names_that_a_kubelet_passes_over_hold_nothing_and_lend_nothing(virtual,
     assert "private" not in [each["metadata"]["annotations"]["vk/name"] for each in copied]
 
 
+@pytest.mark.soak
 def test_init_container_runs_while_a_later_one_lacks_its_secret(virtual):
     wait_for(lambda: shown(virtual, "staged") == "CreateContainerConfigError")
     assert virtual.logs("staged", "init") == "first\n"

@@ -73,6 +73,7 @@ def test_finalizer_goes_once_the_result_is_recorded_and_the_logs_stay(virtual, r
     assert virtual.logs("short") == "done\n"
 
 
+@pytest.mark.soak
 def test_copies_of_an_older_vk_are_protected_where_they_run(peering, virtual, remote):
     virtual.ready("bare")
     name = wait_for(lambda: ready_pods(virtual, "quorum"))[0]
