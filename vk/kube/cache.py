@@ -231,10 +231,10 @@ class Cache:
                 unseen.difference_update(map(self._store, page["items"] or []))
                 del page  # Otherwise it stays in memory while the next page is awaited.
         except IncompleteList as error:
-            namesakes = [key for key in unseen if key[1] in error.names]
-            unseen -= {key for key in namesakes if await self._exists(key)}
             for name in error.names:
                 self._cannot_read((self._namespace, name), "it does not arrive as valid JSON")
+            namesakes = [key for key in unseen if key[1] in error.names]
+            unseen -= {key for key in namesakes if await self._exists(key)}
         for key in unseen:
             self._remove(key, None)
         self._must_list = self._restored = False
