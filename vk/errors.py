@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 MAX_LISTED = 8
 MAX_MESSAGE = 3000  # Characters: about a screen.
@@ -55,8 +54,7 @@ class Reason(StrEnum):
 NOT_REACHED = (Reason.UNREACHABLE, Reason.UNTRUSTED)
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):  # Not a dataclass, whose imports would slow `vk --help` down.
     """The machine-readable part of an error or a log line."""
 
     reason: Reason

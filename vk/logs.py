@@ -32,7 +32,7 @@ def _code_fields(record: logging.LogRecord) -> dict[str, str]:
     code = getattr(record, "code", None)
     if not isinstance(code, Code) or code.cluster is None:
         return {}
-    return {key: str(value) for key, value in vars(code).items() if value}
+    return {key: str(value) for key, value in code._asdict().items() if value}
 
 
 class _Text(logging.Formatter):
