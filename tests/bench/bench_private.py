@@ -1,5 +1,6 @@
 """Real kubectl with --dial-from provider, beside the other direction. Both are installed."""
 
+import itertools
 import sys
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from tests.lab.pki import write_json
 from tests.lab.server import API_PORT
 
 OTHER_DIRECTION = "--dial-from consumer"
+NODE_NUMBERS = itertools.count(200)
 
 
 class Peered(Installed):
@@ -34,7 +36,11 @@ class Peered(Installed):
 def peered(stack, lab, *flags, clusters=None):
     edge = stack.enter_context(Peered(lab, *flags, replicas=1, lingerSeconds=0))
     edge.clusters = clusters or edge.clusters
-    edge.peer()
+    # The supervisor must know the node's address before `vk peer` sends its first request.
+    address = f"10.99.1.{next(NODE_NUMBERS)}"
+    print(address, edge.name, file=lab.supervisor.stdin, flush=True)
+    lab.supervisor.stdout.readline()
+    edge.peer(f"--node-ip={address}")
     return Commands(edge, 1)
 
 

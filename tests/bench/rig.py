@@ -37,6 +37,7 @@ def fast_lab():
         ):
             lab.pids = {role: lab.sandbox.pid(name) for role, name in DAEMONS.items()}
             lab.pids["supervisor"] = supervisor.pid
+            lab.supervisor = supervisor
             yield lab
 
 

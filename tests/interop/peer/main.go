@@ -4,7 +4,7 @@
 //	peer client URL KEY [CA] connects as KEY and dials whatever it is asked to
 //	peer target              prints the address of the service that jobs talk to
 //	peer supervisor ADDRESS CERT KEY CLIENT-CA
-//	                         joins an apiserver to nodes' tunnels
+//	                         joins an apiserver to nodes' tunnels; takes nodes' addresses on stdin
 //
 // Each exits when its stdin closes, so none outlives the process that started it.
 package main
@@ -37,6 +37,7 @@ func main() {
 		go runClient(args[0], args[1], args[2:])
 	case "supervisor":
 		go runSupervisor(args[0], args[1], args[2], args[3])
+		readNodes()
 	case "target":
 		listener := listen()
 		fmt.Println(listener.Addr())
