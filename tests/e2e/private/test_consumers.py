@@ -1,10 +1,12 @@
 """Each kind of consumer, of which the provider reaches one address and one port."""
 
+import asyncio
 from contextlib import ExitStack
 
 import pytest
 
 from tests.e2e.changing.support import LIGHT
+from tests.e2e.private import credentials
 from tests.e2e.private.support import all_features, check_features, private, reaches
 from tests.lab import wait_for
 
@@ -36,3 +38,5 @@ def test_everything_works_through_one_address(new_lab, tmp_path, distro, servers
             finally:
                 consumer.servers[0].start()
             wait_for(lambda: reaches(edge, "near", "far"))
+        credentials.check_no_lasting_token_can_be_made(edge)
+        asyncio.run(credentials.check_link(edge))

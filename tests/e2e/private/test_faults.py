@@ -5,6 +5,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -105,10 +106,11 @@ def test_both_agents_are_killed(edge):
 @pytest.mark.parametrize(("side", "suffix"), [("provider", "-agent"), ("consumer", "")])
 def test_a_rollout_of_the_agent_or_of_vk_leaves_the_node_ready(edge, side, suffix):
     cluster, home = getattr(edge, side), edge.homes[side]
-    old = names(cluster.list("pod", home))
+    replicas = partial(agents, edge) if side == "provider" else edge.replicas
+    old = names(replicas())
     ready = condition(edge.consumer.get("node", edge.name))
     cluster.kubectl("-n", home, "rollout", "restart", f"deployment/vk-{edge.name}{suffix}")
-    wait_for(lambda: not old & names(cluster.list("pod", home)), timeout=180)
+    wait_for(lambda: not old & names(replicas()), timeout=180)
     wait_for(lambda: edge.kubectl("logs", "hello") == "hello\n")
     after = condition(edge.consumer.get("node", edge.name))
     assert (after["status"], after["lastTransitionTime"]) == ("True", ready["lastTransitionTime"])
@@ -187,9 +189,9 @@ def test_a_slow_reader_gets_the_whole_of_a_large_stream(edge):
     assert read_slowly(edge.consumer, edge.namespace, "cat /file; sleep 20", 0.5) == wanted
 
     routes = [(edge.consumer, edge.namespace), (edge.provider, edge.remote_namespace)]
-    for pause in (0.05, 0.25, 1):
-        with ThreadPoolExecutor(16) as pool:
+    for pause in (0.25, 1):
+        with ThreadPoolExecutor(12) as pool:
             runs = [
-                [pool.submit(read_slowly, *r, "cat /file", pause) for _ in range(8)] for r in routes
+                [pool.submit(read_slowly, *r, "cat /file", pause) for _ in range(6)] for r in routes
             ]
             print("WHOLE", pause, [sum(run.result() == wanted for run in each) for each in runs])

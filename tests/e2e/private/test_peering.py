@@ -1,7 +1,5 @@
 """Every feature with a private provider, and what the provider's credentials are worth."""
 
-import asyncio
-
 import pytest
 
 from tests.e2e.changing.support import LIGHT
@@ -19,8 +17,6 @@ def test_vk_peer_finds_the_direction_and_everything_works_on_narrow_credentials(
 
         check_features(edge, tmp_path)
         credentials.check_credentials(edge)
-        credentials.check_no_lasting_token_can_be_made(edge)
-        asyncio.run(credentials.check_link(edge))
 
         edge.unpeer("--force", "--delete-volumes")
         wait_for(lambda: edge.traces() == [], "the last namespace to go")
