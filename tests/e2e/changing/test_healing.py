@@ -20,6 +20,7 @@ from tests.e2e.peering.support import KINDS, PEER_SECONDS, Installed, Reused, fi
 from tests.e2e.workloads.support import Side
 from tests.lab import holds, pod, unique, wait_for
 from tests.lab.pki import write_json
+from vk.copies.references import token_secret
 from vk.peering.names import FINALIZER
 
 pytestmark = pytest.mark.timeout(1200)
@@ -228,6 +229,9 @@ def test_each_object_that_a_controller_made_comes_back(edge, side):
     things = [
         t for t in edge.things(by_chart=False) if t.side == side and t not in edge.credentials
     ]
+    # The token of an earlier test's pod rightly goes with that pod.
+    any_token, of_web = token_secret(""), token_secret(edge.run_of_web()[0])
+    things = [t for t in things if not t.name.startswith(any_token) or t.name == of_web]
     assert len(things) > 3
     for thing in things:
         edge.wait_until_back(edge.delete(thing))
