@@ -101,13 +101,14 @@ class Removal:
             await self._uninstall(provider)
             await pod_security.remove_probes(provider.api, provider.name, provider.consumer_id)
 
-        async def copies() -> list[Json]:
+        async def running() -> list[Json]:
             found = await sweep.find(provider, PODS)
             await finalizers.strip(provider.api, found)
-            return found
+            # Another controller's finalizer may keep a pod that has stopped for any length of time.
+            return [pod for pod in found if stopping.may_run(pod)]
 
         await sweep.delete(provider, [PODS])
-        if left := await waiting.until_none(copies, self._timeout):
+        if left := await waiting.until_none(running, self._timeout):
             problem = f"the provider is still stopping {listed(map(full_name, left))}"
             if not self._force:
                 raise VkError(f"{problem}. Run this again later, or use --force.")

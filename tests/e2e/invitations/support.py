@@ -37,8 +37,8 @@ class Invited(Installed):
         }
 
     def __exit__(self, *error):
+        super().__exit__(*error)  # First, as a revoked guest would wait for its vk to answer.
         self.as_admin("revoke", self.guest, "--force", check=False)
-        super().__exit__(*error)
         self.provider.delete("namespace", self.remote_namespace)
 
     def only(self, side):

@@ -7,7 +7,7 @@ from tests.lab import unique
 from tests.volumes.support import claim, storage_class
 from vk.reflect.volumes import objects
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 
 
 def test_a_volume_from_before_read_only_claims_does_not_stop_a_new_file(lab, consumer, request):

@@ -59,7 +59,13 @@ def test_pods_stop_and_rights_go_from_namespaces_in_every_state(lab, provider, r
         assert remains(edge) == []
         for name in (own, ending):
             provider.wait_gone("namespace", name)
-        assert edge.guest not in edge.listed()
+
+        def is_unlisted():  # The agent may have made `missing` again, which then takes a while too.
+            entry = edge.listed().get(edge.guest)
+            assert not entry, entry
+            return True
+
+        wait_for(is_unlisted)
 
 
 @pytest.mark.soak

@@ -100,6 +100,7 @@ async def test_pruning_frees_only_the_copies_of_namespaces_that_are_given_up(sto
     provider.delete("namespace", theirs)
 
 
+@pytest.mark.soak
 def test_a_namespace_that_is_dropped_or_being_deleted_does_not_wait_for_vk(peer, provider):
     peering = peer("--offload=default")
     peering.stop()
