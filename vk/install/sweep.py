@@ -124,15 +124,19 @@ async def _delete(side: PeeringSide, resource: Resource, obj: Json) -> None:
 async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str]:
     """Delete the namespaces that the peering made, apart from `spare`.
 
-    One that holds a volume claim, or an object of somebody else's, stays. Returns a note on each.
+    One stays if it holds a volume claim or somebody else's object, or has lost its label
+    `vk/created`. Returns a note on each that stays.
     """
     found = [each for each in await find(side, NAMESPACES) if full_name(each) not in spare]
-    made = [each for each in found if CREATED_LABEL in labels_of(each) and not deleting(each)]
     notes = []
     kinds: list[Resource] = []
-    for namespace in made:
+    for namespace in (each for each in found if not deleting(each)):
         name = full_name(namespace)
         stays = f"The {side.api.role}'s namespace {name} stays"
+        if CREATED_LABEL not in labels_of(namespace):  # An admin takes it off to keep a namespace.
+            await _disown(side, namespace)
+            notes.append(f"{stays}, as it lacks the label {CREATED_LABEL}")
+            continue
         try:
             kinds = kinds or await discovery.namespaced_resources(side.api)
             others = must_stay(
@@ -144,14 +148,20 @@ async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str
         if not others:
             await _delete(side, NAMESPACES, namespace)
             continue
-        # Without vk's labels, it is treated from now on like any namespace of the admin's.
-        # While it has the peering's data it keeps them, so that no other peering gets it.
-        marks = dict.fromkeys((*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL))
-        unmarked = {"labels": marks, "annotations": dict.fromkeys(rules.ANNOTATIONS)}
-        if not await volume_data.has_claims_in(side, name):
-            await side.api.patch(NAMESPACES.of(namespace), {"metadata": unmarked})
+        await _disown(side, namespace)
         notes.append(f"{stays}: it holds {listed(others)}")
     return notes
+
+
+async def _disown(side: PeeringSide, namespace: Json) -> None:
+    """Take vk's marks off a namespace, so that it counts as the admin's own from now on.
+
+    While it has the peering's claims it keeps them, so that no other peering gets that data.
+    """
+    if not await volume_data.has_claims_in(side, full_name(namespace)):
+        labels = dict.fromkeys((*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL))
+        marks = {"labels": labels, "annotations": dict.fromkeys(rules.ANNOTATIONS)}
+        await side.api.patch(NAMESPACES.of(namespace), {"metadata": marks})
 
 
 async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
