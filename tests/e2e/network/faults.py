@@ -45,7 +45,7 @@ class Faults:
             assert net.far.get(f"near.{net.namespace}.svc.provider.vk") == {"tenant": 1}
         net.settle()
 
-    @SIDES
+    @pytest.mark.parametrize("side", ["consumer", pytest.param("provider", marks=pytest.mark.soak)])
     def test_killing_a_gateway_breaks_only_its_own_connections(self, net, side):
         def carried():
             pods = net.gateways(side)

@@ -141,6 +141,7 @@ class Endpoints:
         ]
         assert sorted(answers) == ["far", "far-2", "near"]
 
+    @pytest.mark.soak
     def test_readiness_gates_probes_and_termination_count(self, net):
         name, gate = unique("gated"), "example.com/registered"
         container = {
@@ -188,6 +189,7 @@ class Endpoints:
             inside.sh("touch /tmp/released")
             wait_for(lambda: not net.slices(name))
 
+    @pytest.mark.soak
     def test_a_rolling_update_on_either_side_fails_no_request(self, net):
         # As on a real node, a pod must serve on until kube-proxy has heard that it is stopping.
         linger = {"lifecycle": {"preStop": {"exec": {"command": ["sleep", "8"]}}}}
@@ -209,6 +211,7 @@ class Endpoints:
                 assert out().keys() == old[here] | pods(here)
                 assert back().keys() == old[there] | pods(there)
 
+    @pytest.mark.soak
     def test_a_statefulsets_members_find_each_other_before_they_are_ready(self, net):
         name = unique("ring")
         labels, never = {"app": name}, {"readinessProbe": {"tcpSocket": {"port": 1}}}
@@ -226,6 +229,7 @@ class Endpoints:
                 assert wait_for(lambda shell=shell, fetch=fetch: shell.sh(fetch)) == other
                 assert shell.sh("hostname -f") == f"{member}.{name}.{net.suffix}"
 
+    @pytest.mark.soak
     def test_nginx_and_redis_serve_an_application_with_replicas_on_both_sides(self, net):
         node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
         container = {"env": [node], "readinessProbe": {"tcpSocket": {"port": 8000}}}
@@ -264,6 +268,7 @@ class NoRoutes:
         assert getattr(net, member).get("localhost", HIDDEN_PORT) == {member: 1}
         assert member not in shell.get(f"{member}.peers", HIDDEN_PORT, timeout=1)
 
+    @pytest.mark.soak
     def test_a_gone_pods_port_is_not_given_to_another(self, net):
         @contextmanager
         def run(name):

@@ -78,6 +78,7 @@ class Nameserver:
         assert after["metadata"]["uid"] != before["metadata"]["uid"]
         resolves_again(net)
 
+    @pytest.mark.soak
     def test_the_doctor_fails_while_the_nameserver_leads_nowhere(self, net):
         net.provider.patch(*place(net)[:2], {"spec": {"selector": {"a": "b"}}}, place(net)[2])
         try:

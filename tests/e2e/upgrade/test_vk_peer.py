@@ -34,7 +34,7 @@ def test_every_feature_comes_through_and_no_pod_restarts(lab, release):
         upgrade_by_vk_peer(edge, *edge.clusters)
 
         workloads.check_all_follows()
-        workloads.check_no_earlier_right_is_left(edge.name, edge.homes["provider"])
+        workloads.check_rights_were_handed_over()  # The soak waits for the old tokens to go.
         workloads.check_it_is_as_a_new_peering()
         assert keys(edge) == before
         assert edge.consumer.get("node", edge.name)["status"]["capacity"]["cpu"] == "7"
