@@ -162,14 +162,20 @@ class Watches:
 
     async def _watch(self, remote: str, caches: list[Cache]) -> None:
         """Run the caches of one namespace until the namespace is no longer in use."""
+        # Ending a watch closes its connection, so a namespace that lists as empty gets none.
+        may_watch = asyncio.Event()
+        if self._is_needed(remote):
+            may_watch.set()
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(cache.run()) for cache in caches]
+            tasks = [group.create_task(cache.run(may_watch)) for cache in caches]
             await wait_answered(caches)
             self._listed[remote].set()
             self._announce(remote)
             if any(map(len, caches)):
                 self.use(remote)  # Time to bring what was found up to date.
-            await self._while_needed(remote, caches)
+            if self._is_needed(remote):
+                may_watch.set()
+                await self._while_needed(remote, caches)
             for task in tasks:
                 task.cancel()
             del self._until[remote], self._listed[remote]

@@ -321,7 +321,7 @@ class Api:
             connector = (
                 aiohttp_socks.ProxyConnector.from_url(proxy, rdns=True, **options)
                 if proxy
-                else aiohttp.TCPConnector(socket_factory=dial.new_socket, **options)
+                else _Connector(socket_factory=dial.new_socket, **options)
             )
             self._sessions[proxy] = aiohttp.ClientSession(
                 connector=connector,
@@ -386,6 +386,18 @@ class Api:
         sessions, self._sessions = self._sessions, {}
         for session in sessions.values():
             await session.close()
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Reuses the connection that was used last, so that the spare ones of a burst expire.
+
+    aiohttp takes them in turn, and then a few requests a second keep dozens open.
+    """
+
+    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
+        super()._release(key, protocol, should_close=should_close)
+        if (idle := self._conns.get(key)) and idle[-1][0] is protocol:
+            idle.rotate()
 
 
 class _Throttled(ApiError):

@@ -173,17 +173,18 @@ class Cache:
         """Ask the server how many objects the cache would hold. The cache need not be running."""
         return len(await self._api.items(self._path, self._params))
 
-    async def run(self) -> None:
+    async def run(self, may_watch: asyncio.Event | None = None) -> None:
+        """List and watch until cancelled. With `may_watch`, the first watch waits for that."""
         role = self.role
         STALE.labels(role).set_function(lambda: len(stale(role)))
         self._must_list, self._current_at = True, time.monotonic()
         _running.add(self)
         try:
-            await self._list_and_watch()
+            await self._list_and_watch(may_watch)
         finally:
             _running.discard(self)
 
-    async def _list_and_watch(self) -> None:
+    async def _list_and_watch(self, may_watch: asyncio.Event | None) -> None:
         backoff = Backoff()
         refusals = Backoff(longest=OPTIONAL_RETRY if self._optional else FORBIDDEN_RETRY)
         while True:
@@ -192,6 +193,8 @@ class Cache:
             try:
                 if self._must_list:
                     await self._list()
+                if may_watch:
+                    await may_watch.wait()
                 if await self._watch() > SHORT_WATCH:
                     backoff.reset()
                     refusals.reset()
