@@ -1,4 +1,4 @@
-"""Several servers that stop, freeze, drop off the network and are replaced."""
+"""Three servers that stop, freeze, drop off the network and are replaced."""
 
 import time
 from contextlib import ExitStack
@@ -17,13 +17,13 @@ FAILED_ATTEMPTS = 'vk_tunnel_connects_total{{node="{}",result="failed"}}'
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param({"distro": "rke2", "servers": 2}, id="rke2"),
+        pytest.param({"distro": "rke2"}, id="rke2"),
         pytest.param({"distro": "k3s"}, id="k3s", marks=SOAK),
         pytest.param({"distro": "k3s", "ipv6": True}, id="k3s-ipv6", marks=SOAK),
     ],
 )
 def lab(request, new_lab):
-    with new_lab(**{"servers": 3} | request.param) as lab:
+    with new_lab(servers=3, **request.param) as lab:
         yield lab
 
 
@@ -111,7 +111,8 @@ def test_a_killed_server_has_a_tunnel_soon_after_it_is_back(scene):
     site.check()
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(3, marks=SOAK)])
+@SOAK
+@pytest.mark.parametrize("count", [1, 3])
 def test_replaced_servers_are_let_go_and_new_ones_get_a_tunnel(scene, count):
     consumer = scene.consumer
     direct = scene.start(context=consumer.servers[0].context)
