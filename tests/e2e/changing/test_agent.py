@@ -173,7 +173,8 @@ def test_its_own_token_reaches_no_further_than_the_peerings_namespaces(guest, pr
         (patched(guest.own, ownerReferences=[owner]), "may change only"),
         *((deleted("namespace", each), "cannot delete") for each in (guest.own, other)),
         *((bound(each), "its release maps") for each in (other, "kube-system")),
-        (bound(guest.home), "its release's namespace"),
+        # Two policies refuse this, and the API server names either.
+        (bound(guest.home), "its release's namespace|keeps keys in this namespace"),
         (bound(guest.own, name="another"), "cannot patch"),
         (bound(guest.own, name=gateways, role="cluster-admin"), "not currently held"),
         (bound(guest.own, name=gateways), "the binding's own name"),
@@ -182,7 +183,7 @@ def test_its_own_token_reaches_no_further_than_the_peerings_namespaces(guest, pr
         (deleted("resourcequota", guest.limit, guest.own), "may not delete the quota"),
         (applied(pod("vk-probe"), guest.own), "only try a pod as a dry run"),
     ]
-    assert [(n, said) for n, (said, wanted) in enumerate(refusals) if wanted not in said] == []
+    assert [(wanted, said) for said, wanted in refusals if not re.search(wanted, said)] == []
 
 
 def test_its_own_token_changes_nothing_of_anothers_that_has_one_of_its_names(guest, provider):
