@@ -76,6 +76,7 @@ def test_the_file_gives_no_other_account_and_no_volume_unless_that_is_allowed(ed
         assert refusal_of(request_token, file, account, home)
     who = {"vk/accepted-by": "another", "vk/accepted-as": "other"}
     file.create(accepted | {"metadata": accepted["metadata"] | {"annotations": who}})
+    file.delete("secret", f"vk-{edge.guest}-join", home)  # The last step of accepting.
     assert "has been used already" in refusal(edge.peer(check=False))
 
 
