@@ -360,15 +360,14 @@ def test_a_guest_cannot_enter_the_pod_that_fills_a_claim_or_one_in_your_namespac
 
 
 def test_a_guest_cannot_pass_the_default_count_of_objects(scene):
-    hard = scene.admin.get("resourcequota", f"vk-{scene.edge.guest}", scene.own)["status"]["hard"]
+    there = scene.existing  # No other test needs a budget there.
+    hard = scene.admin.get("resourcequota", f"vk-{scene.edge.guest}", there)["status"]["hard"]
     budget = resource("policy/v1", "PodDisruptionBudget", "", spec={"minAvailable": 0})
     budget["spec"]["selector"] = {"matchLabels": scene.edge.labels | {"none": "none"}}
-    budget["metadata"] = {"generateName": "many-"}
+    budget["metadata"] = {"generateName": "many-", "labels": scene.edge.labels}
     with pytest.raises(ApiError, match="exceeded quota"):
         for _ in range(int(hard["count/poddisruptionbudgets.policy"]) + 1):
-            scene.guest.create(budget, scene.own)
-    scene.admin.request("DELETE", scene.admin.path("pdb", None, scene.own))
-    wait_for(lambda: not scene.verdict(budget))
+            scene.guest.create(budget, there)
 
 
 @pytest.mark.soak
