@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor.support import diagnosis, status
+from tests.e2e.peering.support import Installed
 from tests.lab import image, wait_for
 from tests.lab.manifests import IMAGE, resource
 
@@ -55,3 +57,11 @@ def test_a_gpu_pod_in_a_private_provider_gives_its_logs(lab, consumer, provider)
         assert copy["runtimeClassName"] == "nvidia"
         assert copy["containers"][0]["resources"]["limits"] == {GPU: "1"}
         assert {hop["result"] for hop in diagnosis(lab, "gpu")["hops"]} == {"ok"}
+
+
+def test_the_doctor_names_the_firewall_if_the_consumer_dials_and_6443_is_blocked(lab):
+    with Installed(lab, "--dial-from=consumer", **LIGHT) as edge:
+        edge.peer()
+        with lab.cut(lab.consumer, lab.provider, port=6443):
+            doctor = "vk", "doctor", edge.name
+            wait_for(lambda: "kube-hetzner" in lab.run(*doctor, check=False).stdout)
