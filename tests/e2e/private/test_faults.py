@@ -3,7 +3,6 @@
 import hashlib
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -171,27 +170,14 @@ def test_an_address_that_the_provider_cannot_reach_is_refused_and_changes_nothin
     wait_for(lambda: edge.own_pods() == pods)
 
 
-def read_slowly(cluster, namespace, script, pause):
-    """The checksum of what `script` prints in the pod `large`, with a pause after each MiB."""
-    received = hashlib.md5()
-    command = "exec", "-n", namespace, "large", "--", "sh", "-c", script
-    with cluster.start_kubectl(*command) as cat:
-        while data := cat.stdout.read(MIB):
-            received.update(data)
-            time.sleep(pause)  # This is the slow reader.
-    return received.hexdigest()
-
-
 def test_a_slow_reader_gets_the_whole_of_a_large_stream(edge):
     edge.run_pod("large", f"head -c {24 * MIB} /dev/urandom >/file; md5sum /file")
     wanted = wait_for(lambda: edge.kubectl("logs", "large")).split()[0]
-    # It lingers, as a runtime drops output that is unread at exit.
-    assert read_slowly(edge.consumer, edge.namespace, "cat /file; sleep 20", 0.5) == wanted
-
-    routes = [(edge.consumer, edge.namespace), (edge.provider, edge.remote_namespace)]
-    for pause in (0.25, 1):
-        with ThreadPoolExecutor(12) as pool:
-            runs = [
-                [pool.submit(read_slowly, *r, "cat /file", pause) for _ in range(6)] for r in routes
-            ]
-            print("WHOLE", pause, [sum(run.result() == wanted for run in each) for each in runs])
+    received = hashlib.md5()
+    # It lingers, as output that is unread at exit is often lost, even straight from the provider.
+    command = "exec", "-n", edge.namespace, "large", "--", "sh", "-c", "cat /file; sleep 20"
+    with edge.consumer.start_kubectl(*command) as cat:
+        while data := cat.stdout.read(MIB):
+            received.update(data)
+            time.sleep(0.5)  # This is the slow reader.
+    assert received.hexdigest() == wanted
