@@ -107,6 +107,7 @@ def test_an_enrolled_node_needs_no_admin_for_the_consumer(peer):
     assert wait_for(lambda: peering.kubectl("logs", "alone")) == "alone\n"
 
 
+@pytest.mark.soak
 def test_after_enrolment_every_request_is_the_nodes(new_lab):
     with new_lab(audit=True) as lab, Peering(lab) as peering:
         peering.restart()
@@ -145,6 +146,7 @@ def test_given_supervisors_and_a_tls_name_replace_discovery(peer, consumer):
     assert wait_for(lambda: "not valid for 'not-its-name'" in peering.log())
 
 
+@pytest.mark.soak
 def test_the_distro_flag_overrides_what_the_cluster_says(peer, consumer):
     peering = peer()
     peering.flags += ["--distro", "kubernetes"]

@@ -96,6 +96,7 @@ def test_liqos_own_errors_reach_the_user(lab, consumer):
         assert "NotFound" in health.stderr
 
 
+@pytest.mark.soak
 def test_doctor_calls_a_node_healthy_although_none_of_its_pods_runs(lab):
     with VirtualNode(lab) as node, Hook(lab):
         node.wait_until_served()
@@ -104,6 +105,7 @@ def test_doctor_calls_a_node_healthy_although_none_of_its_pods_runs(lab):
             assert healthy(lab, node.name)["kubelet"]["result"] == "ok"
 
 
+@pytest.mark.soak
 def test_one_broken_node_leaves_the_other_working(lab, consumer):
     with VirtualNode(lab) as broken, VirtualNode(lab) as working, Hook(lab):
         pod = working.run_pod()

@@ -62,6 +62,7 @@ async def test_the_revision_of_a_command_that_died_fails_once_its_lock_expires(r
     assert not consumer.find("runtimeclass", release.name)
 
 
+@pytest.mark.soak
 async def test_what_only_a_failed_revision_has_made_goes_with_the_next(release, consumer):
     def placed(mode):
         return VALUES | {"offload": [release.name], "place": {release.name: mode}}

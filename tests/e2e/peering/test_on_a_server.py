@@ -67,6 +67,7 @@ def test_on_k3s_it_joins_kubectls_cluster_and_goes_round_the_kubelets_port(lab, 
         assert wait_for(lambda: server.kubectl("logs", "hello")) == "hello\n"
 
 
+@pytest.mark.soak
 def test_on_rke2_it_takes_the_servers_file_and_leaves_a_stopped_kubelets_port_free(server):
     server.write("etc/rancher/rke2/rke2.yaml", "consumer")
     (server.root / "etc/rancher/node").mkdir()
@@ -74,6 +75,7 @@ def test_on_rke2_it_takes_the_servers_file_and_leaves_a_stopped_kubelets_port_fr
         assert server.consumer.find("node", server.name)
 
 
+@pytest.mark.soak
 def test_a_node_that_was_enrolled_from_the_home_file_stays_in_that_cluster(server):
     server.write(".kube/config", "consumer")
     with server:

@@ -80,6 +80,7 @@ def test_a_provider_namespace_that_another_consumer_uses_is_refused(lab, name, p
     provider.delete("namespace", shared)
 
 
+@pytest.mark.soak
 def test_a_release_for_another_consumer_under_the_same_name_is_left_alone(lab, name, namespace):
     """The consumer is also somebody's provider, installed with helm alone."""
     helm = ("helm", f"--namespace=vk-{name}")

@@ -85,6 +85,7 @@ def test_each_offloaded_namespace_has_its_bindings_whenever_it_exists(peer, cons
     wait_for(lambda: bound(peering, namespace) == both)
 
 
+@pytest.mark.soak
 def test_other_flags_are_refused_beside_a_running_vk_and_announced_after_it(
     lab, peer, consumer, tmp_path
 ):
@@ -145,6 +146,7 @@ def guest(provider, namespaces):
     return support.acting_as(provider, token=provider.token("default", user)).kubeconfig
 
 
+@pytest.mark.soak
 def test_a_provider_user_needs_its_rights_only_in_the_mapped_namespaces(lab, provider, namespace):
     peering = Peering(lab, namespace=namespace)
     theirs = provider.create_namespace(peering.remote_namespace)
