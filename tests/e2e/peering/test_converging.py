@@ -39,8 +39,7 @@ def test_both_commands_converge_after_a_kill_at_each_step(lab, edge):
     interrupt(lab, edge.command(), "Installing the release in the pro", helm_has_begun("provider"))
     interrupt(lab, edge.command(), "Enrolling")
     interrupt(lab, edge.command(), "Installing the release in the con", helm_has_begun("consumer"))
-    said = lab.run("vk", "status", edge.name, check=False)
-    assert said.returncode != 0 and "Traceback" not in said.stderr
+    assert "is pending-install, so a command" in lab.run("vk", "status", edge.name).stdout
     edge.peer()
     edge.run_pod("hello", "echo hello")
     edge.check_streams("hello")
@@ -50,8 +49,7 @@ def test_both_commands_converge_after_a_kill_at_each_step(lab, edge):
 
     offload = ["vk", "offload", edge.name, "default"]
     interrupt(lab, offload, "Installing", is_upgrading)
-    said = lab.run("vk", "status", edge.name, check=False)
-    assert said.returncode != 0 and "at work on it or was interrupted" in said.stdout
+    assert "is pending-upgrade, so a command" in lab.run("vk", "status", edge.name).stdout
     lab.run(*offload, timeout=PEER_SECONDS)
     assert "default" in doctor.status(lab, edge.name)["namespaces"]
 
