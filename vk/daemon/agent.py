@@ -8,6 +8,7 @@ from vk import __version__
 from vk.agent import publishing
 from vk.agent.grants import Grants
 from vk.agent.namespaces import Namespaces
+from vk.kube import paging
 from vk.peering.conditions import Conditions, Type
 from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
@@ -16,11 +17,14 @@ from vk.runtime import footprint, serving
 log = logging.getLogger(__name__)
 
 METRICS_PORT = 9090
+# A decoded page of a list takes several times its size, and Python keeps much of that for good.
+PAGE_BYTES = 384 << 10
 NAMESPACE_WAIT = 15.0  # The longest that a namespace which is not ready keeps the agent unready.
 
 
 async def run(name: str) -> None:
     """Serve until SIGTERM. Raises VkError, perhaps inside an ExceptionGroup, on a fatal error."""
+    paging.PAGE_BYTES = PAGE_BYTES
     stop, ready = serving.stop_signal(), asyncio.Event()
 
     async def serve() -> None:
