@@ -12,7 +12,7 @@ from vk.diagnose.installation import Installation, Reference
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.peering.conditions import Condition, Type
 from vk.peering.release import version_of
-from vk.peering.report import DaemonReport, TunnelState
+from vk.peering.report import DaemonReport, RelayReport, TunnelState
 
 
 def options(text=None, **values):
@@ -167,6 +167,14 @@ def test_allow_partial_accepts_some_missing_tunnels_but_not_all(connected, parti
     tunnels = [TunnelState(f"{n}:6443", up) for n, up in enumerate(connected)]
     (found,) = failing(report=replace(REPORT, tunnels=tunnels), distro="k3s")
     assert conditions.is_partial(found) == partial
+
+
+@pytest.mark.parametrize("field", ["certificate_error", "kubelet_error"])
+def test_an_error_of_the_hook_with_every_tunnel_up_is_not_blamed_on_a_tunnel(field):
+    report = RelayReport([TunnelState("0:6443", True)], **{field: "it failed"})
+    (found,) = failing(report=report, distro="k3s")
+    assert (found.reason, found.message) == ("HookFailing", "it failed")
+    assert not conditions.is_partial(found) and "--allow-partial" not in found.remedy
 
 
 @pytest.mark.parametrize(

@@ -327,12 +327,15 @@ def _tunnels(seen: Snapshot, virtual: VirtualNode) -> list[Condition]:
     errors = []
     if isinstance(report, RelayReport):
         errors += [report.certificate_error, report.kubelet_error]
-    errors.append(seen.too_few_tunnels(virtual))
+    errors.append(too_few := seen.too_few_tunnels(virtual))
     if missing := [f"{each.server} ({each.error})" for each in tunnels if not each.connected]:
         errors.append(f"no tunnel to {', '.join(missing)}")
     if not any(errors):
         return [Condition(Seen.TUNNELS, True)] if tunnels else []
     message = "; ".join(filter(None, errors))
+    if not missing and not too_few:
+        remedy = f"`vk doctor {virtual.name}` finds out why."
+        return [Condition(Seen.TUNNELS, False, "HookFailing", message, remedy)]
     if len(missing) < len(tunnels):
         remedy = (
             "Logs and exec fail through there. Let vk reach every server, or accept that with "
