@@ -75,7 +75,7 @@ async def _choose(plan: Plan, say: Say) -> Plan:
         return await _why_unreachable(consumer, plan.to_provider, say)
 
     if not (outward := (await parallel.each(first_try, plan.targets))[0]):
-        say("The consumer reaches the provider, and dials it (--dial-from consumer)")
+        say("The consumer dials the provider (--dial-from consumer)")
         return _with_values(plan, dialFrom="consumer")
     try:
         endpoint = await _consumer_endpoint(plan)
@@ -93,7 +93,7 @@ async def _choose(plan: Plan, say: Say) -> Plan:
             f"{outward}. Correct --remote-server, or leave it out to let the provider dial."
         )
     say(f"{outward[0].upper()}{outward[1:]}")
-    say(f"The provider reaches the consumer at {endpoint.server}, and dials (--dial-from provider)")
+    say(f"The provider dials the consumer at {endpoint.server} (--dial-from provider)")
     return dataclasses.replace(
         _with_values(plan, dialFrom="provider", server=endpoint.server, remoteServer=None),
         options=msgspec.structs.replace(plan.options, dial_from="provider", server=endpoint.server),

@@ -338,6 +338,7 @@ async def run_trial(target: Target, arguments: Sequence[str], say: Say) -> str:
             return await waiting.for_success(api, pod)
         finally:
             await api.delete(PODS.of(pod), grace=0)
+    say(f"The {api.role} refuses a trial pod, so nothing was tried there")
     return ""
 
 
