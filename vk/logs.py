@@ -37,6 +37,7 @@ def _code_fields(record: logging.LogRecord) -> dict[str, str]:
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
+        """Format the record. One with a code goes on one line, with [KEY=VALUE ...] at the end."""
         line = super().formatMessage(record)
         if fields := " ".join(f"{key}={value}" for key, value in _code_fields(record).items()):
             # A message may quote a proxy's error page, and must stay on the line of its code.

@@ -49,6 +49,7 @@ class Grants:
             controller.watch(cache, self._changed)
 
     def _changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Yield the object's namespace as the key to reconcile, unless it is the release's."""
         if key[0] != self._home:
             yield (key[0],)
 

@@ -42,16 +42,19 @@ class Join:
             self._controller.watch(cache, lambda *_: [_KEY])
 
     async def run(self) -> None:
+        """Keep the join Secret, and report the Join condition, until cancelled."""
         self._release.conditions.waiting(Type.JOIN, "Starting", "the join Secret is not ready yet")
         await asyncio.gather(self._controller.run(), *(cache.run() for cache in self._caches))
 
     async def _find(self, name: str, kind: Resource = SECRETS) -> Json | None:
+        """Read a Secret, or another `kind`, from the release's namespace. None if absent."""
         return await self._api.find(kind.at(self._release.namespace, name))
 
     async def _delete(self, secret: Json) -> None:
         await self._api.delete(SECRETS.of(secret), uid=secret["metadata"]["uid"])
 
     async def _reconcile(self, key: WorkKey) -> None:
+        """Offer a join Secret until one is accepted, then delete the offer if vk has not."""
         name, conditions = self._side.name, self._release.conditions
         try:
             # From the server, and in this order: vk creates the second before it deletes the first.
@@ -106,6 +109,7 @@ class Join:
         return await self._api.apply(SECRETS.of(secret), secret)
 
     async def _set_owner(self, secret: Json, kind: Resource, owner: Json) -> None:
+        """Make `owner` the Secret's only owner, and give the Secret the peering's labels."""
         reference = {"apiVersion": kind.api_version, "kind": kind.kind}
         reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
         metadata = {"uid": secret["metadata"]["uid"], "labels": self._side.labels}

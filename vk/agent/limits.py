@@ -94,6 +94,7 @@ class Limits:
                 self._written[kind, namespace] = _Digests(_digest(spec), _digest(stored["spec"]))
 
     def _cached(self, kind: Resource, namespace: str) -> Json | None:
+        """Return the namespace's cached limit of this kind, or None unless the peering owns it."""
         found = self.caches[kind].get((namespace, self._name))
         return found if found and found["own"] else None
 

@@ -154,6 +154,7 @@ class Link:
         return msgspec.json.encode(grant)
 
     def _announce_terms(self) -> None:
+        """Publish the options' version over the links, so that vk asks for a new grant."""
         self._links.publish(self._release.live.version.encode())  # vk then asks for a new grant.
 
     def _load(self, accepted: Json | None) -> None:
@@ -249,6 +250,7 @@ class Link:
 
     @property
     def _join_name(self) -> str:
+        """The join Secret's NAMESPACE/NAME."""
         return f"{self._release.namespace}/{layout.join_name(self._release.name)}"
 
     def _state(self) -> Condition:

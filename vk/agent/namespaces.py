@@ -84,6 +84,7 @@ class NamespaceWriter:
         return None
 
     async def _patch(self, namespace: Json, metadata: Json) -> Json:
+        """Patch the namespace's metadata. Fails if the namespace has changed since it was read."""
         unchanged = {"resourceVersion": namespace["metadata"]["resourceVersion"]}
         patch = {"metadata": metadata | unchanged}
         return await self._provider.patch(NAMESPACES.of(namespace), patch)
@@ -132,9 +133,11 @@ class Namespaces:
             await self._controller.run()
 
     def _keys(self) -> Keys:
+        """Return the keys of the namespaces that are yet to be tried under the current options."""
         return [(name,) for name in self._untried or ()]
 
     def _namespace_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Yield the key of a changed namespace, if the namespace is mapped."""
         if key[1] in self._mapped:
             yield (key[1],)
 
@@ -148,6 +151,7 @@ class Namespaces:
         self._report()
 
     async def _reconcile(self, key: tuple[str]) -> None:
+        """Set up a mapped namespace, or withdraw vk from an unmapped one. Never delete either."""
         (name,), version = key, self._live.version
         try:
             problem = await (self._serve(name) if name in self._mapped else self._leave(name))

@@ -59,6 +59,7 @@ class DefaultLevel:
             return self._level
 
     async def _probe(self) -> str:
+        """Find the level enforced in a temporary empty namespace, then delete the namespace."""
         namespace = await self._empty_namespace()
         try:
             return await _level_in(self._provider, full_name(namespace))
@@ -99,6 +100,7 @@ async def remove_probes(provider: Api, name: str, consumer_id: str) -> None:
 
 
 async def _remove(provider: Api, namespace: Json) -> None:
+    """Delete the probe's namespace. A failure is only logged."""
     try:
         await provider.delete(NAMESPACES.of(namespace), uid=namespace["metadata"]["uid"])
     except KubeError as error:

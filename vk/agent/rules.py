@@ -32,6 +32,7 @@ class Problem(NamedTuple):
 
 
 def _owner(peering: Peering) -> str:
+    """Return the provider's NAME/ID for the peering."""
     return f"{peering.remote_name}/{peering.remote_id}"
 
 

@@ -45,6 +45,7 @@ class _LazyGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Import the named command, and check its arguments against their limits."""
         name, command, rest = super().resolve_command(ctx, args)
         if name:
             command = getattr(importlib.import_module(f"vk.cli.{name}"), name)
@@ -55,10 +56,12 @@ class _LazyGroup(click.Group):
         return name, command, rest
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parse as click does, but with brief usage errors."""
         with _brief_usage_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command as click does, but with brief usage errors."""
         with _brief_usage_errors():
             return super().invoke(ctx)
 
@@ -93,6 +96,7 @@ def vk() -> None:
 
 
 def main() -> None:
+    """Run the command line. On a VkError, print the error and exit with status 1."""
     cluster_flags: dict[str, str] = {}
     try:
         vk(obj=cluster_flags)

@@ -74,6 +74,7 @@ def doctor(
 
 
 def _text(found: Diagnosis) -> str:
+    """Format one node's diagnosis for the terminal: a heading, hops, problems and warnings."""
     lines = [click.style(f"{found.name} ({found.kind}): {found.summary}", bold=True)]
     for hop in found.hops:
         lines += _lines(hop.result, hop)

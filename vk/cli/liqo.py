@@ -11,6 +11,7 @@ from vk.peering import config, names
 
 
 def _selector(text: str, flag: str) -> str:
+    """Return the label selector stripped of spaces. Raises VkError if it is empty."""
     if not text.strip():
         raise VkError(
             f"an empty {flag} would match every node. Write it like type=virtual-kubelet."

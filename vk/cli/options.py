@@ -120,6 +120,7 @@ def _cluster(prefix: str, whose: str) -> Callable[[F], F]:
     """Add the kubeconfig and context flags of one cluster."""
 
     def record(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+        """Note the flag's value in click's context, for the commands that vk suggests."""
         if value:
             context.ensure_object(dict)[parameter.opts[0]] = value  # For `output.pastable`.
         return value

@@ -95,12 +95,14 @@ def _row(peering: PeeringStatus) -> tuple[str, ...]:
 
 
 def _setup(peering: PeeringStatus) -> tuple[str, ...]:
+    """Return a peering's row of the table of versions, namespaces and options."""
     namespaces = ",".join(map("=".join, (peering.namespaces or {}).items()))
     flags = "unknown" if peering.options is None else " ".join(peering.options)
     return peering.name, peering.version or "-", peering.run_on or "-", namespaces, flags or "-"
 
 
 def _left_over(peering: PeeringStatus) -> list[tuple[str, str, str]]:
+    """Return a table row for each PersistentVolumeClaim left over in the provider."""
     if not (volumes := peering.volumes):
         return []
     rows = [(peering.name, each.claim, str(each.reason)) for each in volumes.left_over]
@@ -110,6 +112,7 @@ def _left_over(peering: PeeringStatus) -> list[tuple[str, str, str]]:
 
 
 def _state(tunnel: TunnelState) -> str:
+    """Describe a tunnel as up, or as down with its error."""
     if not tunnel.connected:
         return f"down: {tunnel.error}"
     return f"up, via {tunnel.via}" if tunnel.via else "up"

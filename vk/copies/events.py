@@ -71,6 +71,7 @@ class Events(Warnings):
 
 
 def _event_changed(key: Key, old: Json | None, new: Json | None) -> Keys:
+    """Yield the key of a provider's Event that is worth forwarding to the consumer."""
     if new and is_worth_forwarding(new):
         yield key
 

@@ -37,11 +37,13 @@ class Reference(NamedTuple):
 
     @property
     def optional(self) -> bool:
+        """Whether the pod can start without the object, as it can without a pull secret."""
         # A kubelet tries the pull without a pull secret that is missing.
         return not (self.volume or self.container) or bool(self.holder.get("optional"))
 
 
 def containers(spec: Json) -> Iterator[Json]:
+    """Yield the init, regular and ephemeral containers of a pod's spec."""
     for kind in CONTAINER_LISTS:
         yield from spec.get(kind) or []
 
@@ -71,6 +73,7 @@ def references(spec: Json) -> list[Reference]:
     found = [Reference(SECRET, item) for item in spec.get("imagePullSecrets") or []]
 
     def look(parent: Json, config_map: str, secret: str, field: str = "name", **user: str) -> None:
+        """Add to `found` a Reference for each of the two keys that `parent` has."""
         if config_map in parent:
             found.append(Reference(CONFIG_MAP, parent[config_map], **user))
         if secret in parent:

@@ -24,6 +24,7 @@ class Sweep:
         view.listen(self._sweep_again)
 
     async def run(self) -> None:
+        """Sweep every mapped namespace, then recheck the idle ones, until cancelled."""
         self._swept.clear()
         async with asyncio.TaskGroup() as group:
             group.create_task(self._sweep())
@@ -61,6 +62,7 @@ class Sweep:
         return copies.synced.is_set() and all(cache.answered.is_set() for cache in others)
 
     async def _look_for_changes(self) -> None:
+        """Keep polling the swept, unwatched namespaces, and sweep again any that has changed."""
         while True:
             await asyncio.sleep(REST)
             for remote in list(self._swept):

@@ -135,6 +135,7 @@ class View:
             )
 
     def _options_changed(self) -> None:
+        """Update the namespace mapping, and replay the affected pods and copies to listeners."""
         before = dict(self.mapped)
         self.mapped.clear()
         self.mapped.update((remote, local) for local, remote in self.peering.namespaces.items())
@@ -156,12 +157,14 @@ class View:
         self.pods.replay(key for key in keys if for_all or key[0] in namespaces)
 
     def _namespace_idle(self, remote: str) -> None:
+        """Forget a provider's namespace that has gone idle, unless it is still mapped."""
         if remote not in self.mapped:
             self.former.pop(remote, None)
             self.watches.forget(remote)
             self._announce({remote})
 
     def _announce(self, remotes: set[str]) -> None:
+        """Call each listener with the provider's namespaces whose mapping has changed."""
         for listener in self._listeners:
             listener(remotes)
 

@@ -31,6 +31,7 @@ class Warnings:
         self._quiet_until: dict[str, float] = {}
 
     async def run(self) -> None:
+        """Write the queued Warning events, one at a time, until cancelled."""
         await self._warnings.run(self._write_warning, 1)
 
     def warn(self, obj: Json, reason: str, message: str, resource: Resource = PODS) -> None:

@@ -51,6 +51,7 @@ class NamespacedCaches:
         return self.caches[remote].keys() if remote in self.caches else []
 
     def everything(self) -> list[Key]:
+        """Return the keys of the cached objects in all watched namespaces."""
         return [key for remote in self.caches for key in self.keys_in(remote)]
 
     def listen(self, listener: Listener) -> None:
@@ -61,6 +62,7 @@ class NamespacedCaches:
         self._listeners.append(listener)
 
     def open(self, remote: str) -> Cache:
+        """Create and return the namespace's cache, with the listeners. The caller runs it."""
         cache = self.caches[remote] = self.new_cache(remote)
         for listener in self._listeners:
             cache.listen(listener)
@@ -68,6 +70,7 @@ class NamespacedCaches:
         return cache
 
     def close(self, remote: str) -> None:
+        """Drop the namespace's cache, and note in `left_in` how many objects it still had."""
         cache = self.caches.pop(remote)
         if cache.forbidden:
             cache.clear()
@@ -156,6 +159,7 @@ class Watches:
             kind.left_in.pop(remote, None)
 
     async def run(self) -> None:
+        """Start a watch of each namespace that comes into use, until cancelled."""
         async with asyncio.TaskGroup() as group:
             while True:
                 group.create_task(self._watch(*await self._new.get()))
@@ -211,6 +215,7 @@ class Watches:
             return isinstance(error, ApiError) and error.status not in (403, 404)
 
     def _announce(self, remote: str) -> None:
+        """Tell the listeners that the namespace has been listed, or lets vk in again."""
         for listener in self._listeners:
             listener(remote)
 

@@ -40,6 +40,7 @@ async def run(name: str) -> None:
 
 
 async def _serve(release: Release, ready: asyncio.Event, stop: asyncio.Event) -> None:
+    """Run the agent's controllers. Set `ready` once they converge, and end them on `stop`."""
     live, options = release.live, release.live.options
     log.info("vk %s: the agent of %s", __version__, release.name)
     peering = Peering(

@@ -83,6 +83,7 @@ class ApiLink:
         self._refresh.set()
 
     def _link_changed(self) -> None:
+        """Mark the link as unusable, and wake the task that asks the agent for a token."""
         if self._usable.is_set():
             self._usable_at = time.monotonic()
         self._usable.clear()
@@ -102,6 +103,7 @@ class ApiLink:
             await serving.wait_at_most(RETRY_INTERVAL, self._refresh)
 
     async def _ask(self) -> Grant | None:
+        """Ask the agent for a token. Return None if that fails, or if the link is then down."""
         try:
             grant = pairing.decode(await self._links.ask(b"grant"), Grant)
         except VkError as error:

@@ -125,6 +125,7 @@ class _Gateway:
         release.live.listen(self._options_changed)
 
     async def run(self) -> None:
+        """Fill the caches, then start the relay, the controllers and the link, until cancelled."""
         async with asyncio.TaskGroup() as group:
             start = group.create_task
             for cache in self._single_objects:
@@ -175,6 +176,7 @@ class _Gateway:
         return [ThroughApi(access, path) for access in self._alternates.values()]
 
     def _options_changed(self) -> None:
+        """Apply the release's new options and namespaces, and ask for a reconcile."""
         self._settings.update(self._live.namespaces, self._live.options)
         self._side.settings_changed()
         self._side.parts.changed()
@@ -195,6 +197,7 @@ class _Gateway:
             log.warning("the Secret %s is not usable yet: %s", secret["metadata"]["name"], error)
 
     def _status_changed(self) -> None:
+        """Send this replica's status to the other replicas, and ask for a reconcile."""
         self._replicas.announce()
         self._side.parts.changed()
 

@@ -53,6 +53,7 @@ def _trust(secret: Json | None) -> Trust | None:
 
 
 def _stored(keys: Keys) -> StoredKeys:
+    """Convert the link's keys to the PEM text that a Secret stores."""
     return StoredKeys(*(pem.decode().strip() for pem in dataclasses.astuple(keys)))
 
 
@@ -135,6 +136,7 @@ class Offers:
         return await self._lasting_ticket(accepted)
 
     def _load_keys(self) -> None:
+        """Read the one-time and lasting keys from the cached Secrets, and use the lasting ones."""
         self.one_time = _trust(next(self._caches[self._offer].values(), None))
         lasting = _trust(next(self._caches[self._accepted].values(), None))
         self._links.set_keys(lasting.keys if lasting else None)
@@ -163,6 +165,7 @@ class Offers:
         return is_current and join.peer_certificate == keys.certificate
 
     async def _make_offer(self) -> None:
+        """Generate one-time keys, and write vk's offer Secret and the agent's join Secret."""
         own, agents = generate_keys()
         offer = await pairing.create_once(self._api, self._secret(self._offer, _stored(own)))
         join = Offer(
@@ -176,6 +179,7 @@ class Offers:
         await self._api.apply(self._path(self._join), self._secret(self._join, join))
 
     async def _lasting_ticket(self, accepted: Json) -> Ticket:
+        """Request the token with which an accepted agent dials, bound to the Secret `accepted`."""
         wanted = self._release.live.options.certificate_lifetime
         return await self._ticket(accepted, min(wanted, CERTIFICATE_LIFETIME))
 
@@ -197,6 +201,7 @@ class Offers:
             await self._api.delete(SECRETS.of(secret), uid=secret["metadata"]["uid"])
 
     def _secret(self, name: str, content: msgspec.Struct) -> Json:
+        """Build the manifest of one of the peering's Secrets, with `content` as its data."""
         release = self._release
         side = layout.PeeringSide(
             self._api, release.name, self._consumer_id, home=release.namespace

@@ -108,6 +108,7 @@ async def run(
     daemon: _Daemon | None = None
 
     async def serve() -> None:
+        """Wait until the node is enrolled, then run the daemon with the node's credentials."""
         nonlocal daemon
         enrolled, options = await state.wait_for(store, name), live.options
         access = enrolled.access()
@@ -312,6 +313,7 @@ class _Daemon:
                     access.ca, access.credentials = fresh.ca, fresh.credentials
 
     def _choose_address(self) -> str | None:
+        """Return the Node's IP, or None if it gets none or cannot until the servers are listed."""
         options = self._options
         servers = self._servers.urls or [self._consumer.server]
         try:

@@ -104,6 +104,7 @@ class Reporter:
         return [objects.tunnel_condition(missing, len(tunnels))]
 
     def _report(self, tunnels: list[TunnelState], provider: Provider | None) -> DaemonReport:
+        """Build the report that vk puts on the Node for `vk status` and `vk doctor`."""
         client, serving = self.identity.client.current, self.identity.serving.current
         error = provider.health.error if provider else None
         report = DaemonReport(

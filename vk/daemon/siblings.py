@@ -83,18 +83,21 @@ class Siblings:
                 working.cancel()
 
     def _stand_back(self, back: bool) -> None:
+        """Pause the work under `unless_standing_back`, or resume the work if `back` is false."""
         if back and self._active.is_set():
             log.warning("another replica has a link, and takes the Lease and the tunnels")
         (self._standing_back if back else self._active).set()
         (self._active if back else self._standing_back).clear()
 
     async def _has_link(self, session: aiohttp.ClientSession, address: str) -> bool:
+        """Ask the replica at `address` whether it has a link. No answer counts as no."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with session.get(f"http://{join_host(address, self._port)}{PATH}") as response:
                 return response.ok
         return False
 
     def _pods_changed(self) -> None:
+        """Record the addresses of vk's replicas, and pass them on for the agent to dial."""
         ready = (pod for pod in self._pods.values() if pod["address"])
         self._addresses = {pod["metadata"]["name"]: pod["address"] for pod in ready}
         self._links.set_replicas(self._addresses)

@@ -106,6 +106,7 @@ async def probed(consumer: Api, name: str) -> list[Condition]:
 
 
 async def _logs_reachable(consumer: Api, virtual: VirtualNode) -> Condition:
+    """Return the condition of whether a request from the API server reaches the node."""
     # In the chart's pods, vk gives the Node the address of its Service or of its pod.
     if not (request := probe.health_request(virtual.node or {})):
         message = f"the node {virtual.name} has no address"
@@ -177,6 +178,7 @@ def _helm(there: Installation) -> list[Condition]:
 
 
 def _objects(there: Installation) -> Condition:
+    """Return the condition of whether all of the chart's objects exist in the cluster."""
     if not there.missing:
         return Condition(Seen.OBJECTS, True)
     message = f"the {there.side} lacks the {', the '.join(map(str, there.missing))}"
@@ -184,6 +186,7 @@ def _objects(there: Installation) -> Condition:
 
 
 def _tokens(there: Installation) -> list[Condition]:
+    """Return a failed condition if pods hold tokens of a ServiceAccount that was replaced."""
     if not (names := [pod["metadata"]["name"] for pod in there.dead_tokens]):
         return []
     message = f"the ServiceAccount of {listed(names)} was made again, which has ended their tokens"
@@ -193,6 +196,7 @@ def _tokens(there: Installation) -> list[Condition]:
 
 
 def _rollout(there: Installation) -> Condition:
+    """Return the condition of whether the release's Deployments have rolled out."""
     if not (late := [full_name(each) for each in there.deployments if not _is_updated(each)]):
         return Condition(Seen.ROLLOUT, True)
     message = f"the {there.side} has yet to roll out {listed(late)}"
@@ -230,6 +234,7 @@ def _options(there: Installation, observed: str | None, who: str) -> list[Condit
 
 
 def _unpeering(virtual: VirtualNode) -> list[Condition]:
+    """Return a failed condition if `vk unpeer` has marked or cordoned the Node."""
     if not annotations_of(virtual.node).keys() & {UNPEERING_ANNOTATION, layout.CORDON_ANNOTATION}:
         return []
     name = virtual.name
@@ -253,6 +258,7 @@ def _installed(virtual: VirtualNode) -> list[Condition]:
 
 
 def _running(seen: Snapshot, virtual: VirtualNode) -> Condition:
+    """Return the condition of whether vk or the hook is running for the node."""
     if not (unserved := seen.why_unserved(virtual)):
         return Condition(Seen.RUNNING, True)
     starting = bool(virtual.installation and virtual.installation.pods_of("node"))
@@ -283,6 +289,7 @@ def _with_firewall(reported: Condition) -> Condition:
 
 
 def _may_be_firewall(error: str) -> bool:
+    """Whether the error says that the provider cannot be reached on port 6443."""
     return bool(re.search(r"cannot reach the provider at \S+:6443\b", error))
 
 
@@ -302,6 +309,7 @@ def provider_remedy(virtual: VirtualNode) -> str:
 
 
 def _provider(virtual: VirtualNode) -> list[Condition]:
+    """Return the condition of whether vk reaches the provider, or none if that is unknown."""
     if not (error := virtual.provider.error):
         return [Condition(Seen.PROVIDER, True)] if virtual.provider.reachable else []
     reason = virtual.provider.reason or ""
@@ -310,6 +318,7 @@ def _provider(virtual: VirtualNode) -> list[Condition]:
 
 
 def _node_ready(node: Json | None) -> Condition:
+    """Return the condition of whether the Node is Ready and free of the not-ready taint."""
     ready = condition(node, "Ready")
     taints = [each["key"] for each in (node or {}).get("spec", {}).get("taints") or []]
     if ready.get("status") != "True":
@@ -323,6 +332,7 @@ def _node_ready(node: Json | None) -> Condition:
 
 
 def _tunnels(seen: Snapshot, virtual: VirtualNode) -> list[Condition]:
+    """Return the condition of whether every server has a tunnel, or none if none is needed."""
     report, tunnels = virtual.report, seen.tunnels(virtual)
     errors = []
     if isinstance(report, RelayReport):
@@ -347,6 +357,7 @@ def _tunnels(seen: Snapshot, virtual: VirtualNode) -> list[Condition]:
 
 
 def _caches(stale: list[str]) -> Condition:
+    """Return the condition of whether vk's watch caches are current, naming the stale ones."""
     if not stale:
         return Condition(Seen.CACHES, True)
     more = " and others" * (len(stale) > NAMED_CACHES)

@@ -43,6 +43,7 @@ async def examine(
 async def _examine(
     api: Api, snapshot: Snapshot, virtual: VirtualNode, state_dir: Path | None, remote: Api | None
 ) -> Diagnosis:
+    """Diagnose one virtual node: its hops, conditions and warnings, and the provider if given."""
     checked = hops.check(await _observe(api, snapshot, virtual, state_dir))
     found = conditions.of_node(snapshot, virtual)
     probed = [conditions.of_hops(Seen.LOGS, checked)]
@@ -81,6 +82,7 @@ def _guessed_capacity(virtual: VirtualNode) -> list[Finding]:
 
 
 async def _harm_to_neighbours(api: Api, snapshot: Snapshot, virtual: VirtualNode) -> list[Finding]:
+    """Warn of upgrade Plans and topology-aware Services that a vk node disturbs."""
     if virtual.kind is not Kind.VK or virtual.node is None:
         return []
     plans = await _list_if_possible(api, neighbours.PLANS)

@@ -57,6 +57,7 @@ class Diagnosis(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True)
 
     @property
     def failed(self) -> bool:
+        """Whether a hop is broken or there is a problem. Warnings do not count."""
         return bool(self.broken_hop or self.problems)
 
     @property

@@ -178,6 +178,7 @@ def tunnel(seen: Observations) -> Verdict:
 
 
 def _not_served(seen: Observations, unserved: str) -> Verdict:
+    """Return the broken verdict, with its remedy, for a node that the Liqo hook does not serve."""
     if seen.virtual.refusal:
         return Verdict(BROKEN, unserved, "If it is a virtual kubelet, correct what it reports.")
     if seen.pod:

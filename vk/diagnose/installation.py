@@ -51,6 +51,7 @@ class Reference(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def path(self) -> str:
+        """The object's API path, with the plural guessed from the kind."""
         kind = self.kind.lower()
         plural = f"{kind[:-1]}ies" if kind[-1] == "y" else kind + ("es" if kind[-1] == "s" else "s")
         return Resource(self.api_version, self.kind, plural).at(self.namespace, self.name)
@@ -200,6 +201,7 @@ def listed_objects(options: Json) -> list[Reference]:
 
 
 async def _missing(api: Api, wanted: Sequence[Reference]) -> list[Reference]:
+    """Return the objects of `wanted` that do not exist. A forbidden one counts as present."""
     found = await parallel.each(lambda each: if_allowed(api.metadata(each.path), {}), wanted)
     return [each for each, there in zip(wanted, found, strict=True) if there is None]
 

@@ -63,15 +63,19 @@ def topology(
 
 
 def _add_label(name: str, installed: bool, label: str) -> str:
+    """Return the remedy that tells the user to add a --node-label."""
     return remedies.add_flags(name, f"--node-label {label}", "nodeLabels", installed=installed)
 
 
 def _counts_for_zones(node: Json) -> bool:
+    """Whether topology-aware routing counts the node: it is Ready and not a control-plane node."""
     ready = condition(node, "Ready").get("status") == "True"
     return ready and not _SERVER_LABELS & labels_of(node).keys()
 
 
 def _selects(selector: Json, labels: Mapping[str, str]) -> bool:
+    """Whether a label selector, with matchLabels and matchExpressions, matches the labels."""
+
     def holds(term: Json) -> bool:
         present = term.get("key") in labels
         listed = present and labels[term["key"]] in (term.get("values") or [])

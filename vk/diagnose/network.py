@@ -87,6 +87,7 @@ async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
 
 
 def _path(namespace: str, pod: str, route: str) -> str:
+    """Return the API path that proxies to a route on a gateway pod's status port."""
     return PODS.at(namespace, f"{pod}:{STATUS_PORT}", f"proxy/{route}")
 
 
@@ -152,4 +153,5 @@ async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
 
 
 def _filled(remedy: str, name: str) -> str:
+    """Fill in the placeholders of a remedy's text for the peering `name`."""
     return remedy.format(name=name, label=GATEWAY_LABEL, again=remedies.peer_again(name))

@@ -59,6 +59,7 @@ async def check_keys(api: Api, name: str, folder: Path | None) -> Verdict | None
 
 
 async def _find_store(api: Api, name: str) -> Store:
+    """Return the Secret that holds the node's keys, or else `vk run`'s default folder."""
     with contextlib.suppress(KubeError):  # Not everybody may list Secrets.
         for secret in await api.items(SECRETS.at(), {"labelSelector": selector_of(name)}):
             if state.RECORD in (secret.get("data") or {}):
@@ -139,8 +140,10 @@ def explain_log(pod: Json, log: str, service: str | None) -> Verdict:
 
 
 def _name(pod: Json) -> str:
+    """Return "the pod NAMESPACE/NAME", for a message."""
     return f"the pod {full_name(pod)}"
 
 
 def _kubectl(verb: str, pod: Json) -> str:
+    """Return the text of a kubectl command that applies `verb` to the pod."""
     return f"kubectl -n {pod['metadata']['namespace']} {verb} {pod['metadata']['name']}"

@@ -90,6 +90,7 @@ def vk_node_request(node: Json, pods: Sequence[Json]) -> Request | None:
 
 
 def _running_container(pod: Json) -> str | None:
+    """Name a running container of the pod. None if the pod is not Running, or is Terminating."""
     if pod["status"].get("phase") != "Running" or deleting(pod):
         return None
     statuses = pod["status"].get("containerStatuses") or []

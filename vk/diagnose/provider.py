@@ -135,6 +135,7 @@ class _Checks:
         )
 
     async def namespaces(self) -> Verdict:
+        """Check that each mapped namespace exists in the provider and is not being deleted."""
         found = await parallel.each(self._api.find, map(NAMESPACES.named, self._mapped))
         pairs = zip(self._mapped, found, strict=True)
         if gone := [name for name, each in pairs if not each or deleting(each)]:
@@ -143,6 +144,7 @@ class _Checks:
         return Verdict(OK, f"the provider has {listed(self._mapped) or 'none to check'}")
 
     async def rights(self) -> Verdict:
+        """Check that vk's ServiceAccount exists, and has its rights in each mapped namespace."""
         assert self._there
         home, account = self._there.namespace, f"vk-{self._there.name}"
         if not await self._api.metadata(SERVICE_ACCOUNTS.at(home, account)):

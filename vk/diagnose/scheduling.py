@@ -47,6 +47,7 @@ def obstacles(node: Json, runtime_class: Json | None, restore: str | None = None
 
 
 def _no_runtime_class(name: str, restore: str | None) -> Finding:
+    """Return the finding that the node's RuntimeClass is missing."""
     return Finding(
         "RuntimeClass",
         f"the RuntimeClass {name} is missing, so pods that name it are refused",
@@ -55,6 +56,7 @@ def _no_runtime_class(name: str, restore: str | None) -> Finding:
 
 
 def _cordon(node: Json) -> Finding:
+    """Return the finding that the node is cordoned, by `vk unpeer` or by somebody else."""
     name = node["metadata"]["name"]
     by_unpeer = CORDON_ANNOTATION in annotations_of(node)
     return Finding(
@@ -67,6 +69,7 @@ def _cordon(node: Json) -> Finding:
 
 
 def _taint(name: str, taint: Json) -> Finding:
+    """Return the finding that the RuntimeClass does not tolerate a taint of the node."""
     key, value, effect = taint["key"], taint.get("value"), taint["effect"]
     written = f"{key}={value}:{effect}" if value else f"{key}:{effect}"
     current = objects.runtime_class(name)["scheduling"]
@@ -97,6 +100,7 @@ def _exhausted_resources(node: Json) -> list[str]:
 
 
 def _no_capacity(node: Json, lacking: list[str], *, installed: bool) -> Finding:
+    """Return the finding that the node offers none of the resources in `lacking`."""
     reported = read_report(DaemonReport, node).capacity or CapacityState()
     if limited := [each for each in lacking if each in (reported.under_quota or ())]:
         detail = f"the provider's quotas leave no {', no '.join(limited)}, so pods stay Pending"

@@ -88,6 +88,7 @@ class VirtualNode:
 
     @property
     def installed(self) -> bool:
+        """Whether the peering has a Helm release in the consumer, unlike one from `vk run`."""
         return self.installation is not None
 
     @property
@@ -305,6 +306,7 @@ async def _liqo_node(
     """Read one of Liqo's nodes, as the healthiest replica of the hook reports it."""
 
     def health(hook: Hook) -> tuple[bool, int]:
+        """Rank a hook by whether it is live, and then by its connected tunnels for the node."""
         return hook.live, sum(each.connected for each in hook.report.nodes[name].tunnels)
 
     pods = await pods_on(api, name)

@@ -43,6 +43,7 @@ class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=T
 
 
 def describe(snapshot: Snapshot) -> list[PeeringStatus]:
+    """Return what `vk status` shows for each virtual node of the snapshot."""
     return [_describe(snapshot, virtual) for virtual in snapshot.virtual_nodes]
 
 

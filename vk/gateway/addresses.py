@@ -22,6 +22,7 @@ Ports = frozenset[tuple[str, int]]  # Each with its protocol.
 
 @functools.lru_cache(_REMEMBERED)
 def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Parse an IP address as Kubernetes does, unmapping IPv4 in IPv6. None if it is invalid."""
     head, colon, tail = text.rpartition(":")
     if "." in tail:
         # Kubernetes reads 010 as ten, while the C library would dial eight.
@@ -78,6 +79,7 @@ class Claims(Generic[T]):
                 del self._by_place[place]
 
     def at(self, place: Hashable) -> tuple[T, ...]:
+        """Return what each object that claims the place has recorded there."""
         return self._by_place.get(place, ())
 
 
@@ -106,6 +108,7 @@ class Addresses:
         self._prefix_lengths: frozenset[tuple[int, int]] = frozenset()  # Each with its IP version.
 
     def set_pod(self, key: Key, pod: Json | None) -> None:
+        """Index the pod's addresses and host ports, or drop them if `pod` is None."""
         if not pod:
             self._pods.set(key, {})
             self._host_ports.set(key, {})
@@ -120,6 +123,7 @@ class Addresses:
         self._host_ports.set(key, {at: (holder, frozenset(ports)) for at, ports in opened.items()})
 
     def set_service(self, key: Key, service: Json | None) -> None:
+        """Index the Service's IPs and node ports, or drop them if `service` is None."""
         spec = service["spec"] if service else {}
         ports = spec.get("ports") or []
         # A balancer may have a node's address, whose other ports are the node's own.
@@ -132,6 +136,7 @@ class Addresses:
         self._node_ports.set(key, dict.fromkeys(opened, key[0]))
 
     def set_node(self, key: Key, node: Json | None) -> None:
+        """Index the node's addresses and pod CIDRs, or drop them if `node` is None."""
         ranges = (
             [ipaddress.ip_network(each, strict=False) for each in node["ranges"]] if node else []
         )

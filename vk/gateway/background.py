@@ -30,6 +30,7 @@ async def in_thread(work: Callable[[], T]) -> tuple[T, float]:
     """Run `work` in a thread. Return its result, and how many seconds to pause afterwards."""
 
     def timed() -> tuple[T, float]:
+        """Return the result of `work`, and how long to rest for the CPU time that it took."""
         began = time.thread_time()
         return work(), min(MAX_REST, REST_FACTOR * (time.thread_time() - began))
 
@@ -59,12 +60,14 @@ class PerNamespace(Generic[T]):
         self._queue.add((namespace,))
 
     async def run(self) -> None:
+        """Rebuild the tables of invalidated namespaces until cancelled."""
         self._running = True
         if not self._untried:
             self.built.set()
         await self._queue.run(self._rebuild, WORKERS)
 
     async def _rebuild(self, key: tuple[str]) -> None:
+        """Build one namespace's table in a thread, or requeue it if the last build was recent."""
         (namespace,) = key
         if (left := self._resting.get(namespace, 0) - time.monotonic()) > 0:
             self._queue.add_after(key, left)

@@ -49,6 +49,7 @@ class Clients(Mapping[str, dns.Client]):
         self._claims: Claims[_Pod] = Claims()  # By address, and by namespace and endpoint name.
 
     def set_pod(self, key: Key, pod: Json | None) -> None:
+        """Index an offloaded pod by address and endpoint name, or drop it if it has no address."""
         if not pod or not pod["addresses"]:
             self._pods.pop(key, None)
             self._claims.set(key, {})

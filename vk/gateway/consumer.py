@@ -84,6 +84,7 @@ class ConsumerSide(Side):
         self._classes.listen(self._class_changed)
 
     def settings_changed(self) -> None:
+        """Queue a rebuild of each namespace that the new settings serve differently."""
         before, self._served = self._served, _served(self.settings)
         if self._served.keys() - before.keys():
             self.slices.relist()
@@ -100,22 +101,27 @@ class ConsumerSide(Side):
         return {"metadata": meta | {"labels": {}}}
 
     def _index(self, objects: Objects, index: Callable[[Key, Json | None], None], key: Key) -> None:
+        """Pass a changed object to the address index, and ask for a reconcile."""
         index(key, objects.get(key))
         self.parts.changed()
 
     def _changed(self, key: Key) -> None:
+        """Queue a rebuild of the object's namespace, if it is served or has a NetworkPolicy."""
         if key[0] in self._served or self._policies.any_in(key[0]):
             self._namespaces.invalidate(key[0])
 
     def _class_changed(self, _: Key) -> None:
+        """Find other peerings' release namespaces from the RuntimeClasses, and reconcile."""
         found = set(filter(None, map(release_namespace_of, self._classes.everything())))
         self._other_releases = found - {self.settings.namespace}
         self.parts.changed()
 
     def is_stale(self) -> bool:
+        """True if any watch cache is out of date."""
         return any(cache.stale for cache in self.caches)
 
     def is_synced(self) -> bool:
+        """True once every watch cache has been listed."""
         return all(cache.synced.is_set() for cache in self.caches)
 
     def _examine(self, name: str) -> Namespace | None:
@@ -137,6 +143,7 @@ class ConsumerSide(Side):
         return found
 
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
+        """In the leader, pack the directory of Services, and return the remotes and problems."""
         if not leading:
             self._published = None, None, set()
             return [], []
@@ -149,24 +156,29 @@ class ConsumerSide(Side):
         return remotes, [*found, *map(shares.too_large, self._published[2])]
 
     def _api_servers(self) -> list[str]:
+        """Return the consumer's API server URLs, from the EndpointSlice default/kubernetes."""
         try:
             return servers_in(self.slices.get(API_SERVICE) or {})[:MAX_SERVERS]
         except (KeyError, IndexError):  # Whoever may write slices in `default` can edit this one.
             return []
 
     def lead(self, leading: bool) -> list[Json]:
+        """Publish the directory over the link, or withdraw it if not leading. Return no objects."""
         document = self._published[1] if leading else None
         if document != self.parts.links.document:
             self.parts.links.publish(document)
         return []
 
     def admit(self, source: str, target: str) -> str:
+        """Name the client at `source`. Raises Refused if a NetworkPolicy isolates either end."""
         return self._access.admit(source, target)
 
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
+        """Return the consumer's addresses to dial for the provider's `target`, or raise Refused."""
         return self._access.resolve(target, protocol, client)
 
     def servers(self) -> list[str]:
+        """Return no URLs: the consumer's gateway learns none of the provider's API servers."""
         return []
 
     async def probe(self) -> list[ProbeStep]:

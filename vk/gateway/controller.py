@@ -58,6 +58,7 @@ class Controller:
         return next(iter(self._writer.errors.values()), None)
 
     async def run(self) -> None:
+        """Run the writer, and reconcile after each change and every RESYNC, until cancelled."""
         namespace = self._key[0]
         async with asyncio.TaskGroup() as group:
             group.create_task(self._writer.run())
@@ -125,12 +126,14 @@ class Controller:
         return siblings.leading and not all(each.draining for each in siblings.alive())
 
     def _slice_changed(self, key: Key) -> None:
+        """Record the ports that one of the gateway's own EndpointSlices lists."""
         self._listed.pop(key, None)
         settings = self._parts.settings
         if (found := self._side.slices.get(key)) and settings.owns(found):
             self._listed[key] = tuple(each.get("port", 0) for each in found.get("ports") or [])
 
     def _config_map(self, table: PortTable, stored: Json | None) -> Json:
+        """Build the ConfigMap that stores the port table and the gateway's saved Service."""
         meta = {"namespace": self._key[0], "name": self._key[1]}
         if stored:
             meta["resourceVersion"] = stored["metadata"]["resourceVersion"]
@@ -138,6 +141,7 @@ class Controller:
         return CONFIG_MAPS.new(meta, data=data, binaryData={_PORTS_KEY: pack(table)})
 
     def _config_map_changed(self, key: Key) -> None:
+        """Load the port table and the saved Service from their ConfigMap, and reconcile."""
         # If it was deleted or damaged, the last table stays in use and is written again.
         if key == self._key and (stored := self._parts.config_maps.get(key)):
             own = self._parts.own_service

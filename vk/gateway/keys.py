@@ -45,10 +45,12 @@ Files = dict[str, bytes]
 
 
 def files_of(secret: Json | None) -> Files:
+    """Return the Secret's data, decoded from base64. Empty if there is no Secret."""
     return {k: base64.b64decode(v) for k, v in ((secret or {}).get("data") or {}).items()}
 
 
 def keys_in(files: Files) -> Keys:
+    """Return the link's TLS keys from a Secret's decoded data. A missing file is empty."""
     return Keys(*(files.get(name, b"") for name in KEY_FILES))
 
 
@@ -87,6 +89,7 @@ class _End:
         return SECRETS.at(self.namespace, network.lasting_link_token(self.name))
 
     async def read(self) -> Json | None:
+        """Read the link's Secret from this cluster, or return None if it is absent."""
         return await self.api.find(SECRETS.at(self.namespace, self.link))
 
     async def store(self, stored: Json | None, files: Files) -> Json:
@@ -144,6 +147,7 @@ class LinkKeys:
         self._controller.watch(self._own_secret, lambda *_: [_WORK], CHANGE_DELAY)
 
     async def run(self) -> None:
+        """Keep both clusters' link Secrets, and report their condition, until cancelled."""
         self._release.conditions.waiting(
             Type.LINK_KEYS, "Checking", "vk is checking the gateways' keys"
         )
@@ -152,6 +156,7 @@ class LinkKeys:
             await self._controller.run()
 
     async def _reconcile(self, _: WorkKey) -> None:
+        """Bring both link Secrets up to date, set the condition, and queue the next check."""
         try:
             await self._converge()
         except KubeError as error:
@@ -162,6 +167,7 @@ class LinkKeys:
         self._controller.add(_WORK, RECHECK)
 
     def _report(self, error: KubeError) -> None:
+        """Set the condition for a failed reconcile. Ignore an outage after a first success."""
         conditions = self._release.conditions
         message = f"vk cannot keep the gateways' keys: {str(error).rstrip('.')}"
         if isinstance(error, ApiError) and 400 <= error.status < 500:
@@ -172,6 +178,7 @@ class LinkKeys:
             conditions.waiting(Type.LINK_KEYS, "Unreachable", message)
 
     async def _converge(self) -> None:
+        """Write matching keys to both link Secrets, and a fresh token to the dialling side's."""
         listener, dialler = self._listener, self._dialler
         listening, dialling = await listener.read(), await dialler.read()
         keys = keys_in(files_of(listening)), keys_in(files_of(dialling))

@@ -66,6 +66,7 @@ def _leads_to(
     """True if the Service's DNS port has a ready endpoint among the `replicas` addresses."""
 
     def names(holder: Json, number: int) -> set[str]:
+        """Return the names of a Service's or slice's ports with this protocol and number."""
         ports = holder.get("ports") or []
         return {
             p.get("name", "") for p in ports if (p["protocol"], p.get("port")) == (protocol, number)

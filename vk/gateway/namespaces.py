@@ -98,6 +98,7 @@ class _Sources:
                 self._offloaded.set(("", pod["metadata"]["name"]), pod["metadata"]["labels"])
 
     def slices_of(self, service: Json) -> list[Json]:
+        """Return the EndpointSlices that count for the Service. An ExternalName has none."""
         if service["spec"]["type"] == "ExternalName":
             return []
         slices = self._slices.get(service["metadata"]["name"], [])
@@ -127,6 +128,7 @@ class _Sources:
         return [endpoints.of_offloaded_pod(service, pod) for pod in pods]
 
     def _selected(self, service: Json) -> Iterator[Json]:
+        """Return the offloaded pods that the Service's selector matches."""
         spec = service["spec"]
         selector = {} if spec["type"] == "ExternalName" else spec.get("selector") or {}
         return (self._pods[name] for _, name in self._offloaded.selected_by("", selector))

@@ -148,6 +148,7 @@ class Objects:
             yield from cache.values()
 
     def _changed(self, cache: Cache, old: Json | None, new: Json | None) -> None:
+        """Record the object's size, and call the listeners unless only its version changed."""
         namespace, name = key = key_of(new or old or {})
         if cache is not self.caches.get(namespace, self.caches.get(None)):
             return  # The cache was dropped, and has yet to stop.

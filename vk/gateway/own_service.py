@@ -49,6 +49,7 @@ class OwnService:
         return self.cache.get(self._key)
 
     def _changed(self, _: Json | None, service: Json | None) -> None:
+        """Save the Service's manifest for a later restore. A deletion keeps the last one."""
         if service:
             self.saved = json.dumps(manifest(service), sort_keys=True)
 
@@ -71,6 +72,7 @@ class OwnService:
                     self._faults.report(f"cannot restore the Service {self._key[1]}: {error}")
 
     async def _restore(self, owner: Json) -> None:
+        """Create the Service from its saved manifest, with a new ClusterIP if the old is taken."""
         saved = json.loads(self.saved)
         saved["metadata"]["ownerReferences"] = [owner]
         try:
@@ -82,6 +84,7 @@ class OwnService:
             await self._apply(with_any_address(saved))
 
     async def _apply(self, body: Json) -> None:
+        """Write the Service by server-side apply, with Helm's name as the field manager."""
         # Under any other manager's name, Helm 4's next change to a field would be a conflict.
         params = {"fieldManager": "helm"}
         await self._api.patch(SERVICES.at(*self._key), body, APPLY, params=params)

@@ -60,6 +60,7 @@ class Owners:
                     log.debug("cannot retire the earlier RoleBinding in %s: %s", namespace, error)
 
     def _written_namespaces(self) -> set[str]:
+        """Return this cluster's names for the offloaded namespaces, where the gateway writes."""
         mapped = self._settings.peering.namespaces
         return set(mapped if self._settings.side == "consumer" else mapped.values())
 

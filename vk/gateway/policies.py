@@ -63,6 +63,7 @@ class Isolation:
     if_unknown: str | None = None
 
     def of_name(self, pod: str) -> str | None:
+        """Return the policy that limits the named pod, or `if_unknown` for an unknown pod."""
         return self.by_name.get(pod, self.if_unknown)
 
     def of_endpoint(self, endpoint: str) -> str | None:

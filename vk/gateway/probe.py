@@ -80,6 +80,7 @@ async def consumer_api(stand_in: str, slices: Iterable[Json]) -> ProbeStep:
 
 
 async def _connect(host: str, port: int, context: ssl.SSLContext | None = None) -> None:
+    """Open a TCP or TLS connection and drop it at once. Raises if it cannot be opened."""
     async with asyncio.timeout(TIMEOUT):
         _, writer = await asyncio.open_connection(host, port, ssl=context)
     writer.transport.abort()

@@ -96,6 +96,7 @@ class Events:
         self._until = 0.0
 
     def report(self, problem: Problem) -> None:
+        """Queue a Warning event on the problem's Service, unless repeated or over the limit."""
         if time.monotonic() > self._until:
             self._seen, self._counts = set(), Counter()
             self._until = time.monotonic() + PERIOD

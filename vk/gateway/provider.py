@@ -77,6 +77,7 @@ class ProviderSide(Side):
         parts.links.listen(self._link_changed)
 
     def settings_changed(self) -> None:
+        """Watch newly mapped namespaces, drop unmapped ones, and queue a rebuild of each."""
         wanted = self.settings.local_names
         gone = dict(self._local.items() - wanted.items())
         new = dict(wanted.items() - self._local.items())
@@ -90,24 +91,29 @@ class ProviderSide(Side):
             self._copies.invalidate(local)
 
     def _changed(self, key: Key) -> None:
+        """Queue a rebuild of the object's mapped namespace, or else ask for a reconcile."""
         if key[0] in self._local:
             self._copies.invalidate(self._local[key[0]])
         else:
             self.parts.changed()
 
     def _pod_changed(self, key: Key) -> None:
+        """Update the index of clients with the changed pod, and ask for a reconcile."""
         self._clients.set_pod(key, self._pods.get(key))
         self.parts.changed()
 
     def _receive(self, document: bytes) -> None:
+        """Keep the directory that the consumer's gateway has sent, and ask for a reconcile."""
         self._received = document.decode(errors="replace")
         self.parts.changed()
 
     def _link_changed(self) -> None:
+        """Forget the received directory when the link is down."""
         if not self.parts.links.up:
             self._received = ""  # A sibling may store a newer one meanwhile.
 
     def _config_map_changed(self, key: Key) -> None:
+        """Take the packed directory from its ConfigMap. A deletion keeps the last one."""
         if key == self._directory_key and (stored := self.parts.config_maps.get(key)):
             self._stored = stored.get("binaryData", {}).get(_KEY, "")
 
@@ -117,9 +123,11 @@ class ProviderSide(Side):
         return self.services.get((remote, service[1])) or self.parts.own_service.get()
 
     def is_stale(self) -> bool:
+        """True if any watch cache is out of date, apart from those that are forbidden."""
         return any(cache.stale and not cache.forbidden for cache in self.caches)
 
     def is_synced(self) -> bool:
+        """True once every watch cache has been listed or is forbidden."""
         # A namespace that is missing, or has no binding yet, must not stop the others.
         return all(cache.synced.is_set() or cache.forbidden for cache in self.caches)
 
@@ -135,6 +143,7 @@ class ProviderSide(Side):
         return found
 
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
+        """Rebuild the DNS zone from the stored directory, and return the remotes and problems."""
         received, stored = self._received, self._stored
         # If the ConfigMap was deleted or damaged, the last directory stays and is written again.
         self._served = (_read(stored) if stored else None) or self._served
@@ -147,6 +156,7 @@ class ProviderSide(Side):
         return tables.remotes, found + tables.problems
 
     def lead(self, leading: bool) -> list[Json]:
+        """In the leader, return the directory's ConfigMap, and Services for old DNS addresses."""
         if not leading or not self._to_store:
             return []
         packed, directory, _ = self._to_store
@@ -162,15 +172,19 @@ class ProviderSide(Side):
         ]
 
     def admit(self, source: str, target: str) -> str | None:
+        """Return the name of the provider's client at `source`, or None if not known yet."""
         return self._clients.admit(source, target)
 
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
+        """Return the addresses of the offloaded pod that `target` names, or raise Refused."""
         return self._clients.resolve(target, protocol)
 
     def servers(self) -> list[str]:
+        """Return the URLs of the consumer's API servers, from the stored directory."""
         return self._served.directory.servers if self._served else []
 
     async def probe(self) -> list[ProbeStep]:
+        """Check the pods' nameserver address, a DNS lookup, and a dial to the consumer's API."""
         own, namespace = sorted(self.parts.replicas.addresses), self.settings.namespace
         slices, asked = self.slices.in_namespace(namespace), self._clients.nameservers()
         services = self.services.in_namespace(namespace)
@@ -191,4 +205,5 @@ class ProviderSide(Side):
         return json.dumps(msgspec.to_builtins(steps + await self.probe())).encode()
 
     async def run(self) -> None:
+        """Serve DNS to the offloaded pods until cancelled."""
         await dns.Server(lambda: self._zone, self.parts.resolv_conf).run(DNS_PORT)

@@ -108,6 +108,7 @@ class Replicas:
 
     @property
     def leading(self) -> bool:
+        """Whether this replica is the leader. False until every older replica has been asked."""
         own = self._known_pods.get(self._own)
         untried = self._known_pods.keys() - self._statuses.keys() - {self._own}
         # An older sibling may be leading. A younger one is no reason to wait.
@@ -140,6 +141,7 @@ class Replicas:
         return response
 
     async def run(self) -> None:
+        """Follow the status of each other replica, as pods come and go, until cancelled."""
         tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=SILENCE, sock_read=SILENCE)
         async with aiohttp.ClientSession(timeout=timeout) as session, asyncio.TaskGroup() as group:
@@ -158,6 +160,7 @@ class Replicas:
                 await self._pods_changed.wait()
 
     async def _watch_sibling(self, session: aiohttp.ClientSession, name: str, address: str) -> None:
+        """Record each status that another replica streams, and reconnect until cancelled."""
         url = f"http://{join_host(address, STATUS_PORT)}{PATH}"
         while True:
             refused = False
@@ -173,12 +176,14 @@ class Replicas:
             await asyncio.sleep(RETRY)
 
     def _record_status(self, name: str, status: GatewayStatus | None) -> None:
+        """Store a replica's status, None if it is down, and notify if that changes anything."""
         before = self.alive(), self.leading
         self._statuses[name] = status if status and status.replica == name else None
         if (self.alive(), self.leading) != before:
             self._changed()
 
     def _pod_changed(self) -> None:
+        """Update the replicas' pods and addresses from the cache, and notify of the change."""
         self._known_pods = {
             pod["metadata"]["name"]: pod for pod in self.pods.everything() if pod["addresses"]
         }

@@ -55,6 +55,7 @@ def selected_cost(service: Json, pods: Iterable[Json]) -> float:
 
 
 def _cost(carried: int, described: int) -> float:
+    """Return a Service's cost in gateway ports, at least 1. Described ports count for less."""
     return max(1, carried, described / DESCRIBED_PER_PORT)
 
 
@@ -87,6 +88,7 @@ def excess(
 
 
 def too_large(service: Key) -> Problem:
+    """Return the Problem of a Service that is left out because the gateways' limits are full."""
     message = (
         f"The gateways carry {MAX_PORTS} ports of endpoints, {MAX_ADDRESSES} members of headless "
         f"Services and exposed Services, and 1 MB of their descriptions. {'/'.join(service)} is "
@@ -103,6 +105,7 @@ def too_many(services: Sequence[Service], uncopied: Collection[Key] = ()) -> set
     """
 
     def addresses(service: Service) -> int:
+        """Count the Service's members, plus one if its ClusterIP needs a stand-in."""
         has_address = not service.headless and not service.external_name
         return members(service) + (has_address and service.key in uncopied)
 

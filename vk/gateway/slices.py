@@ -50,6 +50,7 @@ def cluster_ips(service: Json | None) -> list[str]:
 
 
 def _name(stem: str, identity: object) -> str:
+    """Return an object name made of `stem`, shortened, and a hash of `identity`."""
     return f"{stem[:40].rstrip('-')}-{digest(identity)[:12]}"
 
 
@@ -76,6 +77,7 @@ class Layout:
     available_replicas: Sequence[Replica]  # Linked, and not draining.
 
     def objects(self, remotes: Iterable[Remote]) -> Iterator[Json]:
+        """Yield the EndpointSlices and stand-in Services that lead to the remote endpoints."""
         for service, local in remotes:
             if service.headless:
                 for endpoint in service.endpoints:
@@ -127,10 +129,12 @@ class Layout:
             yield from self._direct(local, endpoint, self.member_addresses(service, endpoint))
 
     def _stand_in(self, name: str, ports: Iterable[Port], spec: Json) -> Json:
+        """Build a Service in the gateway's namespace that stands in for a remote address."""
         spec = spec | {"ipFamilyPolicy": "PreferDualStack", "ports": _port_list(ports)}
         return SERVICES.new({"namespace": self.namespace, "name": name}, spec=spec)
 
     def _gateway_ports(self, service: Service, endpoint: Endpoint, ports: list[Port]) -> list[Port]:
+        """Return the ports renumbered to the endpoint's gateway ports, omitting unassigned ones."""
         return [
             Port(port.name, port.protocol, number)
             for port in ports
@@ -176,6 +180,7 @@ class Layout:
 
 
 def _fields(endpoint: Endpoint) -> Json:
+    """Return an endpoint's conditions, hostname and targetRef, as an EndpointSlice has them."""
     conditions = {key: getattr(endpoint, key) for key in ("ready", "serving", "terminating")}
     optional = {"hostname": endpoint.hostname, "targetRef": endpoint.target_ref}
     return {"conditions": conditions} | {key: value for key, value in optional.items() if value}

@@ -102,12 +102,14 @@ class Writer:
         return origin[0] if origin else self._settings.tenant_of(key[0]), *key
 
     def _stored_changed(self, kind: str, key: Key) -> None:
+        """Queue a delayed repair of a changed object, if the gateway wants or owns the object."""
         if self._wanted is not None:
             stored = self._kinds[kind].get(key)
             if (*key, kind) in self._wanted or (stored and self._settings.owns(stored)):
                 self._queue.add_after(self._queue_key((*key, kind)), REPAIR_DELAY)
 
     async def _reconcile(self, queued: tuple[str, str, str, str]) -> None:
+        """Apply one wanted object that differs, or delete an owned one that is not wanted."""
         if self._wanted is None:
             return
         key = queued[1:]

@@ -21,6 +21,7 @@ async def client_ca(api: Api) -> bytes:
 
 
 async def _bundle(api: Api, name: str, key: str) -> bytes:
+    """Read the CA bundle under `key` of a consumer's ConfigMap. Raises KubeError if invalid."""
     config_map = await api.get(CONFIG_MAPS.at(NAMESPACE, name))
     try:
         return check_bundle(config_map["data"][key].encode())

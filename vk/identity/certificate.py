@@ -48,6 +48,7 @@ class Certificate:
 
     @property
     def due(self) -> bool:
+        """Whether the time to renew the certificate has come."""
         return datetime.now(UTC) >= self.renew_at
 
     @property
@@ -79,6 +80,7 @@ class Certificate:
 
 
 def _authorities(bundle: bytes) -> list[x509.Certificate]:
+    """Parse a PEM bundle of CA certificates. Empty if the bundle cannot be read."""
     # The CAs of k3s and RKE2 have serial number 0, which a future cryptography will refuse.
     # If it does, the only effect is that a CA rotation goes unnoticed until the next renewal.
     with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
@@ -87,6 +89,7 @@ def _authorities(bundle: bytes) -> list[x509.Certificate]:
 
 
 def _signed(certificate: x509.Certificate, ca: x509.Certificate) -> bool:
+    """Whether `ca` directly issued the certificate."""
     with contextlib.suppress(ValueError, TypeError, InvalidSignature):
         certificate.verify_directly_issued_by(ca)
         return True
@@ -116,6 +119,7 @@ def new_request(node: str, hosts: Sequence[str] = ()) -> tuple[bytes, bytes]:
 
 
 def _subject(user: str, key: ec.EllipticCurvePrivateKey) -> x509.Name:
+    """Return the subject O=system:nodes, CN=`user`, even for a name past X.509's length limit."""
     group = x509.NameAttribute(NameOID.ORGANIZATION_NAME, "system:nodes")
     if len(user) <= MAX_COMMON_NAME:
         return x509.Name([group, x509.NameAttribute(NameOID.COMMON_NAME, user)])
@@ -129,6 +133,7 @@ def _subject(user: str, key: ec.EllipticCurvePrivateKey) -> x509.Name:
 
 
 def _host(host: str) -> x509.GeneralName:
+    """Return the subject alternative name for an IP address or a DNS name."""
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

@@ -90,6 +90,7 @@ async def _exchange(api: Api, offer: Join, consumer: PeeringSide, seconds: int) 
     who = {join.ACCEPTED_BY: consumer.consumer_id, join.ACCEPTED_AS: consumer.name}
 
     async def create(name: str) -> Json | None:
+        """Create an empty Secret in the provider. Return None if the name is taken."""
         body = SECRETS.new({"name": name, "annotations": who})
         try:
             return await api.create(SECRETS.at(offer.namespace), body)
@@ -149,6 +150,7 @@ def how_to_join(name: str, guest: str | None) -> str:
 
 
 def _expired_at(token: str) -> str | None:
+    """Return the timestamp at which the token expired, or None if it is not known to have."""
     claims = tokens.claims(token)
     if claims and 0 < claims.expires < time.time():
         return timestamp(datetime.fromtimestamp(claims.expires, UTC))

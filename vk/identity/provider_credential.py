@@ -65,9 +65,11 @@ class ProviderCredential:
             self._controller.watch(cache, lambda *_: [_KEY])
 
     async def run(self) -> None:
+        """Watch the credential's Secret and the join Secret until cancelled."""
         await asyncio.gather(self._stored.run(), self._offered.run())
 
     async def lead(self) -> None:
+        """Join the provider and renew the credential until cancelled. Only the leader runs this."""
         await self._stored.synced.wait()
         await self._offered.synced.wait()
         if self._held and not self._rejected:
@@ -79,19 +81,23 @@ class ProviderCredential:
             self.leading = False
 
     async def wait(self) -> Remote:
+        """Return the provider, once this replica holds a credential for it."""
         return await asyncio.shield(self._in_use)
 
     async def get(self) -> Credential:
+        """Return the credential that this replica now holds for the provider."""
         assert self._held
         return await self._held.access.credentials.get()
 
     def rejected(self) -> None:
+        """Note a 401 from the provider: look for a newer stored credential, and reconcile."""
         if not self._rejected:
             self._rejected = True
             self._follow()
             self._controller.add(_KEY)
 
     def _read_stored(self) -> Remote | None:
+        """Return the credential in the cached Secret, or None if there is none."""
         guest = self._release.live.options.guest
         known_as = (guest, guest_id(guest)) if guest else None
         name, consumer_id = known_as or (self._consumer.name, self._consumer.consumer_id)
@@ -114,6 +120,7 @@ class ProviderCredential:
             setattr(shared, name, getattr(access, name))
 
     def _server(self, remote: Remote) -> str:
+        """Return the provider's URL: --remote-server, or else the one in the credential."""
         return self._release.live.options.remote_server or remote.access.server
 
     async def _store(self, remote: Remote) -> None:
@@ -126,6 +133,7 @@ class ProviderCredential:
         self._hold(remote)
 
     async def _reconcile(self, key: WorkKey) -> None:
+        """Keep the held credential valid, or else accept the join Secret. Set the condition."""
         conditions = self._release.conditions
         try:
             if not (self._held and await self._keep(self._held)):
@@ -219,4 +227,5 @@ async def _owner_uid(api: Api, lasting: str) -> str | None:
 
 
 def _only(cache: Cache) -> Json | None:
+    """Return the object in a cache that watches one name, or None if it is absent."""
     return next(cache.values(), None)

@@ -61,6 +61,7 @@ class Schedule:
         self._rejection_retry_at = 0.0
 
     def is_due(self, current: Certificate | None, now: datetime, clock: float) -> bool:
+        """Whether to ask now: the certificate is missing, old, or for other hosts or an old CA."""
         if clock < self._rejection_retry_at:
             return False
         if current is None or now >= current.renew_at or self.hosts_changed:
@@ -81,6 +82,7 @@ class Schedule:
         self._rejection_retry_at = clock + self._rejection.next()
 
     def accepted(self) -> None:
+        """Record that the new certificate is in use, which ends the backoff after a rejection."""
         self._rejection.reset()
         self._rejection_retry_at = 0.0
 
@@ -148,6 +150,7 @@ class Renewal:
         self.current = None
 
     def _use(self, certificate: Certificate) -> None:
+        """Make the certificate the current one, and export its expiry as a metric."""
         self.current, self._fresh = certificate, None
         self._schedule.accepted()
         EXPIRY.labels(self._request.node, self._request.kind).set(certificate.expires.timestamp())
@@ -194,12 +197,14 @@ class Identity:
         return self._context[1]
 
     async def run(self) -> None:
+        """Keep the client and serving certificates renewed until cancelled."""
         # Separate tasks, since a serving request may wait a long time for somebody's approval.
         async with asyncio.TaskGroup() as group:
             group.create_task(self._repeat("client", self._check_client))
             group.create_task(self._repeat("serving", self._check_serving))
 
     async def _repeat(self, kind: str, check: Callable[[], Awaitable[None]]) -> None:
+        """Run `check` about every CHECK_INTERVAL, and log its failures, until cancelled."""
         faults = FaultLog(log)
         while True:
             try:
@@ -213,6 +218,7 @@ class Identity:
             await asyncio.sleep(jitter(CHECK_INTERVAL / 10 if starting else CHECK_INTERVAL))
 
     async def _check_client(self) -> None:
+        """Adopt or renew the client certificate, and follow changes of the consumer's CA."""
         access = self._api.access
         # Errors of the store are ignored here, so that they cannot keep a renewal from happening.
         await self.client.adopt()
@@ -237,6 +243,7 @@ class Identity:
             self._api.access.credentials = Credential(pem=self.client.current.pem)
 
     async def _check_serving(self) -> None:
+        """Reload the consumer's client CA, and adopt or renew the serving certificate."""
         self._client_ca = await authorities.client_ca(self._api)
         try:
             await self.serving.adopt()

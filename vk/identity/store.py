@@ -54,6 +54,7 @@ class Folder:
         self.flag = f"--state-dir {shlex.quote(str(path))}"
 
     async def read(self, *names: str) -> dict[str, bytes]:
+        """Return the contents of those named files that exist. An oversized file reads as empty."""
         files = {}
         for name in names:
             try:
@@ -68,6 +69,7 @@ class Folder:
         return files
 
     async def write(self, files: Mapping[str, bytes]) -> None:
+        """Replace each file atomically, creating the folder if needed. Raises VkError."""
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
             for name, data in files.items():
@@ -76,6 +78,7 @@ class Folder:
             raise self._failure("write", error) from None
 
     def _replace(self, name: str, data: bytes) -> None:
+        """Write one file atomically with mode 0600, by way of a temporary file."""
         descriptor, draft = tempfile.mkstemp(prefix=f".{name}.", dir=self._path)  # Mode 0600.
         try:
             with open(descriptor, "wb") as file:
@@ -106,10 +109,12 @@ class SecretStore:
         self.flag = f"--state-secret {namespace}/{name}"
 
     async def read(self, *names: str) -> dict[str, bytes]:
+        """Return those named keys that the Secret has, decoded. Empty if the Secret is absent."""
         data = (await self._api.find(self._path) or {}).get("data") or {}
         return {name: base64.b64decode(data[name]) for name in names if name in data}
 
     async def write(self, files: Mapping[str, bytes]) -> None:
+        """Patch these keys into the Secret, or create the Secret if it is absent."""
         data = {name: base64.b64encode(content).decode() for name, content in files.items()}
         try:
             await self._api.patch(self._path, {"data": data})

@@ -69,6 +69,7 @@ def as_text(loader: Loader, node: yaml.ScalarNode) -> str:
 
 
 def _parse(text: str, limit: int, loader: type[Loader]) -> Iterable[Any]:
+    """Return the text's documents: one if it is JSON, or else YAML's, each measured first."""
     # JSON first, since libyaml refuses the pair of escapes in which JSON may write an emoji. What
     # is too deep for JSON's parser is refused as YAML.
     with contextlib.suppress(ValueError, RecursionError):
@@ -129,6 +130,7 @@ def _check_nesting(document: object) -> None:
 
 
 def _children(value: object) -> list[Any]:
+    """Return a dict's keys and values, or a list's items. Empty for a scalar."""
     if isinstance(value, dict):
         return [*value, *value.values()]
     return list(value) if isinstance(value, list | tuple) else []

@@ -195,6 +195,7 @@ def describe(schema: Schema) -> str:
 
 
 def _labelled(parts: dict[str, str]) -> str:
+    """Join the parts that have a limit as "NAME: LIMIT; NAME: LIMIT"."""
     return "; ".join(f"{name}: {limit}" for name, limit in parts.items() if limit)
 
 

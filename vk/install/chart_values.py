@@ -185,6 +185,7 @@ UNLISTED = [_GLOBAL, Value("runOn", _SIDE, None), Value("webhook", _FREE, None)]
 
 
 def _of_options() -> Iterator[Value]:
+    """Yield the chart values that the peering's options declare, with their nested fields."""
     for name, option in config.DECLARED.items():
         if not option.path:
             continue

@@ -66,6 +66,7 @@ async def _choose(plan: Plan, say: Say) -> Plan:
     consumer, provider = plan.targets
 
     async def first_try(target: Target) -> str | None:
+        """Try the target's images and, in the consumer, return why it cannot dial the provider."""
         if target is provider:
             await release.try_images([provider], say)
             return None
@@ -130,6 +131,7 @@ def _with_values(plan: Plan, **values: str | None) -> Plan:
     """Return the plan with these values in both releases. None takes a value out."""
 
     def changed(target: Target) -> Target:
+        """Return the target with `values` merged in. A value of None removes its key."""
         merged = (target.values | values).items()
         kept = {key: value for key, value in merged if value is not None or key not in values}
         return dataclasses.replace(target, values=kept)

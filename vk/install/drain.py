@@ -30,6 +30,7 @@ async def evict(consumer: Api, name: str, timeout: float) -> None:
     """Evict the pods as `kubectl drain` does, within their disruption budgets. Raises VkError."""
 
     async def refused() -> list[str]:
+        """Try to evict each pod but a DaemonSet's, and name those whose eviction got a 429."""
         causes = []
         # A DaemonSet would replace an evicted pod, so its pod is deleted later, with the Node.
         for pod in [pod for pod in await at_stake(consumer, name) if not _is_daemon(pod)]:
@@ -57,4 +58,5 @@ async def evict(consumer: Api, name: str, timeout: float) -> None:
 
 
 def _is_daemon(pod: Json) -> bool:
+    """Whether a DaemonSet owns the pod."""
     return any(each["kind"] == "DaemonSet" for each in pod["metadata"].get("ownerReferences") or [])

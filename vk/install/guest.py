@@ -185,6 +185,7 @@ def _already_used(guest: str) -> VkError:
 
 
 def _join(provider: GuestSide, file: Invitation) -> Join:
+    """Build the content of the consumer's join Secret from an invitation. Writes nothing."""
     return Join(
         name=provider.name,
         id=provider.consumer_id,
@@ -240,6 +241,7 @@ async def _accept_format_1(provider: GuestSide, consumer: PeeringSide) -> None:
     data: Json = {}
 
     async def missing() -> set[str]:
+        """Read the Secret into `data`, and return {"token"} while the token is not filled in."""
         data.update((await api.get(SECRETS.of(secret))).get("data") or {})
         return {"token"} - data.keys()
 

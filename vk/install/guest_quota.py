@@ -90,6 +90,7 @@ def _quota_key(name: str) -> str:
 
 
 def _is_valid(key: str, text: str) -> bool:
+    """Whether `key` is a known ResourceQuota key, and `text` a quantity that suits the key."""
     try:
         amount = quantity.parse(text)
     except ValueError:
@@ -106,6 +107,7 @@ def _is_valid(key: str, text: str) -> bool:
 
 
 def _is_size(key: str) -> bool:
+    """Whether the ResourceQuota key is measured in bytes."""
     of_class = _OF_CLASS.fullmatch(key)
     return bool(_SIZE.fullmatch(of_class[2] if of_class else key))
 

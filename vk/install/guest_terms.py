@@ -49,12 +49,14 @@ def _name_of(kind: str) -> Callable[[str], object]:
 
 
 def _priority_class(text: str) -> object:
+    """Check the name of a PriorityClass for --allow. Raises VkError for a system- class."""
     if text.startswith("system-"):
         raise VkError(f"{text} would let a guest evict the provider's own system. Name another.")
     return _name_of("PriorityClass")(text)
 
 
 def _qualified(text: str) -> str:
+    """Return the text if it is a Kubernetes qualified name, or else raise VkError."""
     if not re.fullmatch(placement.QUALIFIED_NAME, text):
         raise VkError(f"{text!r} in {_SOURCE} is not a name. Write it like example.com/name.")
     return text
@@ -163,6 +165,7 @@ def as_flags(allow: Json) -> dict[str, str]:
 
 
 def _as_text(value: str | Json) -> str:
+    """Return a string as it is, and an egress rule as CIDR or CIDR:PORT."""
     if isinstance(value, str):
         return value
     return join_host(value["cidr"], value["port"]) if "port" in value else str(value["cidr"])

@@ -84,6 +84,7 @@ async def countable(api: Api, quota: Iterable[str]) -> dict[str, Resource]:
 
 
 def _kind_name(resource: Resource) -> str:
+    """Return the resource as PLURAL.GROUP, or just PLURAL for the core group."""
     return f"{resource.plural}.{resource.api_version.rpartition('/')[0]}".rstrip(".")
 
 

@@ -113,6 +113,7 @@ def _places(api: Api, objects: list[Json]) -> dict[PeeringSide, set[str]]:
 
 
 def is_guest(side: PeeringSide) -> bool:
+    """Whether the peering came from an invitation, so that its id derives from its name."""
     return side.consumer_id == guest_id(side.name)
 
 

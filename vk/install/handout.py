@@ -49,6 +49,7 @@ def _checksum(fields: Json) -> str:
 
 
 def to_text(kind: Kind, content: msgspec.Struct) -> str:
+    """Return the file's JSON text: its kind, the newest format, the content and a checksum."""
     fields = {"kind": kind.name, "format": kind.formats[-1], **msgspec.to_builtins(content)}
     return json.dumps(fields | {"checksum": _checksum(fields)}, indent=2) + "\n"
 
@@ -114,6 +115,7 @@ def _earlier(kind: Kind, path: Path, flag: str) -> bytes | None:
 
 
 def _replace(path: Path, data: bytes) -> None:
+    """Write the file atomically with mode 0600, by way of a temporary file."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".vk-")
     try:
         with open(descriptor, "wb") as file:

@@ -72,6 +72,7 @@ async def keep(
         return found
 
     async def mark_in(namespace: str) -> None:
+        """Mark the earlier chart's RoleBindings, Roles and limits in one namespace as kept."""
         for role in roles:
             if binding := await mark(ROLE_BINDINGS.at(namespace, role)):
                 # The Role then goes with its binding, so no controller needs a right to Roles.

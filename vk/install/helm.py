@@ -97,6 +97,7 @@ def _objects(manifest: str) -> dict[Reference, Json]:
 
 
 def _number(revision: Json | None) -> int:
+    """Return the revision number in the label of Helm's release record, or 0 for None."""
     return int(labels_of(revision).get("version", 0))
 
 
@@ -184,6 +185,7 @@ class Release:
         return await self.helm.run(*arguments, place, access=self.api.access, values=values)
 
     async def _newest(self, status: str = "") -> Json | None:
+        """Return the record of the newest revision, with `status` if given, or None."""
         return max(await self._revisions(status), key=_number, default=None)
 
     async def _revisions(self, status: str = "") -> list[Json]:
@@ -213,6 +215,7 @@ class Helm:
 
     @classmethod
     async def find(cls) -> Self:
+        """Find helm on PATH. Raises VkError if it is missing, or is not version 3 or 4."""
         way_out = "Install Helm 3 or 4 (https://helm.sh) and put it on PATH."
         if not (path := shutil.which("helm")):
             raise VkError(f"there is no helm on PATH. {way_out}")
@@ -227,6 +230,7 @@ class Helm:
         return int(self.version[1:].partition(".")[0])
 
     def release(self, api: Api, namespace: str, name: str) -> Release:
+        """Return a handle on the named release, whether or not the release exists."""
         return Release(self, api, namespace, name)
 
     async def releases(self, api: Api, chart_name: str) -> list[Release]:

@@ -86,6 +86,7 @@ async def install(access: ClusterAccess, given: Json, say: Say, *, dry_run: bool
 
 
 async def _install(api: Api, given: Json, say: Say, *, dry_run: bool) -> None:
+    """Install or upgrade the Liqo hook's Helm release. With `dry_run`, print its manifests."""
     helm = await Helm.find()
     installed = helm.release(api, HOOK, HOOK)
     await permissions.require(api, _INSTALL_RULES)
@@ -137,6 +138,7 @@ async def uninstall(access: ClusterAccess, say: Say) -> None:
 
 
 async def _uninstall(api: Api, say: Say) -> None:
+    """Remove the Liqo hook's releases, Leases, CSRs and namespace. Spare `vk liqo run`'s Lease."""
     await cluster.reach(api)
     releases = await (await Helm.find()).releases(api, HOOK_CHART)
     for each in releases:

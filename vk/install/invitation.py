@@ -105,6 +105,7 @@ async def issue(
     """
 
     async def keeps_credentials() -> bool:
+        """Whether a consumer has accepted the join, and no reissue was asked for."""
         return not reissue and await join.acceptance(provider) is not None
 
     token = status_token = await _new_status_token(provider, lifetime)

@@ -183,6 +183,7 @@ async def _terms(
     claims: list[Json] = []
 
     async def examine(namespace: str) -> None:
+        """Collect one namespace's pods and claims, and the quota limits that must be higher."""
         held = await guest_usage.contents(api, namespace, quota, kinds)
         present = await api.find(QUOTAS.at(namespace, provider.deployment)) or {"spec": {}}
         higher[namespace] = guest_quota.raised(quota, held, present["spec"].get("hard") or {})
@@ -347,6 +348,7 @@ async def _rolled_back_on_failure(plan: InvitePlan, say: Say) -> AsyncIterator[N
     earlier = await rollback.checkpoint(provider)
 
     async def roll_back() -> None:
+        """Label the writable claims read-only, and restore any earlier release's terms."""
         for claim in plan.writable:
             await _label(provider.api, claim, READ_ONLY)
         if earlier.revision:
@@ -380,6 +382,7 @@ async def _uninterrupted(work: Awaitable[T]) -> T:
 
 
 async def _label(api: Api, claim: Json, access: str) -> None:
+    """Set the label that shares a PersistentVolumeClaim with the guest to `access`."""
     metadata = {"uid": claim["metadata"]["uid"], "labels": {SHARED: access}}
     await api.patch(CLAIMS.of(claim), {"metadata": metadata})
 

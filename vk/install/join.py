@@ -54,6 +54,7 @@ async def _works(provider: PeeringSide, held: Remote) -> bool:
 
 
 def _account(provider: PeeringSide) -> str:
+    """Return the API path of vk's ServiceAccount in the provider."""
     return SERVICE_ACCOUNTS.at(provider.release_namespace, provider.deployment)
 
 

@@ -63,6 +63,7 @@ def writing(path: Path) -> contextlib.AbstractContextManager[Callable[[Request],
 
 
 async def _secret(side: PeeringSide, name: str) -> Json | None:
+    """Read a Secret in the release's namespace, or return None if it is absent."""
     return await side.api.find(SECRETS.at(side.release_namespace, name))
 
 
@@ -87,6 +88,7 @@ async def fresh_offer(consumer: PeeringSide, server: str) -> Offer:
     await _delete(consumer, name)
 
     async def missing() -> list[str]:
+        """Add vk's offer for `server` to `found`. With none yet, return the Secret's name."""
         offer = pairing.from_secret(await _secret(consumer, name), Offer)
         found.extend([offer] if offer and offer.server == server else [])
         return [] if found else [name]

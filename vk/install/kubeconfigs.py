@@ -29,16 +29,20 @@ class Kubeconfigs:
 
     @property
     def names_consumer(self) -> bool:
+        """Whether --kubeconfig or --context was given."""
         return bool(self.file or self.context)
 
     @property
     def names_provider(self) -> bool:
+        """Whether --remote-kubeconfig or --remote-context was given."""
         return bool(self.remote_file or self.remote_context)
 
     def consumer(self) -> ClusterAccess:
+        """Load the consumer's address and credentials from its kubeconfig."""
         return kubeconfig.load("consumer", self.file, self.context)
 
     def provider(self) -> ClusterAccess:
+        """Load the provider's address and credentials from its kubeconfig."""
         return kubeconfig.load("provider", self.remote_file, self.remote_context)
 
     def ambiguity(self) -> str | None:
@@ -88,6 +92,7 @@ def recall_provider(name: str, consumer_id: str, kubeconfigs: Kubeconfigs) -> Ku
 
 
 def forget_provider(name: str, consumer_id: str) -> None:
+    """Delete the local file that records the peering's provider, and its folder if empty."""
     with contextlib.suppress(OSError, RuntimeError):
         _record(name, consumer_id).unlink()
         _record(name, consumer_id).parent.rmdir()

@@ -93,4 +93,5 @@ async def _renew(release: Release, lease: Json, deadline: asyncio.Timeout) -> No
 
 
 def _renewal() -> Json:
+    """Return the part of a Lease's spec that sets renewTime to now."""
     return {"renewTime": timestamp(micro=True)}

@@ -22,6 +22,7 @@ async def check(provider: Api, peering: Peering) -> dict[str, Json | None]:
     """Raise VkError if a mapped namespace is another peering's. Return each, or None if missing."""
 
     async def one(local: str) -> tuple[str, Json | None]:
+        """Read the provider's namespace for `local`. Raises VkError if it may not be used."""
         remote = peering.namespaces[local]
         namespace = await provider.find(NAMESPACES.named(remote))
         if namespace is None or deleting(namespace) or peering.owns(namespace):
@@ -61,6 +62,7 @@ async def wait_for_deletions(side: PeeringSide, names: Iterable[str]) -> None:
     left = list(names)
 
     async def terminating() -> list[str]:
+        """Name the namespaces still terminating. In the provider, remove vk's finalizers there."""
         found = await parallel.each(lambda name: side.api.find(NAMESPACES.named(name)), left)
         left[:] = [each["metadata"]["name"] for each in found if each and deleting(each)]
         if side.is_provider:

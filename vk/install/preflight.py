@@ -235,6 +235,7 @@ def joined_selector(placement: Placement, runtime_class: Json | None) -> dict[st
 
 
 async def _remote_runtime_class(provider: Api, name: str | None) -> Json | None:
+    """Return the provider's RuntimeClass; None if unnamed or unreadable. Raises if it is absent."""
     if not name:
         return None
     try:

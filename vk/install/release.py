@@ -83,6 +83,7 @@ class Target:
         return NAMESPACES.new({"name": self.release.namespace, "labels": labels})
 
     async def pods(self) -> list[Json]:
+        """List the pods in the release's namespace that have the target's labels."""
         query = waiting.selector_of(dict(self.labels))
         return await self.release.api.items(PODS.at(self.release.namespace), query)
 
@@ -101,6 +102,7 @@ class SideRelease(PeeringSide):
 
     @property
     def release(self) -> Release:
+        """A handle on this side's Helm release, which may not exist yet."""
         return self.helm.release(self.api, self.release_namespace, self.name)
 
     async def installed_values(self) -> Json:
@@ -356,6 +358,7 @@ async def _create_trial(api: Api, pod: Json) -> Json:
     created: Json = {}
 
     async def too_early() -> list[ApiError]:
+        """Try to create the pod, and return the error only if its ServiceAccount is not ready."""
         try:
             created.update(await api.create(PODS.at(pod["metadata"]["namespace"]), pod))
         except ApiError as error:

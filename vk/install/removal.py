@@ -78,6 +78,7 @@ class Removal:
         await sweep.delete(side, [DEPLOYMENTS])
 
         async def running() -> list[Json]:
+            """Delete the controllers' pods with a grace period of 1 s, and return those found."""
             pods = await side.controllers()
             for pod in pods:  # No replica will take over, so cut the grace period short.
                 await side.api.delete(PODS.of(pod), grace=1)
@@ -169,6 +170,7 @@ class Removal:
 
 
 async def _delete_bound_pods(consumer: PeeringSide) -> None:
+    """Delete every pod that is bound to the node, with no grace period."""
     await parallel.each(
         lambda pod: consumer.api.delete(PODS.of(pod), uid=pod["metadata"]["uid"], grace=0),
         await drain.bound(consumer.api, consumer.name),
@@ -256,6 +258,7 @@ async def stop_in_provider(
         return await stopping.with_recorded(provider.api, labelled, pods)
 
     async def running() -> list[str]:
+        """Stop the copies, and name those that may still run."""
         return await stopping.stop(provider.api, await find(), limit)
 
     return await waiting.until_none(running, _longest_wait(await find(), limit))

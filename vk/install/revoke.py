@@ -122,6 +122,7 @@ async def _stop_pods(side: PeeringSide, namespaces: list[str]) -> None:
         deleted.add(pod["metadata"]["uid"])
 
     async def running() -> list[Json]:
+        """Delete the guest's pods that are not deleted yet, and return those still there."""
         pods = await guests.workloads(side, namespaces)
         # A later round catches a pod whose creation was under way as the rights went. It leaves
         # out the replacements that the admin's controllers make, or the wait would never end.
@@ -164,6 +165,7 @@ async def _delete_objects(side: PeeringSide, namespaces: list[str], dedicated: l
         return found
 
     async def held() -> list[str]:
+        """Return the paths of the guest's deleted objects that a finalizer still holds."""
         return [
             kind.of(obj)
             for kind, obj in await objects()

@@ -20,6 +20,7 @@ class Checkpoint:
 
 
 async def checkpoint(provider: SideRelease) -> Checkpoint:
+    """Return the release's current revision and the peering's namespaces, to restore later."""
     made = await sweep.find(provider, NAMESPACES)
     return Checkpoint(await provider.release.revision(), [e for e in made if not deleting(e)])
 

@@ -69,6 +69,7 @@ async def prune(consumer: PeeringSide, wanted: Sequence[Json]) -> None:
         return [each for each in present if key_of(each) not in keys]
 
     async def hand_over(role: Json) -> None:
+        """Make the RoleBinding of the same name own the Role. With none, delete the Role."""
         if not (binding := await api.find(ROLE_BINDINGS.of(role))):
             await api.delete(ROLES.of(role))
             return

@@ -81,6 +81,7 @@ class RunRequest:
 
     @property
     def scope(self) -> Scope:
+        """The namespaces and options that decide which rights the node needs."""
         return Scope(self.namespaces, self.options.approve_serving, self.options.volumes)
 
     @property
@@ -156,6 +157,7 @@ async def _inspect(request: RunRequest, stored: State, provider: Api) -> str:
     faults: list[str] = []
 
     async def in_consumer() -> None:
+        """Withdraw any `vk unpeer` request from the Node, and note the consumer's faults."""
         async with _ignoring_outages(), Api(stored.access()) as api:
             node = await api.find(NODES.named(request.name), timeout=cluster.REACH_TIMEOUT)
             await finalizers.withdraw_request(api, node)

@@ -96,6 +96,7 @@ def read(paths: Iterable[Path], chart: str = layout.CHART) -> Json:
 
 
 def _check(document: object, path: Path, chart: str) -> None:
+    """Raise VkError unless the --values document is valid for the chart, with no reserved key."""
     if not isinstance(document, dict):
         raise VkError(f"{path} does not hold chart values, as `key: value`. Check --values.")
     limits.check(chart_values.SCHEMAS[chart], document, "", f" in {path}")
@@ -117,6 +118,7 @@ class _Loader(documents.Loader):
 
 
 def _number(loader: _Loader, node: yaml.ScalarNode) -> object:
+    """Construct a YAML number, but keep a base-60 or very long one as text."""
     if ":" in node.value or len(node.value) > MAX_NUMBER_LENGTH:
         return node.value
     return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)

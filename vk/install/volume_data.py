@@ -72,6 +72,7 @@ async def find(consumer: PeeringSide | None, provider: PeeringSide | None, *, st
 
 
 def _selector(name: str) -> str:
+    """Return the label selector for the provider's claims that vk made under this peering name."""
     return f"{PEERING_LABEL}={name},{CLAIM_OF}"
 
 
@@ -80,6 +81,7 @@ def _was_made_for(claim: Json, provider: PeeringSide) -> bool:
 
 
 async def has_claims_in(provider: PeeringSide, namespace: str) -> bool:
+    """Whether the namespace has a claim that vk made for the peering, other than a deleted one."""
     claims = await provider.api.items(CLAIMS.at(namespace))
     return any(_was_made_for(each, provider) and not deleting(each) for each in claims)
 
@@ -94,6 +96,7 @@ async def delete(data: Data, consumer: Api | None, provider: Api) -> None:
 
 
 async def _delete_volume(consumer: Api, volume: Json) -> None:
+    """Delete the consumer's PersistentVolume, and first the claim that is bound to it."""
     place, uid = objects.holder_of(volume)
     claim = await consumer.find(CLAIMS.at(*place)) if uid else None
     if claim and objects.is_bound(volume, claim):
@@ -150,6 +153,7 @@ async def to_relabel(
 
 
 async def _items(listing: Awaitable[list[Json]], *, strict: bool) -> list[Json]:
+    """Await the list. Unless `strict`, a 403 counts as an empty list."""
     try:
         return await listing
     except ApiError as error:

@@ -188,6 +188,7 @@ async def running_daemon(consumer: Api, name: str) -> str | None:
     latest = first
 
     async def unchanged() -> list[bool]:
+        """Read the Lease again, and return [True] while it is held but not yet renewed."""
         nonlocal latest
         latest = (await consumer.find(path) or {}).get("spec", {})
         return [True] if latest == first and latest.get("holderIdentity") else []

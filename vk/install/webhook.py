@@ -51,6 +51,7 @@ def _failing_closed(registration: Json | None) -> set[str]:
 
 
 async def _wait_until_placed(consumer: PeeringSide, namespaces: list[str]) -> None:
+    """Wait until the webhook acts on pods in each namespace. Raises VkError after ANSWER_WAIT."""
     problems = dict.fromkeys(namespaces, "")
 
     async def unplaced() -> list[str]:

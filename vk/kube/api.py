@@ -93,6 +93,7 @@ class Api:
         await self._drop_connections()
 
     async def get(self, path: str, params: Params | None = None, **options: Any) -> Json:
+        """GET the path and return the JSON. Unlike `find`, raises ApiError for a 404."""
         return await self.request("GET", path, params=params, **options)
 
     async def find(self, path: str, **options: Any) -> Json | None:
@@ -115,6 +116,7 @@ class Api:
         return await self.request("PUT", path, body, **options)
 
     async def patch(self, path: str, body: object, kind: str = MERGE, **options: Any) -> Json:
+        """PATCH the object and return it. `kind` is the content type, by default a merge patch."""
         return await self.request("PATCH", path, body, content_type=kind, **options)
 
     async def apply(self, path: str, body: Json) -> Json:
@@ -148,6 +150,7 @@ class Api:
         )
 
     async def items(self, path: str, params: Params | None = None) -> list[Json]:
+        """List all the objects at `path`, reading every page."""
         return [item async for page in self.pages(path, params) for item in page["items"] or []]
 
     async def request(self, method: str, path: str, body: object = None, **options: Any) -> Json:
@@ -229,6 +232,7 @@ class Api:
         )
 
     async def _read(self, max_bytes: int | None, *request: Any) -> bytes:
+        """Send one request and return its body. Raises TooLarge if that exceeds `max_bytes`."""
         async with self._open(*request) as response:
             if max_bytes is None:
                 return await response.read()
@@ -282,6 +286,7 @@ class Api:
         headers: Mapping[str, str],
         timeout: float,
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Prepare an authenticated request to `server`. Entering the result sends the request."""
         context, credentials = await self.access.present()
         return self._session(server).request(
             method,
@@ -312,6 +317,7 @@ class Api:
         return kind(self.role, status, body, wait)
 
     def _session(self, server: str) -> aiohttp.ClientSession:
+        """Return the aiohttp session for the proxy that leads to `server`, creating it if new."""
         proxy = dial.proxy_for(server, self.access.proxy_url)
         if proxy not in self._sessions:
             # Connections are not limited, so that a Lease renewal never queues: each caller bounds
@@ -405,5 +411,6 @@ class _Throttled(ApiError):
 
 
 def _absent(error: ApiError) -> bool:
+    """Whether the error is the API server's own NotFound, and not a proxy's 404."""
     # A proxy's own 404 page has no reason, and proves nothing about the object.
     return error.status == 404 and error.reason == "NotFound"

@@ -26,6 +26,7 @@ class Backoff:
         self._failures = 0
 
     def next(self) -> float:
+        """Return the next wait in seconds, with jitter, and double the one after."""
         delay = min(self._first * 2.0**self._failures, self._longest)
         self._failures = min(self._failures + 1, MAX_DOUBLINGS)
         return jitter(delay)

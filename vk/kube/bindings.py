@@ -85,6 +85,7 @@ class Bindings:
         return {namespace for each in keys for namespace, _ in each} | self._obsolete.keys()
 
     def has(self, namespace: str, name: str) -> bool:
+        """Whether the cache has the named RoleBinding in the namespace, correct or not."""
         return (namespace, name) in self._caches[name]
 
     def complete(self, namespace: str) -> bool:
@@ -110,6 +111,7 @@ class Bindings:
         return bool(self._labels.items() <= (binding["metadata"].get("labels") or {}).items())
 
     def _is_right(self, namespace: str, name: str) -> bool:
+        """Whether the cached RoleBinding has the wanted role, subject and labels, and an owner."""
         binding = self._caches[name].get((namespace, name))
         return (
             binding is not None
@@ -120,6 +122,7 @@ class Bindings:
         )
 
     async def _write(self, namespace: str, name: str) -> None:
+        """Apply the RoleBinding, owned by its ClusterRole. Delete first if the roleRef differs."""
         uid = (await self._api.get(CLUSTER_ROLES.named(name)))["metadata"]["uid"]
         old = self._caches[name].get((namespace, name))
         if old and old["roleRef"] != _role_ref(name):  # No update can change a roleRef.

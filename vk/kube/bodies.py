@@ -42,6 +42,7 @@ class Reader:
     async def _gather(
         self, stream: aiohttp.StreamReader, chunks: list[bytes], limit: int, *, until_newline: bool
     ) -> list[bytes]:
+        """Append to `chunks` up to the end or a newline. Past SMALL bytes, wait for a slot."""
         size, has_slot = sum(map(len, chunks)), False
         try:
             while chunk := await stream.readany():

@@ -44,6 +44,7 @@ _running: set["Cache"] = set()
 
 
 def key_of(obj: Json) -> Key:
+    """Return the object's (namespace, name). The namespace is "" if it is cluster-scoped."""
     return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
 
 
@@ -137,10 +138,12 @@ class Cache:
         return list(self._objects)
 
     def get(self, key: Key) -> Json | None:
+        """Return a fresh copy of the cached object, which the caller may edit, or None."""
         stored = self._objects.get(key)
         return marshal.loads(stored[1]) if stored else None
 
     def values(self) -> Iterator[Json]:
+        """Iterate over fresh copies of the objects that are cached at the time of the call."""
         return (marshal.loads(packed) for _, packed in list(self._objects.values()))
 
     def listen(self, listener: Listener) -> None:
@@ -212,6 +215,7 @@ class Cache:
                     await self._retry.wait()
 
     def _handle_api_error(self, error: ApiError) -> None:
+        """Ask for a relist after a bad resourceVersion, or else log. A 403 sets `forbidden`."""
         if error.status == 410 or "resource version" in error.message.lower():
             self._must_list = True  # The cache's resourceVersion is too old or too new.
         elif error.status != 403 or not self._optional:
@@ -223,6 +227,7 @@ class Cache:
             self.answered.set()
 
     async def _list(self) -> None:
+        """List the objects, store each, remove those that are gone, and mark the cache synced."""
         unseen, version = {*self._objects, *self.unreadable}, None
         asked = time.monotonic()
         try:
@@ -258,6 +263,7 @@ class Cache:
             return True
 
     def _begin_list(self, version: str) -> None:
+        """Take a new list's resourceVersion, and notice an etcd restore if it has gone back."""
         if (version + self._version).isdecimal() and int(version or 0) < int(self._version or 0):
             log.info("%s went back to an older version, as after a restore", self._what)
             self._restored = True
@@ -304,6 +310,7 @@ class Cache:
         return lasted
 
     def _apply(self, kind: str, obj: Json) -> None:
+        """Apply one watch event to the cache. Raises ApiError for an ERROR event."""
         if kind == "ERROR":
             raise ApiError(self.role, obj.get("code", 500), json.dumps(obj).encode())
         self._version = obj["metadata"]["resourceVersion"]
@@ -317,12 +324,14 @@ class Cache:
             self._store(obj)
 
     def _trimmed(self, obj: Json) -> Json:
+        """Strip apiVersion and kind from the object, and return what `trim` keeps of the rest."""
         # Items of a list lack these two fields, and must compare equal to those from a watch.
         obj.pop("apiVersion", None)
         obj.pop("kind", None)
         return self._trim(obj) if self._trim else obj
 
     def _store(self, obj: Json) -> Key:
+        """Cache the trimmed object, call the listeners if it has changed, and return its key."""
         key, version = key_of(obj), obj["metadata"]["resourceVersion"]
         try:
             new = self._trimmed(obj)
@@ -351,6 +360,7 @@ class Cache:
             self._notify(key, last or marshal.loads(stored[1]), None)
 
     def _notify(self, key: Key, old: Json | None, new: Json | None) -> None:
+        """Call each listener with the change. A listener's error is logged, not raised."""
         for listener in self._listeners:
             try:
                 listener(old, new)

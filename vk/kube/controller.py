@@ -21,7 +21,8 @@ Mapper = Callable[[Key, Json | None, Json | None], Keys]
 class Watchable(Protocol):
     """A `Cache`, or a group of caches."""
 
-    def listen(self, listener: Listener) -> None: ...
+    def listen(self, listener: Listener) -> None:
+        """Call `listener(old, new)` after each change. None stands for absent."""
 
 
 class Replica(Protocol):

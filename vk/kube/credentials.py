@@ -30,6 +30,7 @@ class Credential:
     pem: bytes | None = field(default=None, repr=False)
 
     async def get(self) -> "Credential":
+        """Return this credential itself, as a fixed credential is its own source."""
         return self
 
     def rejected(self) -> None:
@@ -53,6 +54,7 @@ class TokenFile:
         self._stale_at = 0.0
 
     async def get(self) -> Credential:
+        """Return the token, reading the file again if TOKEN_FILE_TTL has passed."""
         if time.monotonic() >= self._stale_at:
             try:
                 token = files.read_text(self._path, "token file", MAX_TOKEN, wait=False)
@@ -63,6 +65,7 @@ class TokenFile:
         return self._credential
 
     def rejected(self) -> None:
+        """After a 401, have the next `get` read the file again."""
         self._stale_at = 0.0
 
 
@@ -82,6 +85,7 @@ class ExecPlugin:
         self._retry_at = 0.0
 
     async def get(self) -> Credential:
+        """Return the cached credential, or run the plugin for a new one. Raises KubeError."""
         expired = self._expires and datetime.now(UTC) + PLUGIN_MARGIN > self._expires
         if self._credential and not expired:
             return self._credential
@@ -94,9 +98,11 @@ class ExecPlugin:
         return outcome
 
     def rejected(self) -> None:
+        """After a 401, drop the cached credential so that the plugin runs again."""
         self._credential = None
 
     async def _refresh(self, *, may_prompt: bool) -> Credential | str:
+        """Run the plugin, and return the new credential, or a message if the plugin failed."""
         try:
             status = await plugin.run(self._config, self._cluster, may_prompt=may_prompt)
             self._credential, self._expires = _from_status(status)
@@ -108,6 +114,7 @@ class ExecPlugin:
 
 
 def _from_status(status: Json) -> tuple[Credential, datetime | None]:
+    """Return the credential and its expiry from an ExecCredential's status. Raises PluginFailed."""
     names = ("token", "clientCertificateData", "clientKeyData")
     token, certificate, key = (str(status.get(name) or "") for name in names)
     if not token and not (certificate and key):
@@ -161,6 +168,7 @@ class ClusterAccess:
         return self._context(credential.pem, tls_name or self.tls_name), headers
 
     def _context(self, pem: bytes | None, name: str | None) -> ssl.SSLContext:
+        """Return the TLS context for the server name, rebuilt if the CA or `pem` has changed."""
         inputs, context = self._contexts.get(name, (None, None))
         if context is None or inputs != (self.ca, pem):
             try:

@@ -31,6 +31,7 @@ def join_host(host: str, port: int) -> str:
 
 
 def split_url(url: str) -> tuple[str, int]:
+    """Return the URL's host and port. The port defaults to 443."""
     parts = urlsplit(url)
     return parts.hostname or "", parts.port or 443
 
@@ -120,6 +121,7 @@ def keep_alive(sock: socket.socket) -> socket.socket:
 
 
 def new_socket(info: aiohappyeyeballs.AddrInfoType) -> socket.socket:
+    """Create a socket with TCP keepalive, as aiohttp's socket factory."""
     return keep_alive(socket.socket(*info[:3]))
 
 

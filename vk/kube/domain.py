@@ -46,6 +46,7 @@ class ClusterDomains:
                 self._next_try = time.monotonic() + RETRY
 
     async def _host_names(self) -> list[str]:
+        """Connect to the API server, and return the DNS names in its certificate."""
         access, server = self._api.access, self._api.server
         context, _ = await access.present()
         name = access.tls_name or split_url(server)[0]

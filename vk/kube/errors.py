@@ -80,12 +80,14 @@ def _seconds(retry_after: str) -> float:
 
 
 def _innermost(error: BaseException) -> BaseException:
+    """Follow the chain of causes while they are OSErrors, and return the last error."""
     while isinstance(error.__cause__, OSError):
         error = error.__cause__
     return error
 
 
 def network_reason(error: BaseException) -> Reason:
+    """Return UNTRUSTED if a certificate failed verification, and otherwise UNREACHABLE."""
     untrusted = isinstance(_innermost(error), ssl.SSLCertVerificationError)
     return Reason.UNTRUSTED if untrusted else Reason.UNREACHABLE
 

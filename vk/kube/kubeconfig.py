@@ -52,6 +52,7 @@ class _Entry:
     file: Path
 
     def text(self, key: str, most: int = MAX_FIELD) -> str | None:
+        """Return a field's stripped text, or None. Raises VkError if not text or too long."""
         value = self.fields.get(key)
         if isinstance(value, dict | list):
             raise VkError(f"{key} in the kubeconfig {self.file} must be text. Correct it.")
@@ -59,6 +60,7 @@ class _Entry:
         return None if value in (None, "") else str(value).strip()
 
     def path(self, key: str) -> Path | None:
+        """Return a field as a path, relative to the kubeconfig's folder, or None if it is empty."""
         value = self.text(key)
         return self.file.parent / os.path.expanduser(value) if value else None
 
@@ -172,12 +174,14 @@ def ambiguity(kubeconfig: str | None, context: str | None) -> str | None:
 
 
 def _ca_of(file: str) -> bytes | None:
+    """Return the CA of the kubeconfig's current context: b"" if none, None if it cannot load."""
     with contextlib.suppress(VkError):
         return (load("consumer", file).ca or b"").strip()
     return None
 
 
 def _default_file(role: PeeringRole, context: str | None) -> str:
+    """Return the kubeconfig to use if none is named, which on k3s or RKE2 may be the server's."""
     if not on_server():
         return HOME_FILE
     files = default_files(role)
@@ -194,6 +198,7 @@ def _default_file(role: PeeringRole, context: str | None) -> str:
 
 
 def _k3s_file() -> str | None:
+    """Return the path of k3s's own kubeconfig on this machine, rootless too, or None."""
     if os.path.exists(K3S_FILE):
         return K3S_FILE
     # Without k3s itself, a file of this name is only somebody's copy.
@@ -237,6 +242,7 @@ def _files(text: str) -> list[Path]:
 
 
 def _parse(file: Path) -> Json:
+    """Read one kubeconfig file, with every scalar as text. Raises VkError if it is not one."""
     # Every scalar stays text: a context may be called `no`, a namespace `007`.
     found = documents.read(file, "kubeconfig", MAX_BYTES, _TextLoader)
     document: object = next(filter(None, found), {})
@@ -280,6 +286,7 @@ def _merge(parsed: list[tuple[Path, Json]], kind: str) -> dict[str, _Entry]:
 
 
 def _credentials(user: _Entry, cluster: _Entry) -> CredentialSource:
+    """Return the user's token file, token, certificate or exec plugin, or else no credential."""
     certificate, key = user.pem("client-certificate"), user.pem("client-key")
     if bool(certificate) != bool(key):
         raise VkError(

@@ -86,6 +86,7 @@ async def first_lacking(
         return None
 
     async def not_in_rules(namespace: str) -> tuple[str, list[Right]]:
+        """Return the namespace, and the rights that its SelfSubjectRulesReview does not show."""
         body = RULES_REVIEWS.new({}, spec={"namespace": namespace})
         review = await api.create(RULES_REVIEWS.at(), body, headers=headers)
         rules = review["status"].get("resourceRules") or []

@@ -110,6 +110,7 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def _request(config: Json, cluster: Json, interactive: bool) -> Json:
+    """Build the ExecCredential that the plugin is given as its input."""
     spec: Json = {"interactive": interactive}
     if config.get("provideClusterInfo"):
         spec["cluster"] = {name: cluster[name] for name in _CLUSTER_FIELDS if name in cluster}
@@ -120,6 +121,7 @@ def _request(config: Json, cluster: Json, interactive: bool) -> Json:
 
 
 def _status(answer: bytes) -> Json:
+    """Return the `status` of the ExecCredential that the plugin printed. Raises PluginFailed."""
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         if isinstance(status := json.loads(answer)["status"], dict):
             return status

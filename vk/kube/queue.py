@@ -48,6 +48,7 @@ class WorkQueue(Generic[K]):
         DEPTH.labels(name).set_function(lambda: sum(map(len, self._ready.values())))
 
     def add(self, key: K) -> None:
+        """Queue the key once. A key that is being handled is handled again afterwards."""
         if key not in self._wanted:
             self._wanted.add(key)
             if key not in self._busy:
@@ -100,6 +101,7 @@ class WorkQueue(Generic[K]):
         return key
 
     def _done(self, key: K) -> None:
+        """Free the key's worker, and queue the key again if it was added meanwhile."""
         self._busy.remove(key)
         self._workers[key[0]] -= 1
         if not self._workers[key[0]]:
@@ -109,10 +111,12 @@ class WorkQueue(Generic[K]):
         self._changed.set()
 
     def _due(self, key: K) -> None:
+        """Queue a key whose `add_after` delay has ended."""
         del self._timers[key]
         self.add(key)
 
     async def _work(self, handle: Callable[[K], Awaitable[None]], key: K) -> None:
+        """Handle one key, and schedule a retry if `handle` raises."""
         started = time.monotonic()
         try:
             await handle(key)
@@ -123,6 +127,7 @@ class WorkQueue(Generic[K]):
         self._seconds.observe(time.monotonic() - started)
 
     def _retry(self, key: K, error: Exception) -> None:
+        """Log the failure, and queue the key after its backoff or the server's Retry-After."""
         FAILURES.labels(self._name).inc()
         backoff, last_error = self._failing.get(key) or (Backoff(FIRST_RETRY, LONGEST_RETRY), "")
         self._failing[key] = backoff, str(error)

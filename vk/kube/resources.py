@@ -40,6 +40,7 @@ class Resource:
 
 
 def _segment(text: str) -> str:
+    """Quote a name for use in a URL's path. Raises VkError for "", "." and ".."."""
     if text in ("", ".", ".."):
         raise VkError(f"{text!r} is not the name of an object.")
     return quote(text, safe=":")

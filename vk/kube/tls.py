@@ -23,6 +23,7 @@ class _ClientContext(ssl.SSLContext):
     def wrap_bio(  # type: ignore[override]
         self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, **options: Any
     ) -> ssl.SSLObject:
+        """Wrap as SSLContext does, but with `name`, if set, as the server's host name."""
         if self.name:
             options["server_hostname"] = self.name
         return super().wrap_bio(incoming, outgoing, **options)
@@ -75,12 +76,14 @@ def server_context(pem: bytes, client_ca: bytes | None) -> ssl.SSLContext:
 
 
 def _trust(context: ssl.SSLContext, ca: bytes) -> None:
+    """Make the context trust every certificate of the PEM bundle, intermediates too."""
     # As in Go, an intermediate in the bundle is a trust anchor too.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
 
 
 def _present(context: ssl.SSLContext, pem: bytes) -> None:
+    """Load a PEM certificate and key as the context's own, from memory where possible."""
     # The ssl module reads keys from paths only. On Linux this path never touches a disk.
     # The empty password makes an encrypted key fail instead of prompting.
     if hasattr(os, "memfd_create"):  # Only on Linux, and not in conda's Python.

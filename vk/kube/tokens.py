@@ -25,6 +25,7 @@ class Claims:
 
     @property
     def renewal_due(self) -> float:
+        """The Unix time at which the token should be renewed."""
         return self.issued + (self.expires - self.issued) * RENEW_AFTER
 
 
@@ -57,6 +58,7 @@ async def request_unbound(api: Api, namespace: str, account: str, seconds: int) 
 
 
 async def _create(api: Api, namespace: str, account: str, seconds: int, spec: Json) -> str:
+    """Request a token for the ServiceAccount, for at least MIN_SECONDS, and return the token."""
     body = {"spec": {"expirationSeconds": max(seconds, MIN_SECONDS), **spec}}
     answer = await api.create(SERVICE_ACCOUNTS.at(namespace, account, "token"), body)
     return str(answer["status"]["token"])

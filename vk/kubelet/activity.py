@@ -29,14 +29,17 @@ class Activity:
         self._changed = asyncio.Event()
 
     def opened(self, connection: Connection) -> None:
+        """Record a new connection, which counts as having begun a request."""
         self._opened_at = time.monotonic()
         self.request_began(connection)
 
     def request_began(self, connection: Connection) -> None:
+        """Count the connection as busy for the next SHORT_REQUEST seconds."""
         self._idle.discard(connection)
         self._busy_for(connection, SHORT_REQUEST)
 
     def response_sent(self, connection: Connection, size: int) -> None:
+        """Count the connection as busy until `size` bytes arrive. Close it after `close_idle`."""
         self._idle.add(connection)
         self._busy_for(
             connection, min(DELIVERY_DELAY + size / SLOW_BYTES_PER_SECOND, SHORT_REQUEST)

@@ -25,9 +25,11 @@ class OpenStream:
     provider: Connection | None = None
 
     def measure(self) -> int:
+        """Return the bytes that the stream holds: its request's head, and both ends' buffers."""
         return self.head_cost + self.client.held() + (self.provider.held() if self.provider else 0)
 
     def evict(self) -> None:
+        """Abort the stream's connections to the client and the provider, to free their memory."""
         self.client.transport.abort()
         if self.provider:
             self.provider.transport.abort()
@@ -69,6 +71,7 @@ class Admission:
             self._streams.remove(stream)
 
     def _check_limits(self, call: PodCall) -> None:
+        """Raise a 429 at the stream limit, or if memory is short and similar streams stall."""
         if len(self._streams) >= self._limit:
             raise Refusal(429, f"this node is serving its limit of {self._limit} streams")
         budget = self._budget

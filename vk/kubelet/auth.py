@@ -40,6 +40,7 @@ class _Reviews:
         self._slots = asyncio.Semaphore(PARALLEL_REVIEWS)
 
     async def get(self, spec: Json) -> Json:
+        """Return the status of the review of `spec`, from the cache or else from the consumer."""
         key = hashlib.sha256(json.dumps(spec).encode()).digest()  # Keeps no token in memory.
         if (status := self._cached(key)) is not None:
             return status
@@ -95,6 +96,7 @@ class DelegatedAuth:
         raise Refusal(401, "Unauthorized")
 
     async def authorize(self, user: User, right: Right) -> None:
+        """Raise a 403 unless the consumer allows the user one of the right's node subresources."""
         who = {"user": user.name, "groups": user.groups, "uid": user.uid, "extra": user.extra}
         what = {"version": "v1", "resource": "nodes", "name": self._node, "verb": right.verb}
         for subresource in right.subresources:

@@ -94,6 +94,7 @@ class Connection(asyncio.Protocol):
             self._pass_on_end()
 
     def _take(self) -> bytes:
+        """Return and clear the bytes received so far, and resume reading."""
         data = bytes(self._received)
         self._received.clear()
         self._set_reading(True)
@@ -104,6 +105,7 @@ class Connection(asyncio.Protocol):
             (self.transport.resume_reading if reading else self.transport.pause_reading)()
 
     def _pass_on_end(self) -> None:
+        """Close the connection that this one is piped to, after its buffered data is sent."""
         if self._sink:
             # Closing flushes, then waits for the peer to close too. Were vk to hang up first,
             # a supervisor could drop output that it still holds.
@@ -113,6 +115,7 @@ class Connection(asyncio.Protocol):
         self.transport = cast(TlsTransport, transport)
 
     def data_received(self, data: bytes) -> None:
+        """Pass the data to the sink if piped, or else buffer the data for `read`."""
         if self._sink:
             self.piped += len(data)
             self._sink.write(data)
@@ -122,6 +125,7 @@ class Connection(asyncio.Protocol):
         self._check_read_ahead()
 
     def _check_read_ahead(self) -> None:
+        """Pause reading once more than READ_AHEAD bytes wait. Abort a log's client instead."""
         if len(self._received) > READ_AHEAD:
             self._set_reading(False)
             # A log's client has nothing to send, and with reading paused its hang-up would be
@@ -130,16 +134,19 @@ class Connection(asyncio.Protocol):
                 self.transport.abort()
 
     def pause_writing(self) -> None:
+        """Make `drain` wait, and stop reading from the connection that is piped to this one."""
         self._writable.clear()
         if self._source:
             self._source._set_reading(False)
 
     def resume_writing(self) -> None:
+        """Let `drain` return, and read again from the connection that is piped to this one."""
         self._writable.set()
         if self._source:
             self._source._set_reading(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Wake all waiters, close the connection piped to, and abort the one that feeds this."""
         self.broken = exc is not None
         self.closed.set()
         self._arrived.set()

@@ -149,6 +149,7 @@ async def read_request(
 async def _send(
     connection: Connection, http: h11.Connection, status: int, kind: str, body: bytes
 ) -> None:
+    """Send a whole response with content type `kind`. Abort if the client is too slow to read."""
     headers = [("Content-Type", kind), ("Content-Length", str(len(body)))]
     if status != 200:
         headers.append(("Connection", "close"))

@@ -31,6 +31,7 @@ class RunningCounts:
         self.containers: Counter[str] = Counter()  # By state.
 
     def add(self, pod: Json) -> None:
+        """Count the pod's containers by state, and the pod itself if any container is running."""
         states = [state for status in container_statuses(pod) for state in status["state"]]
         self.pods += "running" in states
         self.containers.update(states)

@@ -33,7 +33,8 @@ class VirtualHost(Protocol):
     """A second server on the port."""
 
     @property
-    def host(self) -> str: ...
+    def host(self) -> str:
+        """The TLS server name by which clients ask for this server."""
 
     async def serve(self, sock: socket.socket) -> None:
         """Take the socket over, and serve it until it closes or the call is cancelled."""
@@ -71,6 +72,8 @@ class Port:
                 self._start(group, sock)
 
     def _start(self, group: asyncio.TaskGroup, sock: socket.socket) -> None:
+        """Serve an accepted socket in a task, which counts as unauthorized until told otherwise."""
+
         def on_authorized() -> None:
             self._unauthorized.pop(task, None)
 
@@ -83,6 +86,7 @@ class Port:
         self._unauthorized[task] = None
 
     async def _serve(self, sock: socket.socket, on_authorized: Callable[[], None]) -> None:
+        """Hand the socket to the webhook if the TLS greeting names it, or to the kubelet API."""
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 # The name is in clear text, and nothing else in a greeting can spell it.

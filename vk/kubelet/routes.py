@@ -77,6 +77,7 @@ class Route:
 
     @property
     def right(self) -> Right:
+        """The verb and node subresources that authorize the request. Streams need `create`."""
         first = self.segments[0]
         # A WebSocket exec is a GET, and reading a node must not be enough to run commands.
         verb = "create" if first in _STREAMS else _VERBS.get(self.method, self.method.lower())

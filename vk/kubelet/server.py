@@ -49,12 +49,14 @@ class Server:
         return tunnel_end
 
     async def run(self) -> None:
+        """Serve connections from the kubelet's port and from the tunnels until cancelled."""
         self._port.attach(self._serve)
         async with asyncio.TaskGroup() as group:
             while True:
                 group.create_task(self._serve(await self._dialled.get(), lambda: None))
 
     async def _serve(self, sock: socket.socket, on_authorized: Callable[[], None]) -> None:
+        """Serve one socket, and track its activity until it ends."""
         connection = Connection()
         self._activity.opened(connection)
         try:
@@ -65,6 +67,7 @@ class Server:
     async def _answer(
         self, sock: socket.socket, connection: Connection, on_authorized: Callable[[], None]
     ) -> None:
+        """Do the TLS handshake, answer the connection's requests, and then abort the connection."""
         try:
             await start_tls(sock, self._context(), connection)
         except OSError as error:

@@ -62,6 +62,7 @@ class Streams:
     async def _serve(
         self, call: PodCall, request: h11.Request, stream: OpenStream, http: h11.Connection
     ) -> None:
+        """Find the pod's copy, repeat the request to the provider, and relay the log or stream."""
         client = stream.client
         is_log = call.subresource == "log"
         headers = [] if is_log else upgrade_headers(list(request.headers))
@@ -141,5 +142,6 @@ async def _deliver_last_input(provider: Connection) -> None:
 
 
 def _head(status: bytes, headers: Headers) -> bytes:
+    """Return the bytes of an HTTP/1.1 response's status line and headers."""
     lines = [b"HTTP/1.1 " + status, *(name.title() + b": " + value for name, value in headers)]
     return b"\r\n".join(lines) + b"\r\n\r\n"

@@ -99,6 +99,7 @@ class TlsTransport(asyncio.Transport):
             self._watcher.watch_reads(True)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
+        """Send what the socket takes. Buffer any rest, and pause the protocol's writing."""
         if self._closing or self._write_error:
             return
         if self._unsent:
@@ -121,6 +122,7 @@ class TlsTransport(asyncio.Transport):
                 self._send_close_notify()
 
     def abort(self) -> None:
+        """Close at once, with a TCP reset if any bytes are unsent."""
         if self._unsent:  # A plain close would wait behind bytes that the peer is not reading.
             sockets.reset_on_close(self._socket)
         self._finish(None)
@@ -141,6 +143,7 @@ class TlsTransport(asyncio.Transport):
         return sent
 
     def _on_writable(self) -> None:
+        """Send buffered bytes. Once all are sent, resume the protocol, and go on with any close."""
         del self._unsent[: self._send(self._unsent)]
         if self._unsent:
             return
@@ -161,6 +164,7 @@ class TlsTransport(asyncio.Transport):
             self._finish(None)
 
     def _on_readable(self) -> None:
+        """Read a batch for the protocol, and close at the end of the stream or on an error."""
         pieces, size, ended, error = [], 0, False, self._write_error
         try:
             while size < BATCH and not ended:
@@ -179,11 +183,13 @@ class TlsTransport(asyncio.Transport):
             self._finish(error)
 
     def _receive(self) -> bytes:
+        """Read one TLS record's data, or raw bytes once close_notify has been sent."""
         if self._sent_close_notify:  # From then on, OpenSSL treats incoming data as an error.
             return os.read(self._socket.fileno(), BATCH)
         return self._socket.recv(RECORD)
 
     def _finish(self, error: OSError | None) -> None:
+        """Close the socket and schedule the protocol's `connection_lost`, once only."""
         if self._closed:
             return
         self._closing = self._closed = True

@@ -72,6 +72,7 @@ class Upstream:
         self._idle: dict[Connection, tuple[ssl.SSLContext, asyncio.TimerHandle]] = {}
 
     async def run(self) -> None:
+        """Keep spare connections to the provider open until cancelled, then close idle ones."""
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(SPARES):
@@ -124,6 +125,7 @@ class Upstream:
                 self._keep_idle(response.connection, context)
 
     async def _send_request(self, connection: Connection, head: h11.Request) -> ProviderResponse:
+        """Send the request, and return a 200 or 101 response. Raises ApiError for any other."""
         http = h11.Connection(h11.CLIENT)
         connection.write(http.send(head) + http.send(h11.EndOfMessage()))
         while True:
@@ -163,6 +165,7 @@ class Upstream:
         connection.transport.abort()
 
     def _take_idle(self, context: ssl.SSLContext) -> Connection | None:
+        """Take the newest used connection that is idle and has this TLS context, or return None."""
         while self._idle:
             connection, (made_with, expiry) = self._idle.popitem()
             expiry.cancel()
@@ -172,6 +175,7 @@ class Upstream:
         return None
 
     def _take_spare(self, context: ssl.SSLContext) -> Connection | None:
+        """Take an open, never used connection that has this TLS context, or return None."""
         for connection, (made_with, taken) in self._spares.items():
             if made_with is context and not connection.closed.is_set() and not taken.is_set():
                 taken.set()

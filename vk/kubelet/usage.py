@@ -105,6 +105,7 @@ class Usage:
                 await asyncio.sleep(0)
 
     async def _refresh(self) -> None:
+        """Fetch the copies' PodMetrics from the provider, and update the pods' and node's usage."""
         deadline = time.monotonic() + TIMEOUT
         remotes = self._pods.namespaces_in_use
         answers = await asyncio.gather(*(self._fetch(remote, deadline) for remote in remotes))

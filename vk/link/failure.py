@@ -24,6 +24,7 @@ def wrong_keys() -> LinkError:
 
 
 def cause(error: BaseException) -> str:
+    """Describe the error in a few words for a message, even if it has no text."""
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     return str(error) or type(error).__name__

@@ -132,6 +132,7 @@ class _Queue(Generic[T]):
         self.items: OrderedDict[T, None] = OrderedDict()
 
     def first(self, path: Tenant, skipping: Container[Tenant]) -> tuple[T, Tenant] | None:
+        """Return the next item and its tenant, passing over the tenants in `skipping`, or None."""
         for item in self.items:
             return item, path
         for name, part in self.parts.items():

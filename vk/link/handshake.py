@@ -87,6 +87,7 @@ async def _upgrade(wire: Wire, target: str, headers: list[tuple[str, str]], trus
 
 
 def _refusal(route: Route, status: int) -> LinkError:
+    """Return the LinkError for a refused upgrade. A 401 also marks the token as rejected."""
     if status == OTHER_KEYS:
         return wrong_keys()
     if isinstance(route, ThroughApi) and status in (401, 403):

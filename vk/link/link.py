@@ -44,7 +44,8 @@ class Owner(Protocol):
     def adopt(self, link: "Link", replica: str) -> bool:
         """Decide whether to keep a link whose other end has just named itself as `replica`."""
 
-    def link_changed(self, error: LinkError | None = None) -> None: ...
+    def link_changed(self, error: LinkError | None = None) -> None:
+        """Called when a link's state changes, with the error if one has ended the link."""
 
 
 class Link:
@@ -97,6 +98,7 @@ class Link:
                     task.cancel()
 
     def end(self, error: LinkError | None = None) -> None:
+        """Close the wire and every stream, and tell the owner. Does nothing a second time."""
         if not self.ended:
             self._ended.set()
             self._wire.close()
@@ -177,6 +179,7 @@ class Link:
         self.session.ping(value)
 
     def _pong(self, value: int) -> None:
+        """Record the timed ping's round trip, and end the link if it has finished draining."""
         if self._ping and self._ping[0] == value:
             _, sent_at, was_drained = self._ping
             self._ping = None
@@ -190,12 +193,14 @@ class Link:
         return self.session.going_away and not self.session.streams
 
     def _wake(self) -> None:
+        """Schedule one `_flush` for the next turn of the event loop."""
         # All that one turn of the event loop produces goes out in one write.
         if not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
+        """Send the session's pending bytes. End the link if the other end lets too many pile up."""
         if self.ended:
             return
         session, wire = self.session, self._wire
@@ -214,6 +219,7 @@ class Link:
             self._wake()
 
     def _received(self, data: memoryview) -> None:
+        """Feed bytes from the wire to the session. End the link if they break the protocol."""
         self.session.heartbeat.quiet_ticks = 0
         _RECEIVED.inc(len(data))
         try:
@@ -233,6 +239,7 @@ class Link:
         self.end(_broken(cause(error)))
 
     def _lost(self, error: OSError) -> None:
+        """End the link after the wire has failed, with an error unless the end was expected."""
         if self.peer is None and isinstance(error, ssl.SSLError):
             # In TLS 1.3, a client hears only after its handshake that it was rejected.
             self.end(wrong_keys())
@@ -242,12 +249,14 @@ class Link:
             self.end(LinkError(Failure.UNREACHABLE, f"the link broke: {cause(error)}."))
 
     def _accept(self, stream: Stream) -> None:
+        """Read the label of a stream that the other end opened, or reset it if there is no room."""
         if self.ended or not self._owner.can_accept_stream():
             stream.reset()
         else:
             stream.handler = LabelReader(stream, self._labelled)
 
     def _labelled(self, stream: Stream, kind: int, text: bytes) -> None:
+        """Pass a labelled stream to the relay, or read its message. Reset an unknown kind."""
         if kind in (Kind.TCP, Kind.UDP):
             self._owner.on_stream(stream, Kind.TCP if kind == Kind.TCP else Kind.UDP, text)
         elif kind in (Kind.STATE, Kind.DOCUMENT, Kind.QUESTION):
@@ -266,6 +275,7 @@ class Link:
         stream.acknowledge()
 
     def _handle(self, exchange: Exchange, kind: Kind, message: bytes | None) -> None:
+        """Act on the other end's state, document or question, and reply to the message."""
         if message is None:
             return
         if kind is Kind.STATE:
@@ -285,6 +295,7 @@ class Link:
         exchange.send(b"")
 
     def _state_received(self, state: State) -> None:
+        """Record the other end's state. End a new link if the owner does not adopt it."""
         if self.peer and self.peer.replica != state.replica:
             raise ProtocolError("it changed its name")
         if self.peer is None and not self._owner.adopt(self, state.replica):
@@ -304,8 +315,10 @@ class Link:
 
 
 def _silent(seconds: float) -> LinkError:
+    """Return the LinkError for another end that has been silent for `seconds`."""
     return LinkError(Failure.SILENT, f"the other end has been silent for {seconds:.0f} s.")
 
 
 def _broken(why: str) -> LinkError:
+    """Return the LinkError for a link that this end has ended because of `why`."""
     return LinkError(Failure.UNREACHABLE, f"the link was ended: {why}.")

@@ -41,7 +41,8 @@ class Pairing(Protocol):
 
     one_time: Trust | None
 
-    async def pair(self, wire: Wire, trust: Trust) -> None: ...
+    async def pair(self, wire: Wire, trust: Trust) -> None:
+        """Serve a dial that has proved the one-time key, and trade that key for a lasting one."""
 
 
 class Links:
@@ -169,6 +170,7 @@ class Links:
                         await self._redial.wait()
 
     async def _attempt(self, route: Route, trust: Trust) -> None:
+        """Dial the route once, and serve the link until it ends. A failure is only recorded."""
         try:
             wire = await handshake.connect(route, trust)
         except LinkError as error:
@@ -177,6 +179,7 @@ class Links:
             await self._run_link(wire, trust, dialled=True)
 
     async def _run_link(self, wire: Wire, trust: Trust, *, dialled: bool) -> None:
+        """Serve a link until it ends. Close the wire if its keys are old or there is no room."""
         if trust is not self._trust or not self._free_link_slot():
             wire.close()
             return
@@ -231,6 +234,7 @@ class Links:
                 changed()
 
     def _plan_dials(self) -> None:
+        """Tell the redial schedule which links were lost and are missing, and wake the dialler."""
         now, since = time.monotonic(), self._usable_since
         self._usable_since = {link: since.pop(link, now) for link in self._usable}
         self._schedule.links_changed(now, [now - began for began in since.values()])
@@ -238,6 +242,7 @@ class Links:
         self._redial.set()
 
     def _failed(self, error: LinkError) -> None:
+        """Count a failed dial or link. With no link up, also log it and keep it as `failure`."""
         FAILURES.labels(error.failure).inc()
         if self.up:
             log.debug("One dial or link failed: %s", error)
@@ -257,6 +262,7 @@ class Links:
         return best
 
     def _notify_links(self) -> None:
+        """Have each link send this side's state and document, if they have changed."""
         for link in self._links:
             link.notify()
 

@@ -29,6 +29,7 @@ class PendingHandshakes:
         self._tasks: Usage[asyncio.Task[None]] = Usage()
 
     def enter(self, task: asyncio.Task[None], source: str) -> None:
+        """Add a handshake. Past the limit, cancel the oldest of the source that has the most."""
         self._tasks.hold(task, (source,))
         if len(self._tasks) > self._size:
             self._tasks.pop_heaviest().cancel()
@@ -80,6 +81,7 @@ class Listener:
             wire.close()
 
     async def _shake_hands(self, wire: Wire, source: str) -> Trust | None:
+        """Answer the upgrade and do mutual TLS. Return the keys proved, or None if not a link."""
         task = asyncio.current_task()
         assert task
         try:
@@ -98,6 +100,7 @@ class Listener:
 
 
 async def _readable(sock: socket.socket) -> None:
+    """Wait until the socket is readable."""
     # The loop's own sock_accept loses a connection if it is cancelled at the wrong moment.
     loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
     loop.add_reader(descriptor, ready.set)

@@ -31,6 +31,7 @@ class Kind(IntEnum):
 
 
 def label(kind: Kind, text: bytes = b"") -> bytes:
+    """Encode the bytes that start a stream: its kind, and `text` with its length."""
     return LABEL.pack(kind, len(text)) + text
 
 
@@ -74,6 +75,7 @@ class LabelReader:
         self._start = b""
 
     def data_received(self, data: memoryview) -> None:
+        """Collect the label, then pass any further bytes to the stream's new handler."""
         stream, before = self._stream, len(self._start)
         start = self._start = self._start + data[: LABEL.size + MAX_LABEL - before]
         if len(start) < LABEL.size:
@@ -88,6 +90,7 @@ class LabelReader:
                 stream.handler.data_received(rest)
 
     def eof_received(self) -> None:
+        """Reset a stream that ended before its label did."""
         self._stream.reset()
 
     def reset_received(self) -> None:
@@ -111,10 +114,12 @@ class Exchange:
         self._outgoing = memoryview(b"")
 
     def send(self, message: bytes) -> None:
+        """Start to write the message, and end this direction of the stream after it."""
         self._outgoing = memoryview(message)
         self.turn_came()
 
     def turn_came(self) -> None:
+        """Write as much of the message as is allowed, then wait for another turn or send EOF."""
         if piece := self._outgoing[: self.stream.write_limit()]:
             self.stream.write(bytes(piece))
             self._outgoing = self._outgoing[len(piece) :]
@@ -124,6 +129,7 @@ class Exchange:
             self.stream.write_eof()
 
     def data_received(self, data: memoryview) -> None:
+        """Collect the incoming message. Give up the stream if it exceeds MAX_MESSAGE."""
         if len(self._incoming) + len(data) > MAX_MESSAGE:
             self.stream.give_up()
         else:
@@ -131,12 +137,15 @@ class Exchange:
             self.stream.grant(len(data))
 
     def eof_received(self) -> None:
+        """Deliver the message, which is now complete."""
         self._finish(bytes(self._incoming))
 
     def reset_received(self) -> None:
+        """Deliver None in place of the message."""
         self._finish(None)
 
     def _finish(self, message: bytes | None) -> None:
+        """Pass the message, or None, to the callback, once only."""
         received, self._received = self._received, None
         self._incoming.clear()
         if received:
@@ -144,5 +153,6 @@ class Exchange:
 
 
 def settle(future: "asyncio.Future[bytes | None]", message: bytes | None) -> None:
+    """Give the future its result, unless it is already done or cancelled."""
     if not future.done():
         future.set_result(message)

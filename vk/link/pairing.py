@@ -61,6 +61,7 @@ class Ticket(Struct, frozen=True, rename="camel"):
 
     @property
     def expires(self) -> str:
+        """When the token expires, as an RFC 3339 timestamp."""
         return timestamp(datetime.fromtimestamp(self.claims.expires, UTC))
 
     @property
@@ -88,6 +89,7 @@ class Offer(Ticket, frozen=True, rename="camel"):
 
     @property
     def keys(self) -> Keys:
+        """The agent's TLS certificate and key for the link, and vk's certificate."""
         return Keys(self.certificate.encode(), self.key.encode(), self.peer_certificate.encode())
 
     def route(self, server: str | None = None) -> ThroughApi:

@@ -51,6 +51,7 @@ class Schedule:
         return max(self._last_start + self._jitter * self._pause(routes), self._not_before)
 
     def dialled(self, now: float) -> None:
+        """Record that a dial started at `now`. It counts as unanswered for the backoff."""
         self._last_start, self._jitter = now, jitter(1.0)
         self._unanswered += 1
 

@@ -72,6 +72,7 @@ class Wire:
         raise ConnectionError("the other end closed the connection")
 
     async def write(self, data: bytes) -> None:
+        """Encrypt `data`, and wait until the socket has taken all. For use before `attach`."""
         if data:
             await self._loop.sock_sendall(self._sock, self._encrypt(data))
 
@@ -145,6 +146,7 @@ class Wire:
         self.unsent.clear()
 
     def _readable(self) -> None:
+        """Read and decrypt what has arrived, and pass the data or the failure to the callbacks."""
         try:
             if not (size := self._sock.recv_into(self._buffer)):
                 raise ConnectionError("the other end closed the connection")
@@ -157,6 +159,7 @@ class Wire:
             self._received(data)
 
     def _writable(self) -> None:
+        """Send what the socket takes of `unsent`, and call back once that is empty."""
         try:
             del self.unsent[: self._sock.send(self.unsent)]
         except BlockingIOError:

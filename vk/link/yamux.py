@@ -133,6 +133,7 @@ class Stream:
             self._abandon()
 
     def _abandon(self) -> None:
+        """Reset the stream and call its handler's `reset_received`, logging any error from that."""
         self.reset()
         try:
             self.handler.reset_received()
@@ -147,11 +148,13 @@ class Stream:
         self._abandon()
 
     def _forget(self) -> None:
+        """Mark the stream closed, and remove it from the session."""
         self.closed = True
         del self.session.streams[self.id]
         self.session.waiting.discard(self)
 
     def _data_announced(self, size: int) -> None:
+        """Take a data frame's size off the receive window. Raises ProtocolError if not allowed."""
         if size > self._receive_window:
             raise ProtocolError(f"stream {self.id} was sent more than its window")
         if size and self._got_fin:
@@ -166,6 +169,7 @@ class Stream:
             self.wait_for_turn()
 
     def _end_received(self, flags: int) -> None:
+        """Handle the other end's FIN or RST, and tell the handler."""
         if self.closed:
             return
         if flags & RST:
@@ -255,11 +259,13 @@ class Session:
                 stream.give_up()
 
     def close(self) -> None:
+        """Give up every stream, and let no more be opened."""
         self.going_away = True
         for stream in list(self.streams.values()):
             stream.give_up()
 
     def send(self, kind: int, flags: int, stream_id: int, length: int, data: bytes = b"") -> None:
+        """Queue one frame for the next `take`, and wake the owner if it is the first."""
         if not self._output:
             self.wake()
         self._output += HEADER.pack(VERSION, kind, flags, stream_id, length), data
@@ -367,4 +373,5 @@ class Session:
 
 
 def _add(written: Usage[Tenant], tenant: Tenant, size: int) -> None:
+    """Add `size` to the count of bytes that the tenant has written."""
     written.hold(tenant, tenant, written.size_of(tenant) + size)

@@ -31,6 +31,7 @@ class RelayController:
 
     @property
     def settled(self) -> bool:
+        """Whether every relay has tried each server once, or has failed to get a certificate."""
         return all(relay.settled for relay, _ in self._relays.values())
 
     def report(self) -> HookReport:
@@ -43,6 +44,7 @@ class RelayController:
         return HookReport(__version__, self._context.distro, nodes, refused)
 
     async def run(self) -> None:
+        """Watch the selected Nodes, and keep a relay running for each, until cancelled."""
         async with asyncio.TaskGroup() as group:
             for cache in self._caches:
                 group.create_task(cache.run())
@@ -57,6 +59,7 @@ class RelayController:
                 await self._wake.wait()
 
     def _reconcile(self, group: asyncio.TaskGroup) -> None:
+        """Start a relay for each Node that may be served, and cancel those of other Nodes."""
         nodes = {n["metadata"]["name"]: n for cache in self._caches for n in cache.values()}
         refused = {name: node["refusal"] for name, node in nodes.items() if "refusal" in node}
         for name, why in refused.items() - self._refused.items():
@@ -78,6 +81,8 @@ class RelayController:
                 )
 
     def _start(self, group: asyncio.TaskGroup, name: str, relay: Relay) -> None:
+        """Run the relay in a task. Its end causes a reconcile, which may start another."""
+
         async def run() -> None:
             try:
                 await relay.run()

@@ -58,6 +58,7 @@ async def run(settings: Settings, api: Api, monitor: socket.socket | None) -> No
 
 
 async def _serve(settings: Settings, api: Api, ready: asyncio.Event) -> None:
+    """Run the hook's relays and its Lease, and set `ready` once the relays have settled."""
     context = await _reach(settings, api)
     if context is None:
         log.info(NOTHING_TO_DO)

@@ -96,6 +96,7 @@ class Relay:
         )
 
     async def run(self) -> None:
+        """Get the node's certificate, then hold its tunnels and renew it, until cancelled."""
         log.info("serving %s, whose kubelet is at %s", self._name, self._kubelet)
         try:
             async with asyncio.TaskGroup() as group:
@@ -155,4 +156,5 @@ class Relay:
 
 
 def _is_full() -> bool:
+    """Whether streams use so much of the memory budget that new ones are refused."""
     return BUDGET.used > BUDGET.size * REFUSE_ABOVE

@@ -107,6 +107,7 @@ class AgentHealth:
         self._conditions = conditions
 
     async def run(self) -> None:
+        """Keep AgentReady up to date until cancelled. Returns at once if there is no agent."""
         if not (home := self._peering.remote_namespace):
             return  # `vk run` has no agent.
         name, status = (

@@ -75,6 +75,7 @@ class Capacity:
         live.listen(self._options_changed)
 
     async def run(self) -> None:
+        """Watch the provider's nodes, quotas and usage until cancelled, and set `synced`."""
         async with asyncio.TaskGroup() as group:
             for part in (self._node_cache, self._quotas, self._source):
                 if part is not None:
@@ -107,11 +108,13 @@ class Capacity:
             self._quotas.watch(mapped)
 
     def _usage_changed(self, old: Json | None, new: Json | None) -> None:
+        """Take the agent's new figures for other tenants' requests. A deletion keeps the last."""
         self._usage = usage.unpack(new) or self._usage
         self._sums.clear()
         self._watch_quotas()
 
     def _options_changed(self) -> None:
+        """Apply the new capacity overrides, and judge each node again if the placement changed."""
         options = self._live.options
         self._overrides = amounts(options.capacity)
         if options.placement != self._placement:

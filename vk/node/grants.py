@@ -91,6 +91,7 @@ class Grants:
             self.leading = False
 
     def _all_keys(self) -> Keys:
+        """Return each namespace that is offloaded, has a binding, or was noted as lacking one."""
         names = {*self._live.namespaces, *self._bindings.namespaces()}
         return [(each,) for each in names.union(self._lacking, self._absent)]
 
@@ -112,6 +113,7 @@ class Grants:
             self._refusals.pop(namespace, None)
 
     async def _reconcile(self, key: WorkKey) -> None:
+        """Create an offloaded namespace's RoleBindings, or delete those of any other namespace."""
         (namespace,) = key
         try:
             if namespace in self._live.namespaces:
@@ -144,6 +146,7 @@ class Grants:
             self._controller.add((namespace,), max(delay, len(self._lacking) / RETRIES_PER_SECOND))
 
     async def _exists(self, namespace: str) -> bool:
+        """Ask the consumer whether the namespace exists and is not being deleted."""
         found = await self._api.find(NAMESPACES.named(namespace))
         return found is not None and not deleting(found)
 
@@ -158,6 +161,7 @@ class Grants:
         await self._bindings.remove(namespace, keep)
 
     def _report(self) -> None:
+        """Set the grants' condition: refused, still binding, or ready."""
         if self._refusals:
             names = sorted(self._refusals)
             problem = f"vk cannot bind its roles in {listed(names)}: {self._refusals[names[0]]}"

@@ -53,6 +53,7 @@ class ProviderHealth:
         return "ProviderUnreachable" if unreachable else "ProviderRefused", str(self.error)
 
     async def run(self) -> None:
+        """Keep probing the provider, and record its cluster ID or the error, until cancelled."""
         faults = FaultLog(log)
         while True:
             if self.error is None:

@@ -74,9 +74,11 @@ class Quotas:
         return cache
 
     def _forget(self, old: Json | None, new: Json | None) -> None:
+        """Drop the quotas as grouped by namespace, so that the next use reads the caches again."""
         self._by_namespace = None
 
     async def run(self) -> None:
+        """Run the caches that `watch` has asked for, and stop the others, until cancelled."""
         tasks: dict[Cache, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:

@@ -86,13 +86,16 @@ class Registration:
             await asyncio.sleep(SYNC_INTERVAL / 10)
 
     def _changed(self, _old: Json | None, _new: Json | None) -> None:
+        """Count a change of the cached Node, which makes the cache newer than the last GET."""
         self._changes += 1
 
     async def _read(self) -> None:
+        """GET the Node from the consumer. `node` returns the result until the cache changes."""
         changes = self._changes
         self._direct = changes, await self._api.find(NODES.named(self._name), timeout=READ_TIMEOUT)
 
     async def _write(self, desired: DesiredNode) -> None:
+        """Create the Node, or patch its status and metadata if they differ from `desired`."""
         node = self.node
         objects.check_ours(node, desired.provider_id)
         if node is None:

@@ -93,6 +93,7 @@ class PodRequests:
             cache.listen(functools.partial(self._pod_changed, {}))
 
     async def run(self) -> None:
+        """Run the pods' caches until cancelled, and set `synced` once all are listed."""
         async with asyncio.TaskGroup() as group:
             for cache in self._caches:
                 group.create_task(cache.run())

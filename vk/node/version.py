@@ -17,6 +17,7 @@ class Version:
         self._api = api
 
     async def run(self) -> None:
+        """Keep `current` up to date until cancelled. After a failure the last version stays."""
         while True:
             with contextlib.suppress(KubeError):  # The Lease and ProviderHealth report outages.
                 self.current = await cluster.version(self._api, TIMEOUT)

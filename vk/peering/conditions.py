@@ -49,15 +49,18 @@ class Conditions:
         self.set(Condition(type, True, reason, message))
 
     def waiting(self, type: Type, reason: str, message: str, remedy: str = "") -> None:
+        """Set the condition to false but progressing, as it should come true by itself."""
         self.set(Condition(type, False, reason, message, remedy, progressing=True))
 
     def failed(self, type: Type, reason: str, message: str, remedy: str) -> None:
+        """Set the condition to false and not progressing, with its remedy."""
         self.set(Condition(type, False, reason, message, remedy))
 
     def remove(self, type: Type) -> None:
         self._by_type.pop(type, None)
 
     def set(self, new: Condition) -> None:
+        """Replace the condition of this type, and log a failure that starts, changes or ends."""
         old = self._by_type.get(new.type)
         self._by_type[new.type] = new
         if new != old and not new.ok:

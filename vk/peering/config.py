@@ -404,12 +404,14 @@ class Options(Struct, frozen=True, kw_only=True):
 
     @property
     def placement(self) -> Placement:
+        """The node selector, tolerations and RuntimeClass that copies get in the provider."""
         return Placement(
             self.remote_node_selector, self.remote_tolerations, self.remote_runtime_class
         )
 
 
 def _declared(annotation: Any) -> Option:
+    """Return the Option in a field's annotation, with the field's type and constraints."""
     inner, *notes = get_args(annotation)
     constraints = [each for each in notes if isinstance(each, Meta)]
     (option,) = (each for each in notes if isinstance(each, Option))

@@ -41,6 +41,7 @@ _TOKEN = re.compile(r"[-\w.]+", re.ASCII)
 
 
 def accepted_name(name: str) -> str:
+    """Return the name of the Secret that records that the join was accepted."""
     return f"vk-{name}-accepted"
 
 

@@ -79,4 +79,5 @@ def _refusal(key: str) -> str | None:
 
 
 def _within(domain: str, parents: Iterable[str]) -> bool:
+    """Whether the domain is one of `parents`, or a subdomain of one."""
     return any(f".{domain}".endswith(f".{parent}") for parent in parents)

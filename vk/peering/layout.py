@@ -44,19 +44,23 @@ class PeeringSide:
 
     @property
     def deployment(self) -> str:
+        """The name of vk's Deployment, vk-NAME, which other objects of the release share."""
         return f"vk-{self.name}"
 
     @property
     def keys_secret(self) -> str:
+        """The name of the Secret that holds the node's keys."""
         return keys_name(self.name)
 
     @property
     def labels(self) -> dict[str, str]:
+        """The labels of this side's objects. In the provider they include the consumer's id."""
         consumer = {CONSUMER_LABEL: self.consumer_id} if self.is_provider else {}
         return {**APP_LABELS, PEERING_LABEL: self.name, **consumer}
 
     @property
     def selector(self) -> str:
+        """The label selector for this side's objects, which excludes those of the other role."""
         # A consumer may also be somebody's provider, under the same name.
         whose = f"{CONSUMER_LABEL}={self.consumer_id}" if self.is_provider else f"!{CONSUMER_LABEL}"
         return f"{PEERING_LABEL}={self.name},{whose}"

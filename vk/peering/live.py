@@ -24,6 +24,7 @@ class LiveOptions:
         self._listeners.append(listener)
 
     def update(self, options: Options, namespaces: Mapping[str, str], version: str = "") -> None:
+        """Put new options and namespaces in force, and call each listener."""
         self.options, self.version = options, version
         self.namespaces.clear()
         self.namespaces.update(namespaces)

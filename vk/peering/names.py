@@ -59,6 +59,7 @@ def node_user(name: str) -> str:
 
 
 def provider_id(name: str) -> str:
+    """Return the Node's spec.providerID, vk://NAME."""
     return f"vk://{name}"
 
 

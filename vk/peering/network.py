@@ -43,6 +43,7 @@ def directory_name(name: str) -> str:
 
 
 def link_secret(name: str) -> str:
+    """Return the name of the Secret that holds the keys of the gateways' link."""
     return f"vk-{name}-link"
 
 

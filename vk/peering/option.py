@@ -49,6 +49,7 @@ def schema_of(annotation: Any) -> Schema:
     (root,), structs = msgspec.json.schema_components([annotation], ref_template="{name}")
 
     def written_out(schema: Schema) -> Schema:
+        """Return the schema with references inlined, and with no defaults or null alternative."""
         if "exactly" in schema:
             return dict(schema["exactly"])
         if "anyOf" in schema:  # X | None

@@ -42,4 +42,5 @@ class Fixed:
         """There is nothing to renew."""
 
     async def wait(self) -> Remote:
+        """Return the provider at once, as there is no join to wait for."""
         return self._remote

@@ -138,6 +138,7 @@ class AntiAffinity:
         view.listen(lambda _: self.controller.resync())
 
     async def run(self) -> None:
+        """Forget the remembered mirror pod, and keep the mirror pod until cancelled."""
         self._current = None
         await self.controller.run()
 
@@ -156,6 +157,7 @@ class AntiAffinity:
         return arrived < seconds(mirror["metadata"]["creationTimestamp"]) + SCHEDULER_LAG
 
     async def _reconcile(self, key: Key) -> None:
+        """Keep one mirror pod with the current workloads' terms, and queue the next check."""
         async with self._lock:
             stored = await self._put(_workloads(self._newest()))
         self.controller.add(key, EXPIRY_INTERVAL if stored else RETRY)
@@ -167,6 +169,7 @@ class AntiAffinity:
         )
 
     def _cached(self) -> list[Json]:
+        """Return the cached mirror pods that have not finished and are not being deleted."""
         pods = filter(None, map(self._view.pods.get, self._mirrors))
         return [pod for pod in pods if not deleting(pod) and not finished(pod)]
 
@@ -205,6 +208,7 @@ class AntiAffinity:
         return stored if len(kept) >= len(workloads) else None  # A webhook may have removed some.
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Track the node's mirror pods, and yield the controller's key when one changes."""
         if key[0] != NAMESPACE or not is_mirror(new or old or {}):
             return
         (self._mirrors.add if new else self._mirrors.discard)(key)

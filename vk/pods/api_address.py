@@ -39,6 +39,7 @@ class ApiAddress:
         self._faults = FaultLog(log)
 
     async def get(self) -> Address:
+        """Return the consumer's API address for a new copy: the flag's, or one that answers."""
         consumer = self._consumer
         servers = list(map(split_url, consumer.alternates))
         options = self._live.options
@@ -83,6 +84,7 @@ class ApiAddress:
         return self._own_is_usable
 
     async def _answers(self, address: Address) -> bool:
+        """Whether the API server at the address answers /readyz with success, when vk asks."""
         access = dataclasses.replace(self._consumer.access, server=f"https://{join_host(*address)}")
         try:
             async with Api(access) as api:

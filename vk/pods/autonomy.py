@@ -51,6 +51,7 @@ class Autonomy:
         self.controller.resync()
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Forget a pod that is gone, and yield the key of one whose tolerations may need change."""
         if old and marks.replaced(old, new):
             self._left_alone.pop(old["metadata"]["uid"], None)
             self._refused_at.pop(old["metadata"]["uid"], None)
@@ -63,6 +64,7 @@ class Autonomy:
             yield key
 
     def _may_need_change(self, pod: Json) -> bool:
+        """Whether the pod is offloaded, active and evictable, and not known to be left as it is."""
         if finished(pod) or deleting(pod):
             return False
         return (
@@ -74,6 +76,7 @@ class Autonomy:
         )
 
     async def _reconcile(self, key: Key) -> None:
+        """Patch the pod's tolerations to outlast an outage. Warn on the pod if that is refused."""
         pod = self._view.pods.get(key)
         if not pod or not self._may_need_change(pod):
             return
@@ -135,6 +138,7 @@ class Autonomy:
             return found
 
     async def _patch(self, pod: Json, wanted: list[Json]) -> None:
+        """Replace the tolerations of the consumer's pod with `wanted`."""
         # If someone has added a toleration since, the consumer refuses this patch for lacking it.
         patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "spec": {"tolerations": wanted}}
         await self._view.consumer.patch(PODS.of(pod), patch, headers=self._headers)

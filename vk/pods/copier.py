@@ -112,6 +112,7 @@ class Copier:
             self.creating.discard(name)
 
     async def _provide(self, pod: Json, copy: Json) -> None:
+        """Have each kind, such as ConfigMaps and tokens, provide what the pod's copy needs."""
         for kind in self._kinds:
             await kind.provide(pod, copy)
 

@@ -94,15 +94,18 @@ def _escaped(character: str) -> str:
 
 
 def _lines(pairs: Mapping[str, str]) -> dict[str, str]:
+    """Return the KEY="VALUE" line of a downward API file for each key, sorted by key."""
     return {key: f"{key}={quoted(value)}" for key, value in sorted(pairs.items())}
 
 
 def _variables(spec: Json) -> list[Json]:
+    """Return the containers' environment variables that take their value from a fieldRef."""
     variables = (variable for each in containers(spec) for variable in each.get("env") or [])
     return [each for each in variables if "fieldRef" in (each.get("valueFrom") or {})]
 
 
 def _selectors(spec: Json) -> Iterator[Json]:
+    """Yield every fieldRef of the spec's downward API volumes and environment variables."""
     for holder in (*(spec.get("volumes") or []), *projections(spec)):
         items = (holder.get("downwardAPI") or {}).get("items") or []
         yield from (item["fieldRef"] for item in items if "fieldRef" in item)

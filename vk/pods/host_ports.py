@@ -63,6 +63,7 @@ class HostPorts:
         return None
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Record the host ports of an unfinished pod, and forget those of any other."""
         if new and not finished(new) and (ports := host_ports(new)):
             self._wanted[key_of(new)] = ports
         else:

@@ -67,6 +67,7 @@ class Lifecycle:
                 self.controller.add(progress.key)
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Start or drop the pod's Progress, and yield the pod's key unless the pod is gone."""
         if old and marks.replaced(old, new):
             self._progress.pop(old["metadata"]["uid"], None)
         if new:
@@ -75,6 +76,7 @@ class Lifecycle:
             yield key
 
     def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Note in Progress how the copy ended, and yield the key of the copy's pod."""
         if new and deleting(new) != finished(new) and (progress := self._progress_for(new)):
             progress.interrupted = deleting(new)  # Whichever of the two came first.
         if old and marks.replaced(old, new) and (progress := self._progress_for(old)):
@@ -86,6 +88,7 @@ class Lifecycle:
         return self._progress.get(marks.annotation(copy, marks.UID))
 
     async def _reconcile(self, key: Key) -> None:
+        """Take the next step that brings one pod and its copy in line."""
         if not (pod := self._view.pods.get(key)) or self._statuses.is_outdated(pod):
             return  # The cache's next change queues the key again.
         progress = self._progress[pod["metadata"]["uid"]]

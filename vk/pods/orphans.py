@@ -36,6 +36,7 @@ class Orphans:
         self.controller.watch(view.copies, self._copy_changed)
 
     def _pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """When a pod is deleted or replaced, remember the pod and yield its copy's key."""
         if not old or not marks.replaced(old, new):
             return
         if self._view.leading and (place := self._view.place(old)):
@@ -43,11 +44,13 @@ class Orphans:
             yield place
 
     def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Yield the key of a copy that is new, replaced, or brought back by a restore."""
         # A restore of the provider can bring back a copy as it was before its deletion.
         if new and (not old or marks.replaced(old, new) or _revived(old, new)):
             yield key
 
     async def _reconcile(self, key: Key) -> None:
+        """Delete the copy at `key` if it is this peering's and its pod is gone."""
         view, pod = self._view, self._deleted.get(key)
         if key[0] not in view.local:
             pass  # vk has left the namespace, and sweeps it if it is mapped again.
@@ -93,6 +96,7 @@ class Orphans:
                 await self._delete(copy, None, f"a spare copy of {'/'.join(key_of(pod))}")
 
     async def _delete(self, copy: Json, grace: int | None, what: str) -> None:
+        """Delete the copy if that is still needed, and remove vk's finalizer from it."""
         provider = self._view.provider
         if steps.needs_deleting(copy, grace):
             log.info("deleting %s", what)
@@ -102,6 +106,7 @@ class Orphans:
 
 
 def _gone(origin: Key) -> str:
+    """Describe the copy of a pod that is gone, for the log."""
     return f"the copy of {'/'.join(origin)}, which is gone"
 
 

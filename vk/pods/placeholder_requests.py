@@ -42,6 +42,7 @@ class PlaceholderRequests:
         }
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Track placeholders' requests by owner, until REPLACEMENT_WAIT after each has ended."""
         pod = new or old or {}
         key, counts = key_of(pod), bool(new) and not finished(pod)
         (self._unfinished.add if counts else self._unfinished.discard)(key)

@@ -96,6 +96,7 @@ class Pods:
         return bool(self._working) if self._view.pods.synced.is_set() else None
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Track for `has_work` which pods are unfinished and not placeholders. Queues nothing."""
         works = new and not finished(new) and not placeholders.is_placeholder(new)
         (self._working.add if works else self._working.discard)(key_of(new or old or {}))
 

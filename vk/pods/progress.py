@@ -29,5 +29,6 @@ class Progress:
     retry: Backoff | None = None
 
     def next_retry(self) -> float:
+        """Return the seconds to wait before the pod's next retry, and lengthen the backoff."""
         self.retry = self.retry or Backoff(FIRST_RETRY, LONGEST_RETRY)
         return self.retry.next()

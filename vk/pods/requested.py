@@ -27,4 +27,5 @@ class Requested:
         return self._sums
 
     def _forget(self, old: Json | None, new: Json | None) -> None:
+        """Drop the cached sums, so that the next call of `by_namespace` adds them up again."""
         self._sums = None

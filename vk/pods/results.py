@@ -27,6 +27,7 @@ class Results:
         return marshal.loads(packed) if packed else None
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Remember a finished run-once pod's status when the pod goes, or turns unfinished."""
         if not old or not finished(old) or not runs_once(old) or not marks.record_on(old):
             return
         if not new or marks.replaced(old, new) or not finished(new):

@@ -146,6 +146,7 @@ def with_refused(status: Json, refused: Mapping[str, str], now: str) -> Json:
     """
 
     def shown(container: Json) -> Json:
+        """Show a waiting container that the provider refused as terminated, with exit code 128."""
         if container["name"] not in refused or "waiting" not in container["state"]:
             return container
         end = {"exitCode": 128, "reason": REFUSED, "message": refused[container["name"]]}
@@ -278,6 +279,7 @@ def _will_not_restart(state: Json, container: Json, kind: str, spec: Json) -> bo
 
 
 def _waiting(container: Json, state: Json) -> Json:
+    """Return the status of a container that has never started, and waits in `state`."""
     return {
         "name": container["name"],
         "state": {"waiting": state},
@@ -291,6 +293,7 @@ def _waiting(container: Json, state: Json) -> Json:
 
 
 def _stopped(container: Json, now: str) -> Json:
+    """Return the container's status as terminated, with exit code 137 if it had not ended."""
     if "terminated" in container["state"]:
         return container
     end = {  # As a kubelet reports a container that it can no longer find.

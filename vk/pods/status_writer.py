@@ -58,6 +58,7 @@ class StatusWriter:
         return True
 
     def _version(self, pod: Json) -> tuple[int, str]:
+        """Identify the pod's state by the cache's count of lists and the resourceVersion."""
         # After a restore, a new list can bring an old resourceVersion back.
         return self._view.pods.lists, pod["metadata"]["resourceVersion"]
 
@@ -79,5 +80,6 @@ class StatusWriter:
             return await send(patch[:1], status.without_newer_fields(wanted))
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Forget the last write to a pod that has been deleted or replaced."""
         if old and marks.replaced(old, new):
             self._replaced.pop(old["metadata"]["uid"], None)

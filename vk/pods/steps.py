@@ -73,6 +73,7 @@ def _will_not_report(copy: Json, now: float) -> bool:
 
 
 def _is_overdue(copy: Json, now: float) -> bool:
+    """Whether the copy is being deleted, and is still unfinished when the wait for it is over."""
     return deleting(copy) and not finished(copy) and wait_left(copy, now) <= 0
 
 

@@ -25,6 +25,7 @@ class Stopper:
         self._copier = copier
 
     async def run(self) -> None:
+        """Until cancelled, stop the copies whenever that is asked for, and update `running`."""
         faults = FaultLog(log)
         try:
             while True:

@@ -108,10 +108,12 @@ def lacking_ephemeral(pod: Json, copy: Json) -> list[Json]:
 
 
 def labels(pod: Json) -> dict[str, str]:
+    """Return the pod's labels for its copy: all but those with vk's prefix."""
     return marks.without_vk_keys(pod["metadata"].get("labels"))
 
 
 def annotations(pod: Json) -> dict[str, str]:
+    """Return the annotations that the copy takes from the pod, with the downward API's."""
     return downward.annotations(pod, labels(pod))
 
 
@@ -133,6 +135,7 @@ def _place(pod: Json, destination: Destination) -> Json:
     """Return the copy's node selector, tolerations and RuntimeClass. Raises Held if invalid."""
 
     def asked(key: str) -> tuple[str, str]:
+        """Return the pod's annotation `key`, and the words for it in an error message."""
         return marks.annotation(pod, key), f"the annotation {key}"
 
     spec, peering = pod["spec"], destination.placement

@@ -114,9 +114,11 @@ class Budgets(Reflector):
         self.controller.watch(self.view.copies, self._pod_copy_changed)
 
     def can_decide(self, remote: str) -> bool:
+        """Whether the pods' copies in the provider's namespace have been listed."""
         return self.view.copies.covers(remote)
 
     def copy_of(self, original: Json, remote: str) -> Json | None:
+        """Return the copy's spec with its minAvailable, or None if no pod's copy is selected."""
         key, selector = (remote, key_of(original)[1]), original["spec"].get("selector")
         pods = self._pods.get(key[0], {}).values()
         readiness = [ready for labels, ready in pods if selects(selector, labels)]
@@ -134,6 +136,7 @@ class Budgets(Reflector):
         return {"spec": copied_spec(original, peering, minimum.written)}
 
     def changed(self, key: Key, original: Json | None) -> None:
+        """When a PodDisruptionBudget is deleted, forget its copies' minAvailable."""
         for place in () if original else self.places_of(key):
             self._minimums.pop(place, None)
 

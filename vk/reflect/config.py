@@ -114,10 +114,12 @@ class Config(Kind):
             self.controller.watch(store.copies, partial(_items_for, kind), REPAIR_DELAY)
 
     async def run(self) -> None:
+        """Forget since when each copy has been unused, and run the controller until cancelled."""
         self._unused_since.clear()
         await super().run()
 
     def _all_keys(self) -> Keys:
+        """Yield the items for each object that a pod names, and for each copy in the provider."""
         yield from (source.plain for source in self._sources.values())
         for kind, store in self._stores.items():
             for key in store.copies.everything():
@@ -157,6 +159,7 @@ class Config(Kind):
         environment.drop_overridden_by_env_from(pod["spec"], copy["spec"], api_keys)
 
     def _source(self, remote: str, name: str, kind: str) -> _Source:
+        """Return the tracked _Source of a ConfigMap or Secret, or else a new, untracked one."""
         known = self._sources.get((remote, remote_name(kind, name), kind))
         return known or _Source(remote, name, kind)
 
@@ -348,4 +351,5 @@ def _items_for(kind: str, key: Key, *_: Json | None) -> Keys:
 
 
 def _version(obj: Json | None) -> tuple[str, str] | None:
+    """Return the object's UID and resourceVersion, or None if there is no object."""
     return (obj["metadata"]["uid"], obj["metadata"]["resourceVersion"]) if obj else None

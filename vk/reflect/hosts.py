@@ -201,9 +201,11 @@ class HiddenNames:
         return self._ipv6
 
     def _slice_changed(self, old: Json | None, new: Json | None) -> None:
+        """Update the host names that an EndpointSlice adds to its Service's members."""
         self._set_members(("slice", key_of(new or old or {})), new["members"] if new else [])
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        """Update the host name that a pod adds to a Service's members."""
         host = pod_host(new)
         self._set_members(("pod", key_of(new or old or {})), [host] if host else [])
 

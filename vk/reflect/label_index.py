@@ -16,6 +16,7 @@ class LabelIndex:
         return self._labels.get(key, {})
 
     def set(self, key: Key, labels: Mapping[str, str]) -> None:
+        """Replace the labels stored for the key. Empty labels remove the key."""
         namespace, name = key
         for pair in self._labels.pop(key, {}).items():
             names = self._names[namespace, *pair]

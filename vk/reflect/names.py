@@ -109,6 +109,7 @@ class Names(Kind):
         self._lock = asyncio.Lock()
 
     async def provide(self, pod: Json, copy: Json) -> None:
+        """With --network, point the copy's DNS at the gateway, and its API address at a name."""
         if not self._network:
             return
         spec = pod["spec"]

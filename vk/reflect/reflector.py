@@ -129,12 +129,15 @@ class Reflector(Kind):
                 self.controller.add(place, RETRY)  # The cache is behind.
 
     def is_outdated(self, place: Key, body: Json, original: Json) -> bool:
+        """Whether the copy at `place` is missing, or has other content than `body`."""
         return self.store.digest(place) != marks.digest(body)
 
     async def put(self, place: Key, body: Json, original: Json) -> None:
+        """Create or update the copy at `place`, with marks that name its original."""
         await self.store.put(place, body, marks.origin_marks(original))
 
     async def _exists(self, key: Key) -> bool:
+        """Ask the consumer, not the cache, whether the original exists with the watched labels."""
         query = {"fieldSelector": f"metadata.name={key[1]}", "labelSelector": self._labels}
         return bool(await self.view.consumer.items(self._resource.at(key[0]), query))
 
@@ -151,6 +154,7 @@ class Reflector(Kind):
         _discard(self._unsynced, place)
 
     def _original_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Index the consumer's changed object, call `changed`, and yield its copies' keys."""
         if new:
             self._names.setdefault(key[0], set()).add(key[1])
         else:
@@ -175,9 +179,11 @@ class Reflector(Kind):
                 self.controller.add(place)
 
     def _all_keys(self) -> Keys:
+        """Mark the copies of every watched namespace as unsynced, and return their keys."""
         return [place for remote in self.view.watches.watched() for place in self._outdate(remote)]
 
     def _namespace_watched(self, remote: str) -> None:
+        """Queue every copy that a newly listed namespace of the provider has or should have."""
         for place in self._outdate(remote):
             self.controller.add(place)
 
@@ -189,12 +195,14 @@ class Reflector(Kind):
         return places
 
     def _copy_changed(self, place: Key, old: Json | None, new: Json | None) -> Keys:
+        """Yield the copy's key. Mark a deleted copy as unsynced if its original still exists."""
         if not new and (self.view.local.get(place[0], ""), place[1]) in self.originals:
             self._mark_unsynced(place)
         yield place
 
 
 def _trim(obj: Json) -> Json:
+    """Remove the object's annotations in place, and return the object."""
     obj["metadata"].pop("annotations", None)
     return obj
 

@@ -111,14 +111,17 @@ class Services(Reflector):
         return self._domains.known or [domain.DEFAULT]
 
     async def run(self) -> None:
+        """Learn the consumer's cluster domains, and then keep the copies until cancelled."""
         await self._domains.learn()
         await super().run()
 
     def needs_no_pod(self, remote: str) -> bool:
+        """True with --network, or if the namespace has the same name in both clusters."""
         # Pods of other namespaces can use a Service through the gateway, or by an unchanged name.
         return self._network or self.view.mapped.get(remote) == remote
 
     def namespaces_changed(self, remotes: set[str]) -> None:
+        """Also forget those namespaces' name clashes, and queue ExternalNames for Services."""
         super().namespaces_changed(remotes)
         namespaces = set(map(self.view.local.get, remotes))
         self._clashing = {key for key in self._clashing if key[0] not in namespaces}
@@ -128,6 +131,7 @@ class Services(Reflector):
                     self.controller.add(place)
 
     def copy_of(self, original: Json, remote: str) -> Json | None:
+        """Return the copy, or None for the API's Service or an ExternalName of an uncopied one."""
         # Pods are given the API's address in another way.
         if key_of(original) == API_SERVICE or self._points_at_uncopied_service(original):
             return None
@@ -172,11 +176,13 @@ class Services(Reflector):
         return True if is_idle or self.store.known(place) else None
 
     def is_outdated(self, place: Key, body: Json, original: Json) -> bool:
+        """Whether the copy's content differs or, with --network, the original's ClusterIP moved."""
         copy = self.store.known(place) if self._network else None
         moved = copy is not None and cluster_ip_changed(copy, original)
         return moved or super().is_outdated(place, body, original)
 
     async def put(self, place: Key, body: Json, original: Json) -> None:
+        """Write the copy, with --network at the original's ClusterIP, and record any name clash."""
         write = self._put_at_same_address if self._network else super().put
         try:
             await write(place, body, original)
@@ -206,6 +212,7 @@ class Services(Reflector):
         await self.store.put(place, body, notes)
 
     def changed(self, key: Key, original: Json | None) -> None:
+        """Index a Service's externalName and selector, and warn of selected pods out of reach."""
         spec = original["spec"] if original else {}
         if spec.get("type") == "ExternalName":
             self._external_names[key] = spec["externalName"]
@@ -231,6 +238,7 @@ class Services(Reflector):
                 self._warn_unreachable(service, key)
 
     async def provide(self, pod: Json, copy: Json) -> None:
+        """Sync the Services that the pod needs. With no gateway, hide the other Services' names."""
         await self._domains.learn()
         await super().provide(pod, copy)
         # With --network, a copy is left with the provider's DNS only if there is no gateway.

@@ -41,9 +41,11 @@ class Slices(Reflector):
         self.controller.watch(self._services.copies, self._service_changed)
 
     def can_decide(self, remote: str) -> bool:
+        """Whether the Services' copies in the provider's namespace have been listed."""
         return self._services.copies.covers(remote)
 
     def copy_of(self, original: Json, remote: str) -> Json | None:
+        """Return the copy's content, or None with --network or if the Service has no copy."""
         if self._network:
             return None  # The gateways carry these endpoints.
         # Without a copy of its Service, the slice could add endpoints to the provider's own.

@@ -48,6 +48,7 @@ class CopyStore:
         self.copies.listen(self._changed)
 
     def lock(self, key: Key) -> asyncio.Lock:
+        """Return the asyncio.Lock for the copy `key`, without acquiring it."""
         return self._locks.setdefault(key, asyncio.Lock())
 
     def known(self, key: Key) -> Json | None:
@@ -107,11 +108,13 @@ class CopyStore:
         return unclaimed and marks.origin(found)[0] == self._view.local.get(meta["namespace"])
 
     def _trim(self, obj: Json) -> Json:
+        """Return what the cache keeps of a copy: its metadata, and a digest of its content."""
         # A copy that has lost its annotations counts as outdated, so that they are put back.
         digest = marks.digest(self._content(obj)) if all(marks.origin(obj)) else ""
         return {"metadata": obj["metadata"], "digest": digest}
 
     def _changed(self, old: Json | None, new: Json | None) -> None:
+        """Forget vk's last write to the copy, now that the cache has news of the copy."""
         self._written.pop(key_of(new or old or {}), None)
 
 
@@ -127,6 +130,7 @@ def _replaceable(found: Json, wanted: Json) -> bool:
     """
 
     def fixed(obj: Json) -> tuple[object, ...]:
+        """Return the fields that no update can change: type, addressType and being headless."""
         headless = obj.get("spec", {}).get("clusterIP") == "None"
         return obj.get("type"), obj.get("addressType"), headless
 

@@ -54,12 +54,15 @@ class Tokens(Kind):
         self.controller.watch(self.view.copies, self._copy_changed)
 
     def _all_keys(self) -> Keys:
+        """Return the keys of the token Secrets that are cached from the provider."""
         return [key for key in self._secrets.copies.everything() if key[1].startswith(TOKEN_PREFIX)]
 
     async def provide(self, pod: Json, copy: Json) -> None:
+        """Write the pod's ServiceAccount tokens to a Secret in the copy's namespace."""
         await self._issue(pod, (key_of(copy)[0], token_secret(pod["metadata"]["uid"])))
 
     async def resume(self, pod: Json) -> None:
+        """Write a running pod's token Secret again, if it is missing or due for renewal."""
         await self._issue(pod, self._key(pod))  # The Secret may have gone while no replica led.
 
     async def _issue(self, pod: Json, key: Key | None) -> None:
@@ -88,6 +91,7 @@ class Tokens(Kind):
         return _renew_at(self._secrets.known(key)) > time.time()
 
     async def _request(self, pod: Json, spec: Json) -> Json:
+        """Ask the consumer for a token of the pod's ServiceAccount. Raises Held on a 404."""
         account = pod["spec"].get("serviceAccountName") or "default"
         path = SERVICE_ACCOUNTS.at(pod["metadata"]["namespace"], account, "token")
         body = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec}
@@ -129,17 +133,20 @@ class Tokens(Kind):
         return (place[0], token_secret(pod["metadata"]["uid"])) if place else None
 
     def _secret_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """In the leader, yield a token Secret's key, and remember the pod of a deleted one."""
         if self.view.leading and key[1].startswith(TOKEN_PREFIX):
             if old and not new:
                 self._origins[key] = marks.origin(old)
             yield key
 
     def _pod_changed(self, _: Key, old: Json | None, new: Json | None) -> Keys:
+        """In the leader, note that a pod is gone, and yield the key of its token Secret."""
         if self.view.leading and old and marks.replaced(old, new) and (key := self._key(old)):
             self._ended.add(key)
             yield key
 
     def _copy_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """When a pod's copy is deleted or replaced, yield the key of its token Secret."""
         if old and marks.replaced(old, new):
             yield key[0], token_secret(marks.annotation(old, marks.UID))
 

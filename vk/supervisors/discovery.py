@@ -42,6 +42,7 @@ class Servers:
 
     @property
     def synced(self) -> asyncio.Event:
+        """The event that is set once the API servers have been listed."""
         return self._cache.synced
 
     def listen(self, listener: Callable[[], None]) -> Callable[[], None]:
@@ -50,9 +51,11 @@ class Servers:
         return lambda: self._listeners.discard(listener)
 
     async def run(self) -> None:
+        """Watch the EndpointSlice of the `kubernetes` Service until cancelled."""
         await self._cache.run()
 
     def _changed(self, _old: Json | None, new: Json | None) -> None:
+        """Take a new, non-empty list of API servers for failover, and call the listeners."""
         urls = servers_in(new or {})
         # An empty list is ignored: the last server to stop will most likely be the first back.
         if urls and urls != self.urls:

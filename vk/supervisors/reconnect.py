@@ -57,6 +57,7 @@ class ReconnectingTunnel:
 
     @property
     def tried(self) -> bool:
+        """Whether the first attempt to connect has ended, in success or failure."""
         return self.connected or self.error is not None
 
     async def run(self, wanted: Callable[[], bool], *, fallback: bool = False) -> None:
@@ -71,6 +72,7 @@ class ReconnectingTunnel:
                 self._last_socket.close()
 
     async def _run(self, wanted: Callable[[], bool], fallback: bool) -> None:
+        """Connect, and reconnect with backoff while `wanted`. A fallback closes once unwanted."""
         what = f"tunnel of {self._config.node} to {self.address}"
         backoff, faults = Backoff(), FaultLog(log)
         while wanted():
@@ -98,6 +100,7 @@ class ReconnectingTunnel:
             await backoff.wait()
 
     async def _connect(self) -> tunnel.Session:
+        """Open a remotedialer session to the supervisor, and reset the last session's socket."""
         config = self._config
         context, _ = await config.access.present(config.tls_name)
         sock = await open_socket(self.url, config.access.proxy_url)
@@ -133,6 +136,7 @@ class ReconnectingTunnel:
                     self._config.close_idle()
 
     def _set_state(self, error: str | None, reason: Reason = Reason.UNREACHABLE) -> None:
+        """Record the tunnel as up if `error` is None, or else as down, and report the change."""
         self.connected, self.error = error is None, error
         self.reason = None if self.connected else reason
         self._changed()

@@ -67,6 +67,7 @@ class Tunnels:
         return [self._state(url) for url in self._targets()]
 
     async def run(self) -> None:
+        """Open a tunnel to each server as the list of servers changes, until cancelled."""
         node = self._config.node
         WANTED.labels(node).set_function(lambda: len(self._targets()))
         CONNECTED.labels(node).set_function(lambda: sum(s.connected for s in self.states()))
@@ -110,6 +111,7 @@ class Tunnels:
         return {*direct, self._first_fallback, *more}
 
     async def _hold(self, key: _Key) -> None:
+        """Keep one tunnel up while it is wanted, and then remove it."""
         # A fallback closes as soon as it can. If the shared address moved to another server, the
         # first one would go on sending dials to the dead session.
         await self._tunnels[key].run(lambda: key in self._wanted(), fallback=bool(key.fallback))
@@ -117,6 +119,7 @@ class Tunnels:
         self._wake.set()
 
     def _state(self, url: str) -> TunnelState:
+        """Return a server's tunnel state. A fallback that is known to reach it counts as up."""
         address = url.removeprefix("https://")
         tunnel, shared = self._tunnels.get(_Key(url)), self._tunnels.get(self._first_fallback)
         if tunnel and tunnel.connected:

@@ -85,9 +85,11 @@ class Certificate:
             self.leading = False
 
     def _load(self, _: Json | None, new: Json | None) -> None:
+        """Serve the changed Secret's certificate. If it is gone or unusable, the last one stays."""
         self.context = context_from(new, self.host) or self.context
 
     async def _reconcile(self, _: WorkKey) -> None:
+        """If the webhook is registered, keep its Secret and caBundle. Set the condition."""
         conditions = self._release.conditions
         if registration := self._registration.get(("", self._registration_name)):
             self._missing_since = None

@@ -78,11 +78,13 @@ class ReviewServer(web.Server):
     def connection_lost(
         self, handler: web.RequestHandler, exc: BaseException | None = None
     ) -> None:
+        """Clean up as aiohttp does, and let the connection's `serve` return."""
         super().connection_lost(handler, exc)
         if closed := self._closed.get(handler):
             closed.set()
 
     async def _review(self, request: web.BaseRequest) -> web.Response:
+        """Answer one AdmissionReview. Raises an HTTP error for a wrong, large or slow request."""
         size = request.content_length or 0
         if request.method != "POST" or request.path not in _PATHS:
             raise web.HTTPNotFound

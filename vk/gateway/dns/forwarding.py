@@ -31,6 +31,7 @@ class Domains:
         return _replace_suffix(name, PROVIDER_SERVICES, Name((b"svc", *self.provider.labels)))
 
     def from_provider(self, name: Name) -> Name:
+        """Replace the suffix svc.PROVIDER-DOMAIN with svc.provider.vk. Other names stay."""
         return _replace_suffix(name, Name((b"svc", *self.provider.labels)), PROVIDER_SERVICES)
 
 

@@ -73,6 +73,7 @@ def parse(wire: bytes) -> Query | None:
 
 
 def _rejection(question: Question, edns_version: int) -> Rcode | None:
+    """Return the rcode for an unsupported EDNS version, class or zone transfer, or else None."""
     if edns_version:
         return Rcode.BADVERS
     if question.rdclass != RdataClass.IN or question.kind in (RdataType.AXFR, RdataType.IXFR):

@@ -48,6 +48,7 @@ class Pacer:
                 self._charge(tenant, thread_time() - began)
 
     def _turn(self, tenant: Tenant) -> Generator[Any, None, None]:
+        """Wait until the tenant's query may run its next step."""
         self._waiting.add(turn := asyncio.get_running_loop().create_future(), tenant)
         self._schedule()
         try:
@@ -56,6 +57,7 @@ class Pacer:
             self._waiting.discard(turn)
 
     def _charge(self, tenant: Tenant, seconds: float) -> None:
+        """Count a step's time against the tenant, and make the tenant rest after a long step."""
         self._waiting.charge(tenant, seconds)
         if seconds > LONG_STEP:
             # Its namespace rests for as long again, so that long steps get half of the loop at
@@ -74,11 +76,13 @@ class Pacer:
         self._schedule()
 
     def _schedule(self) -> None:
+        """Have `_start_next` called once in the next turn of the event loop."""
         if not self._scheduled:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._start_next)
 
     def _start_next(self) -> None:
+        """Wake the next waiting query whose tenant is not resting."""
         self._scheduled = False
         if found := self._waiting.pop(self._resting):
             if not found[0].cancelled():

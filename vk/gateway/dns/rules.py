@@ -80,14 +80,17 @@ def look_up(
 
 
 def _path(name: Name, domain: Name) -> Path:
+    """Return the name's labels before `domain`, in lower case."""
     return tuple(label.lower().decode("latin-1") for label in name.labels[: -len(domain)])
 
 
 def _name(path: Path, domain: Name) -> Name:
+    """Return the DNS name that the labels of `path` make under `domain`."""
     return dns.name.from_text(".".join(path), domain)
 
 
 def _is_pending(zone: Zone, path: Path) -> bool:
+    """Whether the name is at or under a Service that the zone marks as pending."""
     match path:
         case (*_, name, namespace, "svc") if service := zone.services.get((namespace, name)):
             return service.pending
@@ -201,6 +204,7 @@ def _answer(node: _Node, question: _Question, domain: Name, apex: Name) -> Answe
 
 
 def _kind_of(address: str) -> RdataType:
+    """Return the record type for an address: AAAA or A."""
     return RdataType.AAAA if ":" in address else RdataType.A
 
 

@@ -79,6 +79,7 @@ class Server:
                     loop.remove_reader(udp)
 
     def _receive(self, udp: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        """Read a batch of UDP queries and start a task for each. Drop those that have no slot."""
         clients = self._zone().clients
         for _ in range(READ_BATCH):
             try:
@@ -154,6 +155,7 @@ class Server:
             await asyncio.get_running_loop().sock_sendall(connection, framed)
 
     async def _respond(self, wire: bytes, source: str, *, datagram: bool) -> bytes | None:
+        """Identify the client, take a slot, and answer the query in the client's turn."""
         client = self._zone().clients.get(source) or await self._wait_for_client(source)
         namespace = client.namespace if client else ""
         with self._queries.take(source, namespace):
@@ -208,6 +210,7 @@ def _bind_udp(family: socket.AddressFamily, port: int) -> socket.socket:
 
 
 async def _read(connection: socket.socket, count: int) -> bytes:
+    """Read exactly `count` bytes. Raises EOFError if the connection ends first."""
     data = b""
     while len(data) < count:
         if not (more := await asyncio.get_running_loop().sock_recv(connection, count - len(data))):

@@ -64,4 +64,5 @@ class UnknownSourceSlots(Slots):
     """
 
     def _has_free_slot(self, tenant: Tenant) -> bool:
+        """Always True: when the slots are full, `take` cancels a task of the heaviest source."""
         return True

@@ -78,6 +78,7 @@ class Zone:
                 self._add(host, ports)
 
     def _add(self, host: Host, ports: tuple[Port, ...]) -> None:
+        """Index the address, SRV and PTR records of one host of a Service."""
         service = host.path[-3:]
         # The specification has no SRV records at these names, but CoreDNS does, and databases
         # find their peers by them.
@@ -96,6 +97,7 @@ class Zone:
 
 
 def _hosts(path: Path, service: Service) -> Iterator[tuple[Host, tuple[Port, ...]]]:
+    """Yield each host of a Service with its ports: the ClusterIPs, and each headless member."""
     if service.addresses:
         yield Host(path, service.addresses), service.ports
     for member in service.members:

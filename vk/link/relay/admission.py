@@ -26,7 +26,8 @@ class PendingClient(Protocol):
     def admitted(self, client: str) -> None:
         """Open a stream for the client. Raises Refused if the relay cannot take it."""
 
-    def refused(self) -> None: ...
+    def refused(self) -> None:
+        """Close the client's connection, or drop its datagrams."""
 
 
 class Admission:
@@ -59,6 +60,7 @@ class Admission:
             self._sources.release(pending)
 
     def close(self) -> None:
+        """Refuse every client that is still waiting."""
         for pending in self._waiting:
             pending.refused()
             self._sources.release(pending)

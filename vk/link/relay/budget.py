@@ -45,10 +45,12 @@ class Budget:
 
     @property
     def held(self) -> int:
+        """The bytes that all holders have buffered."""
         return self._held.total
 
     @property
     def reserved(self) -> int:
+        """The bytes of the allowance that are reserved for the streams' windows."""
         return self._reserved.total
 
     def hold(self, holder: Holder, size: int) -> None:
@@ -73,10 +75,12 @@ class Budget:
         return SMALLEST_WINDOW + share
 
     def release(self, holder: Holder) -> None:
+        """Forget the bytes that the holder has buffered, and its reservation."""
         self._held.release(holder)
         self._unreserve(holder)
 
     def release_idle(self, now: float) -> None:
+        """Cancel the reservation of each holder that buffers nothing and has been idle for IDLE."""
         for holder, used_at in list(self._used_at.items()):
             if now - used_at > IDLE and not self._held.size_of(holder):
                 self._unreserve(holder)

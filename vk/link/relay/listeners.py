@@ -35,6 +35,7 @@ class Listener:
         shared.poller.add(sock, self)
 
     def ready(self, events: int) -> None:
+        """Take a batch of new connections or datagrams, when the poller reports the socket."""
         if self.closed:
             return
         try:
@@ -49,6 +50,7 @@ class Listener:
             self._rearm()
 
     def failed(self) -> None:
+        """Poll the socket again after ACCEPT_RETRY seconds. The listener stays open."""
         asyncio.get_running_loop().call_later(ACCEPT_RETRY, self._rearm)
 
     def retarget(self, target: str) -> None:
@@ -62,11 +64,13 @@ class Listener:
         self.shared.poller.rearm(self.sock)
 
     def _take_one(self) -> None:
+        """Take one connection or datagram. Raises BlockingIOError if there is none."""
         raise NotImplementedError
 
 
 class TcpListener(Listener):
     def _take_one(self) -> None:
+        """Accept one connection, and submit it for admission."""
         sock, address = self.sock.accept()
         sock.setblocking(False)
         self._admission.consider(_Accepted(self, sock), sockets.unmapped(address[0]), self.target)
@@ -81,12 +85,14 @@ class _Accepted:
         self._sock = sock
 
     def admitted(self, client: str) -> None:
+        """Open a stream to the target, and start to relay the connection. Raises Refused."""
         links, shared = self._listener.links, self._listener.shared
         session, tenant, label = prepare(links, shared, Kind.TCP, self._target, client)
         connection = Connection(shared, tenant)
         connection.start_accepted(self._sock, session.open(connection, tenant, label))
 
     def refused(self) -> None:
+        """Close the client's connection."""
         self._sock.close()
 
 
@@ -99,6 +105,7 @@ class UdpListener(Listener):
         self.early: dict[FlowKey, _EarlyDatagrams] = {}
 
     def retarget(self, target: str) -> None:
+        """Send clients to another target, and end the flows to the old one."""
         super().retarget(target)
         self._end_flows()
 
@@ -113,6 +120,7 @@ class UdpListener(Listener):
             early.refused()
 
     def _take_one(self) -> None:
+        """Read one datagram, and forward it on its flow or hold it until the client is admitted."""
         buffer = self.shared.buffer[:MAX_DATAGRAM]
         size, ancillary, _, client = self.sock.recvmsg_into([buffer], ANCILLARY_SIZE)
         key = client, sockets.reply_from(ancillary)
@@ -138,6 +146,7 @@ class _EarlyDatagrams:
         self._datagrams: list[bytes] = []
 
     def add(self, datagram: bytes) -> None:
+        """Hold a datagram, or drop it if the client has too many or too much waiting."""
         # These stay out of the Budget, so that unknown clients cannot get streams evicted.
         size = sum(map(len, self._datagrams)) + len(datagram)
         if len(self._datagrams) < MAX_EARLY_DATAGRAMS and size <= MAX_DATAGRAM:
@@ -146,6 +155,7 @@ class _EarlyDatagrams:
             DROPPED.inc()
 
     def admitted(self, client: str) -> None:
+        """Open a flow to the target, and forward the held datagrams. Raises Refused."""
         listener, key = self._listener, self._key
         if listener.early.get(key) is not self:
             return  # The listener has closed, or leads elsewhere now.
@@ -159,5 +169,6 @@ class _EarlyDatagrams:
             flow.forward(datagram)
 
     def refused(self) -> None:
+        """Drop the held datagrams."""
         if self._listener.early.get(self._key) is self:
             del self._listener.early[self._key]

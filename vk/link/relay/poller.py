@@ -66,6 +66,7 @@ class Poller:
         sock.close()
 
     def poll(self) -> None:
+        """Serve the ready sockets for a slice of time. The rest are served in turns, by tenant."""
         if self._resumption:
             return  # `_resume` polls too, and one slice is enough for a turn of the loop.
         find, left_over = self._watchers.get, self._left_over
@@ -103,6 +104,7 @@ class Poller:
 
 
 def _serve(watcher: Watcher, events: int) -> None:
+    """Call the watcher's `ready`. If that raises, log the error and call its `failed`."""
     try:
         watcher.ready(events)
     except Exception:

@@ -147,6 +147,7 @@ class Relay:
             shared.poller.close()
 
     def _listen(self, protocol: str, port: int, target: str) -> Listener:
+        """Open a listener for `target`. Raises OSError, also if its namespace has its share."""
         if protocol not in _LISTENERS:
             raise OSError("only TCP and UDP are carried")
         if self._ports.available(_namespace(target), self._shared.limits.listeners) <= 0:
@@ -185,6 +186,7 @@ class Relay:
             raise Refused(refusal.INTERNAL_ERROR) from None
 
     def _stream_opened(self, stream: Stream, kind: Kind, names: bytes) -> None:
+        """Connect the other side's new stream to its target, or reset the stream if refused."""
         if self._stopped:
             stream.reset()
             return
@@ -210,6 +212,7 @@ def _namespace(target: str) -> tuple[str]:
 
 
 def _expire(connection: Abortable, expire: Callable[[], None]) -> None:
+    """Call `expire` for a connection whose deadline has passed. Abort it if that raises."""
     try:
         expire()
     except Exception:

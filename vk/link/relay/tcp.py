@@ -59,6 +59,7 @@ class Connection:
         shared.connections.hold(self, tenant)
 
     def start_accepted(self, sock: socket.socket, stream: Stream) -> None:
+        """Start to relay between a client's accepted socket and a stream opened for it."""
         self._sock, self._stream, self._connected = sock, stream, True
         try:
             self._shared.poller.add(sock, self, writes=True)
@@ -68,21 +69,26 @@ class Connection:
             self._read()  # A request that is already here goes out with the stream's first frame.
 
     def start_connecting(self, addresses: Sequence[sockets.Address], stream: Stream) -> None:
+        """Dial the addresses in turn, for a stream that the other side has opened."""
         self._addresses, self._stream = addresses, stream
         self._connect()
 
     def abort(self) -> None:
+        """Reset the stream, and close the socket."""
         self._stream.reset()
         self._end()
 
     def failed(self) -> None:
+        """Abort the connection, as `ready` has raised an unexpected error."""
         self.abort()
 
     def evict(self) -> None:
+        """Abort the connection to free its memory, and count that as a refusal."""
         refusal.count(refusal.OUT_OF_MEMORY)
         self.abort()
 
     def ready(self, events: int) -> None:
+        """Handle the socket's epoll events: finish connecting, write the backlog, and read."""
         if self._ended:
             return
         if not self._connected:
@@ -105,6 +111,7 @@ class Connection:
             self._read()
 
     def data_received(self, data: memoryview) -> None:
+        """Send the stream's data to the socket, and keep in the backlog what it does not take."""
         if self._connected and not self._backlog:
             sent = self._send(data)
             if sent == len(data) or self._ended:
@@ -114,20 +121,24 @@ class Connection:
         self._shared.budget.hold(self, len(self._backlog))
 
     def eof_received(self) -> None:
+        """Note the stream's end. The socket's sending side shuts once the backlog is written."""
         self._stream_ended = True
         if self._connected and not self._backlog:
             self._write_backlog()
 
     def reset_received(self) -> None:
+        """Close the socket, and count a refusal if the other side never accepted the stream."""
         if self._connected and not self._stream.acknowledged:
             refusal.count(refusal.NOT_ACCEPTED)
         self._end()
 
     def turn_came(self) -> None:
+        """Go on reading from the socket, now that the stream may write."""
         self._waiting = False
         self._read()
 
     def _connect(self) -> None:
+        """Start to connect to the next address, with a deadline. Abort if none is left."""
         while self._addresses:
             address, self._addresses = self._addresses[0], self._addresses[1:]
             with contextlib.suppress(OSError):
@@ -152,6 +163,7 @@ class Connection:
         self._connect()
 
     def _read(self) -> None:
+        """Copy from the socket to the stream, until the socket is empty or the stream must wait."""
         stream, buffer = self._stream, self._shared.buffer
         while not (self._read_all or self._ended):
             if limit := stream.write_limit():
@@ -179,6 +191,7 @@ class Connection:
             return
 
     def _send(self, data: memoryview | bytearray) -> int:
+        """Send what the socket takes and return the count, granting the stream credit in steps."""
         try:
             sent = self._sock.send(data)
         except BlockingIOError:
@@ -240,6 +253,7 @@ class Connection:
             self._end()
 
     def _end(self) -> None:
+        """Close the socket, and free the connection's memory and slot. The stream is not reset."""
         if self._ended:
             return
         self._ended = True

@@ -46,6 +46,7 @@ class Flow:
             stream.write(len(datagram).to_bytes(LENGTH) + datagram)
 
     def data_received(self, data: memoryview) -> None:
+        """Split the stream's bytes into datagrams, and deliver each complete one."""
         self._shared.last_datagram[self] = time.monotonic()
         self._taken += len(data)
         if self._taken >= GRANT_STEP:
@@ -71,10 +72,12 @@ class Flow:
         """A flow never waits for a turn."""
 
     def evict(self) -> None:
+        """Abort the flow to free its memory, and count that as a refusal."""
         refusal.count(refusal.OUT_OF_MEMORY)
         self.abort()
 
     def abort(self) -> None:
+        """Reset the stream, and release the flow's memory and slot."""
         if not self.ended:
             self.ended = True
             self.stream.reset()
@@ -84,12 +87,15 @@ class Flow:
             self._close()
 
     def _held(self) -> int:
+        """Return how many bytes the flow has buffered."""
         return len(self._partial)
 
     def _deliver(self, datagram: bytes) -> None:
+        """Send a datagram from the stream to the local client or server."""
         raise NotImplementedError
 
     def _close(self) -> None:
+        """Release what the subclass holds, once the flow has ended."""
         raise NotImplementedError
 
 
@@ -114,11 +120,13 @@ class ClientFlow(Flow):
         self._forget = forget
 
     def reset_received(self) -> None:
+        """Abort the flow, and count a refusal if the other side never accepted the stream."""
         if not self.stream.acknowledged:
             refusal.count(refusal.NOT_ACCEPTED)
         self.abort()
 
     def _deliver(self, datagram: bytes) -> None:
+        """Send a reply to the client from the address that it wrote to. Drop it on an error."""
         client, reply_from = self._key
         try:
             self._sock.sendmsg([datagram], [reply_from], 0, client)
@@ -126,6 +134,7 @@ class ClientFlow(Flow):
             DROPPED.inc()
 
     def _close(self) -> None:
+        """Remove the flow from its listener. The listener's socket stays open."""
         self._forget(self._key)
 
 
@@ -147,6 +156,7 @@ class ServerFlow(Flow):
         stream.acknowledge()
 
     def ready(self, events: int) -> None:
+        """Forward a batch of the server's replies. After the first, no other address is tried."""
         buffer = self._shared.buffer
         for _ in range(BATCH):
             if self._sock is None:
@@ -166,9 +176,11 @@ class ServerFlow(Flow):
             self._shared.poller.rearm(self._sock)
 
     def failed(self) -> None:
+        """Abort the flow, as `ready` has raised an unexpected error."""
         self.abort()
 
     def _deliver(self, datagram: bytes) -> None:
+        """Send a datagram to the server, and keep it while another address may need to be tried."""
         assert self._sock
         self._unanswered = datagram if self._addresses else None
         try:
@@ -187,6 +199,7 @@ class ServerFlow(Flow):
             self._deliver(self._unanswered)
 
     def _connect(self) -> None:
+        """Open a UDP socket to the next address. Abort the flow if none is left."""
         while self._addresses:
             self.address, self._addresses = self._addresses[0], self._addresses[1:]
             with contextlib.suppress(OSError):
@@ -197,6 +210,7 @@ class ServerFlow(Flow):
         self.abort()  # The client's next datagram starts a new flow, which resolves afresh.
 
     def _held(self) -> int:
+        """Return the bytes of the partial datagram, and of the one kept for another address."""
         return len(self._partial) + len(self._unanswered or b"")
 
     def _close(self) -> None:

@@ -30,6 +30,7 @@ class Claims(Kind):
         self._unscheduled = Unscheduled(view, events, inventory, self._provisioner.refused)
 
     async def run(self) -> None:
+        """Wait for the inventory's caches, then run the volume controllers until cancelled."""
         await self.inventory.wait_synced()
         async with asyncio.TaskGroup() as group:
             for part in (self._provisioner, self._volumes, self._unscheduled):

@@ -53,6 +53,7 @@ class VolumeController:
         view.listen(self._namespaces_changed)
 
     def _namespaces_changed(self, remotes: set[str]) -> None:
+        """Queue the volumes whose provider's claims are in these namespaces."""
         for key in self._all_keys():
             if key[0] in remotes:
                 self.controller.add(key)
@@ -62,6 +63,7 @@ class VolumeController:
             yield from self._keys_for_volume(volume)
 
     async def _reconcile(self, key: Key) -> None:
+        """Reclaim a released volume, or sync a bound one with the provider's claim."""
         volume = self._inventory.volumes.get(("", key[1]))
         backing = self._inventory.backing(volume)
         if not volume or not backing or backing.place[0] not in self._view.mapped:
@@ -205,6 +207,7 @@ class VolumeController:
                 told.add(uid)
 
     def _event_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Track an Event about a provider's claim, and yield the keys of the claim's volumes."""
         remote, name = key
         place = remote, (new or old or {})["about"].get("name", "")
         if new:
@@ -228,6 +231,7 @@ class VolumeController:
             yield backing.place[0], volume["metadata"]["name"]
 
     def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Return the key of the volume that a consumer's claim names, if it is this peering's."""
         name = (new or old or {})["spec"].get("volumeName", "")
         return self._keys_for_volume(self._inventory.volumes.get(("", name)))
 

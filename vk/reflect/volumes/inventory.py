@@ -40,6 +40,7 @@ class Inventory:
         return self.classes.get(("", objects.class_of(claim)))
 
     def backing(self, volume: Json | None) -> Backing | None:
+        """Return which provider's claim holds the volume's data, or None if not this peering's."""
         return objects.backing_of(volume, self._view.peering.name)
 
     def volumes_for(self, place: Key) -> set[str]:
@@ -67,6 +68,7 @@ class Inventory:
         return self._left_over or []
 
     def _unused(self) -> Iterator[tuple[Key, LeftOver]]:
+        """Yield the key of each left-over claim in the provider, with the reason."""
         for place in self._volume_names:
             owned = any(not backing.shared for _, backing in self._volumes(place))
             if place[0] not in self._view.mapped and owned:
@@ -100,6 +102,7 @@ class Inventory:
         return LeftOver.NO_VOLUME if labelled and not being_made else None
 
     def _volumes(self, place: Key) -> Iterator[tuple[Json, Backing]]:
+        """Yield each volume that points at the provider's claim `place`, with its Backing."""
         for name in self.volumes_for(place):
             if (volume := self.volumes.get(("", name))) and (backing := self.backing(volume)):
                 yield volume, backing
@@ -108,6 +111,7 @@ class Inventory:
         self._left_over = None
 
     def _volume_changed(self, old: Json | None, new: Json | None) -> None:
+        """Update the index from each provider's claim to the volumes that point at it."""
         name = key_of(new or old or {})[1]
         if before := self.backing(old):
             self._volume_names[before.place].discard(name)
@@ -117,12 +121,14 @@ class Inventory:
             self._volume_names.setdefault(after.place, set()).add(name)
 
     def _trim_volume(self, volume: Json) -> Json:
+        """Keep this peering's volumes whole, and of any other only the name and resourceVersion."""
         if self.backing(volume):
             return volume
         return {"metadata": {key: volume["metadata"][key] for key in ("name", "resourceVersion")}}
 
 
 def _trim_claim(claim: Json) -> Json:
+    """Remove in place the claim's annotations that vk does not read, and return the claim."""
     claim["metadata"]["annotations"] = {
         key: value for key, value in annotations_of(claim).items() if key in _READ
     }

@@ -53,6 +53,7 @@ def labels(peering: Peering) -> dict[str, str]:
 
 
 def is_labelled(remote_claim: Json, peering: Peering) -> bool:
+    """Whether the provider's claim has the labels of those that vk makes for this peering."""
     return labels(peering).items() <= labels_of(remote_claim).items()
 
 
@@ -66,6 +67,7 @@ def is_offered_read_only(remote_claim: Json) -> bool:
 
 
 def asks_to_write(claim_or_volume: Json) -> bool:
+    """Whether the accessModes are anything but just ReadOnlyMany."""
     return bool(claim_or_volume["spec"]["accessModes"] != ["ReadOnlyMany"])
 
 
@@ -74,6 +76,7 @@ def class_of(claim: Json) -> str:
 
 
 def volume_name(claim: Json) -> str:
+    """Return the name of the PersistentVolume that vk makes for the claim: vk-UID."""
     return f"vk-{claim['metadata']['uid']}"
 
 

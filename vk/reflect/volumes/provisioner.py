@@ -91,6 +91,7 @@ class Provisioner:
         return Backing(key_of(remote_claim), False, remote_claim["metadata"]["uid"])
 
     async def _reconcile(self, key: Key) -> None:
+        """Provision a claim that a live read shows to be due. If held, warn and retry later."""
         claim = self._inventory.claims.get(key)
         if self._is_due(claim):
             claim = await self._view.consumer.find(CLAIMS.at(*key))
@@ -109,9 +110,11 @@ class Provisioner:
         return claim is not None and rules.is_due(claim, self._inventory.storage_class(claim), name)
 
     def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Yield the claim's key if it is waiting for a volume, or was refused one."""
         if key in self.refused or self._is_due(new):
             yield key
 
     def _all_keys(self) -> Keys:
+        """Yield the key of each claim that is waiting for a volume, or was refused one."""
         for claim in self._inventory.claims.values():
             yield from self._claim_changed(key_of(claim), None, claim)

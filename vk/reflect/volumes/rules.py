@@ -46,6 +46,7 @@ def is_own_class(storage_class: Json | None, name: str) -> bool:
 
 
 def is_unbound(claim: Json) -> bool:
+    """Whether the claim names no volume and is not being deleted."""
     return not claim["spec"].get("volumeName") and not deleting(claim)
 
 

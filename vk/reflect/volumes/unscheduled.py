@@ -39,10 +39,12 @@ class Unscheduled:
         view.listen(self._namespaces_changed)
 
     def _namespaces_changed(self, remotes: set[str]) -> None:
+        """Queue the consumer's namespaces that are mapped to these namespaces of the provider."""
         for remote in remotes & self._view.mapped.keys():
             self.controller.add((self._view.mapped[remote],))
 
     def _all_keys(self) -> Keys:
+        """Return a key for each of the consumer's namespaces that has a claim."""
         return [(namespace,) for namespace in self._names]
 
     async def _reconcile(self, key: tuple[str]) -> None:
@@ -75,6 +77,7 @@ class Unscheduled:
         return self._refused.get(key_of(claim))
 
     def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Update the names of the namespace's claims, and yield the namespace's key."""
         namespace, name = key
         names = self._names.setdefault(namespace, set())
         (names.add if new else names.discard)(name)
