@@ -69,4 +69,6 @@ def test_a_rollback_to_the_release_restarts_no_pod(lab, release):
             lab.run("helm", *place, "rollback", edge.name, revision, timeout=PEER_SECONDS)
         lab.run(release.command, "peer", edge.name, "--reuse-values", timeout=PEER_SECONDS)
 
+        # The gateways' slices go with the controllers' RoleBindings, and are made again.
+        workloads.before = {k: v for k, v in workloads.before.items() if k[0] != "slice"}
         workloads.check_all_follows()
