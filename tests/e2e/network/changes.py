@@ -106,7 +106,8 @@ class Credentials:
         assert "30 days" in ask_for_token(boundObjectRef=bound, expirationSeconds=40 * 24 * 3600)
         assert "bound" in ask_for_token(expirationSeconds=600)
         disguise = {"metadata": {"labels": {"owner": "helm"}}}
-        assert "Helm" in refusal_of(as_vk.patch, "secret", link, disguise, home)
+        # Two policies forbid this, and either may answer.
+        assert "helm" in refusal_of(as_vk.patch, "secret", link, disguise, home).lower()
 
     def test_the_token_that_dials_can_do_nothing_else(self, net):
         side = listening_side(net)
