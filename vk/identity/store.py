@@ -54,7 +54,7 @@ class Folder:
         self.flag = f"--state-dir {shlex.quote(str(path))}"
 
     async def read(self, *names: str) -> dict[str, bytes]:
-        """Return the contents of those named files that exist. An oversized file reads as empty."""
+        """Read the files by name. A missing one is left out, and an oversized one is empty."""
         files = {}
         for name in names:
             try:

@@ -73,7 +73,7 @@ def parse(wire: bytes) -> Query | None:
 
 
 def _rejection(question: Question, edns_version: int) -> Rcode | None:
-    """Return the rcode for an unsupported EDNS version, class or zone transfer, or else None."""
+    """Return the DNS error code for a query that is not supported, or None if it is."""
     if edns_version:
         return Rcode.BADVERS
     if question.rdclass != RdataClass.IN or question.kind in (RdataType.AXFR, RdataType.IXFR):

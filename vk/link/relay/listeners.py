@@ -146,7 +146,7 @@ class _EarlyDatagrams:
         self._datagrams: list[bytes] = []
 
     def add(self, datagram: bytes) -> None:
-        """Hold a datagram, or drop it if the client has too many or too much waiting."""
+        """Keep a datagram until its client is admitted, or drop it if the queue is full."""
         # These stay out of the Budget, so that unknown clients cannot get streams evicted.
         size = sum(map(len, self._datagrams)) + len(datagram)
         if len(self._datagrams) < MAX_EARLY_DATAGRAMS and size <= MAX_DATAGRAM:
