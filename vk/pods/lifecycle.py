@@ -278,8 +278,9 @@ class Lifecycle:
             await self._finish(pod, None, progress)
         elif steps.was_removed(pod, progress.last):  # As when its namespace is deleted.
             await self._finish(pod, progress.last, progress)
-        elif time.monotonic() < progress.since + AUTHORIZER_LAG:
-            self.controller.add(key_of(pod), progress.next_retry())
+        elif (lag_left := progress.since + AUTHORIZER_LAG - time.monotonic()) > 0:
+            # However long the backoff has grown, the refusal is reported once the lag is over.
+            self.controller.add(key_of(pod), min(progress.next_retry(), lag_left))
         elif not steps.may_have_run(pod) and (why := refusal(error, remote, view.peering)):
             await self._starter.hold(pod, why, progress)
         else:

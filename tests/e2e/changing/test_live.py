@@ -123,7 +123,7 @@ def test_removed_namespace_takes_no_new_pod_and_its_running_one_is_served(world)
     local.gone("old")
 
 
-def test_pod_whose_rights_are_withdrawn_neither_fails_nor_holds_up_another(world):
+def test_pod_whose_rights_are_withdrawn_neither_fails_nor_holds_up_another(world, monkeypatch):
     local, remote, other_remote = world.local, world.remote, world.new_remote()
     other = Side(local.api, local.api.create_namespace(unique("other")))
     world.stack.callback(local.api.delete, "namespace", other.namespace)
@@ -136,6 +136,8 @@ def test_pod_whose_rights_are_withdrawn_neither_fails_nor_holds_up_another(world
     first.stop()
     remote.delete("vk", "rolebinding")
 
+    # A new leader looks at a pod several times at once, which can use up its short retries.
+    monkeypatch.setattr(progress.Progress, "next_retry", lambda _: NEVER)
     only_other = {other.namespace: other_remote.namespace, "absent": unique("absent")}
     replica = world.replica(namespaces=only_other)
     other.start("web", nodeName=world.node)
