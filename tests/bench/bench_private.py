@@ -25,12 +25,17 @@ class Peered(Installed):
 
     @cached_property
     def pids(self):
-        """The process of vk's one replica, as this machine numbers it, and the lab's own."""
+        """The processes of vk's one replica, of its agents, and the lab's own."""
+        (node,) = self.processes("node")
+        agents = {f"agent {count}": pid for count, pid in enumerate(self.processes("agent"), 1)}
+        return {"vk": node, **agents, **self.lab.pids}
+
+    def processes(self, role):
+        """The IDs, as this machine numbers them, of the peering's `vk ROLE NAME`."""
         for command in Path("/proc").glob("[0-9]*/cmdline"):
             with suppress(OSError):
-                if command.read_bytes().endswith(f"\0node\0{self.name}\0".encode()):
-                    return {"vk": int(command.parent.name), **self.lab.pids}
-        raise ProcessLookupError(f"no process runs the node {self.name}")
+                if command.read_bytes().endswith(f"\0{role}\0{self.name}\0".encode()):
+                    yield int(command.parent.name)
 
 
 def peered(stack, lab, *flags, clusters=None):
