@@ -40,6 +40,10 @@ def test_a_window_fills_a_narrow_path_and_queues_for_less_than_a_round_trip(rate
     assert 0.05 < settled_size(rate, 0.05) / rate < 0.1
 
 
+def test_a_window_between_nearby_clusters_lets_data_move_in_large_pieces():
+    assert 0.8 * MIB < settled_size(40 * MIB, 0.001) < 1.2 * MIB
+
+
 def test_a_window_shrinks_by_withholding_credit_and_never_stops():
     window = Window(0.0)
     assert window.credit(1000, MIB) == MIB - INITIAL_WINDOW + 1000

@@ -21,6 +21,9 @@ GRANTS_PER_WINDOW = 8
 # Any more would only queue on the link, in front of other streams.
 ROUND_TRIPS = 1.5
 SLACK = 0.005
+# Between nearby clusters, it holds this many seconds' worth. A smaller window moves in small
+# pieces, and each piece and its grant cost CPU in every proxy on the way.
+SHORTEST_SPAN = 0.025
 IDLE = 2.0  # After this many seconds, a window that holds nothing gives its share back.
 
 
@@ -33,7 +36,8 @@ class Holder(Protocol):
 
 def next_size(size: int, taken: int, seconds: float, round_trip: float) -> int:
     """The size for a window whose reader took `taken` bytes in `seconds`."""
-    fitting = int(taken * (ROUND_TRIPS * round_trip + SLACK) / max(seconds, 1e-6))
+    span = max(ROUND_TRIPS * round_trip + SLACK, SHORTEST_SPAN)
+    fitting = int(taken * span / max(seconds, 1e-6))
     return max(min(fitting, 2 * size, LARGEST_WINDOW), size // 2, INITIAL_WINDOW)
 
 
