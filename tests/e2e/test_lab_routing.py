@@ -13,7 +13,7 @@ def node(name, ip, port=10250, **metadata):
 
 @pytest.fixture
 def routes():
-    routes = Routes("k3s", "server")
+    routes = Routes("k3s", ["server"])
     routes.observe(node("server", "10.99.1.2"))
     routes.observe(node("agent", "10.99.1.3"))
     return routes
@@ -58,6 +58,6 @@ def test_deleting_a_node_unmaps_only_its_current_address(routes):
 
 
 def test_an_ipv6_cluster_asks_for_the_ipv6_loopback():
-    routes = Routes("rke2", "server", "::1")
+    routes = Routes("rke2", ["server"], "::1")
     routes.observe(node("agent", "fd99::1:3"))
     assert routes.route("fd99:0::1:3", 10250) == Route("::1", 10250, "agent", direct=False)

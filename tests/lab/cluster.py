@@ -1,14 +1,14 @@
-"""One of the lab's clusters: a datastore, servers, controllers and a node."""
+"""One of the lab's clusters: a datastore, servers, controllers and nodes."""
 
 import json
 import secrets
 import shutil
 from contextlib import suppress
 
-from tests.lab import datastore, metrics_server, storage, tools
+from tests.lab import datastore, metrics_server, policies, storage, tools
 from tests.lab.api import Api
 from tests.lab.manifests import resource, unique
-from tests.lab.network import OBSERVER, PODS, Host, block_range, host_port
+from tests.lab.network import OBSERVER, PODS, PODS_APART, Host, block_range, host_port
 from tests.lab.node import Node
 from tests.lab.pki import Authority, Pair, new_key, write_kubeconfig
 from tests.lab.server import API_PORT, Server, flags
@@ -41,8 +41,10 @@ class Cluster(Api):
         self._etcd = Host(f"{name}-etcd", BACKSTAGE + block, 2)
         self.datastore = datastore.KINDS[options.datastore](self.sandbox, self._etcd, options)
         self.etcd_url = self.datastore.url
-        self.node = Node(self)
-        self.daemons = [self._etcd.name, f"{name}-controllers", f"{name}-scheduler", self.node.name]
+        self.pod_ranges = PODS_APART if options.ranges == "apart" and not consumer else PODS
+        self.nodes = [Node(self, index) for index in range(options.nodes)]
+        self.node = self.nodes[0]
+        self.daemons = [self._etcd.name, f"{name}-controllers", f"{name}-scheduler"]
         self._servers = {}
 
     def __repr__(self):
@@ -85,6 +87,10 @@ class Cluster(Api):
             if self._holder(floating) not in up:
                 self._move(floating, up[0] if up else None)
 
+    def load_image(self, archive):
+        for node in self.nodes:
+            node.load_image(archive)
+
     def start_metrics_server(self):
         metrics_server.start(self)
 
@@ -110,7 +116,7 @@ class Cluster(Api):
         return file
 
     def restore(self, snapshot):
-        """Go back to a snapshot, revision and all. Every part restarts, the node's pods too."""
+        """Go back to a snapshot, revision and all. Every part restarts, the nodes' pods too."""
         for server in self.servers:
             server.kill()
         self.sandbox.end(f"{self.name}-controllers", f"{self.name}-scheduler")
@@ -118,7 +124,8 @@ class Cluster(Api):
         for server in self.servers:
             server.start()
         self._start_controllers()
-        self.node.restart()
+        for node in self.nodes:
+            node.restart()
 
     def audit_events(self):
         """What the apiservers have recorded, in a lab with `audit=True`."""
@@ -154,10 +161,11 @@ class Cluster(Api):
     def boot(self, servers, images):
         self.network.add(self._etcd)
         self.datastore.start()
-        self.node.create()
+        for node in self.nodes:
+            node.create()
         first = self.add_server(wait=False)
         for image in images:
-            self.node.load_image(image)
+            self.load_image(image)
         first.wait_until_ready()
         # Apiservers that start together on an empty etcd race to fill it.
         others = [self.add_server(wait=False) for _ in range(servers - 1)]
@@ -166,6 +174,11 @@ class Cluster(Api):
         for server in others:
             server.wait_until_ready()
         self.node.wait_until_ready()
+        for node in self.nodes[1:]:  # In turn, so that each is given the podCIDR that it uses.
+            node.join()
+            node.wait_until_ready()
+        if self.options.policies:
+            policies.enforce(self)
         self.create_namespace("default")
         if self.name == "provider":
             storage.start(self)
@@ -184,7 +197,7 @@ class Cluster(Api):
             root_ca_file=self.server_ca.cert,
             service_account_private_key_file=self.token_key,
             allocate_node_cidrs=True,
-            cluster_cidr=self.ranges(PODS),
+            cluster_cidr=self.ranges(self.pod_ranges),
             flex_volume_plugin_dir=self.folder / "volume-plugins",
             **{f"cluster_signing_{name}_cert_file": ca.cert for name, ca in signers.items()},
             **{f"cluster_signing_{name}_key_file": ca.key for name, ca in signers.items()},
@@ -222,7 +235,7 @@ class Cluster(Api):
             (self.folder / f"{floating.name}.holder").write_text(str(server and server.number))
             if floating == self.control_host and holder:
                 # Or the kubelet's and controllers' watches would stay deaf for half a minute.
-                for host in (self.node.host, self._etcd, OBSERVER):
+                for host in (*(node.host for node in self.nodes), self._etcd, OBSERVER):
                     self.network.reset_connections(host, floating)
 
     def _direct_access(self):

@@ -72,18 +72,22 @@ def become_root(command):
     os.execvp("sudo", ["sudo", sys.executable, "-c", restore, file.name, *command])
 
 
-def install_packages():
-    """Install what is missing and no more: a machine with Docker has its own containerd."""
-    if not _missing():
+def install_packages(*extra):
+    """Install what is missing and no more: a machine with Docker has its own containerd.
+
+    `extra` names further programs, each of which comes in the package of the same name.
+    """
+    programs = PROGRAMS | {name: name for name in extra}
+    if not _missing(programs):
         return
     with open("/run/lock/vk-lab-apt", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if missing := _missing():
+        if missing := _missing(programs):
             apt_install(*missing)
 
 
-def _missing():
-    missing = [package for program, package in PROGRAMS.items() if not which(program)]
+def _missing(programs):
+    missing = [package for program, package in programs.items() if not which(program)]
     missing += [] if cni_folder() else ["containernetworking-plugins"]
     return missing + ([] if static_busybox() else ["busybox-static"])
 

@@ -7,7 +7,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
 
 from tests.lab import busybox, host, netns, tools
@@ -53,7 +53,7 @@ class Lab(Workstation):
     def start(self):
         if reason := host.obstacle():
             raise LabError(reason)
-        host.install_packages()
+        host.install_packages(*["ipset"] if self.options.policies else [])
         tools.fetch(self.options)
         images = [busybox.archive(), *filter(None, [_vk_image()])]
         self._describe(Sandbox.create())
@@ -103,7 +103,7 @@ class Lab(Workstation):
 
     def load_image(self, archive):
         for cluster in (self.consumer, self.provider):
-            cluster.node.load_image(archive)
+            cluster.load_image(archive)
 
     def write_kubeconfig(self):
         with self._writing:
@@ -133,8 +133,8 @@ class Lab(Workstation):
 
     def _route_pods(self):
         for here, there in permutations((self.consumer, self.provider)):
-            for machine in (here.node, *here.servers):
-                self.network.route_pods(machine.host, there.node)
+            for machine, node in product((*here.nodes, *here.servers), there.nodes):
+                self.network.route_pods(machine.host, node)
 
 
 def _vk_image():

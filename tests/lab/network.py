@@ -12,6 +12,7 @@ from tests.lab.manifests import unique
 LAN = {4: "10.99.0.0/16", 6: "fd99::/64"}
 # Both clusters use k3s's default ranges, so their addresses clash as real ones do.
 PODS = {4: "10.42.0.0/16", 6: "fd42::/56"}
+PODS_APART = {4: "10.44.0.0/16", 6: "fd44::/56"}  # The provider's, with RANGES=apart.
 SERVICES = {4: "10.43.0.0/16", 6: "fd43::/112"}
 NFT_FAMILY = {4: "ip", 6: "ip6"}
 
@@ -41,6 +42,10 @@ class Host:
     def addresses(self):
         return [self.ip(4), self.ip(6)]
 
+    @property
+    def switch_port(self):
+        return f"port{self.block}-{self.number}"
+
 
 WORKSTATION = Host("workstation", 0, 2)
 OBSERVER = Host("observer", 0, 3)  # Tests watch from here while the workstation is cut off.
@@ -57,7 +62,7 @@ class Network:
         self.add(OBSERVER)
 
     def add(self, host):
-        port, ip = f"port{host.block}-{host.number}", f"ip -n {host.name}"
+        port, ip = host.switch_port, f"ip -n {host.name}"
         self.sandbox.shell(f"""
             ip netns add {host.name}
             ip link add {port} type veth peer name eth0 netns {host.name}
@@ -69,17 +74,22 @@ class Network:
         """)
 
     def remove(self, host):
-        self.sandbox.shell(f"ip link del port{host.block}-{host.number}; ip netns del {host.name}")
+        self.sandbox.shell(f"ip link del {host.switch_port}; ip netns del {host.name}")
+
+    def plug(self, host, connected):
+        """Connect a host to the switch or take it off. Neither it nor its peers are told."""
+        verb = "master switch" if connected else "nomaster"
+        self.sandbox.shell(f"ip link set {host.switch_port} {verb}")
 
     def route_through(self, host, node):
-        """Give a host the way to a node's pods and Services."""
+        """Give a host the way to a cluster's pods and Services, through one of its nodes."""
         for family in self.families:
-            for prefix in (PODS[family], SERVICES[family]):
-                via = "dev eth0" if host == node else f"via {node.ip(family)}"
+            for prefix in (node.cluster.pod_ranges[family], SERVICES[family]):
+                via = "dev eth0" if host == node.host else f"via {node.host.ip(family)}"
                 self.sandbox.shell(f"ip -n {host.name} route add {prefix} {via}")
 
     def route_pods(self, host, node):
-        """Give a host the way to the pods of the other cluster's node."""
+        """Give a host the way to the pods of one node."""
         for family in self.families:
             route = f"{node.pod_ranges[family]} via {node.host.ip(family)}"
             self.sandbox.shell(f"ip -n {host.name} route add {route}")

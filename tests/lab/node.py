@@ -1,19 +1,21 @@
-"""A cluster's real node: containerd, kubelet, kube-proxy and CoreDNS in namespaces of their own."""
+"""A real node: containerd, kubelet, kube-proxy and CoreDNS in namespaces of their own."""
 
+import ipaddress
 import shlex
 import subprocess
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 from tests.lab import busybox, cgroups, host, tools
 from tests.lab.manifests import condition
-from tests.lab.network import NFT_FAMILY, PODS, Host
+from tests.lab.network import NFT_FAMILY, Host
 from tests.lab.options import LabError
 from tests.lab.pki import write_json
 
 DNS_IP = "10.43.0.10"
-NODE_PODS = {4: "10.42.0.0/24", 6: "fd42::/64"}
-ROUTED_PROVIDER_PODS = {4: "10.42.128.0/24", 6: "fd42:0:0:80::/64"}
+NODE_PREFIX = {4: 24, 6: 64}
+ROUTED_PROVIDER_OFFSET = 128  # Its nodes take their pods' ranges from the upper half.
 EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
 
 CONTAINERD = """
@@ -45,19 +47,31 @@ COREFILE = """
 """
 
 
+def _node_range(cluster_range, place):
+    whole = ipaddress.ip_network(cluster_range)
+    return str(list(whole.subnets(new_prefix=NODE_PREFIX[whole.version]))[place])
+
+
 class Node:
-    def __init__(self, cluster):
+    def __init__(self, cluster, index):
         self.cluster = cluster
         self.sandbox = cluster.sandbox
-        self.name = f"{cluster.name}-node"
-        self.host = Host(self.name, cluster.block, 2)
+        stem = f"node-{index + 1}" if index else "node"
+        self.name = f"{cluster.name}-{stem}"
+        self.host = Host(self.name, cluster.block, 2 + index)
         self.addresses = self.host.addresses
         self.ip = self.host.ip(cluster.family)
         distinct = cluster.options.routed and cluster.name == "provider"
-        self.pod_ranges = ROUTED_PROVIDER_PODS if distinct else NODE_PODS
-        self.folder = cluster.folder / "node"
+        place = index + (ROUTED_PROVIDER_OFFSET if distinct else 0)
+        self.pod_ranges = {
+            family: _node_range(whole, place) for family, whole in cluster.pod_ranges.items()
+        }
+        self.folder = cluster.folder / stem
         self.socket = self.folder / "containerd.sock"
         self._disk = self.sandbox.folder / "data" / self.name
+
+    def __repr__(self):
+        return f"<Node {self.name} at {self.ip}>"
 
     def create(self):
         self._connect()
@@ -67,7 +81,7 @@ class Node:
         self.start()
 
     def start(self):
-        groups, mounts = cgroups.prepare(self.sandbox, self.cluster.name)
+        groups, mounts = cgroups.prepare(self.sandbox, self.name)
         (self.folder / "cgroups.sh").write_text(mounts)
         logs = self.sandbox.folder / "logs" / self.name
         arguments = [self.folder, self._disk, self.name, self.cluster.bin, tools.coredns(), logs]
@@ -92,7 +106,7 @@ class Node:
             fresh = lease["spec"]["renewTime"] > since
             return fresh and condition(node)["status"] == "True" and not node["spec"].get("taints")
 
-        self.sandbox.wait_for(ready, f"{self.name} to be Ready", *self.cluster.daemons)
+        self.sandbox.wait_for(ready, f"{self.name} to be Ready", self.name, *self.cluster.daemons)
 
     def stop(self):
         """Pull the plug: every container dies, and the disk stays."""
@@ -100,9 +114,18 @@ class Node:
 
     def restart(self):
         self.stop()
-        stopped = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        self.start()
-        self.wait_until_ready(stopped)
+        self._start_and_wait()
+
+    @contextmanager
+    def powered_off(self):
+        """Stop the node in silence: no connection is closed, and nothing answers at its address."""
+        self.cluster.network.plug(self.host, False)
+        self.stop()
+        try:
+            yield
+        finally:
+            self.cluster.network.plug(self.host, True)
+            self._start_and_wait()
 
     def load_image(self, archive):
         """Import a tar in `docker save` or OCI form. It is unpacked when a pod first needs it."""
@@ -116,14 +139,24 @@ class Node:
             raise LabError(f"ctr failed on {self.name}: {done.stderr}")
         return done.stdout
 
+    def _start_and_wait(self):
+        stopped = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        self.start()
+        self.wait_until_ready(stopped)
+
     def _connect(self):
         network = self.cluster.network
         network.add(self.host)
-        network.route_through(self.host, self.host)
-        rules = "".join(
-            f"{NFT_FAMILY[family]} saddr {PODS[family]} oifname eth0 masquerade\n"
-            for family in network.families
-        )
+        network.route_through(self.host, self)
+        rules = ""
+        for other in self.cluster.nodes:
+            if other is not self:
+                network.route_pods(self.host, other)
+                for family in network.families:  # Within a cluster, a pod keeps its address.
+                    rules += f"{NFT_FAMILY[family]} daddr {other.pod_ranges[family]} return\n"
+        for family in network.families:
+            pods = self.cluster.pod_ranges[family]
+            rules += f"{NFT_FAMILY[family]} saddr {pods} oifname eth0 masquerade\n"
         hook = "type nat hook postrouting priority 99;"
         self.sandbox.shell(
             f"ip -n {self.name} addr add {DNS_IP}/32 dev lo; ip netns exec {self.name} nft -f -",
@@ -186,7 +219,7 @@ class Node:
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": kubeconfig},
-            "clusterCIDR": cluster.ranges(PODS),
+            "clusterCIDR": cluster.ranges(cluster.pod_ranges),
             "mode": "iptables",
             "oomScoreAdj": 0,
             # Zero leaves the machine's own settings alone.

@@ -5,10 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+VARIABLES = (
+    *("DISTRO", "KUBE", "PROVIDER_KUBE", "DATASTORE"),
+    *("SERVERS", "NODES", "POLICIES", "RANGES"),
+)
 DISTROS = ("k3s", "rke2", "kubernetes")
 DATASTORES = ("etcd", "kine")
 KUBE_VERSIONS = ("1.30", "1.31", "1.32", "1.33", "1.34")
+RANGES = ("same", "apart")
 MAX_SERVERS = 9  # An apiserver takes about 300 MB.
+MAX_NODES = 4  # Each has a kubelet, a containerd and its own copy of every image, in memory.
+SWITCH = {"0": False, "1": True}
 
 
 class LabError(Exception):
@@ -21,6 +28,9 @@ class Options:
 
     distro: str = "k3s"
     servers: int = 1
+    nodes: int = 1
+    policies: bool = False
+    ranges: str = "same"
     kube: str = KUBE_VERSIONS[-1]
     provider_kube: str | None = None
     ipv6: bool = False
@@ -38,17 +48,27 @@ class Options:
         _one_of("DATASTORE", self.datastore, DATASTORES)
         _one_of("KUBE", self.kube, KUBE_VERSIONS)
         _one_of("PROVIDER_KUBE", self.provider_kube or self.kube, KUBE_VERSIONS)
-        if self.servers not in range(1, MAX_SERVERS + 1):
-            raise LabError(f"SERVERS is {self.servers!r}. Give a number from 1 to {MAX_SERVERS}.")
+        _one_of("RANGES", self.ranges, RANGES)
+        _count("SERVERS", self.servers, MAX_SERVERS)
+        _count("NODES", self.nodes, MAX_NODES)
+        if not isinstance(self.policies, bool):
+            raise LabError(f"POLICIES is {self.policies!r}. Give 1 or 0.")
 
     @classmethod
     def choose(cls, **given):
         """The defaults, then make's variables, then what the caller gave."""
-        names = ("distro", "servers", "kube", "provider_kube", "datastore")
-        chosen = {name: value for name in names if (value := os.environ.get(name.upper()))}
-        if chosen.get("servers", "").isdecimal():
-            chosen["servers"] = int(chosen["servers"])
+        chosen = {name.lower(): value for name in VARIABLES if (value := os.environ.get(name))}
+        for name in ("servers", "nodes"):
+            if chosen.get(name, "").isdecimal():
+                chosen[name] = int(chosen[name])
+        if chosen.get("policies") in SWITCH:
+            chosen["policies"] = SWITCH[chosen["policies"]]
         return cls(**chosen | given)
+
+
+def _count(variable, value, most):
+    if value not in range(1, most + 1):
+        raise LabError(f"{variable} is {value!r}. Give a number from 1 to {most}.")
 
 
 def _one_of(variable, value, choices):

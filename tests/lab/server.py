@@ -76,7 +76,9 @@ class Server(Api):
         access = (self.url, cluster.server_ca, cluster.admin)
         write_kubeconfig(self.kubeconfig, {self.name: access})
         cluster.network.add(self.host)
-        cluster.network.route_through(self.host, cluster.node.host)
+        cluster.network.route_through(self.host, cluster.node)
+        for node in cluster.nodes[1:]:
+            cluster.network.route_pods(self.host, node)
         # The supervisor listens on the floating address before it arrives.
         there = f"ip netns exec {self.name}"
         self.sandbox.shell(
@@ -162,7 +164,7 @@ class Server(Api):
             "apiserver": BEHIND_SUPERVISOR,
             "loopback": "::1" if cluster.family == 6 else "127.0.0.1",
             "egress": cluster.options.egress,
-            "local_node": cluster.node.name,
+            "real_nodes": [node.name for node in cluster.nodes],
             "password": cluster.join_password,
             "pki": cluster.folder / "pki",
             "known_authorities": [each.cert for each in cluster.lab.authorities],

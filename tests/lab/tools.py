@@ -135,15 +135,24 @@ def _go_install(name, package):
 
 
 def kine():
-    source = Path(__file__).with_name("kine")
+    return _go_build("kine")
+
+
+def enforcer():
+    return _go_build("enforcer")
+
+
+def _go_build(name):
+    """Build the program whose source is in the folder of that name, beside this file."""
+    source = Path(__file__).with_name(name)
 
     def build(folder):
-        say("building kine, which takes several minutes the first time")
-        command = [go(), "build", "-buildvcs=false", "-o", folder / "kine", "."]
+        say(f"building {name}, which takes several minutes the first time")
+        command = [go(), "build", "-buildvcs=false", "-o", folder / name, "."]
         if subprocess.run(command, cwd=source, env=go_environment()).returncode:
-            raise LabError("could not build kine; Go's message is above.")
+            raise LabError(f"could not build {name}; Go's message is above.")
 
-    return cached("kine", [file.read_text() for file in sorted(source.iterdir())], build) / "kine"
+    return cached(name, [file.read_text() for file in sorted(source.iterdir())], build) / name
 
 
 def fetch(options):
@@ -151,5 +160,7 @@ def fetch(options):
     for version in {options.kube, options.provider_kube or options.kube}:
         kubernetes(version)
     kine() if options.datastore == "kine" else etcd()
+    if options.policies:
+        enforcer()
     coredns()
     helm()

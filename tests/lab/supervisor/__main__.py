@@ -30,7 +30,7 @@ class Supervisor:
         self.settings = settings
         self.prefix = f"/v1-{settings.distro}/"
         self.apiserver = Apiserver(settings.apiserver, settings.pki)
-        self.routes = Routes(settings.distro, settings.local_node, settings.loopback)
+        self.routes = Routes(settings.distro, settings.real_nodes, settings.loopback)
         self.tunnels = tunnel.Server(tunnel.Limits(streams=100_000))
         self.sessions = []
         client_ca = self.apiserver.client_ca.certificate()

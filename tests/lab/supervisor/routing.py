@@ -14,9 +14,9 @@ class Route(NamedTuple):
 
 
 class Routes:
-    def __init__(self, distro, local_node, loopback="127.0.0.1"):
+    def __init__(self, distro, real_nodes, loopback="127.0.0.1"):
         self._label = f"egress.{distro}.io/cluster"
-        self._local_node, self._loopback = local_node, loopback
+        self._real_nodes, self._loopback = real_nodes, loopback
         self._by_ip = {}
         self._wants_all = {}
 
@@ -35,7 +35,7 @@ class Routes:
     def route(self, host, port):
         ip = _ip(host)
         node, kubelet_port = self._by_ip.get(ip, (None, None)) if ip else (host, port)
-        if node in (None, self._local_node):
+        if node in (None, *self._real_nodes):
             return Route(host, port)
         if port in (kubelet_port, STREAM_PORT):
             return Route(self._loopback, port, node, direct=False)
