@@ -18,6 +18,7 @@ from vk.peering import remedies
 from vk.peering.names import FINALIZER, Peering
 from vk.pods import changes, translate
 from vk.pods.api_address import ApiAddress
+from vk.pods.moving import runs_once
 from vk.pods.steps import Step, next_step
 from vk.reflect import Kind
 
@@ -139,7 +140,7 @@ class Copier:
         copy.
         """
         meta: Json = {}
-        if translate.runs_once(pod) and not self._view.unpeering:
+        if runs_once(pod) and not self._view.unpeering:
             meta["finalizers"] = [FINALIZER]
         if eligibility.controller_of(pod) and (owners := await self._namespace_owner(remote)):
             meta["ownerReferences"] = owners
@@ -172,7 +173,7 @@ class Copier:
         """
         meta = copy["metadata"]
         owned = eligibility.controller_of(copy) or not eligibility.controller_of(pod)
-        kept = marks.has_finalizer(copy) or not translate.runs_once(pod)
+        kept = marks.has_finalizer(copy) or not runs_once(pod)
         if deleting(copy) or (owned and kept):
             return
         wanted = await self._protection(pod, meta["namespace"])

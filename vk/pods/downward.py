@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from vk.copies import marks
 from vk.copies.references import containers, projections
 from vk.kube.resources import Json
+from vk.pods.moving import DELETION_COST
 
 # Of the API's 256 KiB for all annotations, the rest is for vk's own and the provider's.
 MAX_ANNOTATION_BYTES = 248 << 10
@@ -20,7 +21,8 @@ _REDIRECTED = {
     "metadata.labels": marks.LABELS_FILE,
     "metadata.annotations": marks.ANNOTATIONS_FILE,
 }
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+# These mean something on the consumer only.
+_NOT_COPIED = ("kubectl.kubernetes.io/last-applied-configuration", DELETION_COST)
 _ESCAPES = dict(zip('\a\b\f\n\r\t\v\\"', 'abfnrtv\\"', strict=True))
 
 
@@ -48,7 +50,7 @@ def annotations(pod: Json, labels: Mapping[str, str]) -> dict[str, str]:
     own = marks.without_vk_keys(pod["metadata"].get("annotations"))
     paths = {selector["fieldPath"] for selector in _selectors(pod["spec"])}
     read = {key for key in own if f"metadata.annotations['{key}']" in paths}
-    copied = {key: value for key, value in own.items() if key != _LAST_APPLIED or key in read}
+    copied = {key: value for key, value in own.items() if key not in _NOT_COPIED or key in read}
     if "metadata.labels" in paths:
         copied[marks.LABELS_FILE] = "\n".join(_lines(labels).values())
     lines = _lines(own) if "metadata.annotations" in paths else {}

@@ -22,12 +22,12 @@ from vk.peering import remedies
 from vk.pods import changes, outcome, status, steps
 from vk.pods.anti_affinity import AntiAffinity
 from vk.pods.copier import Copier, refusal
+from vk.pods.moving import runs_once
 from vk.pods.progress import Progress
 from vk.pods.results import Results
 from vk.pods.starter import AUTHORIZER_LAG, Starter
 from vk.pods.status_writer import StatusWriter
 from vk.pods.steps import Step
-from vk.pods.translate import runs_once
 
 log = logging.getLogger(__name__)
 

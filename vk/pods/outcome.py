@@ -7,7 +7,7 @@ Succeeded only if something shows that the work ended first.
 from vk.kube.resources import Json
 from vk.kube.status import finished
 from vk.pods import status
-from vk.pods.translate import runs_once
+from vk.pods.moving import runs_once
 
 
 def was_interrupted(pod: Json, copy: Json) -> bool | None:

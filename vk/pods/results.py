@@ -6,7 +6,7 @@ from vk.copies import marks
 from vk.kube.cache import Cache
 from vk.kube.resources import Json
 from vk.kube.status import finished
-from vk.pods.translate import runs_once
+from vk.pods.moving import runs_once
 
 MAX_RESULTS = 5000  # At about 1.5 KB each.
 

@@ -14,7 +14,8 @@ from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json
 from vk.kube.status import finished
-from vk.pods import status
+from vk.peering.layout import annotations_of
+from vk.pods import moving, status
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +34,18 @@ class StatusWriter:
     async def write(self, pod: Json, wanted: Json, pod_ip: str = "") -> bool:
         """Write the status `wanted`, and the annotation with the copy's `pod_ip`, if they differ.
 
-        Returns False if the pod has changed or gone since it was read.
+        An overflowed pod also gets its deletion cost. Returns False if the pod has changed or gone
+        since it was read.
         """
         meta, version = pod["metadata"], self._version(pod)
         wanted = status.on_host(wanted, self._view.host_ip)
         patch: list[Json] = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version[1]}
         ]
-        if pod_ip and pod_ip != marks.annotation(pod, marks.POD_IP):
-            notes = (meta.get("annotations") or {}) | {marks.POD_IP: pod_ip}
+        notes = annotations_of(pod) | moving.deletion_cost(pod)
+        if pod_ip:
+            notes[marks.POD_IP] = pod_ip
+        if notes != annotations_of(pod):
             patch.append({"op": "add", "path": "/metadata/annotations", "value": notes})
         elif status.same(wanted, pod["status"]):
             return True

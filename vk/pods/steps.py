@@ -10,7 +10,7 @@ from vk.copies import marks
 from vk.copies.eligibility import controller_of
 from vk.kube.resources import Json, seconds
 from vk.kube.status import condition, deleting, finished
-from vk.pods.translate import runs_once
+from vk.pods.moving import runs_once
 
 # How long past its grace period a deleted copy may stay before vk suspects that its node is dead.
 OVERDUE_AFTER = 20.0

@@ -23,6 +23,7 @@ from vk.peering import placement
 from vk.peering.names import Peering
 from vk.peering.placement import ARCH_LABEL, OS_LABEL, Placement
 from vk.pods import downward
+from vk.pods.moving import eviction_hints, runs_once
 from vk.pods.status import refused_containers
 from vk.reflect.environment import with_api_variables
 
@@ -58,11 +59,6 @@ class Destination:
     api_server: tuple[str, int]
     placement: Placement = field(default_factory=Placement)
     platform: Mapping[str, str] = field(default_factory=dict)
-
-
-def runs_once(pod: Json) -> bool:
-    """Whether the pod runs to completion, as a Job's does: its restartPolicy is not Always."""
-    return bool(pod["spec"].get("restartPolicy", "Always") != "Always")
 
 
 def translate(pod: Json, destination: Destination) -> Json:
@@ -113,8 +109,11 @@ def labels(pod: Json) -> dict[str, str]:
 
 
 def annotations(pod: Json) -> dict[str, str]:
-    """Return the annotations that the copy takes from the pod, with the downward API's."""
-    return downward.annotations(pod, labels(pod))
+    """Return the annotations that the copy takes from the pod, with the downward API's.
+
+    Hints for the provider's autoscaler are added, unless the pod has its own.
+    """
+    return eviction_hints(pod) | downward.annotations(pod, labels(pod))
 
 
 def applied(pod: Json) -> Json:

@@ -4,6 +4,7 @@ import base64
 from dataclasses import dataclass
 
 from tests.lab import Api, pod, wait_for
+from tests.lab.api import ApiError
 from tests.lab.manifests import IDLE, IMAGE, resource
 
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -107,6 +108,15 @@ def mounted(**volumes):
         "volumes": [{"name": name, **source} for name, source in volumes.items()],
         "container": {"volumeMounts": mounts},
     }
+
+
+def evicts(side, name, query=""):
+    path = f"{side.api.path('pod', name, side.namespace)}/eviction{query}"
+    try:
+        return bool(side.api.request("POST", path, resource("policy/v1", "Eviction", name)))
+    except ApiError as error:
+        assert error.status == 429
+        return False
 
 
 def main_status(thing):

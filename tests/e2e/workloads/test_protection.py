@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.e2e.workloads.support import uid
+from tests.e2e.workloads.support import evicts, uid
 from tests.lab import holds, wait_for
-from tests.lab.api import ApiError
 from tests.lab.manifests import condition, resource
 from vk.peering.names import FINALIZER, UNPEERING_ANNOTATION
+from vk.pods.moving import SAFE_TO_EVICT
 
 UNTIL_TOLD = "until test -e /done; do sleep 0.2; done"
 
@@ -18,6 +18,7 @@ def _all_at_once(virtual):
     virtual.start("stopped-long-ago", restartPolicy="Never")
     virtual.start("done-long-ago", UNTIL_TOLD, idle=False)
     virtual.start("bare", restartPolicy="Never")
+    virtual.start("evicted", restartPolicy="OnFailure")
     virtual.control("Deployment", "quorum", replicas=3)
     budget = {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "quorum"}}}
     virtual.apply(resource("policy/v1", "PodDisruptionBudget", "quorum", spec=budget))
@@ -26,15 +27,6 @@ def _all_at_once(virtual):
 def ready_pods(side, app):
     pods = [p for p in side.pods(app) if "deletionTimestamp" not in p["metadata"]]
     return [p["metadata"]["name"] for p in pods if condition(p).get("status") == "True"]
-
-
-def evicts(side, name, query=""):
-    path = f"{side.api.path('pod', name, side.namespace)}/eviction{query}"
-    try:
-        return bool(side.api.request("POST", path, resource("policy/v1", "Eviction", name)))
-    except ApiError as error:
-        assert error.status == 429
-        return False
 
 
 def test_results_survive_a_clean_up_while_vk_is_away(peering, virtual, remote):
@@ -87,6 +79,15 @@ def test_copies_of_an_older_vk_are_protected_where_they_run(peering, virtual, re
     assert "ownerReferences" not in remote.get("bare")["metadata"]
 
 
+def test_an_evicted_copy_that_runs_once_fails_its_pod_and_is_not_made_again(virtual, remote):
+    virtual.ready("evicted")
+    assert remote.get("evicted")["metadata"]["annotations"][SAFE_TO_EVICT] == "false"
+    assert evicts(remote, "evicted")
+    assert condition(virtual.phase("evicted", "Failed"), "DisruptionTarget")["status"] == "True"
+    remote.gone("evicted")
+    holds(lambda: not remote.find("evicted"), 1)
+
+
 def test_unpeering_takes_the_finalizers_off_and_stops_no_pod(peering, virtual, remote):
     virtual.start("kept", restartPolicy="Never")
     virtual.ready("kept")
@@ -105,6 +106,7 @@ def test_providers_drain_needs_no_force_and_keeps_to_the_consumers_budget(peerin
     wait_for(lambda: len(ready_pods(virtual, "quorum")) == 3)
     first, second, _ = ready_pods(virtual, "quorum")
     wait_for(lambda: remote.get("quorum", "pdb")["status"]["disruptionsAllowed"] == 1)
+    assert remote.get(first)["metadata"]["annotations"][SAFE_TO_EVICT] == "true"
     node = remote.get(first)["spec"]["nodeName"]
     remote.kubectl("drain", node, "--pod-selector=app=quorum", "--dry-run=server")
 
