@@ -102,9 +102,9 @@ remote:
   tolerations: []
   # --remote-runtime-class: The provider's RuntimeClass for pods that name none.
   runtimeClass: ""
-  # --remote-storage-class: With --volumes, the provider's StorageClass for new claims. Default: its
-  # default.
-  storageClass: ""
+  # --remote-storage-class: With --volumes, the provider's StorageClass behind the class NAME.
+  # Default: its default. Each further one adds the class NAME-CLASS.
+  storageClass: []
 # --place: Send namespaces' new pods to the node: {shop: overflow, ci: always}.
 place: {}
 # --guest: The name that the provider has invited. `vk peer --invitation` sets it.

@@ -51,7 +51,7 @@ def choose_values(flags: Flags, from_files: Json, old: Json) -> tuple[Json, Opti
     if flags.reuse:
         before = config.from_values(chosen)
         for name, value in given.items():
-            if isinstance(value, tuple):
+            if isinstance(value, tuple) and not config.DECLARED[name].ordered:
                 earlier = before.get(name, ())
                 given[name] = (*earlier, *(each for each in value if each not in earlier))
             for dependent in _NEEDED_BY.get(name, ()) if value is False else ():

@@ -75,6 +75,14 @@ def check(terms: Terms, mapped: dict[str, str], options: Options) -> None:
     ):
         if wanted and not given:
             raise VkError(f"the invitation does not allow {flag}. {_ASK} with it, or leave it out.")
+    classes = terms.storage_classes
+    for each in filter(None, options.remote_storage_class):
+        if classes is not None and each not in classes:
+            raise VkError(
+                f"the invitation does not allow the StorageClass {each}. It allows "
+                f"{listed(classes) if classes else 'none'}. {_ASK} with --allow "
+                f"storage-class={each} added."
+            )
     admins_only = {
         "--dial-from provider": options.dial_from == "provider",
         "--pod-security": options.pod_security,

@@ -36,6 +36,7 @@ class Terms(msgspec.Struct, frozen=True):
     namespaces: dict[str, str]
     network: bool
     volumes: bool
+    storage_classes: list[str] | None = None  # None if the provider does not publish them.
 
 
 class Invitation(msgspec.Struct, frozen=True, rename="camel"):

@@ -295,7 +295,7 @@ async def _check(
     if isinstance(provider, SideRelease):
         warnings += await check_provider(provider, options)
     if options.volumes:
-        await preflight.check_own_storage_class(admin, name)
+        await preflight.check_own_storage_classes(admin, name, options)
     served = mapped.values() if options.volumes else ()
     if provider:
         warnings += await volume_data.stranded(consumer, provider, served)

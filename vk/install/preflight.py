@@ -23,9 +23,9 @@ from vk.kube.resources import (
 )
 from vk.kube.status import finished
 from vk.node.objects import check_ours
-from vk.peering import layout
+from vk.peering import layout, rights
 from vk.peering.config import Options
-from vk.peering.layout import PeeringSide, annotations_of, labels_of
+from vk.peering.layout import PeeringSide, annotations_of, full_name, labels_of
 from vk.peering.names import HOOK_SELECTOR, PEERING_LABEL, Peering
 from vk.peering.network import DNS_ANNOTATION
 from vk.peering.placement import Placement
@@ -196,7 +196,7 @@ def refuse_stranded(
 
 async def check_placement(provider: Api, options: Options) -> list[str]:
     """Check that the provider has the classes and the nodes to use. Returns warnings."""
-    return await _check_storage_class(provider, options) + await _check_nodes(provider, options)
+    return await _check_storage_classes(provider, options) + await _check_nodes(provider, options)
 
 
 async def _check_nodes(provider: Api, options: Options) -> list[str]:
@@ -253,38 +253,41 @@ async def _remote_runtime_class(provider: Api, name: str | None) -> Json | None:
     return found[name]
 
 
-async def check_own_storage_class(admin: Api, name: str) -> None:
-    """Raise VkError unless the admin can make the peering's StorageClass, or it is there."""
+async def check_own_storage_classes(admin: Api, name: str, options: Options) -> None:
+    """Raise VkError unless the admin can make the peering's StorageClasses, or they are there."""
     await permissions.require(admin, _CLASS_RULES)
-    found = await admin.find(STORAGE_CLASSES.named(name))
-    if found and not (labels_of(found).get(PEERING_LABEL) == name and is_own_class(found, name)):
-        raise VkError(
-            f"the consumer has a StorageClass {name} that vk did not make, and --volumes needs "
-            "that name. Choose another name for the peering."
-        )
+    for wanted in rights.storage_classes(name, options.remote_storage_class):
+        found = await admin.find(STORAGE_CLASSES.of(wanted))
+        if found and not (
+            labels_of(found).get(PEERING_LABEL) == name and is_own_class(found, name)
+        ):
+            raise VkError(
+                f"the consumer has a StorageClass {full_name(found)} that vk did not make for "
+                f"{name}, and --volumes needs that name. Choose another name for the peering."
+            )
 
 
-async def _check_storage_class(provider: Api, options: Options) -> list[str]:
-    """Check that the provider has the StorageClass to use. Returns warnings, or raises VkError."""
+async def _check_storage_classes(provider: Api, options: Options) -> list[str]:
+    """Check that the provider has the StorageClasses to use. Returns warnings or raises VkError."""
     if not options.volumes:
         return []
     wanted = options.remote_storage_class
     try:
         found = {c["metadata"]["name"]: c for c in await provider.items(STORAGE_CLASSES.at())}
-        if wanted and wanted not in found:
+        if missing := set(wanted) - found.keys() - {""}:
             # Volumes that an admin made by hand may have a class that is only a name.
             volumes = await provider.items(VOLUMES.at())
-            if any(each["spec"].get("storageClassName") == wanted for each in volumes):
-                return []
+            missing -= {each["spec"].get("storageClassName") for each in volumes}
     except ApiError as error:
         if error.status != 403:
             raise
         return []  # Using a class takes no right to read it.
     choice = f"Choose one of {listed(sorted(found))} with" if found else "Make one, and give"
     remedy = f"{choice} --remote-storage-class (remote.storageClass in --values)"
-    if wanted and wanted not in found:
-        raise VkError(f"the provider has no StorageClass {wanted}. {remedy}.")
-    if wanted or any(annotations_of(each).get(_DEFAULT_CLASS) == "true" for each in found.values()):
+    if missing:
+        raise VkError(f"the provider has no StorageClass {listed(sorted(missing))}. {remedy}.")
+    has_default = any(annotations_of(c).get(_DEFAULT_CLASS) == "true" for c in found.values())
+    if any(wanted[:1]) or has_default:
         return []
     return [f"the provider has no default StorageClass, so new claims may never bind. {remedy}"]
 

@@ -87,6 +87,7 @@ class RunRequest:
     @property
     def terms(self) -> Json:
         """The options that are stored with the keys. A change of any calls for a new set-up."""
+        classes = list(self.options.remote_storage_class[1:])
         return {
             "namespaces": dict(self.namespaces),
             "autonomy": self.options.autonomy,
@@ -94,14 +95,18 @@ class RunRequest:
             "pod_security": self.options.pod_security,
             "server": self.options.server,
             **({"volumes": True} if self.options.volumes else {}),  # As earlier releases stored it.
+            **({"further_classes": classes} if classes else {}),
         }
 
     @cached_property
     def objects(self) -> list[Json]:
         """What the consumer must have."""
-        serving, volumes = self.options.approve_serving, self.options.volumes
         return rights.consumer_objects(
-            self.name, self.namespaces, approve_serving=serving, volumes=volumes
+            self.name,
+            self.namespaces,
+            approve_serving=self.options.approve_serving,
+            volumes=self.options.volumes,
+            remote_classes=self.options.remote_storage_class,
         )
 
 
@@ -204,7 +209,7 @@ async def _check(
         )
     warnings = await preflight.check_consumer(consumer, mapped, existing.namespaces)
     if volumes:
-        await preflight.check_own_storage_class(consumer.api, name)
+        await preflight.check_own_storage_classes(consumer.api, name, request.options)
     warnings += await volume_data.stranded(consumer, provider, mapped.values() if volumes else ())
     present = await preflight.check_provider(provider, mapped)
     if any(each is None or deleting(each) for each in present.values()):

@@ -17,7 +17,7 @@ from vk.inputs import limits
 from vk.kube.resources import Json
 from vk.peering import labels, names, option_parsers
 from vk.peering.network import parse_expose, parse_link_address
-from vk.peering.option import Option, exactly, one_of, text
+from vk.peering.option import SAFE_TEXT, Option, exactly, one_of, text
 from vk.peering.option_parsers import parse_ip, parse_url
 from vk.peering.placement import (
     Place,
@@ -62,6 +62,10 @@ _TOLERATION = limits.record(
     }
 ) | {"required": ["key"]}
 Tolerations = Annotated[tuple[Annotated[Json, exactly(_TOLERATION)], ...], FEW]
+_NAME = limits.text(limits.MAX_DNS_NAME, SAFE_TEXT)
+_NAMES = limits.items(limits.MAX_ENTRIES, _NAME)
+_ONE_OR_MORE = {"type": ["string", "array"], "description": limits.describe(_NAMES)}
+OneOrMoreNames = Annotated[tuple[str, ...], exactly(_NAME | _NAMES | _ONE_OR_MORE)]
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -281,16 +285,18 @@ class Options(Struct, frozen=True, kw_only=True):
         ),
     ] = False
     remote_storage_class: Annotated[
-        Name | None,
+        OneOrMoreNames,
         Option(
             "--remote-storage-class",
             "remote.storageClass",
-            "With --volumes, the provider's StorageClass for new claims. Default: its default.",
+            "With --volumes, the provider's StorageClass behind the class NAME. Default: its "
+            "default. Each further one adds the class NAME-CLASS. Repeatable.",
             metavar="CLASS",
-            parse=option_parsers.parse_storage_class,
+            parse=option_parsers.parse_storage_classes,
+            ordered=True,
             live=True,
         ),
-    ] = None
+    ] = ()
     routed_pod_network: Annotated[
         bool,
         Option(

@@ -82,6 +82,8 @@ class Option:
     in_provider: bool = False  # If not live: a change replaces the provider's pods too.
     run_only: bool = False  # `vk peer` has no such flag.
     commas: bool = False  # One argument may list several items.
+    # A list whose order counts. The flags replace it whole, and a value may be one item alone.
+    ordered: bool = False
     # Keys that also have a flag of their own, `--KEY VALUE`, with its metavar and its help.
     key_flags: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     chart_default: Any = None  # Where the chart's default is not that of `vk run`.
@@ -95,7 +97,7 @@ class Option:
     @property
     def repeats(self) -> bool:
         """Whether the flag may be given several times."""
-        return self.schema.get("type") in ("array", "object")
+        return self.ordered or self.schema.get("type") in ("array", "object")
 
     @property
     def _holds_tolerations(self) -> bool:
@@ -106,6 +108,8 @@ class Option:
         """Convert the chart's value into the field's. Raises VkError, which names the value."""
         path = self.path or self.flag
         limits.check(self.schema, value, path)
+        if self.ordered and isinstance(value, str):
+            value = [value]
         if isinstance(value, dict):
             value = {key: self._entry(key, each) for key, each in value.items() if each is not None}
         try:
@@ -137,6 +141,8 @@ class Option:
         """Put the form that the value must have into words, for an error message."""
         if "enum" in self.schema:
             return f"one of {', '.join(self.schema['enum'])}"
+        if self.ordered:
+            return "text, or a list of texts"
         form = _FORMS.get(self.schema["type"]) or limits.describe(self.schema)
         # msgspec ends its message with a path if the fault is inside the value.
         inside = re.fullmatch(r"(.*) - at `\$\.?(.*)`", str(error), re.DOTALL)
@@ -169,6 +175,8 @@ class Option:
         if isinstance(value, Mapping):
             keys = {k: f"--{k}" if k in self.key_flags else f"{self.flag}={k}" for k in value}
             return {flag: f"{flag}={value[key]}" for key, flag in keys.items()}
+        if self.ordered:
+            return {f"{self.flag} {n}": f"{self.flag}={each}" for n, each in enumerate(value)}
         if self.repeats:
             return {flag: flag for flag in (f"{self.flag}={a}" for a in self.arguments(value))}
         return {self.flag: f"{self.flag}={value}"}

@@ -5,14 +5,16 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
 from vk.errors import VkError
+from vk.inputs import limits
 from vk.kube import quantity
-from vk.peering import placement
+from vk.peering import names, placement
 
 HTTPS_PORT = 443
+MAX_FURTHER_CLASS = limits.MAX_DNS_NAME - names.MAX_NAME - len("-")
 
 RESOURCE_FLAGS = {
     "cpu": ("CORES", "CPU to offer. Default: what is free."),
@@ -40,8 +42,19 @@ def parse_tls_name(text: str, source: str) -> str:
     return text and check_name(text, source)
 
 
-def parse_storage_class(text: str, source: str) -> str | None:
-    return placement.parse_class(text, source, "StorageClass")
+def parse_storage_classes(items: Sequence[str], source: str) -> tuple[str, ...]:
+    """Check the names of the provider's classes. An empty first one stands for its default."""
+    for item in items:
+        placement.parse_class(item, source, "StorageClass")
+    further = dict.fromkeys(items[1:])
+    if "" in further:
+        raise VkError(f"only the first class of {source} may be empty. Name the others.")
+    if too_long := next((each for each in further if len(each) > MAX_FURTHER_CLASS), None):
+        raise VkError(
+            f"{too_long} in {source} is too long to become part of a class NAME-CLASS: at most "
+            f"{MAX_FURTHER_CLASS} characters. Give it first."
+        )
+    return (items[0], *further) if any(items) else ()
 
 
 def parse_pod_api_server(text: str, source: str) -> str:

@@ -1,7 +1,7 @@
 """Reads the rights and objects that the charts declare, for the code that needs them too."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -12,6 +12,9 @@ from vk.errors import VkError
 from vk.kube.resources import Json
 from vk.peering.layout import CHART
 from vk.peering.names import PEERING_LABEL
+
+# In a StorageClass's parameters: the provider's class for its claims.
+REMOTE_CLASS_PARAMETER = "vk/remote-storage-class"
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Ten times as fast, where it is built.
 
@@ -51,13 +54,33 @@ def consumer_file(file: str, name: str, namespaces: Iterable[str] = ()) -> list[
 
 
 def consumer_objects(
-    name: str, namespaces: Iterable[str], *, approve_serving: bool, volumes: bool
+    name: str,
+    namespaces: Iterable[str],
+    *,
+    approve_serving: bool,
+    volumes: bool,
+    remote_classes: Sequence[str] = (),
 ) -> list[Json]:
-    """Return the RuntimeClass, roles, bindings, policies and StorageClass that a node needs."""
+    """Return the RuntimeClass, roles, bindings, policies and StorageClasses that a node needs."""
     files = ["runtime-class", "node", "autonomy"]
     files += ["serving"] * approve_serving + ["volumes"] * volumes
     offloaded = list(namespaces)
-    return [each for file in files for each in consumer_file(file, name, offloaded)]
+    objects = [each for file in files for each in consumer_file(file, name, offloaded)]
+    return objects + (storage_classes(name, remote_classes) if volumes else [])
+
+
+def storage_classes(name: str, remote_classes: Sequence[str]) -> list[Json]:
+    """Return the class NAME, and a class NAME-CLASS for each remote class but the first."""
+    (first,) = consumer_file("storage-class", name)
+    further = [
+        first
+        | {
+            "metadata": first["metadata"] | {"name": f"{name}-{each}"},
+            "parameters": {REMOTE_CLASS_PARAMETER: each},
+        }
+        for each in remote_classes[1:]
+    ]
+    return [first, *further]
 
 
 def provider_rules(*groups: str) -> list[Json]:

@@ -1,14 +1,4 @@
 # With --volumes.
-apiVersion: storage.k8s.io/v1
-kind: StorageClass
-metadata: {name: "${NAME}"}
-provisioner: ${NAME}.vk
-volumeBindingMode: WaitForFirstConsumer
-allowVolumeExpansion: true
-allowedTopologies:
-  - matchLabelExpressions:
-      - {key: vk/virtual-node, values: ["${NAME}"]}
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: "vk:${NAME}:offloaded:volumes"}
@@ -18,6 +8,9 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
+    verbs: [list]
+  - apiGroups: [apps]
+    resources: [statefulsets]
     verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

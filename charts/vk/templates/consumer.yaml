@@ -1,5 +1,7 @@
 {{- /* Renders the objects in the chart's folder consumer/, which `vk run` applies too. */}}
-{{- if and (get (.Values.remote | default dict) "storageClass") (not .Values.volumes) }}
+{{- $classes := get (.Values.remote | default dict) "storageClass" | default list }}
+{{- $classes = ternary (list $classes) $classes (kindIs "string" $classes) }}
+{{- if and (compact $classes) (not .Values.volumes) }}
 {{- fail "remote.storageClass has no use without volumes: true. Set that, or leave it out." }}
 {{- end }}
 {{- if eq .Values.side "consumer" }}
@@ -8,7 +10,7 @@
 {{- $files = append $files "serving" }}
 {{- end }}
 {{- if .Values.volumes }}
-{{- $files = append $files "volumes" }}
+{{- $files = concat $files (list "volumes" "storage-class") }}
 {{- end }}
 {{- $marks := dict "vk/release" (printf "%s/%s" .Release.Namespace .Release.Name) }}
 {{- with .Values.guest }}
@@ -32,6 +34,16 @@
 {{- end }}
 ---
 {{ toYaml $object }}
+{{- if and (eq $object.kind "StorageClass") $classes }}
+{{- range rest $classes | uniq }}
+{{- if not . }}
+{{- fail "only the first class of remote.storageClass may be empty. Name the others." }}
+{{- end }}
+{{- $_ := set $object.metadata "name" (printf "%s-%s" (include "vk.name" $) .) }}
+---
+{{ set $object "parameters" (dict "vk/remote-storage-class" .) | toYaml }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -7,6 +7,12 @@ Takes root and claim. vk's annotation stands in for a label that was taken off. 
 {{- .claim }}.metadata.?annotations[?'vk/uid'].hasValue() ? '{{ include "vk.consumerId" .root }}' : '') == '{{ include "vk.consumerId" .root }}')
 {{- end }}
 
+{{- /* As JSON, the classes that the guest's claims may have. */}}
+{{- define "vk.guest.storageClasses" -}}
+{{- $terms := include "vk.terms" . | fromJson }}
+{{- concat $terms.provider.defaultStorageClasses $terms.allow.storageClasses | default list | toJson }}
+{{- end }}
+
 {{- define "vk.guest.claims" }}
 {{- $terms := include "vk.terms" . | fromJson }}
 matchConstraints:
@@ -39,7 +45,7 @@ validations:
       {{ include "vk.guest.ask" "storage-class=NAME" }}
     expression: >-
       (oldObject != null && variables.new.spec.?storageClassName == oldObject.spec.?storageClassName) ||
-      variables.new.spec.?storageClassName.orValue('') in {{ concat $terms.provider.defaultStorageClasses $terms.allow.storageClasses | toJson }}
+      variables.new.spec.?storageClassName.orValue('') in {{ include "vk.guest.storageClasses" . }}
   {{- with $terms.existingNamespaces }}
   - message: this namespace is the provider's, so a guest's claim must have a name that ends as vk's do
     expression: >-

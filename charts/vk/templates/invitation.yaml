@@ -17,6 +17,10 @@ metadata:
   labels: {{- include "vk.labels" . | nindent 4 }}
 data:
   provider: {{ quote .Values.invitation.providerId }}
-  terms: {{ dict "namespaces" $namespaces "network" .Values.network "volumes" .Values.volumes | toJson | quote }}
+  {{- $offered := dict "namespaces" $namespaces "network" .Values.network "volumes" .Values.volumes }}
+  {{- if and (include "vk.invited" .) .Values.volumes }}
+  {{- $_ := set $offered "storage_classes" (include "vk.guest.storageClasses" . | fromJsonArray) }}
+  {{- end }}
+  terms: {{ toJson $offered | quote }}
 {{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:guest" (include "vk.name" .)) "namespace" .Release.Namespace "account" $fullname "rules" "vk.rules.terms") }}
 {{- end }}

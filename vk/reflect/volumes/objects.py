@@ -3,6 +3,7 @@
 The names are stored in users' clusters, so none of them may change.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vk.copies import marks
@@ -11,6 +12,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.resources import CLAIMS, VOLUMES, Json
 from vk.peering.layout import labels_of
 from vk.peering.names import NODE_LABEL, PEERING_LABEL, Peering
+from vk.peering.rights import REMOTE_CLASS_PARAMETER
 
 # On the provider's claim, in place of vk/consumer. The first release's `vk unpeer` deletes a
 # namespace in which everything has that label, whatever its kind.
@@ -73,6 +75,15 @@ def asks_to_write(claim_or_volume: Json) -> bool:
 
 def class_of(claim: Json) -> str:
     return marks.annotation(claim, BETA_CLASS) or claim["spec"].get("storageClassName") or ""
+
+
+def remote_class(storage_class: Json, configured: Sequence[str]) -> str:
+    """Return the provider's class for a claim of one of vk's classes, or "" for its default.
+
+    A class with no parameter, as NAME is, stands for the first of --remote-storage-class.
+    """
+    named = (storage_class.get("parameters") or {}).get(REMOTE_CLASS_PARAMETER)
+    return str(named or next(iter(configured), ""))
 
 
 def volume_name(claim: Json) -> str:

@@ -60,7 +60,8 @@ class Provisioner:
         rules.check_request(claim, view.peering)
         remote = view.peering.namespaces[key_of(claim)[0]]
         try:
-            volume = objects.new_volume(claim, storage_class, await self._backing(claim), name)
+            backing = await self._backing(claim, storage_class)
+            volume = objects.new_volume(claim, storage_class, backing, name)
             await view.consumer.create(VOLUMES.at(), volume)
         except ApiError as error:
             if error.reason == "AlreadyExists":
@@ -73,13 +74,14 @@ class Provisioner:
             raise Held(f"{error.role.title()}Refused", message) from None
         log.info("the claim %s is %s", full_name(claim), volume["spec"]["csi"]["volumeHandle"])
 
-    async def _backing(self, claim: Json) -> Backing:
+    async def _backing(self, claim: Json, storage_class: Json) -> Backing:
         """Return which provider's claim will hold the data, and create it unless it is shared."""
         view = self._view
         if shared := marks.annotation(claim, objects.REMOTE_CLAIM):
             # SHARED is checked later, for each pod: once on the node, a pod can show a refusal.
             return Backing((view.peering.namespaces[key_of(claim)[0]], shared), True, "")
-        wanted = objects.new_claim(claim, view.peering, view.live.options.remote_storage_class)
+        remote_class = objects.remote_class(storage_class, view.live.options.remote_storage_class)
+        wanted = objects.new_claim(claim, view.peering, remote_class)
         # Read first, since a full quota refuses even a claim that exists.
         remote_claim = await view.provider.find(CLAIMS.of(wanted))
         remote_claim = remote_claim or await create_if_absent(view.provider, CLAIMS, wanted)
