@@ -5,7 +5,6 @@ import pytest
 from tests.pods.support import mounting, pod
 from vk.copies.view import trim_pod
 from vk.node.objects import runtime_class
-from vk.peering.placement import Place
 from vk.pods.tolerations import (
     USUAL_DEFAULTS,
     is_pinned,
@@ -13,7 +12,7 @@ from vk.pods.tolerations import (
     without_default_limits,
     without_time_limits,
 )
-from vk.webhook.rules import patch
+from vk.webhook import rules
 
 NOT_READY, UNREACHABLE = USUAL_DEFAULTS
 OTHER = {"key": "other", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
@@ -28,8 +27,7 @@ def requiring(*terms):
     return pod(affinity={"nodeAffinity": required})
 
 
-def placed(place):
-    added = patch(pod()["spec"], "edge", place)
+def placed(added):
     return pod(**{each["path"].removeprefix("/spec/"): each["value"] for each in added})
 
 
@@ -37,7 +35,7 @@ HERE = term("vk/virtual-node", "In", "edge")
 CLAIM = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
 PINNED = {
     "runtime class": pod(**runtime_class("edge")["scheduling"]),
-    "always": placed(Place.ALWAYS),
+    "always": placed(rules.always(pod(), "edge", volumes=False)),
     "host name": pod(nodeSelector={"kubernetes.io/hostname": "edge"}),
     "any virtual node": pod(nodeSelector={"type": "virtual-kubelet"}),
     "--node-label": pod(nodeSelector={"example.com/gpu": "a100"}),
@@ -49,7 +47,7 @@ PINNED = {
 }
 FREE = {
     "plain": pod(),
-    "overflow": placed(Place.OVERFLOW),
+    "overflow": placed(rules.overflow(pod(), "edge")),
     "OS": pod(nodeSelector={"kubernetes.io/os": "linux"}),
     "zone": pod(nodeSelector={"topology.kubernetes.io/zone": "a"}),
     "two nodes": requiring(term("vk/virtual-node", "In", "edge", "cloud")),

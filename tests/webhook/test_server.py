@@ -14,10 +14,12 @@ from tests.lab import pod
 from vk.identity import self_signed
 from vk.kube import tls
 from vk.kubelet import port as ports
-from vk.peering.placement import Place
+from vk.peering.config import Options
+from vk.peering.live import LiveOptions
 from vk.runtime import serving
 from vk.webhook import rules, server
 from vk.webhook.certificate import context_from
+from vk.webhook.reviews import Reviews
 
 HOST = "vk-edge-webhook.home.svc"
 PAIR = self_signed.generate("vk-edge-webhook", HOST)
@@ -30,7 +32,8 @@ def secret(certificate, key):
 @pytest.fixture
 async def shared():
     """A port with the webhook, to which no kubelet API is attached yet."""
-    reviews, context = server.ReviewServer("edge"), context_from(secret(*PAIR), HOST)
+    reviews = server.ReviewServer(Reviews("edge", None, LiveOptions(Options(), {})).by_path)
+    context = context_from(secret(*PAIR), HOST)
     webhook = SimpleNamespace(host=HOST, serve=lambda sock: reviews.serve(sock, context))
     with serving.listen("127.0.0.1", 0, "") as listener:
         port = ports.Port(listener, webhook)
@@ -62,13 +65,16 @@ def greeting(host):
 async def test_it_answers_a_review_however_deep_or_large_and_refuses_anything_else(shared, caplog):
     deep = '{"f:a":' * 1100 + "{}" + "}" * 1100
     made = pod("p", "x" * (2 << 20), metadata={"managedFields": [{"fieldsV1": "DEEP"}]})
-    body = json.dumps({"request": {"uid": "1", "object": made}}).replace('"DEEP"', deep)
+    request = {"uid": "1", "namespace": "ci", "object": made}
+    body = json.dumps({"request": request}).replace('"DEEP"', deep)
     response = json.loads((await post(shared, "/always?timeout=5s", body))[1])["response"]
     assert (response["uid"], response["allowed"]) == ("1", True)
     patch = json.loads(base64.b64decode(response["patch"]))
-    assert patch == rules.patch(made["spec"], "edge", Place.ALWAYS)
-    for junk in ("", "[]", "{}", '{"request": {"uid": "1", "object": {"spec": 7}}}'):
-        assert (await post(shared, "/always", junk))[0] == 400
+    assert patch == rules.always(made, "edge", volumes=False)
+    odd = json.dumps({"request": request | {"object": {"spec": 7}}})
+    for path in ("/always", "/overflow", "/claims"):
+        for junk in ("", "[]", "{}", odd):
+            assert (await post(shared, path, junk))[0] == 400
     assert (await post(shared, "/manual", "{}"))[0] == 404
     assert (await post(shared, "/always", "x" * (server.MAX_BODY + 1)))[0] == 413
 

@@ -49,6 +49,7 @@ from vk.runtime.serving import wait_at_most
 from vk.supervisors.discovery import Servers, load_servers, save_servers
 from vk.supervisors.reconnect import TunnelConfig
 from vk.supervisors.tunnels import Tunnels
+from vk.webhook.reviews import Reviews
 from vk.webhook.server import Webhook
 
 log = logging.getLogger(__name__)
@@ -154,7 +155,8 @@ class _Daemon:
         self._consumer_version = Version(consumer)
         self._activity = Activity()
         release = setup.release
-        self._webhook = Webhook(release) if release else None
+        self._reviews = Reviews(peering.name, consumer, setup.live)
+        self._webhook = Webhook(release, self._reviews) if release else None
         self._shared_port = Port(setup.listener, self._webhook)
         self._service = release.cache(SERVICES, f"vk-{peering.name}") if release else None
         self._last_service_ip = self._options.service_ip
@@ -238,6 +240,7 @@ class _Daemon:
                 setup.conditions,
                 lambda: self._registration.node,
             )
+            self._reviews.joined(provider)
             self._joined.set()
             group.create_task(provider.watch())
             counted = group.create_task(wait_at_most(LIST_SECONDS, provider.capacity.synced))

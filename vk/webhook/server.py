@@ -7,18 +7,19 @@ import json
 import logging
 import socket
 import ssl
+from collections.abc import Mapping
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from vk.errors import VkError
 from vk.kube.decode import decode
 from vk.kube.errors import explain
 from vk.kube.resources import Json
 from vk.kubelet.transport import HANDSHAKE_TIMEOUT
-from vk.peering.placement import Place
 from vk.peering.release import Release
-from vk.webhook import rules
 from vk.webhook.certificate import Certificate
+from vk.webhook.reviews import Review, Reviews
 
 log = logging.getLogger(__name__)
 # aiohttp logs a traceback for each malformed request, with which a stranger could fill the log.
@@ -33,25 +34,24 @@ LARGE_AT_ONCE = 4
 BODY_TIMEOUT = 5.0
 # A replica that cannot read the Secret becomes ready after this long, as it is a node too.
 CERTIFICATE_WAIT = 10.0
-_PATHS = {f"/{place}": place for place in (Place.ALWAYS, Place.OVERFLOW)}
+_MALFORMED_REVIEW = (EOFError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-def answer(review: Json, name: str, place: Place) -> Json:
-    """Return the response to an AdmissionReview of a pod. The pod is always allowed."""
-    request = review["request"]
+async def answer(request: Json, review: Review) -> Json:
+    """Return the response to the request of an AdmissionReview. The object is always allowed."""
     response = {"uid": request["uid"], "allowed": True}
-    if patch := rules.patch(request["object"]["spec"], name, place):
+    if patch := await review(request["object"], request["namespace"]):
         encoded = base64.b64encode(json.dumps(patch).encode()).decode()
         response |= {"patchType": "JSONPatch", "patch": encoded}
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
 
 
 class ReviewServer(web.Server):
-    """Answers AdmissionReviews for the node `name`, on sockets that another part has accepted."""
+    """Answers AdmissionReviews, each by its path, on sockets that another part has accepted."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, reviews: Mapping[str, Review]) -> None:
         super().__init__(self._review, access_log=None, logger=_MALFORMED)
-        self._name = name
+        self._reviews = reviews
         self._large = asyncio.Semaphore(LARGE_AT_ONCE)
         self._closed: dict[object, asyncio.Event] = {}  # By connection.
 
@@ -86,28 +86,30 @@ class ReviewServer(web.Server):
     async def _review(self, request: web.BaseRequest) -> web.Response:
         """Answer one AdmissionReview. Raises an HTTP error for a wrong, large or slow request."""
         size = request.content_length or 0
-        if request.method != "POST" or request.path not in _PATHS:
+        if request.method != "POST" or request.path not in self._reviews:
             raise web.HTTPNotFound
         if size > MAX_BODY:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY, size)
         turn = self._large if size > USUAL_BODY else contextlib.nullcontext()
         try:
             async with asyncio.timeout(BODY_TIMEOUT), turn:
-                review = decode(await request.content.readexactly(size))
-            return web.json_response(answer(review, self._name, _PATHS[request.path]))
+                asked = decode(await request.content.readexactly(size))["request"]
+                return web.json_response(await answer(asked, self._reviews[request.path]))
         except OSError:
             raise web.HTTPRequestTimeout from None
-        except (EOFError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise web.HTTPBadRequest(text="this is not an AdmissionReview of a pod") from None
+        except (*_MALFORMED_REVIEW, VkError):
+            raise web.HTTPBadRequest(
+                text="this is not an AdmissionReview of a pod or a claim"
+            ) from None
 
 
 class Webhook:
-    """The webhook of one replica. It needs neither the provider nor the node's keys."""
+    """The webhook of one replica. It is ready without the provider."""
 
-    def __init__(self, release: Release) -> None:
+    def __init__(self, release: Release, reviews: Reviews) -> None:
         self.ready = asyncio.Event()
         self._certificate = Certificate(release)
-        self._server = ReviewServer(release.name)
+        self._server = ReviewServer(reviews.by_path)
         self.host = self._certificate.host
 
     async def run(self) -> None:

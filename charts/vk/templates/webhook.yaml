@@ -91,16 +91,22 @@ kind: MutatingWebhookConfiguration
 metadata: {{- dict "name" $account "labels" $labels | toYaml | nindent 2 }}
 webhooks:
 {{- range $mode, $selected := $modes }}
-  - name: {{ $mode }}.{{ $name }}.vk
+{{- $paths := ternary (list $mode "claims") (list $mode) (and (eq $mode "always") $.Values.volumes) }}
+{{- range $path := $paths }}
+  - name: {{ $path }}.{{ $name }}.vk
     admissionReviewVersions: [v1]
     sideEffects: None
     timeoutSeconds: 5
+    reinvocationPolicy: IfNeeded # A later webhook may add what the provider would refuse.
     # Without the webhook, a pod of `overflow` can start on a real node, and one of `always` must not.
     failurePolicy: {{ ternary "Fail" "Ignore" (eq $mode "always") }}
     clientConfig: # vk adds the caBundle.
-      service: {namespace: {{ quote $home }}, name: {{ $fullname }}, path: /{{ $mode }}}
+      service: {namespace: {{ quote $home }}, name: {{ $fullname }}, path: /{{ $path }}}
     rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [{{ ternary "persistentvolumeclaims" "pods" (eq $path "claims") }}]
+        operations: [CREATE]
     namespaceSelector:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $selected }}}
@@ -108,17 +114,34 @@ webhooks:
       matchExpressions:
         - {key: vk/place, operator: NotIn, values: [manual]}
     matchConditions:
+      {{- if eq $path "claims" }}
+      # The default class has been filled in by now. Only managedFields tell what the author wrote.
+      - name: names-no-class
+        expression: >-
+          !has(object.spec.storageClassName) || (has(object.metadata.managedFields) &&
+          !object.metadata.managedFields.exists(each,
+          each.?fieldsV1[?'f:spec'][?'f:storageClassName'].hasValue()))
+      - name: chooses-no-storage
+        expression: >-
+          !['volumeName', 'selector', 'dataSource', 'dataSourceRef'].exists(field, field in object.spec) &&
+          !object.metadata.?annotations[?'volume.beta.kubernetes.io/storage-class'].hasValue()
+      # An ephemeral volume gets its class with its pod, if that goes to the node.
+      - name: not-of-a-pod
+        expression: "!object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'Pod')"
+      {{- else }}
       - name: has-no-node
         expression: "!has(object.spec.nodeName)"
       - name: not-of-a-daemon-set
         expression: >-
           !has(object.metadata.ownerReferences) ||
           !object.metadata.ownerReferences.exists(owner, owner.kind == 'DaemonSet')
+      {{- end }}
       # This configuration outlives the release's namespace. The Role that gives this right does not.
       - name: vk-is-installed
         expression: >-
           authorizer.serviceAccount('{{ $home }}', '{{ $account }}').group('').resource('secrets')
           .namespace('{{ $home }}').name('{{ $fullname }}').check('patch').allowed()
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

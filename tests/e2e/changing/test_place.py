@@ -11,11 +11,14 @@ import pytest
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
 from tests.e2e.peering.support import PEER_SECONDS, Installed, Reused, names, refusal
+from tests.e2e.volumes.support import claim
 from tests.e2e.workloads.support import Side
 from tests.lab import Peering, pod, unique, wait_for
 from tests.lab.api import ApiError
-from tests.lab.manifests import condition
+from tests.lab.manifests import condition, resource
 from tests.lab.network import SERVICES
+from tests.lab.storage import storage_class
+from vk.pods.moving import DELETION_COST
 
 pytestmark = pytest.mark.timeout(900)
 WEBHOOKS = "mutatingwebhookconfiguration"
@@ -30,7 +33,8 @@ def reused(lab):
     def installed():
         with Installed(lab, **LIGHT) as edge:
             edge.spill = lab.consumer.create_namespace(unique("spill"))
-            edge.peer("--yes", f"--resource={SLOT}=100", offload=[edge.namespace, edge.spill])
+            flags = ("--yes", "--volumes", f"--resource={SLOT}=100")
+            edge.peer(*flags, offload=[edge.namespace, edge.spill])
             before = names(edge.replicas())
             for namespace, mode in ((edge.spill, "overflow"), (edge.namespace, "always")):
                 place = ["vk", "offload", edge.name, namespace, f"--place={mode}"]
@@ -88,20 +92,80 @@ def test_overflow_fills_the_real_node_first_even_for_a_deployment_that_spreads(e
         wait_for(lambda: sum("nodeName" in p["spec"] for p in side.pods("web")) == replicas)
         return sum(each["spec"]["nodeName"] == edge.name for each in side.pods("web"))
 
+    def costs():
+        return {
+            (each["spec"]["nodeName"], each["metadata"].get("annotations", {}).get(DELETION_COST))
+            for each in side.pods("web")
+        }
+
     side = Side(consumer, edge.spill)
     offer(str(REAL_SLOTS))
     try:
         side.control("Deployment", "web", template=IN_SLOT, replicas=0)
         assert on_the_node(REAL_SLOTS) == 0
         assert on_the_node(REAL_SLOTS + 2) == 2
+        wait_for(lambda: costs() == {(edge.name, "-1"), (consumer.node.name, None)})
     finally:
         side.delete("web", "deployment")
         offer(None)
 
 
+def admitted(consumer, namespace, manifest):
+    path = consumer.path(manifest["kind"].lower(), None, namespace) + "?dryRun=All"
+    return consumer.request("POST", path, manifest)
+
+
 def is_placed(consumer, namespace):
-    path = consumer.path("pod", None, namespace) + "?dryRun=All"
-    return "vk/virtual-node" in str(consumer.request("POST", path, pod("trial"))["spec"])
+    return "vk/virtual-node" in str(admitted(consumer, namespace, pod("trial"))["spec"])
+
+
+def test_a_pod_that_the_provider_would_refuse_does_not_overflow(edge, consumer, provider):
+    def refusal_of(**fields):
+        made = admitted(consumer, edge.spill, pod("trial", **fields))
+        why = made["metadata"].get("annotations", {}).get("vk/not-overflowing", "")
+        assert bool(why) != ("vk/virtual-node" in str(made["spec"]))
+        return why
+
+    def with_memory(amount):
+        return {"resources": {"limits": {"memory": amount}}}
+
+    wait_for(
+        lambda: "PodSecurity" in refusal_of(container={"securityContext": {"privileged": True}})
+    )
+    for words, note in (("node label", "vk/node-selector"), ("not found", "vk/runtime-class")):
+        wait_for(lambda w=words, n=note: w in refusal_of(metadata={"annotations": {n: "none"}}))
+    remote = Side(provider, f"{edge.spill}-{edge.name}")
+    limits = {"limits": [{"type": "Container", "max": {"memory": "1Gi"}}]}
+    remote.apply(resource("v1", "LimitRange", "small", spec=limits))
+    try:
+        wait_for(lambda: "maximum memory" in refusal_of(container=with_memory("2Gi")))
+        assert not refusal_of(container=with_memory("1Gi"))
+    finally:
+        remote.delete("small", "limitrange")
+    assert not provider.list("pod", remote.namespace, labels="!app")
+
+
+def test_under_always_only_a_claim_that_chose_no_storage_gets_the_peerings_class(edge, consumer):
+    def class_of(manifest, namespace=edge.namespace):
+        return admitted(consumer, namespace, manifest)["spec"].get("storageClassName")
+
+    assert class_of(claim("plain")) == edge.name
+    default = storage_class(unique("default"), provisioner="example.com/none")
+    default["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}
+    own, side = consumer.create(default)["metadata"]["name"], Side(consumer, edge.namespace)
+    try:
+        wait_for(lambda: class_of(claim("plain"), edge.spill) == own)
+        assert class_of(claim("plain")) == class_of(claim("data-db-0")) == edge.name
+        assert class_of(claim("named", own)) == own
+        assert class_of(claim("static", storageClassName="")) == ""
+        assert class_of(claim("bound", volumeName="disk")) == own
+        assert class_of(claim("stays", metadata={"labels": {"vk/place": "manual"}})) == own
+        stays = {"template": {"nodeName": consumer.node.name}, "replicas": 0}
+        side.control("StatefulSet", "db", volumeClaimTemplates=[claim("data")], **stays)
+        wait_for(lambda: class_of(claim("data-db-0")) == own)
+    finally:
+        consumer.delete("storageclass", own)
+        side.delete("db", "statefulset")
 
 
 def test_a_deleted_certificate_and_a_removed_ca_bundle_come_back(edge, consumer):
