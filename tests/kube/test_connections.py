@@ -4,7 +4,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from vk.kube.api import _Connector
+from vk.kube.connections import new_pool
 
 BURST = 8
 
@@ -19,7 +19,7 @@ async def test_requests_after_a_burst_share_one_connection_so_that_the_rest_can_
 
     app = web.Application()
     app.router.add_get("/{any}", client_port)
-    async with Server(app) as server, aiohttp.ClientSession(connector=_Connector()) as session:
+    async with Server(app) as server, aiohttp.ClientSession(connector=new_pool(None)) as session:
 
         async def ask(path):
             async with session.get(server.make_url(path)) as response:

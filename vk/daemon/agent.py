@@ -8,7 +8,6 @@ from vk import __version__
 from vk.agent import publishing
 from vk.agent.grants import Grants
 from vk.agent.namespaces import Namespaces
-from vk.kube import paging
 from vk.peering.conditions import Conditions, Type
 from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
@@ -24,11 +23,10 @@ NAMESPACE_WAIT = 15.0  # The longest that a namespace which is not ready keeps t
 
 async def run(name: str) -> None:
     """Serve until SIGTERM. Raises VkError, perhaps inside an ExceptionGroup, on a fatal error."""
-    paging.PAGE_BYTES = PAGE_BYTES
     stop, ready = serving.stop_signal(), asyncio.Event()
 
     async def serve() -> None:
-        async with own_release("provider", name) as release:
+        async with own_release("provider", name, PAGE_BYTES) as release:
             await _serve(release, ready, stop)
 
     monitor = serving.listen(None, METRICS_PORT, "pod")

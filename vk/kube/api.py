@@ -16,13 +16,13 @@ from yarl import URL
 
 from vk import __version__
 from vk.errors import VkError
-from vk.kube import dial, failover
+from vk.kube import connections, dial, failover
 from vk.kube.backoff import at_least
 from vk.kube.bodies import Reader, TooLarge
 from vk.kube.credentials import ClusterAccess
 from vk.kube.decode import decode, is_from_kubernetes
 from vk.kube.errors import ApiError, KubeError, Unreachable, Unreadable, explain
-from vk.kube.paging import Pager
+from vk.kube.paging import PAGE_BYTES, Pager
 from vk.kube.resources import Json
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,10 @@ class Api:
     """A client for one cluster's API. Objects come without `managedFields`, unless asked for.
 
     Every method raises KubeError: ApiError for an error status, Unreachable for no response.
+    `page_bytes` bounds a page of a list.
     """
 
-    def __init__(self, access: ClusterAccess) -> None:
+    def __init__(self, access: ClusterAccess, page_bytes: int = PAGE_BYTES) -> None:
         self.access = access
         self.role = access.role
         self.server = access.server  # The server in use.
@@ -79,7 +80,7 @@ class Api:
         # For the latest event of any watch: when its watch was opened, and when it arrived.
         self._last_event = (0.0, 0.0)
         self._reader = Reader()
-        self._pager = Pager(self.role, self.read)
+        self._pager = Pager(self.role, self.read, page_bytes)
         self._next_reset = 0.0
         self._moved_at = -math.inf
 
@@ -320,17 +321,8 @@ class Api:
         """Return the aiohttp session for the proxy that leads to `server`, creating it if new."""
         proxy = dial.proxy_for(server, self.access.proxy_url)
         if proxy not in self._sessions:
-            # Connections are not limited, so that a Lease renewal never queues: each caller bounds
-            # its own requests. The DNS cache is off because closing the session would cancel every
-            # task that waits for a shared lookup.
-            options: Json = {"limit": 0, "use_dns_cache": False}
-            connector = (
-                aiohttp_socks.ProxyConnector.from_url(proxy, rdns=True, **options)
-                if proxy
-                else _Connector(socket_factory=dial.new_socket, **options)
-            )
             self._sessions[proxy] = aiohttp.ClientSession(
-                connector=connector,
+                connector=connections.new_pool(proxy),
                 headers={"User-Agent": USER_AGENT},
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
@@ -392,18 +384,6 @@ class Api:
         sessions, self._sessions = self._sessions, {}
         for session in sessions.values():
             await session.close()
-
-
-class _Connector(aiohttp.TCPConnector):
-    """Reuses the connection that was used last, so that the spare ones of a burst expire.
-
-    aiohttp takes them in turn, and then a few requests a second keep dozens open.
-    """
-
-    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
-        super()._release(key, protocol, should_close=should_close)
-        if (idle := self._conns.get(key)) and idle[-1][0] is protocol:
-            idle.rotate()
 
 
 class _Throttled(ApiError):

@@ -9,8 +9,6 @@ from vk.kube.bodies import MAX_OBJECT, TooLarge
 from vk.kube.errors import ApiError, IncompleteList, Unreadable
 from vk.kube.resources import Json
 
-__all__ = ["Pager"]
-
 FIRST_PAGE_SIZE = 64  # Small, since the objects' size is not known yet.
 PAGE_SIZE = 250  # Decoding one page must not stall the streams for long.
 PAGE_BYTES = 4 << 20  # A larger page is dropped, and asked for again with fewer objects.
@@ -22,18 +20,21 @@ SLOW_PAGE = 2.0  # A page that takes longer gives up its slot, so that it holds 
 _TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
-def next_size(size: int, length: int) -> int:
+def next_size(size: int, length: int, page_bytes: int = PAGE_BYTES) -> int:
     """Return how many objects to ask for next, after `size` of them took `length` bytes."""
-    fitting = size * (PAGE_BYTES * 3 // 4) // max(length, 1)
+    fitting = size * (page_bytes * 3 // 4) // max(length, 1)
     return max(1, min(fitting, size * SHRINK, PAGE_SIZE))
 
 
 class Pager:
     """Fetches one cluster's lists. `read` is `Api.read`."""
 
-    def __init__(self, role: PeeringRole, read: Callable[..., Awaitable[bytes]]) -> None:
+    def __init__(
+        self, role: PeeringRole, read: Callable[..., Awaitable[bytes]], page_bytes: int = PAGE_BYTES
+    ) -> None:
         self._role = role
         self._read = read
+        self._page_bytes = page_bytes
         self._slots = asyncio.Semaphore(PAGES_AT_ONCE)
 
     async def pages(
@@ -44,9 +45,9 @@ class Pager:
         unreadable: list[str] = []
         while True:
             query["limit"] = str(size)
-            limit = PAGE_BYTES if size > 1 else MAX_OBJECT
+            limit = self._page_bytes if size > 1 else MAX_OBJECT
             if found := await self._page(path, query, limit, decode):
-                page, size = found[0], next_size(size, found[1])
+                page, size = found[0], next_size(size, found[1], self._page_bytes)
             elif size > 1:
                 size = max(1, size // SHRINK)
                 continue

@@ -13,6 +13,7 @@ from vk.errors import PeeringRole, VkError, listed
 from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.cache import Cache
+from vk.kube.paging import PAGE_BYTES
 from vk.kube.resources import CONFIG_MAPS, Json, Resource
 from vk.peering import config, layout, remedies
 from vk.peering.conditions import Conditions, Type
@@ -112,15 +113,17 @@ class Release:
 
 
 @contextlib.asynccontextmanager
-async def own_release(side: PeeringRole, name: str) -> AsyncIterator[Release]:
+async def own_release(
+    side: PeeringRole, name: str, page_bytes: int = PAGE_BYTES
+) -> AsyncIterator[Release]:
     """Yield this pod's release once its options are loaded, and follow them meanwhile.
 
-    This also sets up logging, as the options say.
+    This also sets up logging, as the options say. `page_bytes` is as in `Api`.
     """
     if not (access := kubeconfig.in_cluster(side)):
         raise VkError("this command runs only in the chart's pods. Use `vk peer` or `vk run`.")
     logs.configure(config.DEFAULTS.log_format, config.DEFAULTS.log_level)
-    async with Api(access) as api, asyncio.TaskGroup() as group:
+    async with Api(access, page_bytes) as api, asyncio.TaskGroup() as group:
         release = Release(api, name)
         following = group.create_task(release.run())
         await release.loaded.wait()
