@@ -25,7 +25,7 @@ from vk.peering.terms import Terms
 
 log = logging.getLogger(__name__)
 
-WORKERS = 8
+WORKERS = 2  # Each key is a namespace, so the queue runs up to eight times as many.
 RECHECK = 5.0  # For what no watch announces.
 # Helm changes the options before the agent's rights and its policy, so it is refused at first.
 ERROR_PATIENCE = 15.0

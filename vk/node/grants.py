@@ -20,7 +20,7 @@ from vk.peering.live import LiveOptions
 from vk.peering.names import PEERING_LABEL, autonomy_user, node_user
 from vk.peering.rights import role_name
 
-WORKERS = 8
+WORKERS = 2  # Each key is a namespace, so the queue runs up to eight times as many.
 # Helm writes the options before the roles and the policy, and a changed policy takes a second to
 # apply. So for this long a refusal is no fault, and the write is tried again at short intervals.
 SETTLING_SECONDS = 10.0
