@@ -1,5 +1,8 @@
 """The DNS settings of a copy under --network."""
 
+import subprocess
+
+import msgspec
 import pytest
 
 from vk.peering.report import DnsSettings
@@ -8,6 +11,8 @@ from vk.reflect.names import use_gateway
 
 GATEWAY = "10.43.0.99"
 SETTINGS = DnsSettings("corp.example", "cluster.local", "10.43.0.10")
+WITH_IMAGE = msgspec.structs.replace(SETTINGS, init_image="vk:1")
+HOOKED = {"name": "hooked", "lifecycle": {"postStart": {}}}
 
 
 def copied(namespace="shop-edge", settings=SETTINGS, **spec):
@@ -45,7 +50,7 @@ def test_the_consumers_own_nameserver_is_replaced_by_the_gateway():
     assert (spec["dnsConfig"], annotations) == ({"nameservers": [GATEWAY]}, {"vk/dns": GATEWAY})
 
 
-def test_a_pod_with_a_subdomain_gets_hosts_without_the_providers_name():
+def test_with_no_image_a_pod_with_a_subdomain_gets_hosts_without_the_providers_name():
     own = {"name": "own", "volumeMounts": [{"name": "theirs", "mountPath": "/etc/hosts"}]}
     spec, annotations = copied(
         subdomain="db",
@@ -57,6 +62,46 @@ def test_a_pod_with_a_subdomain_gets_hosts_without_the_providers_name():
     assert mounted == [["vk-hosts"], ["theirs"]]
     assert annotations["vk/hosts"].endswith("\n192.0.2.1\ta\tb\n")
     assert "setHostnameAsFQDN" not in spec
+
+
+def test_a_pod_with_a_subdomain_gets_the_kubelets_hosts_with_its_name_in_the_consumer():
+    spec, _ = copied(settings=WITH_IMAGE, subdomain="db", initContainers=[{"name": "own"}])
+    first, own = spec["initContainers"]
+    assert spec["volumes"] == [{"name": "vk-hosts", "emptyDir": {}}]
+    assert [each["mountPath"] for each in own["volumeMounts"]] == ["/etc/hosts"]
+    hosts = "127.0.0.1\tlocalhost\n10.42.0.7\tdb-0.db.{}\tdb-0\n"
+    given = hosts.format("shop-edge.svc.cluster.local")
+    written = subprocess.check_output(["sed", first["command"][-1]], input=given, text=True)
+    assert written == hosts.format("shop.svc.corp.example")
+
+
+@pytest.mark.parametrize(
+    ("spec", "added"),
+    [
+        ({}, False),
+        ({"containers": [HOOKED]}, True),
+        ({"containers": [{"name": "a"}, {"name": "b"}]}, True),
+        ({"containers": [HOOKED], "initContainers": [{"name": "own"}]}, False),
+        ({"initContainers": [HOOKED | {"restartPolicy": "Always"}]}, True),
+        ({"containers": [HOOKED], "dnsPolicy": "Default"}, False),
+        ({"containers": [HOOKED], "os": {"name": "windows"}}, False),
+        ({"containers": [HOOKED, {"name": "vk-network"}]}, False),
+    ],
+)
+def test_only_a_pod_whose_address_would_come_late_gets_an_init_container(spec, added):
+    before = spec.get("initContainers", [])
+    after = copied(settings=WITH_IMAGE, **spec)[0].get("initContainers", [])
+    assert after[added:] == before and len(after) == len(before) + added
+    assert copied(**spec)[0].get("initContainers", []) == before
+
+
+def test_the_init_container_takes_no_device_and_can_run_as_the_pods_user():
+    limits = {"cpu": "1", "memory": "1Gi"}
+    main = HOOKED | {"resources": {"limits": limits | {"nvidia.com/gpu": "1"}}}
+    spec, _ = copied(settings=WITH_IMAGE, containers=[main], securityContext={"runAsUser": 0})
+    (first,) = spec["initContainers"]
+    assert first["resources"] == {"limits": limits}
+    assert first["securityContext"]["runAsNonRoot"] is False
 
 
 def test_the_kubelets_own_hosts_file_stays_when_both_names_agree():

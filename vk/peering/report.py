@@ -130,12 +130,13 @@ class HookReport(msgspec.Struct, frozen=True):
     refused: dict[str, str] = {}  # The Nodes that the hook does not serve, each with the reason.
 
 
-class DnsSettings(msgspec.Struct, frozen=True, rename="camel"):
+class DnsSettings(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     """What the provider's gateway tells the daemon, as the `data` of the directory's ConfigMap."""
 
     domain: str  # The consumer's cluster domain.
     provider_domain: str
     consumer_nameserver: str  # The address of the consumer's own cluster DNS.
+    init_image: str = ""  # The gateway's own image, if any pod in the provider can run it.
 
 
 class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):

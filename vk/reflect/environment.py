@@ -47,9 +47,10 @@ def point_at(spec: Json, copied: Json, host: str, port: int) -> None:
 
 
 def _added(spec: Json, copied: Json) -> Iterator[tuple[Json, int]]:
-    """Yield each container of `copied`, with the number of leading variables that vk added."""
+    """Yield the pod's containers in `copied`, each with how many leading variables vk added."""
     own = {container["name"]: len(container.get("env") or []) for container in containers(spec)}
-    return ((each, len(each["env"]) - own[each["name"]]) for each in containers(copied))
+    copies = (each for each in containers(copied) if each["name"] in own)
+    return ((each, len(each["env"]) - own[each["name"]]) for each in copies)
 
 
 def api_keys(keys: Iterable[str]) -> frozenset[str]:

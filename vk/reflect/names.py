@@ -14,6 +14,7 @@ from vk.node.agent_health import report_in
 from vk.peering.layout import status_name
 from vk.peering.network import DNS_ANNOTATION, directory_name, gateway_name
 from vk.peering.report import DnsSettings
+from vk.reflect import init_container
 from vk.reflect.environment import point_at
 from vk.reflect.kind import Context, Kind
 
@@ -64,32 +65,47 @@ def use_gateway(pod: Json, copy: Json, server: str, settings: DnsSettings) -> No
     spec = copy["spec"]
     spec["dnsConfig"] = config
     copy["metadata"]["annotations"][DNS_ANNOTATION] = server
+    image = settings.init_image if init_container.can_run_in(spec) else ""
     if uses_cluster_dns(pod["spec"]):
         spec["dnsPolicy"] = "None"
-        here = copy["metadata"]["namespace"], settings.provider_domain
-        if spec.get("subdomain") and here != (pod["metadata"]["namespace"], settings.domain):
-            _hide_provider_name(copy)
+        in_provider = f".{copy['metadata']['namespace']}.svc.{settings.provider_domain}"
+        in_consumer = f".{pod['metadata']['namespace']}.svc.{settings.domain}"
+        # The provider's kubelet writes its own name for such a pod to /etc/hosts.
+        if spec.get("subdomain") and in_provider != in_consumer:
+            spec.pop("setHostnameAsFQDN", None)
+            if image:
+                _rename_in_hosts(spec, image, in_provider, in_consumer)
+                return
+            _leave_out_of_hosts(copy)
+    if image and init_container.reports_address_late(spec):
+        init_container.prepend(spec, image, ["true"], [])
 
 
-def _hide_provider_name(copy: Json) -> None:
-    """Mount an /etc/hosts in the copy that lacks the copy's FQDN in the provider.
+def _rename_in_hosts(spec: Json, image: str, old_suffix: str, new_suffix: str) -> None:
+    """Mount a writable copy of the kubelet's /etc/hosts, with the pod's name in the consumer."""
+    _mount_hosts(spec, {"emptyDir": {}})
+    subdomain = f".{spec['subdomain']}"
+    rule = f"s/{subdomain}{old_suffix}\t/{subdomain}{new_suffix}\t/"
+    script = f'umask 0 && sed "$0" {HOSTS_PATH} >/vk/hosts'
+    mount = {"name": HOSTS_VOLUME, "mountPath": "/vk"}
+    init_container.prepend(spec, image, ["sh", "-c", script, rule], [mount])
 
-    The provider's kubelet would write that name to the file. Without it, `hostname -f` asks the
-    gateway, which gives the name in the consumer.
-    """
-    spec = copy["spec"]
-    spec.pop("setHostnameAsFQDN", None)
+
+def _leave_out_of_hosts(copy: Json) -> None:
+    """Mount a read-only /etc/hosts without the pod's name, so that `hostname -f` asks DNS."""
     aliases = [
-        [each["ip"], *(each.get("hostnames") or [])] for each in spec.get("hostAliases") or []
+        [each["ip"], *(each.get("hostnames") or [])]
+        for each in copy["spec"].get("hostAliases") or []
     ]
     lines = "".join("\t".join(each) + "\n" for each in aliases)
     copy["metadata"]["annotations"][HOSTS_ANNOTATION] = _LOOPBACK + lines
     source = {"fieldPath": f"metadata.annotations['{HOSTS_ANNOTATION}']"}
-    volume = {
-        "name": HOSTS_VOLUME,
-        "downwardAPI": {"items": [{"path": "hosts", "fieldRef": source}]},
-    }
-    spec.setdefault("volumes", []).append(volume)
+    _mount_hosts(copy["spec"], {"downwardAPI": {"items": [{"path": "hosts", "fieldRef": source}]}})
+
+
+def _mount_hosts(spec: Json, source: Json) -> None:
+    """Mount the file `hosts` of a new volume as /etc/hosts, where a container has no own."""
+    spec.setdefault("volumes", []).append({"name": HOSTS_VOLUME, **source})
     for container in containers(spec):
         mounts = container.setdefault("volumeMounts", [])
         if all(mount["mountPath"] != HOSTS_PATH for mount in mounts):
