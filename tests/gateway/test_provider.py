@@ -77,6 +77,31 @@ def test_an_address_that_two_pods_report_is_the_newer_ones(order):
         known.resolve(target("old"), "TCP")
 
 
+def test_a_pod_that_ends_before_its_address_is_known_is_a_client_for_a_moment(monkeypatch):
+    starting, ended = copy("job", None), copy("job", "10.42.0.7", phase="Succeeded")
+    assert clients(starting, ended).admit("10.42.0.7", target("x")) == "shop/job"
+    assert clients(ended).admit("10.42.0.7", target("x")) is None
+    successor = copy("next", "10.42.0.7")
+    assert clients(starting, successor, ended).admit("10.42.0.7", target("x")) == "shop/next"
+    monkeypatch.setattr("vk.gateway.clients.LAST_WORD", 0)
+    assert clients(starting, ended).admit("10.42.0.7", target("x")) is None
+
+
+@pytest.mark.parametrize(
+    ("container", "spec", "offered"),
+    [
+        ({}, {}, "vk:1"),
+        ({"imagePullPolicy": "Never"}, {}, ""),
+        ({}, {"imagePullSecrets": [{"name": "registry"}]}, ""),
+        ({}, {"nodeSelector": {"kubernetes.io/arch": "amd64"}}, ""),
+    ],
+)
+def test_the_gateway_offers_its_image_only_if_any_pod_can_run_it(container, spec, offered):
+    containers = [{"name": "mesh", "image": "other"}, {"name": "vk", "image": "vk:1"} | container]
+    labelled = {"labels": {"vk/gateway": "edge"}}
+    assert pod("a", GATEWAY, metadata=labelled, containers=containers, **spec)["image"] == offered
+
+
 def test_the_gateway_is_a_client_of_the_api_alone():
     assert clients().admit(GATEWAY, "default/kubernetes/x/443/TCP") == "gateway"
     with pytest.raises(Refused):

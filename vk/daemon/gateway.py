@@ -13,7 +13,7 @@ from aiohttp import web
 from vk import __version__
 from vk.copies.warnings import Warnings
 from vk.errors import PeeringRole, VkError
-from vk.gateway import background, replicas
+from vk.gateway import background, closed_ports, replicas
 from vk.gateway.consumer import ConsumerSide
 from vk.gateway.controller import Controller
 from vk.gateway.dns import read_resolv_conf
@@ -122,6 +122,7 @@ class _Gateway:
             *(cache for each in self._own_kinds for cache in each.caches.values()),
         ]
         self._links.listen(self._status_changed)
+        self._links.on_question = self._answer
         release.live.listen(self._options_changed)
 
     async def run(self) -> None:
@@ -174,6 +175,12 @@ class _Gateway:
             for server in (remote.server, *servers)
         }
         return [ThroughApi(access, path) for access in self._alternates.values()]
+
+    async def _answer(self, question: bytes) -> bytes:
+        """Answer the other gateway's question, which is about closed ports or for `vk doctor`."""
+        if question.startswith(closed_ports.QUESTION):
+            return await closed_ports.answer(question, self._side.locate)
+        return await self._side.answer(question)
 
     def _options_changed(self) -> None:
         """Apply the release's new options and namespaces, and ask for a reconcile."""

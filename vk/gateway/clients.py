@@ -4,6 +4,7 @@ Clients and destinations must both be this peering's own pods, known by the addr
 kubelets report. No Service or slice is trusted, since a guest can write those.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -19,6 +20,10 @@ from vk.kube.resources import Json
 from vk.kube.status import deleting
 from vk.link.relay import Refused
 from vk.peering.network import API_SERVICE, DNS_ANNOTATION
+
+# A pod that ends at once is first reported with an address when it has finished. For this long
+# after that, the address is still the pod's, so that the connections that wait for it go through.
+LAST_WORD = 2.0
 
 
 class _Pod(NamedTuple):
@@ -47,9 +52,21 @@ class Clients(Mapping[str, dns.Client]):
         self._is_watched = is_watched
         self._pods: dict[Key, _Pod] = {}
         self._claims: Claims[_Pod] = Claims()  # By address, and by namespace and endpoint name.
+        self._starting: set[Key] = set()  # The unfinished pods that have no address yet.
+        self._just_finished: dict[
+            str, tuple[str, float]
+        ] = {}  # By address: a name, and until when.
 
     def set_pod(self, key: Key, pod: Json | None) -> None:
         """Index an offloaded pod by address and endpoint name, or drop it if it has no address."""
+        if pod and pod["finished"] and key in self._starting:
+            now = time.monotonic()
+            recent = {a: last for a, last in self._just_finished.items() if last[1] > now}
+            last = self._name(key, pod), now + LAST_WORD
+            self._just_finished = recent | dict.fromkeys(pod["lastAddresses"], last)
+        self._starting.discard(key)
+        if pod and not pod["addresses"] and not pod["finished"]:
+            self._starting.add(key)
         if not pod or not pod["addresses"]:
             self._pods.pop(key, None)
             self._claims.set(key, {})
@@ -59,12 +76,16 @@ class Clients(Mapping[str, dns.Client]):
         self._pods[key] = found = _Pod(
             (not deleting(pod), pod["metadata"].get("creationTimestamp", "")),
             key,
-            f"{local}/{marks.annotation(pod, marks.NAME)}",
+            self._name(key, pod),
             dns.Client(local, hostname, pod.get("subdomain", ""), tuple(pod["addresses"])),
             marks.annotation(pod, DNS_ANNOTATION),
         )
         endpoint = local, endpoint_name(marks.annotation(pod, marks.UID))
         self._claims.set(key, dict.fromkeys([endpoint, *pod["addresses"]], found))
+
+    def _name(self, key: Key, pod: Json) -> str:
+        """Return the pod's NAMESPACE/NAME in the consumer."""
+        return f"{self._local[key[0]]}/{marks.annotation(pod, marks.NAME)}"
 
     def nameservers(self) -> Counter[str]:
         """Count the running pods that have each address as their nameserver."""
@@ -79,8 +100,10 @@ class Clients(Mapping[str, dns.Client]):
             if Target.parse(target)[:2] != API_SERVICE:
                 raise Refused("UnknownClient")
             return GATEWAY_CLIENT
-        pod = self._holder(source)
-        return pod.name if pod else None
+        if pod := self._holder(source):
+            return pod.name
+        name, until = self._just_finished.get(source, ("", 0.0))
+        return name if time.monotonic() < until else None
 
     def resolve(self, target: str, protocol: str) -> Sequence[tuple[str, int]]:
         """Return the addresses of the offloaded pod that `target` names, or raise Refused."""

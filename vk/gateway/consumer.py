@@ -16,10 +16,11 @@ from vk.gateway.objects import Objects, metadata, pick
 from vk.gateway.policies import NETWORK_POLICIES, deny_all
 from vk.gateway.problems import Events, Problem
 from vk.gateway.settings import Settings
-from vk.gateway.side import Parts, Side
+from vk.gateway.side import Parts, Side, parse_target
 from vk.gateway.slices import Layout, Remote
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, RUNTIME_CLASSES, SERVICES, Json
+from vk.link.relay import Refused
 from vk.peering.layout import RELEASE_ANNOTATION, release_namespace_of
 from vk.peering.network import API_SERVICE
 from vk.peering.report import ProbeStep
@@ -82,6 +83,8 @@ class ConsumerSide(Side):
             objects.listen(self._changed)
         self._policies.listen(lambda key: self._namespaces.invalidate(key[0]))
         self._classes.listen(self._class_changed)
+        self.cilium_agents: set[Key] = set()
+        self._pods.listen(self._note_cilium)
 
     def settings_changed(self) -> None:
         """Queue a rebuild of each namespace that the new settings serve differently."""
@@ -109,6 +112,12 @@ class ConsumerSide(Side):
         """Queue a rebuild of the object's namespace, if it is served or has a NetworkPolicy."""
         if key[0] in self._served or self._policies.any_in(key[0]):
             self._namespaces.invalidate(key[0])
+
+    def _note_cilium(self, key: Key) -> None:
+        """Record whether the changed pod is one of Cilium's agents."""
+        self.cilium_agents.discard(key)
+        if (pod := self._pods.get(key)) and pod.get("cilium"):
+            self.cilium_agents.add(key)
 
     def _class_changed(self, _: Key) -> None:
         """Find other peerings' release namespaces from the RuntimeClasses, and reconcile."""
@@ -143,10 +152,11 @@ class ConsumerSide(Side):
         return found
 
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
-        """In the leader, pack the directory of Services, and return the remotes and problems."""
+        """Return the remotes. In the leader, also pack the directory, and return the problems."""
         if not leading:
             self._published = None, None, set()
-            return [], []
+            tables = list(self._namespaces.tables.values())
+            return [remote for table in tables for remote in table.remotes], []
         services, remotes, found = self._access.carried()
         conf = self.parts.resolv_conf
         directory = Directory(conf.domain, conf.nameservers[0], self._api_servers(), services)
@@ -176,6 +186,20 @@ class ConsumerSide(Side):
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
         """Return the consumer's addresses to dial for the provider's `target`, or raise Refused."""
         return self._access.resolve(target, protocol, client)
+
+    def locate(self, target: str) -> Sequence[tuple[str, int]] | None:
+        """Return the addresses that the gateway may try for `target`, or None if there are none."""
+        try:
+            asked = parse_target(target, "TCP")
+        except Refused:
+            return None
+        namespace = self._namespaces.tables.get(asked.namespace)
+        backends = namespace.backends.get(asked.service) if namespace else None
+        return [
+            (address, port)
+            for address, port in (backends.addresses(asked) if backends else ())
+            if not self._access._obstacle(asked[:2], address, "TCP", port)
+        ] or None
 
     def servers(self) -> list[str]:
         """Return no URLs: the consumer's gateway learns none of the provider's API servers."""

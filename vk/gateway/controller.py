@@ -7,8 +7,9 @@ import time
 
 from prometheus_client import Gauge
 
-from vk.gateway import replicas
+from vk.gateway import replicas, slices
 from vk.gateway.background import in_thread
+from vk.gateway.closed_ports import ClosedPorts
 from vk.gateway.directory import pack, unpack
 from vk.gateway.owners import Owners
 from vk.gateway.plan import plan
@@ -20,13 +21,15 @@ from vk.gateway.writer import Wanted, Writer
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, Json
 from vk.link.relay import Relay
-from vk.peering.network import gateway_name
+from vk.peering.network import SERVICE_LABEL, gateway_name
 
 log = logging.getLogger(__name__)
 
 RESYNC = 10.0  # Quarantines end and caches go stale with no event.
 MIN_PAUSE = 0.02
 MAX_PAUSE = 1.0  # Every namespace's changes wait for the next pass.
+# kube-proxy may take this long to set up a ClusterIP, and a client that dials it earlier hangs.
+PROXY_DELAY = 3.0
 
 _PORTS_KEY = "ports"
 _SERVICE_KEY = "service"
@@ -44,6 +47,11 @@ class Controller:
         self._table = PortTable()
         self._listeners: dict[tuple[str, int], str] = {}
         self._listed: dict[Key, tuple[int, ...]] = {}  # The ports in each of the gateway's slices.
+        # For each slice of a stand-in: that Service's name, and when kube-proxy will have it.
+        self._proxied_at: dict[Key, tuple[str, float]] = {}
+        self._running = False
+        self._closed_ports = ClosedPorts(parts.links.ask, self._set_listeners)
+        relay.on_not_accepted(self._closed_ports.suspect)
         kinds = (side.services, side.slices, parts.config_maps)
         self._owners = Owners(parts.api, parts.settings)
         self._writer = Writer(parts.api, parts.settings, self._owners, kinds, side.events.report)
@@ -59,9 +67,10 @@ class Controller:
 
     async def run(self) -> None:
         """Run the writer, and reconcile after each change and every RESYNC, until cancelled."""
-        namespace = self._key[0]
+        namespace, self._running = self._key[0], True
         async with asyncio.TaskGroup() as group:
             group.create_task(self._writer.run())
+            group.create_task(self._closed_ports.run())
             group.create_task(self._owners.retire_earlier(lambda: self._parts.replicas.leading))
             group.create_task(
                 self._parts.own_service.run(
@@ -86,20 +95,28 @@ class Controller:
     async def _refresh(self) -> float:
         """Update the listeners and, in the leader, give the writer the objects that are wanted."""
         parts, settings, side = self._parts, self._parts.settings, self._side
-        self._relay.set_listeners(self._listeners)
+        self._set_listeners()
         parts.links.set_replicas(parts.replicas.behind_service())
         # Read together, so that the new table replaces only the one that it was made from.
         table, stored = self._table, parts.config_maps.get(self._key)
         leading, available = parts.replicas.leading, replicas.available(parts.replicas.alive())
-        listed = dict(self._listed)
+        listed, now = dict(self._listed), time.monotonic()
+        proxied = {name for name, since in self._proxied_at.values() if since <= now}
 
-        def work() -> tuple[list[Wanted], list[Problem]]:
+        def work() -> tuple[set[str], list[Wanted], list[Problem]]:
             own = filter(settings.owns, side.services.in_namespace(settings.namespace))
             stand_ins = {service["metadata"]["name"]: service for service in own}
-            layout = Layout(settings.peering.name, self._key[0], stand_ins, table.ports, available)
+            layout = Layout(
+                *(settings.peering.name, self._key[0], stand_ins, table.ports, available),
+                in_consumer=settings.side == "consumer",
+                has_cilium=bool(side.cilium_agents),
+                written=listed,
+                proxied=proxied,
+            )
             remotes, found = side.refresh(layout, leading)
+            ready = slices.ready_tcp_targets(remotes)
             if not leading:
-                return [], []
+                return ready, [], []
             in_slices = {
                 (settings.tenant_of(namespace), port)
                 for (namespace, _), numbers in listed.items()
@@ -107,9 +124,10 @@ class Controller:
             }
             made = plan(remotes, layout, table, in_slices, int(time.time()))
             wanted: list[Wanted] = [(None, self._config_map(made.table, stored)), *made.objects]
-            return wanted, found + made.problems
+            return ready, wanted, found + made.problems
 
-        (objects, found), rest = await in_thread(work)
+        (ready, objects, found), rest = await in_thread(work)
+        self._closed_ports.set_ready(ready)
         leading = leading and parts.replicas.leading
         more = side.lead(leading)
         if leading:
@@ -120,17 +138,29 @@ class Controller:
             self._writer.pause()
         return rest
 
+    def _set_listeners(self) -> None:
+        """Listen on the table's ports, apart from those whose endpoint refuses connections."""
+        closed = self._closed_ports.closed
+        self._relay.set_listeners({k: to for k, to in self._listeners.items() if to not in closed})
+
     def _may_restore_service(self) -> bool:
         """True if this replica leads, unless all replicas are stopping, as in an uninstall."""
         siblings = self._parts.replicas
         return siblings.leading and not all(each.draining for each in siblings.alive())
 
     def _slice_changed(self, key: Key) -> None:
-        """Record the ports that one of the gateway's own EndpointSlices lists."""
-        self._listed.pop(key, None)
-        settings = self._parts.settings
-        if (found := self._side.slices.get(key)) and settings.owns(found):
-            self._listed[key] = tuple(each.get("port", 0) for each in found.get("ports") or [])
+        """Record the ports that one of the gateway's own EndpointSlices lists, and its age."""
+        settings, found = self._parts.settings, self._side.slices.get(key)
+        if not found or not settings.owns(found):
+            self._listed.pop(key, None)
+            self._proxied_at.pop(key, None)
+            return
+        self._listed[key] = tuple(each.get("port", 0) for each in found.get("ports") or [])
+        if key[0] == settings.namespace and key not in self._proxied_at:
+            name = found["metadata"]["labels"].get(SERVICE_LABEL, "")
+            delay = PROXY_DELAY if self._running else 0  # Otherwise it is older than this replica.
+            self._proxied_at[key] = name, time.monotonic() + delay
+            asyncio.get_running_loop().call_later(delay + MIN_PAUSE, self._changed.set)
 
     def _config_map(self, table: PortTable, stored: Json | None) -> Json:
         """Build the ConfigMap that stores the port table and the gateway's saved Service."""

@@ -60,6 +60,8 @@ class Service(msgspec.Struct, frozen=True, rename="camel"):
     cluster_ip: str = ""
     external_name: str = ""
     session_affinity: str = "None"
+    affinity_seconds: int | msgspec.UnsetType = msgspec.UNSET
+    node_local: bool | msgspec.UnsetType = msgspec.UNSET  # True for `internalTrafficPolicy: Local`.
 
     @property
     def key(self) -> tuple[str, str]:

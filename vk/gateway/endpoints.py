@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from vk.copies import marks, placeholders
+from vk.gateway import ingress
 from vk.gateway.addresses import all_canonical, canonical
 from vk.gateway.directory import (
     MAX_ADDRESSES_EACH,
@@ -19,13 +20,14 @@ from vk.gateway.directory import (
 from vk.gateway.objects import metadata, pick
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.peering.network import DNS_ANNOTATION, IGNORE_POLICY_ANNOTATION
+from vk.peering.network import DNS_ANNOTATION, GATEWAY_LABEL, IGNORE_POLICY_ANNOTATION
 
 FALLBACKS = 2  # How many other endpoints are tried when the one that was asked for is gone.
 
 _SERVICE_FIELDS = (
     *("type", "clusterIP", "clusterIPs", "ipFamilies", "externalName"),
-    *("selector", "ports", "publishNotReadyAddresses", "sessionAffinity"),
+    *("selector", "ports", "publishNotReadyAddresses", "internalTrafficPolicy"),
+    *("sessionAffinity", "sessionAffinityConfig"),
 )
 
 
@@ -56,14 +58,15 @@ def trim_slice(endpoint_slice: Json) -> Json:
 
 def trim_pod(pod: Json) -> Json:
     """Reduce a pod of either cluster to the fields that the gateway uses, in a flat shape."""
-    spec = pod["spec"]
+    spec, meta = pod["spec"], metadata(pod, marks.UID, marks.NAME, DNS_ANNOTATION)
     sidecars = [c for c in spec.get("initContainers") or [] if c.get("restartPolicy") == "Always"]
     ports = [port for c in (*spec["containers"], *sidecars) for port in c.get("ports") or []]
     # A finished pod still shows its address, which may be another pod's by now.
     has_own_address = not finished(pod) and not spec.get("hostNetwork")
-    addresses = (pod.get("status") or {}).get("podIPs") or [] if has_own_address else []
+    reported = [] if spec.get("hostNetwork") else (pod.get("status") or {}).get("podIPs") or []
+    addresses = all_canonical(each["ip"] for each in reported)
     return {
-        "metadata": metadata(pod, marks.UID, marks.NAME, DNS_ANNOTATION),
+        "metadata": meta,
         **pick(spec, "nodeName", "hostname", "subdomain"),
         "ports": [(p.get("name", ""), p["protocol"], p["containerPort"]) for p in ports],
         "hostPorts": [
@@ -71,13 +74,23 @@ def trim_pod(pod: Json) -> Json:
             for p in ports
             if p.get("hostPort") and has_own_address
         ],
-        "addresses": all_canonical(each["ip"] for each in addresses),
+        "addresses": addresses if has_own_address else [],
+        **({"lastAddresses": addresses} if finished(pod) else {}),
         "finished": finished(pod),
         "ready": condition(pod, "Ready").get("status") == "True",
         "offloaded": bool(marks.record_on(pod))
         and has_own_address
         and not placeholders.is_placeholder(pod),
+        **({"cilium": True} if ingress.is_cilium_agent(pod) else {}),
+        **({"image": _image_for_any_pod(spec)} if GATEWAY_LABEL in meta["labels"] else {}),
     }
+
+
+def _image_for_any_pod(spec: Json) -> str:
+    """Return a gateway pod's image, or "" if it may work only with its Secrets or on its nodes."""
+    own: Json = next((each for each in spec["containers"] if each.get("name") == "vk"), {})
+    limited = spec.get("imagePullSecrets") or spec.get("nodeSelector")
+    return "" if limited or own.get("imagePullPolicy") == "Never" else str(own.get("image", ""))
 
 
 def ports_of(holder: Json) -> list[Port]:
@@ -92,6 +105,7 @@ def ports_of(holder: Json) -> list[Port]:
 def describe(service: Json, endpoints: list[Endpoint]) -> Service:
     """Convert a trimmed Service to its directory entry, with these endpoints."""
     spec = service["spec"]
+    affinity = (spec.get("sessionAffinityConfig") or {}).get("clientIP") or {}
     return Service(
         service["metadata"]["namespace"],
         service["metadata"]["name"],
@@ -100,6 +114,8 @@ def describe(service: Json, endpoints: list[Endpoint]) -> Service:
         cluster_ip=spec.get("clusterIP", ""),
         external_name=spec.get("externalName", "") if spec["type"] == "ExternalName" else "",
         session_affinity=spec.get("sessionAffinity") or "None",
+        affinity_seconds=affinity.get("timeoutSeconds") or msgspec.UNSET,
+        node_local=spec.get("internalTrafficPolicy") == "Local" or msgspec.UNSET,
     )
 
 
@@ -135,7 +151,7 @@ def in_slices(
     """Return the endpoints that the Service's slices list. A dual-stack pod appears once."""
     found: dict[str, Endpoint] = {}
     for endpoint_slice in slices:
-        if endpoint_slice["addressType"] == "FQDN":
+        if endpoint_slice["addressType"] == "FQDN" or ingress.is_for_ingress(endpoint_slice):
             continue
         ports = ports_of(endpoint_slice)
         for each in endpoint_slice.get("endpoints") or []:
@@ -176,7 +192,7 @@ def _address(listed: Json) -> str | None:
 def unusable(endpoint_slice: Json) -> str | None:
     """Return why `in_slices` leaves out part of this slice, or None."""
     name, listed = endpoint_slice["metadata"]["name"], endpoint_slice.get("endpoints") or []
-    if endpoint_slice["addressType"] == "FQDN":
+    if endpoint_slice["addressType"] == "FQDN" and not ingress.is_for_ingress(endpoint_slice):
         return f"the EndpointSlice {name} lists names. Use a Service of type ExternalName"
     if not all(map(_address, listed)):
         return f"the EndpointSlice {name} has an address that is no IP address"
@@ -212,7 +228,8 @@ class Backends:
     """The addresses to which one Service's connections from the link may go."""
 
     def __init__(self, service: Service) -> None:
-        self._headless = service.headless
+        # A member is dialled by its name, and no other endpoint may answer for it.
+        self._has_members = service.headless or any(each.hostname for each in service.endpoints)
         self._named: dict[tuple[str, int, str], Endpoint] = {}
         self._ready: dict[tuple[int, str], list[Endpoint]] = {}
         for endpoint in service.endpoints:
@@ -225,10 +242,10 @@ class Backends:
         """Return the addresses for `target`, in the order in which to try them.
 
         The provider hears of a rollout a moment late, so other ready endpoints are fallbacks for
-        one that has just gone. A member of a headless Service has no fallback.
+        one that has just gone. A Service with members has no fallbacks.
         """
         asked = self._named.get((target.endpoint, target.port, target.protocol))
-        ready = [] if self._headless else self._ready.get((target.port, target.protocol), [])
+        ready = [] if self._has_members else self._ready.get((target.port, target.protocol), [])
         sampled = random.sample(ready, min(len(ready), FALLBACKS + 1))
         order = [each for each in sampled if each is not asked][:FALLBACKS]
         if asked:

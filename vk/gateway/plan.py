@@ -1,9 +1,10 @@
 """The ports and objects that lead to the other cluster's endpoints. Pure functions."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from vk.gateway import ports, problems, slices
+from vk.gateway import ports, problems, shares, slices
 from vk.gateway.ports import PortTable
 from vk.gateway.problems import Problem
 from vk.gateway.slices import Layout, Remote
@@ -13,6 +14,11 @@ from vk.kube.resources import Json
 _NO_PORT = (
     "The namespace of this Service holds its share of the gateway's ports, so new endpoints wait. "
     f"A port is free again {ports.QUARANTINE // 60} minutes after its endpoint has gone."
+)
+_NO_ADDRESSES = (
+    f"A gateway takes at most {shares.MAX_ADDRESSES} ClusterIPs, and has none left for the pods of "
+    "this Service in the other cluster. The Service leads to them, but they have no names, and an "
+    "ingress controller may reach only some. Have the controller dial the Service's ClusterIP."
 )
 
 
@@ -34,7 +40,9 @@ def plan(
     An object uses a new port only once `layout` has it, so that all replicas listen there first.
     """
     wanted: dict[Key, set[str]] = {}
-    objects, found = [], []
+    layout = dataclasses.replace(layout, crowded=_crowded(remotes, layout))
+    objects = []
+    found = [Problem(key, problems.TOO_LARGE, _NO_ADDRESSES) for key in sorted(layout.crowded)]
     for remote in remotes:
         key = remote.service.key
         try:
@@ -47,3 +55,16 @@ def plan(
     return Plan(
         table, objects, found + [Problem(key, problems.TOO_LARGE, _NO_PORT) for key in waiting]
     )
+
+
+def _crowded(remotes: Sequence[Remote], layout: Layout) -> set[Key]:
+    """Return the Services that have a ClusterIP, and for whose endpoints no addresses are left."""
+    left, wanted = shares.MAX_ADDRESSES, {}
+    for service, local in remotes:
+        count = len(layout.with_stand_ins(service, local))
+        if service.headless:
+            left -= count
+        elif not service.external_name:
+            left -= local is None
+            wanted[service.key] = count
+    return shares.largest({key: count for key, count in wanted.items() if count}, left)

@@ -15,12 +15,13 @@ from vk.gateway import dns, endpoints, nameserver, probe, problems, zone
 from vk.gateway.background import PerNamespace
 from vk.gateway.clients import Clients
 from vk.gateway.directory import Directory, Service, unpack_directory
-from vk.gateway.objects import Objects, Read
+from vk.gateway.objects import Objects
 from vk.gateway.problems import Events, Problem
 from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote, stand_in_name
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Json
+from vk.link.relay import Refused
 from vk.peering.network import API_SERVICE, DNS_PORT, directory_name
 from vk.peering.report import DnsSettings, ProbeStep
 
@@ -73,7 +74,6 @@ class ProviderSide(Side):
         self._pods.listen(self._pod_changed)
         parts.config_maps.listen(self._config_map_changed)
         parts.links.on_document = self._receive
-        parts.links.on_question = self._answer
         parts.links.listen(self._link_changed)
 
     def settings_changed(self) -> None:
@@ -136,8 +136,7 @@ class ProviderSide(Side):
         if not (remote := self.settings.peering.namespaces.get(local)):
             return None
         copies = self.services.read(remote)
-        headless = any(map(endpoints.is_headless, copies.objects))
-        slices = self.slices.read(remote, zone.is_selected) if headless else Read([], [])
+        slices = self.slices.read(remote, zone.is_selected)
         found = zone.examine(local, copies.objects, slices.objects)
         found.problems += problems.unread(local, copies, {"EndpointSlice": slices})
         return found
@@ -160,12 +159,13 @@ class ProviderSide(Side):
         if not leading or not self._to_store:
             return []
         packed, directory, _ = self._to_store
-        settings = DnsSettings(
-            directory.domain, self.parts.resolv_conf.domain, directory.nameserver
-        )
+        own = self.parts.replicas.pods.get((self.settings.namespace, self.settings.replica)) or {}
+        domains = directory.domain, self.parts.resolv_conf.domain
+        settings = DnsSettings(*domains, directory.nameserver, own.get("image", ""))
+        data = {"initImage": ""} | msgspec.to_builtins(settings)  # So that an earlier one goes.
         meta = {"namespace": self._directory_key[0], "name": self._directory_key[1]}
         return [
-            CONFIG_MAPS.new(meta, data=msgspec.to_builtins(settings), binaryData={_KEY: packed}),
+            CONFIG_MAPS.new(meta, data=data, binaryData={_KEY: packed}),
             *nameserver.earlier_addresses(
                 self.parts.own_service.get(), self._clients.nameservers()
             ),
@@ -178,6 +178,13 @@ class ProviderSide(Side):
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
         """Return the addresses of the offloaded pod that `target` names, or raise Refused."""
         return self._clients.resolve(target, protocol)
+
+    def locate(self, target: str) -> Sequence[tuple[str, int]]:
+        """Return the addresses of the offloaded pod that `target` names. Empty if it has none."""
+        try:
+            return self._clients.resolve(target, "TCP")
+        except Refused:
+            return []
 
     def servers(self) -> list[str]:
         """Return the URLs of the consumer's API servers, from the stored directory."""
@@ -196,7 +203,7 @@ class ProviderSide(Side):
             await probe.consumer_api(stand_in_name(Service(*API_SERVICE)), slices),
         ]
 
-    async def _answer(self, question: bytes) -> bytes:
+    async def answer(self, question: bytes) -> bytes:
         """Run the probes that the consumer's gateway asks for, and return the steps as JSON.
 
         `question` is the target of an offloaded pod's port to dial, or empty.

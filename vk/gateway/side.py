@@ -1,11 +1,12 @@
 """What differs between the consumer's gateway and the provider's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vk.copies.warnings import Warnings
+from vk.errors import VkError
 from vk.gateway.background import PerNamespace
 from vk.gateway.directory import Target
 from vk.gateway.dns import ResolvConf
@@ -16,7 +17,7 @@ from vk.gateway.replicas import Replicas
 from vk.gateway.settings import Settings
 from vk.gateway.slices import Layout, Remote
 from vk.kube.api import Api
-from vk.kube.cache import Cache
+from vk.kube.cache import Cache, Key
 from vk.kube.resources import Json
 from vk.link import Links
 from vk.link.relay import Refused
@@ -52,6 +53,7 @@ class Side(ABC):
     kinds: Sequence[Objects]  # All that the side watches, including the two above.
     namespaces: PerNamespace[Any]  # The tables that `refresh` reads.
     events: Events
+    cilium_agents: Collection[Key] = ()  # Only the consumer's gateway looks for them.
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
@@ -77,8 +79,8 @@ class Side(ABC):
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
         """Rebuild the side's state from the latest tables. Every replica calls this, in a thread.
 
-        In the leader, it returns the other cluster's endpoints, which this cluster's Services
-        should lead to, and the problems of whatever was left out.
+        It returns the other cluster's endpoints, which this cluster's Services should lead to, and
+        in the leader the problems of whatever was left out.
         """
 
     @abstractmethod
@@ -104,12 +106,23 @@ class Side(ABC):
         """
 
     @abstractmethod
+    def locate(self, target: str) -> Sequence[tuple[str, int]] | None:
+        """Return the addresses that a TCP connection to `target` would try, whoever its client.
+
+        None if the gateway must not try the target's port, or cannot tell yet.
+        """
+
+    @abstractmethod
     def servers(self) -> list[str]:
         """Return further URLs of the other cluster's API servers, for the link to dial."""
 
     @abstractmethod
     async def probe(self) -> list[ProbeStep]:
         """Try a connection in each direction for `vk doctor`, and return each step's result."""
+
+    async def answer(self, question: bytes) -> bytes:
+        """Run the probes that the other gateway asks for. Raises VkError if this side runs none."""
+        raise VkError("this end takes no such question.")
 
     @abstractmethod
     async def run(self) -> None:

@@ -4,21 +4,27 @@ Each remote endpoint gets a slice of its own, with one gateway replica and ports
 endpoint. It then has the same share of a Service's traffic as a local pod.
 
 A stand-in is a Service that the gateway makes in its own namespace, to give a ClusterIP to a remote
-Service that has no copy here, or to one member of a headless Service.
+Service that has no copy here, or to one endpoint. Members of a Service are dialled by such an
+address, and so are offloaded pods by an ingress controller.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from vk.copies.marks import digest
-from vk.gateway.directory import Endpoint, Port, Service, Target
+from vk.gateway import ingress
+from vk.gateway.directory import PROTOCOLS, Endpoint, Port, Service, Target
 from vk.gateway.replicas import Replica
+from vk.kube.cache import Key, key_of
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
 from vk.peering.network import SERVICE_LABEL
 
 # A Service must have a port, and the name of a member that declares none should still resolve.
 _DISCARD = Port("", "TCP", 9)
+_MAX_STEM = 40  # With its hash, a stand-in's name must fit the 63 characters of a Service's.
 
 
 class Remote(NamedTuple):
@@ -38,9 +44,21 @@ def targets(remotes: Iterable[Remote]) -> set[str]:
     }
 
 
+def ready_tcp_targets(remotes: Iterable[Remote]) -> set[str]:
+    """Return the target of every TCP port of a ready endpoint."""
+    return {
+        str(Target.of(service, endpoint, port))
+        for service, _ in remotes
+        for endpoint in service.endpoints
+        for port in endpoint.carried
+        if endpoint.ready and port.protocol == "TCP"
+    }
+
+
 def stand_in_name(service: Service, endpoint: Endpoint | None = None) -> str:
-    """Return the name of the stand-in for a remote Service, or for its member `endpoint`."""
-    return _name(service.name, [service.namespace, service.name, endpoint and endpoint.name])
+    """Return the name of the stand-in for a remote Service, or for its `endpoint`."""
+    identity = [service.namespace, service.name, endpoint and endpoint.name]
+    return _name(service.name[:_MAX_STEM].rstrip("-"), identity)
 
 
 def cluster_ips(service: Json | None) -> list[str]:
@@ -50,8 +68,8 @@ def cluster_ips(service: Json | None) -> list[str]:
 
 
 def _name(stem: str, identity: object) -> str:
-    """Return an object name made of `stem`, shortened, and a hash of `identity`."""
-    return f"{stem[:40].rstrip('-')}-{digest(identity)[:12]}"
+    """Return an object name made of `stem` and a hash of `identity`."""
+    return f"{stem}-{digest(identity)[:12]}"
 
 
 def _family(address: str) -> str:
@@ -75,18 +93,46 @@ class Layout:
     stand_ins: Mapping[str, Json]  # The stand-ins that exist, by name.
     ports: Mapping[str, int]  # By target.
     available_replicas: Sequence[Replica]  # Linked, and not draining.
+    in_consumer: bool = False  # Only there do ingress controllers and CoreDNS read the slices.
+    has_cilium: bool = False
+    written: Collection[Key] = ()  # The gateway's slices that exist.
+    proxied: Collection[str] = ()  # The stand-ins that kube-proxy has had time to set up.
+    crowded: Collection[Key] = ()  # Services with a ClusterIP, whose pods get no stand-ins.
 
     def objects(self, remotes: Iterable[Remote]) -> Iterator[Json]:
         """Yield the EndpointSlices and stand-in Services that lead to the remote endpoints."""
         for service, local in remotes:
+            for endpoint in self.with_stand_ins(service, local):
+                yield from self._own_address(service, endpoint)
             if service.headless:
-                for endpoint in service.endpoints:
-                    yield from self._member(service, endpoint, local)
+                for endpoint in service.endpoints if local else ():
+                    assert local is not None
+                    addresses = self.member_addresses(service, endpoint)
+                    yield from self._direct(local, endpoint, addresses)
             elif not service.external_name:
                 yield from self._balanced(service, local)
 
+    def with_stand_ins(self, service: Service, local: Json | None) -> list[Endpoint]:
+        """Return the endpoints that get a ClusterIP of their own, as clients dial them singly."""
+        if service.key in self.crowded or service.external_name:
+            return []
+        # An ingress controller does well with a gateway's address for a Service's only pod.
+        confusing = len(service.endpoints) > 1 or self._is_misread(local)
+
+        def for_ingress(endpoint: Endpoint) -> bool:
+            """True if the pod needs an address, or has one that a controller may still dial."""
+            is_wanted = confusing or stand_in_name(service, endpoint) in self.stand_ins
+            return is_wanted and bool(endpoint.carried)
+
+        return [
+            each
+            for each in service.endpoints
+            if not each.routed
+            if service.headless or each.hostname or (self.in_consumer and for_ingress(each))
+        ]
+
     def member_addresses(self, service: Service, endpoint: Endpoint) -> list[str]:
-        """Return this cluster's addresses for a headless Service's member. Empty if unreachable."""
+        """Return the addresses here that lead to this endpoint alone. Empty if there are none."""
         if endpoint.routed:
             return endpoint.addresses
         stand_in = self.stand_ins.get(stand_in_name(service, endpoint))
@@ -96,37 +142,85 @@ class Layout:
         """Yield the slices of a Service with a ClusterIP, and a stand-in if `local` is None."""
         if local is None:
             name = stand_in_name(service)
-            spec = {"clusterIP": service.cluster_ip, "sessionAffinity": service.session_affinity}
+            spec = {"clusterIP": service.cluster_ip, **_affinity(service)}
             yield self._stand_in(name, service.ports, spec)
-            local = self.stand_ins.get(name)
-        for endpoint in service.endpoints if local else ():
-            assert local is not None
+            if not (local := self.stand_ins.get(name)):
+                return
+        if service.node_local is True and not self.in_consumer:
+            return  # None of the consumer's pods shares a node with an offloaded client.
+        misread, listed = self._is_misread(local), self._listed_for_ingress(service, local)
+        unlisted = any(each.ready and each.name not in listed for each in service.endpoints)
+        for endpoint in service.endpoints:
             if endpoint.routed:
                 yield from self._direct(local, endpoint, endpoint.addresses)
-            else:
-                ports = self._gateway_ports(service, endpoint, endpoint.ports)
-                replicas = replica_for(self.available_replicas, endpoint)
-                yield from self._through(local, endpoint, ports, replicas, _fields(endpoint))
+                continue
+            if own := listed.get(endpoint.name):
+                yield from self._for_ingress(service, own, local, hidden=not misread)
+            # A slice that ingress-nginx already reads stays until it has another.
+            hidden = misread and (own is not None or not self._has_slices(local, endpoint))
+            if endpoint.terminating and not endpoint.ready and unlisted and self.in_consumer:
+                # Traefik could take it in place of a ready pod that has the same replica.
+                endpoint = msgspec.structs.replace(endpoint, serving=False)
+            yield from self._for_proxies(service, endpoint, local, hidden=hidden)
 
-    def _member(self, service: Service, endpoint: Endpoint, local: Json | None) -> Iterator[Json]:
-        """Yield the stand-in and the slices for one member of a headless Service.
+    def _is_misread(self, local: Json | None) -> bool:
+        """True if ingress-nginx must not see a gateway's address in the Service's slices."""
+        return self.in_consumer and local is not None and ingress.nginx_dials_target_ports(local)
 
-        A client dials a member's own address and port, so each member needs an address of its own.
+    def _listed_for_ingress(self, service: Service, local: Json) -> dict[str, Endpoint]:
+        """Return the endpoints whose own addresses work, by name.
+
+        If all the ready ones still wait for theirs, those that are stopping count as ready.
         """
-        if not endpoint.routed:
-            name = stand_in_name(service, endpoint)
-            carried = [
-                Port(f"{each.protocol.lower()}-{each.port}", each.protocol, each.port)
-                for each in endpoint.carried
-            ]
-            yield self._stand_in(name, carried or [_DISCARD], {})
-            if stand_in := self.stand_ins.get(name):
-                ports = self._gateway_ports(service, endpoint, carried)
-                # Like a pod's own address, it answers whether or not the pod is ready.
-                always = {"conditions": {"ready": True}}
-                yield from self._through(stand_in, endpoint, ports, self.available_replicas, always)
-        if local:
-            yield from self._direct(local, endpoint, self.member_addresses(service, endpoint))
+        wanted = self.with_stand_ins(service, local) if self.in_consumer else []
+        listed = [each for each in wanted if stand_in_name(service, each) in self.proxied]
+        if any(each.ready for each in wanted) and not any(each.ready for each in listed):
+            listed = [msgspec.structs.replace(each, ready=each.serving) for each in listed]
+        return {each.name: each for each in listed}
+
+    def _for_proxies(
+        self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool
+    ) -> Iterator[Json]:
+        """Return the slices with one replica's address, and the ports that stand for `endpoint`."""
+        conditions = _conditions(endpoint)
+        if hidden and endpoint.ready:
+            conditions["ready"] = None  # Ready to a service proxy, and not to an older Traefik.
+        fields: Json = {"conditions": conditions, "targetRef": endpoint.target_ref}
+        if service.node_local is True:
+            fields["nodeName"] = self.peering  # Or the replica's neighbours would be let in.
+        entries = _at_replicas(replica_for(self.available_replicas, endpoint), fields)
+        ports = self._gateway_ports(service, endpoint, endpoint.ports)
+        return self._slices(local, endpoint, ports, entries, hidden=hidden) if ports else iter(())
+
+    def _for_ingress(
+        self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool
+    ) -> Iterator[Json]:
+        """Yield the slices with the endpoint's own address, which service proxies must not read."""
+        fields = {"conditions": _conditions(endpoint), "hostname": endpoint.hostname or None}
+        entries = [{"addresses": [a], **fields} for a in self.member_addresses(service, endpoint)]
+        ports = [each for each in endpoint.ports if each.protocol in PROTOCOLS]
+        sort = "ingress-cilium" if self.has_cilium else "ingress"  # A slice's type cannot change.
+        for each in self._slices(local, endpoint, ports, entries, hidden=hidden, sort=sort):
+            each["metadata"]["labels"] |= ingress.NOT_FOR_PROXIES
+            if not self.has_cilium:
+                yield each
+            elif each["addressType"] == "IPv4":
+                # Cilium skips this type, and ingress controllers do not look at the type.
+                yield each | {"addressType": "FQDN"}
+
+    def _own_address(self, service: Service, endpoint: Endpoint) -> Iterator[Json]:
+        """Yield a stand-in that leads to this endpoint alone, on its own ports, and its slices."""
+        name = stand_in_name(service, endpoint)
+        carried = [
+            Port(f"{each.protocol.lower()}-{each.port}", each.protocol, each.port)
+            for each in endpoint.carried
+        ]
+        yield self._stand_in(name, carried or [_DISCARD], {})
+        stand_in, ports = self.stand_ins.get(name), self._gateway_ports(service, endpoint, carried)
+        if stand_in and ports:
+            # Like a pod's own address, it answers whether or not the pod is ready.
+            entries = _at_replicas(self.available_replicas, {"conditions": {"ready": True}})
+            yield from self._slices(stand_in, endpoint, ports, entries)
 
     def _stand_in(self, name: str, ports: Iterable[Port], spec: Json) -> Json:
         """Build a Service in the gateway's namespace that stands in for a remote address."""
@@ -141,36 +235,37 @@ class Layout:
             if (number := self.ports.get(str(Target.of(service, endpoint, port))))
         ]
 
-    def _through(
+    def _direct(self, local: Json, endpoint: Endpoint, addresses: list[str]) -> Iterator[Json]:
+        """Return slices that list these addresses with the endpoint's own ports."""
+        fields = {"hostname": endpoint.hostname or None, "targetRef": endpoint.target_ref}
+        fields["conditions"] = _conditions(endpoint)
+        entries = [{"addresses": [address], **fields} for address in addresses]
+        return self._slices(local, endpoint, endpoint.ports, entries)
+
+    def _has_slices(self, local: Json, endpoint: Endpoint) -> bool:
+        """True if a slice for service proxies exists under a name that ingress-nginx reads."""
+        return any(key_of(each) in self.written for each in self._slices(local, endpoint, [], []))
+
+    def _slices(
         self,
         local: Json,
         endpoint: Endpoint,
         ports: list[Port],
-        replicas: Sequence[Replica],
-        fields: Json,
+        entries: list[Json],
+        *,
+        hidden: bool = False,
+        sort: str = "",
     ) -> Iterator[Json]:
-        """Return slices that send the endpoint's traffic to these replicas' gateway ports."""
-        entries = [
-            {"addresses": [address], "nodeName": replica.node, **fields}
-            for replica in replicas
-            for address in replica.addresses
-        ]
-        return self._slices(local, endpoint, ports, entries) if ports else iter(())
+        """Yield one slice for each IP family of the Service `local`.
 
-    def _direct(self, local: Json, endpoint: Endpoint, addresses: list[str]) -> Iterator[Json]:
-        """Return slices that list these addresses with the endpoint's own ports."""
-        entries = [{"addresses": [address], **_fields(endpoint)} for address in addresses]
-        return self._slices(local, endpoint, endpoint.ports, entries)
-
-    def _slices(
-        self, local: Json, endpoint: Endpoint, ports: list[Port], entries: list[Json]
-    ) -> Iterator[Json]:
-        """Yield one slice for each IP family of the Service `local`."""
-        namespace, name = local["metadata"]["namespace"], local["metadata"]["name"]
+        ingress-nginx does not read a `hidden` one. `sort` tells an endpoint's slices apart.
+        """
+        namespace, name = key_of(local)
+        stem = ingress.hidden_from_nginx(name) if hidden else name
         for family in local["spec"].get("ipFamilies") or []:
             meta = {
                 "namespace": namespace,
-                "name": _name(name, [self.peering, name, endpoint.name, family]),
+                "name": _name(stem, [self.peering, name, endpoint.name + sort, family]),
                 "labels": {SERVICE_LABEL: name},
             }
             listed = [each for each in entries if _family(each["addresses"][0]) == family]
@@ -179,11 +274,25 @@ class Layout:
             )
 
 
-def _fields(endpoint: Endpoint) -> Json:
-    """Return an endpoint's conditions, hostname and targetRef, as an EndpointSlice has them."""
-    conditions = {key: getattr(endpoint, key) for key in ("ready", "serving", "terminating")}
-    optional = {"hostname": endpoint.hostname, "targetRef": endpoint.target_ref}
-    return {"conditions": conditions} | {key: value for key, value in optional.items() if value}
+def _at_replicas(replicas: Sequence[Replica], fields: Json) -> list[Json]:
+    """Return a slice's entry with these fields for each address of these replicas."""
+    return [
+        {"addresses": [address], "nodeName": replica.node, **fields}
+        for replica in replicas
+        for address in replica.addresses
+    ]
+
+
+def _conditions(endpoint: Endpoint) -> Json:
+    return {key: getattr(endpoint, key) for key in ("ready", "serving", "terminating")}
+
+
+def _affinity(service: Service) -> Json:
+    """Return the fields of a Service's spec that give it this session affinity."""
+    fields: Json = {"sessionAffinity": service.session_affinity}
+    if isinstance(seconds := service.affinity_seconds, int):
+        fields["sessionAffinityConfig"] = {"clientIP": {"timeoutSeconds": seconds}}
+    return fields
 
 
 def _port_list(ports: Iterable[Port]) -> list[Json]:

@@ -13,9 +13,11 @@ from vk.kube.cache import Key, key_of
 from vk.kube.errors import ApiError, KubeError
 from vk.kube.queue import WorkQueue
 from vk.kube.resources import Json
+from vk.peering.network import SERVICE_LABEL
 
 WORKERS = 8
 REPAIR_DELAY = 1.0  # Limits the rate of a fight with another writer.
+SUCCESSOR_POLL = 0.1
 
 _Key = tuple[str, str, str]  # Namespace, name and kind.
 Wanted = tuple[Key | None, Json]  # An object, and the consumer's Service that it is for, if any.
@@ -42,6 +44,12 @@ def is_tenant_error(error: KubeError, *, in_own_namespace: bool) -> bool:
     return error.status in (413, 422) or (own_rules and not in_own_namespace)
 
 
+def _service_of(obj: Json) -> Key | None:
+    """Return the key of the Service that an EndpointSlice belongs to. None for another kind."""
+    name = obj["metadata"].get("labels", {}).get(SERVICE_LABEL)
+    return (obj["metadata"]["namespace"], name) if name else None
+
+
 class Writer:
     """Reconciles the gateway's objects with the set that `want` was last given."""
 
@@ -59,6 +67,7 @@ class Writer:
         self._kinds = {each.resource.kind: each for each in kinds}
         self._wanted: dict[_Key, Json] | None = None
         self._origins: dict[_Key, Key] = {}
+        self._unwritten: dict[Key, set[_Key]] = {}  # New slices not yet tried, by their Service.
         self._report = report
         self._owners = owners
         self._queue: WorkQueue[tuple[str, str, str, str]] = WorkQueue("gateway")
@@ -83,6 +92,13 @@ class Writer:
         for key in before.keys() | wanted.keys():
             if before.get(key) != wanted.get(key):
                 self._queue.add(self._queue_key(key))
+            if key not in before and (service := _service_of(wanted[key])):
+                self._unwritten.setdefault(service, set()).add(key)
+        self._unwritten = {
+            service: left
+            for service, keys in self._unwritten.items()
+            if (left := {key for key in keys if key in wanted})
+        }
 
     def pause(self) -> None:
         """Write nothing until the next `want`."""
@@ -120,13 +136,24 @@ class Writer:
             if wanted and not (stored and self._settings.owns(stored) and matches(stored, wanted)):
                 await self._apply(path, wanted, exists=stored is not None)
             elif not wanted and stored and self._settings.owns(stored):
+                if self._unwritten_beside(stored):  # One of those may take this slice's place.
+                    self._queue.add_after(queued, SUCCESSOR_POLL)
+                    return
                 await self._api.delete(path, uid=stored["metadata"]["uid"])
         except KubeError as error:
             self._failed(key, error)
             raise
+        finally:
+            if wanted:
+                self._unwritten_beside(wanted).discard(key)
         self.errors.pop(key, None)
         if key not in (self._wanted or {}):
             self._origins.pop(key, None)
+
+    def _unwritten_beside(self, obj: Json) -> set[_Key]:
+        """Return the new slices of the same Service that are still to be written."""
+        service = _service_of(obj)
+        return self._unwritten.get(service, set()) if service else set()
 
     def _failed(self, key: _Key, error: KubeError) -> None:
         """Report a failed write: as an event if a tenant caused it, or else in `errors`."""

@@ -25,7 +25,7 @@ class Copies:
 
     objects: dict[str, Json] = field(default_factory=dict)
     described: dict[str, Service] = field(default_factory=dict)  # As if the consumer had sent them.
-    members: dict[str, list[dns.Member]] = field(default_factory=dict)  # Of headless Services.
+    members: dict[str, list[dns.Member]] = field(default_factory=dict)  # The ready offloaded pods.
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -51,12 +51,14 @@ def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Cop
     for each in slices:
         labels = each["metadata"]["labels"]
         copy = found.objects.get(labels.get(SERVICE_LABEL, ""))
-        if copy and endpoints.is_headless(copy) and is_selected(each):
+        if copy and is_selected(each):
             selected[labels[SERVICE_LABEL]].append(each)
-    costs = {
-        (local, name): shares.listed_cost(copy, selected[name], {}, routed=True)
-        for name, copy in found.objects.items()
-    }
+    costs = {}
+    for name, copy in found.objects.items():
+        try:
+            costs[local, name] = shares.listed_cost(copy, selected[name], {}, routed=True)
+        except Exception as error:  # One Service must not cost its namespace the others.
+            found.problems.append(problems.unexpected((local, name), error))
     left_out = shares.largest(costs, shares.MAX_PORTS)
     found.problems += map(shares.too_large, sorted(left_out))
     for key in sorted(costs.keys() - left_out):
@@ -66,7 +68,7 @@ def examine(local: str, services: Iterable[Json], slices: Iterable[Json]) -> Cop
             found.members[name] = [_member(each, each.addresses) for each in listed if each.ready]
             described = endpoints.describe(copy, [])
             found.described[name] = msgspec.structs.replace(described, namespace=local)
-        except Exception as error:  # One Service must not cost its namespace the others.
+        except Exception as error:
             found.problems.append(problems.unexpected(key, error))
     return found
 
@@ -128,22 +130,26 @@ def _with_consumers_alias(copy: Service, settings: Settings, domain: str) -> Ser
 
 
 def _record(remote: Remote, offloaded: Iterable[dns.Member], layout: Layout) -> dns.Service:
-    """Return a Service's DNS data. `offloaded` are its headless members in the provider."""
+    """Return a Service's DNS data. `offloaded` are its ready endpoints in the provider."""
     service, copy = remote
     if service.external_name:
         return dns.Service(external_name=service.external_name)
-    if service.headless:
-        ready = [endpoint for endpoint in service.endpoints if endpoint.ready]
-        members = [
-            _member(endpoint, addresses)
-            for endpoint in ready
-            if (addresses := layout.member_addresses(service, endpoint))
-        ]
-        # With a link, a member that has no address yet is about to get one.
-        pending = bool(layout.available_replicas) and len(members) < len(ready)
-        return dns.Service((), _ports(service.ports), (*offloaded, *members), pending=pending)
-    addresses = cluster_ips(copy or layout.stand_ins.get(stand_in_name(service)))
-    return dns.Service(tuple(addresses), _ports(service.ports), pending=not addresses)
+    named = [e for e in service.endpoints if e.ready and (service.headless or e.hostname)]
+    members = [
+        _member(endpoint, addresses)
+        for endpoint in named
+        if (addresses := layout.member_addresses(service, endpoint))
+    ]
+    # With a link, a member that has no address yet is about to get one.
+    pending = bool(layout.available_replicas) and len(members) < len(named)
+    own = (
+        []
+        if service.headless
+        else cluster_ips(copy or layout.stand_ins.get(stand_in_name(service)))
+    )
+    if not own and not service.headless:
+        return dns.Service((), _ports(service.ports), pending=True)
+    return dns.Service(tuple(own), _ports(service.ports), (*offloaded, *members), pending=pending)
 
 
 def _member(endpoint: Endpoint, addresses: list[str]) -> dns.Member:

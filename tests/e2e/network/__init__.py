@@ -6,6 +6,16 @@ that the other modules hold.
 
 import pytest
 
-_MODULES = ("changes", "faults", "guards", "names", "protocols", "services", "tenants")
+_MODULES = (
+    "changes",
+    "details",
+    "faults",
+    "guards",
+    "ingress",
+    "names",
+    "protocols",
+    "services",
+    "tenants",
+)
 
 pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in _MODULES))

@@ -34,6 +34,8 @@ def serve(http_port):
         _in_thread(_accept, listener, handle)
     while True:
         data, peer = udp.recvfrom(65535)
+        if data.startswith(b"note "):
+            _heard.append(data.strip())
         udp.sendto(NAME + b" " + data, peer)
 
 
@@ -51,6 +53,7 @@ def _accept(listener, handle):
 
 
 _last_ending = "none"
+_heard = []  # The lines and datagrams that start with "note".
 
 
 def _http(sock, reader):
@@ -59,6 +62,7 @@ def _http(sock, reader):
         pass
     source = sock.getpeername()[0].removeprefix("::ffff:")
     pages = {b"/source": source.encode(), b"/ending": _last_ending.encode()}
+    pages[b"/notes"] = b",".join([b"notes", *_heard])
     body = next((page for path, page in pages.items() if path in request), NAME)
     sock.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
 
@@ -77,6 +81,8 @@ def _talk(sock, reader):
             _last_ending = "none"
             sock.sendall(line)
             _last_ending = _outcome(lambda: reader.read().decode() or "end")
+        elif line.startswith(b"note "):
+            _heard.append(line.strip())
         elif line == b"flood\n":
             while True:
                 sock.sendall(bytes(1 << 16))
@@ -124,6 +130,22 @@ def get(host, port, count, path, timeout):
     return collections.Counter(
         _outcome(lambda: _get(host, port, path, timeout)) for _ in range(count)
     )
+
+
+def connects(host, port):
+    """The word "connected", or the name of the error, with nothing sent."""
+    return _outcome(lambda: socket.create_connection((host, port), TIMEOUT).close() or "connected")
+
+
+def count_connections(port):
+    """Listen until the test goes on, and return how many connections have come by then."""
+    with socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True) as listener:
+        _wait_for_the_test()
+        count = 0
+        while select.select([listener], [], [], 0 if count else TIMEOUT)[0]:
+            listener.accept()[0].close()
+            count += 1
+        return count
 
 
 def load(host):

@@ -242,8 +242,9 @@ class Scene(Installed):
         return self.consumer.wait_ready("pod", name, self.namespace)
 
     def slices(self, name=None):
-        """Those that the consumer's gateway has added to one Service, or to any."""
-        labels = GATEWAY_SLICES + (f",kubernetes.io/service-name={name}" if name else "")
+        """Those that the consumer's gateway has added to any Service, or for kube-proxy to one."""
+        of_one = f",kubernetes.io/service-name={name},!service.kubernetes.io/service-proxy-name"
+        labels = GATEWAY_SLICES + (of_one if name else "")
         return self.consumer.list("endpointslice", self.namespace, labels=labels)
 
     def gateways(self, side):

@@ -130,17 +130,6 @@ class Endpoints:
             fetch = ["busybox", "timeout", "3", "busybox", "wget", "-qO-", url]
             assert wait_for(lambda: net.lab.run(*fetch).stdout) == "far"
 
-    def test_an_ingress_controller_can_dial_each_endpoint(self, net):
-        labels = "kubernetes.io/service-name=web"
-        answers = [
-            name
-            for each in net.consumer.list("endpointslice", net.namespace, labels=labels)
-            for endpoint in each["endpoints"] or []
-            if endpoint["conditions"]["ready"] and each["addressType"] == "IPv4"
-            for name in net.near.get(endpoint["addresses"][0], each["ports"][0]["port"])
-        ]
-        assert sorted(answers) == ["far", "far-2", "near"]
-
     @pytest.mark.soak
     def test_readiness_gates_probes_and_termination_count(self, net):
         name, gate = unique("gated"), "example.com/registered"

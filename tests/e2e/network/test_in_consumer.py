@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.e2e.network import changes, faults, guards, names, protocols, services, tenants
+from tests.e2e.network import (
+    changes,
+    details,
+    faults,
+    guards,
+    ingress,
+    names,
+    protocols,
+    services,
+    tenants,
+)
 from tests.e2e.network.scene import Scene
 
 pytestmark = pytest.mark.timeout(900)  # The first may have to build the images.
@@ -14,6 +24,19 @@ def new_scene(lab):
 
 
 class TestServices(services.Reach, services.Endpoints, services.NoRoutes):
+    pass
+
+
+class TestIngress(ingress.Controllers):
+    pass
+
+
+@pytest.mark.soak
+class TestIngressUnderLoad(ingress.UnderLoad):
+    pass
+
+
+class TestDetails(details.LikeAService, details.FirstConnection):
     pass
 
 

@@ -15,7 +15,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Member:
-    """A ready endpoint of a headless Service."""
+    """A ready endpoint that has a name of its own below its Service's."""
 
     hostname: str  # If empty, it is named by its address, with dashes.
     addresses: tuple[str, ...]
@@ -75,19 +75,21 @@ class Zone:
         for (namespace, name), service in self.services.items():
             self.nodes.setdefault((namespace, "svc"), Node())
             for host, ports in _hosts((name, namespace, "svc"), service):
-                self._add(host, ports)
+                # The name of a Service with a ClusterIP does not stand for its members.
+                alone = bool(service.addresses) and host.path != (name, namespace, "svc")
+                self._add(host, ports, alone=alone)
 
-    def _add(self, host: Host, ports: tuple[Port, ...]) -> None:
-        """Index the address, SRV and PTR records of one host of a Service."""
+    def _add(self, host: Host, ports: tuple[Port, ...], *, alone: bool) -> None:
+        """Index a host's address, SRV and PTR records. Unless `alone`, also as its Service's."""
         service = host.path[-3:]
         # The specification has no SRV records at these names, but CoreDNS does, and databases
         # find their peers by them.
-        for path in {service, host.path}:
+        for path in {host.path} if alone else {service, host.path}:
             node = self.nodes.setdefault(path, Node())
             node.addresses += host.addresses
             node.targets += [(host, port.port) for port in ports]
         for port in ports:
-            if port.name:
+            if port.name and not alone:
                 protocol = (f"_{port.protocol.lower()}", *service)
                 self.nodes.setdefault(protocol, Node())
                 named = self.nodes.setdefault((f"_{port.name}", *protocol), Node())
@@ -97,7 +99,7 @@ class Zone:
 
 
 def _hosts(path: Path, service: Service) -> Iterator[tuple[Host, tuple[Port, ...]]]:
-    """Yield each host of a Service with its ports: the ClusterIPs, and each headless member."""
+    """Yield each host of a Service with its ports: the ClusterIPs, and each member."""
     if service.addresses:
         yield Host(path, service.addresses), service.ports
     for member in service.members:

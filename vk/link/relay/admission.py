@@ -11,7 +11,9 @@ from vk.link.relay.refusal import Refused
 
 log = logging.getLogger(__name__)
 
-ADMISSION_TIMEOUT = 5.0  # A new pod may connect some seconds before its address is reported.
+# A new pod may connect some seconds before its address is reported. If it ends at once, its kubelet
+# first takes its sandbox down.
+ADMISSION_TIMEOUT = 10.0
 # Waiting clients have no known namespace, and an attacker may have many addresses. So a new client
 # always gets a place, and the oldest client of the address that has the most is refused.
 MAX_WAITING = 512

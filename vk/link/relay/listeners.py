@@ -88,7 +88,7 @@ class _Accepted:
         """Open a stream to the target, and start to relay the connection. Raises Refused."""
         links, shared = self._listener.links, self._listener.shared
         session, tenant, label = prepare(links, shared, Kind.TCP, self._target, client)
-        connection = Connection(shared, tenant)
+        connection = Connection(shared, tenant, self._target)
         connection.start_accepted(self._sock, session.open(connection, tenant, label))
 
     def refused(self) -> None:

@@ -87,6 +87,10 @@ class Relay:
         """The number of open TCP connections. UDP flows end only by expiring, so do not count."""
         return len(self._shared.connections)
 
+    def on_not_accepted(self, listener: Callable[[str], None]) -> None:
+        """Call `listener` with the target of each connection that the other side turns down."""
+        self._shared.not_accepted = listener
+
     def set_listeners(self, listeners: Mapping[tuple[str, int], str]) -> None:
         """Listen on just these protocols and ports, each for the target that it names."""
         if self._stopped:

@@ -18,6 +18,8 @@ class Shared:
     def __init__(self, limits: Limits, *, finish_after_reset: bool = False) -> None:
         self.limits = limits
         self.finish_after_reset = finish_after_reset
+        # Called with the target of each connection that the other side resets without accepting it.
+        self.not_accepted: Callable[[str], None] = lambda target: None
         self.poller = Poller()
         self.budget = Budget()
         self.buffer = memoryview(bytearray(TURN))  # Every read goes here first.

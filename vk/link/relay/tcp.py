@@ -34,6 +34,7 @@ class Connection:
         "_stream",
         "_stream_ended",
         "_taken",
+        "_target",
         "_waiting",
         "_window",
         "_wrote_all",
@@ -42,8 +43,9 @@ class Connection:
     _sock: socket.socket
     _stream: Stream
 
-    def __init__(self, shared: Shared, tenant: Tenant) -> None:
+    def __init__(self, shared: Shared, tenant: Tenant, target: str = "") -> None:
         self.tenant = tenant
+        self._target = target  # Only where the client is.
         self._shared = shared
         self._addresses: Sequence[sockets.Address] = ()  # The addresses yet to be tried.
         self._backlog = bytearray()  # From the stream, for the socket.
@@ -130,6 +132,7 @@ class Connection:
         """Close the socket, and count a refusal if the other side never accepted the stream."""
         if self._connected and not self._stream.acknowledged:
             refusal.count(refusal.NOT_ACCEPTED)
+            self._shared.not_accepted(self._target)
         self._end()
 
     def turn_came(self) -> None:
