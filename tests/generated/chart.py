@@ -1,7 +1,9 @@
-"""The charts' schemas and limits, and vk's values.yaml and _generated.tpl."""
+"""The charts' schemas, limits and defaults, and vk's values.yaml and _generated.tpl."""
 
 import json
 import textwrap
+
+import yaml
 
 from vk.inputs import limits
 from vk.inputs.files import in_units
@@ -47,6 +49,9 @@ def wanted():
     for chart, schema in chart_values.SCHEMAS.items():
         files[chart_folder(chart) / "values.schema.json"] = _schema_file(schema)
         files[chart_folder(chart) / "templates/limits.yaml"] = "".join(_totals(chart))
+        values = chart_folder(chart) / "values.yaml"
+        defaults = yaml.safe_load(files.get(values) or values.read_text())
+        files[chart_folder(chart) / "templates/first/defaults.yaml"] = _restoring(defaults)
     return files
 
 
@@ -110,6 +115,39 @@ def _helpers():
 {{{{- define "vk.templates" -}}}}
 {json.dumps(sorted(templates), indent=2)}
 {{{{- end -}}}}
+"""
+
+
+def restorable(values, prefix=""):
+    """Each default by its path, except what a null may remove: `resources`, and a list's items."""
+    for key, value in values.items():
+        if value and isinstance(value, dict) and key != "resources":
+            yield from restorable(value, f"{prefix}{key}.")
+        elif isinstance(value, str | int) or value in ([], {}):
+            yield prefix + key, value
+
+
+def _restoring(defaults):
+    """A template that gives the default back to each value that a null has taken away."""
+    empty = {"[]": "list", "{}": "dict"}
+    texts = ((path, json.dumps(value)) for path, value in restorable(defaults))
+    pairs = "".join(f'\n  "{path}" {empty.get(text, text)}' for path, text in texts)
+    return f"""{{{{- /* {GENERATED}
+
+Helm drops a value that is null, and a template would then read 0 or false. This puts the default
+back for all the other templates, which Helm renders after those of a subfolder. */ -}}}}
+{{{{- range $path, $default := dict{pairs}
+}}}}
+{{{{- $parent := $.Values }}}}
+{{{{- range splitList "." $path | initial }}}}
+{{{{- $_ := set $parent . (get $parent . | default dict) }}}}
+{{{{- $parent = get $parent . }}}}
+{{{{- end }}}}
+{{{{- $key := splitList "." $path | last }}}}
+{{{{- if not (hasKey $parent $key) }}}}
+{{{{- $_ := set $parent $key $default }}}}
+{{{{- end }}}}
+{{{{- end }}}}
 """
 
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.generated import chart, reference
+from tests.generated.chart import restorable
 from tests.install.rendering import BASE, CHART, essence, render, template
 from tests.lab import tools
 from tests.lab.options import ROOT
@@ -17,6 +18,7 @@ from vk.diagnose.installation import listed_objects
 from vk.install import helm, values
 from vk.peering import config, names, terms
 from vk.peering.release import read_options
+from vk.peering.rights import chart_folder
 
 EVERYTHING = {
     each: {"enabled": True} for each in ("serviceMonitor", "prometheusRule", "networkPolicy")
@@ -236,3 +238,21 @@ def test_the_alerts_use_metrics_that_vk_has():
 def test_the_chart_has_vks_version():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == __version__
+
+
+@pytest.mark.parametrize("major", [3, 4])
+@pytest.mark.parametrize("chart", ["vk", "vk-liqo"])
+def test_with_helm_alone_a_null_means_the_default_and_a_zero_stays(chart, major):
+    def rendered(**given):
+        return render(chart=chart_folder(chart), base={"image": "vk:1"} | given, major=major)
+
+    defaults = yaml.safe_load((chart_folder(chart) / "values.yaml").read_text())
+    nulls = dict.fromkeys(path for path, _ in restorable(defaults) if "." not in path)
+    del nulls["image"]
+    on = {}
+    if chart == "vk":
+        on = {"network": True}
+        nulls |= {"gateway": {"replicas": None}, "enrol": None, "proxy": None}
+    assert rendered(**nulls | on) == rendered(**on)
+    deployments = (each for each in rendered(replicas=0) if each["kind"] == "Deployment")
+    assert [each["spec"]["replicas"] for each in deployments] == [0]
