@@ -97,3 +97,12 @@ subjects:
 {{- end }}
 {{- end }}
 {{- end -}}
+
+{{/* A policy's validation that refuses a Secret which passes for a revision of this release. The
+admin's next `helm upgrade` or `helm rollback` would apply that with an admin's rights. */}}
+{{- define "vk.noHelmRevision" -}}
+{{- $elsewhere := printf "request.kind.kind != 'Secret' || request.namespace != '%s'" .Release.Namespace -}}
+{{- $unlabelled := "(object == null ? oldObject : object).metadata.?labels.?owner.orValue('') != 'helm'" -}}
+{{- $message := "a Secret may not have the label owner=helm, with which it passes for a revision of a Helm release" -}}
+{{- dict "message" $message "expression" (printf "%s || %s" $elsewhere $unlabelled) | toRawJson -}}
+{{- end -}}

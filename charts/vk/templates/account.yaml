@@ -52,10 +52,7 @@ spec:
     # Kubernetes would fill a Secret of another type with a token of any account here, even a hook's.
     - message: vk may create only Secrets of the type Opaque
       expression: oldObject != null || object.?type.orValue('Opaque') == 'Opaque'
-    # Helm would take such a Secret for its record of a release, and apply it with an admin's rights.
-    - message: vk may not give a Secret the label owner=helm
-      expression: >-
-        object.metadata.?labels.?owner.orValue('') != 'helm'
+    - {{ include "vk.noHelmRevision" . }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

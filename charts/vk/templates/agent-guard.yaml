@@ -182,9 +182,7 @@ matchConstraints:
 variables:
   - {name: account, expression: "'kubernetes.io/service-account.name'"}
 validations:
-  # The admin's next `helm upgrade` or `helm rollback` would act on that revision.
-  - message: the agent's Secret may not pass for a revision of a Helm release
-    expression: "!object.metadata.?labels.?owner.hasValue()"
+  - {{ include "vk.noHelmRevision" . }}
   # Kubernetes puts a lasting token of the account that this annotation names in such a Secret.
   - message: the agent may not ask for a ServiceAccount's token with a Secret
     expression: >-

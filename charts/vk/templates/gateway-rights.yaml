@@ -176,10 +176,10 @@ spec:
     - name: vk
       expression: request.userInfo.username == 'system:serviceaccount:{{ $home }}:{{ $fullname }}'
   validations:
-    - message: the link's Secret must be of type Opaque, with no finalizer and no label of Helm's
+    - {{ include "vk.noHelmRevision" . }}
+    - message: the link's Secret must be of type Opaque, with no finalizer
       expression: >-
         request.kind.kind != 'Secret' || (dyn(object).type == 'Opaque' &&
-        !object.metadata.?labels.?owner.hasValue() &&
         object.metadata.?finalizers.orValue([]).all(each,
         oldObject != null && each in oldObject.metadata.?finalizers.orValue([])))
     - message: a token for the link must be bound to the link's Secret, and expire within 30 days

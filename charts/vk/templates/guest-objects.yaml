@@ -51,10 +51,7 @@ validations:
       object.?type.orValue('') != 'kubernetes.io/service-account-token' ||
       (request.namespace == '{{ $home }}' &&
       object.metadata.annotations['kubernetes.io/service-account.name'] == '{{ $fullname }}')
-  - message: a guest's Secret may not pass for a revision of the provider's Helm release
-    expression: >-
-      variables.kind != 'Secret' || request.namespace != '{{ $home }}' ||
-      !variables.new.metadata.?labels.?owner.hasValue()
+  - {{ include "vk.noHelmRevision" . }}
   - message: >-
       a guest's disruption budget must have a whole number as minAvailable, and select
       vk/consumer={{ $id }}, as vk's copies do
