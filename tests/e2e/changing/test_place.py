@@ -13,18 +13,20 @@ from tests.e2e.doctor import support as doctor
 from tests.e2e.peering.support import PEER_SECONDS, Installed, Reused, names, refusal
 from tests.e2e.volumes.support import claim
 from tests.e2e.workloads.support import Side
-from tests.lab import Peering, pod, unique, wait_for
+from tests.lab import Peering, holds, pod, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import condition, resource
 from tests.lab.network import SERVICES
 from tests.lab.storage import storage_class
 from vk.pods.moving import DELETION_COST
+from vk.webhook.trials import FRESH
 
 pytestmark = pytest.mark.timeout(900)
 WEBHOOKS = "mutatingwebhookconfiguration"
 SLOT = "example.com/slot"
 REAL_SLOTS = 12  # More than a Deployment's spreading would leave on one node.
 IN_SLOT = {"container": {"resources": {"limits": {SLOT: "1"}, "requests": {"cpu": "50m"}}}}
+UNCONFINED = {"securityContext": {"seccompProfile": {"type": "Unconfined"}}}
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +145,23 @@ def test_a_pod_that_the_provider_would_refuse_does_not_overflow(edge, consumer, 
     finally:
         remote.delete("small", "limitrange")
     assert not provider.list("pod", remote.namespace, labels="!app")
+
+
+@pytest.mark.soak
+def test_while_the_provider_is_away_its_last_refusal_holds_and_other_pods_may_overflow(
+    lab, edge, consumer, provider
+):
+    def is_refused():
+        privileged = pod("trial", container={"securityContext": {"privileged": True}})
+        return "vk/not-overflowing" in str(admitted(consumer, edge.spill, privileged))
+
+    wait_for(is_refused)
+    with lab.cut(consumer, provider):
+        holds(is_refused, 2 * FRESH)
+        assert "vk/virtual-node" in str(admitted(consumer, edge.spill, pod("new", "date"))["spec"])
+    wait_for(
+        lambda: "PodSecurity" in str(admitted(consumer, edge.spill, pod("back", **UNCONFINED)))
+    )
 
 
 def test_under_always_only_a_claim_that_chose_no_storage_gets_the_peerings_class(edge, consumer):

@@ -9,11 +9,12 @@ from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
 from tests.e2e.invitations.support import Invited, refusal_of, request_token
 from tests.e2e.peering.support import Installed, refusal
-from tests.e2e.volumes.support import Disks, claim_spec
+from tests.e2e.volumes.support import Disks, claim, claim_spec, using
 from tests.e2e.workloads.support import mounted
-from tests.lab import wait_for
+from tests.lab import unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import pod, resource
+from tests.lab.storage import storage_class
 
 pytestmark = pytest.mark.timeout(900)
 TOKEN_TYPE = "kubernetes.io/service-account-token"
@@ -143,3 +144,29 @@ def test_a_peering_without_an_invitation_can_be_revoked_too(lab):
         wait_for(
             lambda: "has revoked vk's credentials" in lab.run("vk", "status", edge.name).stdout
         )
+
+
+@pytest.mark.soak
+def test_the_provider_holds_a_guest_to_the_classes_of_its_terms(edge, consumer, provider, request):
+    fast, gold = (unique(each) for each in ("fast", "gold"))
+    for name in (fast, gold):
+        provider.apply(storage_class(name))
+        request.addfinalizer(lambda name=name: provider.delete("storageclass", name))
+    edge.invite("--volumes", f"--allow=storage-class={fast}")
+    flags = ("--volumes", "--remote-storage-class=", f"--remote-storage-class={fast}")
+    refused = refusal(edge.peer(*flags, f"--remote-storage-class={gold}", check=False))
+    assert f"--allow storage-class={gold}" in refused
+    edge.peer(*flags)
+
+    # The guest's admin can make any class without `vk peer`.
+    own = {"provisioner": f"{edge.name}.vk", "parameters": {"vk/remote-storage-class": gold}}
+    consumer.apply(storage_class(f"own-{gold}", **own))
+    request.addfinalizer(lambda: consumer.delete("storageclass", f"own-{gold}"))
+    disks = Disks(edge)
+    for name, used in (("allowed", f"{edge.name}-{fast}"), ("refused", f"own-{gold}")):
+        consumer.create(claim(name, used), edge.namespace)
+        disks.start(name, **using(name))
+    disks.ready("allowed")
+    disks.event("refused", "The provider refused", "--allow storage-class")
+    (made,) = provider.list("pvc", edge.remote_namespace)
+    assert made["spec"]["storageClassName"] == fast

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e.peering.support import Installed, refusal
-from tests.e2e.volumes.support import CLAIM, VOLUME, Disks, using
+from tests.e2e.volumes.support import CLAIM, VOLUME, Disks, claim, using
 from tests.lab import Peering, storage, unique, wait_for
 from tests.lab.release import FIRST_COMMIT, Release
 
@@ -90,6 +90,27 @@ def test_vk_run_without_the_flag_gives_up_the_rights_and_keeps_the_data(peer, co
     edge.restart()
     wait_for(lambda: all(consumer.find(kind, name) for kind, name in guards.items()))
     provider.delete("storageclass", fixed)
+
+
+@pytest.mark.soak
+def test_a_further_class_has_its_own_in_the_provider_and_its_data_outlives_it(
+    peer, consumer, provider
+):
+    fast = provider.apply(storage.storage_class(unique("fast")))["metadata"]["name"]
+    edge = peer("--volumes", "--remote-storage-class=", f"--remote-storage-class={fast}")
+    disks, further = Disks(edge), f"{edge.name}-{fast}"
+    disks.api.create(claim("quick", further), edge.namespace)
+    disks.start("quick", "echo quick >/data/file", idle=False, **using("quick"))
+    disks.fill("plain")
+    disks.phase("quick", "Succeeded")
+    made = (disks.remote.get(disks.their_name(name), CLAIM) for name in ("plain", "quick"))
+    assert [each["spec"]["storageClassName"] for each in made] == [storage.DEFAULT_CLASS, fast]
+
+    edge.flags = ["--volumes"]
+    edge.restart()
+    assert not consumer.find("storageclass", further)
+    assert disks.read("plain", "quick") == ["plain", "quick"]
+    provider.delete("storageclass", fast)
 
 
 def test_a_class_that_is_not_vks_or_does_not_exist_is_refused(lab, consumer, namespace):
