@@ -144,11 +144,15 @@ def test_the_node_can_bind_only_its_own_roles_and_only_in_offloaded_namespaces(
     assert node.delete("rolebinding", old, "kube-public")
 
 
-def test_the_node_can_read_no_namespace_but_the_offloaded_ones(release, node):
-    assert wait_for(lambda: node.get("namespace", release.namespace))
-    for read in (lambda: node.get("namespace", release.home), lambda: node.list("namespace")):
+def test_the_node_reads_namespaces_and_network_policies_and_changes_none(release, node):
+    assert wait_for(lambda: node.list("namespace")) and node.list("networkpolicy") is not None
+    policy = resource("networking.k8s.io/v1", "NetworkPolicy", "own", spec={"podSelector": {}})
+    for write in (
+        lambda: node.patch("namespace", release.namespace, {"metadata": {"labels": {"a": "b"}}}),
+        lambda: node.create(policy, release.namespace),
+    ):
         with pytest.raises(ApiError, match="gave 403"):
-            read()
+            write()
 
 
 def test_vk_cannot_make_a_secret_that_kubernetes_or_helm_would_act_on(release, consumer):

@@ -4,12 +4,14 @@ from vk.copies import marks
 from vk.gateway import endpoints, namespaces
 from vk.gateway.access import Access
 from vk.gateway.addresses import Addresses
+from vk.gateway.pods import Pods
 from vk.gateway.replicas import Replica
 from vk.gateway.settings import Settings
 from vk.kube.cache import key_of
 from vk.link.relay import Refused
 from vk.peering.config import Options
 from vk.peering.names import Peering
+from vk.policies.spec import parse_all
 
 PEERING = Peering("edge", "c1", {"shop": "shop-edge"})
 
@@ -73,8 +75,8 @@ def policy(direction, selector=None, rules=(), name="deny"):
 
 
 def examine(services=None, slices=(), pods=(), policies=(), **options):
-    given = services or [service()], slices, list(pods), list(policies)
-    return namespaces.examine(settings(**options), *given)
+    given = services or [service()], slices, list(pods), parse_all(policies)
+    return namespaces.examine(settings(**options), "shop", *given)
 
 
 GATEWAY, NODE = "10.42.0.9", "192.0.2.10"
@@ -104,11 +106,21 @@ class Consumer:
         exported = [each for each in services if namespaces.is_exported(given, *key_of(each))]
         for name in {*given.peering.namespaces, *(key_of(o)[0] for o in (*exported, *policies))}:
             kinds = (exported, slices, pods, policies)
-            own = ([each for each in kind if key_of(each)[0] == name] for kind in kinds)
-            tables[name] = namespaces.examine(given, *own)
+            *own, rules = ([each for each in kind if key_of(each)[0] == name] for kind in kinds)
+            tables[name] = namespaces.examine(given, name, *own, parse_all(rules))
         self.addresses = addresses
+        self.pods = Pods(PEERING.name, {key_of(each): each for each in pods}.get)
+        for each in pods:
+            self.pods.changed(None, each)
         self.access = Access(
-            given, addresses, tables, lambda: {GATEWAY}, lambda: {"vk-other"}, self.reported.append
+            given,
+            addresses,
+            tables,
+            self.pods,
+            lambda name: {"kubernetes.io/metadata.name": name},
+            lambda: {GATEWAY},
+            lambda: {"vk-other"},
+            self.reported.append,
         )
         self.exported, self.remotes, self.problems = self.access.carried()
 

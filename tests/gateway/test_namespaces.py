@@ -15,7 +15,6 @@ from tests.gateway.support import (
 )
 from vk.gateway.directory import Directory, Port, Target, endpoint_name, pack, unpack
 from vk.gateway.namespaces import is_exported
-from vk.gateway.policies import isolating
 
 LOCAL = {"slices": [endpoint_slice(listed("near", "10.42.0.7"))]}
 BOTH = LOCAL | {"pods": [pod("near", "10.42.0.7"), pod("far")]}
@@ -115,39 +114,15 @@ def test_another_endpoint_stands_in_for_one_that_has_gone_unless_headless(cluste
     assert backends.addresses(target("gone")) == [("10.42.0.7", 8080)] * stand_ins
 
 
-def test_an_ingress_policy_stops_both_directions_and_is_reported():
+def test_an_isolated_pod_is_an_endpoint_as_it_would_be_on_a_real_node():
     found = examine(**BOTH, policies=[policy("Ingress")])
-    assert found.remotes == found.exported[0].endpoints == []
-    assert found.backends["web"].addresses(target("near")) == []
-    assert {each.message.split()[2] for each in found.problems} == {"deny"}
+    assert (len(offloaded(found)), len(found.exported[0].endpoints), found.problems) == (1, 1, [])
 
 
 def test_a_hand_made_endpoint_does_not_get_round_a_policy():
     slices = [endpoint_slice(listed("", "10.42.0.7"), listed("", "192.0.2.1"))]
     found = Consumer([service()], slices, BOTH["pods"], [policy("Ingress")])
     assert found.reaches(target("any")) == ["192.0.2.1"]
-
-
-def test_a_service_can_accept_that_policies_are_not_applied():
-    services = [service(annotations={"vk/ignore-network-policy": "true"})]
-    found = examine(services, **BOTH, policies=[policy("Ingress")])
-    assert (len(offloaded(found)), len(found.exported[0].endpoints), found.problems) == (1, 1, [])
-
-
-def test_clients_that_an_egress_policy_limits_are_known_by_name_and_uid():
-    free = pod("free", "10.42.0.8", metadata={"labels": {}})
-    policies = [policy("Egress", {"matchLabels": {"app": "web"}})]
-    found = examine(pods=[*BOTH["pods"], free], policies=policies)
-    assert [found.egress.of_name(each) for each in ("far", "free", "new")] == ["deny", None, "deny"]
-    by_uid = [found.egress.of_endpoint(endpoint_name(each)) for each in ("uid-free", "uid-new")]
-    assert by_uid == [None, "deny"]
-
-
-def test_where_policies_are_too_many_to_try_every_pod_counts_as_isolated(monkeypatch):
-    monkeypatch.setattr("vk.gateway.policies.MAX_COMPARISONS", 3)
-    found = examine(**BOTH, policies=[policy("Ingress", {"matchLabels": {"app": "db"}})])
-    assert found.remotes == found.exported[0].endpoints == []
-    assert "too many" in found.problems[0].message
 
 
 def test_a_reference_to_a_pod_needs_no_name():
@@ -218,20 +193,6 @@ def test_a_tenant_of_default_cannot_add_endpoints_to_the_api():
     slices = [of_api("kubernetes", "192.0.2.1"), of_api("extra", "192.0.2.2")]
     (api,) = examine([moved(service("kubernetes"), "default")], slices).exported
     assert [each.addresses for each in api.endpoints] == [["192.0.2.1"]]
-
-
-@pytest.mark.parametrize(
-    ("policies", "limited"),
-    [
-        ([policy("Egress")], False),
-        ([policy("Ingress", {"matchLabels": {"app": "db"}})], False),
-        ([policy("Ingress", rules=[{"from": [{"podSelector": {}}]}])], True),
-        ([policy("Ingress", rules=[{"ports": [{"port": 80}]}])], True),
-        ([policy("Ingress"), policy("Ingress", rules=[{}], name="all")], False),
-    ],
-)
-def test_a_policy_isolates_unless_some_policy_allows_everything(policies, limited):
-    assert bool(isolating(policies, pod("far"), "Ingress")) is limited
 
 
 @pytest.mark.parametrize("packed", ["", "not base64!", "AAAA", pack([1])])

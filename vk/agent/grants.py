@@ -1,9 +1,11 @@
 """Gives a mapped namespace its limits and then vk its rights there, and takes both away again."""
 
 import asyncio
+import functools
 
 from vk.agent import guest_limits
 from vk.agent.limits import Limits
+from vk.agent.policies import Policies
 from vk.agent.rules import Problem
 from vk.kube.api import Api
 from vk.kube.bindings import Bindings, service_account
@@ -28,6 +30,7 @@ class Grants:
         self._peering = peering
         self._home = home = str(peering.remote_namespace)
         self._limits = Limits(provider, peering)
+        self._policies = Policies(provider, peering)
         self._role = f"vk:{name}:mapped:for:{consumer}"
         subjects = {self._role: service_account(home, f"vk-{name}")}
         # The bindings of releases that had no agent. The gateway's owns its slices, so the gateway
@@ -45,6 +48,7 @@ class Grants:
     def notify(self, controller: Controller) -> None:
         """Have `controller` reconcile each namespace in which a limit or a binding changes."""
         controller.watch(self._bindings, self._changed)
+        self._policies.notify(controller)
         for cache in self._limits.caches.values():
             controller.watch(cache, self._changed)
 
@@ -57,18 +61,21 @@ class Grants:
         """Follow the limits and the bindings until cancelled."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._bindings.run())
+            group.create_task(self._policies.run())
             for cache in self._limits.caches.values():
                 group.create_task(cache.run())
 
     async def synced(self) -> None:
         """Wait until the limits and the bindings have been listed once."""
         await self._bindings.synced()
+        await self._policies.synced()
         for cache in self._limits.caches.values():
             await cache.synced.wait()
 
     def namespaces(self) -> set[str]:
         """Return the namespaces that have a limit or a binding, apart from the release's own."""
-        return (self._bindings.namespaces() | self._limits.namespaces()) - {self._home}
+        parts = self._bindings, self._limits, self._policies
+        return {name for part in parts for name in part.namespaces()} - {self._home}
 
     async def grant(self, namespace: str, terms: Terms) -> Problem | None:
         """Write the namespace's limits, and then its RoleBindings, so that no pod precedes a limit.
@@ -76,7 +83,8 @@ class Grants:
         Returns a problem, and binds nothing, until the limits are in force.
         """
         specs = guest_limits.specs(namespace, self._peering, terms)
-        await self._limits.ensure(namespace, specs)
+        write_limits = functools.partial(self._limits.ensure, namespace)
+        problem = await self._policies.ensure(namespace, specs, write_limits)
         # A cache that lags may still show the limits of a deleted namespace of this name.
         bound = self._bindings.complete(namespace)
         if not await self._limits.in_force(namespace, specs, cached=bound):
@@ -87,7 +95,7 @@ class Grants:
                 QUOTA_PATIENCE,
             )
         await self._bindings.ensure(namespace)
-        return None
+        return problem
 
     def has_bound(self, namespace: str) -> bool:
         """Whether the namespace has the agent's RoleBinding for vk, not an earlier release's."""
@@ -106,11 +114,12 @@ class Grants:
 
         In one of the peering's `own` namespaces every pod counts, as a guest's need no labels.
         """
-        if self._limits.exist_in(namespace):
+        if self._limits.exist_in(namespace) or namespace in self._policies.namespaces():
             query = {"fieldSelector": UNFINISHED, "limit": "1"}
             query |= {} if own else {"labelSelector": self._peering.selector}
             page = await self._provider.get(PODS.at(namespace), query)
             if page.get("items") or page["metadata"].get("continue"):
                 return False
+        await self._policies.remove(namespace)
         await self._limits.ensure(namespace, {})
         return True

@@ -11,17 +11,17 @@ from vk.peering import layout
 from vk.peering.names import CONSUMER_LABEL, Peering
 from vk.peering.rights import chart_folder
 from vk.peering.terms import Terms
+from vk.policies.selectors import NAMESPACE_NAME
+from vk.policies.spec import NETWORK_POLICIES
+from vk.policies.translate import NODE_LOCAL_DNS
 
 LIMIT_RANGES = Resource("v1", "LimitRange", "limitranges")
-NETWORK_POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 KINDS = (QUOTAS, LIMIT_RANGES, NETWORK_POLICIES)
 
 API_PORT = 6443
 _DISK = "ephemeral-storage"
 # Under a quota on requests, a pod that states none would be refused.
 _DEFAULT_REQUESTS = {"cpu": "10m", "memory": "32Mi", _DISK: "1Mi"}
-_NODE_LOCAL_DNS = ("169.254.20.10", "169.254.25.10")  # Where a cache on the node usually listens.
-_NAME = "kubernetes.io/metadata.name"
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def network_policy(namespace: str, peering: Peering, terms: Terms) -> Json:
     home, guests_pods = str(peering.remote_namespace), {CONSUMER_LABEL: peering.remote_id}
     shared = sorted(set(terms.existing_namespaces) & set(peering.namespaces.values()))
     # By label, so that no policy changes when a namespace is added, or opens one that is refused.
-    not_home = {"key": _NAME, "operator": "NotIn", "values": [home]}
+    not_home = {"key": NAMESPACE_NAME, "operator": "NotIn", "values": [home]}
     own = {"namespaceSelector": {"matchLabels": peering.labels, "matchExpressions": [not_home]}}
     peers = [own, _pods_in([home], {"app.kubernetes.io/component": "gateway"})]
     if terms.allow.namespaces:
@@ -77,7 +77,7 @@ def network_policy(namespace: str, peering: Peering, terms: Terms) -> Json:
 
 
 def _dns_rules(terms: Terms) -> list[Json]:
-    addresses = dict.fromkeys((*terms.provider.dns, *_NODE_LOCAL_DNS))
+    addresses = dict.fromkeys((*terms.provider.dns, *NODE_LOCAL_DNS))
     servers = [{"ipBlock": {"cidr": f"{ip}/{128 if ':' in ip else 32}"}} for ip in addresses]
     return [
         {"to": [_pods_in(["kube-system"]), *servers], "ports": _ports(53, "UDP", "TCP")},
@@ -111,7 +111,7 @@ def _all_but(ranges: Collection[str]) -> list[Json]:
 
 def _pods_in(namespaces: Collection[str], labels: Mapping[str, str] | None = None) -> Json:
     """Return the peer for the pods of these namespaces, or for those of them with these labels."""
-    named = {"key": _NAME, "operator": "In", "values": list(namespaces)}
+    named = {"key": NAMESPACE_NAME, "operator": "In", "values": list(namespaces)}
     pods = {"podSelector": {"matchLabels": labels}} if labels else {}
     return {"namespaceSelector": {"matchExpressions": [named]}, **pods}
 

@@ -12,6 +12,7 @@ SECRET = "secret"
 ROOT_CA = "kube-root-ca.crt"  # The provider keeps its own under this name in every namespace.
 RESERVED = "vk."
 TOKEN_PREFIX = f"{RESERVED}token."
+POLICIES_PREFIX = f"{RESERVED}policies."
 
 CONTAINER_LISTS = ("initContainers", "containers", "ephemeralContainers")
 

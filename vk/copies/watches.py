@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from vk.copies.references import POLICIES_PREFIX
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, Listener
 from vk.kube.errors import ApiError, KubeError
@@ -224,7 +225,9 @@ class Watches:
         if remote in self.users or time.monotonic() < self._until[remote]:
             return True
         caches = (kind.caches[remote] for kind in self.kinds if not kind.lasting)
-        return any(len(cache) and not cache.forbidden for cache in caches)
+        keys = (key for cache in caches if not cache.forbidden for key in cache.keys())  # noqa: SIM118
+        # The request for policies stays, so that the next pod does not need the agent.
+        return any(not name.startswith(POLICIES_PREFIX) for _, name in keys)
 
 
 async def wait_answered(caches: Iterable[Cache], timeout: float = SYNC_TIMEOUT) -> None:

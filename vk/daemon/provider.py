@@ -37,7 +37,15 @@ class Provider:
         self.capacity = Capacity(
             api, peering, live, node, lambda: self.pods.requested.by_namespace()
         )
-        self.pods: Pods = Pods(peering, consumer, api, live, self.capacity.platform_selector, node)
+        self.pods: Pods = Pods(
+            peering,
+            consumer,
+            api,
+            live,
+            self.capacity.platform_selector,
+            node,
+            self.capacity.pod_ranges,
+        )
         self._watchers = [self.health.run, self.version.run, self.capacity.run, self.pods.watch]
         if remote.namespace:
             agent = AgentHealth(api, peering, conditions, network=live.options.network)

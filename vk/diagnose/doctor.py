@@ -1,20 +1,28 @@
 """Gathers what `vk doctor` needs for its verdicts. It changes nothing in either cluster."""
 
 import asyncio
-import contextlib
 import dataclasses
 from datetime import UTC, datetime
 from pathlib import Path
 
-from vk.diagnose import conditions, hops, neighbours, network, not_running, probe, provider
+from vk.diagnose import (
+    conditions,
+    hops,
+    neighbours,
+    network,
+    not_running,
+    policies,
+    probe,
+    provider,
+)
 from vk.diagnose.conditions import Seen
 from vk.diagnose.findings import Diagnosis, Finding, Kind, Result
+from vk.diagnose.installation import list_if_possible
 from vk.diagnose.probe import Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Snapshot, VirtualNode, is_renewed, take_snapshot
 from vk.kube import cluster
 from vk.kube.api import Api
-from vk.kube.errors import KubeError
-from vk.kube.resources import NODES, PODS, SERVICES, Json, Resource
+from vk.kube.resources import NODES, PODS, SERVICES
 from vk.liqo.nodes import ips_of
 from vk.peering import remedies
 from vk.peering.layout import full_name
@@ -59,6 +67,16 @@ async def _examine(
     failing = [each for each in found if not each.ok and each.type not in conditions.ON_THE_PATH]
     problems = list(dict.fromkeys(map(conditions.as_finding, failing)))
     broken = next((hop.name for hop in checked if hop.result is Result.BROKEN), None)
+    if isinstance(virtual.report, DaemonReport):
+        problems += policies.held_pods(virtual.pods)
+        warnings += await policies.examine(
+            api, virtual.name, virtual.pods, virtual.report.namespaces
+        )
+        if broken:
+            warnings += await policies.suspects(api, virtual.name)
+        if broken and remote:
+            known_as = virtual.remote.name if virtual.remote else virtual.guest or virtual.name
+            warnings += await policies.suspects(remote, known_as)
     return Diagnosis(
         virtual.name, virtual.kind, broken, checked, problems, warnings, found + probed
     )
@@ -85,19 +103,12 @@ async def _harm_to_neighbours(api: Api, snapshot: Snapshot, virtual: VirtualNode
     """Warn of upgrade Plans and topology-aware Services that a vk node disturbs."""
     if virtual.kind is not Kind.VK or virtual.node is None:
         return []
-    plans = await _list_if_possible(api, neighbours.PLANS)
+    plans = await list_if_possible(api, neighbours.PLANS)
     found = neighbours.upgrade_plans(virtual.node, plans, virtual.installed)
     if zones := neighbours.zones_without_hints(virtual.node, snapshot.nodes):
-        services = await _list_if_possible(api, SERVICES)
+        services = await list_if_possible(api, SERVICES)
         found += neighbours.topology(virtual.name, zones, services, virtual.installed)
     return found
-
-
-async def _list_if_possible(api: Api, resource: Resource) -> list[Json]:
-    """List a kind, or return nothing on any failure, such as a missing kind or right."""
-    with contextlib.suppress(KubeError):
-        return await api.items(resource.at())
-    return []
 
 
 async def _observe(

@@ -11,7 +11,7 @@ import msgspec
 from vk.errors import PeeringRole
 from vk.kube import parallel
 from vk.kube.api import Api
-from vk.kube.errors import ApiError
+from vk.kube.errors import ApiError, KubeError
 from vk.kube.resources import (
     CLUSTER_ROLES,
     CONFIG_MAPS,
@@ -212,3 +212,11 @@ async def _helm_status(api: Api, namespace: str, release: str) -> str | None:
     revisions = [labels_of(each) for each in await api.items(SECRETS.at(namespace), query)]
     latest = max(revisions, key=lambda labels: labels.get("version", "").zfill(9), default={})
     return latest.get("status")
+
+
+async def list_if_possible(api: Api, resource: Resource, **query: str) -> list[Json]:
+    """List a kind, or return nothing on any failure, such as a missing kind or right."""
+    try:
+        return await api.items(resource.at(), query)
+    except KubeError:
+        return []

@@ -4,11 +4,12 @@ import functools
 import ipaddress
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from vk.kube.cache import Key
 from vk.kube.resources import Json
+from vk.policies.spec import Network
 
 T = TypeVar("T")
 
@@ -78,6 +79,9 @@ class Claims(Generic[T]):
             else:
                 del self._by_place[place]
 
+    def __len__(self) -> int:
+        return len(self._by_owner)
+
     def at(self, place: Hashable) -> tuple[T, ...]:
         """Return what each object that claims the place has recorded there."""
         return self._by_place.get(place, ())
@@ -85,6 +89,7 @@ class Claims(Generic[T]):
 
 class Pod(NamedTuple):
     namespace: str
+    name: str
     uid: str
 
 
@@ -102,6 +107,7 @@ class Addresses:
     def __init__(self) -> None:
         self._pods: Claims[Pod] = Claims()
         self._host_ports: Claims[tuple[Pod, Ports]] = Claims()  # By node and host IP.
+        self._starting: Claims[Pod] = Claims()  # Those that report no address yet, by node.
         self._services: Claims[tuple[str, Ports | None]] = Claims()  # None is every port.
         self._node_ports: Claims[str] = Claims()
         self._nodes: Claims[str] = Claims()  # By address, and by range of pod addresses.
@@ -112,8 +118,13 @@ class Addresses:
         if not pod:
             self._pods.set(key, {})
             self._host_ports.set(key, {})
+            self._starting.set(key, {})
             return
-        holder = Pod(key[0], pod["metadata"]["uid"])
+        holder = Pod(*key, pod["metadata"]["uid"])
+        is_starting = not any(pod[each] for each in ("addresses", "ready", "finished", "offloaded"))
+        self._starting.set(
+            key, {pod["nodeName"]: holder} if is_starting and "nodeName" in pod else {}
+        )
         self._pods.set(key, dict.fromkeys(pod["addresses"], holder))
         opened: dict[Hashable, set[tuple[str, int]]] = {}
         for host, protocol, port in pod["hostPorts"] if pod.get("nodeName") else ():
@@ -146,6 +157,18 @@ class Addresses:
     def pods_at(self, address: str) -> tuple[Pod, ...]:
         return self._pods.at(address)
 
+    def starting_at(self, address: str) -> list[Pod]:
+        """Return the pods that may have this address, although none of them reports it yet."""
+        if not self._starting:
+            return []
+        return [
+            pod
+            for network, node in self._ranges_of(address)
+            # A node takes the first two addresses of its range for itself.
+            if address not in map(str, itertools.islice(network, 2))
+            for pod in self._starting.at(node)
+        ]
+
     def behind(self, address: str, protocol: str, port: int) -> Destination:
         """Return where a connection to this canonical address and port arrives."""
         # kube-proxy acts first, even on an external IP that is also a pod's address.
@@ -163,13 +186,12 @@ class Addresses:
         )
         if pods := (*self._pods.at(address), *published):
             return Destination(pods)
-        return Destination(unknown_pod=not nodes and self._is_for_pods(address))
+        return Destination(unknown_pod=not nodes and any(self._ranges_of(address)))
 
-    def _is_for_pods(self, address: str) -> bool:
-        """True if the address is in some node's pod CIDR."""
+    def _ranges_of(self, address: str) -> Iterator[tuple[Network, str]]:
+        """Yield each pod CIDR that has the address, with the name of its node."""
         version = 6 if ":" in address else 4
-        return any(
-            self._nodes.at(ipaddress.ip_network((address, length), strict=False))
-            for of_version, length in self._prefix_lengths
-            if of_version == version
-        )
+        for of_version, length in self._prefix_lengths:
+            if of_version == version:
+                network = ipaddress.ip_network((address, length), strict=False)
+                yield from ((network, node) for node in self._nodes.at(network))

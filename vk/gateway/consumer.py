@@ -13,17 +13,28 @@ from vk.gateway.background import PerNamespace
 from vk.gateway.directory import Directory, Target
 from vk.gateway.namespaces import Namespace
 from vk.gateway.objects import Objects, metadata, pick
-from vk.gateway.policies import NETWORK_POLICIES, deny_all
+from vk.gateway.pods import Pods
+from vk.gateway.policies import Allowances, allowances
 from vk.gateway.problems import Events, Problem
 from vk.gateway.settings import Settings
 from vk.gateway.side import Parts, Side, parse_target
 from vk.gateway.slices import Layout, Remote
 from vk.kube.cache import Key, key_of
-from vk.kube.resources import ENDPOINT_SLICES, NODES, PODS, RUNTIME_CLASSES, SERVICES, Json
+from vk.kube.resources import (
+    ENDPOINT_SLICES,
+    NAMESPACES,
+    NODES,
+    PODS,
+    RUNTIME_CLASSES,
+    SERVICES,
+    Json,
+)
 from vk.link.relay import Refused
 from vk.peering.layout import RELEASE_ANNOTATION, release_namespace_of
 from vk.peering.network import API_SERVICE
 from vk.peering.report import ProbeStep
+from vk.policies import spec
+from vk.policies.spec import NETWORK_POLICIES, Policy
 from vk.supervisors.discovery import servers_in
 
 MAX_SERVERS = 16  # The link tries each. No cluster has so many API servers.
@@ -31,6 +42,10 @@ MAX_SERVERS = 16  # The link tries each. No cluster has so many API servers.
 
 def _trim_policy(policy: Json) -> Json:
     return {"metadata": metadata(policy), "spec": policy["spec"]}
+
+
+def _trim_namespace(namespace: Json) -> Json:
+    return {"metadata": metadata(namespace)}
 
 
 def _trim_runtime_class(runtime_class: Json) -> Json:
@@ -59,7 +74,15 @@ class ConsumerSide(Side):
         self._policies = Objects(api, NETWORK_POLICIES, [None], _trim_policy)
         nodes = Objects(api, NODES, [None], endpoints.trim_node)
         self._classes = Objects(api, RUNTIME_CLASSES, [None], _trim_runtime_class)
-        self.kinds = (self.services, self.slices, self._pods, self._policies, nodes, self._classes)
+        self._labelled = Objects(api, NAMESPACES, [None], _trim_namespace)
+        self.kinds = (
+            *(self.services, self.slices, self._pods),
+            *(self._policies, self._labelled, nodes, self._classes),
+        )
+        pods = Pods(settings.peering.name, self._pods.get)
+        self._namespace_labels: dict[str, dict[str, str]] = {}
+        self._allowances = Allowances(parts, self._policies, self._wanted_allowances)
+        self._policy_events = Events(parts.warnings, self._policies.get, NETWORK_POLICIES)
         self.events = Events(parts.warnings, self.services.get)
         self._namespaces = self.namespaces = PerNamespace(self._examine, parts.changed)
         self._other_releases: set[str] = set()
@@ -69,9 +92,11 @@ class ConsumerSide(Side):
             settings,
             addresses,
             self._namespaces.tables,
+            pods,
+            self._namespace_labels.get,
             lambda: parts.replicas.addresses,
             lambda: self._other_releases,
-            self.events.report,
+            self._report,
         )
         for objects, index in (
             (self.services, addresses.set_service),
@@ -85,6 +110,9 @@ class ConsumerSide(Side):
         self._classes.listen(self._class_changed)
         self.cilium_agents: set[Key] = set()
         self._pods.listen(self._note_cilium)
+        self._labelled.listen(self._namespace_changed)
+        self._pods.caches[None].listen(pods.changed)
+        self.services.listen(lambda key: self._allowances.reconsider(key[0]))
 
     def settings_changed(self) -> None:
         """Queue a rebuild of each namespace that the new settings serve differently."""
@@ -94,6 +122,8 @@ class ConsumerSide(Side):
         for namespace in before.keys() | self._served.keys():
             if before.get(namespace) != self._served.get(namespace):
                 self._namespaces.invalidate(namespace)
+        if before != self._served:
+            self._allowances.reconsider()
 
     def _trim_slice(self, endpoint_slice: Json) -> Json:
         """Trim a slice. In a namespace that the gateway does not serve, keep only its identity."""
@@ -109,8 +139,8 @@ class ConsumerSide(Side):
         self.parts.changed()
 
     def _changed(self, key: Key) -> None:
-        """Queue a rebuild of the object's namespace, if it is served or has a NetworkPolicy."""
-        if key[0] in self._served or self._policies.any_in(key[0]):
+        """Queue a rebuild of the object's namespace, if it is served."""
+        if key[0] in self._served:
             self._namespaces.invalidate(key[0])
 
     def _note_cilium(self, key: Key) -> None:
@@ -118,6 +148,44 @@ class ConsumerSide(Side):
         self.cilium_agents.discard(key)
         if (pod := self._pods.get(key)) and pod.get("cilium"):
             self.cilium_agents.add(key)
+
+    def _namespace_changed(self, key: Key) -> None:
+        """Note a namespace's labels. Those of an offloaded one decide which allowances exist."""
+        if found := self._labelled.get(key):
+            self._namespace_labels[key[1]] = found["metadata"]["labels"]
+        else:
+            self._namespace_labels.pop(key[1], None)
+        if key[1] in self.settings.peering.namespaces:
+            self._allowances.reconsider()
+
+    def _report(self, problem: Problem) -> None:
+        (self._policy_events if problem.reason == problems.REFUSED else self.events).report(problem)
+
+    def _policies_in(self, name: str) -> list[Policy]:
+        """Return a namespace's policies, or a deny-all if they are too large to read or to try."""
+        objects, unread = self._policies.read(name)
+        policies = spec.parse_all(objects)
+        if largest := (unread[-1] if unread else spec.too_large(policies)):
+            return spec.deny_all(f"{largest}, one of too many to read,")
+        return policies
+
+    def _wanted_allowances(self, name: str) -> dict[str, Json]:
+        """Return the allowances that the namespace's policies need. This runs in a thread."""
+        settings = self.settings
+        objects, unread = self._policies.read(name)
+        if unread or settings.options.routed_pod_network:
+            return {}
+        offloaded = settings.peering.namespaces
+        served = bool(self._served.get(name))
+        services = self.services.read(name, namespaces.ignores_policies).objects if served else []
+        return allowances(
+            name,
+            spec.parse_all(objects),
+            spec.gateway_peer(settings.namespace, settings.peering.name),
+            list(filter(None, map(self._namespace_labels.get, offloaded))),
+            served=served,
+            waived=any(namespaces.is_exported(settings, *key_of(each)) for each in services),
+        )
 
     def _class_changed(self, _: Key) -> None:
         """Find other peerings' release namespaces from the RuntimeClasses, and reconcile."""
@@ -135,18 +203,15 @@ class ConsumerSide(Side):
 
     def _examine(self, name: str) -> Namespace | None:
         """Build a namespace's table, or return None if it has no policy and nothing to export."""
-        policies, unread = self._policies.read(name)
-        if unread:
-            policies = [deny_all(f"{unread[-1]}, one of too many to read,")]
-        if not policies and name not in self._served:
-            return None
-        settings = self.settings
+        policies, settings = self._policies_in(name), self.settings
+        if name not in self._served:
+            return namespaces.examine(settings, name, [], [], [], policies) if policies else None
         services = self.services.read(name, lambda s: namespaces.is_exported(settings, *key_of(s)))
         slices = self.slices.read(name, lambda s: bool(services.objects) and not settings.owns(s))
         # A finished pod is smaller than a running one, so it would be read in its place.
         pods = self._pods.read(name, lambda pod: not pod["finished"])
         found = namespaces.examine(
-            settings, services.objects, slices.objects, pods.objects, policies
+            settings, name, services.objects, slices.objects, pods.objects, policies
         )
         found.problems += problems.unread(name, services, {"EndpointSlice": slices, "Pod": pods})
         return found
@@ -174,13 +239,14 @@ class ConsumerSide(Side):
 
     def lead(self, leading: bool) -> list[Json]:
         """Publish the directory over the link, or withdraw it if not leading. Return no objects."""
+        self._allowances.lead(leading)
         document = self._published[1] if leading else None
         if document != self.parts.links.document:
             self.parts.links.publish(document)
         return []
 
-    def admit(self, source: str, target: str) -> str:
-        """Name the client at `source`. Raises Refused if a NetworkPolicy isolates either end."""
+    def admit(self, source: str, target: str) -> str | None:
+        """Name the client at `source`. Raises Refused if NetworkPolicies keep it from `target`."""
         return self._access.admit(source, target)
 
     def resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
@@ -198,7 +264,7 @@ class ConsumerSide(Side):
         return [
             (address, port)
             for address, port in (backends.addresses(asked) if backends else ())
-            if not self._access._obstacle(asked[:2], address, "TCP", port)
+            if self._access.may_dial(asked[:2], address, "TCP", port)
         ] or None
 
     def servers(self) -> list[str]:
@@ -222,4 +288,5 @@ class ConsumerSide(Side):
             return [ProbeStep("link", False, f"the provider's gateway does not answer: {error}")]
 
     async def run(self) -> None:
-        """The consumer's gateway serves nothing but connections."""
+        """Keep the gateway's allowances until cancelled."""
+        await self._allowances.controller.run()

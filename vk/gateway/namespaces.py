@@ -11,22 +11,23 @@ from vk.gateway import endpoints, problems, shares
 from vk.gateway.directory import Endpoint, Service, flaw
 from vk.gateway.dns import MAX_RECORDS
 from vk.gateway.endpoints import Backends
-from vk.gateway.policies import Isolation, isolation
 from vk.gateway.problems import Problem
 from vk.gateway.settings import Settings
 from vk.gateway.slices import Remote
-from vk.kube.cache import Key, key_of
+from vk.kube.cache import key_of
 from vk.kube.resources import Json
 from vk.peering.network import API_SERVICE, IGNORE_POLICY_ANNOTATION, SERVICE_LABEL
+from vk.policies.rule import Judge
+from vk.policies.spec import Policy
 from vk.reflect.label_index import LabelIndex
 
 
 @dataclass
 class Namespace:
-    """One consumer namespace's table: its isolated pods, and its Services' endpoints."""
+    """One consumer namespace's table: its policies, and its Services' endpoints."""
 
-    ingress: Isolation
-    egress: Isolation
+    ingress: Judge
+    egress: Judge
     exported: list[Service] = field(default_factory=list)  # With their endpoints in the consumer.
     backends: dict[str, Backends] = field(default_factory=dict)  # By exported Service.
     remotes: list[Remote] = field(default_factory=list)
@@ -40,24 +41,29 @@ def is_exported(settings: Settings, namespace: str, name: str) -> bool:
     return exposed or namespace in settings.peering.namespaces or (namespace, name) == API_SERVICE
 
 
+def ignores_policies(service: Json) -> bool:
+    return marks.annotation(service, IGNORE_POLICY_ANNOTATION) == "true"
+
+
 def examine(
     settings: Settings,
+    name: str,
     services: Iterable[Json],
     slices: Iterable[Json],
     pods: list[Json],
-    policies: list[Json],
+    policies: list[Policy],
 ) -> Namespace:
     """Build one namespace's table from its trimmed objects. `services` are the exported ones.
 
     A Service that is too large, or that cannot be handled, becomes a problem and is left out.
     """
-    found = Namespace(isolation(policies, pods, "Ingress"), isolation(policies, pods, "Egress"))
+    found = Namespace(Judge(name, policies, "Ingress"), Judge(name, policies, "Egress"))
     sources = _Sources(settings, slices, pods)
     by_key = {key_of(each): each for each in services}
     # Ports times endpoints can be billions, so they are counted before any is made.
     listed, selected = {}, {}
     for key, service in by_key.items():
-        if marks.annotation(service, IGNORE_POLICY_ANNOTATION) == "true":
+        if ignores_policies(service):
             found.ignoring.add(key[1])
         try:
             listed[key], selected[key] = sources.costs(service)
@@ -143,14 +149,14 @@ def _add(
 ) -> None:
     """Add one Service to `found`. If `local` is None, the Service is not exported."""
     key = key_of(service)
-    described = endpoints.describe(service, _not_isolated(found, key, local or []))
+    described = endpoints.describe(service, local or [])
     if cause := flaw(described):
         found.problems.append(problems.service_not_carried(key, cause))
         return
     if local is not None:
         found.backends[key[1]] = Backends(described)
         found.exported.append(described)
-    if remote := _not_isolated(found, key, remote):
+    if remote:
         found.remotes.append(Remote(endpoints.describe(service, remote), service))
     members = (max(1, len(each.ports)) for each in (*described.endpoints, *remote))
     if (sum(members) if described.headless else len(described.ports)) > MAX_RECORDS:
@@ -159,19 +165,3 @@ def _add(
             "most that many in one answer. Ask for one port or one member by its name."
         )
         found.problems.append(Problem(key, problems.TOO_MANY_RECORDS, message))
-
-
-def _not_isolated(found: Namespace, service: Key, candidates: list[Endpoint]) -> list[Endpoint]:
-    """Return the endpoints whose pods no policy can isolate, and add problems to `found`."""
-    if service[1] in found.ignoring:
-        return candidates
-    kept, policies = [], set()
-    for endpoint in candidates:
-        name = "" if endpoint.routed else _pod_name(endpoint)
-        if not name or not (policy := found.ingress.of_name(name)):
-            kept.append(endpoint)
-        # A slice can arrive a moment before its pod, which is no reason for an event.
-        elif name in found.ingress.by_name or not found.ingress.by_name:
-            policies.add(policy)
-    found.problems += [problems.isolated(service, policy) for policy in sorted(policies)]
-    return kept

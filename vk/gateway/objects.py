@@ -143,6 +143,10 @@ class Objects:
     def any_in(self, namespace: str) -> bool:
         return namespace in self._sizes
 
+    def namespaces(self) -> list[str]:
+        """Return the namespaces that have any of the objects."""
+        return list(self._sizes)
+
     def everything(self) -> Iterator[Json]:
         for cache in list(self.caches.values()):
             yield from cache.values()

@@ -1,88 +1,157 @@
-"""Finds the consumer's NetworkPolicies that a gateway would bypass. Pure functions.
+"""The NetworkPolicies that let the consumer's gateway past the consumer's CNI.
 
-A policy sees the gateway in place of the pod at the far end, so it cannot judge the connection.
+The CNI sees the gateway in place of an offloaded pod, so it would drop what `access` has allowed.
+An allowance selects the same pods as the policy that it is for, in the same direction. It therefore
+isolates no pod that was open.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from vk.gateway.directory import endpoint_name
-from vk.kube.resources import Json, Resource
-from vk.reflect.budgets import selects
+import msgspec
 
-NETWORK_POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
+from vk.copies.marks import digest
+from vk.gateway.background import in_thread
+from vk.gateway.objects import Objects
+from vk.gateway.side import Parts
+from vk.kube.controller import Controller, Keys
+from vk.kube.errors import ApiError
+from vk.kube.resources import CLUSTER_ROLE_BINDINGS, Json
+from vk.peering.layout import labels_of
+from vk.peering.network import gateway_name, gateway_role
+from vk.policies import spec
+from vk.policies.selectors import matches
+from vk.policies.spec import NETWORK_POLICIES, Peer, Policy, Rule
+from vk.policies.translate import gateway_ports
 
-MAX_COMPARISONS = 10_000_000  # In one namespace: 3,000 pods and 1,000 policies. It takes seconds.
+WORKERS = 2
+RESYNC_DELAY = 0.5  # Namespaces may come and go by the hundred, and each can matter to any policy.
+RETRY = 10.0  # After a refusal, such as that of a quota or an admission policy.
 
-Direction = Literal["Ingress", "Egress"]
-
-
-def deny_all(name: str) -> Json:
-    """Return a policy that isolates every pod, to stand for policies that cannot be read."""
-    return {"metadata": {"name": name}, "spec": {"policyTypes": ["Ingress", "Egress"]}}
+NamespaceLabels = Mapping[str, str]
 
 
-def isolating(policies: Iterable[Json], pod: Json | None, direction: Direction) -> str | None:
-    """Return the name of a policy that limits the pod's traffic in that direction, or None.
+def allowances(
+    namespace: str,
+    policies: Iterable[Policy],
+    gateway: Peer,
+    offloaded: Sequence[NamespaceLabels],
+    *,
+    served: bool,
+    waived: bool,
+) -> dict[str, Json]:
+    """Return the spec of each allowance that the namespace needs, by a digest of that spec.
 
-    `policies` are those of the pod's namespace. If `pod` is None, it may have any labels.
+    `offloaded` has the labels of the offloaded namespaces. `served` says that offloaded pods may
+    use Services of this namespace, and `waived` that one of those ignores NetworkPolicies.
     """
-    found = None
+
+    def may_be_offloaded(peer: Peer) -> bool:
+        if (selector := peer.namespaces(namespace)) is not None:
+            return any(matches(selector, labels) for labels in offloaded)
+        return bool(peer.ip_block and peer.ip_block.is_everything)
+
+    found = {}
     for policy in policies:
-        spec = policy["spec"]
-        selector = spec.get("podSelector") or {}
-        if direction not in (spec.get("policyTypes") or []):
-            continue
-        certain = selects(selector, pod["metadata"]["labels"]) if pod else not selector
-        # Policies add up, so a rule with no peers and no ports allows everything.
-        if certain and any(not any(rule.values()) for rule in spec.get(direction.lower()) or []):
-            return None
-        if certain or not pod:
-            found = found or policy["metadata"]["name"]
+        rules = [each for each in policy.rules if any(map(may_be_offloaded, each.peers))]
+        if policy.direction == "Egress":
+            # The gateway's port is not the server's, so even a rule for everybody may miss it.
+            needed = waived or bool(rules) or any(r.ports and not r.peers for r in policy.rules)
+            ports = gateway_ports()
+        else:
+            needed = served and (waived or bool(rules))
+            every_port = waived or not all(each.ports for each in rules)
+            ports = () if every_port else tuple(dict.fromkeys(p for r in rules for p in r.ports))
+        if needed:
+            allowance = msgspec.structs.replace(policy, rules=(Rule((gateway,), ports),)).spec()
+            found[digest(allowance)] = allowance
     return found
 
 
-def _terms(policy: Json) -> int:
-    """Estimate how many comparisons it takes to try the policy on one pod."""
-    spec = policy["spec"]
-    selector = spec.get("podSelector") or {}
-    values = sum(
-        1 + len(each.get("values") or []) for each in selector.get("matchExpressions") or []
-    )
-    rules = len(spec.get("ingress") or []) + len(spec.get("egress") or [])
-    return 1 + len(selector.get("matchLabels") or {}) + values + rules
+class Allowances:
+    """Keeps each namespace's allowances, while this replica leads.
 
-
-@dataclass(frozen=True)
-class Isolation:
-    """The policy that limits each pod of one namespace in one direction."""
-
-    by_name: Mapping[str, str | None] = field(default_factory=dict)
-    by_endpoint: Mapping[str, str | None] = field(default_factory=dict)
-    if_unknown: str | None = None
-
-    def of_name(self, pod: str) -> str | None:
-        """Return the policy that limits the named pod, or `if_unknown` for an unknown pod."""
-        return self.by_name.get(pod, self.if_unknown)
-
-    def of_endpoint(self, endpoint: str) -> str | None:
-        """The policy that limits a pod, given the `endpoint_name` of the pod's UID."""
-        return self.by_endpoint.get(endpoint, self.if_unknown)
-
-
-def isolation(policies: Sequence[Json], pods: Sequence[Json], direction: Direction) -> Isolation:
-    """Find the policy that limits each pod in that direction.
-
-    If the policies are too many to try on every pod, all the pods count as isolated.
+    `wanted(namespace)` returns what `allowances` does, and runs in a thread.
     """
-    if not (if_unknown := isolating(policies, None, direction)):
-        return Isolation()
-    if len(pods) * sum(map(_terms, policies)) > MAX_COMPARISONS:
-        return Isolation(if_unknown=f"{if_unknown}, one of too many to try on each pod,")
-    found = [(pod["metadata"], isolating(policies, pod, direction)) for pod in pods]
-    return Isolation(
-        {meta["name"]: policy for meta, policy in found},
-        {endpoint_name(meta["uid"]): policy for meta, policy in found},
-        if_unknown,
-    )
+
+    def __init__(
+        self, parts: Parts, policies: Objects, wanted: Callable[[str], dict[str, Json]]
+    ) -> None:
+        self.leading = False
+        self._parts = parts
+        self._policies = policies
+        self._wanted = wanted
+        self._prefix = f"{gateway_name(parts.settings.peering.name)}."
+        self.controller = Controller("allowances", self._reconcile, self._keys, self, WORKERS)
+        policies.listen(lambda key: self.controller.add(key[:1]))
+
+    def lead(self, leading: bool) -> None:
+        """Start or stop writing."""
+        was_leading, self.leading = self.leading, leading
+        if leading != was_leading:
+            self.controller.resync()
+
+    def reconsider(self, namespace: str | None = None) -> None:
+        """Queue a namespace that has policies, or every such namespace."""
+        for key in [(namespace,)] if namespace else self._keys():
+            if self._policies.any_in(key[0]):
+                self.controller.add(key, RESYNC_DELAY)
+
+    def _keys(self) -> Keys:
+        return [(namespace,) for namespace in self._policies.namespaces()]
+
+    async def _reconcile(self, key: tuple[str]) -> None:
+        """Write the namespace's missing or changed allowances, and then delete the others."""
+        (namespace,), api = key, self._parts.api
+        (missing, unwanted), _ = await in_thread(lambda: self._differences(namespace))
+        if not self.leading:
+            return
+        owner = await self._owner() if missing else None
+        for name, wanted in missing.items():
+            labels = self._parts.settings.labels
+            meta = {"namespace": namespace, "name": name, "labels": labels}
+            new = NETWORK_POLICIES.new(meta | {"ownerReferences": [owner]}, spec=wanted)
+            try:
+                await api.apply(NETWORK_POLICIES.of(new), new)
+            except ApiError as error:
+                if error.status not in (403, 404, 422):
+                    raise
+                self._warn(namespace, wanted, error)
+                self.controller.add(key, RETRY)
+        for each in unwanted:
+            await api.delete(NETWORK_POLICIES.of(each), uid=each["metadata"]["uid"])
+
+    def _warn(self, namespace: str, allowance: Json, error: ApiError) -> None:
+        """Tell the policies that an allowance is for that the consumer has refused it."""
+        message = (
+            "What it allows to or from offloaded pods is dropped, because the consumer refuses the "
+            f"NetworkPolicy that lets vk's gateway through: {error.message}"
+        )
+        for each in self._policies.in_namespace(namespace):
+            is_same = each["spec"].get("podSelector") == allowance["podSelector"]
+            if is_same and not each["metadata"]["name"].startswith(self._prefix):
+                self._parts.warnings.warn(each, "GatewayNotAllowed", message, NETWORK_POLICIES)
+
+    def _differences(self, namespace: str) -> tuple[dict[str, Json], list[Json]]:
+        """Return the specs to write, by name, and the stored allowances to delete.
+
+        An allowance that somebody has edited is deleted, and written again in the next pass.
+        """
+        missing = {self._prefix + k: v for k, v in self._wanted(namespace).items()}
+        unwanted = []
+        for each in self._policies.in_namespace(namespace):
+            name = each["metadata"]["name"]
+            if name.startswith(self._prefix):
+                wanted = missing.pop(name, None)
+                is_labelled = self._parts.settings.labels.items() <= labels_of(each).items()
+                if not wanted or spec.parse("", wanted) != spec.parse("", each["spec"]):
+                    unwanted.append(each)
+                elif not is_labelled:
+                    missing[name] = wanted
+        return missing, unwanted
+
+    async def _owner(self) -> Json:
+        """Return a reference to the ClusterRoleBinding that lets the gateway write allowances."""
+        name = f"{gateway_role(self._parts.settings.peering.name, None)}:policies"
+        uid = (await self._parts.api.get(CLUSTER_ROLE_BINDINGS.named(name)))["metadata"]["uid"]
+        kind = {"apiVersion": CLUSTER_ROLE_BINDINGS.api_version, "kind": CLUSTER_ROLE_BINDINGS.kind}
+        return kind | {"name": name, "uid": uid}

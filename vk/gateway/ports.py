@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterable, Iterator
 import msgspec
 
 from vk.gateway.directory import Target
+from vk.peering.network import GATEWAY_PORTS
 
-PORTS = range(20000, 32768)  # Below the ports of outgoing connections.
+PORTS = GATEWAY_PORTS
 # A kube-proxy or an Ingress controller that lags may still send traffic to a released port.
 QUARANTINE = 600
 # A namespace may hold this many ports, in use or in quarantine, for each that is still free. So one

@@ -9,12 +9,14 @@ from typing import NamedTuple
 from vk.copies.warnings import Warnings
 from vk.gateway.objects import MAX_READ, Read
 from vk.kube.cache import Key
-from vk.kube.resources import SERVICES, Json
+from vk.kube.resources import SERVICES, Json, Resource
 from vk.peering.network import IGNORE_POLICY_ANNOTATION
+from vk.policies.rule import Denial
 
 log = logging.getLogger(__name__)
 
 ISOLATED = "IsolatedByNetworkPolicy"
+REFUSED = "RefusedConnection"  # The one reason whose subject is a NetworkPolicy.
 TOO_LARGE = "TooManyEndpoints"
 TOO_MANY_RECORDS = "TooManyRecords"
 ENDPOINT_NOT_CARRIED = "EndpointNotCarried"
@@ -24,6 +26,12 @@ SERVICE_NOT_CARRIED = "ServiceNotCarried"
 PERIOD = 60.0  # A problem is reported once in this time, however many connections meet it.
 MAX_EACH_PERIOD = 100  # For one namespace, so that it cannot flood the cluster with events.
 
+_END = {"Ingress": "a pod", "Egress": "a client"}
+_NO_ADDRESS = (
+    " An ipBlock cannot allow it, as vk cannot know which address an offloaded pod would have on a "
+    "real node. Name pods with a podSelector."
+)
+
 
 class Problem(NamedTuple):
     service: Key  # As the consumer names it.
@@ -31,23 +39,33 @@ class Problem(NamedTuple):
     message: str
 
 
-def isolated(service: Key, policy: str | None, *, client: bool = False) -> Problem:
-    """Return the warning that a NetworkPolicy keeps the Service's traffic from being carried.
+def isolated(service: Key, namespace: str, denial: Denial) -> Problem:
+    """Return the Service's warning that a policy of `namespace` has refused a connection to it.
 
-    `policy` is None if the policy is in another namespace, as its name must not leak from there.
+    The name of another namespace's policy must not leak from there.
     """
-    effect = "the egress of a client" if client else "ingress to pods"
+    is_own = namespace == service[0]
     way_out = (
         f"To carry it unchecked, annotate the Service {IGNORE_POLICY_ANNOTATION}=true."
-        if policy
+        if is_own
         else f"{IGNORE_POLICY_ANNOTATION} counts only for pods of the Service's own namespace."
     )
     message = (
-        f"The NetworkPolicy {policy or 'of another namespace'} limits {effect} of this Service. "
-        "It would see only vk's gateway, so that traffic is not carried between the clusters. "
-        f"{way_out}"
+        f"The NetworkPolicy {denial.policy if is_own else 'of another namespace'} isolates "
+        f"{_END[denial.direction]} of this Service, and no policy allows a connection that was "
+        f"tried between the clusters.{_NO_ADDRESS * denial.lacks_address} {way_out}"
     )
     return Problem(service, ISOLATED, message)
+
+
+def refused(namespace: str, denial: Denial, service: Key, port: str) -> Problem:
+    """Return the warning for the policy itself. `port` is the server's, such as 80/TCP."""
+    message = (
+        f"It isolates {_END[denial.direction]} of the Service {'/'.join(service)}, and no policy "
+        f"allows a connection to the port {port} that was tried between the clusters."
+        f"{_NO_ADDRESS * denial.lacks_address}"
+    )
+    return Problem((namespace, denial.policy), REFUSED, message)
 
 
 def endpoint_not_carried(service: Key, cause: str, reason: str = ENDPOINT_NOT_CARRIED) -> Problem:
@@ -88,7 +106,13 @@ class Events:
     `subject` gives the Service of this cluster that gets the events of a consumer's Service.
     """
 
-    def __init__(self, warnings: Warnings, subject: Callable[[Key], Json | None]) -> None:
+    def __init__(
+        self,
+        warnings: Warnings,
+        subject: Callable[[Key], Json | None],
+        resource: Resource = SERVICES,
+    ) -> None:
+        self._resource = resource
         self._warnings = warnings
         self._subject = subject
         self._seen: set[Problem] = set()
@@ -106,4 +130,4 @@ class Events:
         if subject := self._subject(problem.service):
             self._seen.add(problem)
             self._counts[namespace] += 1
-            self._warnings.warn(subject, problem.reason, problem.message, SERVICES)
+            self._warnings.warn(subject, problem.reason, problem.message, self._resource)

@@ -107,6 +107,7 @@ class RunRequest:
             approve_serving=self.options.approve_serving,
             volumes=self.options.volumes,
             remote_classes=self.options.remote_storage_class,
+            routed=self.options.routed_pod_network,
         )
 
 

@@ -167,6 +167,12 @@ class Capacity:
             return {}
         return {k: v for k, v in zip((OS_LABEL, ARCH_LABEL), platform, strict=True) if v}
 
+    def pod_ranges(self) -> set[str] | None:
+        """Return the podCIDRs of the provider's nodes, or None until those are listed."""
+        if not self._listed.is_set():
+            return None
+        return {each for node in self._nodes.values() for each in node["ranges"]}
+
     def _platform(self) -> Platform:
         """Return the Node's OS and architecture.
 
@@ -207,7 +213,7 @@ class Capacity:
             self._nodes[new["metadata"]["name"]] = {
                 "usable": new["schedulable"] and admits(new),
                 "selected": admits({**new, "spec": {"taints": lasting}}),
-                **{key: new[key] for key in ("platform", "capacity", "allocatable")},
+                **{key: new[key] for key in ("platform", "capacity", "allocatable", "ranges")},
             }
         self._sums.clear()
 
@@ -225,6 +231,7 @@ def _trim_node(node: Json) -> Json:
             labels.get(OS_LABEL) or info.get("operatingSystem") or _DEFAULT_OS,
             labels.get(ARCH_LABEL) or info.get("architecture") or _DEFAULT_ARCH,
         ),
+        "ranges": node["spec"].get("podCIDRs") or [],
         "capacity": dict(amounts(status.get("capacity"))),
         "allocatable": dict(amounts(status.get("allocatable"))),
     }

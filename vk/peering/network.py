@@ -13,13 +13,15 @@ from vk.peering.names import check_label
 LINK_PORT = 8443
 STATUS_PORT = 8080
 DNS_PORT = 5353  # The Service maps 53 to this port, as a pod with no capability cannot bind 53.
+# These stand for endpoints in the other cluster. They are below those of outgoing connections.
+GATEWAY_PORTS = range(20000, 32768)
 
 GATEWAY_LABEL = "vk/gateway"  # On the gateways' pods. The value is the peering's name.
 SERVICE_LABEL = "kubernetes.io/service-name"
 MANAGER_LABEL = "endpointslice.kubernetes.io/managed-by"
 SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
 GATEWAY_MANAGER = "gateway.vk"  # The value of MANAGER_LABEL on all that a gateway writes.
-# On a consumer's Service, as "true": carry its traffic even if a NetworkPolicy isolates an end.
+# On a consumer's Service, as "true": its own namespace's policies do not judge its traffic.
 IGNORE_POLICY_ANNOTATION = "vk/ignore-network-policy"
 # On the copy of a pod that resolves names through the gateway: the nameserver's address.
 DNS_ANNOTATION = "vk/dns"

@@ -60,10 +60,11 @@ def consumer_objects(
     approve_serving: bool,
     volumes: bool,
     remote_classes: Sequence[str] = (),
+    routed: bool = False,
 ) -> list[Json]:
     """Return the RuntimeClass, roles, bindings, policies and StorageClasses that a node needs."""
     files = ["runtime-class", "node", "autonomy"]
-    files += ["serving"] * approve_serving + ["volumes"] * volumes
+    files += ["serving"] * approve_serving + ["volumes"] * volumes + ["routed"] * routed
     offloaded = list(namespaces)
     objects = [each for file in files for each in consumer_file(file, name, offloaded)]
     return objects + (storage_classes(name, remote_classes) if volumes else [])

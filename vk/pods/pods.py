@@ -48,7 +48,8 @@ class Pods:
     """Runs the pods that are bound to the node in the provider.
 
     `platform` gives the node selector that keeps a copy on the node's architecture, and `node`
-    the Node as last seen. `peering.namespaces` must be `live.namespaces`.
+    the Node as last seen. `pod_ranges` gives the podCIDRs of the provider's nodes.
+    `peering.namespaces` must be `live.namespaces`.
     """
 
     def __init__(
@@ -59,10 +60,11 @@ class Pods:
         live: LiveOptions,
         platform: Platform = dict,
         node: Callable[[], Json | None] = lambda: None,
+        pod_ranges: Callable[[], set[str] | None] = set,
     ) -> None:
         self._view = view = View(peering, consumer, provider, live, node)
         events = Events(view)
-        context = Context(view, events)
+        context = Context(view, events, pod_ranges)
         kinds = [kind(context) for kind in KINDS]
         self._claims = Claims(context) if peering.volumes else None
         kinds += filter(None, [self._claims])

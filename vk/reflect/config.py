@@ -16,6 +16,7 @@ from vk.copies.eligibility import may_be_copied
 from vk.copies.marks import Held
 from vk.copies.references import (
     CONFIG_MAP,
+    POLICIES_PREFIX,
     ROOT_CA,
     SECRET,
     TOKEN_PREFIX,
@@ -100,8 +101,8 @@ class Config(Kind):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         view = self.view
-        secrets = context.stores[SECRETS] = CopyStore(view, SECRETS, content)
-        self._stores = {CONFIG_MAP: CopyStore(view, CONFIG_MAPS, content), SECRET: secrets}
+        self._stores = {kind: CopyStore(view, each, content) for kind, each in _RESOURCES.items()}
+        context.stores.update({each: self._stores[kind] for kind, each in _RESOURCES.items()})
         self._sources: dict[Item, _Source] = {}  # Under both names that a copy may have.
         self._wanted_by: dict[Key, _Wants] = {}
         self._mounted: Counter[Item] = Counter()  # By copies, which can outlive their pods.
@@ -345,8 +346,8 @@ class Config(Kind):
 
 
 def _items_for(kind: str, key: Key, *_: Json | None) -> Keys:
-    """Yield the item for a copied ConfigMap or Secret, unless `tokens.py` looks after it."""
-    if not key[1].startswith(TOKEN_PREFIX):
+    """Yield the item for a copied ConfigMap or Secret, unless another kind looks after it."""
+    if not key[1].startswith((TOKEN_PREFIX, POLICIES_PREFIX)):
         yield *key, kind
 
 

@@ -1,6 +1,7 @@
 """The contract for a kind of object that follows pods to the provider."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -17,6 +18,7 @@ class Context:
 
     view: View
     events: Events
+    pod_ranges: Callable[[], set[str] | None] = set  # See `Capacity.pod_ranges`.
     # A kind puts its store here if a later one needs it, so that they share one watch.
     stores: dict[Resource, CopyStore] = field(default_factory=dict)
 

@@ -12,6 +12,13 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
+  # The policies follow their pods, and select namespaces by their labels.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [users]
     resourceNames: ["vk:autonomy:${NAME}"]
@@ -40,7 +47,7 @@ rules:
   # So that a restart of `vk run` sees, with no admin, which of this folder's objects it lacks.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles, clusterrolebindings, roles, rolebindings]
-    resourceNames: ["vk:${NAME}", "vk:${NAME}:serving", "vk:${NAME}:persistent-volumes"]
+    resourceNames: ["vk:${NAME}", "vk:${NAME}:serving", "vk:${NAME}:persistent-volumes", "vk:${NAME}:routed"]
     verbs: [get]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]

@@ -24,6 +24,7 @@
   "consumer.yaml",
   "deployment.yaml",
   "enrol.yaml",
+  "gateway-guard.yaml",
   "gateway-rights.yaml",
   "gateway.yaml",
   "guest-claims.yaml",

@@ -118,7 +118,7 @@ validations:
 {{- define "vk.agent.objects" }}
 {{- $name := include "vk.name" . }}
 {{- $id := include "vk.consumerId" . }}
-{{- $accounts := dict (include "vk.mappedRole" .) (printf "vk-%s" $name) (printf "vk:%s:mapped:gateway:for:%s" $name $id) (printf "vk-%s-gateway" $name) }}
+{{- $accounts := dict (include "vk.mappedRole" .) (printf "vk-%s" $name) (printf "vk:%s:mapped:gateway:for:%s" $name $id) (printf "vk-%s-gateway" $name) (include "vk.agent.policiesRole" .) (printf "vk-%s-agent" $name) }}
 {{- include "vk.agent.onlyItsRequests" . }}
 matchConstraints:
   resourceRules:
@@ -130,6 +130,9 @@ matchConstraints:
   - {name: kind, expression: request.kind.kind}
   - {name: writes, expression: "object != null && variables.kind != 'Pod'"}
   - {name: namespaceLabels, expression: "dyn(namespaceObject).metadata.?labels.orValue({})"}
+  - name: isCopiedPolicy
+    expression: >-
+      variables.kind == 'NetworkPolicy' && (object == null ? oldObject : object).metadata.name.startsWith('vk-{{ $name }}.')
   - name: accounts
     expression: >-
       {{ toJson $accounts }}
@@ -161,12 +164,21 @@ validations:
       (object.roleRef.kind == 'ClusterRole' && object.roleRef.name == object.metadata.name &&
       object.?subjects.orValue([]).all(each, each.kind == 'ServiceAccount' &&
       each.?namespace.orValue('') == '{{ .Release.Namespace }}' && each.name == variables.accounts[object.metadata.name]))
+  - message: the agent may write only NetworkPolicies that have the peering's name
+    expression: >-
+      variables.kind != 'NetworkPolicy' || variables.isCopiedPolicy ||
+      (object == null ? oldObject : object).metadata.name == 'vk-{{ $name }}'
   {{- if .Values.invitation.enabled }}
   - message: the agent may not delete the quota or the NetworkPolicy of a guest's mapped namespace
-    expression: object != null || !variables.mapped || variables.kind in ['RoleBinding', 'LimitRange']
+    expression: object != null || !variables.mapped || variables.isCopiedPolicy || variables.kind in ['RoleBinding', 'LimitRange']
   - message: in a namespace of the provider's, the agent's NetworkPolicy may select only the guest's pods
     expression: >-
       !variables.writes || variables.kind != 'NetworkPolicy' || !variables.shared ||
+      object.spec.podSelector.?matchLabels[?'vk/consumer'].orValue('') == '{{ $id }}'
+  {{- else }}
+  - message: the agent's NetworkPolicy may select only the peering's pods
+    expression: >-
+      !variables.writes || variables.kind != 'NetworkPolicy' ||
       object.spec.podSelector.?matchLabels[?'vk/consumer'].orValue('') == '{{ $id }}'
   {{- end }}
 {{- end }}

@@ -12,10 +12,20 @@
 {{- toJson $names }}
 {{- end }}
 
+{{- /* The ClusterRole that the agent binds to itself where vk asks for NetworkPolicies. */}}
+{{- define "vk.agent.policiesRole" -}}
+vk:{{ include "vk.name" . }}:mapped:policies:for:{{ include "vk.consumerId" . }}
+{{- end }}
+
+{{- /* The ConfigMap in which vk asks for them, as in vk/policies/requests.py. */}}
+{{- define "vk.agent.policiesRequest" -}}
+{{ regexReplaceAll "-+$" (printf "vk.policies.%s.id%s" (include "vk.name" .) (include "vk.consumerId" .)) "" }}
+{{- end }}
+
 {{- define "vk.rules.agent" }}
 {{- $name := include "vk.name" . }}
 {{- $id := include "vk.consumerId" . }}
-{{- $roles := list (include "vk.mappedRole" .) (printf "vk:%s:mapped:gateway:for:%s" $name $id) }}
+{{- $roles := list (include "vk.mappedRole" .) (printf "vk:%s:mapped:gateway:for:%s" $name $id) (include "vk.agent.policiesRole" .) }}
 {{- $onLimits := concat (list "list" "watch" "delete") (ternary (list "get" "create" "patch" "update") list .Values.invitation.enabled) }}
 # To add up what other tenants request, and to see which namespaces have a quota.
 - apiGroups: [""]
@@ -48,6 +58,10 @@
   resources: [networkpolicies]
   resourceNames: [vk-{{ $name }}]
   verbs: {{ toJson $onLimits }}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [{{ include "vk.agent.policiesRequest" . }}]
+  verbs: [list, watch]
 - apiGroups: [rbac.authorization.k8s.io]
   resources: [clusterroles]
   resourceNames: {{ toJson $roles }}
@@ -81,6 +95,18 @@ metadata: {{- toYaml $metadata | nindent 2 }}
 automountServiceAccountToken: false
 {{- include "vk.grant" (merge (dict "name" (printf "vk:%s:agent:for:%s" $name (include "vk.consumerId" .)) "rules" "vk.rules.agent") $grant) }}
 {{- include "vk.grant" (merge (dict "name" (printf "vk:%s:agent" $name) "namespace" .Release.Namespace "rules" "vk.rules.agentReports") $grant) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- dict "name" (include "vk.agent.policiesRole" .) "labels" $metadata.labels | toYaml | nindent 2 }}
+rules:
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, create, update, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ include "vk.agent.policiesRequest" . }}]
+    verbs: [get, patch]
 ---
 apiVersion: apps/v1
 kind: Deployment

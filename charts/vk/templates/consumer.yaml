@@ -12,6 +12,9 @@
 {{- if .Values.volumes }}
 {{- $files = concat $files (list "volumes" "storage-class") }}
 {{- end }}
+{{- if .Values.routedPodNetwork }}
+{{- $files = append $files "routed" }}
+{{- end }}
 {{- $marks := dict "vk/release" (printf "%s/%s" .Release.Namespace .Release.Name) }}
 {{- with .Values.guest }}
 {{- $_ := set $marks "vk/guest" . }}

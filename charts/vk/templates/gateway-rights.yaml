@@ -51,7 +51,7 @@ vk:{{ include "vk.name" . }}:{{ ternary "mapped" "offloaded" (eq .Values.side "p
 
 {{- define "vk.rules.gateway.consumer" }}
 - apiGroups: [""]
-  resources: [services, pods, nodes]
+  resources: [services, pods, nodes, namespaces]
   verbs: [list, watch]
 - apiGroups: [node.k8s.io]
   resources: [runtimeclasses]

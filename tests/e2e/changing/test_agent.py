@@ -250,6 +250,7 @@ def test_in_any_other_namespace_the_agent_and_vk_have_exactly_these_rights(guest
 
     roles = [guest.binding, f"vk:{guest.name}:mapped:gateway:for:{guest.id}"]
     earlier = [each.replace(":mapped", "") for each in roles]
+    for_policies = f"vk:{guest.name}:mapped:policies:for:{guest.id}"
     limits = "resourcequotas limitranges networkpolicies"
     anybodys, cluster_id = granted("default"), ("namespaces", ["kube-system"], "get")
     assert granted(f"vk-{guest.name}") - anybodys == rights(
@@ -265,8 +266,9 @@ def test_in_any_other_namespace_the_agent_and_vk_have_exactly_these_rights(guest
         ("namespaces", probe_namespaces(guest.name, guest.id), "delete"),
         ("pods", ["vk-probe"], "create patch"),
         (limits, [guest.limit], "get list watch create patch update delete"),
-        ("clusterroles", roles, "get bind"),
-        ("rolebindings", roles, "list watch create patch delete"),
+        ("configmaps", [f"vk.policies.{guest.name}.id{guest.id}"], "list watch"),
+        ("clusterroles", [*roles, for_policies], "get bind"),
+        ("rolebindings", [*roles, for_policies], "list watch create patch delete"),
         ("rolebindings", earlier, "list delete"),
     )
 

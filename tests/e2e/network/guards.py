@@ -148,6 +148,22 @@ class Policies:
                 shell.reaches(name, server)
         net.settle()
 
+    def test_a_policy_admits_just_the_pods_that_it_names_and_follows_the_offloaded_ones(self, net):
+        name, members = unique("members"), {"podSelector": {"matchLabels": {"member": "true"}}}
+        rule = {"from": [members], "ports": [{"port": "http"}]}
+        spec = members | {"ingress": [rule]}
+
+        def written():
+            places = (net.consumer, net.namespace), (net.provider, net.remote_namespace)
+            return [len(c.list("networkpolicy", at, labels="vk/peering")) for c, at in places]
+
+        with net.temporary(resource("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)):
+            net.far_2.is_refused("near")
+            net.far.reaches("near", "near")
+            net.near.reaches("far", "far")
+            wait_for(lambda: written() == [1, 1])
+        wait_for(lambda: written() == [0, 0])
+
     def test_a_new_policy_closes_the_port_that_stood_for_its_pod(self, net):
         (found, *_) = net.slices("far")
         (port,) = (each["port"] for each in found["ports"] if each["name"] == "http")

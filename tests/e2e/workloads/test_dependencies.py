@@ -283,3 +283,19 @@ def test_connections_do_not_grow_with_secrets(peering, virtual, remote):
     virtual.start("greedy", container={"envFrom": [{"secretRef": {"name": n}} for n in names]})
     wait_for(lambda: remote.get("greedy"))
     assert sockets() - before < len(names) / 2
+
+
+def test_a_network_policy_is_there_before_its_pod_and_goes_with_its_original(
+    peering, consumer, provider
+):
+    labels, remote = {"app": "guarded"}, peering.remote_namespace
+    spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"]}
+    made = resource("networking.k8s.io/v1", "NetworkPolicy", "guard", spec=spec)
+    consumer.apply(made, namespace=peering.namespace)
+    peering.run_pod("guarded", metadata={"labels": labels})
+    (copy,) = provider.list("networkpolicy", remote)
+    pod_copy = provider.get("pod", "guarded", remote)["metadata"]
+    assert copy["metadata"]["creationTimestamp"] <= pod_copy["creationTimestamp"]
+    assert copy["spec"]["podSelector"]["matchLabels"] == pod_copy["labels"]
+    consumer.delete("networkpolicy", "guard", peering.namespace)
+    wait_for(lambda: not provider.list("networkpolicy", remote))

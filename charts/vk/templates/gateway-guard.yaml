@@ -1,0 +1,51 @@
+{{- /* Lets the consumer's gateway write the NetworkPolicies of vk/gateway/policies.py, and no others. */}}
+{{- define "vk.rules.gateway.allowances" }}
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [create, patch, delete]
+# This binding owns them, so they go when it does.
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterrolebindings]
+  resourceNames: ["{{ include "vk.gateway.role" . }}:policies"]
+  verbs: [get]
+{{- end }}
+
+{{- define "vk.gateway.allowances" }}
+{{- $name := include "vk.name" . }}
+{{- $served := include "vk.namespaces" . | fromJson | keys }}
+{{- range .Values.expose }}{{ $served = append $served (splitList "/" . | first) }}{{ end }}
+failurePolicy: Fail
+matchConditions:
+  - name: gateway
+    expression: >-
+      request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:vk-{{ $name }}-gateway'
+matchConstraints:
+  resourceRules:
+    - {apiGroups: [networking.k8s.io], apiVersions: [v1], resources: [networkpolicies], operations: [CREATE, UPDATE, DELETE]}
+variables:
+  - {name: ingress, expression: "object == null ? [] : object.spec.?ingress.orValue([])"}
+  - {name: egress, expression: "object == null ? [] : object.spec.?egress.orValue([])"}
+  - name: peers
+    expression: >-
+      variables.ingress.map(rule, rule.?from.orValue([])) + variables.egress.map(rule, rule.?to.orValue([]))
+validations:
+  - message: the gateway may write only its own NetworkPolicies, and with no finalizer
+    expression: >-
+      (object == null ? oldObject : object).metadata.name.startsWith('vk-{{ $name }}-gateway.') &&
+      (object == null || !has(object.metadata.finalizers))
+  - message: the gateway's NetworkPolicy may allow nothing but the gateway's own pods
+    expression: >-
+      object == null || (size(variables.peers) == 1 && size(variables.peers[0]) == 1 && variables.peers[0].all(peer,
+      peer.?podSelector.?matchLabels[?'vk/gateway'].orValue('') == '{{ $name }}' &&
+      peer.?namespaceSelector.?matchLabels[?'kubernetes.io/metadata.name'].orValue('') == '{{ .Release.Namespace }}'))
+  - message: the gateway may admit itself only in an offloaded or exposed namespace
+    expression: >-
+      object == null || !('Ingress' in object.spec.policyTypes) ||
+      request.namespace in {{ $served | uniq | sortAlpha | toJson }}
+{{- end }}
+
+{{- if and .Values.network (eq .Values.side "consumer") (not .Values.routedPodNetwork) }}
+{{- $account := printf "%s-gateway" (include "vk.fullname" .) }}
+{{- include "vk.grant" (dict "root" . "name" (printf "%s:policies" (include "vk.gateway.role" .)) "account" $account "rules" "vk.rules.gateway.allowances") }}
+{{- include "vk.agent.policy" (dict "root" . "suffix" "gateway-allowances" "spec" "vk.gateway.allowances") }}
+{{- end }}

@@ -1,0 +1,295 @@
+"""NetworkPolicies under a real enforcer, for pods on either side of a peering.
+
+A connection between two pods on real nodes holds vk's rule to the enforcer. The others hold vk to
+that rule. $POLICY_SEEDS, such as 100-140, picks other generated policies.
+"""
+
+import os
+import random
+from contextlib import contextmanager
+
+import pytest
+
+from tests.e2e.changing.support import LIGHT
+from tests.e2e.invitations.support import Invited, refusal_of
+from tests.e2e.peering.support import Installed, acting_as
+from tests.e2e.policies.scene import DB, WEB, Scene
+from tests.lab import holds, wait_for
+from tests.lab.manifests import condition
+from tests.policies.support import NAME, PORTS, generate, policy
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
+
+SEEDS = range(*map(int, os.environ.get("POLICY_SEEDS", "0-20").split("-")))
+DENY = {"ingress": [], "egress": []}
+
+
+@pytest.fixture(scope="module")
+def lab(new_lab):
+    with new_lab(policies=True) as lab:
+        yield lab
+
+
+@contextmanager
+def agent_stopped(scene, home, name):
+    place = "deployment", f"vk-{name}-agent"
+    scene.provider.patch(*place, {"spec": {"replicas": 0}}, home)
+    try:
+        wait_for(
+            lambda: not scene.provider.list("pod", home, labels="app.kubernetes.io/component=agent")
+        )
+        yield
+    finally:
+        scene.provider.patch(*place, {"spec": {"replicas": 1}}, home)
+
+
+def as_kube_router_means_them(policies):
+    """The policies without the three forms for which its controller departs from the API's text.
+
+    It tries a policy's ingress rules on egress too, if one policy has both. It finds a named port
+    for egress only among the pods of a selector. And one block's exception hides another block.
+    """
+    for each in policies:
+        meta, spec = each["metadata"], each["spec"]
+        for direction, key in (("ingress", "from"), ("egress", "to")):
+            for rule in spec.get(direction, []):
+                blocks = [peer for peer in rule.get(key, []) if "ipBlock" in peer]
+                if len(blocks) > 1:
+                    rule[key] = blocks[:1]
+                if direction == "egress" and (blocks or key not in rule):
+                    for port in rule.get("ports", []):
+                        port |= {"port": 8001} if port.get("port") == "http" else {}
+            if direction in spec:
+                half = {"podSelector": spec["podSelector"], direction: spec[direction]}
+                yield policy(f"{meta['name']}-{direction}", meta["namespace"], **half)
+
+
+class Generated:
+    blocks = ("0.0.0.0/0", "10.42.0.0/16", "0.0.0.0/0!10.42.0.0/16")
+
+    def test_generated_policies_mean_the_same_wherever_the_pods_run(self, scene):
+        allowed = []
+        with scene.under():
+            for seed in SEEDS:
+                policies = generate(
+                    random.Random(seed), list(scene.namespaces.values()), self.blocks
+                )
+                policies = list(as_kube_router_means_them(policies))
+                scene.set_policies(policies)
+                allowed.append(scene.holds(policies))
+        tried = len(SEEDS) * len(scene.routes) * len(PORTS)
+        print(f"{sum(allowed)} of {tried} connections were allowed")
+        assert 0.1 < sum(allowed) / tried < 0.9
+        scene.holds([])
+        wait_for(lambda: scene.written(scene.consumer) == scene.written(scene.provider) == [])
+
+    def test_a_change_of_labels_counts_at_once(self, scene):
+        shop, park = scene.offloaded
+        peer = {
+            "namespaceSelector": {"matchLabels": {"new": "yes"}},
+            "podSelector": {"matchLabels": WEB},
+        }
+        with scene.under(policy("new", shop, ingress=[{"from": [peer]}])) as policies:
+            scene.holds(policies)
+            before = dict(scene.pods)
+            for name in ("near-back", "far-park"):
+                scene.consumer.patch("pod", name, {"metadata": {"labels": WEB}}, park)
+                labels = before[name].namespace_labels | {"new": "yes"}
+                scene.pods[name] = before[name]._replace(labels=WEB, namespace_labels=labels)
+            scene.consumer.patch("namespace", park, {"metadata": {"labels": {"new": "yes"}}})
+            try:
+                scene.holds(policies)
+            finally:
+                scene.pods = before
+                scene.consumer.patch("namespace", park, {"metadata": {"labels": {"new": None}}})
+                for name in ("near-back", "far-park"):
+                    labels = dict.fromkeys(WEB) | before[name].labels
+                    scene.consumer.patch("pod", name, {"metadata": {"labels": labels}}, park)
+
+
+class WithAgent:
+    def test_with_the_agent_stopped_only_a_pod_that_needs_a_new_policy_waits(self, scene, release):
+        shop, consumer = scene.offloaded[0], scene.consumer
+        old = policy("old", shop, podSelector={"matchLabels": DB}, ingress=[])
+        new = policy("new", shop, podSelector={"matchLabels": {"app": "new"}}, ingress=[])
+        with scene.under(old):
+            scene.holds([old])
+            with agent_stopped(scene, *release):
+                scene.set_policies([old, new])
+                for name, labels in (
+                    ("far-old", DB),
+                    ("far-open", {}),
+                    ("far-new", {"app": "new"}),
+                ):
+                    scene.create(name, "shop", labels)
+                for name in ("far-old", "far-open"):
+                    consumer.wait_ready("pod", name, shop)
+
+                def why():
+                    return condition(consumer.get("pod", "far-new", shop), "vk/Offloaded")
+
+                wait_for(lambda: "NetworkPolicy new" in why().get("message", ""))
+                assert not scene.provider.find("pod", "far-new", scene.remote(shop))
+                report = scene.edge.lab.run("vk", "doctor", scene.edge.name, check=False).stdout
+                assert "NetworkPolicy new" in report, report
+            consumer.wait_ready("pod", "far-new", shop)
+        for name in ("far-old", "far-open", "far-new"):
+            consumer.delete("pod", name, shop)
+
+    def test_policies_that_are_deleted_or_edited_come_back(self, scene):
+        shop = scene.offloaded[0]
+        rule = {"from": [{"podSelector": {"matchLabels": WEB}}]}
+        with scene.under(policy("guard", shop, ingress=[rule])) as policies:
+            scene.holds(policies)
+            for cluster, namespace in (
+                (scene.consumer, shop),
+                (scene.provider, scene.remote(shop)),
+            ):
+
+                def specs(cluster=cluster, namespace=namespace):
+                    found = cluster.list("networkpolicy", namespace, labels="vk/peering")
+                    return {each["metadata"]["name"]: each["spec"] for each in found}
+
+                before = specs()
+                (name,) = (each for each in before if "guard" in each or "gateway" in each)
+                cluster.patch("networkpolicy", name, {"spec": {"ingress": [{}]}}, namespace)
+                wait_for(lambda before=before, specs=specs: specs() == before)
+                cluster.delete("networkpolicy", name, namespace)
+                wait_for(lambda before=before, specs=specs: specs() == before)
+
+
+class WithNetwork:
+    def test_a_policy_that_admits_only_its_own_namespace_works_as_in_rke2s_cis_profile(self, scene):
+        policies = [
+            policy(
+                "default-network-policy",
+                each,
+                ingress=[{"from": [{"podSelector": {}}]}],
+            )
+            for each in scene.namespaces.values()
+        ]
+        with scene.under(*policies):
+            assert scene.holds(policies) == (4 * 3 + 2) * len(PORTS)
+
+    def test_names_resolve_only_where_egress_allows_dns(self, scene):
+        far, shop = scene.pods["far-web"], scene.offloaded[0]
+        system = {"namespaceSelector": {"matchLabels": {NAME: "kube-system"}}}
+        to_dns = {"to": [system], "ports": [{"protocol": "UDP", "port": 53}]}
+
+        def resolves():
+            script = "dig +short +search +time=1 +tries=1 far-db | grep -c '^10' || true"
+            return scene.run(far, "sh", "-c", script).strip() == "1"
+
+        with scene.under(policy("out", shop, egress=[])):
+            wait_for(lambda: not resolves())
+            scene.set_policies([policy("out", shop, egress=[to_dns])])
+            wait_for(resolves)
+
+
+class TestOwnProvider(Generated, WithAgent, WithNetwork):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def scene(cls, lab):
+        with lab.inside(), Installed(lab, "--network", **LIGHT) as edge:
+            scene = Scene(edge)
+            edge.peer(f"--expose={scene.namespaces['home']}", offload=scene.offloaded)
+            scene.start_pods().find_routes()
+            yield scene
+        wait_for(lambda: scene.written(lab.consumer) == scene.written(lab.provider) == [])
+
+    @pytest.fixture
+    def release(self, scene):
+        return scene.edge.homes["provider"], scene.edge.name
+
+    def test_the_annotation_lifts_a_deny_all_for_its_own_service_alone(self, scene):
+        shop, pods = scene.offloaded[0], scene.pods
+        accepted = {"metadata": {"annotations": {"vk/ignore-network-policy": "true"}}}
+
+        def answers(client, *servers):
+            targets = [(scene.routes[client, each], "TCP", 8000) for each in servers]
+            return scene.answers(pods[client], targets)
+
+        with scene.under(policy("deny", shop, **DENY)) as policies:
+            scene.holds(policies)
+            report = scene.edge.lab.run("vk", "doctor", scene.edge.name).stdout
+            assert f"{shop}/deny" in report, report
+            for name in ("near-db", "far-db"):
+                scene.consumer.patch("service", name, accepted, shop)
+            try:
+                wait_for(lambda: answers("far-web", "near-db", "near-web") == ["near-db", ""])
+                wait_for(lambda: answers("near-web", "far-db", "far-web") == ["far-db", ""])
+            finally:
+                for name in ("near-db", "far-db"):
+                    scene.consumer.patch("service", name, {"metadata": {"annotations": None}}, shop)
+
+    def test_the_gateway_can_write_nothing_but_its_allowances(self, scene):
+        name, home, shop = scene.edge.name, scene.edge.home, scene.offloaded[0]
+        gateway = acting_as(scene.consumer, token=scene.consumer.token(f"vk-{name}-gateway", home))
+        own = {"podSelector": {"matchLabels": {"vk/gateway": name}}}
+        own["namespaceSelector"] = {"matchLabels": {NAME: home}}
+        prefix = f"vk-{name}-gateway."
+        for made, words in (
+            (policy("any", shop, ingress=[{"from": [own]}]), "only its own"),
+            (policy(prefix + "x", shop, ingress=[{}]), "nothing but"),
+            (
+                policy(prefix + "x", shop, egress=[{"to": [own, {"podSelector": {}}]}]),
+                "nothing but",
+            ),
+            (
+                policy(prefix + "x", "kube-public", ingress=[{"from": [own]}]),
+                "offloaded or exposed",
+            ),
+        ):
+            assert words in refusal_of(gateway.create, made)
+        with scene.under(policy("deny", shop, **DENY)):
+            assert "only its own" in refusal_of(gateway.delete, "networkpolicy", "deny", shop)
+
+
+class TestGuest(Generated, WithAgent, WithNetwork):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def scene(cls, lab):
+        with lab.inside(), Invited(lab, "--network") as edge:
+            scene = Scene(edge)
+            edge.invite("--network", f"--offload={scene.offloaded[1]}")
+            edge.peer(f"--expose={scene.namespaces['home']}", offload=scene.offloaded)
+            scene.start_pods().find_routes()
+            yield scene
+
+    @pytest.fixture
+    def release(self, scene):
+        return scene.edge.release, scene.edge.guest
+
+    def test_a_policy_that_allows_everything_opens_nothing_of_the_providers(self, scene):
+        shop, far = scene.offloaded[0], scene.pods["far-web"]
+        tenant = scene.provider.create_namespace(f"{shop}-tenant")
+        code = scene.consumer.get("configmap", "program", shop)
+        original = scene.consumer.get("pod", "near-web", shop)["spec"]
+        main = {key: original["containers"][0][key] for key in ("name", "image", "command")}
+        main["volumeMounts"] = original["containers"][0]["volumeMounts"][:1]
+        spec = {"containers": [main], "volumes": original["volumes"][:1]}
+        scene.provider.apply(
+            code | {"metadata": {"name": "program"}},
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "tenant"}, "spec": spec},
+            namespace=tenant,
+        )
+        address = scene.provider.wait_ready("pod", "tenant", tenant)["status"]["podIP"]
+        with scene.under(policy("wide", shop, ingress=[{}], egress=[{}])) as policies:
+            wait_for(lambda: any("egress.wide" in each for each in scene.written(scene.provider)))
+            scene.holds(policies)
+            holds(lambda: scene.answers(far, [(address, "TCP", 8000)]) == [""], 3)
+        guest = scene.edge.with_its_token()
+        assert "forbidden" in refusal_of(
+            guest.create, policy("own", scene.remote(shop), egress=[{}])
+        )
+
+
+class TestWithoutNetwork(Generated):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def scene(cls, lab):
+        with lab.inside(), Installed(lab, **LIGHT) as edge:
+            scene = Scene(edge)
+            edge.peer(offload=scene.offloaded)
+            scene.start_pods().find_routes(across=False)
+            yield scene
