@@ -11,7 +11,7 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-lo
 override RUN := $(value RUN)
 export RUN
 
-ALL_STAGES := soak-slow soak-1.30 soak-1.31 soak-skew soak-kine lowest newest soak-faults
+ALL_STAGES := soak-slow soak-1.30 soak-1.31 soak-skew soak-kine soak-nodes lowest newest soak-faults
 STAGES := $(ALL_STAGES)
 
 .PHONY: test unit lint demo lab soak $(ALL_STAGES) bench image conformance
@@ -53,6 +53,9 @@ soak-skew: $(VENV)/.test
 
 soak-kine: $(VENV)/.test
 	DATASTORE=kine $(PYTEST) -m 'soak or not soak' tests/e2e/test_cache.py tests/e2e/faults/test_restores.py
+
+soak-nodes: $(VENV)/.test
+	NODES=2 $(PYTEST) -m 'soak or not soak' tests/e2e/network tests/e2e/volumes
 
 lowest: $(VENV)/lowest.txt
 	$(MAKE) VENV=$(VENV)/lowest CONSTRAINTS=$< $(VENV)/lowest/.test

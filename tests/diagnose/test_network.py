@@ -10,11 +10,12 @@ LINKED = {"linked": True, "peers": ["x", "y"]}
 
 
 def answering(*statuses):
-    return Gateways("vk-edge", ["a"] * len(statuses), [GatewayStatus(**s) for s in statuses], [])
+    ready = {f"replica-{number}": 443 for number in range(len(statuses))}
+    return Gateways("vk-edge", ready, [GatewayStatus(**s) for s in statuses], [])
 
 
 def silent(code):
-    return Gateways("vk-edge", ["a"], [], [ApiError("consumer", code, b"")])
+    return Gateways("vk-edge", {"a": 443}, [], [ApiError("consumer", code, b"")])
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ def silent(code):
     [
         (answering(), "down", ("gateway", "broken"), "describe deployment vk-edge-gateway"),
         (silent(403), "unknown", ("gateway", "untried"), ""),
-        (silent(503), "unknown", ("gateway", "broken"), "port 8080"),
+        (silent(503), "unknown", ("gateway", "broken"), "TCP port 443"),
         (answering({}), "down", ("link", "broken"), "--selector vk/gateway=edge"),
         (
             answering({}, {"link_failure": "Forbidden", "link_error": "403"}),
@@ -30,6 +31,7 @@ def silent(code):
             ("link", "broken"),
             "vk peer edge",
         ),
+        (answering({"link_failure": "NoGateway"}), "down", ("link", "broken"), "TCP port 10250"),
         (answering(LINKED | {"write_error": "no"}), "up", ("endpoints", "broken"), "rights"),
         (answering(LINKED | {"stale": True}), "up", ("endpoints", "broken"), "rights"),
         (answering(LINKED, {"stale": True}), "up", ("endpoints", "ok"), ""),

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from tests.gateway.support import GATEWAY, endpoint_slice, listed, moved, pod, service, settings
-from vk.gateway import nameserver, shares, zone
+from vk.gateway import nameserver, readiness, shares, zone
 from vk.gateway.clients import Clients
 from vk.gateway.directory import (
     Directory,
@@ -182,7 +182,8 @@ def own_slice(address=GATEWAY, ready=True, port=5353):
         (service(clusterIPs=["10.43.0.53"], ports=DNS[:1]), [], own_slice(), "TCP port 53"),
         (OWN, [], own_slice(ready=False), "no ready gateway"),
         (OWN, [], own_slice(address="10.42.0.99"), "no ready gateway"),
-        (OWN, [], own_slice(port=53), "no ready gateway"),
+        (OWN, [], own_slice(port=53), "TCP port 53"),
+        (OWN, [], own_slice(port=54), "UDP port 53"),
     ],
 )
 def test_every_nameserver_of_a_pod_must_lead_to_a_replica(own, asked, listing, fault):
@@ -197,6 +198,33 @@ def test_an_earlier_nameserver_gets_a_service_once_the_gateways_own_has_another_
     assert nameserver.earlier_addresses(None, asked) == []
     forged = nameserver.earlier_addresses(OWN, asked + Counter(f"10.43.1.{n}" for n in range(99)))
     assert len(forged) == nameserver.MAX_EARLIER and made in forged
+
+
+def test_the_dns_port_is_moved_once_and_only_while_the_chart_asks():
+    earlier = service(ports=[each | {"targetPort": 5353} for each in DNS])
+    assert nameserver.with_port_moved(earlier) is None
+    earlier["metadata"]["annotations"] = {nameserver.MOVE_ANNOTATION: "true"}
+    moved = nameserver.with_port_moved(earlier)
+    assert [each["targetPort"] for each in moved["spec"]["ports"]] == ["dns", 5353]
+    assert nameserver.with_port_moved(moved) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "ready", "marked", "status"),
+    [
+        ("lost", True, False, "False"),
+        ("lost", False, False, None),
+        ("heard", True, False, None),
+        ("lost", False, True, None),
+        ("own", False, True, "True"),
+        ("own", False, False, None),  # Its kubelet has said so.
+    ],
+)
+def test_a_replica_marks_a_lost_sibling_and_undoes_only_a_siblings_mark(
+    name, ready, marked, status
+):
+    replica = {"metadata": {"name": name}, "ready": ready, "markedSilent": marked}
+    assert (readiness.change(replica, "own", {"lost"}) or {}).get("status") == status
 
 
 def test_the_saved_service_keeps_its_address_and_helms_marks():

@@ -42,6 +42,24 @@ def test_a_change_of_namespaces_or_exposed_services_replaces_no_gateway(side):
 
 @SIDES
 @pytest.mark.parametrize("dial_from", ["consumer", "provider"])
+def test_the_ports_pass_the_default_firewalls_of_gke_and_eks(side, dial_from):
+    for deployment in render("Deployment", **ON, side=side, dialFrom=dial_from):
+        spec = deployment["spec"]["template"]["spec"]
+        ports = {each["name"]: each for each in spec["containers"][0].get("ports", [])}
+        for name, port in ports.items():
+            if name in ("kubelet", "link", "status"):  # The API server dials these.
+                assert port["containerPort"] in (443, 10250)
+            else:
+                assert port["containerPort"] > 1024 or port == ports["dns"]
+        low = any(each["containerPort"] < 1024 for each in ports.values())
+        assert ("sysctls" in spec["securityContext"]) == low
+    (service,) = named("Service", "vk-edge-gateway", side=side, dialFrom=dial_from)
+    udp = [each["targetPort"] for each in service["spec"]["ports"] if each.get("protocol") == "UDP"]
+    assert udp == ([network.DNS_PORT_NAME] if side == "provider" else [])
+
+
+@SIDES
+@pytest.mark.parametrize("dial_from", ["consumer", "provider"])
 def test_only_the_gateway_that_listens_may_be_proxied_to(side, dial_from):
     rights = rights_of(render(*ROLES, **ON, side=side, dialFrom=dial_from))
     proxied = {r.verb for _, r in rights if r.name == "vk-edge-gateway:link"}

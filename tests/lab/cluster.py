@@ -87,6 +87,9 @@ class Cluster(Api):
             if self._holder(floating) not in up:
                 self._move(floating, up[0] if up else None)
 
+    def node_of(self, pod):
+        return next(node for node in self.nodes if node.name == pod["spec"]["nodeName"])
+
     def load_image(self, archive):
         for node in self.nodes:
             node.load_image(archive)

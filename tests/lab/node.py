@@ -121,6 +121,13 @@ class Node:
         """Stop the node in silence: no connection is closed, and nothing answers at its address."""
         self.cluster.network.plug(self.host, False)
         self.stop()
+        # A pod's namespace outlives it while a socket lingers, and its route would then take the
+        # traffic of the next pod with that address.
+        self.sandbox.shell(f"""
+            for link in $(ip -n {self.name} -brief link show | grep -o '^veth[0-9a-f]*'); do
+                ip -n {self.name} link del $link || true
+            done
+        """)
         try:
             yield
         finally:

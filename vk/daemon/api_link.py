@@ -152,6 +152,7 @@ class ApiLink:
             "NoLink",
             problem,
             f"Check that the agent runs, and reaches {release.live.options.server}; its log says "
-            f"why not. If it has lost its credential, delete the Secret {home}/{accepted} and "
+            f"why not. The API server there must reach TCP port {pairing.PORT} of vk's pods. If "
+            f"the agent has lost its credential, delete the Secret {home}/{accepted} and "
             "join again.",
         )

@@ -13,7 +13,7 @@ from aiohttp import web
 from vk import __version__
 from vk.copies.warnings import Warnings
 from vk.errors import PeeringRole, VkError
-from vk.gateway import background, closed_ports, replicas
+from vk.gateway import background, closed_ports, probe, replicas
 from vk.gateway.consumer import ConsumerSide
 from vk.gateway.controller import Controller
 from vk.gateway.dns import read_resolv_conf
@@ -52,9 +52,11 @@ async def run(name: str, side: PeeringRole) -> None:
         stop = serving.stop_signal()
         log.info("vk %s: gateway of %s in the %s", __version__, name, side)
         gateway = _Gateway(release)
-        listener = serving.listen(None, network.STATUS_PORT, "pod")
+        metrics = serving.listen(None, network.METRICS_PORT, "pod")
+        status, routes = serving.listen(None, network.STATUS_PORT, "pod"), gateway.routes()
         async with (
-            serving.monitoring(listener, lambda: gateway.serving, gateway.routes()),
+            serving.monitoring(metrics, lambda: gateway.serving, routes),
+            serving.monitoring(status, lambda: gateway.serving, routes),
             asyncio.TaskGroup() as group,
         ):
             running = group.create_task(gateway.run())
@@ -146,7 +148,8 @@ class _Gateway:
             if self._dials:
                 start(self._links.dial(self._link_routes))
             else:
-                start(self._links.serve(serving.listen(None, network.LINK_PORT, "pod")))
+                for port in (network.LINK_PORT, network.DIRECT_LINK_PORT):
+                    start(self._links.serve(serving.listen(None, port, "pod")))
             self.serving = True
             self._status_changed()
 
@@ -229,15 +232,16 @@ class _Gateway:
         async def status(_: web.Request) -> web.Response:
             return web.json_response(msgspec.to_builtins(self._status()))
 
-        async def probe(_: web.Request) -> web.Response:
+        async def run_probe(_: web.Request) -> web.Response:
             async with self._probing:
                 if self.serving and time.monotonic() > self._probed[0]:
-                    steps = await self._side.probe()
+                    unheard = probe.siblings(self._replicas.unheard(), self._settings.side)
+                    steps = unheard or await self._side.probe()
                     self._probed = time.monotonic() + PROBE_FRESH, steps
             return web.json_response({"steps": msgspec.to_builtins(self._probed[1])})
 
         return [
             web.get("/status", status),
-            web.get("/probe", probe),
+            web.get("/probe", run_probe),
             web.get(replicas.PATH, self._replicas.serve),
         ]

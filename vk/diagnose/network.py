@@ -9,11 +9,11 @@ import msgspec
 from vk.diagnose.findings import Hop, Result
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, KubeError, Unreadable
-from vk.kube.resources import PODS
+from vk.kube.resources import PODS, Json
 from vk.kube.status import condition, deleting
 from vk.link import Failure
 from vk.peering import remedies
-from vk.peering.network import GATEWAY_LABEL, STATUS_PORT, gateway_name
+from vk.peering.network import GATEWAY_LABEL, LINK_PORT, METRICS_PORT, STATUS_PORT, gateway_name
 from vk.peering.report import GatewayStatus, ProbeStep
 
 STATUS_TIMEOUT = 5.0
@@ -25,18 +25,25 @@ _LINK_REMEDIES: dict[str | None, str] = {
     "--remote-server or --link-address.",
     Failure.FORBIDDEN: "The link's token or its grant is gone. vk replaces the token by itself. "
     "If this lasts, run {again}.",
-    Failure.NO_GATEWAY: f"See {_PROVIDER_PODS}. Its API server must be able to reach them.",
+    Failure.NO_GATEWAY: f"See {_PROVIDER_PODS}. If they are ready, let its API server reach their "
+    f"TCP port {LINK_PORT} in every firewall between.",
     Failure.WRONG_KEYS: "vk replaces keys that do not match. If this lasts, its log says why.",
-    None: f"See {_PROVIDER_PODS}, and their logs. Check the network between the clusters.",
+    None: f"See {_PROVIDER_PODS}, and their logs. Check the network between the clusters, and "
+    f"that the API server which is dialled may reach TCP port {LINK_PORT} of its own gateways.",
 }
 _HOP_REMEDIES = {
     "link": _LINK_REMEDIES[None],
-    "to-pod": "Check that no NetworkPolicy of the provider keeps its gateway from offloaded pods.",
+    "to-pod": "Check that no NetworkPolicy of the provider, and no firewall between its nodes, "
+    "keeps its gateway from that port of offloaded pods.",
+    "replicas": "Open that port between that cluster's nodes, and in any NetworkPolicy of the "
+    "gateway's namespace.",
     "nameserver": "The gateway restores its Service by itself. If this lasts, run {again}. "
     "If another Service has taken the address, delete that one, or the pods that ask it.",
-    "dns": f"Read the logs of {_PROVIDER_PODS}.",
+    "dns": f"Read the logs of {_PROVIDER_PODS}. If no answer comes, open that port between the "
+    "provider's nodes.",
     "to-consumer": f"Read the logs of {_PROVIDER_PODS}, and check that the consumer's gateway "
-    "may reach the consumer's API servers.",
+    "may reach the consumer's API servers, and that TCP ports 20000 to 32767 are open between "
+    "the provider's nodes.",
 }
 
 
@@ -45,7 +52,7 @@ class Gateways:
     """The gateway's replicas in the consumer, and the status that each reported."""
 
     namespace: str
-    ready: list[str]
+    ready: dict[str, int]  # With the port on which each answers the API server.
     statuses: list[GatewayStatus]
     errors: list[KubeError]  # Of the ready replicas that did not answer.
 
@@ -66,15 +73,16 @@ class NetworkStatus(msgspec.Struct, frozen=True):
 
 async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
     pods = await api.items(PODS.at(namespace), {"labelSelector": f"{GATEWAY_LABEL}={name}"})
-    ready = [
-        pod["metadata"]["name"]
+    ready = {
+        pod["metadata"]["name"]: _status_port(pod)
         for pod in pods
         if condition(pod, "Ready").get("status") == "True" and not deleting(pod)
-    ]
+    }
 
     async def ask(pod: str) -> GatewayStatus | KubeError:
         try:
-            answer = await api.get(_path(namespace, pod, "status"), timeout=STATUS_TIMEOUT)
+            path = _path(namespace, pod, ready[pod], "status")
+            answer = await api.get(path, timeout=STATUS_TIMEOUT)
             return msgspec.convert(answer, GatewayStatus)
         except KubeError as error:
             return error
@@ -86,9 +94,15 @@ async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
     return Gateways(namespace, ready, statuses, [e for e in answers if isinstance(e, KubeError)])
 
 
-def _path(namespace: str, pod: str, route: str) -> str:
+def _status_port(pod: Json) -> int:
+    """Return STATUS_PORT, or METRICS_PORT for a gateway that has yet to be upgraded."""
+    ports = (port for each in pod["spec"]["containers"] for port in each.get("ports") or [])
+    return STATUS_PORT if any(port.get("name") == "status" for port in ports) else METRICS_PORT
+
+
+def _path(namespace: str, pod: str, port: int, route: str) -> str:
     """Return the API path that proxies to a route on a gateway pod's status port."""
-    return PODS.at(namespace, f"{pod}:{STATUS_PORT}", f"proxy/{route}")
+    return PODS.at(namespace, f"{pod}:{port}", f"proxy/{route}")
 
 
 def summarize(gateways: Gateways) -> NetworkStatus:
@@ -112,7 +126,8 @@ def check(name: str, gateways: Gateways) -> list[Hop]:
         return [Hop("gateway", Result.UNTRIED, "you may not get pods/proxy of the gateways", None)]
     if not gateways.statuses:
         detail = f"the API server gets no answer from the gateways: {gateways.errors[0]}"
-        remedy = f"Let it reach port {STATUS_PORT} of the pods in {gateways.namespace}."
+        port = next(iter(gateways.ready.values()))
+        remedy = f"Let it reach TCP port {port} of the pods in {gateways.namespace}."
         return [Hop("gateway", Result.BROKEN, detail, remedy)]
     hops = [Hop("gateway", Result.OK, f"{len(gateways.statuses)} answer in the consumer", None)]
     if not (links := summarize(gateways).links):
@@ -139,7 +154,8 @@ async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
         return hops
     replica = next(each.replica for each in gateways.statuses if each.peers)
     try:
-        answer = await api.get(_path(gateways.namespace, replica, "probe"), timeout=PROBE_TIMEOUT)
+        path = _path(gateways.namespace, replica, gateways.ready[replica], "probe")
+        answer = await api.get(path, timeout=PROBE_TIMEOUT)
         steps = msgspec.convert(answer.get("steps"), list[ProbeStep])
     except (KubeError, msgspec.ValidationError) as error:
         steps = [ProbeStep("link", False, f"the gateway {replica} did not finish: {error}")]

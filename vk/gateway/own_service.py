@@ -83,8 +83,17 @@ class OwnService:
             # Another Service has the address. The link and new pods can do with any.
             await self._apply(with_any_address(saved))
 
-    async def _apply(self, body: Json) -> None:
+    async def replace(self, changed: Json) -> None:
+        """Write a changed copy of the cached Service, unless the cache is out of date."""
+        body = manifest(changed)
+        body["metadata"] |= pick(changed["metadata"], "resourceVersion", "ownerReferences")
+        try:
+            await self._apply(body, force="true")
+        except KubeError as error:
+            self._faults.report(f"cannot change the Service {self._key[1]}: {error}")
+
+    async def _apply(self, body: Json, **options: str) -> None:
         """Write the Service by server-side apply, with Helm's name as the field manager."""
         # Under any other manager's name, Helm 4's next change to a field would be a conflict.
-        params = {"fieldManager": "helm"}
+        params = {"fieldManager": "helm", **options}
         await self._api.patch(SERVICES.at(*self._key), body, APPLY, params=params)

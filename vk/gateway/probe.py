@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import dns.asyncquery
 import dns.exception
@@ -12,7 +12,7 @@ from vk.gateway.directory import Target
 from vk.kube.errors import explain
 from vk.kube.resources import Json
 from vk.link.relay import Refused
-from vk.peering.network import DNS_PORT, SERVICE_LABEL
+from vk.peering.network import DNS_PORT, METRICS_PORT, SERVICE_LABEL
 from vk.peering.report import ProbeStep
 
 TIMEOUT = 2.0
@@ -39,8 +39,21 @@ async def pod(target: str, resolve: Resolve) -> ProbeStep:
     return ProbeStep("to-pod", True, f"connected to {what}")
 
 
-async def names(server: str, domain: str) -> ProbeStep:
-    """Ask the gateway's DNS at `server` for the address of kubernetes.default."""
+def siblings(unheard: Mapping[str, str], side: str) -> list[ProbeStep]:
+    """Return a failed step for each ready replica that this one cannot hear, given its address."""
+    problem = f"a gateway in the {side} gets no answer on TCP port {METRICS_PORT} of the replica"
+    return [ProbeStep("replicas", False, f"{problem} {n} at {ip}") for n, ip in unheard.items()]
+
+
+async def names(servers: Iterable[str], domain: str) -> ProbeStep:
+    """Ask each replica's DNS for kubernetes.default, as some of them are on other nodes."""
+    steps = await asyncio.gather(*(_names(server, domain) for server in servers))
+    if not steps:
+        return ProbeStep("dns", False, "no replica of the provider's gateway is ready")
+    return next((step for step in steps if not step.ok), steps[0])
+
+
+async def _names(server: str, domain: str) -> ProbeStep:
     if not domain:
         return ProbeStep("dns", False, "the provider holds no directory of the consumer's Services")
     name = f"kubernetes.default.svc.{domain}"
@@ -48,7 +61,8 @@ async def names(server: str, domain: str) -> ProbeStep:
         query = dns.message.make_query(name, "AAAA" if ":" in server else "A")
         answer = await dns.asyncquery.udp(query, server, TIMEOUT, DNS_PORT)
     except (dns.exception.DNSException, OSError) as error:
-        return ProbeStep("dns", False, f"the gateway gives no answer for {name}: {error}")
+        where = f"UDP port {DNS_PORT} of the replica at {server}"
+        return ProbeStep("dns", False, f"no answer for {name} comes from {where}: {error}")
     if not answer.answer:
         return ProbeStep("dns", False, f"the gateway has no address for {name}")
     return ProbeStep("dns", True, f"{name} is {answer.answer[0][0]}")
@@ -74,7 +88,11 @@ async def consumer_api(stand_in: str, slices: Iterable[Json]) -> ProbeStep:
     try:
         await _connect(*addresses[0], context)
     except OSError as error:
-        detail = f"a connection to kubernetes.default does not get through: {explain(error)}"
+        host, port = addresses[0]
+        detail = (
+            f"a connection to kubernetes.default, by TCP port {port} of the replica at {host}, "
+            f"does not get through: {explain(error)}"
+        )
         return ProbeStep("to-consumer", False, detail)
     return ProbeStep("to-consumer", True, "a connection from the provider reached the API")
 

@@ -3,6 +3,7 @@
 So DNS, and traffic between offloaded pods, keep working while the link or vk is down.
 """
 
+import asyncio
 import functools
 import json
 import logging
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from vk.gateway import dns, endpoints, nameserver, probe, problems, zone
+from vk.gateway import dns, endpoints, nameserver, probe, problems, readiness, zone
 from vk.gateway.background import PerNamespace
 from vk.gateway.clients import Clients
 from vk.gateway.directory import Directory, Service, unpack_directory
@@ -22,12 +23,13 @@ from vk.gateway.slices import Layout, Remote, stand_in_name
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Json
 from vk.link.relay import Refused
-from vk.peering.network import API_SERVICE, DNS_PORT, directory_name
+from vk.peering.network import API_SERVICE, DNS_HIGH_PORT, DNS_PORT, DNS_PORT_NAME, directory_name
 from vk.peering.report import DnsSettings, ProbeStep
 
 log = logging.getLogger(__name__)
 
 _KEY = "directory"
+MOVE_POLL = 0.5
 
 
 class _Document(NamedTuple):
@@ -199,7 +201,8 @@ class ProviderSide(Side):
             return [ProbeStep("nameserver", False, fault)]
         return [
             ProbeStep("nameserver", True, "the address that pods ask leads to the gateway"),
-            await probe.names(own[0], self._zone.domain),
+            *probe.siblings(self.parts.replicas.unheard(), "provider"),
+            await probe.names(self.parts.replicas.with_port(DNS_PORT_NAME), self._zone.domain),
             await probe.consumer_api(stand_in_name(Service(*API_SERVICE)), slices),
         ]
 
@@ -213,4 +216,17 @@ class ProviderSide(Side):
 
     async def run(self) -> None:
         """Serve DNS to the offloaded pods until cancelled."""
-        await dns.Server(lambda: self._zone, self.parts.resolv_conf).run(DNS_PORT)
+        parts, server = self.parts, dns.Server(lambda: self._zone, self.parts.resolv_conf)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(server.run(DNS_HIGH_PORT, DNS_PORT))
+            group.create_task(readiness.run(parts.api, parts.replicas, self.settings.replica))
+            group.create_task(self._move_dns_port())
+
+    async def _move_dns_port(self) -> None:
+        """Lead the Service to DNS_PORT whenever the chart asks for that, once a replica has it."""
+        while True:
+            await asyncio.sleep(MOVE_POLL)
+            own = self.parts.own_service.get()
+            moved = nameserver.with_port_moved(own) if own else None
+            if moved and self.parts.replicas.with_port(DNS_PORT_NAME):
+                await self.parts.own_service.replace(moved)

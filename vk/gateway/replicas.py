@@ -20,14 +20,15 @@ from vk.gateway.settings import Settings
 from vk.kube.api import Api
 from vk.kube.dial import join_host
 from vk.kube.resources import PODS, Json
-from vk.kube.status import deleting
-from vk.peering.network import GATEWAY_LABEL, STATUS_PORT
+from vk.kube.status import condition, deleting
+from vk.peering.network import GATEWAY_LABEL, METRICS_PORT
 from vk.peering.report import GatewayStatus
 
 PATH = "/siblings"
 HEARTBEAT = 1.0
 SILENCE = 4.0  # A sibling that is silent for this long counts as dead.
 RETRY = 0.3
+SILENT_REASON = "SilentToSibling"  # Of a Ready condition that a sibling has set to False.
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Replicas:
         changed: Callable[[], None],
     ) -> None:
         selector = f"{GATEWAY_LABEL}={settings.peering.name}"
-        self.pods = Objects(api, PODS, [settings.namespace], trim_pod, labels=selector)
+        self.pods = Objects(api, PODS, [settings.namespace], _trim, labels=selector)
         self.addresses: set[str] = set()
         self._own = settings.replica
         self._status = status
@@ -104,6 +105,24 @@ class Replicas:
         """Return the names of the replicas that a dial to the gateway's Service may reach."""
         return [
             name for name, pod in self._known_pods.items() if pod["ready"] and not deleting(pod)
+        ]
+
+    def unheard(self) -> dict[str, str]:
+        """Return the address of each sibling that is ready, but whose status does not arrive."""
+        return {
+            name: self._known_pods[name]["addresses"][0]
+            for name in self.behind_service()
+            if name in self._statuses and not self._statuses[name]
+        }
+
+    def with_port(self, name: str) -> list[str]:
+        """Return the address of each live replica behind the Service that has this named port."""
+        behind = self.behind_service()
+        return [
+            each.addresses[0]
+            for each in self.alive()
+            if each.name in behind
+            if any(port[0] == name for port in self._known_pods[each.name]["ports"])
         ]
 
     @property
@@ -161,7 +180,7 @@ class Replicas:
 
     async def _watch_sibling(self, session: aiohttp.ClientSession, name: str, address: str) -> None:
         """Record each status that another replica streams, and reconnect until cancelled."""
-        url = f"http://{join_host(address, STATUS_PORT)}{PATH}"
+        url = f"http://{join_host(address, METRICS_PORT)}{PATH}"
         while True:
             refused = False
             with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
@@ -192,6 +211,10 @@ class Replicas:
         }
         self._pods_changed.set()
         self._changed()
+
+
+def _trim(pod: Json) -> Json:
+    return trim_pod(pod) | {"markedSilent": condition(pod, "Ready").get("reason") == SILENT_REASON}
 
 
 def _created(pod: Json) -> str:

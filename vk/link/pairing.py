@@ -28,7 +28,7 @@ from vk.link.routes import ThroughApi, has_ip_address
 from vk.link.wire import Wire
 from vk.peering import join
 
-PORT = 8443
+PORT = 443  # A private GKE cluster lets its API server reach only this and the kubelet's port.
 EXCHANGE_TIMEOUT = 20.0  # vk makes five requests to its API server before it answers.
 MAX_LINE = 1 << 20  # A long bundle of CAs has 250 kB.
 LATEST_EXPIRY = 2**37  # In seconds since 1970. Much later, a time can no longer be written.

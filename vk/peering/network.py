@@ -10,9 +10,15 @@ from urllib.parse import urlsplit
 from vk.errors import VkError
 from vk.peering.names import check_label
 
-LINK_PORT = 8443
-STATUS_PORT = 8080
-DNS_PORT = 5353  # The Service maps 53 to this port, as a pod with no capability cannot bind 53.
+# The ports of a gateway's pod. A private GKE cluster lets its API server reach pods on 443 and
+# 10250 only. Between nodes, the usual firewall of EKS passes TCP from 1025 up, and UDP 53 only.
+LINK_PORT = 10250  # For links that come through the API server.
+DIRECT_LINK_PORT = 8443  # For --link-address.
+METRICS_PORT = 8080  # Also for probes and the other replicas.
+STATUS_PORT = 443  # The same routes, for `vk status` and `vk doctor` through the API server.
+DNS_PORT = 53  # UDP.
+DNS_HIGH_PORT = 5353  # TCP. Also UDP, to which the Service of an earlier chart leads.
+DNS_PORT_NAME = "dns"  # The name of DNS_PORT in the pod, which an earlier chart's pods lack.
 # These stand for endpoints in the other cluster. They are below those of outgoing connections.
 GATEWAY_PORTS = range(20000, 32768)
 
@@ -97,5 +103,5 @@ def link_address(text: str, source: str = "--link-address") -> tuple[str, int]:
         pass
     raise VkError(
         f"{source} takes HOST:PORT and nothing else. "
-        f"Write it like 192.0.2.7:{LINK_PORT} or [2001:db8::7]:{LINK_PORT}."
+        f"Write it like 192.0.2.7:{DIRECT_LINK_PORT} or [2001:db8::7]:{DIRECT_LINK_PORT}."
     )

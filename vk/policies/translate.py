@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from vk.copies.marks import PREFIX
-from vk.peering.network import DNS_PORT, GATEWAY_PORTS
+from vk.peering.network import DNS_HIGH_PORT, DNS_PORT, GATEWAY_PORTS
 from vk.policies.selectors import (
     EVERYTHING,
     NAMESPACE_NAME,
@@ -110,7 +110,7 @@ class _Translator:
         if is_egress and (protocols := [p for p in _DNS_PORT_NAMES if self._allows_dns(own, p)]):
             rules += dns_rules(protocols)
             if gateway:
-                ports = (Port(p, n) for p in protocols for n in sorted({53, DNS_PORT}))
+                ports = (Port(p, n) for p in protocols for n in (DNS_PORT, DNS_HIGH_PORT))
                 rules.append(Rule((gateway,), tuple(ports)))
         return Policy(policy.name, policy.direction, copied_selector(policy.selector), tuple(rules))
 

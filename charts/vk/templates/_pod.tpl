@@ -35,11 +35,15 @@ replace the release's, even if they are empty. */}}
 {{- toJson $values -}}
 {{- end -}}
 
-{{/* The parts of a pod's spec that the Deployments and the Jobs share. */}}
+{{/* The parts of a pod's spec that the Deployments and the Jobs share. With `lowPorts`, the pod may
+listen below port 1024. */}}
 {{- define "vk.pod" -}}
 securityContext:
   runAsNonRoot: true  # The image names the user. OpenShift refuses a fixed one here.
   seccompProfile: {type: RuntimeDefault}
+  {{- if .lowPorts }}
+  sysctls: [{name: net.ipv4.ip_unprivileged_port_start, value: "0"}]
+  {{- end }}
 {{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" }}
 {{- with get (include "vk.podValues" $ | fromJson) $field }}
 {{ $field }}: {{ toJson . }}

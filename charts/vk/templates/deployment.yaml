@@ -12,7 +12,7 @@ spec:
   template:
     metadata: {{- include "vk.podMetadata" . | nindent 6 }}
     spec:
-      {{- include "vk.pod" . | nindent 6 }}
+      {{- include "vk.pod" (dict "Values" .Values "Release" .Release "lowPorts" (not (include "vk.dials" .))) | nindent 6 }}
       serviceAccountName: {{ include "vk.fullname" . }}
       automountServiceAccountToken: true
       enableServiceLinks: false
@@ -24,7 +24,7 @@ spec:
             - {name: kubelet, containerPort: 10250}
             - {name: metrics, containerPort: 9090}
             {{- if not (include "vk.dials" .) }}
-            - {name: link, containerPort: 8443}
+            - {name: link, containerPort: 443}
             {{- end }}
           {{- include "vk.probes" . | nindent 10 }}
 ---

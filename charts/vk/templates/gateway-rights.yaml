@@ -47,6 +47,12 @@ vk:{{ include "vk.name" . }}:{{ ternary "mapped" "offloaded" (eq .Values.side "p
   resources: [secrets]
   resourceNames: [vk-{{ $name }}-link]
   verbs: [list, watch]
+{{- if eq .Values.side "provider" }}
+# To take a replica whose node has died out of pods' nameserver. See vk/gateway/readiness.py.
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+{{- end }}
 {{- end }}
 
 {{- define "vk.rules.gateway.consumer" }}

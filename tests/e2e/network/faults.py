@@ -57,7 +57,7 @@ class Faults:
         with net.near.calling("hold", "far", HELD) as a, net.far.calling("hold", "near", HELD) as b:
             own, victim = wait_for(carried)
             container = victim["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
-            getattr(net, side).node.ctr("tasks", "kill", "--signal=SIGKILL", container)
+            getattr(net, side).node_of(victim).ctr("tasks", "kill", "--signal=SIGKILL", container)
             assert a() + b() == 2 * HELD - own
         net.settle()
 

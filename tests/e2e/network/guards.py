@@ -61,7 +61,7 @@ def failure_with(net, keys):
 
 @contextmanager
 def captured(lab, node):
-    """Yields the bytes that pass each interface of one of the lab's nodes, by its name."""
+    """Yields the bytes that pass each interface of one of the lab's machines, by its name."""
     seen, done = {}, threading.Event()
     with lab.inside(node.name):
         tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, ALL_PROTOCOLS)
@@ -112,10 +112,15 @@ class Strangers:
     def test_nothing_crosses_in_the_clear(self, net):
         secret = unique("secret")
         # The link leaves the listening side's API server, and its TLS, before it reaches the node.
-        with captured(net.lab, getattr(net, listening_side(net)).node) as seen:
+        cluster = getattr(net, listening_side(net))
+        end = net.far if cluster is net.provider else net.near
+        node = cluster.node_of(cluster.get("pod", end.name, end.namespace))
+        with captured(net.lab, node) as seen, captured(net.lab, cluster.servers[0]) as link:
             assert net.far.call("echo", "near", secret) == ["near", secret]
             wait_for(lambda: any(secret.encode() in each for each in list(seen.values())))
-        assert seen["eth0"] and secret.encode() not in seen["eth0"]
+        assert link["eth0"] and secret.encode() not in link["eth0"]
+        if len(cluster.nodes) == 1:  # Otherwise the pod's own traffic may leave for a gateway.
+            assert seen["eth0"] and secret.encode() not in seen["eth0"]
 
     @pytest.mark.parametrize("side", ["consumer", "provider"])
     def test_gateways_pass_restricted(self, net, side):

@@ -72,7 +72,7 @@ def controller(kind, pod, replicas, **spec):
     return resource("apps/v1", kind, pod["metadata"]["name"], spec=spec)
 
 
-def _program_pod(name, labels, http_port=8000, **spec):
+def program_pod(name, labels, http_port=8000, **spec):
     container = {
         "ports": [
             {"name": "http", "containerPort": http_port},
@@ -191,7 +191,7 @@ class Scene(Installed):
         labels = {"app": "web", "member": "true", "spare": "true"}
         self.apply(
             code,
-            _program_pod("near", labels, hostname="near", subdomain="peers"),
+            program_pod("near", labels, hostname="near", subdomain="peers"),
             service("near", {"pod": "near"}, HTTP, *TALK),
             service("far", {"pod": "far"}, HTTP, *TALK),
             service("web", {"app": "web"}),
@@ -201,13 +201,13 @@ class Scene(Installed):
         services = [service(name, selector) for name in ("exposed", "private")]
         self.consumer.apply(web_pod("other", selector), *services, namespace=self.other)
         services = [service(name, {"pod": "tenant"}) for name in ("near", "theirs")]
-        self.provider.apply(code, _program_pod("tenant", {}), *services, namespace=self.namespace)
+        self.provider.apply(code, program_pod("tenant", {}), *services, namespace=self.namespace)
 
     def start_offloaded_pods(self):
         labels = {"app": "web", "member": "true"}
         self.apply(
-            _program_pod("far", labels, hostname="far", subdomain="peers", **self.offloaded),
-            _program_pod("far-2", {"app": "web"}, http_port=8002, **self.offloaded),
+            program_pod("far", labels, hostname="far", subdomain="peers", **self.offloaded),
+            program_pod("far-2", {"app": "web"}, http_port=8002, **self.offloaded),
         )
         for name in ("near", "far", "far-2"):
             self.consumer.wait_ready("pod", name, self.namespace, timeout=240)
@@ -253,8 +253,8 @@ class Scene(Installed):
         pods = getattr(self.lab, side).list("pod", self.homes[side], labels=labels)
         return [each for each in pods if "deletionTimestamp" not in each["metadata"]]
 
-    def _page(self, side, gateway, path):
-        with self.lab.inside(getattr(self.lab, side).node.name):
+    def _page(self, gateway, path):
+        with self.lab.inside(gateway["spec"]["nodeName"]):
             connection = http.client.HTTPConnection(gateway["status"]["podIP"], 8080, TIMEOUT)
             try:
                 connection.request("GET", path)
@@ -263,14 +263,14 @@ class Scene(Installed):
                 connection.close()
 
     def gateway_status(self, side, gateway):
-        return json.loads(self._page(side, gateway, "/status"))
+        return json.loads(self._page(gateway, "/status"))
 
     def metric(self, side, name, **labels):
         """Its value in each of that side's gateways, summed over the labels not given."""
         return [
             sum(
                 sample.value
-                for family in text_string_to_metric_families(self._page(side, pod, "/metrics"))
+                for family in text_string_to_metric_families(self._page(pod, "/metrics"))
                 for sample in family.samples
                 if sample.name == name and labels.items() <= sample.labels.items()
             )

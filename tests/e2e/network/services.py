@@ -37,12 +37,20 @@ echo "Authorization: Bearer $(cat token)" | curl --silent --show-error --fail --
 """
 
 
-def on_both_sides(labels):
-    """The fields that spread pods evenly over the real node and the virtual one."""
+def on_both_sides(net, labels):
+    """The fields that spread pods evenly over the first real node and the virtual one."""
+    two = {"key": "kubernetes.io/hostname", "operator": "In"}
+    two["values"] = [net.consumer.node.name, net.name]
+    required = {"nodeSelectorTerms": [{"matchExpressions": [two]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname"}
     spread |= {"whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": labels}}
     toleration = {"key": "vk/virtual-node", "operator": "Exists"}
-    return {"tolerations": [toleration], "topologySpreadConstraints": [spread]}
+    return {
+        "tolerations": [toleration],
+        "topologySpreadConstraints": [spread],
+        "affinity": affinity,
+    }
 
 
 def api_user(shell, host="kubernetes.default.svc"):
@@ -204,7 +212,7 @@ class Endpoints:
     def test_a_statefulsets_members_find_each_other_before_they_are_ready(self, net):
         name = unique("ring")
         labels, never = {"app": name}, {"readinessProbe": {"tcpSocket": {"port": 1}}}
-        pod = web_pod(name, labels, never, **on_both_sides(labels))
+        pod = web_pod(name, labels, never, **on_both_sides(net, labels))
         ring = controller("StatefulSet", pod, 2, serviceName=name, podManagementPolicy="Parallel")
         port = {"name": "http", "port": 8000}
         headless = service(name, labels, port, clusterIP="None", publishNotReadyAddresses=True)
@@ -224,7 +232,7 @@ class Endpoints:
         container = {"env": [node], "readinessProbe": {"tcpSocket": {"port": 8000}}}
         container["readinessProbe"]["periodSeconds"] = 1
         labels, port = {"app": "api"}, {"port": 80, "targetPort": 8000}
-        api = app_pod("api", ["python", "-c", API], labels, container, **on_both_sides(labels))
+        api = app_pod("api", ["python", "-c", API], labels, container, **on_both_sides(net, labels))
         with net.temporary(
             service("redis", {"app": "redis"}, {"port": 6379}),
             service("api", labels, port),

@@ -40,7 +40,8 @@ def lab(new_lab, kind):
     with new_lab(**options) as lab:
         for cluster, domain in zip((lab.consumer, lab.provider), domains, strict=True):
             if domain != DEFAULT:
-                set_domain(cluster.node, domain)
+                for node in cluster.nodes:
+                    set_domain(node, domain)
         with lab.firewall(lab.consumer, lab.provider) if dial_from == "provider" else nullcontext():
             yield lab
 

@@ -1,5 +1,7 @@
 """A stand-in for Argo CD, which renders the chart with no cluster and applies it with pruning."""
 
+import itertools
+
 import yaml
 
 from tests.lab import wait_for
@@ -8,6 +10,10 @@ from tests.lab.manifests import resource
 
 def annotation(obj, name, default=""):
     return (obj["metadata"].get("annotations") or {}).get(f"helm.sh/{name}", default)
+
+
+def wave(obj):
+    return int((obj["metadata"].get("annotations") or {}).get("argocd.argoproj.io/sync-wave", 0))
 
 
 def key(obj):
@@ -34,13 +40,23 @@ class Application:
         objects = list(filter(None, yaml.safe_load_all(rendered)))
         self.run_hooks(objects, {"pre-install", "pre-upgrade"})
         wanted = [each for each in objects if not annotation(each, "hook")]
-        self.cluster.apply(*wanted, manager="argocd")
+        earlier = []
+        for _, group in itertools.groupby(sorted(wanted, key=wave), wave):
+            for each in earlier:
+                if each["kind"] == "Deployment":
+                    self.wait_for_rollout(each)
+            self.cluster.apply(*(earlier := list(group)), manager="argocd")
         for each in self.applied - set(map(key, wanted)):
             live = (self.cluster.find(*each) or {}).get("metadata", {}).get("annotations", {})
             if "Prune=false" not in live.get("argocd.argoproj.io/sync-options", ""):
                 self.cluster.delete(*each)
         self.applied = set(map(key, wanted))
         self.run_hooks(objects, {"post-install", "post-upgrade"})
+
+    def wait_for_rollout(self, deployment):
+        _, name, namespace = key(deployment)
+        status = "rollout", "status", f"deployment/{name}", "--timeout=180s"
+        self.cluster.kubectl(f"--namespace={namespace}", *status, timeout=200)
 
     def run_hooks(self, objects, phases):
         hooks = [each for each in objects if phases & set(annotation(each, "hook").split(","))]

@@ -124,7 +124,7 @@ def test_the_leader_is_killed(edge):
 def test_a_replica_with_no_link_leaves_the_lease_and_the_tunnels_to_the_other(edge, lab):
     first = wait_for(lambda: leader(edge))
     address = edge.consumer.get("pod", first, edge.home)["status"]["podIP"]
-    rule = f"FORWARD --destination {address} --protocol tcp --dport 8443 --jump DROP".split()
+    rule = f"FORWARD --destination {address} --protocol tcp --dport 443 --jump DROP".split()
     lab.run("iptables", "--insert", *rule, host=edge.consumer.node.name)
     try:
         wait_for(lambda: leader(edge) not in ("", first))

@@ -35,6 +35,14 @@ def upgrade_by_vk_peer(edge, *flags):
     return edge.lab.run(*command, timeout=PEER_SECONDS)
 
 
+def dns_ports(edge):
+    """The ports of the provider's gateways to which their Service leads DNS over UDP."""
+    labels = f"kubernetes.io/service-name=vk-{edge.name}-gateway"
+    slices = edge.provider.list("endpointslice", edge.homes["provider"], labels=labels)
+    ports = (port for each in slices for port in each["ports"] or [])
+    return {port["port"] for port in ports if port["protocol"] == "UDP"}
+
+
 def service(name, selector, port):
     spec = {"selector": selector, "ports": [{"port": port, "targetPort": 8080}]}
     return resource("v1", "Service", name, spec=spec)

@@ -67,16 +67,20 @@ class Server:
         )
         self._faults = FaultLog(log)
 
-    async def run(self, port: int) -> None:
-        """Serve on every address until cancelled. Raises VkError if the port is taken."""
+    async def run(self, port: int, *udp_only: int) -> None:
+        """Serve on every address until cancelled. Raises VkError if a port is taken."""
         loop = asyncio.get_running_loop()
-        with listen(None, port, "port for DNS") as tcp, _bind_udp(tcp.family, port) as udp:
+        with contextlib.ExitStack() as opened:
+            tcp = opened.enter_context(listen(None, port, "port for DNS"))
+            udps = [opened.enter_context(_bind_udp(tcp.family, each)) for each in (port, *udp_only)]
             async with asyncio.TaskGroup() as tasks:
-                loop.add_reader(udp, self._receive, udp, tasks)
+                for udp in udps:
+                    loop.add_reader(udp, self._receive, udp, tasks)
                 try:
                     await self._accept(tcp, tasks)
                 finally:
-                    loop.remove_reader(udp)
+                    for udp in udps:
+                        loop.remove_reader(udp)
 
     def _receive(self, udp: socket.socket, tasks: asyncio.TaskGroup) -> None:
         """Read a batch of UDP queries and start a task for each. Drop those that have no slot."""
