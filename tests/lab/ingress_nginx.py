@@ -13,7 +13,7 @@ def upstreams(service, port_name, slices):
         for each in slices
         if each["metadata"]["labels"].get("kubernetes.io/service-name") == name
         if each["metadata"]["name"].startswith(name[:NAME_PREFIX])
-        for port in each["ports"]
+        for port in each["ports"] or []
         if port["protocol"] == "TCP"
         if (number := port["port"] if port["name"] == port_name else numeric)
         for endpoint in each["endpoints"] or []

@@ -108,7 +108,6 @@ class ConsumerSide(Side):
             objects.listen(self._changed)
         self._policies.listen(lambda key: self._namespaces.invalidate(key[0]))
         self._classes.listen(self._class_changed)
-        self.cilium_agents: set[Key] = set()
         self._pods.listen(self._note_cilium)
         self._labelled.listen(self._namespace_changed)
         self._pods.caches[None].listen(pods.changed)
@@ -144,10 +143,12 @@ class ConsumerSide(Side):
             self._namespaces.invalidate(key[0])
 
     def _note_cilium(self, key: Key) -> None:
-        """Record whether the changed pod is one of Cilium's agents."""
-        self.cilium_agents.discard(key)
-        if (pod := self._pods.get(key)) and pod.get("cilium"):
-            self.cilium_agents.add(key)
+        """Record for good that the cluster has Cilium, if this pod is one of its agents.
+
+        Its rules stay in force while an agent is being replaced.
+        """
+        if not self.has_cilium and (pod := self._pods.get(key)):
+            self.has_cilium = "cilium" in pod
 
     def _namespace_changed(self, key: Key) -> None:
         """Note a namespace's labels. Those of an offloaded one decide which allowances exist."""

@@ -109,7 +109,7 @@ class Controller:
             layout = Layout(
                 *(settings.peering.name, self._key[0], stand_ins, table.ports, available),
                 in_consumer=settings.side == "consumer",
-                has_cilium=bool(side.cilium_agents),
+                has_cilium=side.has_cilium,
                 written=listed,
                 proxied=proxied,
             )

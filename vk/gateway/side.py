@@ -1,7 +1,7 @@
 """What differs between the consumer's gateway and the provider's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from vk.gateway.replicas import Replicas
 from vk.gateway.settings import Settings
 from vk.gateway.slices import Layout, Remote
 from vk.kube.api import Api
-from vk.kube.cache import Cache, Key
+from vk.kube.cache import Cache
 from vk.kube.resources import Json
 from vk.link import Links
 from vk.link.relay import Refused
@@ -53,7 +53,7 @@ class Side(ABC):
     kinds: Sequence[Objects]  # All that the side watches, including the two above.
     namespaces: PerNamespace[Any]  # The tables that `refresh` reads.
     events: Events
-    cilium_agents: Collection[Key] = ()  # Only the consumer's gateway looks for them.
+    has_cilium = False  # Only the consumer's gateway looks for it.
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts

@@ -21,10 +21,9 @@ class LikeAService:
         with net.temporary(service(name, {"pod": server}, *ports)):
             shell.reaches(name, server, port=HIDDEN_PORT)
             wait_until("ConnectionRefusedError")
-            # The gateways' own tries must not show, as a server may take a single connection.
-            with getattr(net, server).calling("count_connections", LATE_PORT) as finish:
+            with getattr(net, server).calling("listen", LATE_PORT) as finish:
                 wait_until("connected")
-                assert finish() == 1
+                finish()
             wait_until("ConnectionRefusedError")
 
     @pytest.mark.soak

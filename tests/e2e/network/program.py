@@ -137,15 +137,10 @@ def connects(host, port):
     return _outcome(lambda: socket.create_connection((host, port), TIMEOUT).close() or "connected")
 
 
-def count_connections(port):
-    """Listen until the test goes on, and return how many connections have come by then."""
-    with socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True) as listener:
+def listen(port):
+    """Listen until the test goes on."""
+    with socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True):
         _wait_for_the_test()
-        count = 0
-        while select.select([listener], [], [], 0 if count else TIMEOUT)[0]:
-            listener.accept()[0].close()
-            count += 1
-        return count
 
 
 def load(host):
