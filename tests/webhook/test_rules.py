@@ -135,8 +135,9 @@ def test_a_pod_is_tried_again_whatever_a_later_webhook_has_added():
 def test_under_always_an_ephemeral_volume_that_chose_no_storage_gets_the_class(own, wanted):
     ephemeral = {"name": "v", "ephemeral": {"volumeClaimTemplate": {"spec": own}}}
     volumes = [{"name": "first", "emptyDir": {}}, ephemeral]
-    template = placed(Place.ALWAYS, volumes=volumes)["volumes"][1]["ephemeral"]
-    assert template["volumeClaimTemplate"]["spec"].get("storageClassName") == wanted
+    for asks in ({}, {"vk/virtual-node": "edge"}):
+        made = placed(Place.ALWAYS, volumes=volumes, nodeSelector=asks)["volumes"][1]["ephemeral"]
+        assert made["volumeClaimTemplate"]["spec"].get("storageClassName") == wanted
     assert "storageClassName" not in str(
         rules.always(pod("p", volumes=volumes), "edge", volumes=False)
     )

@@ -28,13 +28,13 @@ def always(pod: Json, name: str, *, volumes: bool) -> list[Json]:
     """
     spec = pod["spec"]
     selector = spec.get("nodeSelector") or {}
-    if NODE_LABEL in selector:
+    if selector.get(NODE_LABEL, name) != name:
         return []
     fields = {
         "tolerations": _with_tolerations(spec, name),
         "nodeSelector": selector | runtime_class(name)["scheduling"]["nodeSelector"],
     }
-    patch = _set(pod, "spec", fields)
+    patch = [] if NODE_LABEL in selector else _set(pod, "spec", fields)
     for index, volume in enumerate(spec.get("volumes") or [] if volumes else []):
         template = (volume.get("ephemeral") or {}).get("volumeClaimTemplate")
         if template and _names_no_class(template):

@@ -11,8 +11,8 @@ import pytest
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
 from tests.e2e.peering.support import PEER_SECONDS, Installed, Reused, names, refusal
-from tests.e2e.volumes.support import claim
-from tests.e2e.workloads.support import Side
+from tests.e2e.volumes.support import claim, claim_spec
+from tests.e2e.workloads.support import Side, mounted
 from tests.lab import Peering, holds, pod, unique, wait_for
 from tests.lab.api import ApiError
 from tests.lab.manifests import condition, resource
@@ -164,11 +164,27 @@ def test_while_the_provider_is_away_its_last_refusal_holds_and_other_pods_may_ov
     )
 
 
+@pytest.mark.soak
+def test_a_provider_that_refuses_every_pod_is_no_fault_of_the_webhook(lab, edge, provider):
+    remote = Side(provider, f"{edge.spill}-{edge.name}")
+    remote.apply(resource("v1", "ResourceQuota", "none", spec={"hard": {"pods": "0"}}))
+    try:
+        wait_for(lambda: "exceeded quota" in str(admitted(edge.consumer, edge.spill, pod("full"))))
+        problems = doctor.diagnosis(lab, edge.name)["problems"]
+        assert "webhook" not in [each["name"] for each in problems]
+    finally:
+        remote.delete("none", "resourcequota")
+    wait_for(lambda: is_placed(edge.consumer, edge.spill))
+
+
 def test_under_always_only_a_claim_that_chose_no_storage_gets_the_peerings_class(edge, consumer):
     def class_of(manifest, namespace=edge.namespace):
         return admitted(consumer, namespace, manifest)["spec"].get("storageClassName")
 
     assert class_of(claim("plain")) == edge.name
+    scratch = mounted(scratch={"ephemeral": {"volumeClaimTemplate": {"spec": claim_spec(None)}}})
+    volume = admitted(consumer, edge.namespace, pod("trial", **scratch))["spec"]["volumes"][0]
+    assert volume["ephemeral"]["volumeClaimTemplate"]["spec"]["storageClassName"] == edge.name
     default = storage_class(unique("default"), provisioner="example.com/none")
     default["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}
     own, side = consumer.create(default)["metadata"]["name"], Side(consumer, edge.namespace)

@@ -14,6 +14,7 @@ from tests.e2e.upgrade.support import (
 )
 from tests.e2e.volumes.support import CLAIM, Disks, claim, using
 from tests.lab import wait_for
+from vk.pods.moving import SAFE_TO_EVICT
 
 pytestmark = pytest.mark.timeout(900)  # It may have to build both images.
 
@@ -33,6 +34,8 @@ def test_every_feature_comes_through_and_no_pod_restarts(lab, release):
 
         upgrade_by_vk_peer(edge, *edge.clusters)
 
+        running = ("pod", "once", edge.remote_namespace)
+        wait_for(lambda: SAFE_TO_EVICT in edge.provider.get(*running)["metadata"]["annotations"])
         workloads.check_all_follows()
         workloads.check_rights_were_handed_over()  # The soak waits for the old tokens to go.
         workloads.check_it_is_as_a_new_peering()
