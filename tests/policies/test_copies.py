@@ -226,6 +226,15 @@ def test_policies_that_cannot_be_combined_with_the_terms_allow_nothing_and_say_w
     assert [each.rules for each, _ in narrowed.policies] == [(), ()]
 
 
+def test_a_policy_that_the_terms_make_too_large_to_store_leaves_no_allowance():
+    everything = (spec.Rule(),)
+    asked = [spec.Policy("big", "Egress", rules=everything * 4000)]
+    asked.append(spec.Policy("wide", "Egress", rules=everything))
+    terms = spec.parse("", terms_in("shop-edge")["spec"])
+    narrowed = narrowing.for_guest("shop-edge", asked, terms)
+    assert narrowed.problem and not any(each.rules for each, _ in narrowed.policies)
+
+
 def test_long_names_stay_apart_and_valid():
     asked = [spec.Policy("a" * 119 + "." + tail, "Ingress") for tail in ("b" * 130, "c" * 130)]
     narrowed = narrowing.beside_providers(asked, [], Selector())

@@ -7,6 +7,8 @@ provider's own, and the provider's would cancel a deny-all.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from vk.copies.marks import digest
 from vk.policies import selectors
 from vk.policies.selectors import EVERYTHING, Selector, TooComplex, both
@@ -14,6 +16,7 @@ from vk.policies.spec import DIRECTIONS, Direction, Peer, Policy, Port, Rule, si
 
 MAX_NAME = 120  # Of a policy's name, the part that its copy's name keeps.
 MAX_POLICIES = 2_500  # In one namespace: both directions of 1,000, and the parts around them.
+MAX_BYTES_EACH = 1_000_000  # etcd stores no object of over 1.5 MB.
 MAX_WRITTEN = 500_000  # The sum of their sizes.
 MAX_WORK = 10_000_000  # The size of a guest's policies times that of its terms. It takes seconds.
 
@@ -31,6 +34,8 @@ class Narrowed:
         """Add a policy. Raises TooComplex if there are too many, or they are too large."""
         self._size += size(policy)
         if self._size > MAX_WRITTEN or len(self.policies) >= MAX_POLICIES:
+            raise TooComplex
+        if len(msgspec.json.encode(policy)) > MAX_BYTES_EACH:
             raise TooComplex
         self.policies.append((policy, source))
 
@@ -89,7 +94,7 @@ def _closed(pods: Selector) -> Narrowed:
     """Return policies that isolate these pods, in place of others that cannot be worked out."""
     return Narrowed(
         [(Policy(f"{each.lower()}-closed", each, pods), None) for each in DIRECTIONS],
-        "the namespace's policies are too many, or select by too many different labels, to be "
+        "the namespace's policies are too many or too large, or select by too many different labels, to be "
         "combined with the provider's. All its offloaded pods are isolated",
     )
 

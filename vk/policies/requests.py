@@ -96,7 +96,8 @@ async def write(
             if own.get(name) != [msgspec.structs.replace(policy, name=name)]:
                 await _put(api, peering, namespace, name, policy)
         except ApiError as error:
-            if error.status not in (400, 403, 413, 422):
+            # No policy of a guest's may keep the others from being narrowed to new terms.
+            if not terms and error.status not in (400, 403, 413, 422):
                 raise
             problem = f"the provider refused {name}: {error.message}"
             versions -= {version(source)} if source else versions
