@@ -94,7 +94,7 @@ def _closed(pods: Selector) -> Narrowed:
     """Return policies that isolate these pods, in place of others that cannot be worked out."""
     return Narrowed(
         [(Policy(f"{each.lower()}-closed", each, pods), None) for each in DIRECTIONS],
-        "the namespace's policies are too many or too large, or select by too many different labels, to be "
+        "the namespace's policies are too large, or select by too many different labels, to be "
         "combined with the provider's. All its offloaded pods are isolated",
     )
 
