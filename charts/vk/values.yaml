@@ -107,6 +107,9 @@ remote:
   storageClass: []
 # --place: Send namespaces' new pods to the node: {shop: overflow, ci: always}.
 place: {}
+# --dynamic-namespaces: Also offload up to N namespaces that have the label
+# offload.vk/NAME=manual|overflow|always.
+dynamicNamespaces: 0
 # --guest: The name that the provider has invited. `vk peer --invitation` sets it.
 guest: ""
 # --network: Carry Services and DNS between the clusters, through a gateway in each.

@@ -122,7 +122,8 @@ def test_a_place_goes_with_manual_or_with_its_namespace():
     assert "place" not in reused(given={"place": {"ci": "manual"}})
     assert "place" not in reused(remove=["ci"])
     with pytest.raises(VkError, match="ci, which is not offloaded"):
-        changes.check_places(config.Options(place={"ci": "always"}), {"default": "x"})
+        options = config.Options(place={"ci": "always"})
+        changes.check_namespaces(changes.Flags(name="edge"), options, {"default": "x"})
 
 
 def test_one_namespace_comes_or_goes_and_the_others_keep_their_mapping():
@@ -132,8 +133,11 @@ def test_one_namespace_comes_or_goes_and_the_others_keep_their_mapping():
     assert namespaces(reuse=True, remove=["default"]) == {"ci": "builds"}
     with pytest.raises(VkError, match="two namespaces to builds"):
         namespaces(reuse=True, offload=["ops=builds"])
+    assert namespaces(reuse=True, remove=["default", "ci"]) == {}
+    last = changes.Flags(name="edge", remove=["ci"])
+    changes.check_namespaces(last, config.Options(dynamic_namespaces=1), {})
     with pytest.raises(VkError, match="vk unpeer edge"):
-        namespaces(reuse=True, remove=["ci", "default"])
+        changes.check_namespaces(last, config.Options(), {})
 
 
 def settings(values):

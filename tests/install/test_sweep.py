@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.install.rendering import render
+from vk.agent import contents
 from vk.install import sweep
 from vk.kube.resources import CONFIG_MAPS, EVENTS, QUOTAS, SECRETS, SERVICE_ACCOUNTS, Resource
 from vk.peering.layout import PeeringSide
@@ -73,5 +74,5 @@ def test_a_namespace_is_kept_by_others_objects_and_by_copies_that_hold_data(
 ):
     owner = {"metadata": {"name": "owner", "uid": "owner"} | OURS}
     obj = {"metadata": {"name": "it", "uid": "it"} | metadata}
-    kept = sweep.must_stay([(SECRETS, owner), (resource, obj)], SIDE, [CLAIMS])
+    kept = contents.must_stay([(SECRETS, owner), (resource, obj)], SIDE.owns, [CLAIMS])
     assert kept == [f"{resource.kind} {obj['metadata']['name']}"] * keeps

@@ -2,15 +2,16 @@
 
 import asyncio
 import functools
+from collections.abc import Callable
 
 from vk.agent import guest_limits
 from vk.agent.limits import Limits
 from vk.agent.policies import Policies
 from vk.agent.rules import Problem
 from vk.kube.api import Api
-from vk.kube.bindings import Bindings, service_account
-from vk.kube.cache import Key
-from vk.kube.controller import Controller, Keys
+from vk.kube.bindings import Bindings, role_ref, service_account
+from vk.kube.cache import key_of
+from vk.kube.controller import Controller
 from vk.kube.resources import PODS, ROLE_BINDINGS, Json
 from vk.node.usage import UNFINISHED
 from vk.peering import layout
@@ -30,7 +31,7 @@ class Grants:
         self._peering = peering
         self._home = home = str(peering.remote_namespace)
         self._limits = Limits(provider, peering)
-        self._policies = Policies(provider, peering)
+        self._policies = Policies(provider, peering, self._requeue)
         self._role = f"vk:{name}:mapped:for:{consumer}"
         subjects = {self._role: service_account(home, f"vk-{name}")}
         # The bindings of releases that had no agent. The gateway's owns its slices, so the gateway
@@ -42,20 +43,25 @@ class Grants:
             subjects[namespace_role(name, consumer)] = gateway
         else:
             obsolete.append(self._obsolete_gateway)
-        labels = layout.APP_LABELS | peering.labels
+        self._labels = labels = layout.APP_LABELS | peering.labels
         self._bindings = Bindings(provider, subjects, labels, obsolete=obsolete, home=home)
-
-    def notify(self, controller: Controller) -> None:
-        """Have `controller` reconcile each namespace in which a limit or a binding changes."""
-        controller.watch(self._bindings, self._changed)
-        self._policies.notify(controller)
+        self._controllers: list[tuple[Controller, Callable[[str], bool]]] = []
+        self._bindings.listen(self._changed)
         for cache in self._limits.caches.values():
-            controller.watch(cache, self._changed)
+            cache.listen(self._changed)
 
-    def _changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
-        """Yield the object's namespace as the key to reconcile, unless it is the release's."""
-        if key[0] != self._home:
-            yield (key[0],)
+    def notify(self, controller: Controller, keeps: Callable[[str], bool]) -> None:
+        """Have `controller` reconcile each namespace that it `keeps` when its grants change."""
+        self._controllers.append((controller, keeps))
+
+    def _changed(self, old: Json | None, new: Json | None) -> None:
+        self._requeue(key_of(new or old or {})[0], 0.0)
+
+    def _requeue(self, namespace: str, delay: float) -> None:
+        """Queue the namespace with the controller that keeps it, unless it is the release's."""
+        for controller, keeps in self._controllers:
+            if namespace != self._home and keeps(namespace):
+                controller.add((namespace,), delay)
 
     async def run(self) -> None:
         """Follow the limits and the bindings until cancelled."""
@@ -96,6 +102,21 @@ class Grants:
             )
         await self._bindings.ensure(namespace)
         return problem
+
+    async def let_agent_list(self, namespace: str) -> None:
+        """Give the agent itself the right to list all that a counterpart holds."""
+        name = self._peering.remote_name
+        role = f"vk:{name}:contents:for:{self._peering.remote_id}"
+        binding = ROLE_BINDINGS.new(
+            {"namespace": namespace, "name": role, "labels": self._labels},
+            roleRef=role_ref(role),
+            subjects=[service_account(self._home, layout.agent_name(name))],
+        )
+        await self._provider.apply(ROLE_BINDINGS.of(binding), binding)
+
+    def forget(self, namespace: str) -> None:
+        """Drop what is remembered of a namespace that is gone."""
+        self._limits.forget(namespace)
 
     def has_bound(self, namespace: str) -> bool:
         """Whether the namespace has the agent's RoleBinding for vk, not an earlier release's."""

@@ -93,6 +93,11 @@ class Limits:
                 stored = await self._write(kind, namespace, spec)
                 self._written[kind, namespace] = _Digests(_digest(spec), _digest(stored["spec"]))
 
+    def forget(self, namespace: str) -> None:
+        """Drop what is remembered of a namespace that is gone."""
+        for kind in KINDS:
+            self._written.pop((kind, namespace), None)
+
     def _cached(self, kind: Resource, namespace: str) -> Json | None:
         """Return the namespace's cached limit of this kind, or None unless the peering owns it."""
         found = self.caches[kind].get((namespace, self._name))

@@ -16,7 +16,7 @@ from vk.kube.controller import Controller, Keys
 from vk.kube.resources import NAMESPACES, Json
 from vk.kube.status import deleting
 from vk.node.usage import key_metadata
-from vk.peering import remedies
+from vk.peering import dynamic, remedies
 from vk.peering.conditions import Condition, Conditions, Type
 from vk.peering.layout import annotations_of
 from vk.peering.live import LiveOptions
@@ -47,11 +47,17 @@ class NamespaceWriter:
         self._default = DefaultLevel(provider, peering)
 
     async def write(
-        self, name: str, found: Json | None, chosen: str | None, terms: Terms
+        self,
+        name: str,
+        found: Json | None,
+        chosen: str | None,
+        terms: Terms,
+        place: dynamic.Counterpart | None = None,
     ) -> Problem | None:
         """Create the namespace if `found` is None, or else correct it. Raises VkError.
 
-        `chosen` is the option podSecurity. Returns a problem if the namespace has to be waited for.
+        `chosen` is the option podSecurity, and `place` is given for a counterpart. Returns a
+        problem if the namespace has to be waited for.
         """
         api, peering = self._provider, self._peering
         if found is None and name in terms.existing_namespaces:
@@ -65,7 +71,7 @@ class NamespaceWriter:
             )
         if found is None:
             level = chosen or await self._default.find()
-            new = rules.manifest(name, peering, level, chosen=bool(chosen))
+            new = rules.manifest(name, peering, level, chosen=bool(chosen), place=place)
             await api.create(NAMESPACES.at(), new)
             log.info("created the provider's namespace %s, at the level %s", name, level)
         elif deleting(found):
@@ -119,7 +125,7 @@ class Namespaces:
         self._controller = Controller("namespaces", self._reconcile, self._keys, self, WORKERS)
         self._controller.watch(self._cache, self._namespace_changed)
         if grants:
-            grants.notify(self._controller)
+            grants.notify(self._controller, lambda name: not self._is_counterpart(name))
 
     async def run(self) -> None:
         """Keep the mapped namespaces until cancelled."""
@@ -135,6 +141,13 @@ class Namespaces:
     def _keys(self) -> Keys:
         """Return the keys of the namespaces that are yet to be tried under the current options."""
         return [(name,) for name in self._untried or ()]
+
+    def _is_counterpart(self, name: str) -> bool:
+        """Whether the namespace is left to the controller in counterparts.py."""
+        is_named_so = dynamic.is_counterpart_name(self._peering.remote_name, name)
+        return (
+            is_named_so and name not in self._mapped and bool(self._live.options.dynamic_namespaces)
+        )
 
     def _namespace_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Yield the key of a changed namespace, if the namespace is mapped."""
@@ -179,7 +192,7 @@ class Namespaces:
 
     async def _leave(self, name: str) -> Problem | None:
         """Withdraw from a namespace that is no longer mapped: the rights now, the limits later."""
-        if not self._grants:
+        if not self._grants or self._is_counterpart(name):
             return None
         found = await self._provider.find(NAMESPACES.named(name))
         own = found is not None and self._peering.owns(found)

@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from vk.agent.rules import Problem
 from vk.kube.api import Api
 from vk.kube.bindings import Bindings, service_account
-from vk.kube.cache import Cache
-from vk.kube.controller import Controller
+from vk.kube.cache import Cache, key_of
 from vk.kube.errors import KubeError
 from vk.kube.resources import CONFIG_MAPS, Json, Resource
 from vk.node.usage import key_metadata
@@ -28,9 +27,14 @@ Specs = Mapping[Resource, Json]
 
 
 class Policies:
-    """Writes the policies, with a right that the agent binds only where vk has asked for any."""
+    """Writes the policies, with a right that the agent binds only where vk has asked for any.
 
-    def __init__(self, provider: Api, peering: Peering) -> None:
+    `requeue(namespace, delay)` has the namespace reconciled again.
+    """
+
+    def __init__(
+        self, provider: Api, peering: Peering, requeue: Callable[[str, float], None]
+    ) -> None:
         self._provider = provider
         self._peering = peering
         self._name = requests.config_map_name(peering)
@@ -41,12 +45,8 @@ class Policies:
         )
         self._bindings = Bindings(provider, {role: agent}, layout.APP_LABELS | peering.labels)
         self._failing_since: dict[str, float] = {}
-        self._requeue: Callable[[tuple[str], float], None] = lambda *_: None
-
-    def notify(self, controller: Controller) -> None:
-        """Have `controller` reconcile a namespace when vk asks for other policies there."""
-        self._requeue = controller.add
-        controller.watch(self._asked, lambda key, *_: [key[:1]])
+        self._requeue = requeue
+        self._asked.listen(lambda old, new: requeue(key_of(new or old or {})[0], 0.0))
 
     async def run(self) -> None:
         """Follow vk's requests and the agent's bindings until cancelled."""
@@ -88,13 +88,13 @@ class Policies:
             await set_terms(bool(asked and asked["answered"]))
             return self._failed(namespace, error)
         self._failing_since.pop(namespace, None)
-        self._requeue((namespace,), max(RECHECK, len(self._asked) / RECHECKS_PER_SECOND))
+        self._requeue(namespace, max(RECHECK, len(self._asked) / RECHECKS_PER_SECOND))
         return None
 
     def _failed(self, namespace: str, error: KubeError) -> Problem:
         """Queue the namespace again, and return the problem to report."""
         lasted = time.monotonic() - self._failing_since.setdefault(namespace, time.monotonic())
-        self._requeue((namespace,), min(RECHECK, max(RETRY, lasted)))
+        self._requeue(namespace, min(RECHECK, max(RETRY, lasted)))
         return Problem(
             "PoliciesNotWritten",
             f"cannot write the NetworkPolicies of the provider's namespace {namespace}: "

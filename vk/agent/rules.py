@@ -6,6 +6,7 @@ The chart's agent-guard.yaml holds the agent to the same rules.
 from typing import NamedTuple
 
 from vk.kube.resources import NAMESPACES, Json
+from vk.peering.dynamic import COUNTERPART_LABEL, Counterpart
 from vk.peering.layout import annotations_of, labels_of
 from vk.peering.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL, Peering
 from vk.peering.terms import Terms
@@ -19,7 +20,8 @@ MADE_FOR = "vk/made-for"  # The peering's name and id, by which lost labels are 
 LEAST_LEVEL = "vk/least-level"  # The level that holds without podSecurity, or else CHOSEN.
 CHOSEN = "chosen"
 STORED_LEVEL = "vk/pod-security"  # Where releases without an agent kept --pod-security.
-ANNOTATIONS = (MADE_FOR, LEAST_LEVEL, STORED_LEVEL)
+COUNTERPART_OF = "vk/counterpart-of"  # The NAME/UID of the consumer's labelled namespace.
+ANNOTATIONS = (MADE_FOR, LEAST_LEVEL, STORED_LEVEL, COUNTERPART_OF)
 
 
 class Problem(NamedTuple):
@@ -44,6 +46,11 @@ def is_own(namespace: Json, peering: Peering, terms: Terms) -> bool:
         and all(labels.get(key, value) == value for key, value in peering.labels.items())
         and namespace["metadata"]["name"] not in terms.existing_namespaces
     )
+
+
+def is_counterpart(namespace: Json, peering: Peering) -> bool:
+    """Whether the agent made the namespace for a labelled one. Without its labels, it is not."""
+    return peering.owns(namespace) and labels_of(namespace).get(COUNTERPART_LABEL) == "true"
 
 
 def refusal(namespace: Json, peering: Peering, terms: Terms) -> Problem | None:
@@ -88,10 +95,15 @@ def without_stored_level() -> Json:
     return {STORED_LEVEL: None, LEAST_LEVEL: CHOSEN}
 
 
-def manifest(name: str, peering: Peering, level: str, *, chosen: bool) -> Json:
+def manifest(
+    name: str, peering: Peering, level: str, *, chosen: bool, place: Counterpart | None = None
+) -> Json:
     """Return a new mapped namespace. `chosen` says that `level` comes from podSecurity."""
     labels = {**peering.labels, CREATED_LABEL: "true", ENFORCE: level}
     annotations = {MADE_FOR: _owner(peering), LEAST_LEVEL: CHOSEN if chosen else level}
+    if place:
+        labels[COUNTERPART_LABEL] = "true"
+        annotations[COUNTERPART_OF] = f"{place.namespace}/{place.uid}"
     return NAMESPACES.new({"name": name, "labels": labels, "annotations": annotations})
 
 

@@ -10,6 +10,7 @@ import click
 from vk.cli import options
 from vk.cli.terminal import Steps
 from vk.errors import VkError
+from vk.inputs.limits import MAX_NAMESPACES
 from vk.peering import config
 from vk.peering.option_parsers import parse_url
 
@@ -35,8 +36,14 @@ def _duration(text: str, flag: str) -> int:
     "--offload",
     metavar="NS[=REMOTE]",
     multiple=True,
-    required=True,
     help="Run the pods of the guest's namespace NS here, in REMOTE or else NS-GUEST. Repeatable.",
+)
+@click.option(
+    "--dynamic-namespaces",
+    metavar="N",
+    type=click.IntRange(0, MAX_NAMESPACES),
+    default=0,
+    help="Also let the guest offload up to N namespaces by a label. Each gets the whole --quota.",
 )
 @click.option(
     "--quota",
@@ -104,6 +111,7 @@ def invite(
     quota: tuple[str, ...],
     allow: tuple[str, ...],
     deny_egress: tuple[str, ...],
+    dynamic_namespaces: int,
     pod_security: str | None,
     network: bool,
     volumes: bool,
@@ -131,6 +139,7 @@ def invite(
     \b
     Examples:
       vk invite acme --offload ci --quota cpu=8 --quota memory=32Gi --output acme.json
+      vk invite ci --dynamic-namespaces 10 --quota cpu=4 --output ci.json
       vk invite lab --offload default=lab --volumes --expires 12h --output lab.json
       vk invite ml --offload ml --allow toleration=gpu --allow egress=10.8.0.5:443 -o ml.json
       vk invite acme --request acme.json --offload ci --quota cpu=8
@@ -144,12 +153,19 @@ def invite(
     from vk.install.invitation import Issued
     from vk.kube import kubeconfig
 
+    if not (given["offload"] or dynamic_namespaces):
+        raise click.UsageError("Missing option '--offload' or '--dynamic-namespaces'.")
     request = command.InviteRequest(
         guest=guest,
         quota=guest_quota.parse_quota(quota),
         allow=guest_terms.parse_allow(allow),
         deny_egress=guest_terms.parse_deny_egress(deny_egress),
-        options=config.Options(pod_security=pod_security, network=network, volumes=volumes),
+        options=config.Options(
+            pod_security=pod_security,
+            network=network,
+            volumes=volumes,
+            dynamic_namespaces=dynamic_namespaces,
+        ),
         output=file,
         asked=join_request.read(request_file) if request_file else None,
         **given,
@@ -169,6 +185,9 @@ def invite(
         issued = asyncio.run(work())
     except asyncio.CancelledError:
         raise click.Abort from None
+    if dynamic_namespaces:
+        total = guest_quota.total(request.quota, dynamic_namespaces)
+        click.echo(f"With --dynamic-namespaces {dynamic_namespaces}, those allow in all: {total}")
     if not (issued and file):
         click.echo(f"The terms hold for {guest}, whose cluster this provider's agent dials.")
         return
@@ -179,5 +198,6 @@ def invite(
         return
     expires = issued.invitation.expires
     click.echo(f"Send {file} to {guest}, as you would a password. Until {expires}, it can run:")
-    offload = " ".join(dict.fromkeys(f"--offload {e.partition('=')[0]}" for e in request.offload))
-    click.echo(f"  vk peer NAME --invitation {shlex.quote(file.name)} {offload}")
+    flags = list(dict.fromkeys(f"--offload {e.partition('=')[0]}" for e in request.offload))
+    flags += [f"--dynamic-namespaces {dynamic_namespaces}"] if dynamic_namespaces else []
+    click.echo(f"  vk peer NAME --invitation {shlex.quote(file.name)} {' '.join(flags)}")

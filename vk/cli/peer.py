@@ -10,6 +10,7 @@ import click
 from vk.cli import options, output
 from vk.cli.terminal import Steps
 from vk.errors import VkError, listed
+from vk.peering import dynamic
 from vk.peering.conditions import Type
 from vk.peering.placement import Place
 
@@ -77,7 +78,7 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
     Examples:
       vk peer edge --remote-kubeconfig provider.yaml --image registry.example/vk:1
       vk peer edge --remote-context cloud --offload default --offload ci=builds
-      vk peer edge --reuse-values --network
+      vk peer edge --reuse-values --network --dynamic-namespaces 20
       vk peer cloud --invitation acme.json --offload ci
       vk peer home --remote-kubeconfig home.yaml --dial-from provider
       vk peer home --request home.json --offload ci
@@ -102,6 +103,9 @@ def peer(name: str, kubeconfigs: "Kubeconfigs", dry_run: bool, yes: bool, **type
         return
     plan, unmet = asyncio.run(change(flags, kubeconfigs, ask=not yes, hint=hint))
     click.echo(output.pastable(summary(name, plan.consumer.namespaces, plan.options.place, unmet)))
+    if plan.options.dynamic_namespaces:
+        label = f"kubectl label namespace NS {dynamic.label(name)}=always"
+        click.echo(f"To offload a namespace by its label, run `{label}`.")
 
 
 async def change(
@@ -149,6 +153,7 @@ def summary(
         mode: [ns for ns in namespaces if places.get(ns, Place.MANUAL) == mode] for mode in how
     }
     usage = "; ".join(f"in {listed(each)} {how[mode]}" for mode, each in groups.items() if each)
+    usage = usage or "go to it from the namespaces that have its label"
     obstacles = [output.plain(conditions.text(each)) for each in unmet if keeps_pods_off(each)]
     if not obstacles:
         logs = "but logs do not always reach it" if unmet else "and logs reach it"

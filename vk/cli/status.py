@@ -70,6 +70,9 @@ def _show(peerings: list[PeeringStatus]) -> None:
     if tunnels := [(p.name, t.server, _state(t)) for p in peerings for t in p.tunnels]:
         click.echo()
         outputs.table([("NAME", "SERVER", "TUNNEL"), *tunnels])
+    if labelled := [row for p in peerings for row in _labelled(p)]:
+        click.echo()
+        outputs.table([("NAME", "LABELLED NAMESPACE", "IN THE PROVIDER", "STATE"), *labelled])
     if held := [(p.name, why, str(n)) for p in peerings for why, n in p.held.items()]:
         click.echo()
         outputs.table([("NAME", "HELD FOR", "PODS"), *held])
@@ -99,6 +102,20 @@ def _setup(peering: PeeringStatus) -> tuple[str, ...]:
     namespaces = ",".join(map("=".join, (peering.namespaces or {}).items()))
     flags = "unknown" if peering.options is None else " ".join(peering.options)
     return peering.name, peering.version or "-", peering.run_on or "-", namespaces, flags or "-"
+
+
+def _labelled(peering: PeeringStatus) -> list[tuple[str, str, str, str]]:
+    """Return a table row for each namespace that a label offloads, or has offloaded."""
+    if not (labelled := peering.labelled):
+        return []
+    rows = []
+    for each in labelled.namespaces:
+        state = "Waiting" if each.is_served and not each.ready else str(each.state)
+        note = f": {each.note}" if each.note else ""
+        rows.append((peering.name, each.namespace, each.name, state + note))
+    if more := labelled.total - len(rows):
+        rows.append((peering.name, f"and {more} more", "-", "-"))
+    return rows
 
 
 def _left_over(peering: PeeringStatus) -> list[tuple[str, str, str]]:

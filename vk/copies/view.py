@@ -20,6 +20,7 @@ from vk.peering.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peeri
 # After this, a provider that cannot be listed no longer holds up the pods.
 SYNC_TIMEOUT = 15.0
 MAX_DIGITS = 9  # Of a grace period. `int` raises on a very long number.
+NO_NAMESPACE = "-"  # What a retired counterpart stands for. No namespace has this name.
 AUTHORED = "authored"  # vk's own key in a cached pod. See `trim_pod`.
 
 
@@ -30,6 +31,8 @@ class View:
 
     A provider's namespace is "mapped" while the options name it. It is "former" from then until
     its last pod has gone: it takes no new pod, but those that it has are served as before.
+    A counterpart that its labelled namespace has left is "retired": it is former, and vk only
+    deletes its copies and reclaims its volumes.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class View:
         # These three give the consumer's namespace for a provider's.
         self.mapped = {remote: local for local, remote in peering.namespaces.items()}
         self.former: dict[str, str] = {}
+        self.retired: set[str] = set()
         self.local = ChainMap(self.mapped, self.former)
         self.leading = False
         self.bound = f"spec.nodeName={peering.name}"
@@ -64,6 +68,7 @@ class View:
         self.pods.listen(self._pod_changed)
         self.copies.listen(self._copy_changed)
         live.listen(self._options_changed)
+        self._follow_retired()
 
     def listen(self, listener: Callable[[set[str]], None]) -> None:
         """Call `listener(remotes)` after each change of options, or of what is mapped or former.
@@ -148,6 +153,7 @@ class View:
             else:
                 self.watches.forget(remote)
         remotes, namespaces = {remote for remote, _ in moved}, {local for _, local in moved}
+        remotes |= self._follow_retired()
         for remote in remotes & self.copies.caches.keys():
             self.copies.caches[remote].replay(self.copies.keys_in(remote))
             namespaces |= {key[0] for key, counted in self._counted.items() if counted == remote}
@@ -156,9 +162,35 @@ class View:
         keys = self.pods.keys()
         self.pods.replay(key for key in keys if for_all or key[0] in namespaces)
 
+    def _follow_retired(self) -> set[str]:
+        """Update `retired`, and list each new one's objects. Returns those that have changed."""
+        counterparts = self.live.counterparts.counterparts
+        before = self.retired
+        self.retired = {each.name for each in counterparts if not each.is_served} - {*self.mapped}
+        for remote in self.retired - before:
+            self.former[remote] = NO_NAMESPACE
+            self.watches.use(remote, briefly=True)
+        for remote in before - self.retired - self.mapped.keys():
+            if not self.watches.is_watched(remote):
+                del self.former[remote]
+                self.watches.forget(remote)
+        return before ^ self.retired
+
+    def has_pods_in(self, remote: str, namespace: str) -> bool:
+        """Whether a pod of the consumer's `namespace` has its copy in the provider's `remote`."""
+        keys = [key for key, counted in self._counted.items() if counted == remote]
+        keys += (marks.origin(c) for c in map(self.copies.get, self.copies.keys_in(remote)) if c)
+        for pod in (self.pods.get(key) for key in keys if key[0] == namespace):
+            if pod and (record := marks.record_on(pod)) and record.namespace == remote:
+                return True
+            place = remote, marks.copy_name(remote, key_of(pod)[1]) if pod else ""
+            if pod and marks.is_copy_of(self.copies.get(place), pod):
+                return True
+        return False
+
     def _namespace_idle(self, remote: str) -> None:
-        """Forget a provider's namespace that has gone idle, unless it is still mapped."""
-        if remote not in self.mapped:
+        """Forget a provider's namespace that has gone idle, unless it is mapped or retired."""
+        if remote not in self.mapped and remote not in self.retired:
             self.former.pop(remote, None)
             self.watches.forget(remote)
             self._announce({remote})

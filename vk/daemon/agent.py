@@ -6,6 +6,7 @@ import time
 
 from vk import __version__
 from vk.agent import publishing
+from vk.agent.counterparts import Counterparts
 from vk.agent.grants import Grants
 from vk.agent.namespaces import Namespaces
 from vk.peering.conditions import Conditions, Type
@@ -26,7 +27,7 @@ async def run(name: str) -> None:
     stop, ready = serving.stop_signal(), asyncio.Event()
 
     async def serve() -> None:
-        async with own_release("provider", name, PAGE_BYTES) as release:
+        async with own_release("provider", name, PAGE_BYTES, only_named=True) as release:
             await _serve(release, ready, stop)
 
     monitor = serving.listen(None, METRICS_PORT, "pod")
@@ -48,6 +49,7 @@ async def _serve(release: Release, ready: asyncio.Event, stop: asyncio.Event) ->
     namespaces = Namespaces(release.api, peering, live, release.conditions, grants)
     parts = [
         namespaces.run(),
+        live.while_dynamic(Counterparts(release, peering, grants).run),
         publishing.publish_report(release, peering, namespaces),
         publishing.publish_usage(release, peering),
         footprint.return_free_memory(),

@@ -239,6 +239,7 @@ class _Daemon:
                 setup.live,
                 setup.conditions,
                 lambda: self._registration.node,
+                setup.release,
             )
             self._reviews.joined(provider)
             self._joined.set()
@@ -426,4 +427,5 @@ class _Daemon:
                 start(LinkKeys(setup.release, provider.api, provider.remote).run())
             if setup.also:
                 start(setup.also(provider.api, provider.peering))
+            start(provider.labelled.run())
             await provider.pods.reconcile()

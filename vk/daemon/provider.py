@@ -1,17 +1,20 @@
 """The parts of a virtual node that need the provider, and so start once vk has joined it."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable
 
 from vk.kube.api import Api
 from vk.kube.resources import Json
 from vk.node.agent_health import AgentHealth
 from vk.node.capacity import Capacity
+from vk.node.labelled import LabelledNamespaces
 from vk.node.provider import ProviderHealth
 from vk.node.version import Version
 from vk.peering.conditions import Conditions
 from vk.peering.live import LiveOptions
 from vk.peering.names import Peering
+from vk.peering.release import Release
 from vk.peering.remote import Remote
 from vk.pods import Pods
 
@@ -28,6 +31,7 @@ class Provider:
         live: LiveOptions,
         conditions: Conditions,
         node: Callable[[], Json | None],
+        release: Release | None,
     ) -> None:
         self.remote = remote
         self.api = api
@@ -46,9 +50,13 @@ class Provider:
             node,
             self.capacity.pod_ranges,
         )
+        self.labelled = LabelledNamespaces(
+            consumer, api, peering, live, conditions, release, self.pods
+        )
         self._watchers = [self.health.run, self.version.run, self.capacity.run, self.pods.watch]
         if remote.namespace:
-            agent = AgentHealth(api, peering, conditions, network=live.options.network)
+            named = dataclasses.replace(peering, namespaces=live.named)
+            agent = AgentHealth(api, named, conditions, network=live.options.network)
             self._watchers.append(agent.run)
 
     async def watch(self) -> None:

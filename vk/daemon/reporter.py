@@ -19,6 +19,7 @@ from vk.node.registration import Registration
 from vk.node.version import Version
 from vk.peering.conditions import Conditions
 from vk.peering.config import to_flags
+from vk.peering.dynamic import Listing
 from vk.peering.live import LiveOptions
 from vk.peering.report import (
     CapacityState,
@@ -33,6 +34,7 @@ from vk.supervisors.discovery import Servers
 
 MAX_STALE = 10  # Every namespace can have stale caches, and an annotation must stay small.
 MAX_LEFT_OVER = MAX_RUNNING = 50  # For the same reason.
+MAX_LABELLED = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +113,7 @@ class Reporter:
             version=__version__,
             replica=self.replica,
             distro=self.distro,
-            namespaces=dict(self.live.namespaces),
+            namespaces=dict(self.live.named),
             servers=len(self.servers.urls),
             tunnels=tunnels,
             provider=ProviderState(
@@ -130,6 +132,13 @@ class Reporter:
             observed=self.live.version or UNSET,
             conditions=self.conditions.all(),
         )
+        if self.live.options.dynamic_namespaces:
+            listing = self.live.counterparts
+            noted_first = sorted(listing.counterparts, key=lambda each: not each.note)
+            shown = Listing(listing.limit, tuple(noted_first[:MAX_LABELLED]))
+            report = msgspec.structs.replace(
+                report, labelled=shown, labelled_total=len(noted_first)
+            )
         if not provider:
             return report
         left, running = provider.pods.left_over_claims, provider.pods.still_running

@@ -20,11 +20,13 @@ from vk.diagnose.findings import Diagnosis, Finding, Kind, Result
 from vk.diagnose.installation import list_if_possible
 from vk.diagnose.probe import Outcome, ProbeResult, Request
 from vk.diagnose.snapshot import Snapshot, VirtualNode, is_renewed, take_snapshot
+from vk.errors import listed
 from vk.kube import cluster
 from vk.kube.api import Api
 from vk.kube.resources import NODES, PODS, SERVICES
 from vk.liqo.nodes import ips_of
 from vk.peering import remedies
+from vk.peering.dynamic import State
 from vk.peering.layout import full_name
 from vk.peering.names import HOOK_SELECTOR, PEERING_LABEL
 from vk.peering.report import DaemonReport, read_report
@@ -59,7 +61,8 @@ async def _examine(
         connection = await network.follow(api, virtual.name, virtual.gateways)
         checked += connection
         probed.append(conditions.of_hops(Seen.CONNECTIONS, connection))
-    warnings = [*_guessed_capacity(virtual), *await _harm_to_neighbours(api, snapshot, virtual)]
+    warnings = [*_guessed_capacity(virtual), *_labelled_namespaces(virtual)]
+    warnings += await _harm_to_neighbours(api, snapshot, virtual)
     if remote and isinstance(report := virtual.report, DaemonReport):
         there = await provider.examine(remote, virtual, report, await cluster.cluster_id(api))
         checked, warnings = checked + there.hops, warnings + there.warnings
@@ -80,6 +83,27 @@ async def _examine(
     return Diagnosis(
         virtual.name, virtual.kind, broken, checked, problems, warnings, found + probed
     )
+
+
+def _labelled_namespaces(virtual: VirtualNode) -> list[Finding]:
+    """Warn of labelled namespaces that wait for a place, and of counterparts that keep theirs."""
+    listing = virtual.report.labelled if isinstance(virtual.report, DaemonReport) else None
+    if not virtual.live or not listing:
+        return []
+    found = []
+    if waiting := [e for e in listing.counterparts if e.is_served and e.note and not e.ready]:
+        names = listed(each.namespace for each in waiting)
+        remedy = "Delete labelled namespaces, or raise --dynamic-namespaces in both clusters."
+        found.append(Finding("places", f"the pods of {names} wait, as {waiting[0].note}", remedy))
+    kept = [
+        f"{each.name} ({each.note or 'a PersistentVolume has its data there'})"
+        for each in listing.counterparts
+        if each.state is State.VOLUMES_LEFT or (each.is_released and each.note)
+    ]
+    if kept:
+        message = f"no namespace uses the provider's {listed(kept)}, yet each takes a place"
+        found.append(Finding("counterparts", message, "Delete what they hold, and they go."))
+    return found
 
 
 def _guessed_capacity(virtual: VirtualNode) -> list[Finding]:

@@ -18,6 +18,7 @@ from vk.kube.api import Api
 from vk.kube.resources import (
     ENDPOINT_SLICES,
     LEASES,
+    NAMESPACES,
     NODES,
     RUNTIME_CLASSES,
     SECRETS,
@@ -27,6 +28,7 @@ from vk.kube.resources import (
 from vk.kube.status import condition
 from vk.liqo.nodes import is_vk_node
 from vk.node import lease as leases
+from vk.peering import dynamic
 from vk.peering.layout import (
     GUEST_ANNOTATION,
     NETWORK_ANNOTATION,
@@ -287,6 +289,11 @@ async def _try_placing(api: Api, home: Installation) -> str | None:
     except VkError:
         return None  # Another condition says so.
     tried = options.placed(Place.ALWAYS)[:DRY_RUNS] + options.placed(Place.OVERFLOW)[:DRY_RUNS]
+    for mode in (Place.ALWAYS, Place.OVERFLOW) if options.dynamic_namespaces else ():
+        query = {"labelSelector": f"{dynamic.label(home.name)}={mode}"}
+        found = await if_allowed(api.items(NAMESPACES.at(), query), [])
+        usable = (each for each in found if not dynamic.refusal(each, home.name, [home.namespace]))
+        tried += [each["metadata"]["name"] for each in usable][:DRY_RUNS]
     for namespace, cause in (await placement.problems(api, home.name, tried)).items():
         return f"--place is not in force in {namespace}: {cause.rstrip('.')}"
     return None

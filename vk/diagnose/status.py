@@ -12,12 +12,19 @@ from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
 from vk.peering.conditions import Condition
+from vk.peering.dynamic import Counterpart
 from vk.peering.report import Certificates, DaemonReport, TunnelState, VolumeState
 
 
 class PodCounts(msgspec.Struct, frozen=True):
     running: int
     total: int
+
+
+class LabelledStatus(msgspec.Struct, frozen=True):
+    limit: int  # The lower of the two clusters' --dynamic-namespaces.
+    total: int  # With those that wait, and those whose counterpart has yet to go.
+    namespaces: tuple[Counterpart, ...]  # Only the first hundred.
 
 
 class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -40,6 +47,7 @@ class PeeringStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=T
     network: NetworkStatus | None = None
     volumes: VolumeState | None = None  # With --volumes.
     conditions: list[Condition] = []
+    labelled: LabelledStatus | None = None  # With --dynamic-namespaces.
 
 
 def describe(snapshot: Snapshot) -> list[PeeringStatus]:
@@ -51,6 +59,9 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
     phases = [pod["status"].get("phase") for pod in virtual.workloads]
     daemon = virtual.report if isinstance(virtual.report, DaemonReport) else None
     found = conditions.of_node(snapshot, virtual)
+    labelled = None
+    if daemon and (listing := daemon.labelled):
+        labelled = LabelledStatus(listing.limit, daemon.labelled_total or 0, listing.counterparts)
     return PeeringStatus(
         name=virtual.name,
         kind=virtual.kind,
@@ -63,7 +74,8 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
         certificates=virtual.report.certificates,
         problems=list(dict.fromkeys(_problem(each) for each in found if not each.ok)),
         version=daemon.version or None if daemon else None,
-        namespaces=daemon.namespaces if daemon else None,
+        namespaces=daemon.offloaded() if daemon else None,
+        labelled=labelled,
         options=daemon.options if daemon and daemon.options is not msgspec.UNSET else None,
         run_on="consumer" if virtual.installed else None,
         capacity=allocation.by_resource(virtual.node, virtual.pods),

@@ -82,13 +82,8 @@ def choose_namespaces(
     known = {**(invited or {}), **kept}
     # A namespace that is named without a REMOTE keeps the one that it has.
     items = [f"{each}={known[each]}" if each in known else each for each in flags.offload]
-    added = parse_offload(flags.name, items or (() if kept else default))
+    added = parse_offload(flags.name, items or (() if kept or (flags.reuse and old) else default))
     mapped = {k: v for k, v in (kept | added).items() if k not in flags.remove}
-    if not mapped:
-        raise VkError(
-            f"a peering needs a namespace, and {flags.remove[0]} is the last of {flags.name}. "
-            f"`vk unpeer {flags.name}` removes the peering."
-        )
     return parse_offload(flags.name, map("=".join, mapped.items()))
 
 
@@ -101,7 +96,9 @@ def choose_invited(
     limits what the admin names or has offloaded before. Raises VkError.
     """
     before = [each for each in parse_offload(flags.name, old.get("offload", ())) if each in invited]
-    needs_consent = not (flags.offload or before or (flags.reuse and old))
+    if "dynamic_namespaces" in flags.given and not before:
+        return choose_namespaces(flags, old, (), invited), False  # Its labels choose them.
+    needs_consent = bool(invited) and not (flags.offload or before or (flags.reuse and old))
     if needs_consent and not flags.can_ask:
         raise VkError(
             "the provider gets the Secrets and tokens that offloaded pods use, so you choose the "
@@ -111,8 +108,15 @@ def choose_invited(
     return choose_namespaces(flags, old, default, invited), needs_consent
 
 
-def check_places(options: Options, mapped: Mapping[str, str]) -> None:
-    """Raise VkError if --place names a namespace that is not offloaded."""
+def check_namespaces(flags: Flags, options: Options, mapped: Mapping[str, str]) -> None:
+    """Raise VkError if nothing can be offloaded, or --place names a namespace that is not."""
+    if not (mapped or options.dynamic_namespaces):
+        raise VkError(
+            f"a peering needs a namespace, and {flags.remove[0]} is the last of {flags.name}. "
+            f"`vk unpeer {flags.name}` removes the peering."
+            if flags.remove
+            else "a peering needs a namespace. Give --offload NS or --dynamic-namespaces N."
+        )
     for namespace in options.place.keys() - mapped.keys():
         raise VkError(
             f"--place names the namespace {namespace}, which is not offloaded. "

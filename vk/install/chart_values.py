@@ -89,7 +89,7 @@ RELEASE = [
     ),
     Value(
         "offload",
-        limits.OFFLOAD | {"minItems": 1},
+        limits.OFFLOAD,
         ["default"],
         "Namespaces whose pods may run on the node, as NS "
         "(to the provider's NS-NAME) or NS=REMOTE.",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from vk.errors import VkError, listed
-from vk.install import invitation, join, preflight, waiting
+from vk.install import invitation, join, preflight, sweep, waiting
 from vk.install.addresses import ApiEndpoint
 from vk.install.invitation import Invitation, Terms
 from vk.kube import cluster, permissions
@@ -18,8 +18,9 @@ from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import ApiError, Unreachable
 from vk.kube.permissions import Right
 from vk.kube.resources import CONFIG_MAPS, ROLE_BINDINGS, SECRETS, Json, Resource, seconds
-from vk.peering import rights
+from vk.peering import dynamic, rights
 from vk.peering.config import Options
+from vk.peering.dynamic import Listing, State
 from vk.peering.join import (
     ACCEPTED_AS,
     ACCEPTED_BY,
@@ -29,7 +30,7 @@ from vk.peering.join import (
     store_credential,
 )
 from vk.peering.layout import PeeringSide, annotations_of
-from vk.peering.names import guest_id, parse_offload
+from vk.peering.names import Peering, guest_id, parse_offload
 from vk.peering.remote import Remote
 
 TOKEN_WAIT = 60.0  # For the provider's controller-manager to fill in a lasting token.
@@ -53,11 +54,40 @@ class GuestSide(PeeringSide):
         if not self.accepted or not any(permissions.allows(rule, right) for rule in rules):
             return []
         query = {"labelSelector": selector}
+        served = [each.name for each in (await self.places()).counterparts if each.ready]
         return [
             each
-            for namespace in self.terms.namespaces.values()
-            for each in await self.api.items(resource.at(namespace), query)
+            for namespace in (*self.terms.namespaces.values(), *served)
+            for each in await self._items_in(resource.at(namespace), query, namespace in served)
         ]
+
+    async def _items_in(self, path: str, query: Json, may_go: bool) -> list[Json]:
+        """List the objects at `path`. A counterpart `may_go` at any moment, with vk's rights."""
+        listing = self.api.items(path, query)
+        return await (sweep.if_served(listing) if may_go else listing)
+
+    async def places(self) -> Listing:
+        """Read the agent's list of the counterparts of the guest's labelled namespaces."""
+        if not self.terms.dynamic_namespaces:
+            return Listing()
+        path = CONFIG_MAPS.at(self.release_namespace, dynamic.counterparts_name(self.name))
+        return dynamic.read(await self.api.find(path)) or Listing()
+
+
+async def release_counterparts(provider: GuestSide) -> None:
+    """Let the agent delete each counterpart once it is empty. vk must have stopped."""
+    if provider.accepted and (places := await provider.places()).counterparts:
+        released = (
+            each if each.is_released else msgspec.structs.replace(each, state=State.UNLABELLED)
+            for each in places.counterparts
+        )
+        meta = {
+            "namespace": provider.release_namespace,
+            "name": dynamic.requests_name(provider.name),
+        }
+        labels = Peering(provider.name, provider.consumer_id, {}).labels
+        new = dynamic.config_map(meta | {"labels": labels}, Listing(0, tuple(released)))
+        await provider.api.apply(CONFIG_MAPS.of(new), new)
 
 
 def check(terms: Terms, mapped: dict[str, str], options: Options) -> None:
@@ -72,6 +102,7 @@ def check(terms: Terms, mapped: dict[str, str], options: Options) -> None:
     for flag, wanted, given in (
         ("--network", options.network, terms.network),
         ("--volumes", options.volumes, terms.volumes),
+        ("--dynamic-namespaces", options.dynamic_namespaces, terms.dynamic_namespaces),
     ):
         if wanted and not given:
             raise VkError(f"the invitation does not allow {flag}. {_ASK} with it, or leave it out.")

@@ -205,6 +205,15 @@ def raised(
     return higher
 
 
+def total(quota: Mapping[str, str], namespaces: int) -> str:
+    """List what so many namespaces allow together, each with the default limits and `quota`."""
+    limits = {**quota, **{key: each for key, each in defaults().items() if key not in quota}}
+    amounts = [f"{key}={as_text(key, namespaces * to_milli(each))}" for key, each in limits.items()]
+    limited = set(map(node_resource, quota))
+    unlimited = [f"any amount of {name}" for name in ("cpu", "memory") if name not in limited]
+    return ", ".join([*amounts, *unlimited])
+
+
 def as_text(key: str, amount: int) -> str:
     """Format an amount in thousandths as the value for this key of a quota."""
     if _is_size(key) or _CPU.fullmatch(key):

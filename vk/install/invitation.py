@@ -37,6 +37,7 @@ class Terms(msgspec.Struct, frozen=True):
     network: bool
     volumes: bool
     storage_classes: list[str] | None = None  # None if the provider does not publish them.
+    dynamic_namespaces: int = 0
 
 
 class Invitation(msgspec.Struct, frozen=True, rename="camel"):

@@ -41,11 +41,12 @@ from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
 from vk.kube.permissions import rule
-from vk.kube.resources import CLAIMS, NODES, QUOTAS, STORAGE_CLASSES, Json
+from vk.kube.resources import CLAIMS, NAMESPACES, NODES, QUOTAS, STORAGE_CLASSES, Json
 from vk.kube.status import deleting
 from vk.link.pairing import Offer
 from vk.peering import config
 from vk.peering.config import Options
+from vk.peering.dynamic import COUNTERPART_LABEL
 from vk.peering.layout import full_name, labels_of
 from vk.peering.names import guest_id, parse_offload
 from vk.reflect.volumes.objects import READ_ONLY, READ_WRITE, SHARED
@@ -114,7 +115,7 @@ async def planned(
             warnings += join_request.not_granted(request.asked, mapped, options)
         existing = await _existing_namespaces(provider, warnings)
         before = parse_offload(guest, old.get("offload", ())).values()
-        await _refuse_stranded(provider, before)
+        await _refuse_stranded(provider, before, options)
         if not options.network:
             await preflight.refuse_dropping_network(provider, before)
         if options.pod_security == "privileged":
@@ -128,7 +129,12 @@ async def planned(
             "network": options.network,
             "volumes": options.volumes,
             "invitation": terms,
-            **config.to_values({"pod_security": options.pod_security}),
+            **config.to_values(
+                {
+                    "pod_security": options.pod_security,
+                    "dynamic_namespaces": options.dynamic_namespaces or None,
+                }
+            ),
             **({"dialFrom": "provider"} if dials else {}),
         }
         target = provider.target(chosen, old)
@@ -274,13 +280,18 @@ async def _existing_namespaces(provider: SideRelease, warnings: list[str]) -> li
     return existing
 
 
-async def _refuse_stranded(provider: SideRelease, before: Collection[str]) -> None:
+async def _refuse_stranded(
+    provider: SideRelease, before: Collection[str], options: Options
+) -> None:
     """Raise VkError if the guest has work in a namespace that the new terms leave out."""
-    dropped = sorted(set(before) - set(provider.namespaces.values()))
+    selector = f"{provider.selector},{COUNTERPART_LABEL}"
+    labelled = [] if options.dynamic_namespaces else await provider.items(NAMESPACES, selector)
+    dropped = sorted({*before, *map(full_name, labelled)} - set(provider.namespaces.values()))
     if pods := revoke.at_stake(await guests.workloads(provider, dropped)):
         raise VkError(
             f"the guest has {listed(pods)} in a namespace that this invitation leaves out. "
-            "Give its --offload again, or have the guest delete those pods first."
+            "Give its --offload or --dynamic-namespaces again, or have the guest delete those "
+            "pods first."
         )
 
 
@@ -338,7 +349,7 @@ async def _set_terms(plan: InvitePlan, say: Say) -> None:
         await namespaces.drop_stored_level(provider)
     await release.install(plan.target, say, partial=True)  # The terms hold without a link.
     # The guest could start a pod there until the agent took its rights away.
-    await _refuse_stranded(provider, plan.earlier_namespaces)
+    await _refuse_stranded(provider, plan.earlier_namespaces, plan.request.options)
 
 
 @contextlib.asynccontextmanager
@@ -390,7 +401,9 @@ async def _label(api: Api, claim: Json, access: str) -> None:
 async def _remove_unmapped(provider: SideRelease, mapped: Collection[str], say: Say) -> None:
     """Clear the namespaces that the terms no longer name. A failure is only a warning."""
     try:
-        notes = await sweep.unmapped(provider, {provider.release_namespace, *mapped})
+        keep = {provider.release_namespace, *mapped}
+        is_dynamic = bool((await provider.installed_values()).get("dynamicNamespaces"))
+        notes = await sweep.unmapped(provider, keep, keep_counterparts=is_dynamic)
     except VkError as error:
         notes = [f"warning: not all of the earlier terms is removed, so run this again: {error}"]
     for note in notes:

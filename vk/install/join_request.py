@@ -7,12 +7,14 @@ import contextlib
 import shlex
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from vk.agent.link import refusal
 from vk.diagnose import conditions
 from vk.errors import VkError
+from vk.inputs.limits import MAX_NAMESPACES
 from vk.install import addresses, handout, waiting
 from vk.install.plan import Plan
 from vk.kube.api import Api
@@ -45,6 +47,7 @@ class Request(msgspec.Struct, frozen=True):
     namespaces: list[Label]
     network: bool
     volumes: bool
+    dynamic_namespaces: Annotated[int, msgspec.Meta(ge=0, le=MAX_NAMESPACES)] = 0
 
 
 def read(path: Path) -> Request:
@@ -126,7 +129,7 @@ async def make(plan: Plan, write: Callable[[Request], None] | None) -> Condition
     if write and file:
         offer = await fresh_offer(consumer, options.server or "")
         asked = list(consumer.namespaces), options.network, options.volumes
-        request = Request(offer.expires, offer, *asked)
+        request = Request(offer.expires, offer, *asked, options.dynamic_namespaces)
         write(request)
         remedy = (
             f"Send {file} to its admin, as you would a password. Until {offer.expires}, they can "
@@ -139,6 +142,8 @@ async def make(plan: Plan, write: Callable[[Request], None] | None) -> Condition
 def as_flags(request: Request) -> str:
     """Return the flags of `vk invite` that grant what the request asks for."""
     switches = ["--network"] * request.network + ["--volumes"] * request.volumes
+    if request.dynamic_namespaces:
+        switches.append(f"--dynamic-namespaces {request.dynamic_namespaces}")
     return " ".join([*(f"--offload {each}" for each in request.namespaces), *switches])
 
 
@@ -149,6 +154,7 @@ def not_granted(request: Request, mapped: Collection[str], options: Options) -> 
         namespaces=[each for each in request.namespaces if each not in mapped],
         network=request.network and not options.network,
         volumes=request.volumes and not options.volumes,
+        dynamic_namespaces=0 if options.dynamic_namespaces else request.dynamic_namespaces,
     )
     return [f"the request also asks for {flags}"] if (flags := as_flags(lacking)) else []
 

@@ -36,7 +36,7 @@ from vk.install.waiting import Say
 from vk.kube.api import Api
 from vk.kube.permissions import rule
 from vk.kube.resources import NODES, RUNTIME_CLASSES, Json
-from vk.peering import config, layout, remedies
+from vk.peering import config, dynamic, layout, remedies
 from vk.peering.config import Options
 from vk.peering.layout import PeeringSide, annotations_of, full_name
 from vk.peering.names import parse_offload
@@ -184,7 +184,7 @@ def _choose_values(
     by_request = {"dialFrom": "provider"} if found.provider is None else {}
     chosen, options = changes.choose_values(flags, from_files, old | by_request)
     chosen.setdefault("image", release.default_image(old.get("image"), reuse=flags.reuse))
-    changes.check_places(options, found.mapped)
+    changes.check_namespaces(flags, options, found.mapped)
     if isinstance(found.provider, GuestSide):
         guest.check(found.provider.terms, found.mapped, options)
     if found.guest:
@@ -287,18 +287,21 @@ async def _check(
         await preflight.refuse_dropping_network(provider, {*before.values(), *mapped.values()})
     elif old.get("network") and not options.network:
         preflight.refuse_losing_names(list(map(full_name, await drain.at_stake(admin, name))))
-    if options.place:
+    if options.place or options.dynamic_namespaces:
         await preflight.require_rights(admin, webhook.RULES)
-    warnings = await preflight.check_consumer(consumer, mapped, before)
+    is_dynamic = bool(options.dynamic_namespaces)
+    warnings = await preflight.check_consumer(consumer, mapped, before, is_dynamic=is_dynamic)
     warnings += await preflight.check_exposed(admin, options.expose)
     await consumer.check_namespace()
     if isinstance(provider, SideRelease):
         warnings += await check_provider(provider, options)
     if options.volumes:
         await preflight.check_own_storage_classes(admin, name, options)
-    served = mapped.values() if options.volumes else ()
     if provider:
-        warnings += await volume_data.stranded(consumer, provider, served)
+        served = dynamic.NamespaceSet(set(mapped.values()), provider.name if is_dynamic else None)
+        warnings += await volume_data.stranded(
+            consumer, provider, served if options.volumes else ()
+        )
     for warning in warnings:
         say(f"warning: {warning}")
     return before

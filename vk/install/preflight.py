@@ -23,7 +23,7 @@ from vk.kube.resources import (
 )
 from vk.kube.status import finished
 from vk.node.objects import check_ours
-from vk.peering import layout, rights
+from vk.peering import dynamic, layout, rights
 from vk.peering.config import Options
 from vk.peering.layout import PeeringSide, annotations_of, full_name, labels_of
 from vk.peering.names import HOOK_SELECTOR, PEERING_LABEL, Peering
@@ -109,7 +109,11 @@ async def own_runtime_class(consumer: Api, name: str) -> Json | None:
 
 
 async def check_consumer(
-    consumer: PeeringSide, mapped: Mapping[str, str], before: Mapping[str, str]
+    consumer: PeeringSide,
+    mapped: Mapping[str, str],
+    before: Mapping[str, str],
+    *,
+    is_dynamic: bool = False,
 ) -> list[str]:
     """Check that the namespaces can change from `before` to `mapped`. Returns warnings."""
     api = consumer.api
@@ -119,7 +123,7 @@ async def check_consumer(
     refuse_keys(
         mapped, in_consumer={consumer.release_namespace, *releases, *await _release_namespaces(api)}
     )
-    refuse_stranded(await drain.bound(api, consumer.name), before, mapped)
+    refuse_stranded(await drain.bound(api, consumer.name), before, mapped, is_dynamic=is_dynamic)
     return [f"the consumer has no namespace {listed(absent)} yet"] if absent else []
 
 
@@ -174,23 +178,33 @@ async def _release_namespaces(api: Api) -> list[str]:
 
 
 def refuse_stranded(
-    pods: Sequence[Json], before: Mapping[str, str], after: Mapping[str, str]
+    pods: Sequence[Json],
+    before: Mapping[str, str],
+    after: Mapping[str, str],
+    *,
+    is_dynamic: bool = False,
 ) -> None:
-    """Refuse to drop or remap a namespace in which the node has pods."""
+    """Refuse to drop or remap a namespace in which the node has pods.
+
+    `is_dynamic` says that the peering is to have --dynamic-namespaces.
+    """
     live = [pod for pod in pods if not finished(pod) and not is_placeholder(pod)]
     # If the Node was deleted, `before` is empty, but each pod still records where its copy is.
     used = {
         p["metadata"]["namespace"]: copy.namespace for p in live if (copy := marks.record_on(p))
     }
     for namespace, remote in (used | dict(before)).items():
-        if after.get(namespace) == remote:
+        by_label = namespace not in before and dynamic.is_counterpart_name(None, remote)
+        if after.get(namespace) == remote or (by_label and is_dynamic and namespace not in after):
             continue
         if names := [
             p["metadata"]["name"] for p in live if p["metadata"]["namespace"] == namespace
         ]:
+            flag = f"--offload {namespace}={remote}"
+            flag = "--dynamic-namespaces" if by_label and not is_dynamic else flag
             raise VkError(
                 f"the namespace {namespace} has offloaded pods: {listed(names)}. "
-                f"Delete them first, or keep --offload {namespace}={remote}."
+                f"Delete them first, or keep {flag}."
             )
 
 
@@ -295,13 +309,14 @@ async def _check_storage_classes(provider: Api, options: Options) -> list[str]:
 async def refuse_dropping_network(provider: PeeringSide, namespaces: Collection[str]) -> None:
     """Raise VkError if a running pod has the gateway as its nameserver, which it keeps for life.
 
-    Only the provider's `namespaces` count, as anyone can forge the labels elsewhere.
+    Only the provider's `namespaces` and counterparts count, as anyone can forge labels elsewhere.
     """
     pods = [
         "/".join(marks.origin(copy))
         for copy in await sweep.find(provider, PODS)
         if marks.annotation(copy, DNS_ANNOTATION) and not finished(copy)
-        if copy["metadata"]["namespace"] in namespaces
+        if (remote := copy["metadata"]["namespace"]) in namespaces
+        or dynamic.is_counterpart_name(provider.name, remote)
     ]
     refuse_losing_names(pods)
 

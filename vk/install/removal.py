@@ -18,7 +18,7 @@ from vk.copies.marks import STOP_WITHIN, copy_name, record_on
 from vk.copies.placeholders import is_placeholder
 from vk.daemon import finalizers
 from vk.errors import VkError, listed
-from vk.install import drain, helm, preflight, sweep, volume_data, waiting
+from vk.install import drain, helm, sweep, volume_data, waiting
 from vk.install.guest import GuestSide
 from vk.kube import parallel
 from vk.kube.api import Api
@@ -233,7 +233,9 @@ async def stop_copies(
             return Remaining(await stop_in_provider(provider, pods, limit, scopes), seen=True)
     left = await _wait_for_vk(admin, name, _longest_wait(pods, limit)) if node else None
     if left is None:
-        return Remaining(_expected_copies(pods, preflight.offloaded(node)), seen=False)
+        return Remaining(
+            _expected_copies(pods, read_report(DaemonReport, node).offloaded()), seen=False
+        )
     return Remaining(left, seen=True)
 
 

@@ -6,6 +6,7 @@ from vk.agent import rules
 from vk.diagnose import conditions
 from vk.install import sweep, waiting
 from vk.install.release import SideRelease
+from vk.kube.errors import ApiError
 from vk.kube.resources import CONFIG_MAPS, NAMESPACES, Json
 from vk.kube.status import deleting
 from vk.peering import layout
@@ -40,4 +41,8 @@ async def restore(provider: SideRelease, earlier: Checkpoint) -> None:
         labels = {rules.ENFORCE: labels_of(each).get(rules.ENFORCE)}
         annotations = {key: annotations_of(each).get(key) for key in rules.ANNOTATIONS}
         patch = {"metadata": {"labels": labels, "annotations": annotations}}
-        await api.patch(NAMESPACES.of(each), patch)
+        try:
+            await api.patch(NAMESPACES.of(each), patch)
+        except ApiError as error:
+            if error.status != 404:  # A counterpart can go at any time.
+                raise

@@ -91,6 +91,7 @@ def _refuse_what_needs_the_chart(options: Options) -> None:
     needs = {
         "--network needs a gateway in each cluster": options.network,
         "--place needs an admission webhook": options.placed(Place.ALWAYS, Place.OVERFLOW),
+        "--dynamic-namespaces needs an agent in the provider": options.dynamic_namespaces,
         "--guest needs an invitation's credentials": options.guest,
         "--remote-server is for vk's pods": options.remote_server,
         "--dial-from provider needs an agent there": options.dial_from == "provider",

@@ -1,12 +1,11 @@
 """Deletes the objects that have a peering's labels, and the namespaces that hold nothing else."""
 
 import functools
-from collections.abc import Awaitable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Collection, Container, Iterable
 
-from vk.agent import rules
+from vk.agent import contents, rules
 from vk.daemon import finalizers
 from vk.errors import listed
-from vk.identity.authorities import ROOT
 from vk.install import volume_data
 from vk.kube import discovery, parallel, resources
 from vk.kube.api import Api
@@ -31,7 +30,7 @@ from vk.kube.resources import (
     Resource,
 )
 from vk.kube.status import deleting, finished
-from vk.peering import layout
+from vk.peering import dynamic, layout
 from vk.peering.layout import PeeringSide, full_name, labels_of
 from vk.peering.names import CONSUMER_LABEL, CREATED_LABEL, PEERING_LABEL
 from vk.reflect import KINDS, Claims, Kind
@@ -60,8 +59,6 @@ _NOT_GENERATED = (
     "endpointslice.kubernetes.io/managed-by notin "
     "(endpointslice-controller.k8s.io,endpointslicemirroring-controller.k8s.io)"
 )
-# What Kubernetes puts in every namespace, by kind and name.
-_AUTOMATIC = {("ConfigMap", ROOT), ("ServiceAccount", "default")}
 
 
 def never_swept(kinds: Iterable[type[Kind]]) -> list[Resource]:
@@ -107,11 +104,11 @@ async def release_finalizers(api: Api, path: str, keep: Collection[str] = ()) ->
                 raise
 
 
-async def delete(side: PeeringSide, kinds: Iterable[Resource], spare: Collection[str] = ()) -> None:
+async def delete(side: PeeringSide, kinds: Iterable[Resource], spare: Container[str] = ()) -> None:
     """Delete the peering's objects of these kinds, except in the namespaces `spare`."""
     for resource in kinds:
         found = await find(side, resource)
-        doomed = [obj for obj in found if obj["metadata"].get("namespace") not in spare]
+        doomed = [obj for obj in found if obj["metadata"].get("namespace", "") not in spare]
         if resource is PODS:
             await finalizers.strip(side.api, doomed)
         await parallel.each(functools.partial(_delete, side, resource), doomed)
@@ -121,7 +118,7 @@ async def _delete(side: PeeringSide, resource: Resource, obj: Json) -> None:
     await side.api.delete(resource.of(obj), uid=obj["metadata"]["uid"])
 
 
-async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str]:
+async def namespaces(side: PeeringSide, spare: Container[str] = ()) -> list[str]:
     """Delete the namespaces that the peering made, apart from `spare`.
 
     One stays if it holds a volume claim or somebody else's object, or has lost its label
@@ -139,9 +136,8 @@ async def namespaces(side: PeeringSide, spare: Collection[str] = ()) -> list[str
             continue
         try:
             kinds = kinds or await discovery.namespaced_resources(side.api)
-            others = must_stay(
-                await _contents(side.api, name, kinds), side, never_swept(_ALL_KINDS)
-            )
+            held = await contents.of(side.api, name, kinds)
+            others = contents.must_stay(held, side.owns, never_swept(_ALL_KINDS))
         except (ApiError, Unreadable) as error:
             notes.append(f"{stays}, as vk cannot see all that it holds: {error}")
             continue
@@ -159,18 +155,22 @@ async def _disown(side: PeeringSide, namespace: Json) -> None:
     While it has the peering's claims it keeps them, so that no other peering gets that data.
     """
     if not await volume_data.has_claims_in(side, full_name(namespace)):
-        labels = dict.fromkeys((*layout.APP_LABELS, PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL))
+        own = (PEERING_LABEL, CONSUMER_LABEL, CREATED_LABEL, dynamic.COUNTERPART_LABEL)
+        labels = dict.fromkeys((*layout.APP_LABELS, *own))
         marks = {"labels": labels, "annotations": dict.fromkeys(rules.ANNOTATIONS)}
         await side.api.patch(NAMESPACES.of(namespace), {"metadata": marks})
 
 
-async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
+async def unmapped(
+    provider: PeeringSide, keep: Collection[str], *, keep_counterparts: bool
+) -> list[str]:
     """Clear the provider's namespaces other than `keep`, unless a pod runs there. Returns notes."""
-    left = [pod for pod in await find(provider, PODS) if pod["metadata"]["namespace"] not in keep]
+    spare = dynamic.NamespaceSet(set(keep), provider.name if keep_counterparts else None)
+    left = [pod for pod in await find(provider, PODS) if pod["metadata"]["namespace"] not in spare]
     # No vk watches these pods any more, so nothing else would remove their finalizers.
     await finalizers.strip(provider.api, left)
     running = [pod for pod in left if not finished(pod) and not deleting(pod)]
-    spare = {*keep, *(pod["metadata"]["namespace"] for pod in running)}
+    spare.names.update(pod["metadata"]["namespace"] for pod in running)
     await delete(provider, (PODS, *NAMESPACED), spare)
     notes = await namespaces(provider, spare)
     if running:
@@ -179,35 +179,3 @@ async def unmapped(provider: PeeringSide, keep: Collection[str]) -> list[str]:
             "that is no longer offloaded. Offload it again, or delete them there."
         )
     return notes
-
-
-def must_stay(
-    found: Sequence[tuple[Resource, Json]], side: PeeringSide, with_data: Collection[Resource]
-) -> list[str]:
-    """Name the objects that keep their namespace from being deleted.
-
-    They are those that neither vk nor Kubernetes made, and those of the kinds `with_data`.
-    """
-    present = {obj["metadata"]["uid"] for _, obj in found}
-
-    def stays(resource: Resource, obj: Json) -> bool:
-        metadata = obj["metadata"]
-        # An object matters only as long as its owner does, and a pod is often gone already.
-        owners = metadata.get("ownerReferences") or []
-        dependent = any(each["kind"] == "Pod" or each["uid"] in present for each in owners)
-        automatic = (resource.kind, metadata["name"]) in _AUTOMATIC or resource.kind == "Event"
-        if deleting(obj) or automatic or (dependent and resource not in with_data):
-            return False
-        if resource in with_data:
-            return not any(each["kind"] == "Pod" for each in owners)
-        return not side.owns(obj)
-
-    return [f"{each.kind} {obj['metadata']['name']}" for each, obj in found if stays(each, obj)]
-
-
-async def _contents(
-    api: Api, namespace: str, kinds: Sequence[Resource]
-) -> list[tuple[Resource, Json]]:
-    """List the namespace's objects of these kinds. Raises KubeError if a list fails."""
-    lists = await parallel.each(lambda kind: api.items(kind.at(namespace)), kinds)
-    return [(kind, obj) for kind, items in zip(kinds, lists, strict=True) for obj in items]

@@ -177,7 +177,7 @@ async def _ways_to_provider(
         with contextlib.suppress(VkError):
             as_vk = await stack.enter_async_context(join.connect(found.side))
             await _check_provider(found, as_vk.api)
-            if mapped := preflight.offloaded(found.node):
+            if mapped := read_report(DaemonReport, found.node).offloaded():
                 yield as_vk, mapped.values()
 
 
@@ -203,6 +203,7 @@ async def _remove(
                 await removal.clear_provider(provider)
                 data = await volume_data.find(consumer, provider, strict=False)
                 if isinstance(provider, GuestSide):
+                    await guest.release_counterparts(provider)
                     await _mark_as_left(found, remaining)
                     await join.leave(provider)
         except (VkError, TimeoutError) as error:

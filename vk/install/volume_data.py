@@ -1,6 +1,6 @@
 """The data that outlives a peering: listing it, and deleting it for --delete-volumes."""
 
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Collection, Container
 from dataclasses import dataclass
 
 from vk.kube import parallel
@@ -39,7 +39,7 @@ class Data:
         # A volume whose claim was not found stays, as this may be the wrong provider.
         return Data([(v, b) for v, b in self.volumes if b.shared or b.place in places], claims)
 
-    def lines(self, except_in: Collection[str] = ()) -> list[str]:
+    def lines(self, except_in: Container[str] = ()) -> list[str]:
         """Return a line for each of the provider's claims, apart from those in these namespaces."""
         users = {key_of(claim): "" for claim in self.claims}
         for volume, backing in self.volumes:
@@ -126,7 +126,7 @@ def deleted_notes(data: Data) -> list[str]:
 
 
 async def stranded(
-    consumer: PeeringSide, provider: PeeringSide, served: Collection[str]
+    consumer: PeeringSide, provider: PeeringSide, served: Container[str]
 ) -> list[str]:
     """Warn of claims that no pod can mount, as they are outside the namespaces `served`."""
     if not (lines := (await find(consumer, provider, strict=False)).lines(served)):

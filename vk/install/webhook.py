@@ -32,6 +32,8 @@ async def guard(consumer: PeeringSide, options: Options) -> AsyncIterator[None]:
     new = always - _failing_closed(await consumer.api.find(path)) if always else set()
     try:
         yield
+        if options.dynamic_namespaces:
+            await _wait_until_trusted(consumer)
         await _wait_until_placed(consumer, options.placed(Place.ALWAYS, Place.OVERFLOW))
     except BaseException:
         if new:
@@ -46,8 +48,23 @@ def _failing_closed(registration: Json | None) -> set[str]:
         for hook in (registration or {}).get("webhooks") or []
         if hook["failurePolicy"] == "Fail"
         for expression in hook["namespaceSelector"].get("matchExpressions") or []
+        if (expression["key"], expression["operator"]) == ("kubernetes.io/metadata.name", "In")
         for namespace in expression.get("values") or []
     }
+
+
+async def _wait_until_trusted(consumer: PeeringSide) -> None:
+    """Wait until each webhook has vk's certificate. There may be no labelled namespace to try."""
+
+    async def untrusted() -> list[str]:
+        hooks = (await consumer.api.get(WEBHOOKS.named(consumer.deployment)))["webhooks"]
+        return [hook["name"] for hook in hooks if not hook["clientConfig"].get("caBundle")]
+
+    if await waiting.until_none(untrusted, ANSWER_WAIT):
+        raise VkError(
+            "labelled namespaces cannot place their pods yet, as vk has not given the webhook its "
+            f"certificate. `vk status {consumer.name}` says why."
+        )
 
 
 async def _wait_until_placed(consumer: PeeringSide, namespaces: list[str]) -> None:

@@ -115,7 +115,7 @@ class Bindings:
         binding = self._caches[name].get((namespace, name))
         return (
             binding is not None
-            and binding["roleRef"] == _role_ref(name)
+            and binding["roleRef"] == role_ref(name)
             and binding.get("subjects") == [self._subjects[name]]
             and self._has_labels(binding)
             and "ownerReferences" in binding["metadata"]
@@ -125,7 +125,7 @@ class Bindings:
         """Apply the RoleBinding, owned by its ClusterRole. Delete first if the roleRef differs."""
         uid = (await self._api.get(CLUSTER_ROLES.named(name)))["metadata"]["uid"]
         old = self._caches[name].get((namespace, name))
-        if old and old["roleRef"] != _role_ref(name):  # No update can change a roleRef.
+        if old and old["roleRef"] != role_ref(name):  # No update can change a roleRef.
             await self._api.delete(ROLE_BINDINGS.of(old), uid=old["metadata"]["uid"])
         owner = {"apiVersion": CLUSTER_ROLES.api_version, "kind": CLUSTER_ROLES.kind}
         metadata = {
@@ -134,7 +134,7 @@ class Bindings:
             "labels": self._labels,
             "ownerReferences": [{**owner, "name": name, "uid": uid}],
         }
-        new = ROLE_BINDINGS.new(metadata, roleRef=_role_ref(name), subjects=[self._subjects[name]])
+        new = ROLE_BINDINGS.new(metadata, roleRef=role_ref(name), subjects=[self._subjects[name]])
         await self._api.apply(ROLE_BINDINGS.of(new), new)
 
     async def _list_obsolete(self) -> None:
@@ -159,5 +159,5 @@ class Bindings:
         self._obsolete.pop(namespace, None)
 
 
-def _role_ref(name: str) -> Json:
+def role_ref(name: str) -> Json:
     return {"apiGroup": _RBAC, "kind": CLUSTER_ROLES.kind, "name": name}

@@ -100,7 +100,9 @@ class Capacity:
         those come and go while the agent is away. vk reads it in the mapped namespaces instead.
         """
         mapped = set(self._peering.namespaces.values())
-        if isinstance(self._source, PodRequests):
+        if self._live.options.dynamic_namespaces:
+            self._quotas.watch([])  # The next namespace brings a quota of its own.
+        elif isinstance(self._source, PodRequests):
             self._quotas.watch([None])
         elif self._usage and mapped.intersection(self._usage.without_quota):
             self._quotas.watch([])

@@ -1,7 +1,7 @@
 """Keeps the peering's RoleBindings in each offloaded namespace of the consumer.
 
 It acts as the node. The policy in charts/vk/consumer/node.yaml holds the node to these namespaces,
-roles and subjects. The node may not watch namespaces, so it polls for those that do not exist.
+roles and subjects. It polls for the namespaces that do not exist.
 """
 
 import asyncio
@@ -66,6 +66,7 @@ class Grants:
         else:  # A gateway deletes its old binding itself, once that owns no EndpointSlice.
             obsolete.append(f"{role}:gateway")
         self._bindings = Bindings(api, subjects, {PEERING_LABEL: name}, obsolete=obsolete)
+        self._wanted: set[str] = set()  # The namespaces that should have the bindings.
         self._absent: set[str] = set()  # Offloaded namespaces that are missing or terminating.
         self._lacking: dict[str, float] = {}  # Since when each namespace has lacked a binding.
         self._refusals: dict[str, str] = {}  # By namespace, once it has had time to settle.
@@ -92,20 +93,23 @@ class Grants:
 
     def _all_keys(self) -> Keys:
         """Return each namespace that is offloaded, has a binding, or was noted as lacking one."""
-        names = {*self._live.namespaces, *self._bindings.namespaces()}
+        names = {*self._wanted, *self._bindings.namespaces()}
         return [(each,) for each in names.union(self._lacking, self._absent)]
 
     def _resync(self) -> None:
         """Queue every namespace. The condition changes at once, as a command may be reading it."""
+        # A labelled namespace is bound while its counterpart is made, ahead of its first pod.
+        labelled = (e.namespace for e in self._live.counterparts.counterparts if e.is_served)
+        self._wanted = {*self._live.namespaces, *labelled}
         if self.leading:
-            for namespace in self._live.namespaces:
+            for namespace in self._wanted:
                 self._note(namespace)
             self._report()
             self._controller.resync()
 
     def _note(self, namespace: str) -> None:
         """Record whether the namespace should have a binding that it lacks."""
-        is_wanted = namespace in self._live.namespaces and namespace not in self._absent
+        is_wanted = namespace in self._wanted and namespace not in self._absent
         if is_wanted and not self._bindings.complete(namespace):
             self._lacking.setdefault(namespace, time.monotonic())
         else:
@@ -116,7 +120,7 @@ class Grants:
         """Create an offloaded namespace's RoleBindings, or delete those of any other namespace."""
         (namespace,) = key
         try:
-            if namespace in self._live.namespaces:
+            if namespace in self._wanted:
                 await self._bind(namespace)
             else:
                 self._absent.discard(namespace)

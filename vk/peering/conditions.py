@@ -23,6 +23,7 @@ class Type(StrEnum):
     API_LINK = "ApiLinkReady"  # With --dial-from provider: the agent has dialled vk.
     AGENT = "AgentReady"  # As vk sees it: the agent runs, and has no condition that fails.
     NAMESPACES = "NamespacesReady"  # The agent's: each namespace has its limits and its grants.
+    DYNAMIC = "DynamicNamespacesReady"  # vk gets counterparts for the labelled namespaces.
     JOIN = "JoinReady"  # The Secret vk-NAME-join is ready to be copied, or has been used.
 
 

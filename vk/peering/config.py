@@ -233,6 +233,17 @@ class Options(Struct, frozen=True, kw_only=True):
             live=True,
         ),
     ] = {}
+    dynamic_namespaces: Annotated[
+        Annotated[int, Meta(ge=0, le=limits.MAX_NAMESPACES)],
+        Option(
+            "--dynamic-namespaces",
+            "dynamicNamespaces",
+            "Also offload up to N namespaces that have the label "
+            "offload.vk/NAME=manual|overflow|always.",
+            metavar="N",
+            live=True,
+        ),
+    ] = 0
     guest: Annotated[
         Annotated[str, text(names.MAX_NAME)] | None,
         Option(

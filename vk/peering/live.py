@@ -1,9 +1,12 @@
 """The options in force in a running process, which can change without a restart."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
 
 from vk.peering.config import Options
+from vk.peering.dynamic import Listing
 
 log = logging.getLogger(__name__)
 
@@ -16,20 +19,48 @@ class LiveOptions:
         # Consumer namespace to provider namespace. This dict is changed in place, so a `Peering`
         # that is given it stays current.
         self.namespaces = dict(namespaces)
+        self.named = dict(namespaces)  # The same, without those that a label offloads.
+        self.counterparts = Listing()  # Those of the labelled namespaces.
         self.version = version  # Identifies the release's options that are in force.
         self._listeners: list[Callable[[], None]] = []
+        self._changed = asyncio.Event()
 
     def listen(self, listener: Callable[[], None]) -> None:
         """Call `listener()` after each change."""
         self._listeners.append(listener)
 
-    def update(self, options: Options, namespaces: Mapping[str, str], version: str = "") -> None:
+    def update(
+        self,
+        options: Options,
+        namespaces: Mapping[str, str],
+        version: str = "",
+        counterparts: Listing | None = None,
+    ) -> None:
         """Put new options and namespaces in force, and call each listener."""
         self.options, self.version = options, version
+        self.named.clear()
+        self.named.update(namespaces)
+        self.counterparts = (counterparts if options.dynamic_namespaces else None) or Listing()
+        taken, labelled = set(namespaces.values()), self.counterparts.mapping()
         self.namespaces.clear()
+        self.namespaces.update(pair for pair in labelled.items() if pair[1] not in taken)
         self.namespaces.update(namespaces)
+        self._changed.set()
+        self._changed = asyncio.Event()
         for listener in self._listeners:
             try:
                 listener()
             except Exception:  # The other parts must still hear of the change.
                 log.exception("cannot apply the new options")
+
+    async def while_dynamic(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run `work()` whenever the options have --dynamic-namespaces, until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            while True:
+                while not self.options.dynamic_namespaces:
+                    await self._changed.wait()
+                running = group.create_task(work())
+                while self.options.dynamic_namespaces:
+                    await self._changed.wait()
+                running.cancel()
+                await asyncio.wait([running])

@@ -15,10 +15,10 @@ from vk.kube.api import Api
 from vk.kube.cache import Cache
 from vk.kube.paging import PAGE_BYTES
 from vk.kube.resources import CONFIG_MAPS, Json, Resource
-from vk.peering import config, layout, remedies
+from vk.peering import config, dynamic, layout, remedies
 from vk.peering.conditions import Conditions, Type
 from vk.peering.live import LiveOptions
-from vk.peering.names import parse_offload
+from vk.peering.names import PEERING_LABEL, parse_offload
 
 OPTIONS_KEY = "options.json"
 
@@ -43,9 +43,12 @@ def read_options(name: str, config_map: Json) -> tuple[config.Options, dict[str,
 
 
 class Release:
-    """The release that this pod belongs to. `api` acts as the pod's own ServiceAccount."""
+    """The release that this pod belongs to. `api` acts as the pod's own ServiceAccount.
 
-    def __init__(self, api: Api, name: str) -> None:
+    Unless `only_named` is set, `live` has the namespaces that a label offloads too.
+    """
+
+    def __init__(self, api: Api, name: str, *, only_named: bool = False) -> None:
         self.api = api
         self.name = name  # The peering's, which need not be the release's.
         self.namespace = api.access.namespace
@@ -56,14 +59,42 @@ class Release:
         self._options.listen(lambda _, new: self._apply(new))
         self._asked: Mapping[str, str] = {}  # The namespaces that the options offload.
         self._allowed: Mapping[str, str] | None = None
+        self._only_named = only_named
+        self._counterparts = self.cache(CONFIG_MAPS, dynamic.counterparts_name(name))
+        self._counterparts.listen(lambda _, new: self._counterparts_changed(new))
+        self._listing: dynamic.Listing | None = None  # The last that could be read.
 
     def cache(self, resource: Resource, name: str) -> Cache:
         """Return a new cache of one object in the release's namespace. The caller runs it."""
         return Cache(self.api, resource, self.namespace, fields=f"metadata.name={name}")
 
     async def run(self) -> None:
-        """Follow the options until cancelled."""
-        await self._options.run()
+        """Follow the options and the counterparts until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._options.run())
+            if not self._only_named:
+                group.create_task(self.live.while_dynamic(self._counterparts.run))
+
+    async def wait_loaded(self) -> None:
+        """Wait until `live` has every offloaded namespace, so that none seems to have left."""
+        await self.loaded.wait()
+        if self.live.options.dynamic_namespaces and not self._only_named:
+            await self._counterparts.answered.wait()
+
+    def _counterparts_changed(self, config_map: Json | None) -> None:
+        """Put the ConfigMap's counterparts in force. If it is lost, the last ones stay."""
+        self._listing = dynamic.read(config_map) or self._listing
+        self._update(self.live.options, self.live.version)
+
+    async def publish_counterparts(self, listing: dynamic.Listing) -> None:
+        """Store the counterparts that the consumer's release serves. Raises KubeError."""
+        if listing != dynamic.read(next(self._counterparts.values(), None)):
+            meta = {"namespace": self.namespace, "name": dynamic.counterparts_name(self.name)}
+            new = dynamic.config_map(meta | {"labels": {PEERING_LABEL: self.name}}, listing)
+            await self.api.apply(CONFIG_MAPS.of(new), new)
+
+    def _update(self, options: config.Options, version: str) -> None:
+        self.live.update(options, self._within_terms(), version, self._listing)
 
     def _apply(self, config_map: Json | None) -> None:
         """Put the ConfigMap's options in force, or report why the last good ones stay."""
@@ -83,7 +114,7 @@ class Release:
         if self.loaded.is_set():
             options = config.with_live(self.live.options, options)
         self._asked = namespaces
-        self.live.update(options, self._within_terms(), version_of(config_map or {}))
+        self._update(options, version_of(config_map or {}))
         self.loaded.set()
 
     def follow_terms(self, allowed: Mapping[str, str] | None) -> None:
@@ -94,7 +125,7 @@ class Release:
         if allowed != self._allowed:
             self._allowed = allowed
             self.conditions.remove(Type.NAMESPACES)
-            self.live.update(self.live.options, self._within_terms(), self.live.version)
+            self._update(self.live.options, self.live.version)
 
     def _within_terms(self) -> Mapping[str, str]:
         """Return the options' namespaces that the terms allow, and report any that they do not."""
@@ -114,7 +145,7 @@ class Release:
 
 @contextlib.asynccontextmanager
 async def own_release(
-    side: PeeringRole, name: str, page_bytes: int = PAGE_BYTES
+    side: PeeringRole, name: str, page_bytes: int = PAGE_BYTES, *, only_named: bool = False
 ) -> AsyncIterator[Release]:
     """Yield this pod's release once its options are loaded, and follow them meanwhile.
 
@@ -124,9 +155,9 @@ async def own_release(
         raise VkError("this command runs only in the chart's pods. Use `vk peer` or `vk run`.")
     logs.configure(config.DEFAULTS.log_format, config.DEFAULTS.log_level)
     async with Api(access, page_bytes) as api, asyncio.TaskGroup() as group:
-        release = Release(api, name)
+        release = Release(api, name, only_named=only_named)
         following = group.create_task(release.run())
-        await release.loaded.wait()
+        await release.wait_loaded()
         logs.configure(release.live.options.log_format, release.live.options.log_level)
         yield release
         following.cancel()

@@ -18,6 +18,7 @@ from msgspec import UNSET, UnsetType
 from vk.errors import Reason
 from vk.kube.resources import Json
 from vk.peering.conditions import Condition
+from vk.peering.dynamic import Listing
 from vk.peering.names import REPORT_ANNOTATION
 
 
@@ -102,6 +103,14 @@ class DaemonReport(msgspec.Struct, frozen=True):
     observed: str | UnsetType = UNSET
     conditions: list[Condition] | UnsetType = UNSET
     remote: RemoteRelease | UnsetType = UNSET  # Once vk has joined the provider.
+    # With --dynamic-namespaces: the labelled namespaces, which `namespaces` leaves out. Only the
+    # first hundred, with the total beside them.
+    labelled: Listing | UnsetType = UNSET
+    labelled_total: int | UnsetType = UNSET
+
+    def offloaded(self) -> dict[str, str]:
+        """Return `namespaces`, with those that a label offloads."""
+        return (self.labelled.mapping() if self.labelled else {}) | self.namespaces
 
 
 class AgentReport(msgspec.Struct, frozen=True):

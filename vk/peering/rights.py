@@ -46,7 +46,12 @@ def consumer_file(file: str, name: str, namespaces: Iterable[str] = ()) -> list[
     """Return the objects of one file in the chart's folder consumer/, for the peering `name`."""
     offloaded = json.dumps(sorted(namespaces), separators=(",", ":"))
     objects = _documents(
-        CHART, f"consumer/{file}.yaml", NAME=name, HOME=f"vk-{name}", NAMESPACES=offloaded
+        CHART,
+        f"consumer/{file}.yaml",
+        NAME=name,
+        HOME=f"vk-{name}",
+        NAMESPACES=offloaded,
+        DYNAMIC="false",
     )
     for each in objects:
         each["metadata"]["labels"] = {PEERING_LABEL: name}

@@ -12,6 +12,7 @@ themselves, but that alone scores less than spreading a Deployment does.
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import logging
 import time
@@ -29,6 +30,7 @@ from vk.kube.errors import ApiError
 from vk.kube.resources import PODS, Json, seconds
 from vk.kube.status import deleting, finished
 from vk.logs import FaultLog
+from vk.peering import dynamic
 from vk.peering.names import NODE_LABEL, PEERING_LABEL, Peering
 from vk.peering.placement import Place
 
@@ -76,18 +78,29 @@ def with_workload(workloads: list[Workload], pod: Json, now: float) -> list[Work
 
 
 def mirror_pod(
-    peering: Peering, node_uid: str, workloads: list[Workload], overflow: Collection[str] = ()
+    peering: Peering,
+    node_uid: str,
+    workloads: list[Workload],
+    overflow: Collection[str] = (),
+    *,
+    is_dynamic: bool = False,
 ) -> Json:
     """Build the mirror pod whose anti-affinity keeps `workloads` off the node.
 
-    A pod's affinity cannot change, so each new set of terms has a new name.
+    A pod's affinity cannot change, so each new set of terms has a new name. With `is_dynamic`, the
+    terms select the labelled namespaces by their label, so those come and go with no new pod.
     """
     name = peering.name
     welcome = sorted(set(peering.namespaces) - set(overflow))
-    others = {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": welcome}
+    modes = [Place.MANUAL, Place.ALWAYS] if is_dynamic else []
+    others = [
+        {"key": key, "operator": "NotIn", "values": values}
+        for key, values in (("kubernetes.io/metadata.name", welcome), (dynamic.label(name), modes))
+        if values
+    ]
     steer = {
         "labelSelector": {},
-        "namespaceSelector": {"matchExpressions": [others]} if welcome else {},
+        "namespaceSelector": {"matchExpressions": others} if others else {},
     }
     terms = {
         "preferredDuringSchedulingIgnoredDuringExecution": [
@@ -105,7 +118,7 @@ def mirror_pod(
             for each in workloads
         ],
     }
-    digest = marks.digest([node_uid, welcome, workloads])[:10]
+    digest = marks.digest([node_uid, welcome, workloads, *modes])[:10]
     owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid, "controller": True}
     meta = {
         "namespace": NAMESPACE,
@@ -182,7 +195,9 @@ class AntiAffinity:
         if not (node := view.node()):
             return None
         overflow = view.live.options.placed(Place.OVERFLOW)
-        wanted = mirror_pod(view.peering, node["metadata"]["uid"], workloads, overflow)
+        named = dataclasses.replace(view.peering, namespaces=view.live.named)
+        uid, is_dynamic = node["metadata"]["uid"], bool(view.live.options.dynamic_namespaces)
+        wanted = mirror_pod(named, uid, workloads, overflow, is_dynamic=is_dynamic)
         stored = self._newest()
         if not stored or key_of(stored) != key_of(wanted):
             try:

@@ -162,6 +162,8 @@ class Copier:
                 if error.status not in (403, 404):
                     raise
                 owners = []
+            fresh = {name: each for name, each in self._namespace_owners.items() if each[0] > asked}
+            self._namespace_owners = fresh
             self._namespace_owners[remote] = asked + NAMESPACE_FRESH, owners
         return owners
 

@@ -11,7 +11,7 @@ from vk.copies.view import AUTHORED, View
 from vk.errors import VkError
 from vk.kube.api import Api
 from vk.kube.cache import Key, key_of
-from vk.kube.resources import Json
+from vk.kube.resources import Json, Resource
 from vk.kube.status import condition, finished
 from vk.peering.live import LiveOptions
 from vk.peering.names import Peering
@@ -63,7 +63,7 @@ class Pods:
         pod_ranges: Callable[[], set[str] | None] = set,
     ) -> None:
         self._view = view = View(peering, consumer, provider, live, node)
-        events = Events(view)
+        self._events = events = Events(view)
         context = Context(view, events, pod_ranges)
         kinds = [kind(context) for kind in KINDS]
         self._claims = Claims(context) if peering.volumes else None
@@ -111,6 +111,24 @@ class Pods:
     def left_over_claims(self) -> list[LeftOverClaim] | None:
         """The provider's claims that vk made and no pod can use. None without --volumes."""
         return self._claims.inventory.left_over() if self._claims else None
+
+    async def listed(self) -> None:
+        """Wait until the consumer's pods and volumes are known."""
+        await self._view.pods.synced.wait()
+        if self._claims:
+            await self._claims.inventory.wait_synced()
+
+    def has_pods_in(self, remote: str, namespace: str) -> bool:
+        """Whether a pod of the consumer's `namespace` has its copy in the provider's `remote`."""
+        return self._view.has_pods_in(remote, namespace)
+
+    def has_volumes_in(self, remote: str) -> bool:
+        """Whether a PersistentVolume has its data in the provider's namespace."""
+        return bool(self._claims and self._claims.inventory.has_volumes_in(remote))
+
+    def warn(self, obj: Json, reason: str, message: str, resource: Resource) -> None:
+        """Queue a Warning event in the consumer."""
+        self._events.warn(obj, reason, message, resource)
 
     def allocatable(self, offered: Mapping[str, str]) -> dict[str, str]:
         """Return the Node's allocatable: `offered`, plus what placeholder pods request."""

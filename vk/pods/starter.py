@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from vk.copies import eligibility, marks
+from vk.copies import eligibility, labelled, marks
 from vk.copies.events import Events
 from vk.copies.marks import Held
 from vk.copies.view import View
@@ -54,8 +54,16 @@ class Starter:
             self._requeue(key_of(pod), wait)
             return
         try:
+            closed = await labelled.obstacle(self._view, key_of(pod)[0])
+            if closed and closed.reason == labelled.WAITING:
+                if age > AUTHORIZER_LAG:
+                    raise closed
+                self._requeue(key_of(pod), AUTHORIZER_LAG - age)  # Or sooner, once it is mapped.
+                return
             if await self._delete_misscheduled(pod) or await self._reject(pod):
                 return
+            if closed:
+                raise closed
             if earlier and marks.origin(earlier) == key_of(pod):
                 if finished(earlier) and age < AUTHORIZER_LAG:
                     self._requeue(key_of(pod), AUTHORIZER_LAG)

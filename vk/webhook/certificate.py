@@ -102,7 +102,9 @@ class Certificate:
                 raise
             conditions.ok(Type.WEBHOOK)
             self._controller.add(_KEY, RECHECK_SECONDS)
-        elif self._release.live.options.placed(Place.ALWAYS, Place.OVERFLOW):
+        elif (options := self._release.live.options).dynamic_namespaces or options.placed(
+            Place.ALWAYS, Place.OVERFLOW
+        ):
             self._report_missing()
         else:
             self._missing_since = None

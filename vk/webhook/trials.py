@@ -67,7 +67,7 @@ def stand_in(pod: Json, namespace: str) -> Json:
     return {"metadata": pod["metadata"] | identity, "spec": spec}
 
 
-def refusal_in(error: ApiError, peering: Peering) -> str | None:
+def refusal_in(error: ApiError, peering: Peering, *, is_dynamic: bool = False) -> str | None:
     """Return the reason to keep a pod off the node that this answer to its dry run gives, if any.
 
     Raises NotReady if the answer says nothing about the pod.
@@ -76,8 +76,9 @@ def refusal_in(error: ApiError, peering: Peering) -> str | None:
     if not about_the_pod or any(words in error.message for words in _NOT_READY):
         raise NotReady
     # With one namespace, the Node offers just what its quota leaves. The scheduler then keeps the
-    # pod waiting, and it can still overflow once there is room.
-    if len(peering.namespaces) == 1 and _FULL.search(error.message):
+    # pod waiting, and it can still overflow once there is room. With --dynamic-namespaces, no
+    # quota lowers what the Node offers.
+    if len(peering.namespaces) == 1 and not is_dynamic and _FULL.search(error.message):
         return None
     return f"The provider would refuse the pod: {error.message}"[:MAX_MESSAGE]
 
@@ -133,7 +134,8 @@ class Trials:
         except Held as why:
             return str(why)[:MAX_MESSAGE]
         except ApiError as error:
-            return refusal_in(error, peering)
+            is_dynamic = bool(self._live.options.dynamic_namespaces)
+            return refusal_in(error, peering, is_dynamic=is_dynamic)
         return None
 
 

@@ -17,17 +17,15 @@ rules:
     resources: [networkpolicies]
     verbs: [list, watch]
   - apiGroups: [""]
-    resources: [namespaces]
-    verbs: [list, watch]
-  - apiGroups: [""]
     resources: [users]
     resourceNames: ["vk:autonomy:${NAME}"]
     verbs: [impersonate]
-  # vk/node/grants.py binds these roles in each offloaded namespace, as soon as it exists.
+  # For NetworkPolicies' selectors, and to see the label offload.vk/NAME, if only
+  # to say that it needs --dynamic-namespaces.
   - apiGroups: [""]
     resources: [namespaces]
-    resourceNames: ${NAMESPACES}
-    verbs: [get]
+    verbs: [get, list, watch]
+  # vk/node/grants.py binds these roles in each offloaded namespace, as soon as it exists.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterroles]
     resourceNames: &offloaded
@@ -105,9 +103,14 @@ spec:
     - name: node
       expression: request.userInfo.username == 'system:node:${NAME}'
   variables:
+    - {name: labels, expression: "dyn(namespaceObject).metadata.?labels.orValue({})"}
+    # The node cannot label a namespace. vk/peering/dynamic.py has the same rule.
     - name: offloaded
       expression: >-
-        request.namespace in ${NAMESPACES}
+        request.namespace in ${NAMESPACES} || (${DYNAMIC} &&
+        variables.labels[?'offload.vk/${NAME}'].orValue('') in ['manual', 'overflow', 'always'] &&
+        !('vk/peering' in variables.labels) && request.namespace != '${HOME}' &&
+        !request.namespace.matches('^(kube|openshift|cattle|vk)(-|$)'))
     - name: subjects
       expression: >-
         {'vk:${NAME}:offloaded:autonomy': ['User', '', 'vk:autonomy:${NAME}'],

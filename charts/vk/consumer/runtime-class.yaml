@@ -3,6 +3,7 @@
 #   ${NAME}        the peering's name
 #   ${HOME}        the release's namespace
 #   ${NAMESPACES}  the offloaded namespaces, as a sorted JSON list
+#   ${DYNAMIC}     true if a label can offload further ones, or else false
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
 metadata: {name: "${NAME}"}

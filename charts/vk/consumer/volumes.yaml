@@ -64,10 +64,13 @@ spec:
         object == null || !has(object.metadata.annotations) ||
         ['pv.kubernetes.io/provisioned-by', 'pv.kubernetes.io/migrated-to'].all(key,
         !(key in object.metadata.annotations) || object.metadata.annotations[key] == '${NAME}.vk')
+    # A namespace's label cannot be read here. But only an offloaded one lets the node have this right.
     - message: vk may make a volume only for a claim in an offloaded namespace
       expression: >-
         request.operation != 'CREATE' || (has(object.spec.claimRef) &&
-        object.spec.claimRef.namespace in ${NAMESPACES})
+        (object.spec.claimRef.namespace in ${NAMESPACES} || (${DYNAMIC} &&
+        authorizer.group('').resource('persistentvolumeclaims').subresource('status')
+        .namespace(object.spec.claimRef.namespace).check('patch').allowed())))
     - message: vk may change only the capacity in a volume's spec
       expression: >-
         request.operation != 'UPDATE' || (size(object.spec) == size(oldObject.spec) &&

@@ -2,7 +2,7 @@
 
 {{/* As JSON, the values that the pods and `vk status` read. None is secret. */}}
 {{- define "vk.options" -}}
-{{- pick .Values "side" "offload" "enrol" "podSecurity" "server" "remoteServer" "dialFrom" "nodeIp" "nodeLabels" "distro" "supervisors" "supervisorTlsName" "capacity" "remote" "place" "guest" "network" "expose" "linkAddress" "volumes" "routedPodNetwork" "podApiServer" "autonomy" "approveServing" "certificateLifetime" "lingerSeconds" "logFormat" "logLevel" "consumerId" "invitation" | toJson -}}
+{{- pick .Values "side" "offload" "enrol" "podSecurity" "server" "remoteServer" "dialFrom" "nodeIp" "nodeLabels" "distro" "supervisors" "supervisorTlsName" "capacity" "remote" "place" "dynamicNamespaces" "guest" "network" "expose" "linkAddress" "volumes" "routedPodNetwork" "podApiServer" "autonomy" "approveServing" "certificateLifetime" "lingerSeconds" "logFormat" "logLevel" "consumerId" "invitation" | toJson -}}
 {{- end -}}
 
 {{/* A hash of the options that this side's pods read only when they start. */}}
@@ -23,6 +23,7 @@
   "api-link.yaml",
   "consumer.yaml",
   "deployment.yaml",
+  "dynamic.yaml",
   "enrol.yaml",
   "gateway-guard.yaml",
   "gateway-rights.yaml",

@@ -39,7 +39,7 @@ spec:
         request.userInfo.username.startsWith('system:serviceaccount:') &&
         [request.userInfo.username.split(':')].all(user, user[2] == '{{ $home }}' ?
         !(user[3] in ['{{ $fullname }}-agent', '{{ $fullname }}.handover']) :
-        user[3] == 'default' && user[2] in {{ toJson $mapped }})
+        user[3] == 'default' && {{ include "vk.mappedName" (dict "root" .root "name" "user[2]") }})
   {{- include .spec .root | replace "\n" "\n  " }}
 {{- /* The label covers the namespaces that vk has made, and the names cover any other. */}}
 {{- $id := list (include "vk.consumerId" .root) }}

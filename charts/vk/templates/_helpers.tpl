@@ -45,6 +45,9 @@ labels: {{- include "vk.labels" . | nindent 2 }}
 {{/* JSON that maps each consumer namespace to the provider's. */}}
 {{- define "vk.namespaces" -}}
 {{- $mapped := dict -}}
+{{- if not (or .Values.offload .Values.dynamicNamespaces) -}}
+{{- fail "a peering needs a namespace. Set offload or dynamicNamespaces." -}}
+{{- end -}}
 {{- range .Values.offload -}}
 {{- $local := splitList "=" . | first -}}
 {{- $remote := ternary (splitList "=" . | last) (printf "%s-%s" . (include "vk.name" $)) (contains "=" .) -}}

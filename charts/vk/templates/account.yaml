@@ -12,7 +12,11 @@
 {{- define "vk.rules.options" }}
 - apiGroups: [""]
   resources: [configmaps]
-  resourceNames: [{{ include "vk.fullname" . }}-options]
+  resourceNames:
+    - {{ include "vk.fullname" . }}-options
+    {{- if .Values.dynamicNamespaces }}
+    - {{ include "vk.fullname" . }}-counterparts
+    {{- end }}
   verbs: [get, list, watch]
 {{- end }}
 

@@ -40,16 +40,20 @@ matchConditions:
 {{- end }}
 
 {{- /* The variables of the policies that follow. `mapped` is the one place that says which namespaces
-the agent may serve. Takes root, and in namespace the CEL for that namespace's name. */}}
+the agent may serve. Takes root, in namespace the CEL for that namespace's name, and in object
+the CEL for the namespace as it is stored. */}}
 {{- define "vk.agent.variables" }}
 variables:
   - {name: old, expression: "oldObject == null ? dyn({}) : oldObject"}
   - {name: new, expression: "object == null ? dyn({}) : object"}
   - {name: oldLabels, expression: "variables.old.?metadata.?labels.orValue({})"}
   - {name: newLabels, expression: "variables.new.?metadata.?labels.orValue({})"}
+  - name: counterpart
+    expression: >-
+      {{ include "vk.counterpart" (dict "root" .root "namespace" .object) }}
   - name: mapped
     expression: >-
-      {{ .namespace }} in {{ include "vk.mapped" .root }}
+      variables.counterpart || {{ .namespace }} in {{ include "vk.mapped" .root }}
   - name: shared
     expression: >-
       {{ .namespace }} in {{ toJson (include "vk.terms" .root | fromJson).existingNamespaces }}
@@ -70,12 +74,14 @@ variables:
 matchConstraints:
   resourceRules:
     - {apiGroups: [""], apiVersions: [v1], resources: [namespaces], operations: [CREATE, UPDATE, DELETE]}
-{{- include "vk.agent.variables" (dict "root" . "namespace" "(object == null ? oldObject : object).metadata.name") }}
+{{- include "vk.agent.variables" (dict "root" . "namespace" "(object == null ? oldObject : object).metadata.name" "object" "oldObject == null ? object : oldObject") }}
   - {name: level, expression: "variables.newLabels[?'{{ $enforce }}'].orValue('')"}
   - {name: oldLevel, expression: "variables.oldLabels[?'{{ $enforce }}'].orValue('')"}
 validations:
-  - message: the agent may delete no namespace but the empty one that it made to probe Pod Security
-    expression: object != null || (variables.probe && 'vk/probe' in variables.oldLabels)
+  - message: the agent may delete no namespace but the empty one that it made to probe Pod Security, and counterparts
+    expression: >-
+      object != null || (variables.probe && 'vk/probe' in variables.oldLabels) ||
+      (variables.counterpart && 'vk/created' in variables.oldLabels)
   - message: the agent may write only the namespaces that its release maps, and with this peering's labels
     expression: >-
       object == null || (variables.probe ?
@@ -118,7 +124,7 @@ validations:
 {{- define "vk.agent.objects" }}
 {{- $name := include "vk.name" . }}
 {{- $id := include "vk.consumerId" . }}
-{{- $accounts := dict (include "vk.mappedRole" .) (printf "vk-%s" $name) (printf "vk:%s:mapped:gateway:for:%s" $name $id) (printf "vk-%s-gateway" $name) (include "vk.agent.policiesRole" .) (printf "vk-%s-agent" $name) }}
+{{- $accounts := dict (include "vk.mappedRole" .) (printf "vk-%s" $name) (printf "vk:%s:mapped:gateway:for:%s" $name $id) (printf "vk-%s-gateway" $name) (include "vk.agent.policiesRole" .) (printf "vk-%s-agent" $name) (include "vk.contentsRole" .) (printf "vk-%s-agent" $name) }}
 {{- include "vk.agent.onlyItsRequests" . }}
 matchConstraints:
   resourceRules:
@@ -126,7 +132,7 @@ matchConstraints:
       apiVersions: [v1]
       resources: [pods, resourcequotas, limitranges, networkpolicies, rolebindings]
       operations: [CREATE, UPDATE, DELETE]
-{{- include "vk.agent.variables" (dict "root" . "namespace" "request.namespace") }}
+{{- include "vk.agent.variables" (dict "root" . "namespace" "request.namespace" "object" "namespaceObject") }}
   - {name: kind, expression: request.kind.kind}
   - {name: writes, expression: "object != null && variables.kind != 'Pod'"}
   - {name: namespaceLabels, expression: "dyn(namespaceObject).metadata.?labels.orValue({})"}
@@ -168,6 +174,9 @@ validations:
     expression: >-
       variables.kind != 'NetworkPolicy' || variables.isCopiedPolicy ||
       (object == null ? oldObject : object).metadata.name == 'vk-{{ $name }}'
+  - message: the agent may let itself list the contents only of a counterpart
+    expression: >-
+      !variables.writes || object.metadata.name != '{{ include "vk.contentsRole" . }}' || variables.counterpart
   {{- if .Values.invitation.enabled }}
   - message: the agent may not delete the quota or the NetworkPolicy of a guest's mapped namespace
     expression: object != null || !variables.mapped || variables.isCopiedPolicy || variables.kind in ['RoleBinding', 'LimitRange']

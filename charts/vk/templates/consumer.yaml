@@ -22,11 +22,11 @@
 {{- if .Values.network }}
 {{- $_ := set $marks "vk/network" "true" }}
 {{- end }}
-{{- /* In an RBAC rule, an empty list would stand for every namespace. */}}
-{{- $namespaces := include "vk.namespaces" . | fromJson | keys | sortAlpha | default (list "-") | toJson }}
+{{- $namespaces := include "vk.namespaces" . | fromJson | keys | sortAlpha | toJson }}
+{{- $dynamic := not (empty .Values.dynamicNamespaces) | toString }}
 {{- range $files }}
 {{- $text := printf "consumer/%s.yaml" . | $.Files.Get }}
-{{- $text = $text | replace "${NAME}" (include "vk.name" $) | replace "${HOME}" $.Release.Namespace | replace "${NAMESPACES}" $namespaces }}
+{{- $text = $text | replace "${NAME}" (include "vk.name" $) | replace "${HOME}" $.Release.Namespace | replace "${NAMESPACES}" $namespaces | replace "${DYNAMIC}" $dynamic }}
 {{- range regexSplit "(?m)^---" $text -1 }}
 {{- $object := fromYaml . }}
 {{- $_ := set $object.metadata "labels" (include "vk.labels" $ | fromYaml) }}

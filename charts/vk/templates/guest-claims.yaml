@@ -98,7 +98,7 @@ spec:
     - name: bound-by-kubernetes-for-the-guest
       expression: >-
         !has(oldObject.spec.claimRef) &&
-        object.spec.?claimRef.?namespace.orValue('') in {{ include "vk.mapped" . }} &&
+        {{ include "vk.mappedName" (dict "root" . "name" "object.spec.?claimRef.?namespace.orValue('')") }} &&
         object.metadata.?annotations[?'pv.kubernetes.io/bound-by-controller'].hasValue() &&
         (!(object.spec.claimRef.namespace in {{ toJson $terms.existingNamespaces }}) ||
         object.spec.claimRef.name.matches('{{ include "vk.guest.claimSuffix" . }}'))

@@ -26,7 +26,8 @@ spec:
   validations:
     - message: the guest's terms do not include this namespace
       reason: Forbidden
-      expression: "false"
+      expression: >-
+        {{ include "vk.counterpart" (dict "root" . "namespace" "namespaceObject") }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

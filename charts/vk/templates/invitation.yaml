@@ -17,7 +17,7 @@ metadata:
   labels: {{- include "vk.labels" . | nindent 4 }}
 data:
   provider: {{ quote .Values.invitation.providerId }}
-  {{- $offered := dict "namespaces" $namespaces "network" .Values.network "volumes" .Values.volumes }}
+  {{- $offered := dict "namespaces" $namespaces "network" .Values.network "volumes" .Values.volumes "dynamic_namespaces" (int .Values.dynamicNamespaces) }}
   {{- if and (include "vk.invited" .) .Values.volumes }}
   {{- $_ := set $offered "storage_classes" (include "vk.guest.storageClasses" . | fromJsonArray) }}
   {{- end }}

@@ -26,6 +26,18 @@
 {{- $_ := set $modes $mode (append (get $modes $mode | default list) $namespace) }}
 {{- end }}
 {{- end }}
+{{- /* Each mode has a webhook for the namespaces that `place` names, and one for the labelled ones. */}}
+{{- $hooks := list }}
+{{- $byName := dict "key" "kubernetes.io/metadata.name" }}
+{{- range $mode, $selected := $modes }}
+{{- $hooks = append $hooks (dict "mode" $mode "select" (list (merge (dict "operator" "In" "values" $selected) $byName))) }}
+{{- end }}
+{{- range ternary list (list "always" "overflow") (empty .Values.dynamicNamespaces) }}
+{{- $label := dict "key" (printf "offload.vk/%s" (include "vk.name" $)) "operator" "In" "values" (list .) }}
+{{- $others := concat (list $.Release.Namespace) ($modes.always | default list) ($modes.overflow | default list) }}
+{{- $select := list $label (merge (dict "operator" "NotIn" "values" $others) $byName) (dict "key" "vk/peering" "operator" "DoesNotExist") }}
+{{- $hooks = append $hooks (dict "mode" . "select" $select "byLabel" true) }}
+{{- end }}
 {{- if eq .Values.side "consumer" }}
 {{- $name := include "vk.name" . }}
 {{- $account := include "vk.fullname" . }}
@@ -75,7 +87,7 @@ metadata: {{- dict "name" $fullname "labels" $labels | toYaml | nindent 2 }}
 spec:
   policyName: {{ $fullname }}
   validationActions: [Deny]
-{{- if $modes }}
+{{- if $hooks }}
 ---
 apiVersion: v1
 kind: Service
@@ -90,10 +102,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {{- dict "name" $account "labels" $labels | toYaml | nindent 2 }}
 webhooks:
-{{- range $mode, $selected := $modes }}
+{{- range $hook := $hooks }}
+{{- $mode := $hook.mode }}
 {{- $paths := ternary (list $mode "claims") (list $mode) (and (eq $mode "always") $.Values.volumes) }}
 {{- range $path := $paths }}
-  - name: {{ $path }}.{{ $name }}.vk
+  - name: {{ if $hook.byLabel }}labelled-{{ end }}{{ $path }}.{{ $name }}.vk
     admissionReviewVersions: [v1]
     sideEffects: None
     timeoutSeconds: 5
@@ -108,8 +121,7 @@ webhooks:
         resources: [{{ ternary "persistentvolumeclaims" "pods" (eq $path "claims") }}]
         operations: [CREATE]
     namespaceSelector:
-      matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson $selected }}}
+      matchExpressions: {{ toJson $hook.select }}
     objectSelector:
       matchExpressions:
         - {key: vk/place, operator: NotIn, values: [manual]}
@@ -135,6 +147,13 @@ webhooks:
         expression: >-
           !has(object.metadata.ownerReferences) ||
           !object.metadata.ownerReferences.exists(owner, owner.kind == 'DaemonSet')
+      {{- end }}
+      {{- if $hook.byLabel }}
+      # As in vk/peering/dynamic.py. Another peering's release may be in any namespace.
+      - name: not-of-the-system-or-vk
+        expression: >-
+          !request.namespace.matches('^(kube|openshift|cattle|vk)(-|$)') &&
+          object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'vk'
       {{- end }}
       # This configuration outlives the release's namespace. The Role that gives this right does not.
       - name: vk-is-installed

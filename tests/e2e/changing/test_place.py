@@ -10,6 +10,7 @@ import pytest
 
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.doctor import support as doctor
+from tests.e2e.labelled import promises
 from tests.e2e.peering.support import PEER_SECONDS, Installed, Reused, names, refusal
 from tests.e2e.volumes.support import claim, claim_spec
 from tests.e2e.workloads.support import Side, mounted
@@ -201,6 +202,13 @@ def test_under_always_only_a_claim_that_chose_no_storage_gets_the_peerings_class
     finally:
         consumer.delete("storageclass", own)
         side.delete("db", "statefulset")
+
+
+def test_with_the_flag_a_label_offloads_a_namespace_and_its_deletion_clears_it(edge):
+    try:
+        promises.check_a_namespaces_life(edge)
+    finally:
+        promises.change(edge, "--dynamic-namespaces=0")
 
 
 def test_a_deleted_certificate_and_a_removed_ca_bundle_come_back(edge, consumer):

@@ -66,7 +66,9 @@ class VolumeController:
         """Reclaim a released volume, or sync a bound one with the provider's claim."""
         volume = self._inventory.volumes.get(("", key[1]))
         backing = self._inventory.backing(volume)
-        if not volume or not backing or backing.place[0] not in self._view.mapped:
+        if not volume or not backing:
+            return
+        if backing.place[0] not in self._view.mapped and backing.place[0] not in self._view.retired:
             return
         await migration.migrate(self._view, self._events, volume, backing)
         if rules.may_reclaim(volume, backing):

@@ -47,6 +47,10 @@ class Inventory:
         """Return the names of the volumes that point at the provider's claim `place`."""
         return self._volume_names.get(place, set())
 
+    def has_volumes_in(self, remote: str) -> bool:
+        """Whether any volume points at a claim in the provider's namespace."""
+        return any(place[0] == remote for place in self._volume_names)
+
     def claim_of(self, volume: Json) -> Json | None:
         """Return the consumer's claim that is bound to the volume, if there is one."""
         claim = self.claims.get(objects.holder_of(volume)[0])
@@ -71,7 +75,11 @@ class Inventory:
         """Yield the key of each left-over claim in the provider, with the reason."""
         for place in self._volume_names:
             owned = any(not backing.shared for _, backing in self._volumes(place))
-            if place[0] not in self._view.mapped and owned:
+            # In a retired counterpart, vk is reclaiming the volumes that it may.
+            going = place[0] in self._view.retired and all(
+                rules.may_reclaim(*each) for each in self._volumes(place)
+            )
+            if place[0] not in self._view.mapped and owned and not going:
                 yield place, LeftOver.NAMESPACE_NOT_OFFLOADED
         for place in self.remote_claims.everything():
             remote_claim = self.remote_claims.get(place) if place[0] in self._view.mapped else None

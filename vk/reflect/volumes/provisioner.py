@@ -5,7 +5,7 @@ Both have fixed names, so a second try finds what the first one made.
 
 import logging
 
-from vk.copies import marks
+from vk.copies import labelled, marks
 from vk.copies.creation import create_if_absent, is_refusal
 from vk.copies.events import Events
 from vk.copies.marks import Held
@@ -57,6 +57,8 @@ class Provisioner:
             raise rules.foreign_claim_error(claim, view.peering)
         if await view.consumer.find(VOLUMES.named(objects.volume_name(claim))):
             return
+        if closed := await labelled.obstacle(view, key_of(claim)[0]):
+            raise closed
         rules.check_request(claim, view.peering)
         remote = view.peering.namespaces[key_of(claim)[0]]
         try:
@@ -103,7 +105,8 @@ class Provisioner:
             self.refused.pop(key, None)
         except Held as why:
             self.refused[key] = why
-            self._events.warn(claim or {}, "ProvisioningFailed", str(why), CLAIMS)
+            if why.reason != labelled.WAITING:  # That is usual at first, and the namespace is told.
+                self._events.warn(claim or {}, "ProvisioningFailed", str(why), CLAIMS)
             self.controller.add(key, REPEAT_AFTER if why.final else RETRY)
 
     def _is_due(self, claim: Json | None) -> bool:

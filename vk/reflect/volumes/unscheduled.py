@@ -6,7 +6,7 @@ write its status. It can only give it an event.
 
 from collections.abc import Mapping
 
-from vk.copies import marks
+from vk.copies import labelled, marks
 from vk.copies.events import Events
 from vk.copies.marks import Held
 from vk.copies.view import View
@@ -74,7 +74,9 @@ class Unscheduled:
         """Return why vk cannot serve the claim, or None if nothing is in the way."""
         if self._inventory.is_foreign(claim):
             return rules.foreign_claim_error(claim, self._view.peering)
-        return self._refused.get(key_of(claim))
+        why = self._refused.get(key_of(claim))
+        # The namespace is mapped by now, so the claim is about to be tried again.
+        return None if why and why.reason == labelled.WAITING else why
 
     def _claim_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Update the names of the namespace's claims, and yield the namespace's key."""

@@ -43,6 +43,7 @@ back for all the other templates, which Helm renders after those of a subfolder.
   "remote.runtimeClass" ""
   "remote.storageClass" list
   "place" dict
+  "dynamicNamespaces" 0
   "guest" ""
   "network" false
   "expose" list
