@@ -1,4 +1,4 @@
-"""A replicated PostgreSQL, whose manifests know nothing of vk, runs in the provider."""
+"""A replicated PostgreSQL, whose manifests know nothing of vk, runs in a labelled namespace."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import Installed
 from tests.e2e.workloads.support import Side, evicts, uid
 from tests.lab import apps, unique, wait_for
+from tests.lab.manifests import resource
 from tests.lab.storage import storage_class
 from vk.copies import marks
 
@@ -22,7 +23,7 @@ def edge(lab, consumer):
     default["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}
     consumer.create(default)
     with Installed(lab, "--network", "--volumes", **LIGHT) as edge:
-        edge.peer("--yes", f"--place={edge.namespace}=always")
+        edge.peer("--yes", "--dynamic-namespaces=1")
         yield edge
     consumer.delete("storageclass", default["metadata"]["name"])
 
@@ -47,7 +48,10 @@ def test_it_replicates_and_keeps_its_rows_through_an_eviction_and_new_pods(
         side.ready(before["metadata"]["name"])
 
     apps.load(lab)
-    side = Side(consumer, edge.namespace)
+    side = Side(consumer, unique("shop"))
+    namespace = resource("v1", "Namespace", side.namespace)
+    namespace["metadata"]["labels"] = {f"offload.vk/{edge.name}": "always"}
+    consumer.create(namespace)
     side.kubectl("apply", f"--filename={Path(__file__).with_name('postgresql.yaml')}")
     stays = {"labels": {"vk/place": "manual"}}
     side.start("client", container={"image": apps.IMAGE}, metadata=stays)
@@ -75,4 +79,4 @@ def test_it_replicates_and_keeps_its_rows_through_an_eviction_and_new_pods(
     assert set(map(uid, provider.list("pvc", remote.namespace))) == disks
 
     consumer.delete("namespace", side.namespace)
-    wait_for(lambda: not provider.list("pvc", remote.namespace), "the provider's claims to go")
+    provider.wait_gone("namespace", remote.namespace)
