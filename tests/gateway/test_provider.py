@@ -1,5 +1,6 @@
 """Whom the provider's gateway admits, where it connects, and what it takes from the consumer."""
 
+import time
 from collections import Counter
 
 import msgspec
@@ -79,6 +80,8 @@ def test_an_address_that_two_pods_report_is_the_newer_ones(order):
 
 def test_a_pod_that_ends_before_its_address_is_known_is_a_client_for_a_moment(monkeypatch):
     starting, ended = copy("job", None), copy("job", "10.42.0.7", phase="Succeeded")
+    assert clients(starting, ended | {"endedAt": time.time() - 60}).admit("10.42.0.7", "") is None
+    ended["endedAt"] = time.time()
     assert clients(starting, ended).admit("10.42.0.7", target("x")) == "shop/job"
     assert clients(ended).admit("10.42.0.7", target("x")) is None
     successor = copy("next", "10.42.0.7")

@@ -19,3 +19,10 @@ from vk.copies.events import is_worth_forwarding
 )
 def test_only_events_that_add_nothing_are_left_out(kind, reason, message, forwarded):
     assert is_worth_forwarding({"type": kind, "reason": reason, "message": message}) == forwarded
+
+
+@pytest.mark.parametrize("kind", ["Normal", "Warning"])
+def test_only_warnings_about_vks_init_container_are_forwarded(kind):
+    about = {"fieldPath": "spec.initContainers{vk-network}"}
+    event = {"type": kind, "reason": "Pulling", "message": "", "about": about}
+    assert is_worth_forwarding(event) is (kind == "Warning")

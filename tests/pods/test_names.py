@@ -11,7 +11,8 @@ from vk.reflect.names import use_gateway
 
 GATEWAY = "10.43.0.99"
 SETTINGS = DnsSettings("corp.example", "cluster.local", "10.43.0.10")
-WITH_IMAGE = msgspec.structs.replace(SETTINGS, init_image="vk:1")
+WITH_IMAGE = msgspec.structs.replace(SETTINGS, init_image="vk:1", architecture="amd64")
+ARCH = "kubernetes.io/arch"
 HOOKED = {"name": "hooked", "lifecycle": {"postStart": {}}}
 
 
@@ -85,6 +86,9 @@ def test_a_pod_with_a_subdomain_gets_the_kubelets_hosts_with_its_name_in_the_con
         ({"initContainers": [HOOKED | {"restartPolicy": "Always"}]}, True),
         ({"containers": [HOOKED], "dnsPolicy": "Default"}, False),
         ({"containers": [HOOKED], "os": {"name": "windows"}}, False),
+        ({"containers": [HOOKED], "nodeSelector": {ARCH: "amd64"}}, True),
+        ({"containers": [HOOKED], "nodeSelector": {ARCH: "arm64"}}, False),
+        ({"containers": [HOOKED], "tolerations": [{"key": ARCH, "operator": "Exists"}]}, False),
         ({"containers": [HOOKED, {"name": "vk-network"}]}, False),
     ],
 )

@@ -242,3 +242,21 @@ def test_host_ip_follows_the_nodes_address():
     on_host = status.on_host({"phase": "Running"}, "192.0.2.7")
     assert (on_host["hostIP"], on_host["hostIPs"]) == ("192.0.2.7", [{"ip": "192.0.2.7"}])
     assert status.on_host(on_host, None) == {"phase": "Running"}
+
+
+@pytest.mark.parametrize(
+    ("state", "shown"),
+    [
+        (RUNNING, "ContainerCreating"),
+        ({"waiting": {"reason": "PodInitializing"}}, "ContainerCreating"),
+        ({"waiting": {"reason": "ErrImagePull", "message": "not found"}}, "ErrImagePull"),
+    ],
+)
+def test_vks_init_container_shows_only_if_it_fails(state, shown):
+    copy_status = report("Pending", {"waiting": {"reason": "PodInitializing"}})
+    copy_status["initContainerStatuses"] = [{"name": "vk-network", "state": state}]
+    copy_status["conditions"] = [{"type": "Initialized", "status": "False"}]
+    pod_status = mirrored(pod(), copy_status)
+    waiting = pod_status["containerStatuses"][0]["state"]["waiting"]
+    assert waiting["reason"] == shown and ("not found" in str(waiting)) is (shown == "ErrImagePull")
+    assert condition({"status": pod_status}, "Initialized")["status"] == "True"

@@ -7,6 +7,7 @@ from vk.kube.cache import Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
 from vk.kube.resources import EVENTS, PODS, Json, Resource
+from vk.peering.network import INIT_CONTAINER
 
 WORKERS = 2  # Few, so that a burst of events does not slow the pods themselves.
 COPY_LAG = 2.0  # An event can reach vk this long before the copy that it is about.
@@ -80,11 +81,12 @@ def is_worth_forwarding(event: Json) -> bool:
     """Whether the provider's event is worth a write to the consumer.
 
     The pod has its own scheduler's Scheduled. Created is always followed by Started or a warning,
-    and an image that was already there has not been pulled.
+    and an image that was already there has not been pulled. The pod lacks vk's init container.
     """
     not_pulled = event["reason"] == "Pulled" and "already present on machine" in event["message"]
     routine = not_pulled or event["reason"] in ("Scheduled", "Created")
-    return event["type"] != "Normal" or not routine
+    added = event.get("about", {}).get("fieldPath") == f"spec.initContainers{{{INIT_CONTAINER}}}"
+    return event["type"] != "Normal" or not (routine or added)
 
 
 def trim_event(event: Json) -> Json:

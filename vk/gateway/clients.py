@@ -19,6 +19,7 @@ from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.kube.status import deleting
 from vk.link.relay import Refused
+from vk.link.relay.admission import ADMISSION_TIMEOUT
 from vk.peering.network import API_SERVICE, DNS_ANNOTATION
 
 # A pod that ends at once is first reported with an address when it has finished. For this long
@@ -53,13 +54,17 @@ class Clients(Mapping[str, dns.Client]):
         self._pods: dict[Key, _Pod] = {}
         self._claims: Claims[_Pod] = Claims()  # By address, and by namespace and endpoint name.
         self._starting: set[Key] = set()  # The unfinished pods that have no address yet.
-        self._just_finished: dict[
-            str, tuple[str, float]
-        ] = {}  # By address: a name, and until when.
+        # By address: the pod's name, and until when it counts.
+        self._just_finished: dict[str, tuple[str, float]] = {}
 
     def set_pod(self, key: Key, pod: Json | None) -> None:
         """Index an offloaded pod by address and endpoint name, or drop it if it has no address."""
-        if pod and pod["finished"] and key in self._starting:
+        # If the news is late, as after an outage, another pod may have the address by now.
+        if (
+            pod
+            and key in self._starting
+            and time.time() - pod.get("endedAt", 0) < ADMISSION_TIMEOUT
+        ):
             now = time.monotonic()
             recent = {a: last for a, last in self._just_finished.items() if last[1] > now}
             last = self._name(key, pod), now + LAST_WORD

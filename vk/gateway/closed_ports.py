@@ -28,6 +28,7 @@ MAX_DIALS = 128  # At a time.
 DIAL_TIMEOUT = 1.0  # For all the dials of one question.
 ANSWER_TIMEOUT = 3.0
 RETRY = 3.0  # After a question that got no answer.
+RETRY_MISUNDERSTOOD = 60.0  # An earlier gateway takes any question for one of `vk doctor`.
 STARTING = 60.0  # For this long, a closed port probably has a server that is about to listen.
 STARTING_INTERVAL, IDLE_INTERVAL = 0.2, 1.0
 MIN_PAUSE, PAUSE_PER_TARGET = 0.02, 0.004  # Keeps the dials to a few percent of a core.
@@ -74,9 +75,7 @@ class ClosedPorts:
                     await self._due.wait()
             self._due.clear()
             if asked := list(itertools.islice(self.closed | self._untried, MAX_ASKED)):
-                answered = await self._try(asked)
-                pause = max(MIN_PAUSE, PAUSE_PER_TARGET * len(asked))
-                await asyncio.sleep(pause if answered else RETRY)
+                await asyncio.sleep(await self._try(asked))
 
     def _interval(self) -> float | None:
         """Return the seconds until the next question, or None if there is nothing to ask."""
@@ -87,16 +86,16 @@ class ClosedPorts:
         is_starting = time.monotonic() - max(self.closed.values()) < STARTING
         return STARTING_INTERVAL if is_starting else IDLE_INTERVAL
 
-    async def _try(self, asked: list[str]) -> bool:
-        """Ask which of these targets are closed, and return whether an answer came."""
+    async def _try(self, asked: list[str]) -> float:
+        """Ask which of these targets are closed, and return how many seconds to pause."""
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT):
                 answer = await self._ask(QUESTION + msgspec.json.encode(asked))
             refusing = msgspec.json.decode(answer, type=set[str]) & self._ready
-        except (VkError, TimeoutError, ValueError, RecursionError):
+        except (VkError, TimeoutError, ValueError, RecursionError) as error:
             self._untried = dict.fromkeys(self.closed) | self._untried
             self._record({})
-            return False
+            return RETRY_MISUNDERSTOOD if isinstance(error, msgspec.DecodeError) else RETRY
         closed: dict[str, float] = {}
         held: Counter[str] = Counter()
         for target in asked:
@@ -107,7 +106,7 @@ class ClosedPorts:
                 held[namespace] += 1
                 closed[target] = self.closed.get(target, time.monotonic())
         self._record(closed)
-        return True
+        return max(MIN_PAUSE, PAUSE_PER_TARGET * len(asked))
 
     def _record(self, closed: dict[str, float]) -> None:
         before, self.closed = self.closed, closed

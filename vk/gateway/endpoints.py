@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 
 import msgspec
 
@@ -75,7 +76,7 @@ def trim_pod(pod: Json) -> Json:
             if p.get("hostPort") and has_own_address
         ],
         "addresses": addresses if has_own_address else [],
-        **({"lastAddresses": addresses} if finished(pod) else {}),
+        **({"lastAddresses": addresses, "endedAt": _ended_at(pod)} if finished(pod) else {}),
         "finished": finished(pod),
         "ready": condition(pod, "Ready").get("status") == "True",
         "offloaded": bool(marks.record_on(pod))
@@ -84,6 +85,13 @@ def trim_pod(pod: Json) -> Json:
         **({"cilium": True} if ingress.is_cilium_agent(pod) else {}),
         **({"image": _image_for_any_pod(spec)} if GATEWAY_LABEL in meta["labels"] else {}),
     }
+
+
+def _ended_at(pod: Json) -> float:
+    """Return when a finished pod's last container ended, in Unix time, or 0 if that is unknown."""
+    states = (each.get("state") or {} for each in pod["status"].get("containerStatuses") or [])
+    last = max((each.get("terminated", {}).get("finishedAt") or "" for each in states), default="")
+    return datetime.fromisoformat(last).timestamp() if last else 0
 
 
 def _image_for_any_pod(spec: Json) -> str:

@@ -7,6 +7,7 @@ import asyncio
 import functools
 import json
 import logging
+import platform
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from vk.peering.report import DnsSettings, ProbeStep
 log = logging.getLogger(__name__)
 
 _KEY = "directory"
+_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 MOVE_POLL = 0.5
 
 
@@ -163,7 +165,7 @@ class ProviderSide(Side):
         packed, directory, _ = self._to_store
         own = self.parts.replicas.pods.get((self.settings.namespace, self.settings.replica)) or {}
         domains = directory.domain, self.parts.resolv_conf.domain
-        settings = DnsSettings(*domains, directory.nameserver, own.get("image", ""))
+        settings = DnsSettings(*domains, directory.nameserver, own.get("image", ""), _ARCHITECTURE)
         data = {"initImage": ""} | msgspec.to_builtins(settings)  # So that an earlier one goes.
         meta = {"namespace": self._directory_key[0], "name": self._directory_key[1]}
         return [

@@ -31,6 +31,7 @@ GATEWAY_MANAGER = "gateway.vk"  # The value of MANAGER_LABEL on all that a gatew
 IGNORE_POLICY_ANNOTATION = "vk/ignore-network-policy"
 # On the copy of a pod that resolves names through the gateway: the nameserver's address.
 DNS_ANNOTATION = "vk/dns"
+INIT_CONTAINER = "vk-network"  # vk adds it to some copies.
 
 API_SERVICE = ("default", "kubernetes")
 # The keys of the link's Secret, in the order of the fields of `vk.link.Keys`.

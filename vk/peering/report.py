@@ -146,6 +146,7 @@ class DnsSettings(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     provider_domain: str
     consumer_nameserver: str  # The address of the consumer's own cluster DNS.
     init_image: str = ""  # The gateway's own image, if any pod in the provider can run it.
+    architecture: str = ""  # Of the gateway's node, as the label kubernetes.io/arch has it.
 
 
 class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):

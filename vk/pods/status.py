@@ -9,6 +9,7 @@ from vk.copies import marks
 from vk.copies.marks import Held
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
+from vk.peering.network import INIT_CONTAINER
 
 DELETED = "ProviderPodDeleted"
 EVICTED = "Evicted"
@@ -39,7 +40,8 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool, gate_refusal: str
 
     Containers that the provider added are left out, and so are the pod IPs unless `routed`.
     """
-    copy_status = copy.get("status") or {}
+    copy_status = _without_init_container(pod, copy.get("status") or {})
+    copy = copy | {"status": copy_status}
     status = _editable_status(pod)
     for key in _COPIED + _ADDRESSES:
         status.pop(key, None)
@@ -69,6 +71,28 @@ def mirrored(pod: Json, copy: Json, now: str, *, routed: bool, gate_refusal: str
         elif kind != _DISRUPTION:  # That one may be the consumer's own, so it stays.
             status["conditions"] = [c for c in status["conditions"] if c["type"] != kind]
     return status
+
+
+def _without_init_container(pod: Json, copy_status: Json) -> Json:
+    """Return the copy's status as if vk had added no init container, unless that one fails."""
+    added = _by_name(copy_status, "initContainerStatuses").get(INIT_CONTAINER)
+    own = [each["name"] for each in pod["spec"].get("initContainers") or []]
+    if not added or INIT_CONTAINER in own:
+        return copy_status
+    state = added["state"].get("waiting") or added["state"].get("terminated") or {}
+    if state.get("exitCode") == 0:
+        return copy_status
+    waiting = {"reason": "PodInitializing" if own else "ContainerCreating"}
+    if (reason := state.get("reason")) not in (None, "PodInitializing", "ContainerCreating"):
+        message = f"vk's init container {INIT_CONTAINER} fails in the provider: "
+        waiting = {"reason": reason, "message": message + state.get("message", reason)}
+    shown = {
+        key: [c | {"state": {"waiting": waiting}} if "waiting" in c["state"] else c for c in listed]
+        for key in _LISTS.values()
+        if (listed := copy_status.get(key))
+    }
+    conditions = [c for c in copy_status.get("conditions") or [] if c["type"] != "Initialized"]
+    return copy_status | shown | {"conditions": conditions}
 
 
 def _why_unscheduled(copy: Json, gate_refusal: str) -> Json | None:

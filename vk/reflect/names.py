@@ -65,7 +65,7 @@ def use_gateway(pod: Json, copy: Json, server: str, settings: DnsSettings) -> No
     spec = copy["spec"]
     spec["dnsConfig"] = config
     copy["metadata"]["annotations"][DNS_ANNOTATION] = server
-    image = settings.init_image if init_container.can_run_in(spec) else ""
+    image = settings.init_image if init_container.can_run_in(spec, settings.architecture) else ""
     if uses_cluster_dns(pod["spec"]):
         spec["dnsPolicy"] = "None"
         in_provider = f".{copy['metadata']['namespace']}.svc.{settings.provider_domain}"

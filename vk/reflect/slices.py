@@ -3,13 +3,14 @@
 from vk.kube.cache import Key
 from vk.kube.controller import Keys
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
-from vk.peering.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
+from vk.peering.network import GATEWAY_MANAGER, MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
 from vk.reflect.kind import Context
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore
 
-# The provider's own controller makes these for a Service that has a selector.
-_NOT_FROM_A_SELECTOR = f"{MANAGER_LABEL}!={SLICE_CONTROLLER}"
+# The provider's own controller makes the slices of a Service that has a selector. Those of another
+# peering's gateway have addresses that mean something only in the consumer.
+_HAND_MADE = f"{MANAGER_LABEL} notin ({SLICE_CONTROLLER},{GATEWAY_MANAGER})"
 _COPIED = ("addresses", "conditions", "hostname")
 
 
@@ -34,7 +35,7 @@ class Slices(Reflector):
     def __init__(self, context: Context) -> None:
         view, labels = context.view, {MANAGER_LABEL: "vk"}
         store = CopyStore(view, ENDPOINT_SLICES, content, labels=labels, lasting=True)
-        super().__init__(context, store, labels=_NOT_FROM_A_SELECTOR)
+        super().__init__(context, store, labels=_HAND_MADE)
         self._services = context.stores[SERVICES]
         self._routed = view.live.options.routed_pod_network
         self._network = view.live.options.network
