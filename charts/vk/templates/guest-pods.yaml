@@ -55,10 +55,16 @@ validations:
     messageExpression: >-
       "a guest's pod may not tolerate " + variables.refusedTolerations[0].?key.orValue('every taint') + ".
       {{ include "vk.guest.ask" "toleration=KEY" }}"
+  # But for vk's own term, which selects the pods of the same namespace that mount the same claim.
   - message: a guest's pod may have no pod affinity or anti-affinity, which steer other tenants' pods
     expression: >-
-      variables.exists ||
-      !(object.spec.?affinity.?podAffinity.hasValue() || object.spec.?affinity.?podAntiAffinity.hasValue())
+      variables.exists || (!object.spec.?affinity.?podAntiAffinity.hasValue() &&
+      !object.spec.?affinity.?podAffinity.?preferredDuringSchedulingIgnoredDuringExecution.hasValue() &&
+      [object.spec.?affinity.?podAffinity.?requiredDuringSchedulingIgnoredDuringExecution.orValue([])].all(terms,
+      size(terms) <= 1 && terms.all(term, !has(term.namespaces) && !has(term.namespaceSelector) &&
+      !term.?labelSelector.?matchExpressions.hasValue() &&
+      size(term.?labelSelector.?matchLabels.orValue({})) == 1 &&
+      term.labelSelector.matchLabels.all(key, key.startsWith('vk/mounts-')))))
   - message: a guest's pod may not use this RuntimeClass. {{ include "vk.guest.ask" "runtime-class=NAME" }}
     expression: >-
       variables.exists || !has(object.spec.runtimeClassName) ||

@@ -12,6 +12,7 @@ from tests.lab.manifests import IMAGE, pod, resource
 from tests.lab.node import DNS_IP
 from tests.lab.storage import DEFAULT_CLASS, storage_class
 from vk.peering.names import FINALIZER
+from vk.reflect.volumes.affinity import beside_users_of
 
 pytestmark = pytest.mark.timeout(900)
 GATED = {"schedulingGates": [{"name": "test"}]}
@@ -102,6 +103,12 @@ def test_a_pod_gets_no_more_of_the_nodes_than_the_terms_allow(scene):
     def asking(**limits):
         return {"container": {"resources": {"limits": limits}}}
 
+    def beside(**changed):
+        wanted = beside_users_of("data")
+        ((own,),) = wanted["podAffinity"].values()
+        own |= changed
+        return {"affinity": wanted}
+
     check(
         (scene.verdict(pod("trial", **fields)), wanted)
         for fields, wanted in [
@@ -132,6 +139,11 @@ def test_a_pod_gets_no_more_of_the_nodes_than_the_terms_allow(scene):
             (gpu | asking(**{"example.com/gpu": "1"}), None),
             ({"affinity": {"podAntiAffinity": required}}, "anti-affinity"),
             ({"affinity": {"podAffinity": required}}, "anti-affinity"),
+            (beside(), None),
+            (beside(namespaceSelector={}), "pod affinity"),
+            (beside(namespaces=["kube-system"]), "pod affinity"),
+            (beside(labelSelector={}), "pod affinity"),
+            (beside(labelSelector={"matchLabels": {"app": "db"}}), "pod affinity"),
             (with_volume(nfs={"server": "files.invalid", "path": "/"}), "no nfs volume"),
             (with_volume(csi={"driver": "any"}), "no csi volume"),
             (with_volume(iscsi=target), None),

@@ -1,14 +1,19 @@
 """Mounts the provider's claims in a pod's copy, and runs the controllers of volumes."""
 
 import asyncio
+from collections.abc import Mapping
 
+from vk.copies import marks
+from vk.copies.creation import is_refusal
 from vk.copies.eligibility import controller_of
 from vk.copies.marks import Held
 from vk.copies.references import is_object_name
-from vk.kube.resources import CLAIMS, VOLUMES, Json
-from vk.kube.status import deleting
+from vk.kube.cache import key_of
+from vk.kube.errors import ApiError
+from vk.kube.resources import CLAIMS, PODS, VOLUMES, Json
+from vk.kube.status import deleting, finished
 from vk.reflect.kind import Context, Kind
-from vk.reflect.volumes import migration, objects, rules
+from vk.reflect.volumes import affinity, migration, objects, rules
 from vk.reflect.volumes.controller import VolumeController
 from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.provisioner import Provisioner
@@ -37,7 +42,8 @@ class Claims(Kind):
                 group.create_task(part.controller.run())
 
     async def provide(self, pod: Json, copy: Json) -> None:
-        """Add a volume to `copy` for each claim that the pod mounts. Reads no cache."""
+        """Add a volume to `copy` for each claim that the pod mounts, from live objects."""
+        on_one_node: dict[str, str] = {}  # The provider's name for each such claim.
         for source, name in rules.claim_names(pod, mounted_only=True):
             claim = await self._claim(pod, source, name)
             remote_claim = await self._remote_claim(claim)
@@ -48,6 +54,54 @@ class Claims(Kind):
                 mount["readOnly"] = True
                 self.events.warn(pod, "ClaimReadOnly", rules.read_only_message(remote_claim))
             copy["spec"]["volumes"].append({"name": source["name"], "persistentVolumeClaim": mount})
+            if "ephemeral" not in source and affinity.attaches_to_one_node(remote_claim):
+                on_one_node[name] = mount["claimName"]
+        copy["metadata"]["labels"] = copy["metadata"]["labels"] | affinity.labels(copy)
+        if on_one_node:
+            others = self._claims_of_others(pod) if len(on_one_node) > 1 else []
+            followed = on_one_node[affinity.most_shared(on_one_node, others)]
+            await self._unlabel_stopping(copy["metadata"]["namespace"], affinity.label(followed))
+            wanted = affinity.beside_users_of(followed)
+            copy["spec"]["affinity"] = copy["spec"].get("affinity", {}) | wanted
+
+    async def resume(self, pod: Json) -> None:
+        """Label a copy that an earlier release made, so that new pods of its claims find it."""
+        cached = self.view.cached_copy(pod)
+        if not cached or deleting(cached) or affinity.is_labelled(cached):
+            return
+        if rules.claim_names(pod, mounted_only=True) and (copy := await self.view.live_copy(pod)):
+            await self._set_labels(copy, affinity.labels(copy))
+
+    async def _unlabel_stopping(self, remote: str, label: str) -> None:
+        """Take a claim's label off the copies that are stopping, so that no new pod follows them.
+
+        Their node may be drained or dead. A scheduler that has turned a pod down for its affinity
+        tries again only after five minutes, even if the pods that it should follow have gone.
+        """
+        for other in list(self.view.copies.caches[remote].values()):
+            if label in (other["metadata"].get("labels") or {}):
+                original = self.view.pods.get(marks.origin(other))
+                if deleting(other) or not original or deleting(original):
+                    await self._set_labels(other, {label: None})
+
+    async def _set_labels(self, copy: Json, labels: Mapping[str, str | None]) -> None:
+        """Patch the copy's labels. A refusal, as for a copy that has gone, holds up no pod."""
+        meta = {"uid": copy["metadata"]["uid"], "labels": labels}
+        try:
+            await self.view.provider.patch(PODS.of(copy), {"metadata": meta})
+        except ApiError as error:
+            if not is_refusal(error):
+                raise
+
+    def _claims_of_others(self, pod: Json) -> list[str]:
+        """Return the claims of the namespace's other unfinished pods, once for each use."""
+        namespace, own = key_of(pod)
+        return [
+            name
+            for other in self.view.pods.values()
+            if key_of(other)[0] == namespace and key_of(other)[1] != own and not finished(other)
+            for _, name in rules.claim_names(other, mounted_only=True)
+        ]
 
     async def _claim(self, pod: Json, source: Json, name: str) -> Json:
         """Read the consumer's claim for the pod's volume `source`. Raises Held if unusable."""
