@@ -160,6 +160,24 @@ def first_answer(host):
     return time.time()
 
 
+def last_failure(host):
+    """When the last request began that failed or was slow. Five begin a second, by name."""
+    failures, attempts = [0.0], []
+
+    def attempt():
+        began = time.time()
+        if _outcome(lambda: _get(host, 80, timeout=3)) != host or time.time() - began > 3:
+            failures.append(began)
+
+    print(flush=True)
+    while not select.select([sys.stdin], [], [], 0.2)[0]:
+        attempts.append(threading.Thread(target=attempt))
+        attempts[-1].start()
+    for each in attempts:
+        each.join()
+    return max(failures)
+
+
 def echo(host, line):
     sock, greeting = _greeted(host)
     return [greeting, _say(sock, line)]

@@ -9,6 +9,7 @@ from tests.e2e.upgrade.support import (
     EveryFeature,
     Workloads,
     as_released,
+    dns_ports,
     every_feature,
     upgrade_by_vk_peer,
 )
@@ -40,6 +41,7 @@ def test_every_feature_comes_through_and_no_pod_restarts(lab, release):
         workloads.check_rights_were_handed_over()  # The soak waits for the old tokens to go.
         workloads.check_it_is_as_a_new_peering()
         assert keys(edge) == before
+        wait_for(lambda: dns_ports(edge) == {53})
         assert edge.consumer.get("node", edge.name)["status"]["capacity"]["cpu"] == "7"
         # An invitation's default terms would refuse this pod.
         beyond = {"annotations": {"vk/tolerations": "gpu"}}
