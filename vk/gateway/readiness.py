@@ -7,6 +7,7 @@ controller will. A replica that finds itself marked so is alive after all, and u
 
 import asyncio
 import logging
+import time
 
 from vk.gateway.replicas import SILENT_REASON, Replicas
 from vk.kube.api import STRATEGIC, Api
@@ -17,13 +18,14 @@ from vk.logs import FaultLog
 log = logging.getLogger(__name__)
 
 POLL = 0.2
-TIMEOUT = 2.0  # A replica that was cut off itself must not deliver its verdict afterwards.
+TIMEOUT = 2.0  # The dead node may have had an API server too, so try again soon.
+PATIENCE = 30.0  # After this, the node controller is about to do the same.
 
 
 def change(pod: Json, own: str, lost: set[str]) -> Json | None:
     """Return the Ready condition that the replica `own` should write to `pod`, or None.
 
-    `lost` names the siblings that have just fallen silent.
+    `lost` names the siblings that have fallen silent, and have yet to be marked.
     """
     name = pod["metadata"]["name"]
     if name == own and pod["markedSilent"]:
@@ -36,15 +38,20 @@ def change(pod: Json, own: str, lost: set[str]) -> Json | None:
 
 async def run(api: Api, replicas: Replicas, own: str) -> None:
     """Mark each sibling once as it falls silent, and unmark this replica, until cancelled."""
-    faults, heard = FaultLog(log), set[str]()
+    faults = FaultLog(log)
+    last_heard: dict[str, float] = {}  # Of the replicas that have not been marked since.
     while True:
         await asyncio.sleep(POLL)
-        before, heard = heard, {each.name for each in replicas.alive() if not each.draining}
-        lost = before - {each.name for each in replicas.alive()}
+        now, alive = time.monotonic(), replicas.alive()
+        silent = last_heard.keys() - {each.name for each in alive}
+        lost = {name for name in silent if now - last_heard[name] < PATIENCE}
+        last_heard = {name: last_heard[name] for name in lost}
+        last_heard |= {each.name: now for each in alive if not each.draining}
         for pod in list(replicas.pods.everything()):
             if ready := change(pod, own, lost):
                 try:
                     await _write(api, pod, ready)
+                    last_heard.pop(pod["metadata"]["name"], None)
                 except KubeError as error:
                     faults.report(f"cannot change the readiness of a replica: {error}")
 
