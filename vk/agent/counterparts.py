@@ -68,6 +68,7 @@ class Counterparts:
         selector = f"{peering.selector},{dynamic.COUNTERPART_LABEL}=true"
         self._namespaces = Cache(api, NAMESPACES, labels=selector, trim=_trim)
         self._places: dict[str, Counterpart] = {}  # As last seen.
+        self._at_work: set[str] = set()  # Each keeps its place, as it may be about to be created.
         self._outcomes: dict[str, tuple[bool, str]] = {}  # `ready` and `note`, yet to be written.
         self._rechecks: dict[str, tuple[Backoff, int]] = {}  # Each with its number of tries.
         self._controller = Controller("counterparts", self._reconcile, self._keys, self, WORKERS)
@@ -110,7 +111,11 @@ class Counterparts:
         if key == _PLACES:
             await self._write_places()
         elif place := self._places.get(key[0]):
-            await self._reconcile_counterpart(place)
+            self._at_work.add(place.name)
+            try:
+                await self._reconcile_counterpart(place)
+            finally:
+                self._at_work.discard(place.name)
 
     async def _write_places(self) -> None:
         """Free the places of the counterparts that are gone, and give them to those that wait."""
@@ -121,7 +126,9 @@ class Counterparts:
         held = self._entries(stored)
         held |= {name: each for name, each in existing.items() if name not in held}
         for name in held.keys() - existing.keys():
-            if (name not in asked or asked[name].is_released) and not await self._find(name):
+            is_wanted = name in self._at_work or (name in asked and not asked[name].is_released)
+            if not is_wanted and not await self._find(name) and name not in self._at_work:
+                self._places.pop(name, None)  # So that no worker starts on it meanwhile.
                 del held[name]
                 self._grants.forget(name)
         limit = self._release.live.options.dynamic_namespaces

@@ -16,6 +16,7 @@ from vk.kube.resources import NAMESPACES, PODS
 from vk.kube.status import deleting
 from vk.peering import remedies
 from vk.peering.conditions import Conditions, Type
+from vk.peering.dynamic import State
 from vk.peering.live import LiveOptions
 from vk.peering.names import PEERING_LABEL, autonomy_user, node_user
 from vk.peering.rights import role_name
@@ -99,8 +100,9 @@ class Grants:
     def _resync(self) -> None:
         """Queue every namespace. The condition changes at once, as a command may be reading it."""
         # A labelled namespace is bound while its counterpart is made, ahead of its first pod.
-        labelled = (e.namespace for e in self._live.counterparts.counterparts if e.is_served)
-        self._wanted = {*self._live.namespaces, *labelled}
+        counterparts = self._live.counterparts.counterparts
+        labelled = (each.namespace for each in counterparts if each.state is State.LABELLED)
+        self._wanted = {*self._live.named, *labelled}
         if self.leading:
             for namespace in self._wanted:
                 self._note(namespace)
@@ -124,7 +126,9 @@ class Grants:
                 await self._bind(namespace)
             else:
                 self._absent.discard(namespace)
-                await self._unbind(namespace)
+                # One that has lost its label keeps what it has for its last pods, and gets no more.
+                if namespace not in self._live.namespaces:
+                    await self._unbind(namespace)
         finally:
             self._note(namespace)
             self._report()

@@ -253,7 +253,7 @@ class LabelledNamespaces:
             )
             if self._fail("NotGranted", problem, remedy):
                 for namespace in self._with_label():
-                    message = f"The label {self._label} does nothing, as {problem}. {remedy}"
+                    message = f"New pods wait for the node, as {problem}. {remedy}"
                     self._warn(namespace, "DynamicNamespacesOff", message)
         else:
             remedy = f"{remedies.repair(self._peering.name, installed=True)}."

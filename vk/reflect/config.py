@@ -243,6 +243,12 @@ class Config(Kind):
         objects = len(self._sources) / 2  # Each is there under two names.
         interval = min(max(objects / POLLS_PER_SECOND, SHORTEST_POLL), LONGEST_POLL)
         self.controller.add(source.plain, jitter(interval))
+        # A labelled namespace may have lost its label, or have been made again, and its held pods'
+        # Secrets must not go there. So only `provide` makes the first copy.
+        is_labelled = self.view.local.get(source.remote) not in self.view.live.named
+        is_mounted = self._mounted[source.plain] or self._mounted[source.alias]
+        if is_labelled and self.view.live.options.dynamic_namespaces and not is_mounted:
+            return
         try:
             await self.view.watches.ready(source.remote)
             await self._sync(source, time.monotonic() - SHORTEST_POLL / 2)

@@ -42,6 +42,9 @@ validations:
     expression: >-
       object == null || !('Ingress' in object.spec.policyTypes) ||
       request.namespace in {{ $served | uniq | sortAlpha | toJson }}
+      {{- if .Values.dynamicNamespaces }} ||
+      dyn(namespaceObject).metadata.?labels[?'offload.vk/{{ $name }}'].orValue('') in ['manual', 'overflow', 'always']
+      {{- end }}
 {{- end }}
 
 {{- if and .Values.network (eq .Values.side "consumer") (not .Values.routedPodNetwork) }}

@@ -8,7 +8,7 @@ from tests.e2e.labelled.promises import change
 from tests.e2e.labelled.support import Labelled, as_node, bind, counterparts, show_logs
 from tests.e2e.peering import support
 from tests.e2e.peering.support import Installed, Reused, names
-from tests.e2e.workloads.support import config_map, mounted, uid
+from tests.e2e.workloads.support import config_map, mounted, secret, uid
 from tests.lab import holds, pod, unique, wait_for
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.soak]
@@ -86,7 +86,8 @@ def test_taking_the_label_off_stops_new_pods_and_kills_none(edge):
     copy = uid(edge.provider.get("pod", "one", counterpart))
     edge.provider.create(config_map("the-admins"), counterpart)
     run.label(None)
-    run.start("late", runtimeClassName=edge.name)
+    run.apply(secret("key", key="1"))
+    run.start("late", runtimeClassName=edge.name, **mounted(key={"secret": {"secretName": "key"}}))
     assert run.held("late") == "NamespaceNotOffloaded"
 
     for replica in names(edge.replicas()):  # What it knows must outlast a restart.
@@ -95,6 +96,8 @@ def test_taking_the_label_off_stops_new_pods_and_kills_none(edge):
     wait_for(lambda: edge.provider.get("configmap", "settings", counterpart)["data"]["a"] == "new")
     assert wait_for(lambda: run.shell("one", "echo here")) == "here\n"
     assert uid(edge.provider.get("pod", "one", counterpart)) == copy
+
+    assert not edge.provider.find("secret", "key", counterpart)
 
     run.delete("one")
     wait_for(lambda: "ConfigMap the-admins" in edge.lab.run("vk", "status", edge.name).stdout)
