@@ -56,9 +56,13 @@ class TestFirewalls(names.Names, faults.Health):
         wait_for(lambda: doctor.healthy(net.lab, net.name))
 
     def test_the_doctor_names_the_links_port(self, net):
+        def link_hop():
+            return doctor.doctor(net.lab, net.name)[0]["link"]
+
         with firewalls.allow_only(net.provider.servers, net.provider.nodes, tcp="443"):
             reset_connections(net.provider.servers[0], 10250)
-            assert "TCP port 10250" in doctor.broken_at(net.lab, net.name, "link")["remedy"]
+            # The kubelets have that port too, so an earlier hop is broken as well.
+            wait_for(lambda: "TCP port 10250" in (link_hop()["remedy"] or ""))
         net.settle()
 
     def test_the_doctor_names_the_port_between_replicas(self, net):
