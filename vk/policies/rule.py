@@ -9,6 +9,8 @@ import ipaddress
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import msgspec
+
 from vk.policies.selectors import EVERYTHING, Constraints, constraints, satisfied
 from vk.policies.spec import Direction, Network, Peer, Policy, Port
 
@@ -117,6 +119,7 @@ class Judge:
         self.any_policy: str | None = None  # The name of one of the policies, if there are any.
         self._isolating: _Index[tuple[Constraints, str]] = _Index(1)
         self._allowances: _Index[_Allowance] = _Index(3)
+        self._rules: set[tuple[Constraints, bytes]] = set()  # Many policies repeat a rule for DNS.
         for policy in policies:
             if policy.direction == direction:
                 self._add(namespace, policy)
@@ -126,6 +129,9 @@ class Judge:
         self.any_policy = self.any_policy or policy.name
         self._isolating.add((selected, policy.name), selected)
         for rule in policy.rules:
+            if (key := (selected, msgspec.json.encode(rule))) in self._rules:
+                continue
+            self._rules.add(key)
             everybody = _Allowance(selected, rule.ports)
             narrowed = (_for_peer(everybody, peer, namespace) for peer in rule.peers)
             for each in filter(None, narrowed) if rule.peers else [everybody]:
