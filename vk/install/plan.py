@@ -297,6 +297,8 @@ async def _check(
         warnings += await check_provider(provider, options)
     if options.volumes:
         await preflight.check_own_storage_classes(admin, name, options)
+        newly_named = {local: mapped[local] for local in mapped.keys() - before.keys()}
+        await volume_data.refuse_leaving_counterparts(consumer, newly_named)
     if provider:
         served = dynamic.NamespaceSet(set(mapped.values()), provider.name if is_dynamic else None)
         warnings += await volume_data.stranded(

@@ -1,14 +1,16 @@
 """The data that outlives a peering: listing it, and deleting it for --delete-volumes."""
 
-from collections.abc import Awaitable, Collection, Container
+from collections.abc import Awaitable, Collection, Container, Mapping
 from dataclasses import dataclass
 
+from vk.errors import VkError
 from vk.kube import parallel
 from vk.kube.api import Api
 from vk.kube.cache import key_of
 from vk.kube.errors import ApiError
 from vk.kube.resources import CLAIMS, VOLUMES, Json
 from vk.kube.status import deleting
+from vk.peering import dynamic
 from vk.peering.layout import PeeringSide, full_name
 from vk.peering.names import PEERING_LABEL, Peering
 from vk.reflect.volumes import migration, objects
@@ -136,6 +138,22 @@ async def stranded(
         "the peering has --volumes and their namespace again:"
     )
     return ["\n".join([head, *lines])]
+
+
+async def refuse_leaving_counterparts(consumer: PeeringSide, named: Mapping[str, str]) -> None:
+    """Refuse to map a namespace by name away from the counterpart that has its claims' data.
+
+    `named` gives the provider's namespace for each that is to be offloaded by name.
+    """
+    for volume, backing in (await find(consumer, None, strict=False)).volumes:
+        (namespace, claim), remote = objects.holder_of(volume)[0], backing.place[0]
+        is_bound = volume["status"].get("phase") == "Bound"
+        is_moved = named.get(namespace, remote) != remote
+        if is_bound and is_moved and dynamic.is_counterpart_name(None, remote):
+            raise VkError(
+                f"the claim {namespace}/{claim} has its data in the provider's namespace {remote}. "
+                f"Offload its namespace as {namespace}={remote}, or delete its claims first."
+            )
 
 
 async def to_relabel(

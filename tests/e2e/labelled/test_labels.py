@@ -8,6 +8,7 @@ from tests.e2e.labelled.promises import change
 from tests.e2e.labelled.support import Labelled, as_node, bind, counterparts, show_logs
 from tests.e2e.peering import support
 from tests.e2e.peering.support import Installed, Reused, names
+from tests.e2e.volumes.support import using
 from tests.e2e.workloads.support import config_map, mounted, secret, uid
 from tests.lab import holds, pod, unique, wait_for
 
@@ -124,6 +125,25 @@ def test_a_namespace_that_is_made_again_starts_empty_and_a_retained_volume_stays
     (kept,) = names(edge.provider.list("pvc", old))
     edge.provider.delete("pvc", kept, old)
     edge.provider.wait_gone("namespace", old)
+
+
+def test_a_namespace_with_a_volume_can_be_named_only_with_its_counterpart(edge):
+    run = Labelled(edge).with_a_file("echo kept >/data/file")
+    counterpart, offload = run.counterpart(), ("vk", "offload", edge.name, "--yes")
+    run.delete("one")
+    run.gone("one")
+    refused = support.refusal(edge.lab.run(*offload, run.namespace, check=False))
+    assert f"as {run.namespace}={counterpart}," in refused
+
+    edge.lab.run(*offload, f"{run.namespace}={counterpart}")
+    run.start("two", "cat /data/file", **using("data"))
+    assert run.counterpart("two") == counterpart
+    assert wait_for(lambda: run.logs("two")) == "kept\n"
+    run.remove()
+    run.gone(run.namespace, "namespace")
+    wait_for(lambda: not edge.provider.list("pvc", counterpart))
+    edge.lab.run(*offload, run.namespace, "--remove")
+    edge.provider.wait_gone("namespace", counterpart)
 
 
 def test_lost_lists_and_a_deletion_while_vk_is_away_harm_nothing_and_leave_nothing(edge):
