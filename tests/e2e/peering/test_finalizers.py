@@ -95,7 +95,7 @@ async def test_pruning_frees_only_the_copies_of_namespaces_that_are_given_up(sto
     kept, given_up = leave_copy(stopped), leave_copy(stopped, namespace=theirs)
     async with Api(kubeconfig.load("provider", None, "provider")) as api:
         side = PeeringSide(api, stopped.name, labels(stopped)["vk/consumer"])
-        await sweep.unmapped(side, [stopped.remote_namespace])
+        await sweep.unmapped(side, [stopped.remote_namespace], keep_counterparts=False)
     assert (finalizers(*kept), finalizers(*given_up)) == ([FINALIZER], [])
     provider.delete("namespace", theirs)
 
