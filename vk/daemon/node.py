@@ -44,7 +44,7 @@ from vk.peering.live import LiveOptions
 from vk.peering.names import PEERING_LABEL, Peering
 from vk.peering.release import Release
 from vk.peering.remote import RemoteSource
-from vk.runtime import serving
+from vk.runtime import footprint, serving
 from vk.runtime.serving import wait_at_most
 from vk.supervisors.discovery import Servers, load_servers, save_servers
 from vk.supervisors.reconnect import TunnelConfig
@@ -185,6 +185,8 @@ class _Daemon:
             for part in (self._setup.source, self._shared_port, self._webhook, self._service):
                 if part is not None:
                     start(part.run())
+            # Each labelled namespace opens and closes its own watches.
+            start(self._setup.live.while_dynamic(footprint.return_garbage))
             self._servers = Servers(self._consumer, await load_servers(self._store))
             version = self._consumer_version.current = await self._reach_consumer()
             self._distro = self._options.distro or cluster.distro_of(version)

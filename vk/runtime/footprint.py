@@ -1,4 +1,4 @@
-"""Makes a process start sooner, and saves about 6 MiB in one that mostly waits on watches."""
+"""Makes a process start sooner, and keeps its memory small while it mostly waits on watches."""
 
 import asyncio
 import asyncio.sslproto
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 TLS_BUFFER = 16 << 10  # One TLS record. asyncio gives each connection 256 KiB.
 TRIM_INTERVAL = 5.0
+COLLECT_INTERVAL = 20.0  # A full collection holds up the event loop for a moment.
 _ROOTS = "SSL_CERT_FILE"
 
 
@@ -47,3 +48,15 @@ async def return_free_memory() -> None:
         while True:
             await asyncio.sleep(TRIM_INTERVAL)
             trim(0)
+
+
+async def return_garbage() -> None:
+    """Collect garbage regularly and give its memory back, until cancelled.
+
+    Closed watches leave reference cycles, and Python looks for those only while it allocates.
+    """
+    async with asyncio.TaskGroup() as group:
+        group.create_task(return_free_memory())
+        while True:
+            await asyncio.sleep(COLLECT_INTERVAL)
+            gc.collect()
