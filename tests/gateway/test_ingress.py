@@ -82,10 +82,16 @@ def test_a_stopping_pod_does_not_hide_a_ready_one_from_traefik(given, serving):
     assert old["conditions"] == {"ready": False, "serving": serving, "terminating": True}
 
 
-def test_an_address_is_not_listed_before_kube_proxy_has_had_time_for_it():
+def test_a_new_address_waits_for_kube_proxy_unless_a_controller_has_no_other():
     web = service(ports=NUMERIC)
-    found = written(web, proxied=())
-    assert set(addresses(found)) == GATEWAYS and not upstreams(web, "http", found)
+    (remote,) = examine([web], pods=PODS[:1]).remotes
+    first = {slices.stand_in_name(remote.service, *remote.service.endpoints)}
+    assert len(upstreams(web, "http", written(web, proxied=first))) == 1
+    at_once = written(web, proxied=())
+    assert len(upstreams(web, "http", at_once)) == len(PODS)
+    later = written(web, proxied=first, written=set(map(key_of, at_once)))
+    assert len(upstreams(web, "http", later)) == len(PODS)
+    assert set(addresses(written(service(), proxied=()))) == GATEWAYS
 
 
 def test_a_stopping_pod_serves_until_its_successor_has_an_address():

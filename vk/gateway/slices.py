@@ -168,15 +168,32 @@ class Layout:
         return self.in_consumer and local is not None and ingress.nginx_dials_target_ports(local)
 
     def _listed_for_ingress(self, service: Service, local: Json) -> dict[str, Endpoint]:
-        """Return the endpoints whose own addresses work, by name.
+        """Return the endpoints whose own addresses are to be listed, by name.
 
+        Those are the ones that work. An ingress controller that has nothing else gets all at once.
         If all the ready ones still wait for theirs, those that are stopping count as ready.
         """
         wanted = self.with_stand_ins(service, local) if self.in_consumer else []
         listed = [each for each in wanted if stand_in_name(service, each) in self.proxied]
+        if self._is_misread(local):
+            has_others = any(each.serving for each in listed) or any(
+                self._has_slices(local, each) for each in wanted
+            )
+            listed += [
+                each
+                for each in wanted
+                if stand_in_name(service, each) not in self.proxied
+                if self.member_addresses(service, each)
+                if not has_others or self._has_slices(local, each, self._ingress_sort)
+            ]
         if any(each.ready for each in wanted) and not any(each.ready for each in listed):
             listed = [msgspec.structs.replace(each, ready=each.serving) for each in listed]
         return {each.name: each for each in listed}
+
+    @property
+    def _ingress_sort(self) -> str:
+        """What tells the slices with pods' own addresses apart. A slice's type cannot change."""
+        return "ingress-cilium" if self.has_cilium else "ingress"
 
     def _for_proxies(
         self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool
@@ -199,7 +216,7 @@ class Layout:
         fields = {"conditions": _conditions(endpoint), "hostname": endpoint.hostname or None}
         entries = [{"addresses": [a], **fields} for a in self.member_addresses(service, endpoint)]
         ports = [each for each in endpoint.ports if each.protocol in PROTOCOLS]
-        sort = "ingress-cilium" if self.has_cilium else "ingress"  # A slice's type cannot change.
+        sort = self._ingress_sort
         for each in self._slices(local, endpoint, ports, entries, hidden=hidden, sort=sort):
             each["metadata"]["labels"] |= ingress.NOT_FOR_PROXIES
             if not self.has_cilium:
@@ -242,9 +259,10 @@ class Layout:
         entries = [{"addresses": [address], **fields} for address in addresses]
         return self._slices(local, endpoint, endpoint.ports, entries)
 
-    def _has_slices(self, local: Json, endpoint: Endpoint) -> bool:
-        """True if a slice for service proxies exists under a name that ingress-nginx reads."""
-        return any(key_of(each) in self.written for each in self._slices(local, endpoint, [], []))
+    def _has_slices(self, local: Json, endpoint: Endpoint, sort: str = "") -> bool:
+        """True if ingress-nginx can read a slice of this sort, by default that for proxies."""
+        slices = self._slices(local, endpoint, [], [], sort=sort)
+        return any(key_of(each) in self.written for each in slices)
 
     def _slices(
         self,
