@@ -78,7 +78,7 @@ class ClosedPorts:
                 await asyncio.sleep(await self._try(asked))
 
     def _interval(self) -> float | None:
-        """Return the seconds until the next question, or None if there is nothing to ask."""
+        """Return the seconds until ports are next tried, or None if no port needs trying."""
         if self._untried:
             return 0
         if not self.closed:

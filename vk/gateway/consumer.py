@@ -218,7 +218,10 @@ class ConsumerSide(Side):
         return found
 
     def refresh(self, layout: Layout, leading: bool) -> tuple[list[Remote], list[Problem]]:
-        """Return the remotes. In the leader, also pack the directory, and return the problems."""
+        """Return the Services that have offloaded endpoints, and the warnings about Services.
+
+        Only the leader finds warnings, and packs the directory of Services for the provider.
+        """
         if not leading:
             self._published = None, None, set()
             tables = list(self._namespaces.tables.values())

@@ -95,7 +95,7 @@ def _ended_at(pod: Json) -> float:
 
 
 def _image_for_any_pod(spec: Json) -> str:
-    """Return a gateway pod's image, or "" if it may work only with its Secrets or on its nodes."""
+    """Return a gateway pod's image, or "" if other pods might be unable to pull or run it."""
     own: Json = next((each for each in spec["containers"] if each.get("name") == "vk"), {})
     limited = spec.get("imagePullSecrets") or spec.get("nodeSelector")
     return "" if limited or own.get("imagePullPolicy") == "Never" else str(own.get("image", ""))

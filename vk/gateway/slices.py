@@ -36,23 +36,24 @@ class Remote(NamedTuple):
 
 def targets(remotes: Iterable[Remote]) -> set[str]:
     """Return the target of every endpoint port that needs a gateway port."""
-    return {
-        str(Target.of(service, endpoint, port))
-        for service, _ in remotes
-        for endpoint in service.endpoints
-        for port in endpoint.carried
-    }
+    return {str(Target.of(*each)) for each in _carried_ports(remotes)}
 
 
 def ready_tcp_targets(remotes: Iterable[Remote]) -> set[str]:
     """Return the target of every TCP port of a ready endpoint."""
     return {
         str(Target.of(service, endpoint, port))
-        for service, _ in remotes
-        for endpoint in service.endpoints
-        for port in endpoint.carried
+        for service, endpoint, port in _carried_ports(remotes)
         if endpoint.ready and port.protocol == "TCP"
     }
+
+
+def _carried_ports(remotes: Iterable[Remote]) -> Iterator[tuple[Service, Endpoint, Port]]:
+    """Yield each remote port that the gateways carry, with its Service and its endpoint."""
+    for service, _ in remotes:
+        for endpoint in service.endpoints:
+            for port in endpoint.carried:
+                yield service, endpoint, port
 
 
 def stand_in_name(service: Service, endpoint: Endpoint | None = None) -> str:

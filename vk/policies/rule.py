@@ -162,7 +162,7 @@ class Judge:
 
 
 def _for_peer(allowance: _Allowance, peer: Peer, namespace: str) -> _Allowance | None:
-    """Narrow an allowance for everybody to one peer. Returns None if that matches nothing."""
+    """Return the allowance limited to one peer of its rule, or None for an unusable peer."""
     if (namespaces := peer.namespaces(namespace)) is not None:
         pods = constraints(peer.pod_selector or EVERYTHING)
         return allowance._replace(pods=pods, namespaces=constraints(namespaces))

@@ -116,8 +116,8 @@ class _Translator:
 
     def _keeps_labels(self, policy: Policy, selector: Selector) -> bool:
         """Whether a copy has every label that the selector asks about. If not, note that."""
-        if kept := selector == copied_selector(selector):
-            return kept
+        if selector == copied_selector(selector):
+            return True
         self.doubts[policy.name] = (
             f"It selects pods by a label under {PREFIX}, which their copies in the provider lack. "
             "There it isolates every pod that it could select, and allows nothing by that label. "

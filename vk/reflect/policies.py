@@ -47,7 +47,10 @@ class _Request:
 
 
 class Policies(Kind):
-    """Keeps each namespace's request for policies. The keys are the provider's namespaces."""
+    """Writes the ConfigMap that tells the provider which NetworkPolicies a namespace needs.
+
+    The controller's keys are the provider's namespaces.
+    """
 
     resources = (CONFIG_MAPS,)
     consumer_resources = (NETWORK_POLICIES, NAMESPACES)

@@ -80,7 +80,10 @@ class Zone:
                 self._add(host, ports, alone=alone)
 
     def _add(self, host: Host, ports: tuple[Port, ...], *, alone: bool) -> None:
-        """Index a host's address, SRV and PTR records. Unless `alone`, also as its Service's."""
+        """Add a host's address, SRV and PTR records to the zone.
+
+        Unless `alone`, the name of the host's Service gets the address and SRV records too.
+        """
         service = host.path[-3:]
         # The specification has no SRV records at these names, but CoreDNS does, and databases
         # find their peers by them.
