@@ -103,6 +103,10 @@ def helm(major=4):
     return conda(f"helm-{major}", HELM[major]) / "helm"
 
 
+def prometheus():
+    return conda("prometheus", "prometheus 2.34.*") / "prometheus"
+
+
 def newest_python():
     return conda("python", "python >=3.13") / "python3"
 
