@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from vk.link.fairness import Turns, Usage, tenant_of
+from vk.runtime.fairness import Turns, Usage, tenant_of
 
 LIMIT = 10_000
 

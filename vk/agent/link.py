@@ -23,14 +23,14 @@ from vk.link import Failure, Links, ThroughApi, handshake, pairing
 from vk.link.failure import LinkError, cause
 from vk.link.keys import Trust
 from vk.link.pairing import Grant, Hello, Offer, Ticket, Welcome
-from vk.link.relay import Refused, Relay, sockets
+from vk.link.relay import Refused, Relay
 from vk.link.relay.refusal import UNKNOWN_TARGET
 from vk.logs import FaultLog
 from vk.peering import layout
 from vk.peering.conditions import Condition, Type
 from vk.peering.join import ACCEPTED_AS, ACCEPTED_BY, accepted_name
 from vk.peering.release import Release
-from vk.runtime import serving
+from vk.runtime import serving, sockets
 
 log = logging.getLogger(__name__)
 

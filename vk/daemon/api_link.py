@@ -16,13 +16,13 @@ from vk.kube.dial import CONNECT_TIMEOUT, join_host
 from vk.kube.errors import Unreachable
 from vk.link import Links, pairing
 from vk.link.pairing import Grant
-from vk.link.relay import Relay, sockets
+from vk.link.relay import Relay
 from vk.peering import layout
 from vk.peering.conditions import Type
 from vk.peering.join import accepted_name
 from vk.peering.release import Release
 from vk.peering.remote import Remote
-from vk.runtime import serving
+from vk.runtime import serving, sockets
 
 REFRESH_INTERVAL = 120.0  # A fifth of the life of the provider's token.
 RETRY_INTERVAL = 1.0  # Also the shortest time between two requests for a token.

@@ -18,7 +18,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from vk.errors import VkError
-from vk.link.relay.sockets import Address
+from vk.runtime.sockets import Address
 
 QUESTION = b"closed ports\0"  # Starts a question on the link. A list of targets in JSON follows.
 # Closed ports are tried again and again, so their number is bounded. Further ones count as open.

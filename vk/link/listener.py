@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 
 from vk.link import handshake
 from vk.link.failure import LinkError
-from vk.link.fairness import Usage
 from vk.link.keys import Trust
 from vk.link.wire import Wire
+from vk.runtime.fairness import Usage
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import struct
 from collections.abc import Callable
 from typing import Protocol
 
-from vk.link.fairness import GATEWAY, Tenant, Turns, Usage
 from vk.link.heartbeat import Heartbeat
+from vk.runtime.fairness import GATEWAY, Tenant, Turns, Usage
 
 log = logging.getLogger(__name__)
 

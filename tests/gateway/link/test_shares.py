@@ -12,8 +12,8 @@ from tests.gateway.link.test_tcp import is_reset
 from tests.gateway.link.test_yamux import Bulk, Client, Recorder
 from tests.ports import free_port
 from vk.link import links, yamux
-from vk.link.relay import admission, budget, limits, poller, tcp
-from vk.runtime import serving
+from vk.link.relay import admission, budget, limits, tcp
+from vk.runtime import poller, serving
 
 UDP = socket.SOCK_DGRAM
 GREEDY, QUIET = ("greedy", "shop", "a"), ("quiet", "shop", "a")

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Generator
 from time import monotonic, thread_time
 from typing import Any, TypeVar
 
-from vk.link.fairness import Tenant, Turns
+from vk.runtime.fairness import Tenant, Turns
 
 TURN_SECONDS = 0.001  # A few ordinary answers.
 LONG_STEP = 0.005  # After a step longer than this, its tenant must rest.

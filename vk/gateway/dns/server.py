@@ -20,9 +20,9 @@ from vk.gateway.dns.resolver import POLL_SECONDS, Resolver
 from vk.gateway.dns.slots import Full, Slots, UnknownSourceSlots
 from vk.gateway.dns.upstream import ResolvConf, Upstream
 from vk.gateway.dns.zone import Client, Zone
-from vk.link.relay.sockets import unmapped
 from vk.logs import FaultLog
 from vk.runtime.serving import listen
+from vk.runtime.sockets import unmapped
 
 MAX_QUERY = 1024  # The longest name takes 255 bytes; the rest is room for EDNS options.
 # A new pod's address is reported a second or two after it starts, and its resolver waits for 5 s.

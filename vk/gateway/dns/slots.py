@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from vk.link.fairness import Tenant, Usage
+from vk.runtime.fairness import Tenant, Usage
 
 TAKEN = Gauge("vk_gateway_dns_in_progress", "Waiting queries and open connections.", ["kind"])
 SHED = Counter("vk_gateway_dns_shed_total", "Queries and connections over a limit.", ["kind"])

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from vk.link.fairness import Usage
 from vk.link.relay import refusal
 from vk.link.relay.refusal import Refused
+from vk.runtime.fairness import Usage
 
 log = logging.getLogger(__name__)
 

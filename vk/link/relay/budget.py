@@ -8,8 +8,8 @@ most loses its largest stream.
 
 from typing import Protocol
 
-from vk.link.fairness import Tenant, Usage
 from vk.link.yamux import INITIAL_WINDOW
+from vk.runtime.fairness import Tenant, Usage
 
 MAX_HELD = 64 << 20  # With 10,000 connections and the interpreter, this fits in 256 MiB.
 ALLOWANCE = 32 << 20  # For all windows together, beyond the smallest size.

@@ -5,14 +5,14 @@ import logging
 import socket
 
 from vk.link import Links
-from vk.link.fairness import tenant_of
 from vk.link.messages import Kind
-from vk.link.relay import sockets
 from vk.link.relay.admission import Admission
 from vk.link.relay.opening import prepare
 from vk.link.relay.shared import Shared
 from vk.link.relay.tcp import Connection
 from vk.link.relay.udp import BATCH, DROPPED, MAX_DATAGRAM, ClientFlow, FlowKey
+from vk.runtime import sockets
+from vk.runtime.fairness import tenant_of
 
 log = logging.getLogger(__name__)
 

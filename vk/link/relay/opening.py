@@ -3,12 +3,12 @@
 from prometheus_client import Counter
 
 from vk.link import Links
-from vk.link.fairness import Tenant, tenant_of
 from vk.link.messages import MAX_LABEL, Kind, label
 from vk.link.relay import refusal
 from vk.link.relay.refusal import Refused
 from vk.link.relay.shared import Shared
 from vk.link.yamux import Session
+from vk.runtime.fairness import Tenant, tenant_of
 
 STARTED = Counter(
     "vk_gateway_connections_total",

@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from prometheus_client import Gauge
 
 from vk.link import Links
-from vk.link.fairness import Usage, tenant_of
 from vk.link.messages import Kind
-from vk.link.relay import limits, opening, refusal, sockets
+from vk.link.relay import limits, opening, refusal
 from vk.link.relay.admission import Admission, Admit
 from vk.link.relay.listeners import Listener, TcpListener, UdpListener
 from vk.link.relay.refusal import Refused
@@ -19,7 +18,8 @@ from vk.link.relay.shared import Abortable, Shared
 from vk.link.relay.tcp import Connection
 from vk.link.relay.udp import ServerFlow
 from vk.link.yamux import Stream
-from vk.runtime import serving
+from vk.runtime import serving, sockets
+from vk.runtime.fairness import Usage, tenant_of
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from vk.link.fairness import Usage
 from vk.link.relay.budget import Budget
 from vk.link.relay.limits import Limits
-from vk.link.relay.poller import Poller
 from vk.link.yamux import TURN
+from vk.runtime.fairness import Usage
+from vk.runtime.poller import Poller
 
 
 class Abortable(Protocol):

@@ -9,12 +9,13 @@ import socket
 import time
 from collections.abc import Sequence
 
-from vk.link.fairness import Tenant
-from vk.link.relay import refusal, sockets
+from vk.link.relay import refusal
 from vk.link.relay.budget import GRANTS_PER_WINDOW, Window
-from vk.link.relay.poller import ERROR, HUNG_UP, PEER_CLOSED, READABLE, URGENT, WRITABLE
 from vk.link.relay.shared import Shared
 from vk.link.yamux import INITIAL_WINDOW, Stream
+from vk.runtime import sockets
+from vk.runtime.fairness import Tenant
+from vk.runtime.poller import ERROR, HUNG_UP, PEER_CLOSED, READABLE, URGENT, WRITABLE
 
 NEXT_ADDRESS_TIMEOUT = 1.5  # Long enough to send one lost SYN again.
 LAST_ADDRESS_TIMEOUT = 10.0

@@ -8,10 +8,11 @@ from typing import Any
 
 from prometheus_client import Counter
 
-from vk.link.fairness import Tenant
-from vk.link.relay import refusal, sockets
+from vk.link.relay import refusal
 from vk.link.relay.shared import Shared
 from vk.link.yamux import INITIAL_WINDOW, Stream
+from vk.runtime import sockets
+from vk.runtime.fairness import Tenant
 
 DROPPED = Counter("vk_gateway_dropped_datagrams_total", "Datagrams for which there was no room.")
 

@@ -14,7 +14,7 @@ import socket
 from time import perf_counter
 from typing import Protocol
 
-from vk.link.fairness import Tenant, Turns
+from vk.runtime.fairness import Tenant, Turns
 
 log = logging.getLogger(__name__)
 
