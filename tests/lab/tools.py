@@ -57,15 +57,16 @@ def cached(name, recipe, build):
 
 def conda(name, *specs):
     """The bin folder of an environment with these conda-forge packages."""
+    return cached(name, specs, lambda folder: fetch_packages(folder, *specs)) / "bin"
 
-    def build(folder):
-        say(f"fetching {', '.join(specs)} from conda-forge")
-        # In a process of its own, as rattler's threads would outlive the call.
-        code = "import sys; from tests.lab.tools import install; install(*sys.argv[1:])"
-        if subprocess.run([sys.executable, "-c", code, folder, *specs], cwd=ROOT).returncode:
-            raise LabError(f"could not fetch {', '.join(specs)}. Check the network and try again.")
 
-    return cached(name, specs, build) / "bin"
+def fetch_packages(folder, *specs):
+    """Make the folder an environment with these conda-forge packages."""
+    say(f"fetching {', '.join(specs)} from conda-forge")
+    # In a process of its own, as rattler's threads would outlive the call.
+    code = "import sys; from tests.lab.tools import install; install(*sys.argv[1:])"
+    if subprocess.run([sys.executable, "-c", code, folder, *specs], cwd=ROOT).returncode:
+        raise LabError(f"could not fetch {', '.join(specs)}. Check the network and try again.")
 
 
 def install(folder, *specs):
