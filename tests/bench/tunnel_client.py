@@ -8,7 +8,7 @@ import sys
 import uvloop
 
 import tunnel
-from vk.runtime.serving import tune_allocator
+from vk.runtime.process import tune_allocator
 
 
 async def dial(network, address):

@@ -12,7 +12,7 @@ from vk.agent.namespaces import Namespaces
 from vk.peering.conditions import Conditions, Type
 from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
-from vk.runtime import footprint, serving
+from vk.runtime import footprint, process, serving
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ NAMESPACE_WAIT = 15.0  # The longest that a namespace which is not ready keeps t
 
 async def run(name: str) -> None:
     """Serve until SIGTERM. Raises VkError, perhaps inside an ExceptionGroup, on a fatal error."""
-    stop, ready = serving.stop_signal(), asyncio.Event()
+    stop, ready = process.stop_signal(), asyncio.Event()
 
     async def serve() -> None:
         async with own_release("provider", name, PAGE_BYTES, only_named=True) as release:

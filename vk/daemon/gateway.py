@@ -33,7 +33,7 @@ from vk.peering import network
 from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
 from vk.peering.report import GatewayStatus, ProbeStep
-from vk.runtime import serving
+from vk.runtime import process, serving
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ PROBE_FRESH = 1.0  # Anyone in the cluster may ask for a probe, so answers are r
 
 async def run(name: str, side: PeeringRole) -> None:
     """Serve until SIGTERM. Raises VkError, perhaps in an ExceptionGroup, on a fatal error."""
-    serving.tune_allocator()
+    process.tune_allocator()
     background.shorten_switch_interval()
-    serving.allow_many_files()
+    process.allow_many_files()
     async with own_release(side, name) as release:
-        stop = serving.stop_signal()
+        stop = process.stop_signal()
         log.info("vk %s: gateway of %s in the %s", __version__, name, side)
         gateway = _Gateway(release)
         metrics = serving.listen(None, network.METRICS_PORT, "pod")

@@ -9,14 +9,14 @@ from vk.peering import layout
 from vk.peering.names import KUBELET_PORT
 from vk.peering.release import own_release
 from vk.peering.remote import RemoteSource
-from vk.runtime import serving
+from vk.runtime import process, serving
 
 METRICS_PORT = 9090
 
 
 async def run(name: str) -> None:
     """Serve until SIGTERM. Raises VkError, perhaps inside an ExceptionGroup, on a fatal error."""
-    serving.tune_allocator()
+    process.tune_allocator()
     async with own_release("consumer", name) as release:
         store = SecretStore(release.api, release.namespace, layout.keys_name(name))
         consumer_id = (await state.wait_for(store, name)).record.consumer_id

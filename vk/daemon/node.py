@@ -44,7 +44,7 @@ from vk.peering.live import LiveOptions
 from vk.peering.names import PEERING_LABEL, Peering
 from vk.peering.release import Release
 from vk.peering.remote import RemoteSource
-from vk.runtime import footprint, serving
+from vk.runtime import footprint, process, serving
 from vk.runtime.serving import wait_at_most
 from vk.supervisors.discovery import Servers, load_servers, save_servers
 from vk.supervisors.reconnect import TunnelConfig
@@ -102,8 +102,8 @@ async def run(
     With a private provider, `siblings` says when to leave the Lease and tunnels to another replica.
     Raises VkError, perhaps inside an ExceptionGroup, if the node cannot go on.
     """
-    serving.allow_many_files()
-    stop = serving.stop_signal()
+    process.allow_many_files()
+    stop = process.stop_signal()
     conditions = release.conditions if release else conditions or Conditions()
     setup = _Setup(live, store, source, listener, release, conditions, also, siblings)
     daemon: _Daemon | None = None

@@ -23,7 +23,7 @@ from vk.peering.live import LiveOptions
 from vk.peering.names import KUBELET_PORT, Peering, parse_offload
 from vk.peering.placement import Place
 from vk.peering.remote import Fixed
-from vk.runtime import serving
+from vk.runtime import process, serving
 
 AGENT_FOLDER = Path("/etc/rancher/node")  # Where a k3s or RKE2 node keeps its password.
 SPARE_PORTS = range(20250, 30000)  # Below the NodePorts, and the ports of outgoing connections.
@@ -47,7 +47,7 @@ async def run(
     With `state_secret`, the peering must be set up already, and its keys in that Secret.
     """
     _refuse_what_needs_the_chart(options)
-    serving.tune_allocator()
+    process.tune_allocator()
     mapped = parse_offload(name, offload)
     consumer = await _find_consumer(name, state_dir, kubeconfigs.file, kubeconfigs.context)
     provider = kubeconfigs.provider()

@@ -24,7 +24,7 @@ from vk.liqo.relay import HookContext
 from vk.logs import FaultLog, coded
 from vk.node.lease import REQUEST_TIMEOUT
 from vk.peering.names import HOOK
-from vk.runtime import serving
+from vk.runtime import process, serving
 from vk.supervisors.discovery import Servers
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ class Settings:
 
 async def run(settings: Settings, api: Api, monitor: socket.socket | None) -> None:
     """Serve until SIGTERM or Ctrl-C. On plain Kubernetes the hook idles, as a pod must not exit."""
-    serving.allow_many_files()
-    stop, ready = serving.stop_signal(), asyncio.Event()
+    process.allow_many_files()
+    stop, ready = process.stop_signal(), asyncio.Event()
     async with serving.monitoring(monitor, ready.is_set), asyncio.TaskGroup() as group:
         running = group.create_task(_serve(settings, api, ready))
         await stop.wait()

@@ -1,11 +1,7 @@
-"""What a long-running vk process needs: ports, probes, metrics and a clean stop."""
+"""The ports of a long-running vk process, and its probes and metrics."""
 
 import asyncio
 import contextlib
-import ctypes
-import gc
-import resource
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable
 
@@ -17,11 +13,6 @@ from vk.kube.dial import join_host
 from vk.kube.errors import explain
 
 BACKLOG = 1024
-OPEN_FILES = 65536  # Each stream takes three descriptors, and the default limit is often 1,024.
-# By default glibc returns each stream buffer to the kernel, and faults it in again for the next.
-MALLOC_OPTIONS = {-1: 32 << 20, -3: 4 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
-# Python looks for cycles after 700 new objects, which decoding a few pods exceeds.
-GC_THRESHOLDS = (7000, 5, 2)
 
 TASKS = Gauge("vk_tasks", "Running asyncio tasks. Growth at rest is a leak.")
 
@@ -77,33 +68,7 @@ async def monitoring(
         await runner.cleanup()
 
 
-def stop_signal() -> asyncio.Event:
-    """Return an event that SIGTERM or Ctrl-C sets."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
-
-
 async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
-
-
-def allow_many_files() -> int:
-    """Raise the limit on open files as near to OPEN_FILES as allowed, and return the new limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def tune_allocator() -> None:
-    """Set the garbage collector and glibc's malloc to spend less time on short-lived memory."""
-    gc.freeze()  # What the imports made stays, so the collector need never walk it.
-    gc.set_threshold(*GC_THRESHOLDS)
-    with contextlib.suppress(AttributeError):  # Not glibc.
-        for option, value in MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)

@@ -13,7 +13,7 @@ from tests.gateway.link.test_yamux import Bulk, Client, Recorder
 from tests.ports import free_port
 from vk.link import links, yamux
 from vk.link.relay import admission, budget, limits, tcp
-from vk.runtime import poller, serving
+from vk.runtime import poller, process
 
 UDP = socket.SOCK_DGRAM
 GREEDY, QUIET = ("greedy", "shop", "a"), ("quiet", "shop", "a")
@@ -103,7 +103,7 @@ def test_the_limits_fit_the_descriptors_that_the_process_has(descriptors, listen
 
 
 async def test_one_namespaces_listeners_leave_descriptors_for_anothers(world, monkeypatch, caplog):
-    monkeypatch.setattr(serving, "allow_many_files", lambda: 28)  # Ten of them are for listeners.
+    monkeypatch.setattr(process, "allow_many_files", lambda: 28)  # Ten of them are for listeners.
     relay = world.gateway("near", KEYS[0]).relay
     wanted = {("TCP", free_port()): "greedy/db" for _ in range(12)}
     relay.set_listeners(wanted | {("TCP", port := free_port()): "quiet/db"})

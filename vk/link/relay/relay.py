@@ -18,7 +18,7 @@ from vk.link.relay.shared import Abortable, Shared
 from vk.link.relay.tcp import Connection
 from vk.link.relay.udp import ServerFlow
 from vk.link.yamux import Stream
-from vk.runtime import serving, sockets
+from vk.runtime import process, sockets
 from vk.runtime.fairness import Usage, tenant_of
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Relay:
         *,
         finish_after_reset: bool = False,
     ) -> None:
-        self._descriptors = serving.allow_many_files()
+        self._descriptors = process.allow_many_files()
         self._links = links
         self._resolve = resolve
         self._shared = shared = Shared(
