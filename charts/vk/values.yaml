@@ -44,6 +44,9 @@ gateway:
   replicas: 2
   # For each gateway.
   resources: {"requests": {"cpu": "50m", "memory": "96Mi"}, "limits": {"memory": "512Mi"}}
+router:
+  # For the router of `podIps`, on each node.
+  resources: {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "256Mi"}}
 agent:
   # For the agent, in the provider.
   resources: {"requests": {"cpu": "10m", "memory": "48Mi"}, "limits": {"memory": "256Mi"}}
@@ -120,6 +123,9 @@ expose: []
 linkAddress: ""
 # --volumes: Add a StorageClass with the peering's name, whose claims are made in the provider.
 volumes: false
+# --pod-ips: With --network, make pod IPs work across the clusters. Runs a router with NET_ADMIN on
+# each node.
+podIps: false
 # --routed-pod-network: The consumer can reach the provider's pod IPs, so report them.
 routedPodNetwork: false
 # --pod-api-server: The consumer's API server as offloaded pods reach it. Default: as vk does.

@@ -13,6 +13,7 @@ LAN = {4: "10.99.0.0/16", 6: "fd99::/64"}
 # Both clusters use k3s's default ranges, so their addresses clash as real ones do.
 PODS = {4: "10.42.0.0/16", 6: "fd42::/56"}
 PODS_APART = {4: "10.44.0.0/16", 6: "fd44::/56"}  # The provider's, with RANGES=apart.
+OTHERS_PODS = ("10.40.0.0/13", "250.0.0.0/8")  # Around those, and vk's spare blocks.
 SERVICES = {4: "10.43.0.0/16", 6: "fd43::/112"}
 NFT_FAMILY = {4: "ip", 6: "ip6"}
 
@@ -87,6 +88,11 @@ class Network:
             for prefix in (node.cluster.pod_ranges[family], SERVICES[family]):
                 via = "dev eth0" if host == node.host else f"via {node.host.ip(family)}"
                 self.sandbox.shell(f"ip -n {host.name} route add {prefix} {via}")
+
+    def route_others(self, host, node):
+        """Send a host's traffic for other clusters' pod IPs to a node, as if it ran there."""
+        for prefix in OTHERS_PODS:
+            self.sandbox.shell(f"ip -n {host.name} route add {prefix} via {node.host.ip(4)}")
 
     def route_pods(self, host, node):
         """Give a host the way to the pods of one node."""

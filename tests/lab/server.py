@@ -77,6 +77,7 @@ class Server(Api):
         write_kubeconfig(self.kubeconfig, {self.name: access})
         cluster.network.add(self.host)
         cluster.network.route_through(self.host, cluster.node)
+        cluster.network.route_others(self.host, cluster.node)
         for node in cluster.nodes[1:]:
             cluster.network.route_pods(self.host, node)
         # The supervisor listens on the floating address before it arrives.

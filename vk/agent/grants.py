@@ -25,10 +25,13 @@ QUOTA_PATIENCE = 60.0  # Kubernetes looks for new kinds to count every 30 s.
 class Grants:
     """The limits and RoleBindings of a peering's namespaces. Its methods raise KubeError."""
 
-    def __init__(self, provider: Api, peering: Peering, *, network: bool) -> None:
+    def __init__(
+        self, provider: Api, peering: Peering, *, network: bool, pod_ips: bool = False
+    ) -> None:
         name, consumer = peering.remote_name, peering.remote_id
         self._provider = provider
         self._peering = peering
+        self._pod_ips = pod_ips
         self._home = home = str(peering.remote_namespace)
         self._limits = Limits(provider, peering)
         self._policies = Policies(provider, peering, self._requeue)
@@ -88,7 +91,7 @@ class Grants:
 
         Returns a problem, and binds nothing, until the limits are in force.
         """
-        specs = guest_limits.specs(namespace, self._peering, terms)
+        specs = guest_limits.specs(namespace, self._peering, terms, pod_ips=self._pod_ips)
         write_limits = functools.partial(self._limits.ensure, namespace)
         problem = await self._policies.ensure(namespace, specs, write_limits)
         # A cache that lags may still show the limits of a deleted namespace of this name.

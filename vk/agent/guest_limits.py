@@ -4,15 +4,17 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import msgspec
 import yaml
 
 from vk.kube.resources import QUOTAS, Json, Resource
 from vk.peering import layout
 from vk.peering.names import CONSUMER_LABEL, Peering
+from vk.peering.ranges import POOL
 from vk.peering.rights import chart_folder
 from vk.peering.terms import Terms
 from vk.policies.selectors import NAMESPACE_NAME
-from vk.policies.spec import NETWORK_POLICIES
+from vk.policies.spec import NETWORK_POLICIES, Block
 from vk.policies.translate import NODE_LOCAL_DNS
 
 LIMIT_RANGES = Resource("v1", "LimitRange", "limitranges")
@@ -30,13 +32,18 @@ def chart_data(file: str) -> Mapping[str, Any]:
     return dict(yaml.safe_load((chart_folder(layout.CHART) / file).read_text("utf-8")))
 
 
-def specs(namespace: str, peering: Peering, terms: Terms) -> dict[Resource, Json]:
+def specs(
+    namespace: str, peering: Peering, terms: Terms, *, pod_ips: bool = False
+) -> dict[Resource, Json]:
     """Return the `spec` of each limit that a mapped namespace should have. Only guests have any."""
     if not terms.enabled:
         return {}
     defaults = chart_data("guest-quota.yaml")["namespace"]
     hard = {**defaults, **terms.quota, **terms.namespace_quota.get(namespace, {})}
-    wanted = {QUOTAS: {"hard": hard}, NETWORK_POLICIES: network_policy(namespace, peering, terms)}
+    policy = network_policy(namespace, peering, terms)
+    if pod_ips:
+        policy["egress"] += _router_rules(terms)
+    wanted = {QUOTAS: {"hard": hard}, NETWORK_POLICIES: policy}
     if limit := container_limit(terms):
         wanted[LIMIT_RANGES] = {"limits": [limit]}
     return wanted
@@ -83,6 +90,13 @@ def _dns_rules(terms: Terms) -> list[Json]:
         {"to": [_pods_in(["kube-system"]), *servers], "ports": _ports(53, "UDP", "TCP")},
         {"to": [_pods_in(["openshift-dns"])], "ports": _ports(5353, "UDP", "TCP")},
     ]
+
+
+def _router_rules(terms: Terms) -> list[Json]:
+    """Return the egress rule for the spare blocks, in which routers take a pod's connections."""
+    closed = (*terms.provider.ranges, *terms.deny_egress)
+    block = Block(POOL).within(Block("0.0.0.0/0", tuple(c for c in closed if ":" not in c)))
+    return [{"to": [{"ipBlock": msgspec.to_builtins(block)}]}] if block else []
 
 
 def _address_rules(terms: Terms) -> list[Json]:

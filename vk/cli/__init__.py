@@ -33,6 +33,7 @@ SUMMARIES = {
     "peer": "Install a virtual node, or change its options.",
     "reach": None,
     "revoke": "As the provider's admin, end an invitation or a peering.",
+    "router": None,
     "run": "Run the virtual node in the foreground.",
     "status": "Show each peering and its tunnels.",
     "unpeer": "Remove a peering from both clusters.",

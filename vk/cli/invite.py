@@ -65,6 +65,11 @@ def _duration(text: str, flag: str) -> int:
 )
 @options.declared("pod_security")
 @click.option("--network", is_flag=True, help="Allow --network, and run its gateway here.")
+@click.option(
+    "--pod-ips",
+    is_flag=True,
+    help="Let the guest's pods dial pod IPs. Runs a router with NET_ADMIN on each node here.",
+)
 @click.option("--volumes", is_flag=True, help="Allow --volumes.")
 @click.option(
     "--output",
@@ -114,6 +119,7 @@ def invite(
     dynamic_namespaces: int,
     pod_security: str | None,
     network: bool,
+    pod_ips: bool,
     volumes: bool,
     file: Path | None,
     request_file: Path | None,
@@ -163,6 +169,7 @@ def invite(
         options=config.Options(
             pod_security=pod_security,
             network=network,
+            pod_ips=pod_ips,
             volumes=volumes,
             dynamic_namespaces=dynamic_namespaces,
         ),

@@ -23,6 +23,7 @@ OTHERS: dict[str, Schema] = {
     "GUEST": text(names.MAX_NAME),
     "NS[=REMOTE]": limits.OFFLOAD["items"],
     "SERVER": text(limits.MAX_URL),
+    "--addresses": text(2 * config.MAX_IP),
     "--allow": limits.items(limits.MAX_ENTRIES, text(400)),  # A taint has up to 392 characters.
     "--bind": config.DECLARED["node_ip"].schema,
     "--ca": text(limits.MAX_TRIED_CA),
@@ -34,6 +35,8 @@ OTHERS: dict[str, Schema] = {
     "--image": limits.IMAGE,
     "--invitation": _PATH,
     "--kubeconfig": _PATH,
+    "--namespace": text(limits.MAX_LABEL),
+    "--node": text(MAX_DNS_NAME),
     "--offload": limits.OFFLOAD,
     "--output": _PATH,
     "--quota": limits.QUOTA,

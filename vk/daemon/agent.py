@@ -45,7 +45,7 @@ async def _serve(release: Release, ready: asyncio.Event, stop: asyncio.Event) ->
     peering = Peering(
         release.name, str(options.consumer_id), live.namespaces, remote_namespace=release.namespace
     )
-    grants = Grants(release.api, peering, network=options.network)
+    grants = Grants(release.api, peering, network=options.network, pod_ips=options.pod_ips)
     namespaces = Namespaces(release.api, peering, live, release.conditions, grants)
     parts = [
         namespaces.run(),

@@ -20,6 +20,9 @@ from vk.gateway.dns import read_resolv_conf
 from vk.gateway.keys import files_of, keys_in
 from vk.gateway.objects import Objects, metadata, pick
 from vk.gateway.own_service import OwnService
+from vk.gateway.pod_ips.base import PROBE_TARGET
+from vk.gateway.pod_ips.probe import Greeter
+from vk.gateway.pod_ips.routers import Routers
 from vk.gateway.provider import ProviderSide
 from vk.gateway.replicas import Replicas
 from vk.gateway.settings import Settings
@@ -112,8 +115,14 @@ class _Gateway:
             Warnings(api, settings.peering.name),
             changed.set,
         )
-        self._side = (ProviderSide if settings.side == "provider" else ConsumerSide)(parts)
-        self._relay = Relay(self._links, self._side.admit, self._side.resolve)
+        self._side = ProviderSide(parts) if settings.side == "provider" else ConsumerSide(parts)
+        self._relay = Relay(self._links, self._side.admit, self._resolve)
+        self._greeter = Greeter()
+        self._routers = None
+        if pod_ips := self._side.pod_ips:
+            self._routers = Routers(
+                pod_ips, self._relay, lambda: self._links.up and not self._draining
+            )
         self._controller = Controller(self._side, self._relay, changed)
         secret = release.cache(SECRETS, network.link_secret(release.name))
         secret.listen(self._secret_changed)
@@ -144,6 +153,10 @@ class _Gateway:
             await self._controller.refresh()
             for part in (self._relay, self._side, self._replicas, self._controller):
                 start(part.run())
+            if self._routers and self._side.pod_ips:
+                start(self._routers.run())
+                start(self._side.pod_ips.run())
+            start(self._greeter.run())
             start(self._side.parts.warnings.run())
             if self._dials:
                 start(self._links.dial(self._link_routes))
@@ -179,6 +192,12 @@ class _Gateway:
         }
         return [ThroughApi(access, path) for access in self._alternates.values()]
 
+    def _resolve(self, target: str, protocol: str, client: str) -> Sequence[tuple[str, int]]:
+        """Return the addresses to dial for the other gateway, which may be this one's greeter."""
+        if (target, protocol) == (PROBE_TARGET, "TCP"):
+            return [self._greeter.address]
+        return self._side.resolve(target, protocol, client)
+
     async def _answer(self, question: bytes) -> bytes:
         """Answer the other gateway's question, which is about closed ports or for `vk doctor`."""
         if question.startswith(closed_ports.QUESTION):
@@ -212,7 +231,9 @@ class _Gateway:
         self._side.parts.changed()
 
     def _status_if_serving(self) -> GatewayStatus | None:
-        return self._status() if self.serving else None
+        """Return the status as this replica's siblings are told it, or None until it serves."""
+        routers = self._routers.status() if self._routers else msgspec.UNSET
+        return msgspec.structs.replace(self._status(), routers=routers) if self.serving else None
 
     def _status(self) -> GatewayStatus:
         failure, error = self._links.failure or (None, None)

@@ -185,6 +185,8 @@ class _Daemon:
             for part in (self._setup.source, self._shared_port, self._webhook, self._service):
                 if part is not None:
                     start(part.run())
+            if self._setup.release and self._options.pod_ips:
+                start(self._setup.release.follow_blocks())
             # Each labelled namespace opens and closes its own watches.
             start(self._setup.live.while_dynamic(footprint.return_garbage))
             self._servers = Servers(self._consumer, await load_servers(self._store))
@@ -243,7 +245,7 @@ class _Daemon:
                 lambda: self._registration.node,
                 setup.release,
             )
-            self._reviews.joined(provider)
+            self._reviews.joined(provider, provider.pods.is_on_node)
             self._joined.set()
             group.create_task(provider.watch())
             counted = group.create_task(wait_at_most(LIST_SECONDS, provider.capacity.synced))

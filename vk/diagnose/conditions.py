@@ -99,9 +99,9 @@ async def probed(consumer: Api, name: str) -> list[Condition]:
     (virtual,) = (await snapshot.glance(consumer, name)).virtual_nodes
     found = [await _logs_reachable(consumer, virtual)]
     if virtual.gateways:
-        hops = await network.follow(consumer, name, virtual.gateways)
-        # A user's own pod that cannot be reached is no fault of the peering.
-        found.append(of_hops(Seen.CONNECTIONS, [hop for hop in hops if hop.name != "to-pod"]))
+        # A user's own pod that cannot be reached, or a node that is down, is no fault of vk's.
+        hops = await network.follow(consumer, name, virtual.gateways, ("to-pod", "routers"))
+        found.append(of_hops(Seen.CONNECTIONS, hops))
     return found
 
 

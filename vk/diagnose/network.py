@@ -1,6 +1,7 @@
 """The state of --network, as the consumer's gateways tell it, and the hops of a connection."""
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +14,16 @@ from vk.kube.resources import PODS, Json
 from vk.kube.status import condition, deleting
 from vk.link import Failure
 from vk.peering import remedies
-from vk.peering.network import GATEWAY_LABEL, LINK_PORT, METRICS_PORT, STATUS_PORT, gateway_name
+from vk.peering.network import (
+    GATEWAY_LABEL,
+    LINK_PORT,
+    METRICS_PORT,
+    ROUTER_CONTROL_PORT,
+    ROUTER_DATA_PORT,
+    ROUTER_LABEL,
+    STATUS_PORT,
+    gateway_name,
+)
 from vk.peering.report import GatewayStatus, ProbeStep
 
 STATUS_TIMEOUT = 5.0
@@ -31,10 +41,15 @@ _LINK_REMEDIES: dict[str | None, str] = {
     None: f"See {_PROVIDER_PODS}, and their logs. Check the network between the clusters, and "
     f"that the API server which is dialled may reach TCP port {LINK_PORT} of its own gateways.",
 }
+_ROUTERS = (
+    f"Read the logs of that cluster's pods with the label {ROUTER_LABEL}. Let its nodes reach the "
+    f"TCP ports {ROUTER_CONTROL_PORT} and {ROUTER_DATA_PORT} of the gateway's pods."
+)
 _HOP_REMEDIES = {
     "link": _LINK_REMEDIES[None],
     "to-pod": "Check that no NetworkPolicy of the provider, and no firewall between its nodes, "
     "keeps its gateway from that port of offloaded pods.",
+    **dict.fromkeys(("routers", "to-pod-ip", "from-pod-ip"), _ROUTERS),
     "replicas": "Open that port between that cluster's nodes, and in any NetworkPolicy of the "
     "gateway's namespace.",
     "nameserver": "The gateway restores its Service by itself. If this lasts, run {again}. "
@@ -147,8 +162,11 @@ def check(name: str, gateways: Gateways) -> list[Hop]:
     return [*hops, Hop("endpoints", Result.OK, "the gateways keep their slices current", None)]
 
 
-async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
-    """Run `check`, then probe a connection to an offloaded pod and one to the consumer's API."""
+async def follow(api: Api, name: str, gateways: Gateways, skip: Collection[str] = ()) -> list[Hop]:
+    """Run `check`, then probe a connection to an offloaded pod and one to the consumer's API.
+
+    The hops stop at the first that is broken. Those named in `skip` are left out.
+    """
     hops = check(name, gateways)
     if hops[-1].result is not Result.OK:
         return hops
@@ -159,7 +177,7 @@ async def follow(api: Api, name: str, gateways: Gateways) -> list[Hop]:
         steps = msgspec.convert(answer.get("steps"), list[ProbeStep])
     except (KubeError, msgspec.ValidationError) as error:
         steps = [ProbeStep("link", False, f"the gateway {replica} did not finish: {error}")]
-    for step in steps:
+    for step in (each for each in steps if each.hop not in skip):
         if step.ok is False:
             remedy = _filled(_HOP_REMEDIES.get(step.hop, _HOP_REMEDIES["dns"]), name)
             earlier = [hop for hop in hops if hop.name != step.hop]

@@ -89,9 +89,7 @@ class Access:
         dialled for this client.
         """
         asked = parse_target(target, protocol)
-        namespace = self.namespaces.get(asked.namespace)
-        backends = namespace.backends.get(asked.service) if namespace else None
-        if not backends or not (addresses := backends.addresses(asked)):
+        if not (addresses := self._addresses(asked)):
             raise Refused("UnknownTarget")
         name, _, pod = client.partition("/")
         if client == GATEWAY_CLIENT and asked[:2] == API_SERVICE:
@@ -104,6 +102,22 @@ class Access:
         if not (allowed := [each for each, found in judged.items() if not found]):
             raise self._refusal(judged[addresses[0]])
         return allowed
+
+    def _addresses(self, asked: Target) -> Sequence[tuple[str, int]]:
+        """Return the addresses of a Service's endpoint or of a pod IP, whoever the client is."""
+        if not asked.namespace:
+            return [(asked.endpoint, asked.port)] if self.is_offered(asked.endpoint) else []
+        namespace = self.namespaces.get(asked.namespace)
+        backends = namespace.backends.get(asked.service) if namespace else None
+        return backends.addresses(asked) if backends else []
+
+    def is_offered(self, address: str) -> bool:
+        """Whether this is the IP of a pod in an offloaded or exposed namespace, under --pod-ips."""
+        options, pods = self.settings.options, self.addresses.pods_at(address)
+        if not options.pod_ips or len(pods) != 1:
+            return False
+        namespace = pods[0].namespace
+        return namespace in self.settings.peering.namespaces or namespace in options.expose
 
     def may_dial(self, service: Key, address: str, protocol: str, port: int) -> bool:
         """Whether the gateway may dial this address and port for some client of the Service."""
@@ -138,9 +152,8 @@ class Access:
         found = {
             p for each, p in judged if p and not (p.reason == problems.NO_POD and each.target_ref)
         }
-        return endpoints.for_provider(msgspec.structs.replace(service, endpoints=kept)), sorted(
-            found
-        )
+        carried = msgspec.structs.replace(service, endpoints=kept)
+        return endpoints.for_provider(carried, self.is_offered), sorted(found)
 
     def _endpoint_obstacle(self, service: Key, endpoint: Endpoint) -> Problem | None:
         """Return why none of the endpoint's addresses and ports may be dialled, or None."""

@@ -4,11 +4,13 @@ import functools
 import ipaddress
 import itertools
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from vk.kube.cache import Key
 from vk.kube.resources import Json
+from vk.peering.ranges import block_of
 from vk.policies.spec import Network
 
 T = TypeVar("T")
@@ -85,6 +87,26 @@ class Claims(Generic[T]):
     def at(self, place: Hashable) -> tuple[T, ...]:
         """Return what each object that claims the place has recorded there."""
         return self._by_place.get(place, ())
+
+
+class Uses:
+    """The blocks of /16 that hold the IPv4 addresses of some objects."""
+
+    def __init__(self) -> None:
+        self._by_owner: dict[Hashable, frozenset[str]] = {}
+        self._counts: Counter[str] = Counter()
+
+    def set(self, owner: Hashable, addresses: Iterable[str]) -> None:
+        """Replace all the addresses of one object."""
+        self._counts.subtract(self._by_owner.pop(owner, ()))
+        if blocks := frozenset(filter(None, map(block_of, addresses))):
+            self._by_owner[owner] = blocks
+            self._counts.update(blocks)
+
+    def blocks(self) -> list[str]:
+        """Return the blocks, those of the most objects first."""
+        self._counts = +self._counts
+        return [block for block, _ in self._counts.most_common()]
 
 
 class Pod(NamedTuple):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from vk.copies import marks
 from vk.gateway import dns
-from vk.gateway.addresses import Claims, is_special
+from vk.gateway.addresses import Claims, Uses, is_special
 from vk.gateway.directory import Target, endpoint_name
 from vk.gateway.side import GATEWAY_CLIENT, parse_target
 from vk.inputs.limits import MAX_LABEL
@@ -53,7 +53,8 @@ class Clients(Mapping[str, dns.Client]):
         self._is_watched = is_watched
         self._pods: dict[Key, _Pod] = {}
         self._claims: Claims[_Pod] = Claims()  # By address, and by namespace and endpoint name.
-        self._starting: set[Key] = set()  # The unfinished pods that have no address yet.
+        self._starting: dict[Key, str] = {}  # The node of each unfinished pod with no address yet.
+        self._uses = Uses()
         # By address: the pod's name, and until when it counts.
         self._just_finished: dict[str, tuple[str, float]] = {}
 
@@ -69,9 +70,10 @@ class Clients(Mapping[str, dns.Client]):
             recent = {a: last for a, last in self._just_finished.items() if last[1] > now}
             last = self._name(key, pod), now + LAST_WORD
             self._just_finished = recent | dict.fromkeys(pod["lastAddresses"], last)
-        self._starting.discard(key)
+        self._starting.pop(key, None)
         if pod and not pod["addresses"] and not pod["finished"]:
-            self._starting.add(key)
+            self._starting[key] = pod.get("nodeName", "")
+        self._uses.set(key, pod["addresses"] if pod else ())
         if not pod or not pod["addresses"]:
             self._pods.pop(key, None)
             self._claims.set(key, {})
@@ -105,10 +107,23 @@ class Clients(Mapping[str, dns.Client]):
             if Target.parse(target)[:2] != API_SERVICE:
                 raise Refused("UnknownClient")
             return GATEWAY_CLIENT
-        if pod := self._holder(source):
+        return self.name_at(source)
+
+    def name_at(self, address: str) -> str | None:
+        """Return the name of the offloaded pod that has this address, or has just ended there."""
+        if pod := self._holder(address):
             return pod.name
-        name, until = self._just_finished.get(source, ("", 0.0))
+        name, until = self._just_finished.get(address, ("", 0.0))
         return name if time.monotonic() < until else None
+
+    def is_starting(self, node: str | None = None) -> bool:
+        """True if a pod on this node, or on any, has yet to report its address."""
+        return node in self._starting.values() if node else any(self._starting.values())
+
+    def blocks(self) -> list[str]:
+        """Return the blocks that hold the addresses of the offloaded pods and of the gateway."""
+        self._uses.set("gateway", self._own_addresses())
+        return self._uses.blocks()
 
     def resolve(self, target: str, protocol: str) -> Sequence[tuple[str, int]]:
         """Return the addresses of the offloaded pod that `target` names, or raise Refused."""

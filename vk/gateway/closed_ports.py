@@ -9,8 +9,6 @@ cannot be tried counts as open.
 import asyncio
 import contextlib
 import itertools
-import socket
-import struct
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,6 +16,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from vk.errors import VkError
+from vk.link.relay.trial import handshake
 from vk.runtime.sockets import Address
 
 QUESTION = b"closed ports\0"  # Starts a question on the link. A list of targets in JSON follows.
@@ -136,16 +135,9 @@ async def answer(question: bytes, locate: Locate) -> bytes:
 
 
 async def _refuses(address: Address) -> bool:
-    """True if the address refuses a connection. A server that listens there never sees this one.
-
-    The kernel holds back the handshake's last packet for 200 ms, and a reset is sent in its place.
-    """
+    """True if the address refuses a connection. A server that listens there sees nothing."""
     try:
-        with socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET) as sock:
-            sock.setblocking(False)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            await asyncio.get_running_loop().sock_connect(sock, address)
+        await handshake(address)
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return False

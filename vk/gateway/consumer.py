@@ -8,11 +8,13 @@ import msgspec
 from vk.errors import VkError
 from vk.gateway import endpoints, namespaces, problems, shares
 from vk.gateway.access import Access
-from vk.gateway.addresses import Addresses
+from vk.gateway.addresses import Addresses, all_canonical
 from vk.gateway.background import PerNamespace
 from vk.gateway.directory import Directory, Target
 from vk.gateway.namespaces import Namespace
 from vk.gateway.objects import Objects, metadata, pick
+from vk.gateway.pod_ips.consumer import ConsumerPodIps
+from vk.gateway.pod_ips.probe import pod_ip_steps
 from vk.gateway.pods import Pods
 from vk.gateway.policies import Allowances, allowances
 from vk.gateway.problems import Events, Problem
@@ -20,6 +22,7 @@ from vk.gateway.settings import Settings
 from vk.gateway.side import Parts, Side, parse_target
 from vk.gateway.slices import Layout, Remote
 from vk.kube.cache import Key, key_of
+from vk.kube.dial import split_url
 from vk.kube.resources import (
     ENDPOINT_SLICES,
     NAMESPACES,
@@ -32,6 +35,7 @@ from vk.kube.resources import (
 from vk.link.relay import Refused
 from vk.peering.layout import RELEASE_ANNOTATION, release_namespace_of
 from vk.peering.network import API_SERVICE
+from vk.peering.ranges import ranges_name
 from vk.peering.report import ProbeStep
 from vk.policies import spec
 from vk.policies.spec import NETWORK_POLICIES, Policy
@@ -98,12 +102,18 @@ class ConsumerSide(Side):
             lambda: self._other_releases,
             self._report,
         )
-        for objects, index in (
-            (self.services, addresses.set_service),
-            (self._pods, addresses.set_pod),
-            (nodes, addresses.set_node),
-        ):
-            objects.listen(functools.partial(self._index, objects, index))
+        self.pod_ips = None
+        if settings.options.pod_ips:
+            self.pod_ips = ConsumerPodIps(parts, self._access, self._api_addresses)
+            self.kinds = (*self.kinds, self.pod_ips.routers)
+            parts.config_maps.listen(self._config_map_changed)
+        for index in (addresses, self.pod_ips) if self.pod_ips else (addresses,):
+            for objects, note in (
+                (self.services, index.set_service),
+                (self._pods, index.set_pod),
+                (nodes, index.set_node),
+            ):
+                objects.listen(functools.partial(self._index, objects, note))
         for objects in (self.services, self.slices, self._pods):
             objects.listen(self._changed)
         self._policies.listen(lambda key: self._namespaces.invalidate(key[0]))
@@ -112,6 +122,11 @@ class ConsumerSide(Side):
         self._labelled.listen(self._namespace_changed)
         self._pods.caches[None].listen(pods.changed)
         self.services.listen(lambda key: self._allowances.reconsider(key[0]))
+
+    def _config_map_changed(self, key: Key) -> None:
+        """Queue every namespace's allowances when the blocks change, which they name."""
+        if key[1] == ranges_name(self.settings.peering.name):
+            self._allowances.reconsider()
 
     def settings_changed(self) -> None:
         """Queue a rebuild of each namespace that the new settings serve differently."""
@@ -185,6 +200,7 @@ class ConsumerSide(Side):
             spec.gateway_peer(settings.namespace, settings.peering.name),
             list(filter(None, map(self._namespace_labels.get, offloaded))),
             served=served,
+            blocks=[each.seen for each in self.pod_ips.blocks] if self.pod_ips else [],
             waived=any(namespaces.is_exported(settings, *key_of(each)) for each in services),
         )
 
@@ -229,6 +245,9 @@ class ConsumerSide(Side):
         services, remotes, found = self._access.carried()
         conf = self.parts.resolv_conf
         directory = Directory(conf.domain, conf.nameservers[0], self._api_servers(), services)
+        if pod_ips := self.pod_ips:
+            blocks = {"blocks": pod_ips.own_blocks, "aliases": pod_ips.as_aliases()}
+            directory = msgspec.structs.replace(directory, **blocks)
         if directory != self._published[0]:
             packed, left_out = shares.pack_what_fits(directory)
             self._published = directory, packed.encode(), left_out
@@ -241,13 +260,19 @@ class ConsumerSide(Side):
         except (KeyError, IndexError):  # Whoever may write slices in `default` can edit this one.
             return []
 
+    def _api_addresses(self) -> list[str]:
+        return all_canonical(split_url(each)[0] for each in self._api_servers())
+
     def lead(self, leading: bool) -> list[Json]:
-        """Publish the directory over the link, or withdraw it if not leading. Return no objects."""
+        """Publish the directory over the link, or withdraw it if not leading.
+
+        With --pod-ips, return the ConfigMap of the blocks.
+        """
         self._allowances.lead(leading)
         document = self._published[1] if leading else None
         if document != self.parts.links.document:
             self.parts.links.publish(document)
-        return []
+        return self.pod_ips.config_map() if leading and self.pod_ips else []
 
     def admit(self, source: str, target: str) -> str | None:
         """Name the client at `source`. Raises Refused if NetworkPolicies keep it from `target`."""
@@ -286,10 +311,12 @@ class ConsumerSide(Side):
             if endpoint.ready and port.protocol == "TCP"
         )
         try:
-            answer = await self.parts.links.ask(str(next(candidates, "")).encode())
-            return msgspec.json.decode(answer, type=list[ProbeStep])
+            target = next(candidates, None) or (self.pod_ips and self.pod_ips.any_target())
+            answer = await self.parts.links.ask(str(target or "").encode())
+            steps = msgspec.json.decode(answer, type=list[ProbeStep])
         except (VkError, ValueError, RecursionError) as error:
             return [ProbeStep("link", False, f"the provider's gateway does not answer: {error}")]
+        return steps + (await pod_ip_steps(self.pod_ips) if self.pod_ips else [])
 
     async def run(self) -> None:
         """Keep the gateway's allowances until cancelled."""

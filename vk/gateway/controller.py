@@ -112,6 +112,7 @@ class Controller:
                 has_cilium=side.has_cilium,
                 written=listed,
                 proxied=proxied,
+                blocks=side.member_blocks(),
             )
             remotes, found = side.refresh(layout, leading)
             ready = slices.ready_tcp_targets(remotes)

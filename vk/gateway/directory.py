@@ -11,6 +11,7 @@ import msgspec
 
 from vk.copies.marks import digest
 from vk.gateway.addresses import canonical
+from vk.peering.ranges import Blocks, Cidrs
 
 PROTOCOLS = ("TCP", "UDP")
 MAX_PORT = 65535
@@ -38,7 +39,7 @@ class Endpoint(msgspec.Struct, frozen=True, rename="camel", dict=True):
     terminating: bool = False
     hostname: str = ""
     other_ports: list[Port] = []  # All its pod's ports, if the Service is headless.
-    addresses: list[str] = []  # Sent across only if `routed`.
+    addresses: list[str] = []  # Sent across only if the other cluster may dial them.
     routed: bool = False  # The other cluster reaches `addresses` without a gateway.
     target_ref: dict[str, str] | None = None  # Never sent across.
 
@@ -79,6 +80,9 @@ class Directory(msgspec.Struct, frozen=True):
     nameserver: str = ""
     servers: list[str] = []  # The URL of each API server.
     services: list[Service] = []
+    # With --pod-ips: the blocks of the consumer's pods, and the provider's that it sees elsewhere.
+    blocks: Cidrs | msgspec.UnsetType = msgspec.UNSET
+    aliases: Blocks | msgspec.UnsetType = msgspec.UNSET
 
 
 class _RawDirectory(Directory, frozen=True, kw_only=True):
@@ -93,7 +97,11 @@ class _ServiceName(msgspec.Struct):
 
 
 class Target(NamedTuple):
-    """One port of one endpoint. As text, it is what a stream on the link asks for."""
+    """One port of one endpoint. As text, it is what a stream on the link asks for.
+
+    A pod that is dialled by its IP has no Service. If it is the consumer's, it has no namespace
+    either, and its address in place of the endpoint's name.
+    """
 
     namespace: str
     service: str
@@ -171,7 +179,8 @@ def unpack_directory(packed: str) -> tuple[Directory, dict[tuple[str, str], str]
     Raises ValueError if the document is not a directory at all.
     """
     raw = unpack(_RawDirectory, packed)
-    directory, flaws = Directory(raw.domain, raw.nameserver, raw.servers), {}
+    directory = Directory(raw.domain, raw.nameserver, raw.servers, [], raw.blocks, raw.aliases)
+    flaws = {}
     for entry in raw.services:
         try:
             service = msgspec.json.decode(entry, type=Service)

@@ -1,7 +1,7 @@
 """A consumer Service's endpoints in each cluster, from the consumer's objects. Pure functions."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 
 import msgspec
@@ -221,12 +221,20 @@ def is_headless(service: Json) -> bool:
     return bool(service["spec"].get("clusterIP") == "None")
 
 
-def for_provider(service: Service) -> Service:
-    """Return the Service without pod references and unrouted addresses, for the provider."""
+def for_provider(service: Service, is_offered: Callable[[str], bool] = lambda _: False) -> Service:
+    """Return the Service without pod references, for the provider.
+
+    Only routed addresses stay, and members' that `is_offered` says the provider may dial.
+    """
+
+    def addresses(endpoint: Endpoint) -> list[str]:
+        if endpoint.routed:
+            return endpoint.addresses
+        is_member = service.headless or endpoint.hostname
+        return list(filter(is_offered, endpoint.addresses)) if is_member else []
+
     endpoints = [
-        msgspec.structs.replace(
-            each, addresses=each.addresses if each.routed else [], target_ref=None
-        )
+        msgspec.structs.replace(each, addresses=addresses(each), target_ref=None)
         for each in service.endpoints
     ]
     return msgspec.structs.replace(service, endpoints=endpoints)

@@ -32,6 +32,8 @@ class Namespace:
     backends: dict[str, Backends] = field(default_factory=dict)  # By exported Service.
     remotes: list[Remote] = field(default_factory=list)
     ignoring: set[str] = field(default_factory=set)  # Services that waive NetworkPolicies.
+    # With --pod-ips: which of those leads to an offloaded endpoint's name, port and protocol.
+    waived: dict[tuple[str, int, str], str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -77,6 +79,8 @@ def examine(
         try:
             local = None if key in no_export else sources.local(service)
             remote = [] if key in no_remote else sources.remote(service)
+            if settings.options.pod_ips:
+                service, remote = _beside_pod_ips(found, service, remote, sources)
             _add(found, service, local, remote)
             causes = map(endpoints.unusable, sources.slices_of(service))
             if cause := next(filter(None, causes), None):
@@ -125,8 +129,18 @@ class _Sources:
         listed = endpoints.in_slices(
             service, self.slices_of(service), self._pods, routed=self._routed
         )
-        # With routes, the slices list offloaded pods too, which the Service's copy selects.
-        return [e for e in listed if self._pods.get(_pod_name(e), {}).get("nodeName") != self._node]
+        # Slices list the offloaded pods that have an IP too. A copy with a selector finds those.
+        if not self._routed and not service["spec"].get("selector"):
+            return [e for e in listed if not self._is_offloaded(e) or self.has_address(e)]
+        return [e for e in listed if not self._is_offloaded(e)]
+
+    def _is_offloaded(self, endpoint: Endpoint) -> bool:
+        return bool(self._pods.get(_pod_name(endpoint), {}).get("nodeName") == self._node)
+
+    def has_address(self, endpoint: Endpoint) -> bool:
+        """True if the endpoint's pod has an IP in its status, and the endpoint lists no other."""
+        own = self._pods.get(_pod_name(endpoint), {}).get("addresses") or []
+        return bool(own) and set(endpoint.addresses) <= set(own)
 
     def remote(self, service: Json) -> list[Endpoint]:
         """Return an endpoint for each offloaded pod that the Service selects."""
@@ -142,6 +156,21 @@ class _Sources:
 
 def _pod_name(endpoint: Endpoint) -> str:
     return (endpoint.target_ref or {}).get("name", "")
+
+
+def _beside_pod_ips(
+    found: Namespace, service: Json, offloaded: list[Endpoint], sources: _Sources
+) -> tuple[Json, list[Endpoint]]:
+    """Return the Service and those of its offloaded endpoints that Kubernetes does not list itself.
+
+    Those are the IPv6 ones, and the running pods that have yet to get their IP.
+    """
+    name = service["metadata"]["name"]
+    if name in found.ignoring:
+        found.waived |= {(e.name, p.port, p.protocol): name for e in offloaded for p in e.carried}
+    if "IPv6" in (service["spec"].get("ipFamilies") or []):
+        return service | {"spec": service["spec"] | {"ipFamilies": ["IPv6"]}}, offloaded
+    return service, [e for e in offloaded if e.serving and not sources.has_address(e)]
 
 
 def _add(

@@ -20,7 +20,7 @@ from vk.peering.layout import labels_of
 from vk.peering.network import gateway_name, gateway_role
 from vk.policies import spec
 from vk.policies.selectors import matches
-from vk.policies.spec import NETWORK_POLICIES, Peer, Policy, Rule
+from vk.policies.spec import NETWORK_POLICIES, Block, Peer, Policy, Rule
 from vk.policies.translate import gateway_ports
 
 WORKERS = 2
@@ -38,11 +38,13 @@ def allowances(
     *,
     served: bool,
     waived: bool,
+    blocks: Sequence[str] = (),
 ) -> dict[str, Json]:
     """Return the spec of each allowance that the namespace needs, by a digest of that spec.
 
     `offloaded` has the labels of the offloaded namespaces. `served` says that offloaded pods may
     use Services of this namespace, and `waived` that one of those ignores NetworkPolicies.
+    `blocks` hold the offloaded pods' IPs, which the CNI takes for addresses outside the cluster.
     """
 
     def may_be_offloaded(peer: Peer) -> bool:
@@ -61,8 +63,11 @@ def allowances(
             needed = served and (waived or bool(rules))
             every_port = waived or not all(each.ports for each in rules)
             ports = () if every_port else tuple(dict.fromkeys(p for r in rules for p in r.ports))
-        if needed:
-            allowance = msgspec.structs.replace(policy, rules=(Rule((gateway,), ports),)).spec()
+        wanted = [Rule((gateway,), ports)]
+        if blocks and policy.direction == "Egress":
+            wanted.append(Rule(tuple(Peer(ip_block=Block(each)) for each in blocks)))
+        for rule in wanted if needed else ():
+            allowance = msgspec.structs.replace(policy, rules=(rule,)).spec()
             found[digest(allowance)] = allowance
     return found
 

@@ -29,7 +29,7 @@ async def pod(target: str, resolve: Resolve) -> ProbeStep:
     except Refused:
         return ProbeStep("to-pod", False, f"the provider's gateway has no pod for {target}")
     asked = Target.parse(target)
-    what = f"port {asked.port} of an offloaded pod of {asked.namespace}/{asked.service}"
+    what = f"port {asked.port} of an offloaded pod of {asked.namespace}/{asked.service}".rstrip("/")
     try:
         await _connect(*address)
     except ConnectionRefusedError:

@@ -60,8 +60,9 @@ def isolated(service: Key, namespace: str, denial: Denial) -> Problem:
 
 def refused(namespace: str, denial: Denial, service: Key, port: str) -> Problem:
     """Return the warning for the policy itself. `port` is the server's, such as 80/TCP."""
+    reached = f"the Service {'/'.join(service)}" if service[1] else "a connection to a pod IP"
     message = (
-        f"It isolates {_END[denial.direction]} of the Service {'/'.join(service)}, and no policy "
+        f"It isolates {_END[denial.direction]} of {reached}, and no policy "
         f"allows a connection to the port {port} that was tried between the clusters."
         f"{_NO_ADDRESS * denial.lacks_address}"
     )

@@ -18,6 +18,9 @@ from vk.gateway.background import PerNamespace
 from vk.gateway.clients import Clients
 from vk.gateway.directory import Directory, Service, unpack_directory
 from vk.gateway.objects import Objects
+from vk.gateway.pod_ips.base import BLOCKS_QUESTION
+from vk.gateway.pod_ips.probe import pod_ip_steps
+from vk.gateway.pod_ips.provider import ProviderPodIps
 from vk.gateway.problems import Events, Problem
 from vk.gateway.side import Parts, Side
 from vk.gateway.slices import Layout, Remote, stand_in_name
@@ -25,6 +28,7 @@ from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Json
 from vk.link.relay import Refused
 from vk.peering.network import API_SERVICE, DNS_HIGH_PORT, DNS_PORT, DNS_PORT_NAME, directory_name
+from vk.peering.ranges import MAX_BLOCKS, Block
 from vk.peering.report import DnsSettings, ProbeStep
 
 log = logging.getLogger(__name__)
@@ -69,6 +73,11 @@ class ProviderSide(Side):
             lambda: parts.replicas.addresses,
             lambda remote: not self._pods.caches[remote].forbidden,
         )
+        self.pod_ips = None
+        if self.settings.options.pod_ips:
+            self.pod_ips = pod_ips = ProviderPodIps(parts, self._clients)
+            self.kinds = (*self.kinds, pod_ips.routers)
+            self.services.listen(lambda key: pod_ips.set_service(key, self.services.get(key)))
         self._received = self._stored = ""  # Directories, packed.
         self._served: _Document | None = None  # The last stored directory that could be read.
         self._to_store: _Document | None = None
@@ -85,7 +94,7 @@ class ProviderSide(Side):
         wanted = self.settings.local_names
         gone = dict(self._local.items() - wanted.items())
         new = dict(wanted.items() - self._local.items())
-        for objects in self.kinds:
+        for objects in (self.services, self.slices, self._pods):
             objects.drop(gone)
             objects.add(new)
         for remote in gone:
@@ -154,9 +163,16 @@ class ProviderSide(Side):
         _, directory, flaws = self._served or _Document("", Directory(), {})
         tables = zone.tables(self.settings, directory, dict(self._copies.tables), layout)
         routed = self.settings.options.routed_pod_network
+        if pod_ips := self.pod_ips:
+            pod_ips.set_directory(directory)
+            moved = [each for each in (*pod_ips.blocks, *pod_ips.aliases) if each.refusal]
+            routed = bool(layout.blocks) and not moved
         self._zone = dns.Zone(directory.domain, tables.records, self._clients, routed)
         found = [problems.service_not_carried(key, cause) for key, cause in flaws.items()]
         return tables.remotes, found + tables.problems
+
+    def member_blocks(self) -> Sequence[Block]:
+        return self.pod_ips.blocks if self.pod_ips else ()
 
     def lead(self, leading: bool) -> list[Json]:
         """In the leader, return the directory's ConfigMap, and Services for old DNS addresses."""
@@ -170,6 +186,7 @@ class ProviderSide(Side):
         meta = {"namespace": self._directory_key[0], "name": self._directory_key[1]}
         return [
             CONFIG_MAPS.new(meta, data=data, binaryData={_KEY: packed}),
+            *(self.pod_ips.config_map() if self.pod_ips else ()),
             *nameserver.earlier_addresses(
                 self.parts.own_service.get(), self._clients.nameservers()
             ),
@@ -206,13 +223,17 @@ class ProviderSide(Side):
             *probe.siblings(self.parts.replicas.unheard(), "provider"),
             await probe.names(self.parts.replicas.with_port(DNS_PORT_NAME), self._zone.domain),
             await probe.consumer_api(stand_in_name(Service(*API_SERVICE)), slices),
+            *(await pod_ip_steps(self.pod_ips) if self.pod_ips else ()),
         ]
 
     async def answer(self, question: bytes) -> bytes:
         """Run the probes that the consumer's gateway asks for, and return the steps as JSON.
 
-        `question` is the target of an offloaded pod's port to dial, or empty.
+        `question` is the target of an offloaded pod's port to dial, or empty. Or it asks for the
+        blocks of the pods' addresses.
         """
+        if question == BLOCKS_QUESTION:
+            return json.dumps(self._clients.blocks()[:MAX_BLOCKS]).encode()
         steps = [await probe.pod(question.decode(errors="replace"), self.resolve)]
         return json.dumps(msgspec.to_builtins(steps + await self.probe())).encode()
 

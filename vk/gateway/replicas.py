@@ -101,6 +101,10 @@ class Replicas:
             if (status := statuses.get(name))
         ]
 
+    def statuses(self) -> list[GatewayStatus]:
+        """Return the status of each replica that is alive."""
+        return list(filter(None, (self._statuses | {self._own: self._status()}).values()))
+
     def behind_service(self) -> list[str]:
         """Return the names of the replicas that a dial to the gateway's Service may reach."""
         return [

@@ -21,6 +21,7 @@ from vk.kube.cache import Cache
 from vk.kube.resources import Json
 from vk.link import Links
 from vk.link.relay import Refused
+from vk.peering.ranges import Block
 from vk.peering.report import ProbeStep
 
 # The client's name when a gateway itself connects, for `vk doctor`.
@@ -62,6 +63,10 @@ class Side(ABC):
     @property
     def caches(self) -> list[Cache]:
         return [cache for each in self.kinds for cache in each.caches.values()]
+
+    def member_blocks(self) -> Sequence[Block]:
+        """Return the blocks in which Services' remote members are listed by their pod IPs."""
+        return ()
 
     @abstractmethod
     def settings_changed(self) -> None:

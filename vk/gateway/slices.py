@@ -21,6 +21,7 @@ from vk.gateway.replicas import Replica
 from vk.kube.cache import Key, key_of
 from vk.kube.resources import ENDPOINT_SLICES, SERVICES, Json
 from vk.peering.network import SERVICE_LABEL
+from vk.peering.ranges import Block, seen_address
 
 # A Service must have a port, and the name of a member that declares none should still resolve.
 _DISCARD = Port("", "TCP", 9)
@@ -98,6 +99,7 @@ class Layout:
     has_cilium: bool = False
     written: Collection[Key] = ()  # The gateway's slices that exist.
     proxied: Collection[str] = ()  # The stand-ins that kube-proxy has had time to set up.
+    blocks: Sequence[Block] = ()  # In the provider, with --pod-ips: the consumer's.
     crowded: Collection[Key] = ()  # Services with a ClusterIP, whose pods get no stand-ins.
 
     def objects(self, remotes: Iterable[Remote]) -> Iterator[Json]:
@@ -128,7 +130,7 @@ class Layout:
         return [
             each
             for each in service.endpoints
-            if not each.routed
+            if not each.routed and not self._pod_ips(each)
             if service.headless or each.hostname or (self.in_consumer and for_ingress(each))
         ]
 
@@ -137,7 +139,11 @@ class Layout:
         if endpoint.routed:
             return endpoint.addresses
         stand_in = self.stand_ins.get(stand_in_name(service, endpoint))
-        return cluster_ips(stand_in) if self.available_replicas else []
+        return (self._pod_ips(endpoint) or cluster_ips(stand_in)) if self.available_replicas else []
+
+    def _pod_ips(self, endpoint: Endpoint) -> list[str]:
+        """Return the addresses at which the routers lead to the endpoint's pod, if any."""
+        return list(filter(None, (seen_address(self.blocks, each) for each in endpoint.addresses)))
 
     def _balanced(self, service: Service, local: Json | None) -> Iterator[Json]:
         """Yield the slices of a Service with a ClusterIP, and a stand-in if `local` is None."""

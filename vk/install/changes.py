@@ -19,7 +19,7 @@ from vk.peering.placement import Place
 
 Settings = Mapping[str, tuple[str, object]]  # Each setting's text and value, by a stable key.
 # Turning a switch off with --reuse-values also drops the options that need it.
-_NEEDED_BY = {"network": ("expose", "link_address"), "volumes": ("remote_storage_class",)}
+_NEEDED_BY = {"network": config.NEEDING_NETWORK, "volumes": ("remote_storage_class",)}
 
 
 @dataclass(frozen=True, kw_only=True)

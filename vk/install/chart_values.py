@@ -153,6 +153,12 @@ OTHERS = [
     ),
     Value("gateway.resources", _RESOURCES, _resources("50m", "96Mi", "512Mi"), "For each gateway."),
     Value(
+        "router.resources",
+        _RESOURCES,
+        _resources("10m", "32Mi", "256Mi"),
+        "For the router of `podIps`, on each node.",
+    ),
+    Value(
         "agent.resources",
         _RESOURCES,
         _resources("10m", "48Mi", "256Mi"),

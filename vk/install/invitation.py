@@ -38,6 +38,7 @@ class Terms(msgspec.Struct, frozen=True):
     volumes: bool
     storage_classes: list[str] | None = None  # None if the provider does not publish them.
     dynamic_namespaces: int = 0
+    pod_ips: bool = False  # Whether the provider runs routers.
 
 
 class Invitation(msgspec.Struct, frozen=True, rename="camel"):

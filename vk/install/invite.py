@@ -128,6 +128,7 @@ async def planned(
             or release.default_image(old.get("image"), reuse=False),
             "network": options.network,
             "volumes": options.volumes,
+            **({"podIps": True} if options.pod_ips else {}),
             "invitation": terms,
             **config.to_values(
                 {

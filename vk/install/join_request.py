@@ -48,6 +48,7 @@ class Request(msgspec.Struct, frozen=True):
     network: bool
     volumes: bool
     dynamic_namespaces: Annotated[int, msgspec.Meta(ge=0, le=MAX_NAMESPACES)] = 0
+    pod_ips: bool = False
 
 
 def read(path: Path) -> Request:
@@ -129,7 +130,7 @@ async def make(plan: Plan, write: Callable[[Request], None] | None) -> Condition
     if write and file:
         offer = await fresh_offer(consumer, options.server or "")
         asked = list(consumer.namespaces), options.network, options.volumes
-        request = Request(offer.expires, offer, *asked, options.dynamic_namespaces)
+        request = Request(offer.expires, offer, *asked, options.dynamic_namespaces, options.pod_ips)
         write(request)
         remedy = (
             f"Send {file} to its admin, as you would a password. Until {offer.expires}, they can "
@@ -142,6 +143,7 @@ async def make(plan: Plan, write: Callable[[Request], None] | None) -> Condition
 def as_flags(request: Request) -> str:
     """Return the flags of `vk invite` that grant what the request asks for."""
     switches = ["--network"] * request.network + ["--volumes"] * request.volumes
+    switches += ["--pod-ips"] * request.pod_ips
     if request.dynamic_namespaces:
         switches.append(f"--dynamic-namespaces {request.dynamic_namespaces}")
     return " ".join([*(f"--offload {each}" for each in request.namespaces), *switches])
@@ -153,6 +155,7 @@ def not_granted(request: Request, mapped: Collection[str], options: Options) -> 
         request,
         namespaces=[each for each in request.namespaces if each not in mapped],
         network=request.network and not options.network,
+        pod_ips=request.pod_ips and not options.pod_ips,
         volumes=request.volumes and not options.volumes,
         dynamic_namespaces=0 if options.dynamic_namespaces else request.dynamic_namespaces,
     )

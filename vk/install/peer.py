@@ -22,6 +22,7 @@ from vk.install import (
     namespaces,
     preflight,
     release,
+    routers,
     run_objects,
     sweep,
     waiting,
@@ -76,6 +77,8 @@ async def apply(plan: Plan, say: Say) -> list[Condition]:
         for each in unmet:
             if not release.keeps_pods_off(each):
                 say(f"warning: {each.message}")
+        if plan.options.pod_ips:
+            await routers.say_blocks(plan.consumer, say)
         await _prune(plan, say)
     return unmet
 

@@ -20,6 +20,7 @@ from vk.install import (
     namespaces,
     preflight,
     release,
+    routers,
     values,
     volume_data,
     waiting,
@@ -287,14 +288,21 @@ async def _check(
         await preflight.refuse_dropping_network(provider, {*before.values(), *mapped.values()})
     elif old.get("network") and not options.network:
         preflight.refuse_losing_names(list(map(full_name, await drain.at_stake(admin, name))))
-    if options.place or options.dynamic_namespaces:
+    if options.needs_webhook:
         await preflight.require_rights(admin, webhook.RULES)
+    if options.pod_ips:
+        await preflight.require_rights(admin, routers.RULES)
     is_dynamic = bool(options.dynamic_namespaces)
     warnings = await preflight.check_consumer(consumer, mapped, before, is_dynamic=is_dynamic)
     warnings += await preflight.check_exposed(admin, options.expose)
     await consumer.check_namespace()
     if isinstance(provider, SideRelease):
         warnings += await check_provider(provider, options)
+    if options.pod_ips and isinstance(provider, GuestSide) and not provider.terms.pod_ips:
+        warnings.append(
+            "the invitation lacks --pod-ips, so offloaded pods are reached at their IPs but cannot "
+            "dial the consumer's pods by theirs. Ask the provider's admin for it"
+        )
     if options.volumes:
         await preflight.check_own_storage_classes(admin, name, options)
         newly_named = {local: mapped[local] for local in mapped.keys() - before.keys()}
@@ -313,6 +321,8 @@ async def check_provider(provider: SideRelease, options: Options) -> list[str]:
     """Check that the provider's names are free and that pods could run there. Returns warnings."""
     await preflight.check_provider(provider, provider.namespaces)
     await provider.check_namespace()
+    if options.pod_ips:
+        await preflight.require_rights(provider.api, routers.RULES)
     return await preflight.check_placement(provider.api, options)
 
 

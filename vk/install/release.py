@@ -15,7 +15,7 @@ from vk import __version__
 from vk.agent.rules import ENFORCE
 from vk.diagnose import conditions, installation
 from vk.errors import VkError
-from vk.install import handover, lock, preflight, waiting
+from vk.install import handover, lock, preflight, routers, waiting
 from vk.install.helm import Helm, Release
 from vk.install.preflight import Cluster
 from vk.install.waiting import Say as Say
@@ -203,13 +203,20 @@ async def roll_out(target: Target, say: Say) -> None:
     options = CONFIG_MAPS.at(release.namespace, layout.options_name(release.name))
     if side and target.old and not await api.find(options):
         await _hand_over(side)
+    has_routers = bool(target.values.get("podIps"))
+    if has_routers:
+        await routers.set_pod_security(api, release.namespace, for_routers=True)
     await release.install(target.chart, target.values)
+    if target.old.get("podIps") and not has_routers:
+        await routers.set_pod_security(api, release.namespace, for_routers=False)
     stalled += await installation.pods_with_dead_tokens(api, release.namespace, await target.pods())
     # What made these pods fail may be mended now, but their next retry could be minutes away.
     for pod in stalled:
         await api.delete(PODS.of(pod), uid=pod["metadata"]["uid"])
     deployments = await api.items(DEPLOYMENTS.at(release.namespace), query)
     await parallel.each(lambda each: waiting.for_rollout(api, each), deployments)
+    if has_routers:
+        await routers.wait(api, release.namespace, release.name, say)
 
 
 async def wait_until_working(target: Target, say: Say, *, partial: bool = False) -> list[Condition]:

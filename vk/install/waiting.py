@@ -74,7 +74,7 @@ async def for_rollout(api: Api, deployment: Json) -> None:
         if refusal and "service account" not in refusal:  # That is about to be created.
             raise VkError(f"the {api.role} refuses vk's pod: {refusal}")
         for pod in pods:
-            await _check_pod(api, pod, restarts, time.monotonic() - began)
+            await check_pod(api, pod, restarts, time.monotonic() - began)
         if time.monotonic() - began > ROLLOUT_TIMEOUT:
             late = [pod for pod in pods if condition(pod, "Ready").get("status") != "True"]
             raise VkError(
@@ -92,7 +92,7 @@ async def for_success(api: Api, pod: Json) -> str:
         for container in status.get("containerStatuses") or []:
             if (ended := container["state"].get("terminated", {})).get("exitCode") == 0:
                 return str(ended.get("message", ""))
-        await _check_pod(api, pod, {}, time.monotonic() - began)
+        await check_pod(api, pod, {}, time.monotonic() - began)
         if time.monotonic() - began > ROLLOUT_TIMEOUT or status.get("phase") == "Failed":
             cause = status.get("message") or f"it has not started after {ROLLOUT_TIMEOUT:g} s"
             raise VkError(f"the {api.role} does not run vk's image: {cause}. Check its nodes.")
@@ -137,7 +137,7 @@ async def _newest_replicas(api: Api, deployment: Json) -> tuple[Json, list[Json]
     return {}, []
 
 
-async def _check_pod(api: Api, pod: Json, restarts: dict[str, int], waited: float) -> None:
+async def check_pod(api: Api, pod: Json, restarts: dict[str, int], waited: float) -> None:
     """Raise VkError if the pod cannot start. `restarts` keeps each pod's count at first sight."""
     scheduled = condition(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable" and waited > SCHEDULING_GRACE:

@@ -32,7 +32,7 @@ async def guard(consumer: PeeringSide, options: Options) -> AsyncIterator[None]:
     new = always - _failing_closed(await consumer.api.find(path)) if always else set()
     try:
         yield
-        if options.dynamic_namespaces:
+        if options.dynamic_namespaces or options.pod_ips:
             await _wait_until_trusted(consumer)
         await _wait_until_placed(consumer, options.placed(Place.ALWAYS, Place.OVERFLOW))
     except BaseException:
@@ -54,7 +54,7 @@ def _failing_closed(registration: Json | None) -> set[str]:
 
 
 async def _wait_until_trusted(consumer: PeeringSide) -> None:
-    """Wait until each webhook has vk's certificate. There may be no labelled namespace to try."""
+    """Wait until each webhook has vk's certificate. There may be no namespace to try it in."""
 
     async def untrusted() -> list[str]:
         hooks = (await consumer.api.get(WEBHOOKS.named(consumer.deployment)))["webhooks"]
@@ -62,8 +62,7 @@ async def _wait_until_trusted(consumer: PeeringSide) -> None:
 
     if await waiting.until_none(untrusted, ANSWER_WAIT):
         raise VkError(
-            "labelled namespaces cannot place their pods yet, as vk has not given the webhook its "
-            f"certificate. `vk status {consumer.name}` says why."
+            f"vk has not given its webhook a certificate yet. `vk status {consumer.name}` says why."
         )
 
 

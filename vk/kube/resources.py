@@ -77,6 +77,7 @@ CLUSTER_ROLE_BINDINGS = Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindin
 ROLES = Resource(_RBAC, "Role", "roles")
 ROLE_BINDINGS = Resource(_RBAC, "RoleBinding", "rolebindings")
 CSRS = Resource("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests")
+DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 STATEFUL_SETS = Resource("apps/v1", "StatefulSet", "statefulsets")
 ENDPOINT_SLICES = Resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")

@@ -27,6 +27,7 @@ _SENT, _RECEIVED = BYTES.labels("sent"), BYTES.labels("received")
 MAX_BACKLOG = 4 << 20
 MAX_INCOMING = 4  # Of each kind of message. Only questions ever overlap.
 QUESTION_TIMEOUT = 20.0
+_RELAYED: dict[int, Kind] = {kind: kind for kind in (Kind.TCP, Kind.UDP, Kind.TRIAL)}
 RESEND_DELAY = 0.2
 
 
@@ -257,8 +258,8 @@ class Link:
 
     def _labelled(self, stream: Stream, kind: int, text: bytes) -> None:
         """Pass a labelled stream to the relay, or read its message. Reset an unknown kind."""
-        if kind in (Kind.TCP, Kind.UDP):
-            self._owner.on_stream(stream, Kind.TCP if kind == Kind.TCP else Kind.UDP, text)
+        if relayed := _RELAYED.get(kind):
+            self._owner.on_stream(stream, relayed, text)
         elif kind in (Kind.STATE, Kind.DOCUMENT, Kind.QUESTION):
             self._expect_message(stream, Kind(kind))
         else:

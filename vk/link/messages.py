@@ -1,8 +1,8 @@
 """What vk puts on yamux's streams.
 
-A stream starts with a label: its kind in one byte, a length in two, and that many bytes. For TCP
-and UDP those name the target and the client. A stream of another kind carries one message, up to
-its end, and one reply.
+A stream starts with a label: its kind in one byte, a length in two, and that many bytes. For TCP,
+UDP and a trial, those name the target and the client. A stream of another kind carries one message,
+up to its end, and one reply.
 """
 
 import asyncio
@@ -28,6 +28,7 @@ class Kind(IntEnum):
     QUESTION = 3
     TCP = 4
     UDP = 5
+    TRIAL = 6
 
 
 def label(kind: Kind, text: bytes = b"") -> bytes:

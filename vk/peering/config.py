@@ -33,6 +33,7 @@ MIN_LIFETIME = 600  # The least that the CSR API grants.
 MAX_LIFETIME = 2**31 - 1
 MAX_LINGER = 300  # Seconds. A rollout takes this long for each replica.
 MAX_IP = 64  # An IPv6 address has 45 characters at most, without brackets and a zone.
+NEEDING_NETWORK = ("expose", "link_address", "pod_ips")  # Fields of `Options`.
 
 FEW = Meta(max_length=limits.MAX_ENTRIES)
 PER_NAMESPACE = Meta(max_length=limits.MAX_NAMESPACES)
@@ -308,6 +309,16 @@ class Options(Struct, frozen=True, kw_only=True):
             live=True,
         ),
     ] = ()
+    pod_ips: Annotated[
+        bool,
+        Option(
+            "--pod-ips",
+            "podIps",
+            "With --network, make pod IPs work across the clusters. Runs a router with NET_ADMIN "
+            "on each node.",
+            in_provider=True,
+        ),
+    ] = False
     routed_pod_network: Annotated[
         bool,
         Option(
@@ -409,15 +420,25 @@ class Options(Struct, frozen=True, kw_only=True):
     ] = Terms()
 
     def __post_init__(self) -> None:
-        if not self.network and (self.expose or self.link_address):
-            flag = "--expose" if self.expose else "--link-address"
-            raise VkError(f"{flag} has no use without the gateways. Add --network.")
+        for name in () if self.network else NEEDING_NETWORK:
+            if getattr(self, name):
+                flag = DECLARED[name].flag
+                raise VkError(f"{flag} has no use without the gateways. Add --network.")
+        if self.pod_ips and self.routed_pod_network:
+            raise VkError(
+                "--pod-ips and --routed-pod-network are two ways to reach pod IPs. Give only one."
+            )
         if self.remote_storage_class and not self.volumes:
             raise VkError("--remote-storage-class has no use without --volumes. Give both.")
 
     def placed(self, *modes: Place) -> list[str]:
         """Return the namespaces to which --place gives one of these modes."""
         return [namespace for namespace, mode in self.place.items() if mode in modes]
+
+    @property
+    def needs_webhook(self) -> bool:
+        placed = self.placed(Place.ALWAYS, Place.OVERFLOW)
+        return bool(placed or self.dynamic_namespaces or self.pod_ips)
 
     @property
     def placement(self) -> Placement:

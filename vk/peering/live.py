@@ -7,6 +7,7 @@ from typing import Any
 
 from vk.peering.config import Options
 from vk.peering.dynamic import Listing
+from vk.peering.ranges import Block
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ class LiveOptions:
         self.namespaces = dict(namespaces)
         self.named = dict(namespaces)  # The same, without those that a label offloads.
         self.counterparts = Listing()  # Those of the labelled namespaces.
+        self.blocks: list[Block] = []  # With --pod-ips: where the consumer sees the copies.
         self.version = version  # Identifies the release's options that are in force.
         self._listeners: list[Callable[[], None]] = []
         self._changed = asyncio.Event()
@@ -45,6 +47,15 @@ class LiveOptions:
         self.namespaces.clear()
         self.namespaces.update(pair for pair in labelled.items() if pair[1] not in taken)
         self.namespaces.update(namespaces)
+        self._notify()
+
+    def set_blocks(self, blocks: list[Block] | None) -> None:
+        """Put new blocks in force, and call each listener. With None, the last ones stay."""
+        if blocks:
+            self.blocks = blocks
+            self._notify()
+
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
         for listener in self._listeners:

@@ -19,10 +19,13 @@ STATUS_PORT = 443  # The same routes, for `vk status` and `vk doctor` through th
 DNS_PORT = 53  # UDP.
 DNS_HIGH_PORT = 5353  # TCP. Also UDP, to which the Service of an earlier chart leads.
 DNS_PORT_NAME = "dns"  # The name of DNS_PORT in the pod, which an earlier chart's pods lack.
+ROUTER_CONTROL_PORT = 8081  # With --pod-ips: for the routers' questions.
+ROUTER_DATA_PORT = 8082  # For the connections that they carry.
 # These stand for endpoints in the other cluster. They are below those of outgoing connections.
 GATEWAY_PORTS = range(20000, 32768)
 
 GATEWAY_LABEL = "vk/gateway"  # On the gateways' pods. The value is the peering's name.
+ROUTER_LABEL = "vk/router"  # The same, on the routers' pods.
 SERVICE_LABEL = "kubernetes.io/service-name"
 MANAGER_LABEL = "endpointslice.kubernetes.io/managed-by"
 SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
@@ -44,6 +47,11 @@ SERVICE_KEY = "service"
 def gateway_name(name: str) -> str:
     """Return the name of a gateway's Deployment, Service, ServiceAccount and ports ConfigMap."""
     return f"vk-{name}-gateway"
+
+
+def router_name(name: str) -> str:
+    """Return the name of the routers' DaemonSet and ServiceAccount."""
+    return f"vk-{name}-router"
 
 
 def directory_name(name: str) -> str:

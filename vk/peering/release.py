@@ -15,7 +15,7 @@ from vk.kube.api import Api
 from vk.kube.cache import Cache
 from vk.kube.paging import PAGE_BYTES
 from vk.kube.resources import CONFIG_MAPS, Json, Resource
-from vk.peering import config, dynamic, layout, remedies
+from vk.peering import config, dynamic, layout, ranges, remedies
 from vk.peering.conditions import Conditions, Type
 from vk.peering.live import LiveOptions
 from vk.peering.names import PEERING_LABEL, parse_offload
@@ -63,6 +63,8 @@ class Release:
         self._counterparts = self.cache(CONFIG_MAPS, dynamic.counterparts_name(name))
         self._counterparts.listen(lambda _, new: self._counterparts_changed(new))
         self._listing: dynamic.Listing | None = None  # The last that could be read.
+        self._ranges = self.cache(CONFIG_MAPS, ranges.ranges_name(name))
+        self._ranges.listen(lambda _, new: self.live.set_blocks(ranges.read(new)))
 
     def cache(self, resource: Resource, name: str) -> Cache:
         """Return a new cache of one object in the release's namespace. The caller runs it."""
@@ -74,6 +76,10 @@ class Release:
             group.create_task(self._options.run())
             if not self._only_named:
                 group.create_task(self.live.while_dynamic(self._counterparts.run))
+
+    async def follow_blocks(self) -> None:
+        """Keep the gateway's blocks of pod IPs in `live`, until cancelled."""
+        await self._ranges.run()
 
     async def wait_loaded(self) -> None:
         """Wait until `live` has every offloaded namespace, so that none seems to have left."""

@@ -149,6 +149,13 @@ class DnsSettings(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     architecture: str = ""  # Of the gateway's node, as the label kubernetes.io/arch has it.
 
 
+class RouterStatus(msgspec.Struct, frozen=True):
+    """The routers that one replica of a gateway serves."""
+
+    nodes: list[str]
+    routes: dict[str, str]  # Each network that those nodes have a route into, with one such node.
+
+
 class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):
     """A gateway's answer at /status."""
 
@@ -161,6 +168,7 @@ class GatewayStatus(msgspec.Struct, frozen=True, rename="camel"):
     link_error: str | None = None
     write_error: str | None = None  # Why it cannot keep its slices or Services up to date.
     connections: int = 0
+    routers: RouterStatus | UnsetType = UNSET  # With --pod-ips. Only its siblings are told.
 
 
 class ProbeStep(msgspec.Struct, frozen=True):

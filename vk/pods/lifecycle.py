@@ -20,6 +20,7 @@ from vk.kube.resources import PODS, Json, timestamp
 from vk.kube.status import deleting, finished
 from vk.peering import remedies
 from vk.pods import changes, outcome, status, steps
+from vk.pods.addresses import with_pod_ip
 from vk.pods.anti_affinity import AntiAffinity
 from vk.pods.copier import Copier, refusal
 from vk.pods.moving import runs_once
@@ -55,8 +56,16 @@ class Lifecycle:
         self._starter = Starter(
             view, copier, anti_affinity, events, self._statuses, self.controller.add
         )
+        self._blocks = view.live.blocks
+        view.live.listen(self._options_changed)
         view.watches.listen(lambda remote: self._retry_now({remote}))
         view.listen(lambda remotes: self._retry_now(remotes or set(view.local)))
+
+    def _options_changed(self) -> None:
+        """Queue every pod when the blocks of pod IPs have changed."""
+        if self._blocks != self._view.live.blocks:
+            self._blocks = self._view.live.blocks
+            self.controller.resync()
 
     def _retry_now(self, remotes: set[str]) -> None:
         """End the backoff of the pods for these provider namespaces, whose obstacle may be gone."""
@@ -309,6 +318,8 @@ class Lifecycle:
         wanted = status.mirrored(
             pod, copy, now, routed=self._routed, gate_refusal=progress.gate_refusal
         )
+        if self._view.live.options.pod_ips:
+            wanted = with_pod_ip(wanted, pod, copy, self._blocks)
         if not self._view.is_in_mapped_namespace(pod, copy["metadata"]["namespace"]):
             wanted = status.no_longer_offloaded(pod | {"status": wanted}, now)
         wanted = status.with_refused(wanted, progress.refused or {}, now)

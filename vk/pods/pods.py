@@ -118,6 +118,9 @@ class Pods:
         if self._claims:
             await self._claims.inventory.wait_synced()
 
+    def is_on_node(self, pod: Key) -> bool:
+        return pod in self._view.pods
+
     def has_pods_in(self, remote: str, namespace: str) -> bool:
         """Whether a pod of the consumer's `namespace` has its copy in the provider's `remote`."""
         return self._view.has_pods_in(remote, namespace)

@@ -14,6 +14,7 @@ import msgspec
 
 from vk.copies.marks import PREFIX
 from vk.peering.network import DNS_HIGH_PORT, DNS_PORT, GATEWAY_PORTS
+from vk.peering.ranges import POOL
 from vk.policies.selectors import (
     EVERYTHING,
     NAMESPACE_NAME,
@@ -56,6 +57,7 @@ class Clusters:
     pod_ranges: Sequence[str]  # The provider's.
     gateway: Peer | None = None
     routed_pods: Sequence[LocalPod] = ()  # Those that reach the copies without a gateway.
+    pod_ips: bool = False
 
 
 @dataclass
@@ -107,6 +109,8 @@ class _Translator:
         is_egress, gateway = policy.direction == "Egress", self._clusters.gateway
         if gateway:
             rules.append(Rule((gateway,), gateway_ports() if is_egress else ()))
+        if is_egress and self._clusters.pod_ips:  # A router takes these to the gateway.
+            rules.append(Rule((Peer(ip_block=Block(POOL)),)))
         if is_egress and (protocols := [p for p in _DNS_PORT_NAMES if self._allows_dns(own, p)]):
             rules += dns_rules(protocols)
             if gateway:

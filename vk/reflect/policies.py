@@ -168,6 +168,7 @@ class Policies(Kind):
             self._pod_ranges,
             spec.gateway_peer(home, peering.remote_name) if home else None,
             [self._routed[key] for key in sorted(self._routed)],
+            options.pod_ips,
         )
         found = translate.Translation()
         if not spec.too_large(policies):

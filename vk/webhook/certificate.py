@@ -22,7 +22,6 @@ from vk.kube.resources import SECRETS, WEBHOOKS, Json
 from vk.peering import layout, remedies
 from vk.peering.conditions import Type
 from vk.peering.names import PEERING_LABEL
-from vk.peering.placement import Place
 from vk.peering.release import Release
 
 REGISTRATION_SECONDS = 15.0  # Helm writes the options first, and the configuration last.
@@ -102,9 +101,7 @@ class Certificate:
                 raise
             conditions.ok(Type.WEBHOOK)
             self._controller.add(_KEY, RECHECK_SECONDS)
-        elif (options := self._release.live.options).dynamic_namespaces or options.placed(
-            Place.ALWAYS, Place.OVERFLOW
-        ):
+        elif self._release.live.options.needs_webhook:
             self._report_missing()
         else:
             self._missing_since = None
@@ -115,10 +112,10 @@ class Certificate:
         what = f"the MutatingWebhookConfiguration {self._registration_name}"
         self._missing_since = self._missing_since or time.monotonic()
         if (left := self._missing_since + REGISTRATION_SECONDS - time.monotonic()) > 0:
-            conditions.waiting(Type.WEBHOOK, "NotRegistered", f"--place waits for {what}")
+            conditions.waiting(Type.WEBHOOK, "NotRegistered", f"the webhook waits for {what}")
             self._controller.add(_KEY, left)
         else:
-            problem = f"--place is not in force, as {what} is missing"
+            problem = f"the webhook is not in force, as {what} is missing"
             conditions.failed(Type.WEBHOOK, "NotRegistered", problem, self._remedy)
 
     async def _ensure_secret(self) -> str:

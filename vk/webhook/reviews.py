@@ -1,4 +1,4 @@
-"""Decides on each new pod and claim, and asks the clusters what `rules.py` needs to know."""
+"""Decides on pods, claims and endpoints, and asks the clusters what the rules need to know."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,10 +6,11 @@ from typing import TypeVar
 
 from vk.kube.api import Api
 from vk.kube.backoff import Backoff
+from vk.kube.cache import Key
 from vk.kube.errors import KubeError
 from vk.kube.resources import STATEFUL_SETS, Json
 from vk.peering.live import LiveOptions
-from vk.webhook import rules
+from vk.webhook import endpoints, rules
 from vk.webhook.trials import NotReady, Provider, Trials, stand_in
 
 # How long a review waits for a cluster, or for vk's rights in a new namespace. The API server
@@ -32,16 +33,24 @@ class Reviews:
         self._consumer = consumer
         self._live = live
         self._trials: Trials | None = None
+        self._is_on_node: Callable[[Key], bool] = lambda _: False
         self._listing = asyncio.Semaphore(LISTS_AT_ONCE)
         self.by_path: dict[str, Review] = {
             "/always": self._always,
             "/overflow": self._overflow,
             "/claims": self._claim,
+            "/endpoints": self._endpoints,
         }
 
-    def joined(self, provider: Provider) -> None:
+    def joined(self, provider: Provider, is_on_node: Callable[[Key], bool]) -> None:
         """From now on, try pods in the provider before they may overflow."""
-        self._trials = Trials(provider, self._live)
+        self._trials, self._is_on_node = Trials(provider, self._live), is_on_node
+
+    async def _endpoints(self, obj: Json, namespace: str) -> list[Json]:
+        def is_offloaded(pod: str) -> bool:
+            return self._is_on_node((namespace, pod))
+
+        return endpoints.corrections(obj, self._name, is_offloaded, self._live.blocks)
 
     async def _always(self, pod: Json, namespace: str) -> list[Json]:
         return rules.always(pod, self._name, volumes=self._live.options.volumes)

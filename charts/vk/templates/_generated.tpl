@@ -2,14 +2,14 @@
 
 {{/* As JSON, the values that the pods and `vk status` read. None is secret. */}}
 {{- define "vk.options" -}}
-{{- pick .Values "side" "offload" "enrol" "podSecurity" "server" "remoteServer" "dialFrom" "nodeIp" "nodeLabels" "distro" "supervisors" "supervisorTlsName" "capacity" "remote" "place" "dynamicNamespaces" "guest" "network" "expose" "linkAddress" "volumes" "routedPodNetwork" "podApiServer" "autonomy" "approveServing" "certificateLifetime" "lingerSeconds" "logFormat" "logLevel" "consumerId" "invitation" | toJson -}}
+{{- pick .Values "side" "offload" "enrol" "podSecurity" "server" "remoteServer" "dialFrom" "nodeIp" "nodeLabels" "distro" "supervisors" "supervisorTlsName" "capacity" "remote" "place" "dynamicNamespaces" "guest" "network" "expose" "linkAddress" "volumes" "podIps" "routedPodNetwork" "podApiServer" "autonomy" "approveServing" "certificateLifetime" "lingerSeconds" "logFormat" "logLevel" "consumerId" "invitation" | toJson -}}
 {{- end -}}
 
 {{/* A hash of the options that this side's pods read only when they start. */}}
 {{- define "vk.restartHash" -}}
-{{- $read := pick .Values "server" "remoteServer" "dialFrom" "nodeIp" "distro" "supervisors" "supervisorTlsName" "guest" "network" "linkAddress" "volumes" "routedPodNetwork" "approveServing" "certificateLifetime" "lingerSeconds" "logFormat" "logLevel" "consumerId" -}}
+{{- $read := pick .Values "server" "remoteServer" "dialFrom" "nodeIp" "distro" "supervisors" "supervisorTlsName" "guest" "network" "linkAddress" "volumes" "podIps" "routedPodNetwork" "approveServing" "certificateLifetime" "lingerSeconds" "logFormat" "logLevel" "consumerId" -}}
 {{- if eq .Values.side "provider" -}}
-{{- $read = pick .Values "server" "remoteServer" "dialFrom" "network" "linkAddress" "volumes" "routedPodNetwork" "certificateLifetime" "logFormat" "logLevel" "consumerId" -}}
+{{- $read = pick .Values "server" "remoteServer" "dialFrom" "network" "linkAddress" "volumes" "podIps" "routedPodNetwork" "certificateLifetime" "logFormat" "logLevel" "consumerId" -}}
 {{- end -}}
 {{- toJson $read | sha256sum | trunc 16 -}}
 {{- end -}}
@@ -40,6 +40,7 @@
   "monitoring.yaml",
   "networkpolicy.yaml",
   "provider.yaml",
+  "router.yaml",
   "webhook.yaml"
 ]
 {{- end -}}

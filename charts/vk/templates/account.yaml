@@ -17,6 +17,9 @@
     {{- if .Values.dynamicNamespaces }}
     - {{ include "vk.fullname" . }}-counterparts
     {{- end }}
+    {{- if .Values.podIps }}
+    - {{ include "vk.fullname" . }}-ranges
+    {{- end }}
   verbs: [get, list, watch]
 {{- end }}
 

@@ -33,11 +33,15 @@ validations:
     expression: >-
       (object == null ? oldObject : object).metadata.name.startsWith('vk-{{ $name }}-gateway.') &&
       (object == null || !has(object.metadata.finalizers))
-  - message: the gateway's NetworkPolicy may allow nothing but the gateway's own pods
+  - message: the gateway's NetworkPolicy may allow nothing but the gateway's own pods{{ if .Values.podIps }}, or egress to blocks of pod IPs{{ end }}
     expression: >-
       object == null || (size(variables.peers) == 1 && size(variables.peers[0]) == 1 && variables.peers[0].all(peer,
       peer.?podSelector.?matchLabels[?'vk/gateway'].orValue('') == '{{ $name }}' &&
       peer.?namespaceSelector.?matchLabels[?'kubernetes.io/metadata.name'].orValue('') == '{{ .Release.Namespace }}'))
+      {{- if .Values.podIps }} ||
+      (size(variables.peers) == 1 && size(variables.ingress) == 0 && size(variables.peers[0]) > 0 &&
+      variables.peers[0].all(peer, peer.?ipBlock.?cidr.orValue('').matches('^(10|100|172|192|250)[.][0-9]+[.]0[.]0/16$')))
+      {{- end }}
   - message: the gateway may admit itself only in an offloaded or exposed namespace
     expression: >-
       object == null || !('Ingress' in object.spec.policyTypes) ||

@@ -41,7 +41,7 @@ vk:{{ include "vk.name" . }}:{{ ternary "mapped" "offloaded" (eq .Values.side "p
   verbs: [list, watch]
 - apiGroups: [""]
   resources: [configmaps]
-  resourceNames: [vk-{{ $name }}-gateway, vk-{{ $name }}-directory]
+  resourceNames: [vk-{{ $name }}-gateway, vk-{{ $name }}-directory, vk-{{ $name }}-ranges]
   verbs: [create, patch, delete]
 - apiGroups: [""]
   resources: [secrets]

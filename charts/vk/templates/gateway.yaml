@@ -36,6 +36,10 @@ spec:
             - {name: link, containerPort: 10250}
             - {name: direct-link, containerPort: 8443}
             {{- end }}
+            {{- if .Values.podIps }}
+            - {name: routers, containerPort: 8081}
+            - {name: routed, containerPort: 8082}
+            {{- end }}
             {{- if $provider }}
             - {name: dns, containerPort: 53, protocol: UDP}
             {{- end }}
@@ -65,6 +69,9 @@ spec:
     - {name: metrics, port: 8080}
     {{- if not $dials }}
     - {name: link, port: 8443, targetPort: link}
+    {{- end }}
+    {{- if .Values.podIps }}
+    - {name: routers, port: 8081, targetPort: routers}
     {{- end }}
     {{- if $provider }}
     - {name: dns, port: 53, targetPort: {{ $dnsTarget }}, protocol: UDP}

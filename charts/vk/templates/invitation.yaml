@@ -21,6 +21,7 @@ data:
   {{- if and (include "vk.invited" .) .Values.volumes }}
   {{- $_ := set $offered "storage_classes" (include "vk.guest.storageClasses" . | fromJsonArray) }}
   {{- end }}
+  {{- if .Values.podIps }}{{ $_ := set $offered "pod_ips" true }}{{ end }}
   terms: {{ toJson $offered | quote }}
 {{- include "vk.grant" (dict "root" . "name" (printf "vk:%s:guest" (include "vk.name" .)) "namespace" .Release.Namespace "account" $fullname "rules" "vk.rules.terms") }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- /* The admission webhook of `place`. vk's own pods serve it, and make its certificate. */}}
+{{- /* The admission webhook of `place` and `podIps`. vk's own pods serve it, and make its certificate. */}}
 {{- define "vk.rules.webhook.certificate" }}
 - apiGroups: [""]
   resources: [secrets]
@@ -87,7 +87,7 @@ metadata: {{- dict "name" $fullname "labels" $labels | toYaml | nindent 2 }}
 spec:
   policyName: {{ $fullname }}
   validationActions: [Deny]
-{{- if $hooks }}
+{{- if or $hooks .Values.podIps }}
 ---
 apiVersion: v1
 kind: Service
@@ -102,6 +102,32 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {{- dict "name" $account "labels" $labels | toYaml | nindent 2 }}
 webhooks:
+{{- if .Values.podIps }}
+  # See vk/webhook/endpoints.py. Kubernetes' controllers and the gateways write correct addresses.
+  - name: endpoints.{{ $name }}.vk
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    timeoutSeconds: 2
+    failurePolicy: Ignore
+    clientConfig:
+      service: {namespace: {{ quote $home }}, name: {{ $fullname }}, path: /endpoints}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [endpoints], operations: [CREATE, UPDATE]}
+      - {apiGroups: [discovery.k8s.io], apiVersions: [v1], resources: [endpointslices], operations: [CREATE, UPDATE]}
+    namespaceSelector: {}
+    objectSelector:
+      matchExpressions:
+        - {key: endpointslice.kubernetes.io/managed-by, operator: NotIn, values: [gateway.vk]}
+    matchConditions:
+      - name: not-by-kubernetes
+        expression: "!request.userInfo.username.matches('^system:(kube-|apiserver|serviceaccount:kube-system:)')"
+      - name: may-name-an-offloaded-pod
+        expression: >-
+          (request.kind.kind == 'Endpoints'
+          ? object.?subsets.orValue([]).map(each, each.?addresses.orValue([]) + each.?notReadyAddresses.orValue([]))
+          : [object.?endpoints.orValue(null) == null ? [] : object.endpoints])
+          .exists(entries, entries.exists(entry, has(entry.nodeName) ? entry.nodeName == '{{ $name }}' : has(entry.targetRef)))
+{{- end }}
 {{- range $hook := $hooks }}
 {{- $mode := $hook.mode }}
 {{- $paths := ternary (list $mode "claims") (list $mode) (and (eq $mode "always") $.Values.volumes) }}

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from vk.link.relay import refusal
 from vk.link.relay.refusal import Refused
@@ -20,25 +20,28 @@ MAX_WAITING = 512
 MAX_WAITING_PER_SOURCE = 64
 
 Admit = Callable[[str, str], str | None]
+Target = TypeVar("Target")  # What a client asks for.
+Client = TypeVar("Client", contravariant=True)  # What it is known as, once it is admitted.
 
 
-class PendingClient(Protocol):
+class PendingClient(Protocol[Client]):
     """A TCP connection, or a UDP flow's first datagrams, waiting to be admitted."""
 
-    def admitted(self, client: str) -> None:
+    def admitted(self, client: Client, /) -> None:
         """Open a stream for the client. Raises Refused if the relay cannot take it."""
 
     def refused(self) -> None:
         """Close the client's connection, or drop its datagrams."""
 
 
-class Admission:
-    def __init__(self, admit: Admit) -> None:
+class Admission(Generic[Target, Client]):
+    def __init__(self, admit: Callable[[str, Target], Client | None]) -> None:
         self._admit = admit
-        self._waiting: dict[PendingClient, tuple[str, str, float]] = {}  # Source, target, deadline.
-        self._sources: Usage[PendingClient] = Usage()
+        # Each with its source, its target and its deadline.
+        self._waiting: dict[PendingClient[Client], tuple[str, Target, float]] = {}
+        self._sources: Usage[PendingClient[Client]] = Usage()
 
-    def consider(self, pending: PendingClient, source: str, target: str) -> None:
+    def consider(self, pending: PendingClient[Client], source: str, target: Target) -> None:
         """Admit or refuse the client, now or in a later `ask_again`."""
         if self._decide(pending, source, target):
             return
@@ -68,7 +71,7 @@ class Admission:
             self._sources.release(pending)
         self._waiting.clear()
 
-    def _decide(self, pending: PendingClient, source: str, target: str) -> bool:
+    def _decide(self, pending: PendingClient[Client], source: str, target: Target) -> bool:
         """Admit or refuse the client and return True, or return False if it is not known yet."""
         try:
             if (client := self._admit(source, target)) is None:
@@ -82,6 +85,6 @@ class Admission:
         return True
 
 
-def _refuse(pending: PendingClient, reason: str) -> None:
+def _refuse(pending: PendingClient[Client], reason: str) -> None:
     refusal.count(reason)
     pending.refused()

@@ -23,7 +23,12 @@ MAX_EARLY_DATAGRAMS = 16  # Held for a client that is not known yet.
 
 class Listener:
     def __init__(
-        self, sock: socket.socket, target: str, links: Links, shared: Shared, admission: Admission
+        self,
+        sock: socket.socket,
+        target: str,
+        links: Links,
+        shared: Shared,
+        admission: Admission[str, str],
     ) -> None:
         self.sock = sock
         self.target = target
@@ -98,7 +103,12 @@ class _Accepted:
 
 class UdpListener(Listener):
     def __init__(
-        self, sock: socket.socket, target: str, links: Links, shared: Shared, admission: Admission
+        self,
+        sock: socket.socket,
+        target: str,
+        links: Links,
+        shared: Shared,
+        admission: Admission[str, str],
     ) -> None:
         super().__init__(sock, target, links, shared, admission)
         self.flows: dict[FlowKey, ClientFlow] = {}

@@ -15,18 +15,19 @@ STARTED = Counter(
     "Connections and flows, by whether their client is in this cluster (out) or the other (in).",
     ["protocol", "direction"],
 )
-OUT = {kind: STARTED.labels(kind.name, "out") for kind in (Kind.TCP, Kind.UDP)}
-IN = {kind: STARTED.labels(kind.name, "in") for kind in (Kind.TCP, Kind.UDP)}
+OUT = {kind: STARTED.labels(kind.name, "out") for kind in (Kind.TCP, Kind.UDP, Kind.TRIAL)}
+IN = {kind: STARTED.labels(kind.name, "in") for kind in (Kind.TCP, Kind.UDP, Kind.TRIAL)}
 
 _SEPARATOR = "\0"
 
 
 def check_share(shared: Shared, kind: Kind, tenant: Tenant) -> None:
     """Raise Refused if `tenant` has its whole share of connections, or of flows."""
-    if kind is Kind.TCP and shared.connections.available(tenant, shared.limits.connections) <= 0:
+    if kind is Kind.UDP:
+        if shared.flows.available(tenant, shared.limits.flows) <= 0:
+            raise Refused(refusal.TOO_MANY_FLOWS)
+    elif shared.connections.available(tenant, shared.limits.connections) <= 0:
         raise Refused(refusal.TOO_MANY_CONNECTIONS)
-    if kind is Kind.UDP and shared.flows.available(tenant, shared.limits.flows) <= 0:
-        raise Refused(refusal.TOO_MANY_FLOWS)
 
 
 def prepare(

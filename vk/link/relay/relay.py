@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -16,6 +17,7 @@ from vk.link.relay.listeners import Listener, TcpListener, UdpListener
 from vk.link.relay.refusal import Refused
 from vk.link.relay.shared import Abortable, Shared
 from vk.link.relay.tcp import Connection
+from vk.link.relay.trial import Trial
 from vk.link.relay.udp import ServerFlow
 from vk.link.yamux import Stream
 from vk.runtime import process, sockets
@@ -127,6 +129,29 @@ class Relay:
         )
         return port
 
+    def carry(self, sock: socket.socket, kind: Kind, target: str, client: str) -> None:
+        """Relay an accepted socket to the target. Raises Refused.
+
+        For UDP the socket carries datagrams as a stream does, and counts as a connection here.
+        """
+        if kind is Kind.UDP:
+            opening.check_share(self._shared, Kind.TCP, tenant_of(client, target))
+        session, tenant, label = opening.prepare(self._links, self._shared, kind, target, client)
+        connection = Connection(self._shared, tenant, target)
+        connection.start_accepted(sock, session.open(connection, tenant, label))
+
+    async def would_accept(self, target: str, client: str) -> bool:
+        """Return whether a TCP connection of this client to the target would be accepted now."""
+        links, shared = self._links, self._shared
+        try:
+            session, tenant, label = opening.prepare(links, shared, Kind.TRIAL, target, client)
+        except Refused as error:
+            refusal.count(error.reason)
+            return False
+        trial = Trial(shared, tenant)
+        trial.stream = session.open(trial, tenant, label)
+        return await trial.result()
+
     async def run(self) -> None:
         """Serve the sockets and the timers until cancelled, and then abort every connection."""
         loop, shared = asyncio.get_running_loop(), self._shared
@@ -182,7 +207,7 @@ class Relay:
     def _addresses(self, kind: Kind, target: str, client: str) -> Sequence[sockets.Address]:
         """Call `resolve`, and turn any error into Refused."""
         try:
-            return self._resolve(target, "TCP" if kind is Kind.TCP else "UDP", client)
+            return self._resolve(target, "UDP" if kind is Kind.UDP else "TCP", client)
         except Refused:
             raise
         except Exception:
@@ -207,6 +232,10 @@ class Relay:
         if kind is Kind.TCP:
             stream.handler = connection = Connection(self._shared, stream.tenant)
             connection.start_connecting(addresses, stream)
+        elif kind is Kind.TRIAL:
+            stream.handler = trial = Trial(self._shared, stream.tenant)
+            trial.stream = stream
+            trial.answer(addresses)
         else:
             stream.handler = ServerFlow(self._shared, addresses, stream, names)
 

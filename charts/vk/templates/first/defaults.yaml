@@ -49,6 +49,7 @@ back for all the other templates, which Helm renders after those of a subfolder.
   "expose" list
   "linkAddress" ""
   "volumes" false
+  "podIps" false
   "routedPodNetwork" false
   "podApiServer" ""
   "autonomy" false

@@ -1,0 +1,140 @@
+"""Copies each captured TCP connection to a connection of its own to the gateway.
+
+Bytes stay in the socket that received them until the other has taken them, so a slow reader costs
+the router no memory. Each direction ends by itself, and a reset of either side resets the other.
+"""
+
+import socket
+from collections.abc import Callable
+
+from vk.router.protocol import Attempt
+from vk.runtime import sockets
+from vk.runtime.fairness import Tenant
+from vk.runtime.poller import ERROR, PEER_CLOSED, READABLE, URGENT, WRITABLE, Poller
+
+BUFFER = memoryview(bytearray(2 * sockets.RECEIVE_BUFFER))  # All that a socket can have received.
+
+
+class _End:
+    """One of a connection's two sockets, and the direction that reads from it."""
+
+    __slots__ = ("at_end", "blocked", "other", "pipe", "read_on", "sock", "tenant")
+    other: "_End"
+
+    def __init__(self, pipe: "Pipe", sock: socket.socket, tenant: Tenant) -> None:
+        self.pipe = pipe
+        self.sock = sock
+        self.tenant = tenant
+        self.blocked = False  # The other socket takes no more just now.
+        self.read_on = False  # Its end, or urgent data, may cut a read short.
+        self.at_end = False
+
+    def ready(self, events: int) -> None:
+        self.pipe.ready(self, events)
+
+    def failed(self) -> None:
+        self.pipe.close()
+
+
+class Pipe:
+    """Relays between an accepted `client` and the gateway, to which it first sends `header`.
+
+    `ended(pipe)` is called once both sockets are closed. Raises OSError if it cannot start.
+    """
+
+    def __init__(
+        self,
+        poller: Poller,
+        client: socket.socket,
+        attempt: Attempt,
+        gateway: sockets.Address,
+        header: bytes,
+        ended: Callable[["Pipe"], None],
+    ) -> None:
+        self.attempt = attempt
+        self.was_refused = False  # The gateway reset it before the server had sent anything.
+        self._answered = False
+        self._poller = poller
+        self._header = header
+        self._ended: Callable[[Pipe], None] | None = ended
+        tenant = (attempt.source,)
+        self._client = _End(self, client, tenant)
+        self._gateway = _End(self, sockets.connect(socket.SOCK_STREAM, gateway), tenant)
+        self._client.other, self._gateway.other = self._gateway, self._client
+
+    def start(self) -> None:
+        """Send the header and the client's first bytes, at once if the gateway has accepted."""
+        try:
+            self._copy(self._client)
+            for end in (self._client, self._gateway) if self._ended else ():
+                self._poller.add(end.sock, end, writes=True)
+        except OSError:
+            self.was_refused = True
+            self.close()
+
+    @property
+    def is_connecting(self) -> bool:
+        return bool(self._header and self._ended)
+
+    def ready(self, end: _End, events: int) -> None:
+        """Copy in each direction that a socket's events allow."""
+        if events & ERROR and end is self._gateway and not self._answered:
+            self.was_refused = True
+        try:
+            end.read_on = end.read_on or bool(events & (PEER_CLOSED | URGENT))
+            if self._ended and events & READABLE and not end.blocked:
+                self._copy(end)
+            if events & ERROR:
+                self.close()
+            elif self._ended and events & WRITABLE and end.other.blocked:
+                self._copy(end.other)
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        """Close both sockets, which resets those whose directions have not both ended."""
+        ended, self._ended = self._ended, None
+        if ended:
+            for end in (self._client, self._gateway):
+                self._poller.discard(end.sock)
+            ended(self)
+
+    def _copy(self, source: _End) -> None:
+        """Move what `source` has received to the other socket, or pass on its end."""
+        sock, target = source.sock, source.other.sock
+        source.blocked = False
+        while not source.at_end:
+            try:
+                size = sock.recv_into(BUFFER, 0, socket.MSG_PEEK)
+            except BlockingIOError:
+                size = -1
+            header = self._header if source is self._client else b""
+            try:
+                if header:
+                    sent = target.sendmsg([header, BUFFER[: max(size, 0)]]) - len(header)
+                    self._header = b""
+                else:
+                    sent = target.send(BUFFER[:size]) if size > 0 else 0
+            except BlockingIOError:
+                source.blocked = True
+                return
+            if size < 0:
+                return
+            self._answered = self._answered or source is self._gateway
+            if not size:
+                self._pass_on_end(source)
+                return
+            if sent:
+                sock.recv_into(BUFFER, sent, socket.MSG_TRUNC)
+            source.blocked = sent < size
+            if source.blocked or (size < len(BUFFER) and not source.read_on):
+                return
+
+    def _pass_on_end(self, source: _End) -> None:
+        source.at_end = True
+        if not source.other.at_end:
+            source.other.sock.shutdown(socket.SHUT_WR)
+            return
+        for end in (self._client, self._gateway):
+            sockets.finish_on_close(end.sock)
+        self.close()
