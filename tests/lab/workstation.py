@@ -75,12 +75,13 @@ class Workstation:
         # This checkout's vk, whichever one the Python environment holds.
         for name in ("vk", "kubectl-vk"):
             write_command(folder / name, ROOT)
+        write_command(folder / "kubectl_complete-vk", ROOT, "complete_for_kubectl")
 
 
-def write_command(path, source):
+def write_command(path, source, function="main"):
     """Write a script that runs the vk in the folder `source`, with this Python's packages."""
     code = f"import sys; sys.path[0] = {str(source)!r}; sys.argv[0] = {path.name!r}; "
-    code += "from vk.cli import main; sys.exit(main())"
+    code += f"from vk.cli import {function}; sys.exit({function}())"
     path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n')
     path.chmod(0o755)
     return path

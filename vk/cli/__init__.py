@@ -6,6 +6,7 @@ that `--help` stays quick.
 
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,11 +17,12 @@ from vk import __version__
 from vk.cli import output
 from vk.errors import VkError, brief
 
-__all__ = ["main"]
+__all__ = ["complete_for_kubectl", "main"]
 
 # Each command's line in `vk --help`. Those with none are run only by the charts.
 SUMMARIES = {
     "agent": None,
+    "completion": "Print the script for a shell's completion.",
     "doctor": "Find what breaks logs, exec or scheduling.",
     "enrol": "Give a node keys, or repair them.",
     "gateway": None,
@@ -37,6 +39,7 @@ SUMMARIES = {
     "run": "Run the virtual node in the foreground.",
     "status": "Show each peering and its tunnels.",
     "unpeer": "Remove a peering from both clusters.",
+    "version": "Show the version of this program and of each peering.",
 }
 
 
@@ -98,6 +101,12 @@ def vk() -> None:
 
 def main() -> None:
     """Run the command line. On a VkError, print the error and exit with status 1."""
+    shell, _, request = os.environ.get("_VK_COMPLETE", "").partition("_")
+    if request == "complete":
+        from vk.cli import completion
+
+        if shell in completion.SHELLS:
+            completion.answer_shell(vk, shell)
     cluster_flags: dict[str, str] = {}
     try:
         vk(obj=cluster_flags)
@@ -107,3 +116,10 @@ def main() -> None:
             error = error.exceptions[0]
         click.echo(output.pastable(f"error: {error}", cluster_flags), err=True)
     sys.exit(1)  # click exits by itself on every other path.
+
+
+def complete_for_kubectl() -> None:
+    """Be `kubectl_complete-vk`, the program that kubectl asks to complete `kubectl vk`."""
+    from vk.cli import completion
+
+    completion.answer_kubectl(vk, sys.argv[1:])

@@ -20,7 +20,7 @@ COLOURS = {"ok": "green", "broken": "red", "untried": "yellow", "warning": "yell
 
 
 @click.command()
-@click.argument("name", required=False)
+@options.any_node
 @options.both_clusters
 @click.option(
     "--state-dir",

@@ -48,8 +48,13 @@ def invitations(remote_kubeconfig: str | None, remote_context: str | None, outpu
 
 def _row(guest: Guest) -> tuple[str, ...]:
     from vk.install import guest_quota
+    from vk.kube.quantity import readable
 
-    requests = [f"{name}={amount}" for name, amount in guest.requests.items() if name != "pods"]
+    requests = [
+        f"{name}={readable(name, amount)}"
+        for name, amount in guest.requests.items()
+        if name != "pods"
+    ]
     usual = guest_quota.defaults().items()
     quotas = (
         ",".join("=".join(limit) for limit in each.items() if limit not in usual)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from vk.cli import options, output
+from vk.cli import options, output, suggestions
 from vk.cli.peer import change, summary
 from vk.errors import VkError
 from vk.peering import names
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.name
-@click.argument("namespace", metavar="NS[=REMOTE]")
+@click.argument("namespace", metavar="NS[=REMOTE]", shell_complete=suggestions.namespaces)
 @options.both_clusters
 @click.option(
     "--place",

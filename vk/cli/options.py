@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from vk.errors import VkError
+from vk.cli import suggestions
+from vk.errors import PeeringRole, VkError
 from vk.peering import config, names
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -111,12 +112,18 @@ def _secret(text: str, flag: str) -> tuple[str, str]:
     return names.check_label(namespace, "namespace"), name
 
 
-name = click.argument("name", callback=each(lambda text, _: names.check_name(text)))
+name = click.argument(
+    "name",
+    callback=each(lambda text, _: names.check_name(text)),
+    shell_complete=suggestions.peerings,
+)
 
-guest = click.argument("guest", callback=each(names.check_guest))
+any_node = click.argument("name", required=False, shell_complete=suggestions.virtual_nodes)
+
+guest = click.argument("guest", callback=each(names.check_guest), shell_complete=suggestions.guests)
 
 
-def _cluster(prefix: str, whose: str) -> Callable[[F], F]:
+def _cluster(prefix: str, whose: PeeringRole) -> Callable[[F], F]:
     """Add the kubeconfig and context flags of one cluster."""
 
     def record(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -125,16 +132,20 @@ def _cluster(prefix: str, whose: str) -> Callable[[F], F]:
             context.ensure_object(dict)[parameter.opts[0]] = value  # For `output.pastable`.
         return value
 
-    flags = (("kubeconfig", "FILE", "as in kubectl"), ("context", "NAME", "the current one"))
+    flags = (
+        ("kubeconfig", "FILE", "as in kubectl", suggestions.files),
+        ("context", "NAME", "the current one", suggestions.contexts(whose)),
+    )
     return together(
         *(
             click.option(
                 prefix + flag,
                 metavar=metavar,
                 callback=record,
+                shell_complete=suggest,
                 help=f"The {whose}'s. Default: {default}.",
             )
-            for flag, metavar, default in flags
+            for flag, metavar, default, suggest in flags
         )
     )
 
@@ -153,6 +164,7 @@ offload = click.option(
     "--offload",
     metavar="NS[=REMOTE]",
     multiple=True,
+    shell_complete=suggestions.namespaces,
     help="Let this namespace's pods run on the node, in the provider's namespace REMOTE or "
     "else NS-NAME. Repeatable. Default: the context's namespace.",
 )

@@ -50,12 +50,12 @@ def _all_pastable(value: object) -> object:
     return pastable(value) if isinstance(value, str) else value
 
 
-def document(items: Sequence[object], style: str, key: str = "peerings") -> None:
-    """Print Structs as JSON or YAML."""
+def document(items: Sequence[object], style: str, key: str = "peerings", **fields: str) -> None:
+    """Print Structs as JSON or YAML, as a list under `key` that follows the other `fields`."""
     import msgspec
     import yaml
 
-    value = {key: _all_pastable(msgspec.to_builtins(list(items)))}
+    value = {**fields, key: _all_pastable(msgspec.to_builtins(list(items)))}
     text = (
         json.dumps(value, indent=2) if style == "json" else yaml.safe_dump(value, sort_keys=False)
     )

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
+import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import click
 
 from vk.cli import options
 from vk.cli import output as outputs
+from vk.errors import VkError
+from vk.kube.quantity import readable
 
 if TYPE_CHECKING:
     from vk.diagnose.status import PeeringStatus
+    from vk.kube.api import Api
     from vk.peering.report import TunnelState
+
+WATCH_INTERVAL = 2.0
+CLEAR_SCREEN = "\x1b[H\x1b[J"
+
+
+@dataclass(frozen=True)
+class _Seen:
+    peerings: list[PeeringStatus]
+    flags: dict[str, list[str] | None]  # By the peering's name.
 
 
 @click.command()
-@click.argument("name", required=False)
+@options.any_node
 @options.consumer
 @outputs.option
-def status(name: str | None, kubeconfig: str | None, context: str | None, output: str) -> None:
+@click.option("--watch", "-w", is_flag=True, help="Show each change, until Ctrl-C.")
+def status(
+    name: str | None, kubeconfig: str | None, context: str | None, output: str, watch: bool
+) -> None:
     """Show each peering and Liqo node, or only NAME: readiness, the tunnel to each server, the
     provider, namespaces, options, version, room, pods, held pods by reason, left-over claims,
     certificates, the link, and each condition that fails.
@@ -28,43 +47,87 @@ def status(name: str | None, kubeconfig: str | None, context: str | None, output
     \b
     Examples:
       vk status
+      vk status edge --watch
       vk status edge -o json
     """
     import asyncio
 
-    from vk.diagnose.snapshot import take_snapshot
-    from vk.diagnose.status import describe
     from vk.kube import kubeconfig as kubeconfigs
     from vk.kube.api import Api
 
-    async def work() -> list[PeeringStatus]:
+    async def work() -> None:
         async with Api(kubeconfigs.load("consumer", kubeconfig, context)) as api:
-            return describe(await take_snapshot(api, name))
+            if watch:
+                await _watch(api, name, output)
+            else:
+                _print(await _read(api, name), output)
 
-    found = asyncio.run(work())
+    try:
+        asyncio.run(work())
+    except KeyboardInterrupt:
+        if not watch:
+            raise
+
+
+async def _read(api: Api, name: str | None) -> _Seen:
+    from vk.diagnose.snapshot import take_snapshot
+    from vk.diagnose.status import describe, flags
+
+    snapshot = await take_snapshot(api, name)
+    return _Seen(describe(snapshot), {each.name: flags(each) for each in snapshot.virtual_nodes})
+
+
+async def _watch(api: Api, name: str | None, output: str) -> None:
+    """Print the status whenever it changes, until cancelled. Only the first error is raised.
+
+    A terminal's table is redrawn in place at each reading, under the time of that reading.
+    """
+    import asyncio
+
+    redraw = output == "table" and sys.stdout.isatty()
+    shown: _Seen | str | None = None
+    while True:
+        began = time.monotonic()
+        try:
+            seen: _Seen | str = await _read(api, name)
+        except VkError as error:
+            if shown is None:
+                raise
+            seen = outputs.pastable(outputs.plain(f"error: {error}"))
+        if redraw:
+            click.echo(f"{CLEAR_SCREEN}As of {time.strftime('%X')}. Ctrl-C ends this.\n")
+        if redraw or seen != shown:
+            if isinstance(seen, str):
+                click.echo(seen, err=True)
+            else:
+                if shown and not redraw and output != "json":
+                    click.echo("---")
+                _print(seen, output)
+        shown = seen
+        # A reading lists the nodes' pods, so a large consumer gets as long a rest as it worked.
+        await asyncio.sleep(max(WATCH_INTERVAL, time.monotonic() - began))
+
+
+def _print(seen: _Seen, output: str) -> None:
     if output != "table":
-        outputs.document(found, output)
-    elif found:
-        _show(found)
+        outputs.document(seen.peerings, output)
+    elif seen.peerings:
+        _show(seen.peerings, seen.flags)
     else:
         click.echo(outputs.NO_PEERINGS)
 
 
-def _show(peerings: list[PeeringStatus]) -> None:
+def _show(peerings: list[PeeringStatus], flags: dict[str, list[str] | None]) -> None:
     heads = ("NAME", "KIND", "STATUS", "TUNNELS", "PROVIDER", "PODS", "CERTIFICATE UNTIL")
     rows = [heads, *map(_row, peerings)]
     if any(each.network for each in peerings):
         links = [f"link {each.network.link}" if each.network else "-" for each in peerings]
         rows = [(*row, link) for row, link in zip(rows, ["NETWORK", *links], strict=True)]
     outputs.table(rows)
-    if daemons := [each for each in peerings if each.version]:
+    if daemons := [_setup(each, flags[each.name]) for each in peerings if each.version]:
         click.echo()
-        outputs.table(
-            [("NAME", "VERSION", "RUNS IN", "NAMESPACES", "OPTIONS"), *map(_setup, daemons)]
-        )
-    if room := [
-        (p.name, k, r.offered, r.used, r.free) for p in peerings for k, r in p.capacity.items()
-    ]:
+        outputs.table([("NAME", "VERSION", "RUNS IN", "NAMESPACES", "OPTIONS"), *daemons])
+    if room := [row for p in peerings for row in _capacity(p)]:
         click.echo()
         outputs.table([("NAME", "RESOURCE", "OFFERED", "USED", "FREE"), *room])
     if tunnels := [(p.name, t.server, _state(t)) for p in peerings for t in p.tunnels]:
@@ -97,11 +160,19 @@ def _row(peering: PeeringStatus) -> tuple[str, ...]:
     )
 
 
-def _setup(peering: PeeringStatus) -> tuple[str, ...]:
+def _setup(peering: PeeringStatus, flags: list[str] | None) -> tuple[str, ...]:
     """Return a peering's row of the table of versions, namespaces and options."""
     namespaces = ",".join(map("=".join, (peering.namespaces or {}).items()))
-    flags = "unknown" if peering.options is None else " ".join(peering.options)
-    return peering.name, peering.version or "-", peering.run_on or "-", namespaces, flags or "-"
+    quoted = "unknown" if flags is None else shlex.join(flags)
+    return peering.name, peering.version or "-", peering.run_on or "-", namespaces, quoted or "-"
+
+
+def _capacity(peering: PeeringStatus) -> list[tuple[str, ...]]:
+    """Return a table row for each of the node's resources."""
+    return [
+        (peering.name, name, *(readable(name, n) for n in (each.offered, each.used, each.free)))
+        for name, each in peering.capacity.items()
+    ]
 
 
 def _labelled(peering: PeeringStatus) -> list[tuple[str, str, str, str]]:

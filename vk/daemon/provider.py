@@ -54,10 +54,11 @@ class Provider:
             consumer, api, peering, live, conditions, release, self.pods
         )
         self._watchers = [self.health.run, self.version.run, self.capacity.run, self.pods.watch]
+        self.agent: AgentHealth | None = None
         if remote.namespace:
             named = dataclasses.replace(peering, namespaces=live.named)
-            agent = AgentHealth(api, named, conditions, network=live.options.network)
-            self._watchers.append(agent.run)
+            self.agent = AgentHealth(api, named, conditions, network=live.options.network)
+            self._watchers.append(self.agent.run)
 
     async def watch(self) -> None:
         """Follow the provider until cancelled. Writes nothing, so every replica runs it."""

@@ -147,6 +147,7 @@ class Reporter:
             remote=RemoteRelease(
                 provider.remote.name, provider.remote.id, provider.remote.namespace
             ),
+            agent_version=(provider.agent and provider.agent.version) or UNSET,
             running=UNSET if running is None else running[:MAX_RUNNING],
             volumes=UNSET if left is None else VolumeState(left[:MAX_LEFT_OVER], len(left)),
         )

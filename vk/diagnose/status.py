@@ -11,6 +11,7 @@ from vk.diagnose.network import NetworkStatus, summarize
 from vk.diagnose.snapshot import Snapshot, VirtualNode
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
+from vk.peering import config
 from vk.peering.conditions import Condition
 from vk.peering.dynamic import Counterpart
 from vk.peering.report import Certificates, DaemonReport, TunnelState, VolumeState
@@ -83,6 +84,20 @@ def _describe(snapshot: Snapshot, virtual: VirtualNode) -> PeeringStatus:
         network=summarize(virtual.gateways) if virtual.gateways else None,
         volumes=daemon.volumes or None if daemon else None,
     )
+
+
+def flags(virtual: VirtualNode) -> list[str] | None:
+    """Return the flags that give `vk peer`, or else `vk run`, the peering's options and namespaces.
+
+    None if vk has reported no options. What only the chart's values can set is left out.
+    """
+    report = virtual.report
+    if not isinstance(report, DaemonReport) or report.options is msgspec.UNSET:
+        return None
+    run_only = {each.flag for each in config.DECLARED.values() if each.run_only}
+    refused = run_only if virtual.installed else set()
+    offload = [f"--offload={local}={remote}" for local, remote in report.namespaces.items()]
+    return [*offload, *(flag for flag in report.options if flag.partition("=")[0] not in refused)]
 
 
 def held_for(pod: Json) -> str | None:

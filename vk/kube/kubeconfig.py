@@ -136,6 +136,13 @@ def load(
     )
 
 
+def context_names(role: PeeringRole, kubeconfig: str | None) -> list[str]:
+    """Return the names that `load` takes as a context. Raises VkError for a damaged file."""
+    defaults = default_files(role) if on_server() else [HOME_FILE]
+    files = _files(kubeconfig or os.environ.get("KUBECONFIG") or os.pathsep.join(defaults))
+    return list(_merge([(file, _parse(file)) for file in files], "context"))
+
+
 def on_server() -> bool:
     """Whether this machine is a k3s or RKE2 server and $KUBECONFIG is not set."""
     return not os.environ.get("KUBECONFIG") and bool(_k3s_file() or os.path.exists(RKE2_FILE))

@@ -52,3 +52,25 @@ def from_milli(amount: int, *, binary: bool = False) -> str:
     while whole and whole % base == 0 and suffixes:
         whole, suffix = whole // base, suffixes.pop(0)
     return f"{whole}{suffix}"
+
+
+def is_size(resource: str) -> bool:
+    """Whether a Node's resource of this name is counted in bytes."""
+    return resource.startswith(("memory", "storage", "ephemeral-", "hugepages-"))
+
+
+def readable(resource: str, text: str) -> str:
+    """Format an amount of a resource as people write it, such as 31.2Gi, 1.5 or 250m.
+
+    A size is rounded to a tenth of its unit, so the result is for reading only.
+    """
+    amount = stored(text)
+    if not is_size(resource):
+        whole, rest = divmod(to_milli(text), MILLI)
+        return f"{rest}m" if rest and not whole else f"{whole}.{rest:03}".rstrip("0").rstrip(".")
+    if re.fullmatch(r"[0-9]{1,3}[kMGTPE]", text):  # It was asked for in these units.
+        return text
+    units = ["", *(f"{letter}i" for letter in "KMGTPE")]
+    while round(amount, 1) >= 1024:
+        amount, units = amount / 1024, units[1:]
+    return f"{float(amount):.1f}".removesuffix(".0") + units[0]

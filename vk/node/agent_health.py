@@ -16,6 +16,7 @@ from vk.peering.report import AgentReport
 
 REPORT_KEY = "report"
 INTERVAL = 0.5  # The mapped namespaces change in place, with no event.
+MAX_VERSION = 64  # Characters. The provider writes the text, and it goes on the Node.
 _DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 
 
@@ -101,6 +102,7 @@ class AgentHealth:
     def __init__(
         self, provider: Api, peering: Peering, conditions: Conditions, *, network: bool
     ) -> None:
+        self.version = ""  # The agent's, from its latest report.
         self._network = network
         self._provider = provider
         self._peering = peering
@@ -125,7 +127,9 @@ class AgentHealth:
                 if any(cache.forbidden or not cache.synced.is_set() for cache in caches):
                     self._conditions.remove(Type.AGENT)
                 else:
-                    seen = deployments.get((home, name)), report_in(reports.get((home, status)))
+                    report = report_in(reports.get((home, status)))
+                    self.version = report.version[:MAX_VERSION] if report else ""
+                    seen = deployments.get((home, name)), report
                     agent, mapped = f"{home}/{name}", self._peering.namespaces
                     self._conditions.set(judge(agent, *seen, mapped, network=self._network))
                 await asyncio.sleep(INTERVAL)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from vk.kube.api import Api
 from vk.kube.cache import Cache
-from vk.kube.quantity import from_milli, to_milli
+from vk.kube.quantity import from_milli, is_size, to_milli
 from vk.kube.resources import CONFIG_MAPS, NODES, Json
 from vk.kube.status import condition
 from vk.node import usage
@@ -273,9 +273,7 @@ def with_allocatable(status: Json, allocatable: Mapping[str, str]) -> Json:
 def quantities(by_resource: Mapping[str, int]) -> dict[str, str]:
     """Format amounts in thousandths as the quantities of a Node's status."""
     return {
-        name: from_milli(
-            amount, binary=name.startswith(("memory", "storage", "ephemeral-", "hugepages-"))
-        )
+        name: from_milli(amount, binary=is_size(name))
         for name, amount in by_resource.items()
         if not name.startswith("attachable-volumes-")  # Offloaded pods attach no volumes.
     }

@@ -107,6 +107,7 @@ class DaemonReport(msgspec.Struct, frozen=True):
     # first hundred, with the total beside them.
     labelled: Listing | UnsetType = UNSET
     labelled_total: int | UnsetType = UNSET
+    agent_version: str | UnsetType = UNSET  # As the provider's agent last reported it.
 
     def offloaded(self) -> dict[str, str]:
         """Return `namespaces`, with those that a label offloads."""

@@ -1,5 +1,6 @@
 """Changing an installed peering: nothing goes unannounced, and each remedy can be pasted."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from tests.e2e.changing.support import LIGHT, on_terminal
 from tests.e2e.doctor import support as doctor
 from tests.e2e.peering.support import PEER_SECONDS, Installed, Reused, paste, refusal
 from tests.e2e.workloads.support import Side
-from tests.lab import unique, wait_for
+from tests.lab import shells, unique, wait_for
 from tests.lab.manifests import condition, resource
 from vk import __version__
 
@@ -49,7 +50,35 @@ def test_status_shows_the_namespaces_options_version_and_room(lab, edge):
     assert found["capacity"]["cpu"] == {"offered": "1500m", "used": "100m", "free": "1400m"}
     table = lab.run("vk", "status", edge.name).stdout
     assert re.search(rf"{__version__} +consumer +{edge.namespace}=\S+ +.*--autonomy", table)
-    assert re.search(r"cpu +1500m +100m +1400m", table)
+    assert re.search(r"cpu +1\.5 +100m +1\.4\n", table)
+    assert re.search(r"memory +[\d.]{1,6}[GT]i ", table)
+
+
+def test_the_options_that_status_shows_can_be_pasted_and_change_nothing(lab, edge):
+    (flags,) = re.findall(r"--offload=.*", lab.run("vk", "status", edge.name).stdout)
+    pasted = f"vk peer {edge.name} {PROVIDER} --values={edge.values} --dry-run {flags}"
+    assert "This run changes no option" in lab.run("sh", "-c", pasted).stderr
+
+
+def test_version_shows_both_sides(lab, edge):
+    sides = {"consumer": __version__, "provider": __version__}
+    assert json.loads(lab.run("vk", "version", edge.name, "-o", "json").stdout) == {
+        "client": __version__,
+        "peerings": [{"name": edge.name, "kind": "vk", "running": True, **sides}],
+    }
+
+
+@pytest.mark.soak
+def test_tab_completes_what_the_clusters_have(lab, edge, tmp_path):
+    name, namespace = edge.name, edge.namespace
+    with shells.shell("bash", lab.environment(), tmp_path) as tab:
+        for line, word in (
+            (f"vk status {name[:-1]}", name),
+            (f"vk offload {name} {namespace[:-1]}", namespace),
+            (f"vk revoke {PROVIDER} {name[:-1]}", name),
+        ):
+            # A busy machine can miss the deadline.
+            wait_for(lambda line=line, word=word: tab(line)[-1] == word, line)
 
 
 def test_a_pasted_remedy_offloads_a_namespace_and_removing_it_spares_the_admins_objects(
