@@ -64,6 +64,10 @@ prometheusRule:
   # A PrometheusRule with vk's alerts.
   enabled: false
   labels: {}
+grafanaDashboard:
+  # A ConfigMap with vk's dashboard, labelled for Grafana's sidecar.
+  enabled: false
+  labels: {}
 networkPolicy:
   # A NetworkPolicy for the ports of vk's own pods.
   enabled: false

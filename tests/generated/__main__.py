@@ -1,5 +1,6 @@
-from tests.generated import chart, reference
+from tests.generated import chart, dashboard, reference
 
 for path, text in chart.wanted().items():
     path.write_text(text)
+dashboard.FILE.write_text(dashboard.wanted())
 reference.PAGE.write_text(reference.wanted())

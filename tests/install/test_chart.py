@@ -21,7 +21,8 @@ from vk.peering.release import read_options
 from vk.peering.rights import chart_folder
 
 EVERYTHING = {
-    each: {"enabled": True} for each in ("serviceMonitor", "prometheusRule", "networkPolicy")
+    each: {"enabled": True}
+    for each in ("serviceMonitor", "prometheusRule", "grafanaDashboard", "networkPolicy")
 }
 
 

@@ -174,6 +174,13 @@ OTHERS = [
     Value("prometheusRule.enabled", _SWITCH, False, "A PrometheusRule with vk's alerts."),
     Value("prometheusRule.labels", limits.LABELS, {}),
     Value(
+        "grafanaDashboard.enabled",
+        _SWITCH,
+        False,
+        "A ConfigMap with vk's dashboard, labelled for Grafana's sidecar.",
+    ),
+    Value("grafanaDashboard.labels", limits.LABELS, {}),
+    Value(
         "networkPolicy.enabled", _SWITCH, False, "A NetworkPolicy for the ports of vk's own pods."
     ),
     Value(

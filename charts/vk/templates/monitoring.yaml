@@ -78,3 +78,24 @@ spec:
           annotations:
             summary: A cluster keeps refusing the requests of {{ $name }}. Run vk doctor.
 {{- end }}
+{{- if and (eq .Values.side "consumer") .Values.grafanaDashboard.enabled }}
+{{- $dashboard := .Files.Get "dashboard.json" | fromJson }}
+{{- /* Grafana refuses two dashboards with one uid or title, so each peering has its own. */}}
+{{- $_ := set $dashboard "title" (printf "vk: %s" (include "vk.name" .)) }}
+{{- $_ = set $dashboard "uid" (printf "vk-%s" (include "vk.name" . | sha256sum | trunc 16)) }}
+{{- $chosen := dict "namespace" .Release.Namespace "job" (include "vk.fullname" .) }}
+{{- range $variable := $dashboard.templating.list }}
+{{- with get $chosen $variable.name }}
+{{- $_ = set $variable "current" (dict "text" . "value" .) }}
+{{- end }}
+{{- end }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "vk.fullname" . }}-dashboard
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (include "vk.labels" . | fromYaml) .Values.grafanaDashboard.labels (dict "grafana_dashboard" "1") | toYaml | nindent 4 }}
+data:
+  {{ include "vk.fullname" . }}.json: {{ toJson $dashboard | quote }}
+{{- end }}

@@ -25,6 +25,8 @@ back for all the other templates, which Helm renders after those of a subfolder.
   "serviceMonitor.labels" dict
   "prometheusRule.enabled" false
   "prometheusRule.labels" dict
+  "grafanaDashboard.enabled" false
+  "grafanaDashboard.labels" dict
   "networkPolicy.enabled" false
   "networkPolicy.kubeletFrom" list
   "networkPolicy.metricsFrom" list
