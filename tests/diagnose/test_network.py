@@ -10,12 +10,12 @@ LINKED = {"linked": True, "peers": ["x", "y"]}
 
 
 def answering(*statuses):
-    ready = {f"replica-{number}": 443 for number in range(len(statuses))}
+    ready = [f"replica-{number}" for number in range(len(statuses))]
     return Gateways("vk-edge", ready, [GatewayStatus(**s) for s in statuses], [])
 
 
 def silent(code):
-    return Gateways("vk-edge", {"a": 443}, [], [ApiError("consumer", code, b"")])
+    return Gateways("vk-edge", ["a"], [], [ApiError("consumer", code, b"")])
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,13 @@ import msgspec
 from vk.diagnose.findings import Hop, Result
 from vk.kube.api import Api
 from vk.kube.errors import ApiError, KubeError, Unreadable
-from vk.kube.resources import PODS, Json
+from vk.kube.resources import PODS
 from vk.kube.status import condition, deleting
 from vk.link import Failure
 from vk.peering import remedies
 from vk.peering.network import (
     GATEWAY_LABEL,
     LINK_PORT,
-    METRICS_PORT,
     ROUTER_CONTROL_PORT,
     ROUTER_DATA_PORT,
     ROUTER_LABEL,
@@ -67,7 +66,7 @@ class Gateways:
     """The gateway's replicas in the consumer, and the status that each reported."""
 
     namespace: str
-    ready: dict[str, int]  # With the port on which each answers the API server.
+    ready: list[str]
     statuses: list[GatewayStatus]
     errors: list[KubeError]  # Of the ready replicas that did not answer.
 
@@ -88,16 +87,15 @@ class NetworkStatus(msgspec.Struct, frozen=True):
 
 async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
     pods = await api.items(PODS.at(namespace), {"labelSelector": f"{GATEWAY_LABEL}={name}"})
-    ready = {
-        pod["metadata"]["name"]: _status_port(pod)
+    ready = [
+        pod["metadata"]["name"]
         for pod in pods
         if condition(pod, "Ready").get("status") == "True" and not deleting(pod)
-    }
+    ]
 
     async def ask(pod: str) -> GatewayStatus | KubeError:
         try:
-            path = _path(namespace, pod, ready[pod], "status")
-            answer = await api.get(path, timeout=STATUS_TIMEOUT)
+            answer = await api.get(_path(namespace, pod, "status"), timeout=STATUS_TIMEOUT)
             return msgspec.convert(answer, GatewayStatus)
         except KubeError as error:
             return error
@@ -109,15 +107,9 @@ async def ask_gateways(api: Api, name: str, namespace: str) -> Gateways:
     return Gateways(namespace, ready, statuses, [e for e in answers if isinstance(e, KubeError)])
 
 
-def _status_port(pod: Json) -> int:
-    """Return STATUS_PORT, or METRICS_PORT for a gateway that has yet to be upgraded."""
-    ports = (port for each in pod["spec"]["containers"] for port in each.get("ports") or [])
-    return STATUS_PORT if any(port.get("name") == "status" for port in ports) else METRICS_PORT
-
-
-def _path(namespace: str, pod: str, port: int, route: str) -> str:
+def _path(namespace: str, pod: str, route: str) -> str:
     """Return the API path that proxies to a route on a gateway pod's status port."""
-    return PODS.at(namespace, f"{pod}:{port}", f"proxy/{route}")
+    return PODS.at(namespace, f"{pod}:{STATUS_PORT}", f"proxy/{route}")
 
 
 def summarize(gateways: Gateways) -> NetworkStatus:
@@ -141,8 +133,7 @@ def check(name: str, gateways: Gateways) -> list[Hop]:
         return [Hop("gateway", Result.UNTRIED, "you may not get pods/proxy of the gateways", None)]
     if not gateways.statuses:
         detail = f"the API server gets no answer from the gateways: {gateways.errors[0]}"
-        port = next(iter(gateways.ready.values()))
-        remedy = f"Let it reach TCP port {port} of the pods in {gateways.namespace}."
+        remedy = f"Let it reach TCP port {STATUS_PORT} of the pods in {gateways.namespace}."
         return [Hop("gateway", Result.BROKEN, detail, remedy)]
     hops = [Hop("gateway", Result.OK, f"{len(gateways.statuses)} answer in the consumer", None)]
     if not (links := summarize(gateways).links):
@@ -172,7 +163,7 @@ async def follow(api: Api, name: str, gateways: Gateways, skip: Collection[str] 
         return hops
     replica = next(each.replica for each in gateways.statuses if each.peers)
     try:
-        path = _path(gateways.namespace, replica, gateways.ready[replica], "probe")
+        path = _path(gateways.namespace, replica, "probe")
         answer = await api.get(path, timeout=PROBE_TIMEOUT)
         steps = msgspec.convert(answer.get("steps"), list[ProbeStep])
     except (KubeError, msgspec.ValidationError) as error:
