@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 POLL = 0.1
 LINGER = 5.0  # After SIGTERM: time for the slices to move, and for kube-proxy to follow.
-DRAIN = 20.0  # After that, how long open connections may last.
+DRAIN = 20.0  # After that, how long open connections are left alone.
 PROBE_FRESH = 1.0  # Anyone in the cluster may ask for a probe, so answers are reused.
 
 
@@ -176,6 +176,7 @@ class _Gateway:
         deadline = time.monotonic() + DRAIN
         while self._relay.connections and time.monotonic() < deadline:
             await asyncio.sleep(POLL)
+        await self._relay.end_between_requests()
 
     def _link_routes(self) -> Sequence[ThroughApi | Direct]:
         """Return the routes to the other gateway: --link-address, or its cluster's API servers."""

@@ -24,7 +24,7 @@ spec:
       serviceAccountName: {{ $fullname }}
       automountServiceAccountToken: true
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: 45
       containers:
         - {{- include "vk.container" $gateway | nindent 10 }}
           args: [gateway, {{ quote $name }}, --side={{ .Values.side }}]

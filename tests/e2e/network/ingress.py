@@ -18,7 +18,7 @@ NUMERIC = [{"name": "http", "port": 80, "targetPort": 8000}, {"name": "admin", "
 # As on a real node, a pod must serve on until the ingress controller has heard that it is stopping.
 LINGER = {"lifecycle": {"preStop": {"exec": {"command": ["sleep", "10"]}}}}
 KEEPS_CONNECTIONS = """
-import http.server, os, signal, socket
+import http.server, os, signal, socket, time
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 class Name(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -26,6 +26,10 @@ class Name(http.server.BaseHTTPRequestHandler):
         name = socket.gethostname()
         head = f"HTTP/1.1 200 OK\\r\\nContent-Length: {len(name)}\\r\\n\\r\\n"
         self.wfile.write((head + name).encode())
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        time.sleep(0.3)
+        self.do_GET()
 http.server.ThreadingHTTPServer(("", 8000), Name).serve_forever()
 """
 
@@ -42,18 +46,18 @@ def ingress(name):
 def through_traefik(net, *services):
     """Yields a function that sends requests for a Service, and counts the answers and errors."""
 
-    def request(host):
+    def request(host, body):
         try:
             with closing(http.client.HTTPConnection(*address, TIMEOUT)) as connection:
-                connection.request("GET", "/", headers={"Host": host})
+                connection.request("POST" if body else "GET", "/", body, {"Host": host})
                 answer = connection.getresponse()
                 return answer.read().decode().strip() if answer.status == 200 else answer.status
         except OSError as error:
             return type(error).__name__
 
-    def get(host, count):
+    def get(host, count, body=None):
         with net.lab.inside():
-            return Counter(request(host) for _ in range(count))
+            return Counter(request(host, body) for _ in range(count))
 
     with (
         net.temporary(*map(ingress, services)),
@@ -77,13 +81,13 @@ def is_fair(seen):
 
 
 @contextmanager
-def steady_load(get, host):
+def steady_load(get, host, body=None):
     """Yields the answers to the requests that are sent during the block."""
     seen, done = Counter(), threading.Event()
 
     def send():
         while not done.wait(0.02):
-            seen.update(get(host, 1))
+            seen.update(get(host, 1, body))
 
     (thread := threading.Thread(target=send)).start()
     try:
@@ -161,7 +165,8 @@ class UnderLoad:
         ):
             wait_until_just([name], get, name)
             old = {side: names(net.gateways(side)) for side in net.homes}
-            with steady_load(get, name) as seen:
+            # Traefik would repeat a GET that fails. The server is nearly always at work on a POST.
+            with steady_load(get, name, b"order") as seen:
                 for side, home in net.homes.items():
                     restart = "rollout", "restart", f"deployment/vk-{net.name}-gateway"
                     getattr(net, side).kubectl("--namespace", home, *restart)

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.gateway.link.support import HOST, KEYS, refusals, talks, until
+from tests.gateway.link.support import HOST, KEYS, PATIENCE, refusals, talks, until
 from tests.ports import free_port
 from vk.link.relay import Refused, admission, budget, limits, tcp
 
@@ -45,6 +45,23 @@ async def test_a_client_may_come_over_ipv6(world, pair):
     client = await world.connect(near.forward(far, listener.getsockname()[:2]), "::1")
     await talks(client, await world.accept(listener))
     assert far.resolved[0][2] == "::1"
+
+
+@pytest.mark.parametrize("stopping", [0, 1], ids=["the client's", "the server's"])
+async def test_a_gateway_that_stops_ends_a_connection_only_after_the_answer(
+    world, pair, stopping, monkeypatch
+):
+    monkeypatch.setattr("vk.link.relay.relay.IDLE_STAGES", [(0.02, PATIENCE)])
+    (client, server), idle = await world.connection(*pair), await world.connection(*pair)
+    await client.send(b"POST")
+    assert await server.read(4) == b"POST"
+    await talks(*idle)
+    ending = world.start(pair[stopping].relay.end_between_requests())
+    await is_reset(idle[0])
+    await server.send(b"OK")
+    assert await client.read(2) == b"OK"
+    await is_reset(client)
+    await ending
 
 
 async def test_a_server_may_speak_first(world, pair):

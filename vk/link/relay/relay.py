@@ -32,6 +32,9 @@ UNBOUND = Gauge("vk_gateway_unbound_ports", "Ports of the table that could not b
 TICK = 0.1  # One timer for all is cheaper than one for each connection.
 SWEEP_TICKS = 20
 FLOW_IDLE = 60.0  # Between conntrack's 30 s for one exchange and its 120 s for a longer one.
+# The seconds of silence after an answer that count as its end, and for how long. A busy connection
+# has only short pauses, but a short one may also be within an answer.
+IDLE_STAGES = ((1.0, 3.0), (0.1, 3.0), (0.004, 9.0))
 _LISTENERS: dict[str, type[Listener]] = {"TCP": TcpListener, "UDP": UdpListener}
 
 Resolve = Callable[[str, str, str], Sequence[sockets.Address]]
@@ -151,6 +154,20 @@ class Relay:
         trial = Trial(shared, tenant)
         trial.stream = session.open(trial, tenant, label)
         return await trial.result()
+
+    async def end_between_requests(self) -> None:
+        """Abort each TCP connection at a moment when it seems to carry no request.
+
+        A client that keeps its connections, as a proxy does, then dials again and loses nothing.
+        This returns once none is left, or after IDLE_STAGES.
+        """
+        for idle, lasting in IDLE_STAGES:
+            deadline = time.monotonic() + lasting
+            while self.connections and (now := time.monotonic()) < deadline:
+                for each in list(self._shared.connections):
+                    if isinstance(each, Connection):
+                        each.end_if_idle(now, idle)
+                await asyncio.sleep(idle / 2)
 
     async def run(self) -> None:
         """Serve the sockets and the timers until cancelled, and then abort every connection."""

@@ -25,9 +25,11 @@ FIRST_STEP = INITIAL_WINDOW // GRANTS_PER_WINDOW
 class Connection:
     __slots__ = (
         "_addresses",
+        "_answered",
         "_backlog",
         "_connected",
         "_ended",
+        "_quiet_since",
         "_read_all",
         "_read_on",
         "_shared",
@@ -53,6 +55,8 @@ class Connection:
         self._window: Window | None = None  # Most connections never move enough to need one.
         self._taken = 0  # Bytes that the socket has taken since the last grant.
         self._connected = self._ended = False
+        self._answered = True  # False while the client has sent data since the server last did.
+        self._quiet_since = 0.0  # When `end_if_idle` first ran after the last data, if it has.
         self._waiting = False  # For a turn on the link.
         # A short read normally means that nothing is left. The socket's end, or the mark of urgent
         # data, also cuts one short, and no further event would announce what follows.
@@ -80,6 +84,13 @@ class Connection:
         """Reset the stream, and close the socket."""
         self._stream.reset()
         self._end()
+
+    def end_if_idle(self, now: float, seconds: float) -> None:
+        """Abort the connection if the server spoke last, `seconds` ago. Call this repeatedly."""
+        self._quiet_since = self._quiet_since or now
+        is_delivered = not (self._backlog or self._waiting)
+        if self._answered and is_delivered and now - self._quiet_since >= seconds:
+            self.abort()
 
     def failed(self) -> None:
         """Abort the connection, as `ready` has raised an unexpected error."""
@@ -115,6 +126,7 @@ class Connection:
 
     def data_received(self, data: memoryview) -> None:
         """Send the stream's data to the socket, and keep in the backlog what it does not take."""
+        self._answered, self._quiet_since = bool(self._target), 0.0
         if self._connected and not self._backlog:
             sent = self._send(data)
             if sent == len(data) or self._ended:
@@ -185,6 +197,7 @@ class Connection:
                     stream.write_eof()
                     self._end_if_finished()
                     return
+                self._answered, self._quiet_since = not self._target, 0.0
                 stream.write(buffer[:size].tobytes())
                 if size < limit:
                     if self._read_on:
