@@ -10,7 +10,9 @@ from tests.policies.support import LABELS, NAME, Pod, plainly_allows, policy
 from vk.gateway.directory import Target, endpoint_name
 from vk.gateway.policies import allowances
 from vk.link.relay import Refused
+from vk.peering.network import GATEWAY_MANAGER, MANAGER_LABEL
 from vk.policies.spec import gateway_peer
+from vk.reflect.allowances import strays
 
 ISOLATED = "IsolatedByNetworkPolicy"
 TO_FAR = f"shop/web/{endpoint_name('uid-far')}/8080/TCP"
@@ -123,6 +125,24 @@ def test_allowances_change_nothing_between_local_pods_and_pass_all_that_the_rule
                 assert plainly_allows(stored, GATEWAY, server, protocol, port)
             if (allowed or waived) and server.namespace != "home":
                 assert plainly_allows(stored, client, GATEWAY, protocol, 20000)
+
+
+def test_without_its_strays_a_namespace_isolates_just_the_pods_that_its_own_policies_do():
+    def generate(rng):
+        found = support.generate(rng, list(LABELS))
+        return [each for each in found if each["metadata"]["namespace"] == "shop"]
+
+    for rng in map(random.Random, range(60)):
+        before = generate(rng)
+        written = with_allowances(before, waived=True)[len(before) :]
+        for each in written:
+            each["metadata"]["name"] = f"vk-edge-gateway.{each['metadata']['name']}"
+            each["metadata"]["labels"] = {MANAGER_LABEL: GATEWAY_MANAGER}
+        assert strays(before + written, "edge") == strays(written, "other") == []
+        now = before[1:] + generate(rng)[:1]
+        stored = [each for each in now + written if each not in strays(now + written, "edge")]
+        for connection in support.connections(support.some_pods(rng, ["shop"], 4)):
+            assert plainly_allows(stored, *connection) == plainly_allows(now, *connection)
 
 
 @pytest.mark.parametrize(

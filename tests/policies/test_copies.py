@@ -136,6 +136,24 @@ def test_a_copy_adds_no_allowance_to_a_pod_that_the_providers_own_policy_isolate
     assert reached == [True, False, False, False]
 
 
+@pytest.mark.parametrize("guest", [False, True])
+def test_a_request_that_is_restored_from_the_copies_allows_what_they_did(guest):
+    def narrowed(asked):
+        if guest:
+            terms = spec.parse("", terms_in("shop-edge")["spec"])
+            return narrowing.for_guest("shop-edge", asked, terms)
+        return narrowing.beside_providers(asked, [], Selector(PEERING.labels))
+
+    for policies, pods in scenes(40, BLOCKS):
+        own = support.in_namespace(policies, "shop")
+        first = narrowed(translate.translate("shop", own, CLUSTERS).policies)
+        again = narrowed(narrowing.asked_for(each for each, _ in first.policies))
+        before, after = as_objects(first, "shop-edge"), as_objects(again, "shop-edge")
+        assert [each["metadata"] for each in before] == [each["metadata"] for each in after]
+        for connection in support.connections([*map(copy_of, pods), GATEWAY, DNS, *HOSTS]):
+            assert plainly_allows(before, *connection) == plainly_allows(after, *connection)
+
+
 def test_a_copy_of_a_deny_all_leaves_the_providers_own_pods_alone():
     written = in_provider([policy("deny", "shop", ingress=[], egress=[])])
     assert plainly_allows(written, HOSTS[0], providers("shop-edge", {}), "TCP", 80)

@@ -1,7 +1,6 @@
 """Gives a mapped namespace its limits and then vk its rights there, and takes both away again."""
 
 import asyncio
-import functools
 from collections.abc import Callable
 
 from vk.agent import guest_limits
@@ -34,7 +33,7 @@ class Grants:
         self._pod_ips = pod_ips
         self._home = home = str(peering.remote_namespace)
         self._limits = Limits(provider, peering)
-        self._policies = Policies(provider, peering, self._requeue)
+        self._policies = Policies(provider, peering, self._limits, self._requeue)
         self._role = f"vk:{name}:mapped:for:{consumer}"
         subjects = {self._role: service_account(home, f"vk-{name}")}
         # The bindings of releases that had no agent. The gateway's owns its slices, so the gateway
@@ -92,8 +91,7 @@ class Grants:
         Returns a problem, and binds nothing, until the limits are in force.
         """
         specs = guest_limits.specs(namespace, self._peering, terms, pod_ips=self._pod_ips)
-        write_limits = functools.partial(self._limits.ensure, namespace)
-        problem = await self._policies.ensure(namespace, specs, write_limits)
+        problem = await self._policies.ensure(namespace, specs)
         # A cache that lags may still show the limits of a deleted namespace of this name.
         bound = self._bindings.complete(namespace)
         if not await self._limits.in_force(namespace, specs, cached=bound):

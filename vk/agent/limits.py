@@ -13,6 +13,7 @@ from vk.kube.resources import QUOTAS, Json, Resource
 from vk.node.usage import key_metadata
 from vk.peering import layout
 from vk.peering.names import Peering
+from vk.policies.spec import NETWORK_POLICIES
 
 
 def is_counted(quota: Json) -> bool:
@@ -52,6 +53,7 @@ class Limits:
             "digest": _digest(limit["spec"]),
             "own": self._peering.owns(limit),
             "counted": is_counted(limit),
+            "allows": "ingress" in limit["spec"] or "egress" in limit["spec"],
         }
 
     def namespaces(self) -> set[str]:
@@ -62,6 +64,11 @@ class Limits:
     def exist_in(self, namespace: str) -> bool:
         """Whether the namespace has any of the peering's limits."""
         return any(self._cached(kind, namespace) for kind in KINDS)
+
+    def only_isolates(self, namespace: str) -> bool:
+        """Whether the terms' policy has left its rules to the copies of the guest's policies."""
+        policy = self._cached(NETWORK_POLICIES, namespace)
+        return bool(policy and not policy["allows"])
 
     async def in_force(self, namespace: str, kinds: Iterable[Resource], *, cached: bool) -> bool:
         """Whether these limits exist as `ensure` wrote them, and the quota has been counted.

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
+from vk.agent.limits import Limits
 from vk.agent.rules import Problem
 from vk.kube.api import Api
 from vk.kube.bindings import Bindings, service_account
@@ -33,10 +34,11 @@ class Policies:
     """
 
     def __init__(
-        self, provider: Api, peering: Peering, requeue: Callable[[str, float], None]
+        self, provider: Api, peering: Peering, limits: Limits, requeue: Callable[[str, float], None]
     ) -> None:
         self._provider = provider
         self._peering = peering
+        self._limits = limits
         self._name = requests.config_map_name(peering)
         self._asked = Cache(provider, CONFIG_MAPS, fields=f"metadata.name={self._name}", trim=_trim)
         role = f"vk:{peering.remote_name}:mapped:policies:for:{peering.remote_id}"
@@ -62,22 +64,19 @@ class Policies:
         """Return the namespaces that may have some of the policies."""
         return self._bindings.namespaces()
 
-    async def ensure(
-        self, namespace: str, limits: Specs, write_limits: Callable[[Specs], Awaitable[None]]
-    ) -> Problem | None:
+    async def ensure(self, namespace: str, limits: Specs) -> Problem | None:
         """Write the namespace's policies and, at the right moment among them, its `limits`.
 
         The limits are written even if the policies cannot be. Raises KubeError if they cannot.
         """
-        asked, terms = self._asked.get((namespace, self._name)), limits.get(NETWORK_POLICIES)
+        request, terms = self._asked.get((namespace, self._name)), limits.get(NETWORK_POLICIES)
 
         async def set_terms(replaced: bool) -> None:
             isolating = {key: terms[key] for key in ("podSelector", "policyTypes")} if terms else {}
-            await write_limits(
-                {**limits, NETWORK_POLICIES: isolating} if replaced and terms else limits
-            )
+            specs = {**limits, NETWORK_POLICIES: isolating} if replaced and terms else limits
+            await self._limits.ensure(namespace, specs)
 
-        if not asked and namespace not in self.namespaces():
+        if (not request or request["empty"]) and namespace not in self.namespaces():
             await set_terms(False)
             return None
         try:
@@ -85,7 +84,7 @@ class Policies:
             if not await requests.write(self._provider, self._peering, namespace, terms, set_terms):
                 await self._bindings.remove(namespace)
         except KubeError as error:
-            await set_terms(bool(asked and asked["answered"]))
+            await set_terms(self._limits.only_isolates(namespace))
             return self._failed(namespace, error)
         self._failing_since.pop(namespace, None)
         self._requeue(namespace, max(RECHECK, len(self._asked) / RECHECKS_PER_SECOND))
@@ -113,5 +112,4 @@ class Policies:
 
 
 def _trim(config_map: Json) -> Json:
-    answered = requests.IN_FORCE in layout.annotations_of(config_map)
-    return {"metadata": key_metadata(config_map), "answered": answered}
+    return {"metadata": key_metadata(config_map), "empty": requests.is_empty(config_map)}

@@ -49,6 +49,12 @@ def containers(spec: Json) -> Iterator[Json]:
         yield from spec.get(kind) or []
 
 
+def served_ports(spec: Json) -> list[Json]:
+    """Return the ports that a Service or a NetworkPolicy can name: no plain init container's."""
+    sidecars = [c for c in spec.get("initContainers") or [] if c.get("restartPolicy") == "Always"]
+    return [port for c in (*spec["containers"], *sidecars) for port in c.get("ports") or []]
+
+
 def projections(spec: Json) -> Iterator[Json]:
     """Yield each source of the pod's projected volumes."""
     for volume in spec.get("volumes") or []:

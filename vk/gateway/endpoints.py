@@ -7,6 +7,7 @@ from datetime import datetime
 import msgspec
 
 from vk.copies import marks, placeholders
+from vk.copies.references import served_ports
 from vk.gateway import ingress
 from vk.gateway.addresses import all_canonical, canonical
 from vk.gateway.directory import (
@@ -60,8 +61,7 @@ def trim_slice(endpoint_slice: Json) -> Json:
 def trim_pod(pod: Json) -> Json:
     """Reduce a pod of either cluster to the fields that the gateway uses, in a flat shape."""
     spec, meta = pod["spec"], metadata(pod, marks.UID, marks.NAME, DNS_ANNOTATION)
-    sidecars = [c for c in spec.get("initContainers") or [] if c.get("restartPolicy") == "Always"]
-    ports = [port for c in (*spec["containers"], *sidecars) for port in c.get("ports") or []]
+    ports = served_ports(spec)
     # A finished pod still shows its address, which may be another pod's by now.
     has_own_address = not finished(pod) and not spec.get("hostNetwork")
     reported = [] if spec.get("hostNetwork") else (pod.get("status") or {}).get("podIPs") or []

@@ -4,7 +4,7 @@ Policies only add allowances. So a policy that was written as the consumer sent 
 provider's own, and the provider's would cancel a deny-all.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -19,6 +19,7 @@ MAX_POLICIES = 2_500  # In one namespace: both directions of 1,000, and the part
 MAX_BYTES_EACH = 1_000_000  # etcd stores no object of over 1.5 MB.
 MAX_WRITTEN = 500_000  # The sum of their sizes.
 MAX_WORK = 10_000_000  # The size of a guest's policies times that of its terms. It takes seconds.
+_OF_OTHERS = "-of-others."
 
 
 @dataclass
@@ -52,7 +53,7 @@ def for_guest(namespace: str, asked: Sequence[Policy], terms: Sequence[Policy]) 
         for allowed in terms:
             own = [each for each in asked if each.direction == allowed.direction]
             for part in selectors.outside(each.selector for each in own):
-                name = f"{allowed.direction.lower()}-of-others.{digest(repr(part))[:10]}"
+                name = f"{allowed.direction.lower()}{_OF_OTHERS}{digest(repr(part))[:10]}"
                 scope = both(allowed.selector, part)
                 found.add(Policy(name, allowed.direction, scope, allowed.rules), None)
             for each in own:
@@ -86,6 +87,15 @@ def beside_providers(
     return found
 
 
+def asked_for(written: Iterable[Policy]) -> list[Policy]:
+    """Return a request that keeps these narrowed policies as they are, while the terms stay."""
+    return [
+        msgspec.structs.replace(each, name=each.name.removeprefix(f"{each.direction.lower()}."))
+        for each in written
+        if not each.name.startswith(each.direction.lower() + _OF_OTHERS)
+    ]
+
+
 def _not_isolated(policies: Sequence[Policy], direction: Direction) -> list[Selector]:
     return selectors.outside(each.selector for each in policies if each.direction == direction)
 
@@ -113,7 +123,7 @@ def _common_rules(first: Sequence[Rule], second: Sequence[Rule], namespace: str)
         for other in second:
             ports = one.ports or other.ports
             if one.ports and other.ports:
-                pairs = (_common_port(a, b) for a in one.ports for b in other.ports)
+                pairs = (common_port(a, b) for a in one.ports for b in other.ports)
                 if not (ports := tuple(dict.fromkeys(filter(None, pairs)))):
                     continue
             peers = one.peers or other.peers
@@ -124,7 +134,7 @@ def _common_rules(first: Sequence[Rule], second: Sequence[Rule], namespace: str)
             yield Rule(peers, ports)
 
 
-def _common_port(first: Port, second: Port) -> Port | None:
+def common_port(first: Port, second: Port) -> Port | None:
     """Return the ports that are in both, or None. A name has nothing in common with a number."""
     if first.protocol != second.protocol:
         return None

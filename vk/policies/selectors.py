@@ -67,6 +67,18 @@ def matches(selector: Selector, labels: Mapping[str, str]) -> bool:
     return satisfied(constraints(selector), labels)
 
 
+def as_query(required: Constraints) -> str:
+    """Return the constraints as the labelSelector of a list request."""
+    terms = []
+    for key, values, negated in required:
+        if None in values:
+            terms.append(key if negated else f"!{key}")
+        else:
+            listed = ",".join(sorted(each for each in values if each is not None))
+            terms.append(f"{key} {'notin' if negated else 'in'} ({listed})")
+    return ",".join(terms)
+
+
 def size(selector: Selector | None) -> int:
     """Count the selector's keys and values, as a measure of the work that it causes."""
     return sum(1 + len(each.values) for each in constraints(selector or EVERYTHING))

@@ -5,12 +5,13 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vk.copies import marks
 from vk.copies.creation import is_refusal
 from vk.copies.marks import Held
-from vk.copies.references import containers
+from vk.copies.references import served_ports
 from vk.copies.warnings import REPEAT_AFTER
 from vk.copies.watches import wait_answered
 from vk.errors import brief, listed
@@ -22,9 +23,11 @@ from vk.kube.status import finished
 from vk.peering import remedies
 from vk.peering.layout import annotations_of, labels_of
 from vk.policies import requests, spec, translate
+from vk.policies.overrides import Override
 from vk.policies.requests import HELD
 from vk.policies.selectors import Constraints, constraints, satisfied
 from vk.policies.spec import NETWORK_POLICIES
+from vk.reflect import allowances
 from vk.reflect.kind import Context, Kind
 
 WORKERS = 2
@@ -42,6 +45,7 @@ class _Request:
     body: Json | None  # That of the ConfigMap, or None if the namespace has no policy.
     # Each policy's name, version and podSelector.
     policies: list[tuple[str, str, Constraints]] = field(default_factory=list)
+    scopes: list[spec.Policy] = field(default_factory=list)  # The policies without their rules.
     since: float = field(default_factory=time.monotonic)
     problem: str = ""  # Why vk could not ask.
 
@@ -83,6 +87,14 @@ class Policies(Kind):
         view.caches += self._sources
         view.watches.listen(lambda remote: self.controller.add((remote,)))
         view.listen(self._mapping_changed)
+        self._controllers = [self.controller]
+        if view.live.options.network and not view.live.options.routed_pod_network:
+            self._controllers.append(allowances.controller(view, self._originals, self._stored_in))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for each in self._controllers:
+                group.create_task(each.run())
 
     async def provide(self, pod: Json, copy: Json) -> None:
         """Wait until the policies that select the pod are in force. Raises Held if they are not."""
@@ -104,6 +116,31 @@ class Policies(Kind):
                 self._held.setdefault(remote, set()).add(key_of(pod))
                 raise Held(HELD, self._why_held(remote, lacking))
             await asyncio.sleep(POLL)
+        if found := next(self._overridden(remote, labels), None):
+            self._held.setdefault(remote, set()).add(key_of(pod))
+            message = f"The pod waits for the NetworkPolicy {listed(found[1])}"
+            raise Held(HELD, f"{message}: {_why_overridden(found[0], remote)}")
+
+    def _overridden(
+        self, remote: str, labels: dict[str, str]
+    ) -> Iterator[tuple[Override, list[str]]]:
+        """Yield each allowance of the provider's that defeats a copy's policies, and those."""
+        for each in requests.overrides_in(self._store.known((remote, self._name))):
+            if names := each.cancelled(self._request(remote).scopes, labels):
+                yield each, names
+
+    def _warn_of_overrides(self, remote: str) -> None:
+        """Warn each policy that the provider's own defeat for a pod that already runs."""
+        if not requests.overrides_in(self._store.known((remote, self._name))):
+            return
+        view, local = self.view, self.view.local.get(remote, "")
+        copies = filter(None, map(view.copies.get, view.copies.keys_in(remote)))
+        for labels in {frozenset(labels_of(e).items()) for e in copies if not finished(e)}:
+            for override, names in self._overridden(remote, dict(labels)):
+                why = _why_overridden(override, remote)
+                message = f"It does not fully protect its offloaded pods, and new ones wait: {why}"
+                for original in filter(None, (self._originals.get((local, n)) for n in names)):
+                    self.events.warn(original, "LooserInProvider", message, NETWORK_POLICIES)
 
     def _follow_ranges(self) -> bool:
         """Take up the provider's pod ranges, and return whether they are known.
@@ -150,14 +187,19 @@ class Policies(Kind):
         body = requests.content(policies) if policies else None
         if not last or last.body != body:
             listing = [(p.name, requests.version(p), constraints(p.selector)) for p in policies]
-            self._requests[remote] = _Request(body, listing)
+            scopes = [spec.Policy(p.name, p.direction, p.selector) for p in policies]
+            self._requests[remote] = _Request(body, listing, scopes)
             self.controller.add((remote,))
         return self._requests[remote]
 
+    def _stored_in(self, namespace: str) -> list[Json]:
+        """Return the cached NetworkPolicies of one of the consumer's namespaces."""
+        keys = ((namespace, name) for name in sorted(self._names.get(namespace, ())))
+        return list(filter(None, map(self._originals.get, keys)))
+
     def _translate(self, namespace: str) -> list[spec.Policy]:
         """Translate the namespace's policies, and warn each whose copy allows less than it does."""
-        keys = ((namespace, name) for name in sorted(self._names.get(namespace, ())))
-        if not (policies := spec.parse_all(filter(None, map(self._originals.get, keys)))):
+        if not (policies := spec.parse_all(self._stored_in(namespace))):
             return []
         peering, options = self.view.peering, self.view.live.options
         home = peering.remote_namespace if options.network else None
@@ -186,7 +228,7 @@ class Policies(Kind):
         return found.policies
 
     async def _reconcile(self, key: tuple[str]) -> None:
-        """Write or delete the namespace's ConfigMap. With no agent, write the policies too."""
+        """Write the namespace's ConfigMap. With no agent, write the policies too."""
         (remote,), view = key, self.view
         place = remote, self._name
         if remote not in view.mapped or not self._store.copies.covers(remote):
@@ -210,10 +252,13 @@ class Policies(Kind):
             request.problem = str(error)
         if request.body or request.problem:
             self.controller.add(key, RECHECK)
+            self._warn_of_overrides(remote)
 
     async def _ask(self, place: Key, body: Json | None) -> None:
         """Bring the ConfigMap up to date. Raises Held or KubeError."""
         view = self.view
+        if not body and view.peering.remote_namespace and self._store.known(place):
+            body = requests.content([])  # The agent would restore a ConfigMap that is deleted.
         if body and self._store.digest(place) != marks.digest(body):
             # An earlier vk takes it for the copy of a ConfigMap that no pod uses, and deletes it.
             origin = {marks.NAMESPACE: view.mapped[place[0]], marks.NAME: self._name}
@@ -272,11 +317,21 @@ class Policies(Kind):
         return self._outdate_all() if before != self._routed.get(key) else ()
 
     def _config_map_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
-        """Wake the pods that wait for the ConfigMap's answer, and yield its key if it is wrong."""
+        """Wake the pods that wait for the ConfigMap's answer, and yield its key if need be."""
         if key[1] == self._name:
             self.view.pods.replay(self._held.pop(key[0], ()))
-            if not old or not new or old["digest"] != new["digest"]:
+            is_same = old and new and old["digest"] == new["digest"]
+            if not is_same or requests.overrides_in(old) != requests.overrides_in(new):
                 yield (key[0],)
+
+
+def _why_overridden(override: Override, remote: str) -> str:
+    return (
+        f"the provider's own NetworkPolicy {remote}/{override.policy} allows more "
+        f"{override.direction.lower()} than the consumer's do, and no policy can take that back. "
+        "Have the provider's admin narrow it, allow the same in the consumer, or keep the pod on a "
+        "real node."
+    )
 
 
 def _is_unknown(cache: Cache) -> bool:
@@ -297,7 +352,7 @@ def _trim_pod(pod: Json) -> Json:
     """Return what a policy can ask about a pod: its labels, its own addresses and its ports."""
     has_own = not finished(pod) and not pod["spec"].get("hostNetwork")
     addresses = (pod.get("status") or {}).get("podIPs") or [] if has_own else []
-    ports = (port for each in containers(pod["spec"]) for port in each.get("ports") or [])
+    ports = served_ports(pod["spec"])
     return _identity(pod) | {
         "addresses": [each["ip"] for each in addresses],
         "ports": [(each.get("name"), each["protocol"], each["containerPort"]) for each in ports],

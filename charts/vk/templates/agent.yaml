@@ -106,7 +106,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [{{ include "vk.agent.policiesRequest" . }}]
-    verbs: [get, patch]
+    verbs: [get, create, patch]
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -10,6 +10,13 @@
   verbs: [get]
 {{- end }}
 
+{{- /* vk deletes one that has outlived its policy while no gateway runs. See vk/reflect/allowances.py. */}}
+{{- define "vk.rules.gateway.strays" }}
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [delete]
+{{- end }}
+
 {{- define "vk.gateway.allowances" }}
 {{- $name := include "vk.name" . }}
 {{- $served := include "vk.namespaces" . | fromJson | keys }}
@@ -18,7 +25,7 @@ failurePolicy: Fail
 matchConditions:
   - name: gateway
     expression: >-
-      request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:vk-{{ $name }}-gateway'
+      request.userInfo.username in ['system:serviceaccount:{{ .Release.Namespace }}:vk-{{ $name }}-gateway', 'system:node:{{ $name }}']
 matchConstraints:
   resourceRules:
     - {apiGroups: [networking.k8s.io], apiVersions: [v1], resources: [networkpolicies], operations: [CREATE, UPDATE, DELETE]}
@@ -51,8 +58,39 @@ validations:
       {{- end }}
 {{- end }}
 
+{{- /* Holds the provider's gateway to what vk/gateway/readiness.py does. RBAC cannot name its pods. */}}
+{{- define "vk.gateway.readiness" }}
+{{- $name := include "vk.name" . }}
+failurePolicy: Fail
+matchConditions:
+  - name: gateway
+    expression: >-
+      request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:vk-{{ $name }}-gateway'
+matchConstraints:
+  resourceRules:
+    - {apiGroups: [""], apiVersions: [v1], resources: [pods/status], operations: [UPDATE]}
+variables:
+  - {name: old, expression: dyn(oldObject)}
+  - {name: new, expression: dyn(object)}
+validations:
+  - message: the gateway may change the status only of its own replicas
+    expression: oldObject.metadata.?labels[?'vk/gateway'].orValue('') == '{{ $name }}'
+  - message: the gateway may change nothing of a replica but its Ready condition
+    expression: >-
+      [variables.old, variables.new].all(pod,
+      pod.metadata.all(key, key == 'managedFields' || variables.old.metadata[?key] == variables.new.metadata[?key]) &&
+      pod.status.all(key, key == 'conditions' || variables.old.status[?key] == variables.new.status[?key]) &&
+      pod.status.?conditions.orValue([]).all(each, each.type == 'Ready' ||
+      (each in variables.old.status.conditions && each in variables.new.status.conditions)))
+{{- end }}
+
+{{- if and .Values.network (eq .Values.side "provider") }}
+{{- include "vk.agent.policy" (dict "root" . "suffix" "gateway-readiness" "spec" "vk.gateway.readiness") }}
+{{- end }}
+
 {{- if and .Values.network (eq .Values.side "consumer") (not .Values.routedPodNetwork) }}
 {{- $account := printf "%s-gateway" (include "vk.fullname" .) }}
 {{- include "vk.grant" (dict "root" . "name" (printf "%s:policies" (include "vk.gateway.role" .)) "account" $account "rules" "vk.rules.gateway.allowances") }}
+{{- include "vk.grant" (dict "root" . "name" (printf "%s:strays" (include "vk.gateway.role" .)) "user" (printf "system:node:%s" (include "vk.name" .)) "rules" "vk.rules.gateway.strays") }}
 {{- include "vk.agent.policy" (dict "root" . "suffix" "gateway-allowances" "spec" "vk.gateway.allowances") }}
 {{- end }}

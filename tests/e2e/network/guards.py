@@ -7,9 +7,11 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
 import pytest
 
+from tests.e2e.invitations.support import refusal_of
 from tests.e2e.network.program import HIDDEN_PORT, TALK_PORT
 from tests.e2e.network.scene import REFUSED, by_hand, service
 from tests.e2e.network.services import leading_to_other
+from tests.e2e.peering.support import acting_as
 from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.waiting import PATIENCE
@@ -138,6 +140,28 @@ class Strangers:
 
 
 class Policies:
+    def test_the_providers_gateway_can_change_only_its_replicas_readiness(self, net):
+        home, replica = net.homes["provider"], net.gateways("provider")[0]["metadata"]["name"]
+        gateway = acting_as(net.provider, token=net.provider.token(f"vk-{net.name}-gateway", home))
+        agent = net.provider.list("pod", home, labels="app.kubernetes.io/component=agent")[0]
+
+        def refusal(pod, change):
+            path = f"/api/v1/namespaces/{home}/pods/{pod}/status?dryRun=All"
+            return refusal_of(gateway.request, "PATCH", path, change, "strategic-merge-patch+json")
+
+        def failing(kind):
+            return {"status": {"conditions": [{"type": kind, "status": "False"}]}}
+
+        assert refusal(replica, failing("Ready")) == ""
+        assert "its own replicas" in refusal(agent["metadata"]["name"], failing("Ready"))
+        for change in (
+            failing("PodScheduled"),
+            {"status": {"phase": "Failed"}},
+            {"status": {"podIP": None, "podIPs": None}},
+            {"metadata": {"labels": {"app.kubernetes.io/component": "agent"}}},
+        ):
+            assert "but its Ready condition" in refusal(replica, change)
+
     @pytest.mark.parametrize("direction", ["Ingress", "Egress"])
     def test_a_network_policy_on_either_end_stops_the_traffic(self, net, client, direction):
         (shell, server), name = net.ends(client), unique("guarded")

@@ -31,16 +31,19 @@ def lab(new_lab):
 
 
 @contextmanager
-def agent_stopped(scene, home, name):
-    place = "deployment", f"vk-{name}-agent"
-    scene.provider.patch(*place, {"spec": {"replicas": 0}}, home)
+def stopped(cluster, home, deployment):
+    spec = cluster.get("deployment", deployment, home)["spec"]
+    labels = ",".join(map("=".join, spec["selector"]["matchLabels"].items()))
+    cluster.patch("deployment", deployment, {"spec": {"replicas": 0}}, home)
     try:
-        wait_for(
-            lambda: not scene.provider.list("pod", home, labels="app.kubernetes.io/component=agent")
-        )
+        wait_for(lambda: not cluster.list("pod", home, labels=labels))
         yield
     finally:
-        scene.provider.patch(*place, {"spec": {"replicas": 1}}, home)
+        cluster.patch("deployment", deployment, {"spec": {"replicas": spec["replicas"]}}, home)
+
+
+def agent_stopped(scene, home, name):
+    return stopped(scene.provider, home, f"vk-{name}-agent")
 
 
 def as_kube_router_means_them(policies):
@@ -157,6 +160,59 @@ class WithAgent:
                 cluster.delete("networkpolicy", name, namespace)
                 wait_for(lambda before=before, specs=specs: specs() == before)
 
+    def test_a_deleted_request_lifts_no_policy_while_vk_is_away(self, scene):
+        shop, provider, edge = scene.offloaded[0], scene.provider, scene.edge
+        remote, target = scene.remote(shop), [(scene.routes["far-web", "far-db"], "TCP", 8000)]
+
+        def request():
+            names = (each["metadata"]["name"] for each in provider.list("configmap", remote))
+            return next((each for each in names if each.startswith("vk.policies.")), None)
+
+        def copies():
+            return [each["metadata"]["uid"] for each in provider.list("networkpolicy", remote)]
+
+        with scene.under(policy("deny", shop, ingress=[])) as policies:
+            scene.holds(policies)
+            with stopped(scene.consumer, edge.home, f"vk-{edge.name}"):
+                before = copies()
+                provider.delete("configmap", request(), remote)
+                wait_for(request)
+                holds(lambda: scene.answers(scene.pods["far-web"], target) == [""], 3)
+                assert copies() == before
+                scene.set_policies([])
+            scene.holds([], timeout=90)
+            wait_for(lambda: scene.written(provider) == [])
+
+    def test_no_pod_starts_where_the_providers_own_policy_would_cancel_its_deny_all(self, scene):
+        shop, consumer, provider = scene.offloaded[0], scene.consumer, scene.provider
+        remote = scene.remote(shop)
+        provider.patch("namespace", remote, {"metadata": {"labels": {"tenant": "yes"}}})
+
+        def admitting(labels):
+            rule = {"from": [{"namespaceSelector": {"matchLabels": labels}}]}
+            return policy("own", remote, podSelector={"matchLabels": DB}, ingress=[rule])
+
+        def why():
+            return condition(consumer.get("pod", "far-held", shop), "vk/Offloaded")
+
+        provider.apply(admitting({"tenant": "yes"}))
+        try:
+            with scene.under(policy("deny", shop, ingress=[])):
+                wait_for(lambda: "LooserInProvider" in " ".join(consumer.events("deny", shop)))
+                scene.create("far-held", "shop", DB)
+                scene.create("far-free", "shop", WEB)
+                consumer.wait_ready("pod", "far-free", shop)
+                wait_for(lambda: f"{remote}/own allows more" in why().get("message", ""))
+                assert not provider.find("pod", "far-held", remote)
+                report = scene.edge.lab.run("vk", "doctor", scene.edge.name, check=False).stdout
+                assert f"{remote}/own" in report, report
+                provider.apply(admitting({"team": "monitoring"}))
+                consumer.wait_ready("pod", "far-held", shop)
+        finally:
+            provider.delete("networkpolicy", "own", remote)
+        for name in ("far-held", "far-free"):
+            consumer.delete("pod", name, shop)
+
 
 class WithNetwork:
     def test_a_policy_that_admits_only_its_own_namespace_works_as_in_rke2s_cis_profile(self, scene):
@@ -184,6 +240,52 @@ class WithNetwork:
             wait_for(lambda: not resolves())
             scene.set_policies([policy("out", shop, egress=[to_dns])])
             wait_for(resolves)
+
+    def test_with_no_gateway_a_policy_that_is_narrowed_or_deleted_frees_its_pods(self, scene):
+        shop, edge = scene.offloaded[0], scene.edge
+        targets = [(scene.routes["near-home", e], "TCP", 8000) for e in ("near-web", "near-db")]
+        wide = policy("guard", shop, ingress=[{"from": [{"podSelector": {}}]}])
+        narrow = wide | {"spec": wide["spec"] | {"podSelector": {"matchLabels": DB}}}
+        other = narrow | {"metadata": narrow["metadata"] | {"name": "other"}}
+
+        def reaches(*expected):
+            wait_for(lambda: scene.answers(scene.pods["near-home"], targets) == list(expected))
+
+        with scene.under(wide, other):
+            wait_for(lambda: len(scene.written(scene.consumer)) == 2)
+            with stopped(scene.consumer, edge.home, f"vk-{edge.name}-gateway"):
+                reaches("", "")
+                scene.set_policies([narrow])
+                reaches("near-web", "")
+                assert len(scene.written(scene.consumer)) == 1
+                scene.set_policies([])
+                reaches("near-web", "near-db")
+        scene.holds([], timeout=90)
+
+    def test_the_gateway_can_write_nothing_but_its_allowances(self, scene):
+        name, home, shop = scene.edge.name, scene.edge.home, scene.offloaded[0]
+        gateway = acting_as(scene.consumer, token=scene.consumer.token(f"vk-{name}-gateway", home))
+        own = {"podSelector": {"matchLabels": {"vk/gateway": name}}}
+        own["namespaceSelector"] = {"matchLabels": {NAME: home}}
+        prefix = f"vk-{name}-gateway."
+        for made, words in (
+            (policy("any", shop, ingress=[{"from": [own]}]), "only its own"),
+            (policy(prefix + "x", shop, ingress=[{}]), "nothing but"),
+            (
+                policy(prefix + "x", shop, egress=[{"to": [own, {"podSelector": {}}]}]),
+                "nothing but",
+            ),
+            (
+                policy(prefix + "x", "kube-public", ingress=[{"from": [own]}]),
+                "offloaded or exposed",
+            ),
+        ):
+            assert words in refusal_of(gateway.create, made)
+        with scene.under(policy("deny", shop, **DENY)):
+            pair = scene.consumer.client_ca.issue(f"system:node:{name}", ["system:nodes"])
+            node = acting_as(scene.consumer, pem=pair.cert.read_bytes() + pair.key.read_bytes())
+            for each in (gateway, node):
+                assert "only its own" in refusal_of(each.delete, "networkpolicy", "deny", shop)
 
 
 class TestOwnProvider(Generated, WithAgent, WithNetwork):
@@ -221,28 +323,6 @@ class TestOwnProvider(Generated, WithAgent, WithNetwork):
             finally:
                 for name in ("near-db", "far-db"):
                     scene.consumer.patch("service", name, {"metadata": {"annotations": None}}, shop)
-
-    def test_the_gateway_can_write_nothing_but_its_allowances(self, scene):
-        name, home, shop = scene.edge.name, scene.edge.home, scene.offloaded[0]
-        gateway = acting_as(scene.consumer, token=scene.consumer.token(f"vk-{name}-gateway", home))
-        own = {"podSelector": {"matchLabels": {"vk/gateway": name}}}
-        own["namespaceSelector"] = {"matchLabels": {NAME: home}}
-        prefix = f"vk-{name}-gateway."
-        for made, words in (
-            (policy("any", shop, ingress=[{"from": [own]}]), "only its own"),
-            (policy(prefix + "x", shop, ingress=[{}]), "nothing but"),
-            (
-                policy(prefix + "x", shop, egress=[{"to": [own, {"podSelector": {}}]}]),
-                "nothing but",
-            ),
-            (
-                policy(prefix + "x", "kube-public", ingress=[{"from": [own]}]),
-                "offloaded or exposed",
-            ),
-        ):
-            assert words in refusal_of(gateway.create, made)
-        with scene.under(policy("deny", shop, **DENY)):
-            assert "only its own" in refusal_of(gateway.delete, "networkpolicy", "deny", shop)
 
 
 class TestGuest(Generated, WithAgent, WithNetwork):
