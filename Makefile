@@ -11,7 +11,8 @@ PYTEST := $(AS_ROOT) -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-lo
 override RUN := $(value RUN)
 export RUN
 
-ALL_STAGES := soak-slow soak-1.30 soak-1.31 soak-skew soak-kine soak-nodes lowest newest soak-faults
+ALL_STAGES := soak-slow soak-1.30 soak-1.31 soak-skew soak-kine soak-nodes soak-cgroups2 \
+	lowest newest soak-faults
 STAGES := $(ALL_STAGES)
 
 .PHONY: test unit lint demo lab soak $(ALL_STAGES) bench image conformance
@@ -56,6 +57,9 @@ soak-kine: $(VENV)/.test
 
 soak-nodes: $(VENV)/.test
 	NODES=2 $(PYTEST) -m 'soak or not soak' tests/e2e/network tests/e2e/volumes
+
+soak-cgroups2: $(VENV)/.lab
+	$(AS_ROOT) -m tests.lab emulate bash tests/lab/cgroups2.sh
 
 lowest: $(VENV)/lowest.txt
 	$(MAKE) VENV=$(VENV)/lowest CONSTRAINTS=$< $(VENV)/lowest/.test

@@ -1,4 +1,4 @@
-"""What make runs: `python -m tests.lab lab|demo`, and `root ARGUMENTS` for Python as root."""
+"""What make runs: `python -m tests.lab lab|demo|emulate COMMAND|root PYTHON_ARGUMENTS`."""
 
 import ctypes
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 
-from tests.lab import demo, host, own, tools
+from tests.lab import demo, emulator, host, own, tools
 from tests.lab.lab import Lab
 from tests.lab.options import LabError, Options
 
@@ -66,6 +66,8 @@ def main(mode="", *arguments):
     try:
         if mode == "root":
             return run_as_root(list(arguments))
+        if mode == "emulate":
+            return emulator.run(arguments)
         return run_lab(mode) if mode in ("lab", "demo") else __doc__
     except (LabError, AssertionError) as error:
         return "\n".join([f"error: {error}", *getattr(error, "__notes__", [])])

@@ -28,7 +28,7 @@ FILES = {
 def make_root(work, packages, files):
     """Fill and return `work`/root. busybox supplies the commands that no package has."""
     root = work / "root"
-    _unpack(_download(work, packages), root)
+    unpack(_download(work, packages), root)
     for name in ("root", "run", "tmp", "var/lib/nginx", "var/log/nginx"):
         (root / name).mkdir(parents=True, exist_ok=True)
     (root / "tmp").chmod(0o1777)
@@ -70,7 +70,7 @@ def _download(work, packages):
     return sorted(work.glob("*.deb"))
 
 
-def _unpack(packages, root):
+def unpack(packages, root):
     for name in MERGED:
         (root / "usr" / name).mkdir(parents=True)
         (root / name).symlink_to(f"usr/{name}")
