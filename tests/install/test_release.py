@@ -21,7 +21,13 @@ def test_the_workflows_pass_actionlint():
     actionlint = tools.conda("actionlint", "actionlint 1.*") / "actionlint"
     files = sorted((ROOT / ".github/workflows").iterdir())
     done = subprocess.run([actionlint, *files], cwd=ROOT, capture_output=True, text=True)
-    assert (len(files), done.returncode) == (2, 0), done.stdout + done.stderr
+    assert (len(files), done.returncode) == (3, 0), done.stdout + done.stderr
+
+
+def test_the_scripts_for_real_clusters_pass_shellcheck():
+    shellcheck = tools.conda("shellcheck", "shellcheck 0.*") / "shellcheck"
+    done = subprocess.run([shellcheck, *(ROOT / ".ci/real").iterdir()], capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()
 
 
 @pytest.fixture
