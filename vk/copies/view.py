@@ -12,7 +12,7 @@ from vk.copies.watches import Watches, wait_answered
 from vk.kube.api import Api
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.errors import ApiError, KubeError
-from vk.kube.resources import NODES, PODS, Json
+from vk.kube.resources import NAMESPACES, NODES, PODS, Json
 from vk.kube.status import condition
 from vk.peering.live import LiveOptions
 from vk.peering.names import NODE_LABELS_ANNOTATION, UNPEERING_ANNOTATION, Peering
@@ -56,7 +56,8 @@ class View:
         self.leading = False
         self.bound = f"spec.nodeName={peering.name}"
         self.pods = Cache(consumer, PODS, fields=self.bound, trim=trim_pod, managed_fields=True)
-        self.caches = [self.pods]  # The consumer's, which always run.
+        self.namespaces = Cache(consumer, NAMESPACES, trim=_trim_namespace)
+        self.caches = [self.pods, self.namespaces]  # The consumer's, which always run.
         self.watches = Watches(provider, self._namespace_idle)
         self.copies = self.watches.add(PODS, _trim_copy, labels=peering.selector)
         self.unmarked: set[str] = set()  # UIDs of pods whose copies have lost vk's marks.
@@ -312,6 +313,13 @@ def trim_pod(pod: Json) -> Json:
     written = {field for spec in created for field in spec}
     pod[AUTHORED] = [field for field in ("tolerations", "nodeName") if f"f:{field}" in written]
     return pod
+
+
+def _trim_namespace(namespace: Json) -> Json:
+    """Keep a namespace's identity, its labels, and when it was made and deleted."""
+    kept = ("name", "uid", "resourceVersion", "labels", "creationTimestamp", "deletionTimestamp")
+    meta = namespace["metadata"]
+    return {"metadata": {key: meta[key] for key in kept if key in meta}}
 
 
 def _trim_copy(copy: Json) -> Json:

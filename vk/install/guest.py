@@ -81,12 +81,9 @@ async def release_counterparts(provider: GuestSide) -> None:
             each if each.is_released else msgspec.structs.replace(each, state=State.UNLABELLED)
             for each in places.counterparts
         )
-        meta = {
-            "namespace": provider.release_namespace,
-            "name": dynamic.requests_name(provider.name),
-        }
-        labels = Peering(provider.name, provider.consumer_id, {}).labels
-        new = dynamic.config_map(meta | {"labels": labels}, Listing(0, tuple(released)))
+        home = provider.release_namespace
+        peering = Peering(provider.name, provider.consumer_id, {}, remote_namespace=home)
+        new = dynamic.requests_config_map(peering, Listing(0, tuple(released)))
         await provider.api.apply(CONFIG_MAPS.of(new), new)
 
 

@@ -46,7 +46,7 @@ from vk.kube.status import deleting
 from vk.link.pairing import Offer
 from vk.peering import config
 from vk.peering.config import Options
-from vk.peering.dynamic import COUNTERPART_LABEL
+from vk.peering.dynamic import COUNTERPART_LABEL, NamespaceSet
 from vk.peering.layout import full_name, labels_of
 from vk.peering.names import guest_id, parse_offload
 from vk.reflect.volumes.objects import READ_ONLY, READ_WRITE, SHARED
@@ -402,9 +402,8 @@ async def _label(api: Api, claim: Json, access: str) -> None:
 async def _remove_unmapped(provider: SideRelease, mapped: Collection[str], say: Say) -> None:
     """Clear the namespaces that the terms no longer name. A failure is only a warning."""
     try:
-        keep = {provider.release_namespace, *mapped}
-        is_dynamic = bool((await provider.installed_values()).get("dynamicNamespaces"))
-        notes = await sweep.unmapped(provider, keep, keep_counterparts=is_dynamic)
+        places = (await provider.installed_values()).get("dynamicNamespaces") or 0
+        notes = await sweep.unmapped(provider, NamespaceSet(set(mapped), places, provider.name))
     except VkError as error:
         notes = [f"warning: not all of the earlier terms is removed, so run this again: {error}"]
     for note in notes:

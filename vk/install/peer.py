@@ -88,8 +88,7 @@ async def _clear_the_way(plan: Plan) -> None:
     consumer, provider = plan.consumer, plan.provider
     # A pod may have arrived while the command waited at its question.
     pods = await drain.bound(consumer.api, consumer.name)
-    is_dynamic = bool(plan.options.dynamic_namespaces)
-    preflight.refuse_stranded(pods, plan.before, consumer.namespaces, is_dynamic=is_dynamic)
+    preflight.refuse_stranded(pods, plan.before, consumer.namespaces, plan.served)
     if isinstance(provider, SideRelease):
         context = provider.api.access.context
         remember_provider(provider.name, provider.consumer_id, plan.kubeconfigs, context)
@@ -233,9 +232,7 @@ async def _prune(plan: Plan, say: Say) -> None:
         return
     if isinstance(provider, GuestSide):
         provider = await guest.signed_in(provider, consumer)
-    keep = {provider.release_namespace, *consumer.namespaces.values()}
-    is_dynamic = bool(plan.options.dynamic_namespaces)
-    for note in await sweep.unmapped(provider, keep, keep_counterparts=is_dynamic):
+    for note in await sweep.unmapped(provider, plan.served):
         say(note)
 
 

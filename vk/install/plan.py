@@ -67,6 +67,11 @@ class Plan:
     changes: list[changes.Change]
     needs_consent: bool  # An invitation chose the namespaces, so the admin must agree.
 
+    @property
+    def served(self) -> dynamic.NamespaceSet:
+        """The provider's namespaces that the peering is to serve."""
+        return _served(self.consumer.namespaces, self.options, self.provider)
+
 
 @dataclass(frozen=True)
 class _Found:
@@ -292,8 +297,8 @@ async def _check(
         await preflight.require_rights(admin, webhook.RULES)
     if options.pod_ips:
         await preflight.require_rights(admin, routers.RULES)
-    is_dynamic = bool(options.dynamic_namespaces)
-    warnings = await preflight.check_consumer(consumer, mapped, before, is_dynamic=is_dynamic)
+    served = _served(mapped, options, provider)
+    warnings = await preflight.check_consumer(consumer, mapped, before, served)
     warnings += await preflight.check_exposed(admin, options.expose)
     await consumer.check_namespace()
     if isinstance(provider, SideRelease):
@@ -308,13 +313,20 @@ async def _check(
         newly_named = {local: mapped[local] for local in mapped.keys() - before.keys()}
         await volume_data.refuse_leaving_counterparts(consumer, newly_named)
     if provider:
-        served = dynamic.NamespaceSet(set(mapped.values()), provider.name if is_dynamic else None)
         warnings += await volume_data.stranded(
             consumer, provider, served if options.volumes else ()
         )
     for warning in warnings:
         say(f"warning: {warning}")
     return before
+
+
+def _served(
+    mapped: Mapping[str, str], options: Options, provider: PeeringSide | None
+) -> dynamic.NamespaceSet:
+    """Return the provider's namespaces that the peering serves with these options."""
+    remote_name = provider.name if provider else None
+    return dynamic.NamespaceSet(set(mapped.values()), options.dynamic_namespaces, remote_name)
 
 
 async def check_provider(provider: SideRelease, options: Options) -> list[str]:

@@ -1,7 +1,7 @@
 """The checks that the commands make before they change anything. Each raises VkError."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from vk.copies import marks
@@ -112,8 +112,7 @@ async def check_consumer(
     consumer: PeeringSide,
     mapped: Mapping[str, str],
     before: Mapping[str, str],
-    *,
-    is_dynamic: bool = False,
+    served: Container[str] = (),
 ) -> list[str]:
     """Check that the namespaces can change from `before` to `mapped`. Returns warnings."""
     api = consumer.api
@@ -123,7 +122,7 @@ async def check_consumer(
     refuse_keys(
         mapped, in_consumer={consumer.release_namespace, *releases, *await _release_namespaces(api)}
     )
-    refuse_stranded(await drain.bound(api, consumer.name), before, mapped, is_dynamic=is_dynamic)
+    refuse_stranded(await drain.bound(api, consumer.name), before, mapped, served)
     return [f"the consumer has no namespace {listed(absent)} yet"] if absent else []
 
 
@@ -181,12 +180,11 @@ def refuse_stranded(
     pods: Sequence[Json],
     before: Mapping[str, str],
     after: Mapping[str, str],
-    *,
-    is_dynamic: bool = False,
+    served: Container[str] = (),
 ) -> None:
     """Refuse to drop or remap a namespace in which the node has pods.
 
-    `is_dynamic` says that the peering is to have --dynamic-namespaces.
+    `served` has the provider's namespaces that the peering is to serve, counterparts included.
     """
     live = [pod for pod in pods if not finished(pod) and not is_placeholder(pod)]
     # If the Node was deleted, `before` is empty, but each pod still records where its copy is.
@@ -195,13 +193,14 @@ def refuse_stranded(
     }
     for namespace, remote in (used | dict(before)).items():
         by_label = namespace not in before and dynamic.is_counterpart_name(None, remote)
-        if after.get(namespace) == remote or (by_label and is_dynamic and namespace not in after):
+        keeps_label = by_label and remote in served and namespace not in after
+        if after.get(namespace) == remote or keeps_label:
             continue
         if names := [
             p["metadata"]["name"] for p in live if p["metadata"]["namespace"] == namespace
         ]:
             flag = f"--offload {namespace}={remote}"
-            flag = "--dynamic-namespaces" if by_label and not is_dynamic else flag
+            flag = "--dynamic-namespaces" if by_label and remote not in served else flag
             raise VkError(
                 f"the namespace {namespace} has offloaded pods: {listed(names)}. "
                 f"Delete them first, or keep {flag}."

@@ -1,5 +1,6 @@
 """Deletes the objects that have a peering's labels, and the namespaces that hold nothing else."""
 
+import dataclasses
 import functools
 from collections.abc import Awaitable, Collection, Container, Iterable
 
@@ -161,11 +162,9 @@ async def _disown(side: PeeringSide, namespace: Json) -> None:
         await side.api.patch(NAMESPACES.of(namespace), {"metadata": marks})
 
 
-async def unmapped(
-    provider: PeeringSide, keep: Collection[str], *, keep_counterparts: bool
-) -> list[str]:
+async def unmapped(provider: PeeringSide, keep: dynamic.NamespaceSet) -> list[str]:
     """Clear the provider's namespaces other than `keep`, unless a pod runs there. Returns notes."""
-    spare = dynamic.NamespaceSet(set(keep), provider.name if keep_counterparts else None)
+    spare = dataclasses.replace(keep, names={provider.release_namespace, *keep.names})
     left = [pod for pod in await find(provider, PODS) if pod["metadata"]["namespace"] not in spare]
     # No vk watches these pods any more, so nothing else would remove their finalizers.
     await finalizers.strip(provider.api, left)

@@ -35,7 +35,9 @@ PATIENCE = 60.0
 
 
 class Work(Protocol):
-    """The node's pods and volumes."""
+    """The node's pods and volumes, and the consumer's namespaces."""
+
+    namespaces: Cache
 
     async def listed(self) -> None:
         """Wait until the consumer's pods and volumes are known."""
@@ -91,7 +93,7 @@ class LabelledNamespaces:
         self._labelled: set[Key] = set()
         self._gone: set[str] = set()  # Counterparts whose namespace a live read did not find.
         self._failing_since: float | None = None
-        self._namespaces = Cache(consumer, NAMESPACES, trim=self._trim, optional=True)
+        self._namespaces = work.namespaces
         self._classes = Cache(consumer, RUNTIME_CLASSES, labels=PEERING_LABEL)
         self._requests = self._in_provider(dynamic.requests_name)
         self._places = self._in_provider(dynamic.counterparts_name)
@@ -107,13 +109,6 @@ class LabelledNamespaces:
         named = f"metadata.name={name}"
         return Cache(self._provider, CONFIG_MAPS, home, fields=named, optional=True)
 
-    def _trim(self, namespace: Json) -> Json:
-        meta, labels = namespace["metadata"], labels_of(namespace)
-        kept = {key: meta.get(key) for key in ("name", "uid", "resourceVersion")}
-        kept |= {key: meta[key] for key in meta if key.endswith("Timestamp")}
-        kept["labels"] = {key: labels[key] for key in (self._label, PEERING_LABEL) if key in labels}
-        return {"metadata": kept}
-
     def _namespace_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Track which namespaces have the label, and yield the key if this one has or had it."""
         (self._labelled.add if self._label in labels_of(new) else self._labelled.discard)(key)
@@ -122,9 +117,7 @@ class LabelledNamespaces:
 
     async def run(self) -> None:
         """Keep the lists and the events until cancelled."""
-        self._namespaces.synced.clear()  # What an earlier term as leader saw is out of date.
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._namespaces.run())
             group.create_task(self._live.while_dynamic(self._watch))
             await self._work.listed()
             await self._controller.run()
@@ -179,9 +172,7 @@ class LabelledNamespaces:
         await release.publish_counterparts(Listing(limit, counterparts))
         requests = Listing(asked, tuple(replace(e, ready=False, note="") for e in counterparts))
         if requests != dynamic.read(next(self._requests.values(), None)):
-            name, home = self._peering.remote_name, self._peering.remote_namespace
-            meta = {"namespace": home, "name": dynamic.requests_name(name)}
-            new = dynamic.config_map(meta | {"labels": self._peering.labels}, requests)
+            new = dynamic.requests_config_map(self._peering, requests)
             await self._provider.apply(CONFIG_MAPS.of(new), new)
         if faults := [each for each in counterparts if each.note and not each.is_released]:
             self._report_faults(faults, places or Listing())

@@ -102,6 +102,12 @@ def config_map(metadata: Json, listing: Listing) -> Json:
     return CONFIG_MAPS.new(metadata, data={_KEY: msgspec.json.encode(listing).decode()})
 
 
+def requests_config_map(peering: Peering, listing: Listing) -> Json:
+    """Build the provider's ConfigMap in which vk asks for these counterparts."""
+    metadata = {"namespace": peering.remote_namespace, "name": requests_name(peering.remote_name)}
+    return config_map(metadata | {"labels": peering.labels}, listing)
+
+
 def label(name: str) -> str:
     """Return the key of the label that offloads a namespace to the peering `name`."""
     return f"offload.vk/{name}"
@@ -124,11 +130,13 @@ class NamespaceSet:
     """Some of the provider's namespaces by name, and perhaps every counterpart of a peering."""
 
     names: set[str]
-    counterparts_of: str | None  # By their names' form, as new ones may come at any moment.
+    places: int = 0  # --dynamic-namespaces. With none, the set has no counterpart.
+    remote_name: str | None = None  # The peering's name in the provider, if that is known.
 
     def __contains__(self, name: object) -> bool:
-        peering = self.counterparts_of
-        return name in self.names or bool(peering and is_counterpart_name(peering, str(name)))
+        """Counterparts count by their names' form, as new ones may come at any moment."""
+        is_counterpart = self.places > 0 and is_counterpart_name(self.remote_name, str(name))
+        return is_counterpart or name in self.names
 
 
 def genuine(peering: Peering, counterparts: Iterable[Counterpart]) -> dict[str, Counterpart]:

@@ -63,6 +63,7 @@ class Pods:
         pod_ranges: Callable[[], set[str] | None] = set,
     ) -> None:
         self._view = view = View(peering, consumer, provider, live, node)
+        self.namespaces = view.namespaces  # The consumer's.
         self._events = events = Events(view)
         context = Context(view, events, pod_ranges)
         kinds = [kind(context) for kind in KINDS]

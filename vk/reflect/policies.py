@@ -76,15 +76,15 @@ class Policies(Kind):
         self._outdated: set[str] = set()  # Of those.
         self._held: dict[str, set[Key]] = {}  # The pods that wait, by provider namespace.
         self.controller = Controller("policies", self._reconcile, self._all_keys, view, WORKERS)
-        self._sources = [self._originals, Cache(view.consumer, NAMESPACES, trim=_identity)]
+        self._sources = [self._originals, view.namespaces]
         self.controller.watch(self._originals, self._policy_changed)
-        self.controller.watch(self._sources[1], self._namespace_changed, BATCH)
+        self.controller.watch(view.namespaces, self._namespace_changed, BATCH)
         self.controller.watch(self._store.copies, self._config_map_changed)
         if view.live.options.routed_pod_network:
             elsewhere = f"spec.nodeName!={view.peering.name}"
             self._sources.append(Cache(view.consumer, PODS, fields=elsewhere, trim=_trim_pod))
             self.controller.watch(self._sources[2], self._routed_pod_changed, BATCH)
-        view.caches += self._sources
+        view.caches += [each for each in self._sources if each is not view.namespaces]
         view.watches.listen(lambda remote: self.controller.add((remote,)))
         view.listen(self._mapping_changed)
         self._controllers = [self.controller]

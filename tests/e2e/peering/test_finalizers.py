@@ -11,6 +11,7 @@ from tests.lab.options import ROOT
 from vk.install import sweep
 from vk.kube import kubeconfig
 from vk.kube.api import Api
+from vk.peering.dynamic import NamespaceSet
 from vk.peering.layout import PeeringSide
 from vk.peering.names import FINALIZER
 
@@ -95,7 +96,7 @@ async def test_pruning_frees_only_the_copies_of_namespaces_that_are_given_up(sto
     kept, given_up = leave_copy(stopped), leave_copy(stopped, namespace=theirs)
     async with Api(kubeconfig.load("provider", None, "provider")) as api:
         side = PeeringSide(api, stopped.name, labels(stopped)["vk/consumer"])
-        await sweep.unmapped(side, [stopped.remote_namespace], keep_counterparts=False)
+        await sweep.unmapped(side, NamespaceSet({stopped.remote_namespace}))
     assert (finalizers(*kept), finalizers(*given_up)) == ([FINALIZER], [])
     provider.delete("namespace", theirs)
 
