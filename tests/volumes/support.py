@@ -30,6 +30,7 @@ def bound(name="data", policy="Delete", shared=None):
     local_claim = claim(name)
     remote_claim = objects.new_claim(local_claim, PEERING, None)
     remote_claim["metadata"]["uid"] = f"their-{name}"
+    del remote_claim["metadata"]["annotations"][objects.PROVISIONING]
     if shared:
         remote_claim["metadata"] |= {"name": shared, "labels": {"vk/shared": "true"}}
     backing = objects.Backing(key_of(remote_claim), bool(shared), remote_claim["metadata"]["uid"])

@@ -51,6 +51,30 @@ def test_data_is_deleted_in_one_state_only():
     assert deleting == [("Released", "Delete", *[False] * 6)]
 
 
+def test_only_a_claim_of_this_peerings_that_no_pod_could_mount_counts_as_unused():
+    def is_unused(**metadata):
+        remote_claim = objects.new_claim(claim(), PEERING, None)
+        remote_claim["metadata"] |= metadata
+        return rules.is_own_and_unused(remote_claim, PEERING)
+
+    assert is_unused()
+    assert not rules.is_own_and_unused(bound()[2], PEERING)
+    assert not is_unused(name="a-clone-by-the-providers-admin")
+    assert not is_unused(labels={"vk/shared": "read-write"})
+    assert not is_unused(annotations={objects.PROVISIONING: "true"})
+    assert not is_unused(**DELETED)
+    other = Peering("edge", "consumer-2", PEERING.namespaces, volumes=True)
+    assert not rules.is_own_and_unused(objects.new_claim(claim(), other, None), PEERING)
+
+
+def test_an_unused_claim_is_awaited_until_its_original_has_gone_or_is_bound_elsewhere():
+    remote_claim = objects.new_claim(claim(), PEERING, None)
+    for local_claim in (claim(), claim(metadata=DELETED), claim(volumeName="vk-uid-data")):
+        assert rules.is_awaited(remote_claim, local_claim)
+    for local_claim in (None, claim(metadata={"uid": "again"}), claim(volumeName="local")):
+        assert not rules.is_awaited(remote_claim, local_claim)
+
+
 def test_the_volume_goes_only_after_its_data():
     _, volume, remote_claim = released()
     remote_claim["metadata"] |= DELETED
@@ -158,7 +182,12 @@ def test_only_size_and_modes_follow_a_claim():
     }
     assert remote_claim["metadata"].keys() == {"namespace", "name", "labels", "annotations"}
     assert remote_claim["metadata"]["labels"] == {"vk/peering": "edge", "vk/claim-of": "consumer-1"}
-    assert remote_claim["metadata"]["annotations"].keys() == {"vk/namespace", "vk/name", "vk/uid"}
+    assert remote_claim["metadata"]["annotations"].keys() == {
+        "vk/namespace",
+        "vk/name",
+        "vk/uid",
+        "vk/provisioning",
+    }
     assert is_object_name(remote_claim["metadata"]["name"])
 
 

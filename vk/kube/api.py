@@ -124,9 +124,16 @@ class Api:
         """Create or update the object by server-side apply, taking over the fields in `body`."""
         return await self.patch(path, body, APPLY, params={"fieldManager": "vk", "force": "true"})
 
-    async def delete(self, path: str, *, uid: str | None = None, grace: int | None = None) -> bool:
-        """Delete the object. Return False if it is gone already or no longer has this `uid`."""
+    async def delete(
+        self, path: str, *, uid: str | None = None, version: str = "", grace: int | None = None
+    ) -> bool:
+        """Delete the object. Return False if it is gone already or no longer has this `uid`.
+
+        With a `version`, raises ApiError if the object has another resourceVersion.
+        """
         body: Json = {"preconditions": {"uid": uid}} if uid else {}
+        if version:
+            body.setdefault("preconditions", {})["resourceVersion"] = version
         if grace is not None:
             body["gracePeriodSeconds"] = grace
         try:

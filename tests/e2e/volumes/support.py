@@ -1,9 +1,11 @@
 """A peering's claims, as a user makes them and as the provider holds them."""
 
 import json
+from contextlib import contextmanager
 
 from tests.e2e.workloads.support import Side, mounted
-from tests.lab import wait_for
+from tests.lab import unique, wait_for
+from tests.lab.api import ApiError
 from tests.lab.manifests import resource
 
 CLAIM, VOLUME = "pvc", "pv"
@@ -23,6 +25,40 @@ def claim(name, storage_class=None, metadata=None, **spec):
 def using(name):
     """Keywords for a pod that has the claim at /data."""
     return mounted(data={"persistentVolumeClaim": {"claimName": name}})
+
+
+@contextmanager
+def volumes_refused(consumer, storage_class):
+    """The consumer refuses new volumes of that class, so each claim stops half provisioned."""
+    group, name = "admissionregistration.k8s.io/v1", unique("no-volumes")
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+    other_class = f"object.spec.?storageClassName.orValue('') != '{storage_class}'"
+    spec = {
+        "matchConstraints": {"resourceRules": [rule | {"resources": ["persistentvolumes"]}]},
+        "validations": [{"expression": other_class, "message": "no volumes today"}],
+    }
+    binding = {"policyName": name, "validationActions": ["Deny"]}
+    trial = {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1"}}
+    trial |= {"storageClassName": storage_class, "csi": {"driver": "any", "volumeHandle": "a"}}
+
+    def is_refused():
+        volume = resource("v1", "PersistentVolume", name, spec=trial)
+        try:
+            consumer.request("POST", "/api/v1/persistentvolumes?dryRun=All", volume)
+        except ApiError as error:
+            return "no volumes today" in str(error)
+        return False
+
+    consumer.apply(
+        resource(group, "ValidatingAdmissionPolicy", name, spec=spec),
+        resource(group, "ValidatingAdmissionPolicyBinding", name, spec=binding),
+    )
+    try:
+        wait_for(is_refused)
+        yield
+    finally:
+        for kind in ("validatingadmissionpolicybinding", "validatingadmissionpolicy"):
+            consumer.delete(kind, name)
 
 
 class Disks(Side):

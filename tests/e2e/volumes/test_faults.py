@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.e2e.volumes.support import CLAIM, VOLUME, Disks, claim, using
+from tests.e2e.volumes.support import CLAIM, VOLUME, Disks, claim, using, volumes_refused
 from tests.lab import holds, storage, wait_for
 
 QUIET = 15  # Longer than any of vk's retries.
@@ -49,6 +49,27 @@ def test_sigkill_while_claims_come_and_go_neither_loses_nor_leaks_one(disks, see
     assert disks.read(*kept) == kept
     wait_for(lambda: len(volumes(disks)) == len(kept))
     assert disks.theirs() == set(map(disks.their_name, kept))
+
+
+@pytest.mark.soak
+def test_a_claim_that_never_got_its_volume_leaves_nothing_even_if_it_goes_while_vk_is_away(disks):
+    (kept,) = disks.fill("kept")
+    with volumes_refused(disks.api, disks.runtime_class):
+        for name in ("watched", "unwatched", "late"):
+            disks.ask(name, f"echo {name} >/data/file")
+            disks.event(name, "ProvisioningFailed", "no volumes today")
+        assert len(disks.theirs()) == 4
+        disks.delete("watched"), disks.delete("watched", CLAIM)
+        wait_for(lambda: len(disks.theirs()) == 3)
+        disks.peering.stop()
+        disks.delete("unwatched"), disks.delete("unwatched", CLAIM)
+        disks.gone("unwatched", CLAIM)
+        disks.peering.start()
+        wait_for(lambda: len(disks.theirs()) == 2)
+    disks.ready("late")
+    late = disks.their_name("late")
+    assert "vk/provisioning" not in disks.remote.get(late, CLAIM)["metadata"]["annotations"]
+    assert disks.theirs() == {kept, late} and disks.read("kept", "late") == ["kept", "late"]
 
 
 @pytest.mark.soak

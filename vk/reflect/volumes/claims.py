@@ -14,6 +14,7 @@ from vk.kube.resources import CLAIMS, PODS, VOLUMES, Json
 from vk.kube.status import deleting, finished
 from vk.reflect.kind import Context, Kind
 from vk.reflect.volumes import affinity, migration, objects, rules
+from vk.reflect.volumes.abandoned import Abandoned, finish_provisioning
 from vk.reflect.volumes.controller import VolumeController
 from vk.reflect.volumes.inventory import Inventory
 from vk.reflect.volumes.provisioner import Provisioner
@@ -32,13 +33,14 @@ class Claims(Kind):
         self.inventory = inventory = Inventory(view)
         self._provisioner = Provisioner(view, events, inventory)
         self._volumes = VolumeController(view, events, inventory)
+        self._abandoned = Abandoned(view, inventory)
         self._unscheduled = Unscheduled(view, events, inventory, self._provisioner.refused)
 
     async def run(self) -> None:
         """Wait for the inventory's caches, then run the volume controllers until cancelled."""
         await self.inventory.wait_synced()
         async with asyncio.TaskGroup() as group:
-            for part in (self._provisioner, self._volumes, self._unscheduled):
+            for part in (self._provisioner, self._volumes, self._abandoned, self._unscheduled):
                 group.create_task(part.controller.run())
 
     async def provide(self, pod: Json, copy: Json) -> None:
@@ -140,4 +142,7 @@ class Claims(Kind):
         rules.check_place(claim, backing, view.peering)
         await migration.migrate(view, self.events, volume, backing)
         remote_claim = await view.provider.find(CLAIMS.at(*backing.place))
-        return rules.check_mountable(volume, backing, remote_claim, view.peering)
+        remote_claim = rules.check_mountable(volume, backing, remote_claim, view.peering)
+        if not backing.shared:
+            await finish_provisioning(view, remote_claim)
+        return remote_claim

@@ -23,6 +23,8 @@ READ_ONLY, READ_WRITE = "true", "read-write"
 ACCESS_BY_LABEL = "vk/access-by-label"
 REMOTE_CLAIM = "vk/remote-claim"  # On the consumer's claim: the shared claim to use.
 REMOTE_UID = "vk/remote-uid"  # On the volume: the UID of the claim that holds its data.
+# On the provider's claim, as "true", until it has a volume. No pod has mounted such a claim.
+PROVISIONING = "vk/provisioning"
 
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 # Without it, the consumer would try to delete a released volume itself, and mark it Failed.
@@ -64,6 +66,10 @@ def is_shared(remote_claim: Json) -> bool:
     return labels_of(remote_claim).get(SHARED) in (READ_ONLY, READ_WRITE)
 
 
+def is_provisioning(remote_claim: Json) -> bool:
+    return bool(marks.annotation(remote_claim, PROVISIONING))
+
+
 def is_offered_read_only(remote_claim: Json) -> bool:
     return labels_of(remote_claim).get(SHARED) == READ_ONLY
 
@@ -89,6 +95,11 @@ def remote_class(storage_class: Json, configured: Sequence[str]) -> str:
 def volume_name(claim: Json) -> str:
     """Return the name of the PersistentVolume that vk makes for the claim: vk-UID."""
     return f"vk-{claim['metadata']['uid']}"
+
+
+def intended_volume(remote_claim: Json) -> str:
+    """Return the name of the volume for the consumer's claim that the provider's claim names."""
+    return volume_name({"metadata": {"uid": marks.annotation(remote_claim, marks.UID)}})
 
 
 def suffix(volume: str, peering: Peering) -> str:
@@ -140,7 +151,7 @@ def new_claim(claim: Json, peering: Peering, storage_class: str | None) -> Json:
         "namespace": peering.namespaces[namespace],
         "name": name[:MAX_STEM].rstrip(".-") + suffix(volume_name(claim), peering),
         "labels": labels(peering),
-        "annotations": marks.origin_marks(claim),
+        "annotations": marks.origin_marks(claim) | {PROVISIONING: "true"},
     }
     spec = _modes(claim) | {"resources": {"requests": {"storage": request_of(claim)}}}
     if storage_class:

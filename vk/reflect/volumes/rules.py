@@ -10,7 +10,7 @@ from vk.kube.cache import key_of
 from vk.kube.resources import Json
 from vk.kube.status import deleting
 from vk.peering import remedies
-from vk.peering.layout import annotations_of
+from vk.peering.layout import annotations_of, labels_of
 from vk.peering.names import Peering
 from vk.reflect.volumes import objects
 from vk.reflect.volumes.objects import REMOTE_CLAIM, REMOTE_UID, SHARED, Backing
@@ -200,7 +200,7 @@ def reclaim_step(
 ) -> Reclaim:
     """Decide the next step in reclaiming a volume, from objects that were just read.
 
-    This is the only rule that lets the daemon delete data.
+    This is the only rule that lets the daemon delete a claim that may hold data.
 
     `claim` has the name in the volume's claimRef, and `volumes` is how many volumes point at
     `remote_claim`.
@@ -218,6 +218,24 @@ def reclaim_step(
     if objects.is_shared(remote_claim) or passed_on or volumes > 1:
         return Reclaim.DELETE_VOLUME
     return Reclaim.WAIT if deleting(remote_claim) else Reclaim.DELETE_REMOTE_CLAIM
+
+
+def is_own_and_unused(remote_claim: Json, peering: Peering) -> bool:
+    """Whether this peering made the provider's claim, and has never let a pod mount it."""
+    if deleting(remote_claim) or SHARED in labels_of(remote_claim):
+        return False
+    end = objects.suffix(objects.intended_volume(remote_claim), peering)
+    is_own = key_of(remote_claim)[1].endswith(end) and all(
+        map(is_object_name, marks.origin(remote_claim))
+    )
+    return is_own and objects.is_provisioning(remote_claim)
+
+
+def is_awaited(remote_claim: Json, claim: Json | None) -> bool:
+    """Whether `claim` is the one that the provider's claim was made for, and may yet bind to it."""
+    if not claim or not marks.is_copy_of(remote_claim, claim):
+        return False
+    return claim["spec"].get("volumeName") in (None, "", objects.volume_name(claim))
 
 
 def new_request(claim: Json, remote_claim: Json) -> str | None:
