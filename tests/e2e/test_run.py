@@ -41,6 +41,7 @@ def refusal(lab, tmp_path):
         (["--remote-node-selector", "pool=none"], "no node of the provider has the labels pool="),
         (["--offload", "vk-refused"], "where vk keeps keys"),
         (["--dial-from", "provider"], "needs an agent there"),
+        (["--dynamic-namespaces", "2"], "--dynamic-namespaces needs an agent in the provider"),
         (["--state-dir", "/dev/null/state"], "cannot read the state folder /dev/null/state"),
     ],
 )

@@ -10,7 +10,8 @@ from tests.e2e.invitations.support import ByHelm, Invited
 from tests.e2e.labelled.support import Labelled, counterparts, refusal, show_logs
 from tests.e2e.peering import support
 from tests.e2e.peering.support import PEER_SECONDS, Installed, acting_as
-from tests.lab import apps, holds, pod, wait_for
+from tests.e2e.private.support import admin_of, private
+from tests.lab import apps, holds, pod, unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
 from vk.peering import dynamic
@@ -117,6 +118,32 @@ def test_with_helm_alone_the_provider_must_allow_it_too_and_revoke_clears_it(lab
         lab.run("vk", "revoke", edge.name, "--remote-context=provider", "--force", timeout=300)
         edge.provider.wait_gone("namespace", counterpart)
         run.remove()
+
+
+def test_a_request_with_the_flag_needs_no_named_namespace_and_the_providers_limit_holds(lab):
+    consumers, providers, guest = admin_of(lab.consumer), admin_of(lab.provider), unique("acme")
+    with private(lab, **LIGHT) as edge:
+        file = lab.folder / f"{guest}.json"
+        common = f"--request={file}", f"--image={edge.image}", f"--values={edge.values}"
+        consumers("peer", edge.name, *common, "--dynamic-namespaces=3")
+        try:
+            said = providers("invite", guest, *common, "--dynamic-namespaces=1", "--quota=pods=3")
+            assert "With --dynamic-namespaces 1" in said.stdout
+            first = Labelled(edge).make(pod("one", "echo hello"))
+            counterpart = first.counterpart()
+            assert wait_for(lambda: first.logs("one")) == "hello\n"
+            (quota,) = lab.provider.list("resourcequota", counterpart)
+            assert quota["spec"]["hard"]["pods"] == "3"
+            second = Labelled(edge).make(pod("one"))
+            assert "all 1 places" in second.told("NamespaceWaiting")
+            first.remove()
+            last = second.counterpart()
+            assert not lab.provider.find("namespace", counterpart)
+            consumers("unpeer", edge.name, "--force")
+            second.remove()
+        finally:
+            providers("revoke", guest, "--force", check=False)
+        lab.provider.wait_gone("namespace", last)
 
 
 def test_the_guides_commands_run_postgresql_in_a_private_provider(lab, consumer):

@@ -6,10 +6,10 @@ import re
 import urllib.request
 from contextlib import contextmanager
 
-from tests.e2e.peering.support import Installed, secret_data
+from tests.e2e.peering.support import PEER_SECONDS, Installed, secret_data
 from tests.e2e.volumes.support import claim, using
 from tests.e2e.workloads.support import main_status
-from tests.lab import manifests, wait_for
+from tests.lab import manifests, unique, wait_for
 from tests.lab.manifests import resource
 
 SERVE = "echo hello; hostname >/tmp/index.html; httpd -p 8080 -h /tmp"
@@ -28,6 +28,18 @@ def private(lab, *flags, **values):
         except BaseException:
             show_logs(edge)
             raise
+
+
+def admin_of(cluster):
+    """A function that runs vk with this cluster's kubeconfig and no other."""
+    lab = cluster.lab
+    path = cluster.write_kubeconfig(lab.folder / unique("kubeconfig"), "admin")
+
+    def vk(*arguments, **keywords):
+        env = {"KUBECONFIG": str(path)}
+        return lab.run("vk", *arguments, env=env, timeout=PEER_SECONDS, **keywords)
+
+    return vk
 
 
 def show_logs(edge):

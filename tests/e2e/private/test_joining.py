@@ -7,25 +7,13 @@ import pytest
 from tests.e2e.changing.support import LIGHT
 from tests.e2e.peering.support import PEER_SECONDS, Installed, refusal
 from tests.e2e.private.credentials import check_only_opens
-from tests.e2e.private.support import container_of, link_condition, private
+from tests.e2e.private.support import admin_of, container_of, link_condition, private
 from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from tests.lab.options import ROOT
 from tests.lab.pki import write_json
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
-
-
-def admin_of(cluster):
-    """A function that runs vk with this cluster's kubeconfig and no other."""
-    lab = cluster.lab
-    path = cluster.write_kubeconfig(lab.folder / unique("kubeconfig"), "admin")
-
-    def vk(*arguments, **keywords):
-        env = {"KUBECONFIG": str(path)}
-        return lab.run("vk", *arguments, env=env, timeout=PEER_SECONDS, **keywords)
-
-    return vk
 
 
 def test_two_admins_peer_with_a_request_that_serves_once(lab, tmp_path):
