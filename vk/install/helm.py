@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import ctypes
 import gzip
 import json
@@ -11,9 +10,8 @@ import re
 import shutil
 import signal
 import sys
-import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,6 +23,7 @@ from vk.install import waiting
 from vk.kube import dial
 from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess
+from vk.kube.private_file import private_file
 from vk.kube.resources import SECRETS, WEBHOOKS, Json
 from vk.peering.layout import HELM_NAME, HELM_NAMESPACE, annotations_of, full_name, labels_of
 from vk.peering.rights import chart_folder
@@ -263,7 +262,7 @@ class Helm:
         ignored = ("HELM_KUBE", "HELM_DRIVER", "HELM_NAMESPACE")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
         config = await _kubeconfig(access) if access else {}
-        with _private_file(as_yaml(config)) as (path, descriptors):
+        with private_file(as_yaml(config)) as (path, descriptors):
             try:
                 process = await asyncio.create_subprocess_exec(
                     self.path,
@@ -333,17 +332,3 @@ def one_context(cluster: Json, user: Json, namespace: str = "default") -> Json:
     return {"apiVersion": "v1", "kind": "Config", "current-context": "vk"} | {
         f"{kind}s": [{"name": "vk", kind: fields}] for kind, fields in parts.items()
     }
-
-
-@contextlib.contextmanager
-def _private_file(content: bytes) -> Iterator[tuple[str, list[int]]]:
-    """Yield the path of a private file, in memory if possible, and the descriptors to inherit."""
-    if hasattr(os, "memfd_create"):  # Only on Linux, and not in conda's Python.
-        with open(os.memfd_create("vk-kubeconfig"), "wb", buffering=0) as memory:
-            os.fchmod(memory.fileno(), 0o600)
-            memory.write(content)
-            yield f"/proc/self/fd/{memory.fileno()}", [memory.fileno()]
-    else:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(content)
-            yield file.name, []

@@ -1,13 +1,12 @@
 """TLS contexts from PEM held in memory."""
 
 import contextlib
-import os
 import re
 import ssl
-import tempfile
 from typing import Any
 
 from vk.errors import VkError
+from vk.kube.private_file import private_file
 
 _HOST = re.compile(rb"[-\w:][-\w:.]*")
 
@@ -83,14 +82,7 @@ def _trust(context: ssl.SSLContext, ca: bytes) -> None:
 
 
 def _present(context: ssl.SSLContext, pem: bytes) -> None:
-    """Load a PEM certificate and key as the context's own, from memory where possible."""
-    # The ssl module reads keys from paths only. On Linux this path never touches a disk.
-    # The empty password makes an encrypted key fail instead of prompting.
-    if hasattr(os, "memfd_create"):  # Only on Linux, and not in conda's Python.
-        with open(os.memfd_create("vk-key"), "wb", buffering=0) as memory:
-            memory.write(pem)
-            context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password="")
-    else:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(pem)
-            context.load_cert_chain(file.name, password="")
+    """Load a PEM certificate and key as the context's own."""
+    with private_file(pem) as (path, _):  # The ssl module reads keys from paths only.
+        # The empty password makes an encrypted key fail instead of prompting.
+        context.load_cert_chain(path, password="")
