@@ -72,8 +72,10 @@ newest: $(VENV)/.lab
 $(VENV)/lowest.txt: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -I tests/lab/lowest.py >$@
 
-bench: $(VENV)/.test
-	$(AS_ROOT) -m tests.bench $(BENCH)
+bench: $(VENV)/.lab
+	@$(MAKE) --silent $(VENV)/bench/.test VENV=$(VENV)/bench \
+		PYTHON="$$($(BIN)/python -c 'from tests.lab import image; print(image.python())')"
+	$(subst $(BIN),$(VENV)/bench/bin,$(AS_ROOT)) -m tests.bench $(BENCH)
 
 conformance: $(VENV)/.test
 	@$(AS_ROOT) -m tests.conformance $(CONFORMANCE)

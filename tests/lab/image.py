@@ -1,5 +1,8 @@
 """The Dockerfile, built with buildah on a base from debootstrap, so with no registry.
 
+The base has conda-forge's Python where the default base has its own. Both are of one version and
+built with PGO and LTO, and neither comes with bytecode.
+
 `make image` runs this file. A test that needs the image calls `load(lab)`.
 """
 
@@ -7,6 +10,7 @@ import ast
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +21,11 @@ from tests.lab import host, netns, tools
 from tests.lab.options import ROOT, LabError
 
 IMAGE = "vk:lab"
-BASE = "localhost/vk-base:bookworm"
+PYTHON = re.search(r"BASE=python:([\d.]+)", (ROOT / "Dockerfile").read_text())[1]
+BASE = f"localhost/vk-base:bookworm-python{PYTHON}"
+# Of conda-forge's Python: the libraries that vk and pip load, and the modules that neither does.
+LIBRARIES = ("bz2", "crypto", "expat", "ffi", "lzma", "mpdec", "ssl", "uuid", "z", "zstd")
+UNUSED = ("__pycache__", "site-packages", "config-3*", "idlelib", "*tkinter*", "test", "_test*")
 SPARE = ("usr/share/doc", "usr/share/locale", "usr/share/man", "var/cache/apt", "var/lib/apt")
 WANTED = "wanted"  # Left by `make image`. Without it, labs save the time of loading the image.
 
@@ -62,7 +70,8 @@ def build_from(source, image, tar):
 
 
 def install_tools():
-    if missing := [name for name in ("buildah", "debootstrap") if not host.which(name)]:
+    packages = {"buildah": "buildah", "debootstrap": "debootstrap", "strip": "binutils"}
+    if missing := [package for program, package in packages.items() if not host.which(program)]:
         host.apt_install(*missing)
 
 
@@ -110,13 +119,33 @@ def _ensure_base():
         root = Path(_buildah("mount", container).splitlines()[-1])
         # In namespaces of its own, so that an interrupted run leaves nothing mounted.
         debootstrap = ("unshare", "--mount", "--pid", "--fork", "--kill-child", "debootstrap")
-        run(*debootstrap, "--variant=minbase", "--include=python3-venv", "bookworm", root)
+        run(*debootstrap, "--variant=minbase", "--include=ca-certificates", "bookworm", root)
+        _add_python(root / "usr/local")
         for name in SPARE:
             shutil.rmtree(root / name, ignore_errors=True)
-        _buildah("config", "--env", f"PATH={host.SYSTEM_PATH}", container)
+        # conda-forge's OpenSSL would look for the system's CAs in the lab's cache.
+        settings = f"--env=PATH={host.SYSTEM_PATH}", "--env=SSL_CERT_DIR=/etc/ssl/certs"
+        _buildah("config", *settings, container)
         _buildah("commit", "--quiet", container, BASE)
     finally:
         _buildah("rm", container)
+
+
+def python():
+    """The interpreter that the image has, outside it."""
+    with_gil = f"*_cp{PYTHON.replace('.', '')}"
+    return tools.conda("image-python", f"python {PYTHON}.* {with_gil}") / "python3"
+
+
+def _add_python(prefix):
+    """Copy the interpreter to `prefix`, without the debug symbols that every lab would unpack."""
+    source, stdlib = python().parents[1], f"lib/python{PYTHON}"
+    shutil.copy(python(), prefix / "bin/python3")
+    shutil.copytree(source / stdlib, prefix / stdlib, ignore=shutil.ignore_patterns(*UNUSED))
+    for name in LIBRARIES:
+        for library in source.glob(f"lib/lib{name}.so.*"):
+            shutil.copy(library, prefix / "lib", follow_symlinks=False)
+    run("strip", prefix / "bin/python3", *(prefix / stdlib).glob("lib-dynload/*.so"))
 
 
 def _build(source, image, tar):

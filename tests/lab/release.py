@@ -11,7 +11,13 @@ COMMIT = "74cb304"
 FIRST_COMMIT = "17e3fe6"  # The first release. What it stored must still open.
 # Built with today's dependencies, the release's image shares every layer but vk's own with today's.
 # It lacks only the kubernetes package, which the release imports for credential plugins alone.
-BUILD_FILES = ("Dockerfile", "pyproject.toml", "constraints.txt")
+BUILD_FILES = (
+    "Dockerfile",
+    "pyproject.toml",
+    "constraints.txt",
+    ".dockerignore",
+    "image/compile.py",
+)
 
 
 class Release:
@@ -31,7 +37,8 @@ class Release:
 
         def build(folder):
             for file in BUILD_FILES:
-                shutil.copy2(ROOT / file, self.source)
+                (self.source / file).parent.mkdir(exist_ok=True)
+                shutil.copy2(ROOT / file, self.source / file)
             image.build_from(self.source, tag, folder / name)
 
         recipe = [tag, *((ROOT / file).read_text() for file in BUILD_FILES)]
