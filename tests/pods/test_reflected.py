@@ -3,6 +3,7 @@
 import pytest
 
 from tests.pods.support import PEERING
+from vk.kube.label_index import LabelIndex
 from vk.reflect import services, slices
 from vk.reflect.budgets import (
     SETTLE,
@@ -12,7 +13,6 @@ from vk.reflect.budgets import (
     next_min_available,
     selects,
 )
-from vk.reflect.label_index import LabelIndex
 
 DOMAINS = ["cluster.local", "corp.internal"]
 

@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 from tests.lab import pod
-from vk.identity import self_signed
+from vk.identity.certificate import self_signed
 from vk.kube import tls
 from vk.kubelet import port as ports
 from vk.peering.config import Options
@@ -22,7 +22,7 @@ from vk.webhook.certificate import context_from
 from vk.webhook.reviews import Reviews
 
 HOST = "vk-edge-webhook.home.svc"
-PAIR = self_signed.generate("vk-edge-webhook", HOST)
+PAIR = self_signed("vk-edge-webhook", HOST)
 
 
 def secret(certificate, key):
@@ -132,9 +132,9 @@ async def test_too_many_connections_close_the_oldest_and_the_webhook_still_answe
         None,
         {},
         {"data": {"tls.crt": "!", "tls.key": "Q"}},
-        secret(PAIR[0], self_signed.generate("other")[1]),
-        secret(*self_signed.generate("vk-edge-webhook", "vk-edge-webhook.elsewhere.svc")),
-        secret(*self_signed.generate("no-host")),
+        secret(PAIR[0], self_signed("other")[1]),
+        secret(*self_signed("vk-edge-webhook", "vk-edge-webhook.elsewhere.svc")),
+        secret(*self_signed("no-host")),
     ],
 )
 def test_a_certificate_that_cannot_serve_the_host_is_not_used(stored):

@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
-import yaml
 
 from vk.kube.resources import QUOTAS, Json, Resource
 from vk.peering import layout
 from vk.peering.names import CONSUMER_LABEL, Peering
 from vk.peering.ranges import POOL
-from vk.peering.rights import chart_folder
+from vk.peering.rights import documents
 from vk.peering.terms import Terms
 from vk.policies.selectors import NAMESPACE_NAME
 from vk.policies.spec import NETWORK_POLICIES, Block
@@ -29,7 +28,7 @@ _DEFAULT_REQUESTS = {"cpu": "10m", "memory": "32Mi", _DISK: "1Mi"}
 @functools.cache
 def chart_data(file: str) -> Mapping[str, Any]:
     """Return one of the chart's data files, such as guest-quota.yaml."""
-    return dict(yaml.safe_load((chart_folder(layout.CHART) / file).read_text("utf-8")))
+    return dict(documents(layout.CHART, file)[0])
 
 
 def specs(

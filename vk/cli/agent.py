@@ -18,7 +18,7 @@ def agent(name: str) -> None:
 
     from vk.runtime import footprint
 
-    footprint.import_aiohttp()
-    from vk.daemon import agent as process
+    with footprint.quick_imports():
+        from vk.daemon import agent as process
 
     asyncio.run(process.run(name))

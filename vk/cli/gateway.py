@@ -20,8 +20,13 @@ def gateway(name: str, side: "PeeringRole") -> None:
     Example:
       vk gateway edge --side consumer
     """
-    import uvloop
+    from vk.runtime import footprint
 
-    from vk.daemon import gateway as process
+    with footprint.quick_imports():
+        import uvloop
+
+        from vk.daemon import gateway as process
+
+        process.import_side(side)
 
     uvloop.run(process.run(name, side))

@@ -6,6 +6,7 @@ import logging
 import socket
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
@@ -14,7 +15,6 @@ from vk import __version__
 from vk.copies.warnings import Warnings
 from vk.errors import PeeringRole, VkError
 from vk.gateway import background, closed_ports, probe, replicas
-from vk.gateway.consumer import ConsumerSide
 from vk.gateway.controller import Controller
 from vk.gateway.dns import read_resolv_conf
 from vk.gateway.keys import files_of, keys_in
@@ -23,7 +23,6 @@ from vk.gateway.own_service import OwnService
 from vk.gateway.pod_ips.base import PROBE_TARGET
 from vk.gateway.pod_ips.probe import Greeter
 from vk.gateway.pod_ips.routers import Routers
-from vk.gateway.provider import ProviderSide
 from vk.gateway.replicas import Replicas
 from vk.gateway.settings import Settings
 from vk.gateway.side import Parts
@@ -37,6 +36,10 @@ from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
 from vk.peering.report import GatewayStatus, ProbeStep
 from vk.runtime import process, serving
+
+if TYPE_CHECKING:
+    from vk.gateway.consumer import ConsumerSide
+    from vk.gateway.provider import ProviderSide
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +69,17 @@ async def run(name: str, side: PeeringRole) -> None:
             await stop.wait()
             await gateway.drain()
             running.cancel()
+
+
+def import_side(side: PeeringRole) -> "type[ConsumerSide | ProviderSide]":
+    """Import and return the class of this side's gateway. The other's would only take memory."""
+    if side == "provider":
+        from vk.gateway.provider import ProviderSide
+
+        return ProviderSide
+    from vk.gateway.consumer import ConsumerSide
+
+    return ConsumerSide
 
 
 def _settings(release: Release) -> Settings:
@@ -115,7 +129,7 @@ class _Gateway:
             Warnings(api, settings.peering.name),
             changed.set,
         )
-        self._side = ProviderSide(parts) if settings.side == "provider" else ConsumerSide(parts)
+        self._side = import_side(settings.side)(parts)
         self._relay = Relay(self._links, self._side.admit, self._resolve)
         self._greeter = Greeter()
         self._routers = None

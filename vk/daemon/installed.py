@@ -1,8 +1,7 @@
 """`vk node`: the virtual node as the chart's pods run it."""
 
 from vk.daemon import node
-from vk.daemon.api_link import ApiLink
-from vk.identity import state
+from vk.identity import crypto_process, state
 from vk.identity.provider_credential import ProviderCredential
 from vk.identity.store import SecretStore
 from vk.peering import layout
@@ -17,11 +16,19 @@ METRICS_PORT = 9090
 async def run(name: str) -> None:
     """Serve until SIGTERM. Raises VkError, perhaps inside an ExceptionGroup, on a fatal error."""
     process.tune_allocator()
+    with crypto_process.in_a_child():
+        await _run(name)
+
+
+async def _run(name: str) -> None:
     async with own_release("consumer", name) as release:
         store = SecretStore(release.api, release.namespace, layout.keys_name(name))
         consumer_id = (await state.wait_for(store, name)).record.consumer_id
-        is_private = release.live.options.dial_from == "provider"
-        link = ApiLink(release, consumer_id, METRICS_PORT) if is_private else None
+        link = None
+        if release.live.options.dial_from == "provider":
+            from vk.daemon.api_link import ApiLink  # Only here, to save memory.
+
+            link = ApiLink(release, consumer_id, METRICS_PORT)
         source: RemoteSource = link or ProviderCredential(release, consumer_id)
         siblings = link.siblings if link else None
         listener = serving.listen(None, KUBELET_PORT, "pod")

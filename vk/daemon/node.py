@@ -6,15 +6,13 @@ import dataclasses
 import logging
 import socket
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vk import __version__
 from vk.daemon import finalizers
 from vk.daemon.provider import Provider
 from vk.daemon.reporter import Reporter
-from vk.daemon.siblings import Siblings
 from vk.errors import Code, Reason, VkError
-from vk.gateway.keys import LinkKeys
 from vk.identity import csr, state
 from vk.identity.renewal import Identity
 from vk.identity.state import Repairable, repair_hint
@@ -46,11 +44,15 @@ from vk.peering.release import Release
 from vk.peering.remote import RemoteSource
 from vk.runtime import footprint, process, serving
 from vk.runtime.serving import wait_at_most
-from vk.supervisors.discovery import Servers, load_servers, save_servers
+from vk.supervisors.discovery import Servers
 from vk.supervisors.reconnect import TunnelConfig
+from vk.supervisors.saved import load_servers, save_servers
 from vk.supervisors.tunnels import Tunnels
 from vk.webhook.reviews import Reviews
 from vk.webhook.server import Webhook
+
+if TYPE_CHECKING:
+    from vk.daemon.siblings import Siblings
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +82,7 @@ class _Setup:
     release: Release | None
     conditions: Conditions
     also: Callable[[Api, Peering], Task] | None
-    siblings: Siblings | None
+    siblings: "Siblings | None"
 
 
 async def run(
@@ -94,7 +96,7 @@ async def run(
     release: Release | None = None,
     conditions: Conditions | None = None,
     also: Callable[[Api, Peering], Task] | None = None,
-    siblings: Siblings | None = None,
+    siblings: "Siblings | None" = None,
 ) -> None:
     """Run the virtual node until SIGTERM or Ctrl-C.
 
@@ -428,6 +430,8 @@ class _Daemon:
             provider = self._provider
             await self._registration.confirmed(lambda: provider.health.cluster_id)
             if setup.release and self._options.network:
+                from vk.gateway.keys import LinkKeys  # Only here, to save memory.
+
                 start(LinkKeys(setup.release, provider.api, provider.remote).run())
             if setup.also:
                 start(setup.also(provider.api, provider.peering))

@@ -15,11 +15,11 @@ from vk.gateway.problems import Problem
 from vk.gateway.settings import Settings
 from vk.gateway.slices import Remote
 from vk.kube.cache import key_of
+from vk.kube.label_index import LabelIndex
 from vk.kube.resources import Json
 from vk.peering.network import API_SERVICE, IGNORE_POLICY_ANNOTATION, SERVICE_LABEL
 from vk.policies.rule import Judge
 from vk.policies.spec import Policy
-from vk.reflect.label_index import LabelIndex
 
 
 @dataclass

@@ -4,10 +4,6 @@ import asyncio
 import ssl
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import dns.asyncquery
-import dns.exception
-import dns.message
-
 from vk.gateway.directory import Target
 from vk.kube.errors import explain
 from vk.kube.resources import Json
@@ -54,6 +50,10 @@ async def names(servers: Iterable[str], domain: str) -> ProbeStep:
 
 
 async def _names(server: str, domain: str) -> ProbeStep:
+    import dns.asyncquery  # Only here, as the consumer's gateway has no other use for dnspython.
+    import dns.exception
+    import dns.message
+
     if not domain:
         return ProbeStep("dns", False, "the provider holds no directory of the consumer's Services")
     name = f"kubernetes.default.svc.{domain}"

@@ -17,6 +17,7 @@ from vk.gateway import dns, endpoints, nameserver, probe, problems, readiness, z
 from vk.gateway.background import PerNamespace
 from vk.gateway.clients import Clients
 from vk.gateway.directory import Directory, Service, unpack_directory
+from vk.gateway.dns.server import Server
 from vk.gateway.objects import Objects
 from vk.gateway.pod_ips.base import BLOCKS_QUESTION
 from vk.gateway.pod_ips.probe import pod_ip_steps
@@ -239,7 +240,7 @@ class ProviderSide(Side):
 
     async def run(self) -> None:
         """Serve DNS to the offloaded pods until cancelled."""
-        parts, server = self.parts, dns.Server(lambda: self._zone, self.parts.resolv_conf)
+        parts, server = self.parts, Server(lambda: self._zone, self.parts.resolv_conf)
         async with asyncio.TaskGroup() as group:
             group.create_task(server.run(DNS_HIGH_PORT, DNS_PORT))
             group.create_task(readiness.run(parts.api, parts.replicas, self.settings.replica))

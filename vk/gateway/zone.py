@@ -14,9 +14,9 @@ from vk.gateway.problems import Problem
 from vk.gateway.settings import Settings
 from vk.gateway.slices import Layout, Remote, cluster_ips, stand_in_name
 from vk.kube.cache import Key
+from vk.kube.domain import service_named
 from vk.kube.resources import Json
 from vk.peering.network import MANAGER_LABEL, SERVICE_LABEL, SLICE_CONTROLLER
-from vk.reflect.services import service_named
 
 
 @dataclass

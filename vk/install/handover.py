@@ -9,8 +9,9 @@ import contextlib
 from collections.abc import Iterable, Mapping
 
 from vk.errors import VkError
-from vk.kube import kubeconfig, parallel
+from vk.kube import parallel
 from vk.kube.api import Api
+from vk.kube.in_cluster import in_cluster
 from vk.kube.resources import (
     CLUSTER_ROLE_BINDINGS,
     QUOTAS,
@@ -92,7 +93,7 @@ async def run_as_job(name: str, consumer_id: str | None, mapped: Mapping[str, st
 
     Helm deletes them too, unless it is interrupted.
     """
-    if not (access := kubeconfig.in_cluster("provider" if consumer_id else "consumer")):
+    if not (access := in_cluster("provider" if consumer_id else "consumer")):
         raise VkError("this command runs only in the chart's Job. `vk peer` does the same itself.")
     binding = f"vk:{name}:handover" + (f":for:{consumer_id}" if consumer_id else "")
     async with Api(access) as api, contextlib.AsyncExitStack() as stack:

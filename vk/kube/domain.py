@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from vk.kube.api import PROBE_TIMEOUT, Api
+from vk.kube.cache import Key
 from vk.kube.dial import open_socket, split_url
 
 log = logging.getLogger(__name__)
@@ -55,3 +56,12 @@ class ClusterDomains:
         certificate = writer.get_extra_info("peercert") or {}
         writer.close()
         return [value for kind, value in certificate.get("subjectAltName", ()) if kind == "DNS"]
+
+
+def service_named(host: str, domains: Collection[str]) -> Key | None:
+    """Return the key of the Service that the full DNS name `host` belongs to, or None."""
+    head, _, rest = host.removesuffix(".").rpartition(".svc.")
+    match head.split("."):
+        case [service, namespace] | [_, service, namespace] if rest in domains:
+            return namespace, service
+    return None

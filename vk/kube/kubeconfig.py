@@ -24,19 +24,17 @@ from vk.kube.credentials import (
     ExecPlugin,
     TokenFile,
 )
-from vk.kube.dial import check_proxy, check_url, join_host
+from vk.kube.dial import check_proxy, check_url
+from vk.kube.in_cluster import MAX_FIELD, MAX_PEM, in_cluster
 from vk.kube.resources import Json
 from vk.kube.tls import check_name
 
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 HOME_FILE = "~/.kube/config"
 K3S_FILE = "/etc/rancher/k3s/k3s.yaml"
 ROOTLESS_K3S_FILE = "~/.kube/k3s.yaml"
 RKE2_FILE = "/etc/rancher/rke2/rke2.yaml"
 MAX_BYTES = 16 << 20  # Thousands of contexts fit.
 MAX_FILES = 1000  # In one list, such as $KUBECONFIG. Some users have a file for each cluster.
-MAX_PEM = 1 << 20  # It goes into a Secret, which holds no more. All public CAs take 0.2 MiB.
-MAX_FIELD = limits.MAX_PATH  # Of a name, an address or a path.
 GROUPS = limits.items(1000, limits.text(MAX_FIELD))  # To impersonate.
 
 
@@ -222,21 +220,6 @@ def _kubectl_is_k3s() -> bool:
     if kubectl is None:
         return k3s is not None
     return Path(kubectl).resolve().name == "k3s" or bool(k3s and os.path.samefile(kubectl, k3s))
-
-
-def in_cluster(role: PeeringRole) -> ClusterAccess | None:
-    """Return access by the pod's service account, or None unless vk is in a pod that has one."""
-    host, token = os.environ.get("KUBERNETES_SERVICE_HOST"), SERVICE_ACCOUNT / "token"
-    if not host or not token.exists():
-        return None
-    port = int(os.environ.get("KUBERNETES_SERVICE_PORT", "443"))
-    return ClusterAccess(
-        role,
-        f"https://{join_host(host, port)}",
-        TokenFile(token),
-        ca=read_text(SERVICE_ACCOUNT / "ca.crt", "service account's CA", MAX_PEM).encode(),
-        namespace=read_text(SERVICE_ACCOUNT / "namespace", "namespace file", MAX_FIELD).strip(),
-    )
 
 
 def _files(text: str) -> list[Path]:

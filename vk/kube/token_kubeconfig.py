@@ -3,8 +3,6 @@
 import base64
 import json
 
-import yaml
-
 from vk.errors import PeeringRole, VkError
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.dial import check_proxy, check_url
@@ -36,6 +34,8 @@ def parse(role: PeeringRole, data: bytes) -> ClusterAccess:
     Only the fields that `dump` writes are used: whoever can write the Secret must not make this
     process read a file or run a plugin.
     """
+    import yaml  # Only here, as a process that does not dial never reads one.
+
     try:
         file = yaml.load(data, yaml.BaseLoader)  # Every scalar stays text.
         cluster, user, context = (file[f"{k}s"][0][k] for k in ("cluster", "user", "context"))

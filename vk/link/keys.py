@@ -7,6 +7,7 @@ import ssl
 from dataclasses import dataclass, field
 
 from vk.errors import VkError
+from vk.identity.certificate import self_signed
 from vk.kube import tls
 
 
@@ -27,9 +28,7 @@ def generate_keys() -> tuple[Keys, Keys]:
 
 def generate_key() -> tuple[bytes, bytes]:
     """Generate one side's certificate and key."""
-    from vk.identity import self_signed  # It takes 10 MiB, which the agent must not hold.
-
-    return self_signed.generate(f"vk-link-{secrets.token_hex(8)}")
+    return self_signed(f"vk-link-{secrets.token_hex(8)}")
 
 
 class Trust:

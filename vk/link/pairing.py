@@ -21,7 +21,7 @@ from vk.kube.api import Api
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.dial import check_url
 from vk.kube.errors import ApiError
-from vk.kube.kubeconfig import MAX_PEM, SERVICE_ACCOUNT
+from vk.kube.in_cluster import MAX_PEM, SERVICE_ACCOUNT
 from vk.kube.resources import SECRETS, SERVICES, Json, timestamp
 from vk.link.keys import Keys
 from vk.link.routes import ThroughApi, has_ip_address

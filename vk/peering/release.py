@@ -10,9 +10,9 @@ import msgspec
 
 from vk import logs
 from vk.errors import PeeringRole, VkError, listed
-from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.cache import Cache
+from vk.kube.in_cluster import in_cluster
 from vk.kube.paging import PAGE_BYTES
 from vk.kube.resources import CONFIG_MAPS, Json, Resource
 from vk.peering import config, dynamic, layout, ranges, remedies
@@ -157,7 +157,7 @@ async def own_release(
 
     This also sets up logging, as the options say. `page_bytes` is as in `Api`.
     """
-    if not (access := kubeconfig.in_cluster(side)):
+    if not (access := in_cluster(side)):
         raise VkError("this command runs only in the chart's pods. Use `vk peer` or `vk run`.")
     logs.configure(config.DEFAULTS.log_format, config.DEFAULTS.log_level)
     async with Api(access, page_bytes) as api, asyncio.TaskGroup() as group:

@@ -6,8 +6,6 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import yaml
-
 from vk.errors import VkError
 from vk.kube.resources import Json
 from vk.peering.layout import CHART
@@ -15,8 +13,6 @@ from vk.peering.names import PEERING_LABEL
 
 # In a StorageClass's parameters: the provider's class for its claims.
 REMOTE_CLASS_PARAMETER = "vk/remote-storage-class"
-
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Ten times as fast, where it is built.
 
 
 def chart_folder(name: str) -> Path:
@@ -28,10 +24,13 @@ def chart_folder(name: str) -> Path:
     raise VkError(f"this installation of vk lacks the chart {name}. Install vk again.")
 
 
-def _documents(chart: str, file: str, **placeholders: str) -> list[Any]:
+def documents(chart: str, file: str, **placeholders: str) -> list[Any]:
     """Parse a chart's data file, with each `${KEY}` replaced by that placeholder."""
+    import yaml  # Only here, as most processes need just this module's names.
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # Ten times as fast, where it is built.
     text = Template((chart_folder(chart) / file).read_text("utf-8")).safe_substitute(placeholders)
-    return list(yaml.load_all(text, _LOADER))
+    return list(yaml.load_all(text, loader))
 
 
 def role_name(name: str) -> str:
@@ -45,7 +44,7 @@ def role_name(name: str) -> str:
 def consumer_file(file: str, name: str, namespaces: Iterable[str] = ()) -> list[Json]:
     """Return the objects of one file in the chart's folder consumer/, for the peering `name`."""
     offloaded = json.dumps(sorted(namespaces), separators=(",", ":"))
-    objects = _documents(
+    objects = documents(
         CHART,
         f"consumer/{file}.yaml",
         NAME=name,
@@ -91,7 +90,7 @@ def storage_classes(name: str, remote_classes: Sequence[str]) -> list[Json]:
 
 def provider_rules(*groups: str) -> list[Json]:
     """Return the RBAC rules of these groups in the chart's rights/provider.yaml."""
-    (declared,) = _documents(CHART, "rights/provider.yaml")
+    (declared,) = documents(CHART, "rights/provider.yaml")
     return [rule for group in groups for rule in declared[group]]
 
 
@@ -100,5 +99,5 @@ def hook_rules(home: str) -> list[tuple[str | None, list[Json]]]:
 
     `home` is the namespace of the hook's release.
     """
-    (roles,) = _documents("vk-liqo", "rights.yaml", HOME=home)
+    (roles,) = documents("vk-liqo", "rights.yaml", HOME=home)
     return [(each.get("namespace"), each["rules"]) for each in roles]

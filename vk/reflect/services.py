@@ -9,8 +9,9 @@ from vk.copies.marks import Held
 from vk.kube import domain
 from vk.kube.cache import Key, key_of
 from vk.kube.controller import Keys
-from vk.kube.domain import ClusterDomains
+from vk.kube.domain import ClusterDomains, service_named
 from vk.kube.errors import ApiError
+from vk.kube.label_index import LabelIndex
 from vk.kube.resources import SERVICES, Json
 from vk.kube.status import finished
 from vk.peering import remedies
@@ -18,7 +19,6 @@ from vk.peering.names import Peering
 from vk.peering.network import API_SERVICE
 from vk.reflect.hosts import HiddenNames
 from vk.reflect.kind import Context
-from vk.reflect.label_index import LabelIndex
 from vk.reflect.names import uses_cluster_dns
 from vk.reflect.reflector import Reflector
 from vk.reflect.store import CopyStore
@@ -65,15 +65,6 @@ def cluster_ip_changed(copy: Json, original: Json) -> bool:
     """Whether the original's ClusterIP has changed since the copy was written."""
     before, now = marks.annotation(copy, marks.CLUSTER_IP), address_of(original)
     return bool(before and now) and before != now
-
-
-def service_named(host: str, domains: Collection[str]) -> Key | None:
-    """Return the key of the Service that the full DNS name `host` belongs to, or None."""
-    head, _, rest = host.removesuffix(".").rpartition(".svc.")
-    match head.split("."):
-        case [service, namespace] | [_, service, namespace] if rest in domains:
-            return namespace, service
-    return None
 
 
 def _in_provider(host: str, peering: Peering, domains: Collection[str]) -> str:

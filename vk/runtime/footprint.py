@@ -7,15 +7,18 @@ import ctypes
 import gc
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 
 TLS_BUFFER = 16 << 10  # One TLS record. asyncio gives each connection 256 KiB.
 TRIM_INTERVAL = 5.0
 COLLECT_INTERVAL = 20.0  # A full collection holds up the event loop for a moment.
 _ROOTS = "SSL_CERT_FILE"
+# Libraries load these if they can. An API server compresses only with gzip.
+_CODECS = ("bz2", "lzma", "compression.zstd")
 
 
-def import_aiohttp() -> None:
+def _import_aiohttp() -> None:
     """Import aiohttp without the system's CAs, which it loads into a context that vk never uses."""
     roots, os.environ[_ROOTS] = os.environ.get(_ROOTS), os.devnull
     try:
@@ -27,12 +30,19 @@ def import_aiohttp() -> None:
 
 @contextlib.contextmanager
 def quick_imports() -> Iterator[None]:
-    """Speed up a daemon's imports, which make many objects for the collector and little garbage."""
+    """Make a daemon's imports quicker and smaller.
+
+    They make many objects for the collector and little garbage, so it is off meanwhile.
+    """
     gc.disable()
+    hidden = [name for name in _CODECS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        import_aiohttp()
+        _import_aiohttp()
         yield
     finally:
+        for name in hidden:
+            del sys.modules[name]
         gc.freeze()
         gc.enable()
 

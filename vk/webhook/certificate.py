@@ -8,11 +8,8 @@ import asyncio
 import base64
 import ssl
 import time
-from datetime import UTC, datetime
 
-from cryptography import x509
-
-from vk.identity import self_signed
+from vk.identity import certificate as identity
 from vk.kube import tls
 from vk.kube.api import STRATEGIC
 from vk.kube.cache import Cache
@@ -34,11 +31,10 @@ def context_from(secret: Json | None, host: str) -> ssl.SSLContext | None:
     try:
         data = (secret or {})["data"]
         certificate, key = (base64.b64decode(data[each]) for each in ("tls.crt", "tls.key"))
-        leaf = x509.load_pem_x509_certificate(certificate)
-        names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        if x509.DNSName(host) in names and leaf.not_valid_after_utc > datetime.now(UTC):
-            return tls.server_context(certificate + b"\n" + key, None)
-    except (KeyError, ValueError, ssl.SSLError, x509.ExtensionNotFound):
+        pair = identity.Certificate(certificate + b"\n" + key)
+        if host in pair.hosts and not pair.expired:
+            return tls.server_context(pair.pem, None)
+    except (KeyError, ValueError, ssl.SSLError):
         pass
     return None
 
@@ -124,7 +120,7 @@ class Certificate:
         path = SECRETS.at(namespace, self._name)
         secret = await api.find(path)  # A cache that is behind would cost a good certificate.
         if not secret or not context_from(secret, self.host):
-            pair = self_signed.generate(self._name, self.host)
+            pair = identity.self_signed(self._name, self.host)
             certificate, key = (base64.b64encode(each).decode() for each in pair)
             labels = {**layout.APP_LABELS, PEERING_LABEL: self._release.name}
             metadata = {"namespace": namespace, "name": self._name, "labels": labels}

@@ -16,7 +16,8 @@ from tests.gateway.dns.support import PLAIN, SERVICES, STATEFUL, ZONE, data, lin
 from tests.ports import free_port
 from tests.tunnel.support import until
 from vk.errors import VkError
-from vk.gateway.dns import Member, ResolvConf, Server, Service, server, upstream
+from vk.gateway.dns import Member, ResolvConf, Service, server, upstream
+from vk.gateway.dns.server import Server
 
 DB = "db.shop.svc.cluster.local."
 MANY = "many.shop.svc.cluster.local."

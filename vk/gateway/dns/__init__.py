@@ -1,9 +1,10 @@
-"""The DNS server that offloaded pods ask. It answers as the consumer's CoreDNS would."""
+"""The DNS server that offloaded pods ask. It answers as the consumer's CoreDNS would.
 
-from vk.gateway.dns.answer import MAX_RECORDS
-from vk.gateway.dns.server import Server
-from vk.gateway.dns.upstream import ResolvConf, read_resolv_conf
-from vk.gateway.dns.zone import Client, Member, Port, Service, Zone
+What is named here needs no dnspython, which only the provider's gateway loads, with `server.py`.
+"""
+
+from vk.gateway.dns.resolv_conf import ResolvConf, read_resolv_conf
+from vk.gateway.dns.zone import MAX_RECORDS, Client, Member, Port, Service, Zone
 
 __all__ = [
     "MAX_RECORDS",
@@ -11,7 +12,6 @@ __all__ = [
     "Member",
     "Port",
     "ResolvConf",
-    "Server",
     "Service",
     "Zone",
     "read_resolv_conf",

@@ -10,8 +10,6 @@ from dns.rdatatype import RdataType
 from dns.rrset import RRset, from_rdata
 
 TTL = 5  # CoreDNS's default for a cluster's names.
-# Each record of an answer costs time on the loop. About this many SRV records fill a message.
-MAX_RECORDS = 1000
 # More than a datagram holds, so that an answer that was cut is also marked as truncated.
 MAX_DATAGRAM_RECORDS = 80
 

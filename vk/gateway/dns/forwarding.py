@@ -14,7 +14,8 @@ from dns.rdataclass import IN
 from dns.rdatatype import RdataType
 from dns.rrset import RRset, from_rdata_list
 
-from vk.gateway.dns.answer import FAILURE, MAX_RECORDS, Answer, start_of_authority
+from vk.gateway.dns.answer import FAILURE, Answer, start_of_authority
+from vk.gateway.dns.zone import MAX_RECORDS
 
 PROVIDER_SERVICES = dns.name.from_text("svc.provider.vk")
 MAX_ALIASES = 16  # In one answer. Content networks use up to about eight.

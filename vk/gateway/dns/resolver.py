@@ -11,11 +11,11 @@ from dns.message import Message
 from dns.name import Name
 from dns.rdatatype import RdataType
 
-from vk.gateway.dns.answer import FAILURE, MAX_DATAGRAM_RECORDS, MAX_RECORDS, Answer
+from vk.gateway.dns.answer import FAILURE, MAX_DATAGRAM_RECORDS, Answer
 from vk.gateway.dns.forwarding import MAX_ALIASES, Domains, answer_from_reply
 from vk.gateway.dns.rules import Unanswered, look_up
 from vk.gateway.dns.slots import Full, Slots
-from vk.gateway.dns.zone import Client, Zone
+from vk.gateway.dns.zone import MAX_RECORDS, Client, Zone
 
 DEADLINE = 4.0  # A client's resolver gives up after 5 s.
 PENDING_SECONDS = 2.0  # A new Service's copy has its address within a round trip or two.

@@ -23,13 +23,12 @@ from dns.rrset import RRset, from_rdata, from_rdata_list
 
 from vk.gateway.dns.answer import (
     MAX_DATAGRAM_RECORDS,
-    MAX_RECORDS,
     TTL,
     Answer,
     record,
     start_of_authority,
 )
-from vk.gateway.dns.zone import Client, Host, Path, Zone
+from vk.gateway.dns.zone import MAX_RECORDS, Client, Host, Path, Zone
 
 SPECIFICATION = "1.1.0"
 TOTAL_WEIGHT = 100  # CoreDNS divides this among the SRV records of an answer.

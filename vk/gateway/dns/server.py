@@ -16,9 +16,10 @@ from vk.errors import VkError
 from vk.gateway.dns import messages
 from vk.gateway.dns.answer import FAILURE, Answer
 from vk.gateway.dns.pacing import Pacer
+from vk.gateway.dns.resolv_conf import ResolvConf
 from vk.gateway.dns.resolver import POLL_SECONDS, Resolver
 from vk.gateway.dns.slots import Full, Slots, UnknownSourceSlots
-from vk.gateway.dns.upstream import ResolvConf, Upstream
+from vk.gateway.dns.upstream import Upstream
 from vk.gateway.dns.zone import Client, Zone
 from vk.logs import FaultLog
 from vk.runtime.serving import listen

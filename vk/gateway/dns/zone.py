@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+# Each record of an answer costs time on the loop. About this many SRV records fill a message.
+MAX_RECORDS = 1000
+
 Path = tuple[str, ...]  # A name's labels below the cluster domain, in lower case.
 
 
