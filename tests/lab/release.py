@@ -18,6 +18,8 @@ BUILD_FILES = (
     ".dockerignore",
     "image/compile.py",
 )
+# conda's Python lacks os.memfd_create, and the release then writes its keys to a temporary file.
+WRITABLE_FOLDER = "ENV TMPDIR=/dev/shm\n"
 
 
 class Release:
@@ -39,9 +41,11 @@ class Release:
             for file in BUILD_FILES:
                 (self.source / file).parent.mkdir(exist_ok=True)
                 shutil.copy2(ROOT / file, self.source / file)
+            with (self.source / "Dockerfile").open("a") as dockerfile:
+                dockerfile.write(WRITABLE_FOLDER)
             image.build_from(self.source, tag, folder / name)
 
-        recipe = [tag, *((ROOT / file).read_text() for file in BUILD_FILES)]
+        recipe = [tag, WRITABLE_FOLDER, *((ROOT / file).read_text() for file in BUILD_FILES)]
         image.load_once(lab, tools.cached("released-image", recipe, build) / name)
         return tag
 
