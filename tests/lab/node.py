@@ -227,7 +227,7 @@ class Node:
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": kubeconfig},
             "clusterCIDR": cluster.ranges(cluster.pod_ranges),
-            "mode": "iptables",
+            "mode": cluster.options.proxy_mode,
             "oomScoreAdj": 0,
             # Zero leaves the machine's own settings alone.
             "conntrack": {

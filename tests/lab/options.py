@@ -42,6 +42,7 @@ class Options:
     progress_notify: bool = False
     routed: bool = False
     host_ports: bool = False
+    proxy_mode: str = "iptables"
 
     def __post_init__(self):
         _one_of("DISTRO", self.distro, DISTROS)

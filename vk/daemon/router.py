@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-import errno
+import faulthandler
+import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,9 @@ from vk.runtime import process
 
 log = logging.getLogger(__name__)
 
-ROUTES_INTERVAL = 5.0
+TICK = 0.5
+ROUTES_TICKS = 10
+STUCK_SECONDS = 30.0  # A router that does nothing for this long exits, which frees its packets.
 TOKEN = Path("/run/vk/token")
 
 
@@ -47,16 +50,22 @@ def _needing(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno == errno.EEXIST:
-            raise VkError("an earlier router of this peering still runs on the node.") from None
         raise VkError(f"--pod-ips needs {what} on each node: {error.strerror}.") from None
+
+
+def _own_domain(namespace: str) -> str:
+    """Return NAMESPACE.svc.DOMAIN. A shorter name could be found in somebody else's domain."""
+    words = Path("/etc/resolv.conf").read_text().split()
+    if not (domain := next((each for each in words if each.startswith(f"{namespace}.svc.")), "")):
+        raise VkError("--pod-ips needs the cluster's DNS, which this node's kubelet does not name.")
+    return domain.rstrip(".")
 
 
 class _Router:
     def __init__(self, name: str, namespace: str, side: str, node: str, address: str) -> None:
         self._side = side
         self._state: protocol.State | None = None  # The last that a gateway has sent.
-        host = f"{gateway_name(name)}.{namespace}.svc"
+        host = f"{gateway_name(name)}.{_own_domain(namespace)}."
         self._session = session = Session(
             host, node, TOKEN, self._gateway_changed, lambda answer: self._holds.answered(answer)
         )
@@ -66,7 +75,7 @@ class _Router:
             self._queue = Queue()
             self._holds: Holds = Holds(self._queue, session.ask)
             self._proxy = Proxy(self._holds, lambda: session.state)
-        with _needing("Linux 5.13 or later with nftables"):
+        with _needing("Linux 5.13 or later with nftables, and only one router of a peering"):
             self._table = Table(f"vk.{name}.{namespace}", rules.CHAINS)
         with _needing("the kernel's modules nft_tproxy, nft_nat, nft_compat and xt_NFQUEUE"):
             self._set_rules(rules.Layout({TRIAL_BLOCK: TRIAL_BLOCK}, {TRIAL_BLOCK: "0.0.0.0/16"}))
@@ -79,9 +88,12 @@ class _Router:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._proxy.run())
             group.create_task(self._session.run())
-            while True:
-                await asyncio.sleep(ROUTES_INTERVAL)
-                self._update()
+            for tick in itertools.count():
+                if tick % ROUTES_TICKS == 0:
+                    faulthandler.dump_traceback_later(STUCK_SECONDS, exit=True)
+                    self._update()
+                await asyncio.sleep(TICK)
+                self._holds.settle_unknown()
 
     def close(self) -> None:
         """Remove the routes before the rules, or the node's own servers could answer for a pod."""
@@ -91,11 +103,17 @@ class _Router:
 
     def _gateway_changed(self, is_other: bool) -> None:
         """Apply the gateway's blocks. While there is no gateway, the last ones stay."""
-        self._state = self._session.state or self._state
-        self._update()
+        before, state = self._state, self._session.state or self._state
+        self._state = state
+        if state and (
+            not before or (before.blocks, before.aliases) != (state.blocks, state.aliases)
+        ):
+            self._update()
         if is_other:
             self._holds.gateway_changed()
             self._proxy.gateway_changed()
+        if state:
+            self._holds.set_clients(state.clients)
 
     def _update(self) -> None:
         """Read the node's routes, and bring the router's own routes and rules up to date."""

@@ -18,7 +18,7 @@ from vk.peering.network import (
     GATEWAY_LABEL,
     LINK_PORT,
     ROUTER_CONTROL_PORT,
-    ROUTER_DATA_PORT,
+    ROUTER_DATA_PORTS,
     ROUTER_LABEL,
     STATUS_PORT,
     gateway_name,
@@ -42,7 +42,7 @@ _LINK_REMEDIES: dict[str | None, str] = {
 }
 _ROUTERS = (
     f"Read the logs of that cluster's pods with the label {ROUTER_LABEL}. Let its nodes reach the "
-    f"TCP ports {ROUTER_CONTROL_PORT} and {ROUTER_DATA_PORT} of the gateway's pods."
+    f"TCP ports {ROUTER_CONTROL_PORT} to {ROUTER_DATA_PORTS[-1]} of the gateway's pods."
 )
 _HOP_REMEDIES = {
     "link": _LINK_REMEDIES[None],

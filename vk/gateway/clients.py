@@ -21,6 +21,7 @@ from vk.kube.status import deleting
 from vk.link.relay import Refused
 from vk.link.relay.admission import ADMISSION_TIMEOUT
 from vk.peering.network import API_SERVICE, DNS_ANNOTATION
+from vk.router.protocol import NodeClients
 
 # A pod that ends at once is first reported with an address when it has finished. For this long
 # after that, the address is still the pod's, so that the connections that wait for it go through.
@@ -53,8 +54,9 @@ class Clients(Mapping[str, dns.Client]):
         self._is_watched = is_watched
         self._pods: dict[Key, _Pod] = {}
         self._claims: Claims[_Pod] = Claims()  # By address, and by namespace and endpoint name.
-        self._starting: dict[Key, str] = {}  # The node of each unfinished pod with no address yet.
+        self._starting: set[Key] = set()  # The unfinished pods that have no address yet.
         self._uses = Uses()
+        self._by_node: Claims[list[str]] = Claims()  # The addresses of each unfinished pod.
         # By address: the pod's name, and until when it counts.
         self._just_finished: dict[str, tuple[str, float]] = {}
 
@@ -70,10 +72,12 @@ class Clients(Mapping[str, dns.Client]):
             recent = {a: last for a, last in self._just_finished.items() if last[1] > now}
             last = self._name(key, pod), now + LAST_WORD
             self._just_finished = recent | dict.fromkeys(pod["lastAddresses"], last)
-        self._starting.pop(key, None)
+        self._starting.discard(key)
         if pod and not pod["addresses"] and not pod["finished"]:
-            self._starting[key] = pod.get("nodeName", "")
+            self._starting.add(key)
         self._uses.set(key, pod["addresses"] if pod else ())
+        node = pod and not pod["finished"] and pod.get("nodeName")
+        self._by_node.set(key, {node: pod["addresses"]} if pod and node else {})
         if not pod or not pod["addresses"]:
             self._pods.pop(key, None)
             self._claims.set(key, {})
@@ -116,9 +120,16 @@ class Clients(Mapping[str, dns.Client]):
         name, until = self._just_finished.get(address, ("", 0.0))
         return name if time.monotonic() < until else None
 
-    def is_starting(self, node: str | None = None) -> bool:
-        """True if a pod on this node, or on any, has yet to report its address."""
-        return node in self._starting.values() if node else any(self._starting.values())
+    @property
+    def any_starting(self) -> bool:
+        """True if a pod has yet to report its address."""
+        return bool(self._starting)
+
+    def on_node(self, node: str) -> NodeClients:
+        """Return the offloaded pods on a node, and those that have just ended on any."""
+        listed, now = self._by_node.at(node), time.monotonic()
+        ended = (address for address, (_, until) in self._just_finished.items() if now < until)
+        return NodeClients(frozenset(ended).union(*listed), starting=not all(listed))
 
     def blocks(self) -> list[str]:
         """Return the blocks that hold the addresses of the offloaded pods and of the gateway."""

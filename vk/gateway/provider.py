@@ -19,7 +19,7 @@ from vk.gateway.clients import Clients
 from vk.gateway.directory import Directory, Service, unpack_directory
 from vk.gateway.dns.server import Server
 from vk.gateway.objects import Objects
-from vk.gateway.pod_ips.base import BLOCKS_QUESTION
+from vk.gateway.pod_ips.base import BLOCKS_QUESTION, FarBlocks
 from vk.gateway.pod_ips.probe import pod_ip_steps
 from vk.gateway.pod_ips.provider import ProviderPodIps
 from vk.gateway.problems import Events, Problem
@@ -29,7 +29,7 @@ from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Json
 from vk.link.relay import Refused
 from vk.peering.network import API_SERVICE, DNS_HIGH_PORT, DNS_PORT, DNS_PORT_NAME, directory_name
-from vk.peering.ranges import MAX_BLOCKS, Block
+from vk.peering.ranges import MAX_BLOCKS, Block, block_of
 from vk.peering.report import DnsSettings, ProbeStep
 
 log = logging.getLogger(__name__)
@@ -166,8 +166,8 @@ class ProviderSide(Side):
         routed = self.settings.options.routed_pod_network
         if pod_ips := self.pod_ips:
             pod_ips.set_directory(directory)
-            moved = [each for each in (*pod_ips.blocks, *pod_ips.aliases) if each.refusal]
-            routed = bool(layout.blocks) and not moved
+            is_moved = pod_ips.has_aliases or any(each.refusal for each in layout.blocks)
+            routed = bool(layout.blocks) and not is_moved
         self._zone = dns.Zone(directory.domain, tables.records, self._clients, routed)
         found = [problems.service_not_carried(key, cause) for key, cause in flaws.items()]
         return tables.remotes, found + tables.problems
@@ -234,7 +234,11 @@ class ProviderSide(Side):
         blocks of the pods' addresses.
         """
         if question == BLOCKS_QUESTION:
-            return json.dumps(self._clients.blocks()[:MAX_BLOCKS]).encode()
+            nodes = {block_of(pod["hostIP"]) for pod in self.parts.replicas.pods.everything()}
+            found = FarBlocks(
+                self._clients.blocks()[:MAX_BLOCKS], sorted(nodes - {""})[:MAX_BLOCKS]
+            )
+            return msgspec.json.encode(found)
         steps = [await probe.pod(question.decode(errors="replace"), self.resolve)]
         return json.dumps(msgspec.to_builtins(steps + await self.probe())).encode()
 

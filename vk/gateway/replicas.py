@@ -218,7 +218,10 @@ class Replicas:
 
 
 def _trim(pod: Json) -> Json:
-    return trim_pod(pod) | {"markedSilent": condition(pod, "Ready").get("reason") == SILENT_REASON}
+    return trim_pod(pod) | {
+        "markedSilent": condition(pod, "Ready").get("reason") == SILENT_REASON,
+        "hostIP": (pod.get("status") or {}).get("hostIP", ""),
+    }
 
 
 def _created(pod: Json) -> str:

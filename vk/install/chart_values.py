@@ -155,7 +155,7 @@ OTHERS = [
     Value(
         "router.resources",
         _RESOURCES,
-        _resources("10m", "32Mi", "256Mi"),
+        _resources("10m", "32Mi", "512Mi"),
         "For the router of `podIps`, on each node.",
     ),
     Value(

@@ -20,7 +20,8 @@ DNS_PORT = 53  # UDP.
 DNS_HIGH_PORT = 5353  # TCP. Also UDP, to which the Service of an earlier chart leads.
 DNS_PORT_NAME = "dns"  # The name of DNS_PORT in the pod, which an earlier chart's pods lack.
 ROUTER_CONTROL_PORT = 8081  # With --pod-ips: for the routers' questions.
-ROUTER_DATA_PORT = 8082  # For the connections that they carry.
+# For the connections that they carry. With one port, a node could open only 470 a second for long.
+ROUTER_DATA_PORTS = range(8082, 8098)
 # These stand for endpoints in the other cluster. They are below those of outgoing connections.
 GATEWAY_PORTS = range(20000, 32768)
 

@@ -5,6 +5,7 @@ size. An address keeps its last two numbers, so only the blocks are stored, and 
 """
 
 import contextlib
+import ipaddress
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -19,6 +20,7 @@ TRIAL_BLOCK = "250.255.0.0/16"  # Never chosen. A router tries the kernel's feat
 MAX_BLOCKS = 8  # Of one cluster: half a million addresses.
 KEY = "ranges.json"  # In the ConfigMap.
 
+_PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16")
 _NUMBER = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 Cidr = Annotated[str, msgspec.Meta(pattern=rf"^{_NUMBER}\.{_NUMBER}\.0\.0/16\Z")]
 Cidrs = Annotated[list[Cidr], msgspec.Meta(max_length=MAX_BLOCKS)]
@@ -53,8 +55,8 @@ def read(config_map: Json | None) -> list[Block] | None:
 
 
 def block_of(address: str) -> str:
-    """Return the /16 that holds an IPv4 address, or "" for an IPv6 address."""
-    return "" if ":" in address else address.rsplit(".", 2)[0] + ".0.0/16"
+    """Return the /16 that holds an IPv4 address, or "" for an IPv6 address or none."""
+    return "" if ":" in address or not address else address.rsplit(".", 2)[0] + ".0.0/16"
 
 
 def moved(address: str, block: str) -> str:
@@ -76,6 +78,12 @@ def real_address(blocks: Iterable[Block], seen: str) -> str | None:
 
 def is_spare(block: str) -> bool:
     return block in SPARE_BLOCKS
+
+
+def is_private(block: str) -> bool:
+    """Whether the block may be seen as it is. The other cluster must not claim the internet's."""
+    own = ipaddress.IPv4Network(block)
+    return any(own.subnet_of(ipaddress.IPv4Network(each)) for each in _PRIVATE)
 
 
 def describe(block: Block) -> str:

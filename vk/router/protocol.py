@@ -6,7 +6,6 @@ carried has a TCP connection of its own, which starts with HEADER.
 
 import asyncio
 import struct
-from enum import Enum
 from typing import Annotated
 
 import msgspec
@@ -40,12 +39,19 @@ class Routes(msgspec.Struct, tag=True):
 
 
 class Attempt(msgspec.Struct, frozen=True, tag=True):
-    """A client's wish to reach a port, as the client spells it. The gateway answers each."""
+    """A client, and the address and port that it has dialled. The gateway answers each."""
 
     source: str
     address: str
     port: int
     protocol: str  # "TCP" or "UDP".
+
+
+class NodeClients(msgspec.Struct, frozen=True):
+    """In the provider: the peering's pods on a router's node."""
+
+    addresses: frozenset[str] = frozenset()
+    starting: bool = False  # One has yet to report its address.
 
 
 class State(msgspec.Struct, tag=True):
@@ -56,20 +62,15 @@ class State(msgspec.Struct, tag=True):
     available: bool  # Whether the replica has a link, and is not stopping.
     blocks: Blocks  # The other cluster's pods.
     aliases: Blocks  # In the provider: its own pods, as the consumer sees them.
+    clients: NodeClients
 
     def __repr__(self) -> str:
         return f"<State of {self.address}>"
 
 
-class Verdict(Enum):
-    ALLOW = "allow"
-    REFUSE = "refuse"
-    IGNORE = "ignore"  # The client is none of the peering's pods, so its packet is left alone.
-
-
 class Answer(msgspec.Struct, tag=True):
     attempt: Attempt
-    verdict: Verdict
+    allowed: bool
     valid_for: float = 0.0  # Seconds for which the router need not ask again.
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import time
 from collections.abc import Callable
 
-from vk.peering.network import ROUTER_DATA_PORT
+from vk.peering.network import ROUTER_DATA_PORTS
 from vk.peering.ranges import block_of, moved
 from vk.router.holds import Holds
 from vk.router.protocol import HEADER, Attempt, State
@@ -18,10 +19,12 @@ from vk.runtime.poller import Poller
 
 # As many as one replica of the gateway takes. A client may hold most of what the others leave.
 MAX_CONNECTIONS, MAX_FLOWS = 10_000, 4_096
+# A connection whose reader is behind holds about 350 KiB in the kernel, which counts against the
+# container. Past this many, the client with the most loses its oldest.
+MAX_BLOCKED = 1_000
 MAX_UNSENT = 2 << 20  # Bytes of datagrams. Past that, the client with the most loses a flow.
 BATCH = 64
 CONNECT_TIMEOUT = 5.0
-ACCEPT_RETRY = 0.1  # After running out of descriptors.
 
 
 class Proxy:
@@ -31,11 +34,13 @@ class Proxy:
         self._holds = holds
         self._gateway = gateway
         self._poller = Poller()
+        self._ports = itertools.cycle(ROUTER_DATA_PORTS)
         self._listener = sockets.listen("TCP", 0, sockets.LOOPBACK)
         self._listener.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_OOBINLINE, 1)
         self._datagrams = Datagrams()
         self._pipes: Usage[Pipe] = Usage()
+        self._blocked: Usage[Pipe] = Usage()
         self._connecting: dict[Pipe, float] = {}  # With the deadline.
         self._flows: dict[FlowKey, Flow] = {}
         self._flow_counts: Usage[Flow] = Usage()
@@ -47,15 +52,15 @@ class Proxy:
         """Serve the sockets, and give up on a gateway that does not accept, until cancelled."""
         loop = asyncio.get_running_loop()
         loop.add_reader(self._poller.fileno(), self._poller.poll)
-        loop.add_reader(self._listener, self._accept)
         loop.add_reader(self._datagrams.sock, self._receive)
-        while True:
-            await asyncio.sleep(1.0)
-            for pipe, deadline in list(self._connecting.items()):
-                if not pipe.is_connecting:
-                    del self._connecting[pipe]
-                elif time.monotonic() > deadline:
-                    pipe.close()
+        with sockets.accepting(self._listener, self._accepted):
+            while True:
+                await asyncio.sleep(1.0)
+                for pipe, deadline in list(self._connecting.items()):
+                    if not pipe.is_connecting:
+                        del self._connecting[pipe]
+                    elif time.monotonic() > deadline:
+                        pipe.close()
 
     def close(self) -> None:
         """Reset every connection, while the resets can still reach the clients."""
@@ -82,27 +87,17 @@ class Proxy:
         header = HEADER.pack(gateway.key, protocol, *ends)
         return (
             Attempt(source, address, server[1], name),
-            (gateway.address, ROUTER_DATA_PORT),
+            (gateway.address, next(self._ports)),
             header,
         )
 
-    def _accept(self) -> None:
-        """Accept one connection and start its pipe, or reset it if there can be none."""
-        try:
-            sock, (source, _) = self._listener.accept()
-        except BlockingIOError:
-            return
-        except OSError:
-            loop = asyncio.get_running_loop()
-            loop.remove_reader(self._listener)
-            loop.call_later(ACCEPT_RETRY, loop.add_reader, self._listener, self._accept)
-            return
+    def _accepted(self, sock: socket.socket, source: str) -> None:
+        """Start a connection's pipe, or reset the connection if there can be none."""
         try:
             if self._pipes.available((source,), MAX_CONNECTIONS) <= 0:
                 raise ConnectionRefusedError
-            sock.setblocking(False)
             begun = self._begin(source, sock.getsockname(), socket.IPPROTO_TCP)
-            pipe = Pipe(self._poller, sock, *begun, self._pipe_ended)
+            pipe = Pipe(self._poller, sock, *begun, self._pipe_blocked, self._pipe_ended)
         except OSError:
             sock.close()
             return
@@ -111,7 +106,13 @@ class Proxy:
         if pipe.is_connecting:
             self._connecting[pipe] = time.monotonic() + CONNECT_TIMEOUT
 
+    def _pipe_blocked(self, pipe: Pipe, directions: int) -> None:
+        self._blocked.hold(pipe, (pipe.attempt.source,), directions)
+        if self._blocked.total > MAX_BLOCKED:
+            self._blocked.pop_heaviest().close()
+
     def _pipe_ended(self, pipe: Pipe) -> None:
+        self._blocked.release(pipe)
         self._pipes.release(pipe)
         self._connecting.pop(pipe, None)
         if pipe.was_refused:

@@ -21,7 +21,8 @@ _INTERFACE_REQUEST = struct.Struct("16sH22x")
 # From linux/rtnetlink.h.
 _NEW, _DELETE, _GET = 24, 25, 26
 _DESTINATION, _DEVICE, _SOURCE = 1, 4, 7
-_ROUTE = struct.Struct("=BB2xBBBB4x")  # Family, prefix length, table, origin, scope and type.
+_ROUTE = struct.Struct("=BB2xBBBBI")  # Family, prefix length, table, origin, scope, type, flags.
+_CACHED = 0x200  # What the kernel has learnt about the path to one host.
 _LOCAL_TABLE, _STATIC, _HOST_SCOPE, _LOCAL = 255, 4, 254, 2
 
 
@@ -43,10 +44,11 @@ class Routes:
         """
         others: set[str] = set()
         own = set()
-        request = netlink.message(_GET, netlink.DUMP, _ROUTE.pack(socket.AF_INET, *[0] * 5), {})
+        request = netlink.message(_GET, netlink.DUMP, _ROUTE.pack(socket.AF_INET, *[0] * 6), {})
         for body in netlink.dump(self._sock, request):
-            length, found = _ROUTE.unpack_from(body)[1], netlink.attributes(body, _ROUTE.size)
-            if length >= WIDEST:
+            _, length, *_, flags = _ROUTE.unpack_from(body)
+            if length >= WIDEST and not flags & _CACHED:
+                found = netlink.attributes(body, _ROUTE.size)
                 network = ipaddress.IPv4Network((found[_DESTINATION], min(length, 16)), False)
                 if found.get(_DEVICE) == self._device:
                     own.add(str(network))
@@ -67,7 +69,7 @@ class Routes:
         self._sock.close()
 
     def _change(self, kind: int, flags: int, block: str) -> None:
-        head = _ROUTE.pack(socket.AF_INET, 16, _LOCAL_TABLE, _STATIC, _HOST_SCOPE, _LOCAL)
+        head = _ROUTE.pack(socket.AF_INET, 16, _LOCAL_TABLE, _STATIC, _HOST_SCOPE, _LOCAL, 0)
         first = ipaddress.IPv4Network(block).network_address.packed
         route: netlink.Attributes = {
             _DESTINATION: first,

@@ -9,7 +9,7 @@ import ipaddress
 from collections.abc import Collection
 from typing import NamedTuple
 
-from vk.peering.ranges import Block, is_spare
+from vk.peering.ranges import Block, is_private, is_spare
 from vk.router import nftables as nft
 from vk.router.nftables import OUTPUT, POSTROUTING, PREROUTING, Chain, Rule
 
@@ -36,7 +36,7 @@ class Marks(NamedTuple):
 
     @classmethod
     def of_queue(cls, number: int) -> "Marks":
-        """Return marks that no other router on the node has."""
+        """Return the marks of the router that has this queue, and so of no other on the node."""
         return cls(*(0x76000000 | number << 8 | each for each in (1, 2, 3)))
 
 
@@ -55,12 +55,16 @@ def layout(
     captured, translated = {}, {}
     for block in blocks:
         local = block.seen if side == "consumer" else block.spare
-        if not overlap(local, routed) and not overlap(block.seen, routed):
+        if all(_may_take(each, routed) for each in (local, block.seen)):
             captured[local] = block.seen
             if local != block.seen:
                 translated[block.seen] = local
-    translated |= {each.spare: each.real for each in aliases if each.refusal}
+    translated |= {each.spare: each.real for each in aliases if is_spare(each.spare)}
     return Layout(captured, translated)
+
+
+def _may_take(block: str, routed: Collection[str]) -> bool:
+    return (is_spare(block) or is_private(block)) and not overlap(block, routed)
 
 
 def overlap(block: str, networks: Collection[str]) -> str | None:

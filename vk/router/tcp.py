@@ -1,7 +1,7 @@
 """Copies each captured TCP connection to a connection of its own to the gateway.
 
-Bytes stay in the socket that received them until the other has taken them, so a slow reader costs
-the router no memory. Each direction ends by itself, and a reset of either side resets the other.
+Bytes stay in the socket that received them until the other has taken them, so the router buffers
+none itself. Each direction ends by itself, and a reset of either side resets the other.
 """
 
 import socket
@@ -39,7 +39,8 @@ class _End:
 class Pipe:
     """Relays between an accepted `client` and the gateway, to which it first sends `header`.
 
-    `ended(pipe)` is called once both sockets are closed. Raises OSError if it cannot start.
+    `blocked(pipe, count)` is told how many directions wait for a reader, and `ended(pipe)` is
+    called once both sockets are closed. Raises OSError if it cannot start.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Pipe:
         attempt: Attempt,
         gateway: sockets.Address,
         header: bytes,
+        blocked: Callable[["Pipe", int], None],
         ended: Callable[["Pipe"], None],
     ) -> None:
         self.attempt = attempt
@@ -56,6 +58,7 @@ class Pipe:
         self._answered = False
         self._poller = poller
         self._header = header
+        self._blocked = blocked
         self._ended: Callable[[Pipe], None] | None = ended
         tenant = (attempt.source,)
         self._client = _End(self, client, tenant)
@@ -88,6 +91,8 @@ class Pipe:
                 self.close()
             elif self._ended and events & WRITABLE and end.other.blocked:
                 self._copy(end.other)
+            if self._ended:
+                self._blocked(self, end.blocked + end.other.blocked)
         except OSError:
             self.close()
 

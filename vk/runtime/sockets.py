@@ -1,9 +1,11 @@
 """The relay's sockets and their options."""
 
+import asyncio
 import contextlib
 import errno
 import socket
 import struct
+from collections.abc import Callable, Iterator
 
 Address = tuple[str, int]
 
@@ -16,6 +18,7 @@ KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 KERNEL_BACKLOG = 64 << 10
 RECEIVE_BUFFER = 128 << 10  # Linux doubles this.
 ACCEPT_BACKLOG = 4096  # Linux's default limit. Some builds of Python have a SOMAXCONN of 128.
+ACCEPT_RETRY = 0.1  # After running out of descriptors.
 IP_PKTINFO = 8  # Linux's value, which Python has only from 3.12.
 RESET_AFTER_ACCEPT = (errno.ECONNRESET, errno.EPIPE)  # The connection was made, then broken.
 NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)  # As ICMP reports.
@@ -66,6 +69,36 @@ def listen(protocol: str, port: int, host: str = "") -> socket.socket:
             sock.listen(ACCEPT_BACKLOG)
         unless_bound.pop_all()
     return sock
+
+
+@contextlib.contextmanager
+def accepting(
+    listener: socket.socket, accepted: Callable[[socket.socket, str], None]
+) -> Iterator[None]:
+    """For the block, pass each new connection to `accepted`, with its client's address."""
+    loop = asyncio.get_running_loop()
+
+    def accept() -> None:
+        try:
+            sock, address = listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError:
+            loop.remove_reader(listener)
+            loop.call_later(ACCEPT_RETRY, watch)
+            return
+        sock.setblocking(False)
+        accepted(sock, unmapped(address[0]))
+
+    def watch() -> None:
+        if listener.fileno() >= 0:
+            loop.add_reader(listener, accept)
+
+    watch()
+    try:
+        yield
+    finally:
+        loop.remove_reader(listener)
 
 
 def connect(kind: int, address: Address) -> socket.socket:

@@ -38,7 +38,6 @@ spec:
             {{- end }}
             {{- if .Values.podIps }}
             - {name: routers, containerPort: 8081}
-            - {name: routed, containerPort: 8082}
             {{- end }}
             {{- if $provider }}
             - {name: dns, containerPort: 53, protocol: UDP}

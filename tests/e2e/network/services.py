@@ -154,6 +154,12 @@ class Endpoints:
         pod = web_pod(name, {"spare": "true"}, container, **spec, **net.offloaded)
         inside = Shell(net.provider, net.remote_namespace, name)
 
+        def listed():
+            labels = f"kubernetes.io/service-name={name}"
+            slices = net.consumer.list("endpointslice", net.namespace, labels=labels)
+            found = (entry for each in slices for entry in each["endpoints"] or [])
+            return [each for each in found if each.get("targetRef", {}).get("name") == name]
+
         def only(*pods):
             for shell in (net.near, net.far):
                 shell.reaches(name, *pods)
@@ -168,7 +174,7 @@ class Endpoints:
                     == "True"
                 )
             )
-            wait_for(lambda: net.slices(name))
+            wait_for(listed)
             net.near.reaches(name, "near")  # A gate holds back only the consumer's traffic.
             opened = {"status": {"conditions": [{"type": gate, "status": "True"}]}}
             net.consumer.patch(
@@ -181,10 +187,10 @@ class Endpoints:
             only("near", name)
             net.consumer.delete("pod", name, net.namespace)
             only("near")
-            conditions = net.slices(name)[0]["endpoints"][0]["conditions"]
+            conditions = listed()[0]["conditions"]
             assert conditions == {"ready": False, "serving": True, "terminating": True}
             inside.sh("touch /tmp/released")
-            wait_for(lambda: not net.slices(name))
+            wait_for(lambda: not listed())
 
     @pytest.mark.soak
     def test_a_rolling_update_on_either_side_fails_no_request(self, net):

@@ -18,21 +18,29 @@ from vk.gateway.slices import cluster_ips
 from vk.kube.cache import Key
 from vk.kube.resources import CONFIG_MAPS, PODS, Json
 from vk.kube.status import deleting
+from vk.link.relay import Refused
 from vk.peering import ranges
 from vk.peering.network import ROUTER_LABEL
-from vk.peering.ranges import Block
+from vk.peering.ranges import Block, Cidrs
 from vk.peering.report import RouterStatus
-from vk.router.protocol import Attempt
+from vk.router.protocol import Attempt, NodeClients
 
 log = logging.getLogger(__name__)
 
 POLL = 0.5
-BLOCKS_QUESTION = b"pod blocks\0"  # On the link. The answer lists those of the provider's pods.
+BLOCKS_QUESTION = b"pod blocks\0"  # On the link. The answer is the provider's `FarBlocks`.
 # Services lead to pod IPs as soon as there is a block, so the first waits for each node's router.
 ROUTERS_WAIT = 60.0
 # A gateway that dials this address in any block reaches the other gateway's `Greeter`.
 PROBE_ADDRESS, PROBE_PORT = "0.0.255.254", 9
 PROBE_TARGET = f"//{GATEWAY_CLIENT}/{PROBE_PORT}/TCP"
+
+
+class FarBlocks(msgspec.Struct):
+    """The blocks that hold the provider's addresses."""
+
+    pods: Cidrs
+    nodes: Cidrs
 
 
 class Route(NamedTuple):
@@ -51,7 +59,6 @@ class PodIps(ABC):
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
         self.blocks: list[Block] = []  # As stored. If the ConfigMap is lost, the last ones stay.
-        self.aliases: list[Block] = []  # In the provider: its own, as the consumer sees them.
         self.far_blocks: list[str] = []  # Those that the other gateway says its pods are in.
         self.problem = ""  # Why the other gateway says nothing of them.
         settings = parts.settings
@@ -74,13 +81,13 @@ class PodIps(ABC):
         Raises Refused if the address is no pod's, or the client may not reach that pod.
         """
 
-    @abstractmethod
-    def is_stranger(self, source: str) -> bool:
-        """True if the gateway serves no client at this address, as far as it knows now."""
+    def aliases(self) -> list[Block]:
+        """Return the cluster's own blocks that the other sees elsewhere, and its pods may dial."""
+        return []
 
-    @abstractmethod
-    def is_starting_on(self, node: str) -> bool:
-        """True if a stranger on this node may be a client that has yet to report its address."""
+    def clients_on(self, node: str) -> NodeClients:
+        """Return the pods whose packets a node's router translates. The consumer has none."""
+        return NodeClients()
 
     def set_service(self, key: Key, service: Json | None) -> None:
         """Note the blocks of a Service's addresses, or drop them if `service` is None."""
@@ -88,16 +95,18 @@ class PodIps(ABC):
 
     def route(self, attempt: Attempt) -> Route | None:
         """Return what `route_to_pod` does, or for a gateway's own probe the route of that."""
+        if not attempt.port:
+            raise Refused("UnknownTarget")
         is_own = attempt.source in self.parts.replicas.addresses
         if is_own and attempt.address == ranges.moved(PROBE_ADDRESS, attempt.address):
             return Route(PROBE_TARGET, GATEWAY_CLIENT)
         return self.route_to_pod(attempt)
 
     def missing_routers(self) -> list[str]:
-        """Return the nodes that have a router's pod, but whose router no replica hears from."""
+        """Return the node of each router that no replica hears from, or its pod if it has none."""
         connected = {node for each in self._statuses() for node in each.nodes}
         pods = (pod for pod in self.routers.everything() if not deleting(pod))
-        return sorted({pod.get("nodeName", "") for pod in pods} - connected - {""})
+        return sorted({pod.get("nodeName", pod["metadata"]["name"]) for pod in pods} - connected)
 
     def config_map(self) -> list[Json]:
         """Return the ConfigMap that the leader should write, once there is a block to store."""
@@ -135,7 +144,7 @@ class PodIps(ABC):
         services = service_range(self._service_uses.blocks())
         taken = routed | dict.fromkeys(services, f"the {side}'s Services are in") | self.taken()
         seed = f"{settings.namespace}/{settings.peering.name}"
-        return choose(self.far_blocks, self.blocks, taken, seed)
+        return choose(self.far_blocks, self.blocks, taken, seed) or self.blocks
 
     def _config_map_changed(self, key: Key) -> None:
         """Put the stored blocks in force, and log each that is new or has moved."""

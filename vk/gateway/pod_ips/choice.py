@@ -6,11 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from vk.copies.marks import digest
-from vk.peering.ranges import MAX_BLOCKS, SPARE_BLOCKS, Block
+from vk.peering.ranges import MAX_BLOCKS, SPARE_BLOCKS, Block, is_private
 from vk.router.rules import overlap
 
-# The other cluster states its own blocks, and must not get traffic that was for the internet.
-_PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16")
 WIDEST_SERVICE_RANGE = 12  # As kubeadm's default, and the widest that most API servers take.
 
 
@@ -57,6 +55,4 @@ def _refusal(block: str, taken: Mapping[str, str]) -> str:
     """Return why a cluster cannot see this block as it is, or "" if it can."""
     if clash := overlap(block, taken):
         return f"{taken[clash]} {clash}"
-    own = ipaddress.IPv4Network(block)
-    is_private = any(own.subnet_of(ipaddress.IPv4Network(each)) for each in _PRIVATE)
-    return "" if is_private else "it is no private range"
+    return "" if is_private(block) else "it is no private range"

@@ -1,6 +1,7 @@
 """The consumer's part in --pod-ips: it finds the offloaded pod that has an address."""
 
 import asyncio
+import socket
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -9,12 +10,14 @@ from vk.errors import VkError
 from vk.gateway.access import Access
 from vk.gateway.addresses import Uses
 from vk.gateway.directory import Target, endpoint_name
-from vk.gateway.pod_ips.base import BLOCKS_QUESTION, PROBE_PORT, PodIps, Route
+from vk.gateway.pod_ips.base import BLOCKS_QUESTION, PROBE_PORT, FarBlocks, PodIps, Route
 from vk.gateway.side import GATEWAY_CLIENT, Parts
 from vk.kube.cache import Key
+from vk.kube.dial import split_url
 from vk.kube.resources import Json
 from vk.link.relay import Refused
-from vk.peering.ranges import MAX_BLOCKS, Block, Cidrs
+from vk.peering.network import link_address
+from vk.peering.ranges import MAX_BLOCKS, Block, block_of, is_spare
 from vk.router.protocol import Attempt
 
 FIRST_INTERVAL, INTERVAL = 0.3, 2.0
@@ -30,6 +33,7 @@ class ConsumerPodIps(PodIps):
         self._servers = servers
         self._node = parts.settings.peering.name
         self._pod_uses, self._other_uses = Uses(), Uses()
+        self._way_to_provider: set[str] = set()  # Blocks that the link needs.
         self._offloaded: set[Key] = set()
         self._starting: set[Key] = set()  # The offloaded pods that have no address yet.
 
@@ -38,12 +42,16 @@ class ConsumerPodIps(PodIps):
         is_offloaded = pod is not None and pod.get("nodeName") == self._node
         self._pod_uses.set(key, pod["addresses"] if pod and not is_offloaded else ())
         (self._offloaded.add if is_offloaded else self._offloaded.discard)(key)
-        is_starting = pod and is_offloaded and not pod["addresses"] and not pod["finished"]
+        is_starting = (
+            pod and is_offloaded and not (pod["addresses"] or pod["ready"] or pod["finished"])
+        )
         (self._starting.add if is_starting else self._starting.discard)(key)
 
     def set_service(self, key: Key, service: Json | None) -> None:
         super().set_service(key, service)
-        self._other_uses.set(key, service["external"] if service else ())
+        # A tenant can write any external IP, and must not move a spare block at will.
+        external = service["external"] if service else ()
+        self._other_uses.set(key, [each for each in external if not is_spare(block_of(each))])
 
     def set_node(self, key: Key, node: Json | None) -> None:
         self._pod_uses.set(key, [each.partition("/")[0] for each in node["ranges"]] if node else ())
@@ -66,7 +74,8 @@ class ConsumerPodIps(PodIps):
         self._other_uses.set("servers", self._servers())
         hosts = "a node, API server or load balancer of the consumer is in"
         pods = dict.fromkeys(self._pod_uses.blocks(), "the consumer's pods are in")
-        return dict.fromkeys(self._other_uses.blocks(), hosts) | pods
+        way = dict.fromkeys(self._way_to_provider, "the link between the clusters has an end in")
+        return way | dict.fromkeys(self._other_uses.blocks(), hosts) | pods
 
     def route_to_pod(self, attempt: Attempt) -> Route | None:
         """Return the route to the offloaded pod whose status has the address.
@@ -90,13 +99,6 @@ class ConsumerPodIps(PodIps):
         client = GATEWAY_CLIENT if is_own else access.admit(attempt.source, target)
         return Route(target, client) if client else None
 
-    def is_stranger(self, source: str) -> bool:
-        """Return False: every client in the consumer may try."""
-        return False
-
-    def is_starting_on(self, node: str) -> bool:
-        return False
-
     async def run(self) -> None:
         """Keep the blocks, and follow those of both clusters' pods, until cancelled."""
         async with asyncio.TaskGroup() as group:
@@ -105,18 +107,43 @@ class ConsumerPodIps(PodIps):
                 if self.own_blocks != (own := sorted(self._pod_uses.blocks()[:MAX_BLOCKS])):
                     self.own_blocks = own
                     self.parts.changed()
-                await self._ask()
+                await self.ask_provider()
                 await asyncio.sleep(INTERVAL if self.far_blocks else FIRST_INTERVAL)
 
-    async def _ask(self) -> None:
+    async def ask_provider(self) -> None:
         """Ask the provider's gateway for its blocks. If it does not answer, the last ones stay."""
         try:
             answer = await self.parts.links.ask(BLOCKS_QUESTION)
-            self.far_blocks = msgspec.json.decode(answer, type=Cidrs)
-        except VkError:
+            far = msgspec.json.decode(answer, type=FarBlocks)
+            if far.pods != self.far_blocks:
+                self._way_to_provider = await self._link_blocks(far)
+        except (VkError, OSError):
             return  # The link's status says why.
         except (ValueError, RecursionError):
             self.problem = "the provider's release is too old to tell its pods' addresses"
             await asyncio.sleep(INTERVAL)
         else:
-            self.problem = "" if self.far_blocks else "the provider's pods have no IPv4 addresses"
+            self.far_blocks = far.pods
+            self.problem = "" if far.pods else "the provider's pods have no IPv4 addresses"
+
+    async def _link_blocks(self, far: FarBlocks) -> set[str]:
+        """Return the blocks of the link's other end. Raises OSError if a name cannot be looked up.
+
+        Where pods have addresses of the provider's own network, as on EKS, capturing those would
+        cut the link.
+        """
+        options, loop = self.parts.settings.options, asyncio.get_running_loop()
+        if options.dial_from == "provider":
+            return set(far.nodes)
+        hosts = [split_url(options.remote_server)[0]] if options.remote_server else []
+        hosts += [link_address(options.link_address)[0]] if options.link_address else []
+        found = set()
+        for host in hosts:
+            try:
+                listed = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            except socket.gaierror as error:
+                if error.errno == socket.EAI_AGAIN:  # Otherwise only a proxy knows the name.
+                    raise
+            else:
+                found |= {block_of(str(each[4][0])) for each in listed}
+        return found - {""}

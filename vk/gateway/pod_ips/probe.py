@@ -38,7 +38,7 @@ async def pod_ip_steps(pod_ips: PodIps) -> list[ProbeStep]:
     side = pod_ips.parts.settings.side
     missing = pod_ips.missing_routers()
     if missing:
-        detail = f"no gateway in the {side} hears from the router on {listed(missing)}"
+        detail = f"no gateway in the {side} hears from the router of {listed(missing)}"
     else:
         detail = f"each router in the {side} has a gateway"
     return [ProbeStep("routers", not missing, detail), await _connection(pod_ips)]
@@ -53,7 +53,9 @@ async def _connection(pod_ips: PodIps) -> ProbeStep:
     if not pod_ips.blocks:
         cause = pod_ips.problem or "the routers have yet to tell their nodes' routes"
         return ProbeStep(hop, False, f"the {other}'s pods have no IPs in the {side}: {cause}")
-    address = ranges.moved(PROBE_ADDRESS, pod_ips.blocks[0].seen)
+    # In the provider, only offloaded pods are led from the block that they see to the spare one.
+    block = pod_ips.blocks[0]
+    address = ranges.moved(PROBE_ADDRESS, block.seen if side == "consumer" else block.spare)
     try:
         await _greeting(address)
     except (OSError, EOFError) as error:

@@ -24,22 +24,21 @@ from vk.link.messages import Kind
 from vk.link.relay import Refused, Relay
 from vk.link.relay.admission import Admission
 from vk.logs import FaultLog
-from vk.peering.network import ROUTER_CONTROL_PORT, ROUTER_DATA_PORT, gateway_name, router_name
+from vk.peering.network import ROUTER_CONTROL_PORT, ROUTER_DATA_PORTS, gateway_name, router_name
 from vk.peering.report import RouterStatus
 from vk.router import protocol
-from vk.router.protocol import HEADER, Answer, Attempt, Hello, Routes, State, Verdict
+from vk.router.protocol import HEADER, Answer, Attempt, Hello, Routes, State
 from vk.router.queue import PROTOCOLS
 from vk.runtime import sockets
-from vk.runtime.fairness import Usage
 
 log = logging.getLogger(__name__)
 
 TICK = 0.1
-MAX_UNPROVEN = 256  # Past that, the address with the most control connections loses its oldest.
+MAX_UNPROVEN = 256  # Callers, each at an address of its own. Past that, the oldest is dropped.
+REFUSAL_PAUSE = 1.0  # Before the address of a caller that is no router may try again.
 REVIEWS_AT_ONCE = 4  # Any pod can send a token, and must not flood the API server through that.
 # A router asks again after this many seconds, or once a connection has failed.
-OPEN_FOR, STRANGER_FOR = 60.0, 60.0
-BATCH = 64
+OPEN_FOR = 60.0
 
 _DECODER = msgspec.json.Decoder(Routes | Attempt)
 
@@ -64,7 +63,7 @@ class Routers:
         self._available = available
         self._key = secrets.token_bytes(protocol.KEY_SIZE)
         self._routers: set[_Router] = set()
-        self._unproven: Usage[asyncio.StreamWriter] = Usage()
+        self._unproven: dict[str, asyncio.Task[str]] = {}  # By address, the oldest first.
         self._reviewing = asyncio.Semaphore(REVIEWS_AT_ONCE)
         self._admission: Admission[Attempt, Route] = Admission(lambda _, to: pod_ips.route(to))
         self._faults = FaultLog(log)
@@ -77,29 +76,29 @@ class Routers:
 
     async def run(self) -> None:
         """Listen, and send each router the state when it changes or is due, until cancelled."""
-        loop, control = asyncio.get_running_loop(), sockets.listen("TCP", ROUTER_CONTROL_PORT)
-        with sockets.listen("TCP", ROUTER_DATA_PORT) as data:
-            # A connection is accepted only once its header has come, so a silent one costs nothing.
-            data.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 10)
-            server = await asyncio.start_server(self._serve, sock=control, limit=protocol.MAX_LINE)
-            try:
-                while True:
-                    loop.add_reader(data, self._accept, data)  # Again, if `_accept` has paused.
-                    await asyncio.sleep(TICK)
-                    self._admission.ask_again(time.monotonic())
-                    self._send_states()
-            finally:
-                loop.remove_reader(data)
-                server.close()
-                self._admission.close()
+        control = sockets.listen("TCP", ROUTER_CONTROL_PORT)
+        server = await asyncio.start_server(self._serve, sock=control, limit=protocol.MAX_LINE)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._admission.close)
+            stack.callback(server.close)
+            for port in ROUTER_DATA_PORTS:
+                data = stack.enter_context(sockets.listen("TCP", port))
+                # A connection is accepted once its header has come, so a silent one costs nothing.
+                data.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 10)
+                stack.enter_context(sockets.accepting(data, self._accepted))
+            while True:
+                await asyncio.sleep(TICK)
+                self._admission.ask_again(time.monotonic())
+                self._send_states()
 
     def _send_states(self) -> None:
         settings, now = self._parts.settings, time.monotonic()
         pod = self._parts.replicas.pods.get((settings.namespace, settings.replica))
         if address := next((a for a in (pod["addresses"] if pod else ()) if "." in a), None):
-            blocks = self._pod_ips.blocks, self._pod_ips.aliases
-            state = State(address, self._key, self._available(), *blocks)
+            shared = address, self._key, self._available(), self._pod_ips.blocks
+            aliases = self._pod_ips.aliases()
             for router in self._routers:
+                state = State(*shared, aliases, self._pod_ips.clients_on(router.node))
                 if state != router.sent or now > router.sent_at + protocol.HEARTBEAT:
                     router.sent, router.sent_at = state, now
                     protocol.send(router.writer, state)
@@ -108,13 +107,14 @@ class Routers:
         """Serve one control connection, until it ends or sends something that is not valid."""
         router = None
         try:
-            if node := await self._prove(reader, writer):
+            if node := await self._prove_in_turn(reader, writer):
                 self._routers.add(router := _Router(node, writer))
                 self._send_states()
             while router:
                 message = _DECODER.decode(await protocol.next_line(reader))
                 if isinstance(message, Attempt):
-                    self._consider(router, message)
+                    question = _Question(self._relay, router, message)
+                    self._admission.consider(question, message.source, message)
                 elif message.networks != router.routes:
                     router.routes = [str(ipaddress.IPv4Network(each)) for each in message.networks]
                     self._parts.replicas.announce()
@@ -128,52 +128,43 @@ class Routers:
                 self._routers.remove(router)
                 self._parts.replicas.announce()
 
-    async def _prove(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> str:
+    async def _prove_in_turn(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> str:
+        """Return what `_prove` does, or "" if the caller's address is being proved already."""
+        source = (writer.get_extra_info("peername") or ("",))[0]
+        if source in self._unproven:
+            return ""
+        if len(self._unproven) >= MAX_UNPROVEN:
+            self._unproven.pop(next(iter(self._unproven))).cancel()
+        proof = self._unproven[source] = asyncio.create_task(self._prove(reader))
+        await asyncio.wait([proof])
+        if proof.cancelled():
+            return ""
+        self._unproven.pop(source, None)
+        return proof.result()
+
+    async def _prove(self, reader: asyncio.StreamReader) -> str:
         """Return the router's node, or "" if the caller is no router of this peering."""
-        peer = writer.get_extra_info("peername") or ("",)
-        self._unproven.hold(writer, (peer[0],))
-        if len(self._unproven) > MAX_UNPROVEN:
-            self._unproven.pop_heaviest().close()
         name, home = self._parts.settings.peering.name, self._parts.settings.namespace
-        try:
-            hello = msgspec.json.decode(await protocol.next_line(reader), type=Hello)
-            spec = {"token": hello.token, "audiences": [gateway_name(name)]}
-            async with asyncio.timeout(protocol.SILENCE), self._reviewing:
-                review = await self._parts.api.create(
-                    TOKEN_REVIEWS.at(), TOKEN_REVIEWS.new({}, spec=spec)
-                )
-        finally:
-            self._unproven.release(writer)
+        hello = msgspec.json.decode(await protocol.next_line(reader), type=Hello)
+        asked = TOKEN_REVIEWS.new(
+            {}, spec={"token": hello.token, "audiences": [gateway_name(name)]}
+        )
+        async with asyncio.timeout(protocol.SILENCE), self._reviewing:
+            status = (await self._parts.api.create(TOKEN_REVIEWS.at(), asked)).get("status") or {}
         account = f"system:serviceaccount:{home}:{router_name(name)}"
-        status = review.get("status") or {}
-        is_router = status.get("authenticated") and status["user"].get("username") == account
-        return hello.node if is_router else ""
+        if status.get("authenticated") and status["user"].get("username") == account:
+            return hello.node
+        await asyncio.sleep(REFUSAL_PAUSE)
+        return ""
 
-    def _consider(self, router: _Router, attempt: Attempt) -> None:
-        """Answer an attempt, now or once both its ends are known."""
-        question = _Question(self._pod_ips, self._relay, router, attempt)
-        is_stranger = self._pod_ips.is_stranger(attempt.source)
-        if is_stranger and not self._pod_ips.is_starting_on(router.node):
-            question.refused()
+    def _accepted(self, sock: socket.socket, _: str) -> None:
+        """Submit a router's connection for admission, and reset anybody else's."""
+        if attempt := self._read_header(sock):
+            self._admission.consider(_Carried(self._relay, sock, attempt), attempt.source, attempt)
         else:
-            self._admission.consider(question, attempt.source, attempt)
-
-    def _accept(self, listener: socket.socket) -> None:
-        """Take a batch of the routers' connections, and submit each for admission."""
-        for _ in range(BATCH):
-            try:
-                sock, _address = listener.accept()
-            except BlockingIOError:
-                return
-            except OSError:  # No descriptor is left.
-                asyncio.get_running_loop().remove_reader(listener)
-                return
-            sock.setblocking(False)
-            if attempt := self._read_header(sock):
-                carried = _Carried(self._relay, sock, attempt)
-                self._admission.consider(carried, attempt.source, attempt)
-            else:
-                sock.close()
+            sock.close()
 
     def _read_header(self, sock: socket.socket) -> Attempt | None:
         """Return the attempt that a connection is for, or None unless a router has sent it."""
@@ -189,8 +180,7 @@ class Routers:
 class _Question:
     """A router's question about an attempt, waiting to be admitted."""
 
-    def __init__(self, pod_ips: PodIps, relay: Relay, router: _Router, attempt: Attempt) -> None:
-        self._pod_ips = pod_ips
+    def __init__(self, relay: Relay, router: _Router, attempt: Attempt) -> None:
         self._relay = relay
         self._router = router
         self._attempt = attempt
@@ -198,26 +188,20 @@ class _Question:
     def admitted(self, route: Route) -> None:
         """Allow the attempt, for TCP only once the other side has tried the port."""
         if route is DIRECT or self._attempt.protocol == "UDP":
-            self._answer(Verdict.ALLOW)
+            self._answer(allowed=True)
             return
         task = asyncio.create_task(self._try(route))
         self._router.trials.add(task)
         task.add_done_callback(self._router.trials.discard)
 
     def refused(self) -> None:
-        if self._pod_ips.is_stranger(self._attempt.source):
-            self._answer(Verdict.IGNORE, STRANGER_FOR)
-        else:
-            self._answer(Verdict.REFUSE)
+        self._answer(allowed=False)
 
     async def _try(self, route: Route) -> None:
-        if await self._relay.would_accept(*route):
-            self._answer(Verdict.ALLOW, OPEN_FOR)
-        else:
-            self._answer(Verdict.REFUSE)
+        self._answer(OPEN_FOR, allowed=await self._relay.would_accept(*route))
 
-    def _answer(self, verdict: Verdict, valid_for: float = 0.0) -> None:
-        protocol.send(self._router.writer, Answer(self._attempt, verdict, valid_for))
+    def _answer(self, valid_for: float = 0.0, *, allowed: bool) -> None:
+        protocol.send(self._router.writer, Answer(self._attempt, allowed, valid_for))
 
 
 class _Carried:

@@ -16,7 +16,6 @@ from vk.runtime.fairness import tenant_of
 
 log = logging.getLogger(__name__)
 
-ACCEPT_RETRY = 0.1  # After running out of descriptors.
 ANCILLARY_SIZE = 64  # Room for one address of either family.
 MAX_EARLY_DATAGRAMS = 16  # Held for a client that is not known yet.
 
@@ -56,7 +55,7 @@ class Listener:
 
     def failed(self) -> None:
         """Poll the socket again after ACCEPT_RETRY seconds. The listener stays open."""
-        asyncio.get_running_loop().call_later(ACCEPT_RETRY, self._rearm)
+        asyncio.get_running_loop().call_later(sockets.ACCEPT_RETRY, self._rearm)
 
     def retarget(self, target: str) -> None:
         self.target, self.tenant = target, tenant_of("", target)
