@@ -14,6 +14,8 @@ from tests.lab.options import LabError
 from tests.lab.pki import write_json
 
 DNS_IP = "10.43.0.10"
+# On nftables, kube-proxy drops what is sent to an address of its range that no Service has.
+DNS_IPS = {"iptables": DNS_IP, "nftables": "169.254.20.10"}
 NODE_PREFIX = {4: 24, 6: 64}
 ROUTED_PROVIDER_OFFSET = 128  # Its nodes take their pods' ranges from the upper half.
 EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
@@ -68,6 +70,7 @@ class Node:
         }
         self.folder = cluster.folder / stem
         self.socket = self.folder / "containerd.sock"
+        self._dns = DNS_IPS[cluster.options.proxy_mode]
         self._disk = self.sandbox.folder / "data" / self.name
 
     def __repr__(self):
@@ -166,7 +169,7 @@ class Node:
             rules += f"{NFT_FAMILY[family]} saddr {pods} oifname eth0 masquerade\n"
         hook = "type nat hook postrouting priority 99;"
         self.sandbox.shell(
-            f"ip -n {self.name} addr add {DNS_IP}/32 dev lo; ip netns exec {self.name} nft -f -",
+            f"ip -n {self.name} addr add {self._dns}/32 dev lo; ip netns exec {self.name} nft -f -",
             f"table inet lab {{ chain leaving {{ {hook}\n{rules}}}\n}}",
         )
 
@@ -204,7 +207,7 @@ class Node:
             "authentication": {"x509": {"clientCAFile": cluster.client_ca.cert}},
             "tlsCertFile": serving.cert,
             "tlsPrivateKeyFile": serving.key,
-            "clusterDNS": [DNS_IP],
+            "clusterDNS": [self._dns],
             "clusterDomain": "cluster.local",
             "resolvConf": "",
             "cgroupDriver": "cgroupfs",
@@ -237,4 +240,4 @@ class Node:
             },
         }
         write_json(self.folder / "kube-proxy.json", settings)
-        (self.folder / "Corefile").write_text(COREFILE.format(ip=DNS_IP, kubeconfig=kubeconfig))
+        (self.folder / "Corefile").write_text(COREFILE.format(ip=self._dns, kubeconfig=kubeconfig))

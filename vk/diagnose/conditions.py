@@ -147,8 +147,8 @@ def of_hops(type: Seen, hops: list[Hop]) -> Condition:
     if not (broken := next((hop for hop in hops if hop.result is Result.BROKEN), None)):
         return Condition(type, True)
     reason = broken.name.title().replace("-", "")
-    # The gateways take a while to start and to link, and cannot tell that from a fault.
-    starting = broken.name in ("gateway", "link")
+    # Gateways and routers take a while to start and to link, and cannot tell that from a fault.
+    starting = broken.name in ("gateway", "link", "to-pod-ip", "from-pod-ip")
     return Condition(type, False, reason, broken.detail, broken.remedy or "", starting)
 
 

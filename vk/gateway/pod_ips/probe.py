@@ -51,7 +51,8 @@ async def _connection(pod_ips: PodIps) -> ProbeStep:
     if side == "provider" and not pod_ips.far_blocks:
         return ProbeStep(hop, None, "the provider allows --pod-ips, which is not in use")
     if not pod_ips.blocks:
-        cause = pod_ips.problem or "the routers have yet to tell their nodes' routes"
+        missing = listed(pod_ips.missing_routers() or ["each node"])
+        cause = pod_ips.problem or f"its gateway waits for the router of {missing}"
         return ProbeStep(hop, False, f"the {other}'s pods have no IPs in the {side}: {cause}")
     # In the provider, only offloaded pods are led from the block that they see to the spare one.
     block = pod_ips.blocks[0]
