@@ -18,8 +18,13 @@ BUILD_FILES = (
     ".dockerignore",
     "image/compile.py",
 )
-# conda's Python lacks os.memfd_create, and the release then writes its keys to a temporary file.
-WRITABLE_FOLDER = "ENV TMPDIR=/dev/shm\n"
+# The releases keep their keys in memory with this function, which conda's Python lacks.
+MEMFD_CREATE = """
+import os
+if not hasattr(os, "memfd_create"):
+    import ctypes
+    os.memfd_create = lambda name: ctypes.CDLL(None).memfd_create(name.encode(), 1)
+"""
 
 
 class Release:
@@ -30,6 +35,8 @@ class Release:
         self.source = folder / "source"
         self.source.mkdir()
         subprocess.run(["tar", "-x", "-C", self.source], input=_archive(commit), check=True)
+        with (self.source / "vk/__init__.py").open("a") as package:
+            package.write(MEMFD_CREATE)
         self.chart = self.source / "charts/vk"
         self.command = write_command(folder / "vk", self.source)
 
@@ -41,11 +48,9 @@ class Release:
             for file in BUILD_FILES:
                 (self.source / file).parent.mkdir(exist_ok=True)
                 shutil.copy2(ROOT / file, self.source / file)
-            with (self.source / "Dockerfile").open("a") as dockerfile:
-                dockerfile.write(WRITABLE_FOLDER)
             image.build_from(self.source, tag, folder / name)
 
-        recipe = [tag, WRITABLE_FOLDER, *((ROOT / file).read_text() for file in BUILD_FILES)]
+        recipe = [tag, MEMFD_CREATE, *((ROOT / file).read_text() for file in BUILD_FILES)]
         image.load_once(lab, tools.cached("released-image", recipe, build) / name)
         return tag
 
