@@ -1,13 +1,13 @@
 # Every spec that fails, by cause. docs/conformance.md describes the setups.
 
 - cause: The kernel has no dummy network device, so a real node fails too.
-  setups: [routed, network, real]
+  setups: [routed, pod-ips, network, real]
   unless the kernel has: dummy
   specs:
     - "[sig-node] PrivilegedPod [NodeConformance] should enable privileged commands [LinuxOnly]"
 
 - cause: It dials a NodePort at the virtual node's address, where only the kubelet API listens.
-  setups: [routed, network]
+  setups: [routed, pod-ips, network]
   specs:
     - "[sig-network] Services should be able to change the type from ExternalName to NodePort [Conformance]"
     - "[sig-network] Services should be able to create a functioning NodePort service [Conformance]"
@@ -15,7 +15,7 @@
     - "[sig-network] Services should have session affinity work for NodePort service [LinuxOnly] [Conformance]"
 
 - cause: It uses the virtual node's address as a host's own.
-  setups: [routed, network]
+  setups: [routed, pod-ips, network]
   specs:
     - "[sig-network] HostPort validates that there is no conflict between pods with same hostPort but different hostIP and protocol [LinuxOnly] [Conformance]"
 

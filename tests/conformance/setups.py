@@ -1,4 +1,4 @@
-"""Where the specs' pods run: on the virtual node, in one of two peerings, or on the real node."""
+"""Where the specs' pods run: on the virtual node, in one of three peerings, or on the real node."""
 
 from tests.e2e.peering.support import Installed
 from tests.lab import storage
@@ -6,9 +6,11 @@ from vk.peering.names import PEERING_LABEL
 
 FLAGS = {
     "routed": ("--network", "--routed-pod-network"),
+    "pod-ips": ("--network", "--pod-ips"),
     "network": ("--network",),
     "real": None,
 }
+LAB_NETWORKS = {"routed": {"routed": True}, "pod-ips": {"ranges": "apart"}}
 # Specs use hostPath volumes and privileged containers.
 COMMON_FLAGS = ("--volumes", "--pod-security=privileged", "--yes")
 DEFAULT_CLASS = {"annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
@@ -16,7 +18,7 @@ DEFAULT_CLASS = {"annotations": {"storageclass.kubernetes.io/is-default-class": 
 
 def lab_options(setup):
     # One spec watches with no resourceVersion, and others use host ports.
-    return {"progress_notify": True, "host_ports": True, "routed": setup == "routed"}
+    return {"progress_notify": True, "host_ports": True} | LAB_NETWORKS.get(setup, {})
 
 
 def prepare(lab, setup, pool):
@@ -35,7 +37,7 @@ def prepare(lab, setup, pool):
 
 
 def save_logs(lab, folder):
-    """Of vk and its gateways."""
+    """Of vk, its gateways and its routers."""
     for cluster in (lab.consumer, lab.provider):
         for pod in cluster.list("pod", labels=f"{PEERING_LABEL},app.kubernetes.io/component"):
             meta = pod["metadata"]
