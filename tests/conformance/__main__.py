@@ -11,6 +11,9 @@ from tests.lab import Lab, host, tools
 from tests.lab.options import LabError
 
 NAMESPACES_EACH = 3  # For each spec that runs: some take two, and a deletion takes a while.
+PARALLEL = 12
+# A NetworkPolicy spec takes three namespaces, and keeps a core busy with its probes.
+POLICY_NAMESPACES_EACH, POLICY_PARALLEL = 6, 2
 
 
 def parse_options():
@@ -21,7 +24,15 @@ def parse_options():
     parser.add_argument("--setup", choices=setups.FLAGS, default="routed", help="default: routed")
     parser.add_argument("--all", action="store_true", help="also run those expected to fail")
     parser.add_argument("--focus", default="", metavar="REGEX", help="only specs that match")
-    parser.add_argument("--parallel", type=int, default=12, metavar="N", help="default: 12")
+    parser.add_argument(
+        "--policies", action="store_true", help="run the NetworkPolicy specs in place of the others"
+    )
+    parser.add_argument(
+        "--parallel",
+        type=int,
+        metavar="N",
+        help=f"default: {PARALLEL}, or {POLICY_PARALLEL} with --policies",
+    )
     parser.add_argument(
         "--output",
         type=Path,
@@ -30,6 +41,8 @@ def parse_options():
         help="where the logs go, in a folder named for the setup; default: build/conformance",
     )
     options = parser.parse_args()
+    if options.parallel is None:
+        options.parallel = POLICY_PARALLEL if options.policies else PARALLEL
     if options.parallel < 1:
         parser.error("--parallel must be above zero")
     try:
@@ -48,6 +61,7 @@ def run(options):
     built = programs.build()
     names = specs.names(built, folder)
     causes = expected.failures(options.setup, names)
+    names = [each for each in names if bool(re.search(specs.POLICIES, each)) == options.policies]
     if not (chosen := list(filter(options.focus.search, names))):
         raise LabError(f"none of the {len(names)} specs matches --focus.")
     score = Score()
@@ -63,9 +77,10 @@ def run(options):
 def in_lab(options, built, folder, wanted):
     """Each spec's result, with what is known of its pods."""
     archive = images.archive(built)
-    with Lab(**setups.lab_options(options.setup)) as lab:
+    each = POLICY_NAMESPACES_EACH if options.policies else NAMESPACES_EACH
+    with Lab(**setups.lab_options(options.setup), policies=options.policies) as lab:
         lab.load_image(archive)
-        pool = Pool(lab.consumer, lab.folder / "pool", options.parallel * NAMESPACES_EACH)
+        pool = Pool(lab.consumer, lab.folder / "pool", options.parallel * each)
         node = setups.prepare(lab, options.setup, pool)
         tools.say(f"running {len(wanted)} specs on {node}; see {folder}/ginkgo.log")
         with evidence.collecting(lab) as seen:

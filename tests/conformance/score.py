@@ -20,7 +20,7 @@ class Score:
             if cause:
                 self.unexpected.append(f"{spec.name}\n    passed, but is listed as failing")
             if has_pods:
-                self.passed["with claims" if spec.uses_claims else "conformance"] += 1
+                self.passed[spec.kind] += 1
             else:
                 self.without_pods += 1
             return
@@ -38,5 +38,7 @@ class Score:
             yield f"UNEXPECTED: {each}"
         yield f"{self.passed['conformance']:4} conformance specs passed with pods on the node"
         yield f"{self.passed['with claims']:4} StatefulSet specs with claims passed"
+        if count := self.passed["policies"]:
+            yield f"{count:4} NetworkPolicy specs passed"
         yield f"{self.without_pods:4} more passed with no pod on a node, and are not counted"
         yield f"{self.passed.total()} passed, {self.failed} failed"

@@ -14,8 +14,9 @@ WITH_CLAIMS = (
     "StatefulSet .*(should provide basic identity|should adopt matching orphans"
     "|should not deadlock|with PVCs|Non-retain StatefulSetPersistentVolumeClaimPolicy)"
 )
+POLICIES = r"Netpol .*\[Feature:NetworkPolicy\]"
 LEFT_OUT = (
-    r"\[(Serial|Disruptive|Slow|Flaky)\]|\[Feature:",
+    r"\[(Serial|Disruptive|Slow|Flaky)\]|\[Feature:(?!NetworkPolicy\])",
     "running a container with a new image",  # These pull from the internet.
 )
 REFILL_INTERVAL = 1.0
@@ -32,17 +33,20 @@ class Spec:
     message: str = ""
 
     @property
-    def uses_claims(self):
-        return bool(re.search(WITH_CLAIMS, self.name))
+    def kind(self):
+        if re.search(POLICIES, self.name):
+            return "policies"
+        return "with claims" if re.search(WITH_CLAIMS, self.name) else "conformance"
 
 
 def names(programs, folder):
     """Of every spec that this suite is for."""
-    filters = [f"--focus={CONFORMANCE}|{WITH_CLAIMS}", *(f"--skip={each}" for each in LEFT_OUT)]
-    command = _command(programs, folder, "--dry-run", *filters)
+    focus = f"--focus={CONFORMANCE}|{WITH_CLAIMS}|{POLICIES}"
+    command = _command(programs, folder, "--dry-run", focus)
     with (folder / "ginkgo.log").open("w") as log:
         subprocess.run(command, stdout=log, stderr=log)
-    return sorted(spec.name for spec in _read(folder) if spec.state == "passed")
+    found = (spec.name for spec in _read(folder) if spec.state == "passed")
+    return sorted(name for name in found if not re.search("|".join(LEFT_OUT), name))
 
 
 def run(lab, programs, folder, wanted, pool, parallel):
