@@ -35,7 +35,7 @@ from vk.peering import network
 from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
 from vk.peering.report import GatewayStatus, ProbeStep
-from vk.runtime import process, serving
+from vk.runtime import footprint, process, serving
 
 if TYPE_CHECKING:
     from vk.gateway.consumer import ConsumerSide
@@ -154,6 +154,7 @@ class _Gateway:
         """Fill the caches, then start the relay, the controllers and the link, until cancelled."""
         async with asyncio.TaskGroup() as group:
             start = group.create_task
+            start(footprint.return_free_memory())
             for cache in self._single_objects:
                 start(cache.run())
             for objects in (*self._own_kinds, *self._side.kinds):

@@ -13,19 +13,22 @@ from collections.abc import Iterator
 TLS_BUFFER = 16 << 10  # One TLS record. asyncio gives each connection 256 KiB.
 TRIM_INTERVAL = 5.0
 COLLECT_INTERVAL = 20.0  # A full collection holds up the event loop for a moment.
-_ROOTS = "SSL_CERT_FILE"
+# While aiohttp is imported. It would load the system's CAs into a context that vk never uses, and
+# the C++ runtime for its lists of signal handlers.
+_FOR_AIOHTTP = {"SSL_CERT_FILE": os.devnull, "FROZENLIST_NO_EXTENSIONS": "1"}
 # Libraries load these if they can. An API server compresses only with gzip.
 _CODECS = ("bz2", "lzma", "compression.zstd")
 
 
 def _import_aiohttp() -> None:
-    """Import aiohttp without the system's CAs, which it loads into a context that vk never uses."""
-    roots, os.environ[_ROOTS] = os.environ.get(_ROOTS), os.devnull
+    before = {name: os.environ[name] for name in _FOR_AIOHTTP if name in os.environ}
+    os.environ.update(_FOR_AIOHTTP)
     try:
         importlib.import_module("aiohttp")
     finally:
-        del os.environ[_ROOTS]
-        os.environ.update({} if roots is None else {_ROOTS: roots})
+        for name in _FOR_AIOHTTP:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
