@@ -100,12 +100,14 @@ def run(options):
     count, pods, connections = (
         max(CLIENTS, round(n * options.scale)) for n in (POLICIES, PODS, CONNECTIONS)
     )
-    with Lab() as lab, lab.inside(), Scene(lab, gateway={"replicas": 1}) as net:
+    with Lab() as lab, lab.inside():
+        net = Scene(lab, gateway={"replicas": 1})  # It ends with the lab, which is far quicker.
         net.start_local_pods()
-        net.peer(*net.network_flags)
-        net.start_offloaded_pods()
+        # Before the peering, so that the gateway reads them in one list.
         with ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(partial(add_pod, net), range(pods)))
+        net.peer(*net.network_flags)
+        net.start_offloaded_pods()
         # The two do not take turns, as writing the policies takes far longer than a round.
         without = measure_calmly(net, connections, options.rounds)
         add_policies(net, count)
