@@ -70,7 +70,8 @@ class Reach:
         before = sum(net.metric("provider", "vk_gateway_connections_total", protocol="TCP"))
         for name in ("far", "far-2"):
             assert net.far.get(net.pod_ip(name), HIDDEN_PORT, count=20) == {name: 20}
-            assert net.far.call("datagrams", net.pod_ip(name), [1]) == [name]
+        # To itself, as a firewall may drop UDP between the provider's nodes.
+        assert net.far.call("datagrams", net.pod_ip("far"), [1]) == ["far"]
         assert net.far.get(net.pod_ip("far-2"), HIDDEN_PORT, path="/source") == {
             net.far.addresses[0]: 1
         }

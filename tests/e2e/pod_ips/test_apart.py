@@ -38,5 +38,9 @@ class TestChanges(reach.Changes):
     pass
 
 
-class TestHarm(harm.Killing, harm.Reboot, harm.Clashes):
+class TestHarm(harm.Killing, harm.Reboot):
+    pass
+
+
+class TestClashes(harm.Clashes):
     pass
