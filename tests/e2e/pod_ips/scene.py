@@ -1,5 +1,6 @@
 """The scene of the network's tests, with --pod-ips, and ways to look at its routers."""
 
+import functools
 import json
 import os
 import re
@@ -18,7 +19,7 @@ class Scene(scene.Scene):
     def __init__(self, lab, *flags, **keywords):
         super().__init__(lab, *flags, **keywords)
         self.network_flags.append("--pod-ips")
-        self.nodes_before = {node.name: routing(node) for node in self.nodes}
+        self.nodes_before = {node.name: first_routing(node) for node in self.nodes}
 
     @property
     def nodes(self):
@@ -65,12 +66,19 @@ class Scene(scene.Scene):
         return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
 
     def is_as_before(self, node):
-        assert routing(node) == self.nodes_before[node.name]
+        now, before = routing(node), self.nodes_before[node.name]
+        assert now == before, f"{node.name} has {now}, and had {before}"
         return True
 
 
 def on(node, script):
     return node.sandbox.shell(f"ip netns exec {node.name} sh -ec '{script}'")
+
+
+@functools.cache
+def first_routing(node):
+    """A later scene may begin while an earlier one's router is still there."""
+    return routing(node)
 
 
 def routing(node):
