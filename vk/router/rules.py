@@ -110,7 +110,9 @@ def rules(
         found[TAKE] += [
             to + nft.SYN + allowed + unmark + nft.deliver_to(tcp),
             to + nft.SYN + nft.DROP,  # The queue was full. The client will try again.
-            to + nft.TCP + nft.deliver_to(tcp),
+            # The kernel may yet change the source port, if the client has used the same one to
+            # reach this pod by another address. So it must find the connection's socket itself.
+            to + nft.TCP + nft.ACCEPT,
             to + nft.UDP + unmark + nft.deliver_to(udp),
             to + nft.ICMP_ERROR + nft.ACCEPT,
             to + nft.DROP,

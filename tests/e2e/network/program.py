@@ -132,6 +132,22 @@ def get(host, port, count, path, timeout):
     )
 
 
+def from_one_port(hosts):
+    """Who greets at each of these in turn, when all are dialled from the same port."""
+    port, names = 0, []
+    for host in hosts:
+        with socket.socket() as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.settimeout(TIMEOUT)
+            sock.bind(("", port))
+            port = sock.getsockname()[1]
+            sock.connect((host, TALK_PORT))
+            names.append(sock.recv(100).decode().strip())
+            sock.shutdown(socket.SHUT_WR)
+            sock.recv(1)
+    return names
+
+
 def connects(host, port):
     """The word "connected", or the name of the error, with nothing sent."""
     return _outcome(lambda: socket.create_connection((host, port), TIMEOUT).close() or "connected")

@@ -63,6 +63,9 @@ class Reach:
         assert net.near.dig("far.peers") == [net.pod_ip("far")]
         assert net.near.call("datagrams", "far", [1, 9000]) == ["far"] * 2
 
+    def test_a_client_may_use_one_port_for_a_pod_and_then_for_its_service(self, net):
+        assert net.near.call("from_one_port", [net.pod_ip("far"), "far"]) == ["far", "far"]
+
     def test_a_local_member_answers_an_offloaded_pod_on_any_port(self, net):
         assert net.far.get("near.peers", HIDDEN_PORT) == {"near": 1}
 
