@@ -13,9 +13,10 @@ from tests.bench.scenario import NO_WORSE
 from tests.lab.options import ROOT, LabError
 from tests.lab.release import FIRST_COMMIT, Release
 
-SCENARIOS = sorted(
-    path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
-)
+SCENARIOS = {
+    path.stem.removeprefix("bench_").replace("_", "-"): f"tests.bench.{path.stem}"
+    for path in sorted(Path(__file__).parent.glob("bench_*.py"))
+}
 
 
 def parse_options():
@@ -57,7 +58,7 @@ def measure(options):
             for package in ("vk", "tunnel"):
                 compileall.compile_dir(source / package, quiet=1)
         for name in options.only or SCENARIOS:
-            for row in importlib.import_module(f"tests.bench.bench_{name}").run(options):
+            for row in importlib.import_module(SCENARIOS[name]).run(options):
                 if options.against != FIRST_COMMIT:  # The goals below 1 are savings on that one.
                     row.of_other = NO_WORSE
                 yield row
