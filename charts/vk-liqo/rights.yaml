@@ -8,7 +8,7 @@
     - apiGroups: [certificates.k8s.io]
       resources: [certificatesigningrequests]
       verbs: [create, get]
-    # This gets a certificate for any node name: RBAC cannot narrow it. See docs/security.md.
+    # This gets a certificate for any node name: RBAC cannot narrow it. See docs/operate/security.md.
     - apiGroups: [certificates.k8s.io]
       resources: [certificatesigningrequests/nodeclient]
       verbs: [create]

@@ -1,1 +1,1 @@
-"""Kubernetes' conformance specs, with their pods on the virtual node. See docs/conformance.md."""
+"""Kubernetes' conformance specs on the virtual node. See docs/develop/conformance.md."""

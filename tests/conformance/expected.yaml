@@ -1,4 +1,4 @@
-# Every spec that fails, by cause. docs/conformance.md describes the setups.
+# Every spec that fails, by cause. docs/develop/conformance.md describes the setups.
 
 - cause: The kernel has no dummy network device, so a real node fails too.
   setups: [routed, pod-ips, network, real]

@@ -6,11 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from tests.diagnose.test_diagnosis import CLASS, node
-from tests.lab.options import ROOT
 from vk.diagnose import conditions
 from vk.diagnose.installation import Installation, Reference
 from vk.diagnose.snapshot import Snapshot, VirtualNode
-from vk.peering.conditions import Condition, Type
+from vk.peering.conditions import Condition
 from vk.peering.release import version_of
 from vk.peering.report import DaemonReport, RelayReport, TunnelState
 
@@ -183,8 +182,3 @@ def test_an_error_of_the_hook_with_every_tunnel_up_is_not_blamed_on_a_tunnel(fie
 )
 def test_an_objects_path_follows_from_its_kind(kind, plural):
     assert Reference("g/v1", kind, "a:b").path == f"/apis/g/v1/{plural}/a:b"
-
-
-def test_the_manual_explains_every_condition():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
-    assert [each for each in (*Type, *conditions.Seen) if f"`{each}`" not in page] == []

@@ -1,30 +1,45 @@
-"""The tables of values and of limits in docs/reference.md."""
+"""The parts of docs/reference that stand between `<!-- generated: NAME -->` and `<!-- end -->`."""
 
+import ast
+import inspect
 import json
+import re
 from collections import defaultdict
 
 import click
 
 from tests.generated import chart
+from tests.install.rendering import render
 from tests.lab.options import ROOT
+from vk.cli import SUMMARIES, vk
 from vk.cli import limits as flag_limits
-from vk.cli import vk
+from vk.diagnose.conditions import Seen
+from vk.errors import Reason
 from vk.identity import store
 from vk.inputs import documents, files, limits
-from vk.install import chart_values, handout
+from vk.install import chart_values, guests, handout
 from vk.kube import credentials, kubeconfig, plugin
+from vk.peering import dynamic
+from vk.peering.conditions import Type
+from vk.peering.rights import chart_folder
 
-PAGE = ROOT / "docs/reference.md"
+PAGES = sorted((ROOT / "docs/reference").glob("*.md"))
+GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
-def parameters(group=vk, path=()):
-    """Yield each command's words with each of its flags and arguments."""
-    for name in group.commands:
+def commands(group=vk, path=()):
+    """Yield each command with the words that name it."""
+    for name in sorted(group.commands):
         _, command, _ = group.resolve_command(click.Context(group), [name])
         if isinstance(command, click.Group):
-            yield from parameters(command, (*path, name))
+            yield from commands(command, (*path, name))
         else:
-            yield from (((*path, name), each) for each in command.params)
+            yield (*path, name), command
+
+
+def parameters():
+    """Yield each command's words with each of its flags and arguments."""
+    return ((words, each) for words, command in commands() for each in command.params)
 
 
 def chart_leaves(schema, path=()):
@@ -100,23 +115,137 @@ def _option_rows():
         yield f"`{path}`", flags, default, replaces, text
 
 
-def _with_table(page, after, heads, rows):
-    """Replace the first table after the heading `after`."""
-    start = page.index("\n|", page.index(f"{after}\n")) + 1
+def _table(heads, rows):
     lines = [heads, ["---"] * len(heads), *rows]
-    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-    return page[:start] + table + page[page.index("\n\n", start) + 1 :]
+    escaped = ([cell.replace("|", "\\|") for cell in cells] for cells in lines)
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in escaped)
 
 
-def wanted():
-    """The page with up-to-date tables."""
-    page, heads = PAGE.read_text(), ("Value", "Default", "Meaning")
-    pods = [*chart_values.PODS, *chart_values.OTHERS]
-    for heading, values in (("### The release", chart_values.RELEASE), ("### The pods", pods)):
-        rows = [(f"`{path}`", default, text) for path, default, text in _value_rows(values)]
-        page = _with_table(page, heading, heads, rows)
-    heads = ("Value", "Flag", "Default", "Replaces pods in", "Meaning")
-    page = _with_table(page, "### The peering's options", heads, _option_rows())
+def _values(values):
+    rows = [(f"`{path}`", default, text) for path, default, text in _value_rows(values)]
+    return _table(("Value", "Default", "Meaning"), rows)
+
+
+def _hook():
+    return f"```yaml\n{(ROOT / 'charts/vk-liqo/values.yaml').read_text()}```\n"
+
+
+def _limits():
     limited = [*_flags_and_values(), *_the_rest()]
-    rows = [(what, limit.replace("at most ", "")) for what, limit in limited]
-    return _with_table(page, "## Limits", ("What", "Limit"), rows)
+    return _table(
+        ("What", "Limit"), [(what, most.replace("at most ", "")) for what, most in limited]
+    )
+
+
+def _flag(option):
+    names = ", ".join([*option.opts, *option.secondary_opts])
+    value = option.metavar or "|".join(getattr(option.type, "choices", ()))
+    return f"`{names} {value}`" if value else f"`{names}`"
+
+
+def _commands():
+    sections = []
+    for words, command in commands():
+        if not SUMMARIES[words[0]]:  # Only the charts run it.
+            continue
+        usage = [flag_limits.name_of(each) for each in command.params if not _is_flag(each)]
+        sections.append(f"## `vk {' '.join([*words, *usage])}`\n")
+        for paragraph in inspect.cleandoc(command.help).split("\n\n"):
+            verbatim = paragraph.removeprefix("\b\n")
+            sections.append(
+                f"{paragraph}\n" if verbatim == paragraph else f"```\n{verbatim}\n```\n"
+            )
+        flags = [each for each in command.params if _is_flag(each) and not each.hidden]
+        if flags:
+            rows = [(_flag(each), each.help or "") for each in flags]
+            sections.append(_table(("Flag", "Meaning"), rows))
+    return "\n".join(sections)
+
+
+def _is_flag(parameter):
+    return isinstance(parameter, click.Option)
+
+
+def calls(*functions):
+    """Yield the name and the arguments of each call to one of these in vk's source."""
+    for path in (ROOT / "vk").rglob("*.py"):
+        source = path.read_text()
+        if not any(f"{each}(" in source for each in functions):
+            continue
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Call) and node.args:
+                name = getattr(node.func, "attr", getattr(node.func, "id", ""))
+                if name in functions:
+                    yield name, node.args
+
+
+def _metrics():
+    rows = []
+    for kind, arguments in calls("Counter", "Gauge", "Histogram"):
+        if len(arguments) > 1:  # Not a collections.Counter.
+            name, meaning, labels, *_ = [*map(ast.literal_eval, arguments), ()]
+            rows.append((f"`{name}`", kind, ", ".join(f"`{each}`" for each in labels), meaning))
+    return _table(("Metric", "Type", "Labels", "Meaning"), sorted(rows))
+
+
+def _members(heads, *enums):
+    """A table of the enums' values, each with the comment on its line."""
+    rows = []
+    for enum in enums:
+        comments = dict(re.findall(r'= "(\w+)"  # (.*)', inspect.getsource(enum)))
+        missing = [each.value for each in enum if each.value not in comments]
+        assert not missing, f"give {missing} a comment in {enum.__module__}"
+        rows += [(f"`{each.value}`", comments[each.value]) for each in enum]
+    return _table(heads, rows)
+
+
+def _role_rows(roles):
+    for role in roles:
+        name = f"{role['kind']} `{role['metadata']['name']}`"
+        for rule in role["rules"]:
+            resources = ", ".join(
+                f"`{resource}`" + (f" ({group})" if group else "")
+                for group in rule["apiGroups"]
+                for resource in rule["resources"]
+            )
+            names = ", ".join(f"`{each}`" for each in rule.get("resourceNames", ()))
+            yield name, ", ".join(rule["verbs"]), resources, names
+            name = ""
+
+
+def _roles():
+    every = {"network": True, "podIps": True, "volumes": True, "dynamicNamespaces": 1}
+    every |= {"place": {"default": "always"}, "remoteServer": "https://provider"}
+    releases = {
+        "The consumer": every,
+        "The provider": every | {"side": "provider"},
+        "The Liqo hook": {"chart": chart_folder("vk-liqo"), "base": {"image": "vk:1"}},
+    }
+    heads = "Role", "Verbs", "Resources", "Only those named"
+    return "\n".join(
+        f"## {title}\n\n{_table(heads, _role_rows(render('Role', 'ClusterRole', **given)))}"
+        for title, given in releases.items()
+    )
+
+
+PARTS = {
+    "commands": _commands,
+    "release": lambda: _values(chart_values.RELEASE),
+    "options": lambda: _table(
+        ("Value", "Flag", "Default", "Replaces pods in", "Meaning"), _option_rows()
+    ),
+    "pods": lambda: _values([*chart_values.PODS, *chart_values.OTHERS]),
+    "hook": _hook,
+    "limits": _limits,
+    "metrics": _metrics,
+    "conditions": lambda: _members(("Type", "True when"), Seen, Type),
+    "namespaces": lambda: _members(("State", "Meaning"), dynamic.State),
+    "guests": lambda: _members(("State in `vk invitations`", "Meaning"), guests.State),
+    "errors": lambda: _members(("Reason", "Meaning"), Reason),
+    "roles": _roles,
+}
+
+
+def wanted(page):
+    """The page's text, with its generated parts up to date."""
+    return GENERATED.sub(lambda found: f"{found[1]}\n{PARTS[found[2]]()}\n", page.read_text())

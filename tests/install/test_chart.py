@@ -7,7 +7,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.generated import chart, reference
+from tests.generated import chart
 from tests.generated.chart import restorable
 from tests.install.rendering import BASE, CHART, essence, render, template
 from tests.lab import tools
@@ -124,7 +124,7 @@ def test_the_other_values_reach_the_pods():
 
 
 def test_the_generated_files_are_up_to_date():
-    wanted = chart.wanted() | {reference.PAGE: reference.wanted()}
+    wanted = chart.wanted()
     outdated = [str(path) for path, text in wanted.items() if path.read_text() != text]
     assert not outdated, "run `python -m tests.generated`"
 

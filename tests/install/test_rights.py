@@ -1,4 +1,4 @@
-"""The charts, vk's code and the security page agree on vk's rights."""
+"""The charts, vk's code and the manual agree on vk's rights."""
 
 import json
 import re
@@ -102,14 +102,14 @@ RULES = {
 
 
 @pytest.mark.parametrize("heading", RULES)
-def test_the_security_pages_tables_have_a_row_for_each_right(heading):
+def test_the_manuals_tables_have_a_row_for_each_right(heading):
     rows, granted = rights_column(heading), rights_in(RULES[heading]())
     assert [str(right) for right in granted if not any(states(row, right) for row in rows)] == []
 
 
 def rights_column(heading):
     """The cells under "Right" in the first table after that heading, in lower case."""
-    section = (ROOT / "docs/security.md").read_text().partition(f"\n## {heading}\n")[2]
+    section = (ROOT / "docs/reference/rights.md").read_text().partition(f"\n## {heading}\n")[2]
     table = re.search(r"^(\|.*\n)+", section.lower(), re.MULTILINE)[0]
     head, _, *rows = (line.split("|") for line in table.splitlines())
     return [row[head.index(" right ")] for row in rows]

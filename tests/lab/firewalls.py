@@ -1,6 +1,6 @@
 """The firewalls that managed clusters have by default, as filters in the lab's switch.
 
-Each is a context manager. docs/network.md lists what they pass.
+Each is a context manager. docs/operate/network.md lists what they pass.
 """
 
 from contextlib import contextmanager

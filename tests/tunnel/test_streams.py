@@ -133,6 +133,6 @@ def test_a_limit_must_be_positive():
 
 def test_the_manuals_example_runs():
     root = Path(__file__).parents[2]
-    example = (root / "docs/tunnel.md").read_text().split("```python")[1].split("```")[0]
+    example = (root / "docs/reference/tunnel.md").read_text().split("```python")[1].split("```")[0]
     output = subprocess.check_output([sys.executable, "-c", example], cwd=root, timeout=30)
     assert output == b"hello from the client's side\n"

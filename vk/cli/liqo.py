@@ -73,7 +73,7 @@ def install(
 ) -> None:
     """Install the hook in the consumer as the Helm release liqo-hook, and check each node.
 
-    The hook may obtain any node's certificate: read docs/security.md first.
+    The hook may obtain any node's certificate: read docs/operate/security.md first.
 
     \b
     Examples:

@@ -41,15 +41,15 @@ class Seen(StrEnum):
     TOKENS = "TokensValid"  # No pod holds the token of a ServiceAccount that was deleted.
     KEYS = "KeysStored"  # The node's keys are in their Secret.
     ROLLOUT = "RolloutComplete"  # Each Deployment has replaced its old pods.
-    RUNNING = "Running"
+    RUNNING = "Running"  # vk or the hook runs, and has registered its Node.
     APPLIED = "OptionsApplied"  # The options in force are the release's.
-    PROVIDER = "ProviderReachable"
-    NODE = "NodeReady"
-    TUNNELS = "TunnelsConnected"
-    CACHES = "CacheCurrent"
+    PROVIDER = "ProviderReachable"  # The provider answers vk, and does not refuse it.
+    NODE = "NodeReady"  # The Node is Ready.
+    TUNNELS = "TunnelsConnected"  # Every server has a tunnel.
+    CACHES = "CacheCurrent"  # No watch has been behind its cluster for 20 s.
     SCHEDULABLE = "Schedulable"  # No cordon, taint or lack of capacity keeps pods off.
     PLACEMENT = "WebhookPlaces"  # A new pod gets the place that --place gives it.
-    NETWORK = "NetworkReady"  # As the gateways tell it.
+    NETWORK = "NetworkReady"  # A gateway is ready, has a link and can write its slices.
     LOGS = "LogsReachable"  # A real request reached the kubelet API.
     CONNECTIONS = "NetworkReachable"  # A real connection crossed the link.
 

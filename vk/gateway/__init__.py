@@ -1,1 +1,1 @@
-"""Carries Services and names between the clusters. docs/network.md describes the design."""
+"""Carries Services and names between the clusters. docs/operate/network.md describes the design."""

@@ -37,9 +37,9 @@ _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
 
 class State(StrEnum):
-    OPEN = "Open"
-    EXPIRED = "Expired"
-    ACCEPTED = "Accepted"
+    OPEN = "Open"  # The invitation has not been accepted yet.
+    EXPIRED = "Expired"  # The invitation was not accepted in time.
+    ACCEPTED = "Accepted"  # A consumer has accepted it, and has not unpeered.
     ENDED = "Ended"  # The guest has unpeered, or was revoked and has left volumes.
     NOT_INVITED = "NoInvitation"  # An admin of both clusters made the peering.
 

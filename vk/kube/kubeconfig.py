@@ -1,6 +1,6 @@
 """Reading kubeconfigs as kubectl does.
 
-docs/architecture.md says why the kubernetes package's loader is not used.
+docs/develop/architecture.md says why the kubernetes package's loader is not used.
 """
 
 import base64

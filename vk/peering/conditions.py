@@ -21,8 +21,8 @@ class Type(StrEnum):
     WEBHOOK = "WebhookReady"  # The API server has the certificate that vk's webhook serves.
     LINK_KEYS = "LinkKeysReady"  # Both gateways have their keys, and one a token to dial with.
     API_LINK = "ApiLinkReady"  # With --dial-from provider: the agent has dialled vk.
-    AGENT = "AgentReady"  # As vk sees it: the agent runs, and has no condition that fails.
-    NAMESPACES = "NamespacesReady"  # The agent's: each namespace has its limits and its grants.
+    AGENT = "AgentReady"  # The agent runs, and reports no condition that fails.
+    NAMESPACES = "NamespacesReady"  # The agent has given each namespace its limits and grants.
     DYNAMIC = "DynamicNamespacesReady"  # vk gets counterparts for the labelled namespaces.
     JOIN = "JoinReady"  # The Secret vk-NAME-join is ready to be copied, or has been used.
 

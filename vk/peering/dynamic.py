@@ -41,7 +41,7 @@ _Label = Annotated[str, Meta(max_length=MAX_LABEL, pattern=r"^[a-z0-9]([-a-z0-9]
 class State(StrEnum):
     """What has become of the consumer's namespace."""
 
-    LABELLED = "Labelled"
+    LABELLED = "Labelled"  # It is offloaded.
     DRAINING = "Draining"  # It takes no new pod, but still has pods or volumes in the counterpart.
     VOLUMES_LEFT = "VolumesLeft"  # It is gone, and a PersistentVolume has its data there.
     UNLABELLED = "Unlabelled"  # It has lost the label, and needs the counterpart no more.

@@ -1,7 +1,5 @@
 """--dynamic-namespaces with an invitation, with Helm alone, and with a private provider."""
 
-import re
-
 import pytest
 
 from tests.e2e.changing.support import LIGHT
@@ -9,18 +7,13 @@ from tests.e2e.doctor import support as doctor
 from tests.e2e.invitations.support import ByHelm, Invited
 from tests.e2e.labelled.support import Labelled, counterparts, refusal, show_logs
 from tests.e2e.peering import support
-from tests.e2e.peering.support import PEER_SECONDS, Installed, acting_as
 from tests.e2e.private.support import admin_of, private
-from tests.lab import apps, holds, pod, unique, wait_for
-from tests.lab.manifests import resource
-from tests.lab.options import ROOT
+from tests.lab import holds, pod, unique, wait_for
 from vk.peering import dynamic
 from vk.peering.dynamic import Counterpart, Listing, State
 from vk.peering.names import Peering
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.soak]
-AGENTS = "app.kubernetes.io/component=agent"
-POLICY_KINDS = ("validatingadmissionpolicybinding", "validatingadmissionpolicy")
 
 
 def test_a_guest_gets_its_terms_in_each_namespace_and_no_more_places_than_they_give(lab, provider):
@@ -144,39 +137,3 @@ def test_a_request_with_the_flag_needs_no_named_namespace_and_the_providers_limi
         finally:
             providers("revoke", guest, "--force", check=False)
         lab.provider.wait_gone("namespace", last)
-
-
-def test_the_guides_commands_run_postgresql_in_a_private_provider(lab, consumer):
-    """The page's own commands, with the lab's image of PostgreSQL, and the provider dialling."""
-    page = (ROOT / "docs/guide/ci-namespaces.md").read_text()
-    with Installed(lab, **LIGHT) as edge:
-        apps.load(lab)
-        start = (
-            f"command: [start-postgres]\n      securityContext: {{runAsUser: {apps.POSTGRES_UID}}}"
-        )
-        page = re.sub(r"env: \[.*POSTGRES.*", start, page).replace("postgres:17", apps.IMAGE)
-        page = re.sub(r"\bedge\b", edge.name, page)
-        peer, account, run, status = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
-
-        def shell(script, **env):
-            return lab.run("bash", "-ec", script, env=env, timeout=PEER_SECONDS).stdout
-
-        shell(f"{peer.strip()} --values={edge.values} --dial-from=provider", VK_IMAGE=edge.image)
-        try:
-            shell(account)
-            runner = acting_as(consumer, token=consumer.token("ci"))
-            outside = resource("v1", "Namespace", "other")
-            wait_for(lambda: "denied" in refusal(runner, "POST", "/api/v1/namespaces", outside))
-            said = shell(run, RUN="17", KUBECONFIG=str(runner.kubeconfig))
-            assert "number of transactions actually processed: 100/100" in said
-            assert not consumer.find("namespace", "ci-17")
-            log = lab.provider.kubectl(
-                "logs", f"--namespace={edge.homes['provider']}", "--tail=-1", f"--selector={AGENTS}"
-            )
-            assert f"created the provider's namespace ci-17-{edge.name}-" in log
-            wait_for(lambda: not counterparts(edge))
-            assert "Ready" in shell(status)
-        finally:
-            show_logs(edge, edge.homes.values())
-            for kind in ("clusterrolebinding", "clusterrole", "serviceaccount", *POLICY_KINDS):
-                consumer.delete(kind, "ci")

@@ -85,7 +85,7 @@ def test_with_no_vk_to_ask_that_is_said_and_the_manuals_line_takes_it_off(lab, s
     flags = ("--force", "--remote-kubeconfig=/missing", "--timeout=1")
     done = lab.run("vk", "unpeer", stopped.name, *flags, check=False)
     assert done.returncode == 3 and "has not confirmed" in done.stdout
-    manual = (ROOT / "docs/peering.md").read_text()
+    manual = (ROOT / "docs/operate/peering.md").read_text()
     (line,) = (b for b in re.findall(r"```\w*\n(.*?)```", manual, re.DOTALL) if FINALIZER in b)
     lab.run("bash", "-eo", "pipefail", "-c", line.replace("=edge", f"={stopped.name}"))
     assert finalizers(*copy) == []

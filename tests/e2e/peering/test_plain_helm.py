@@ -1,11 +1,11 @@
-"""The chart with helm and kubectl alone, as docs/peering.md describes it."""
+"""The chart with helm and kubectl alone, as docs/guide/installing-from-git.md describes it."""
 
-import re
 from contextlib import contextmanager
 
 import pytest
 import yaml
 
+from tests import manual
 from tests.e2e.peering import support
 from tests.e2e.peering.charted import Charted, check_every_feature
 from tests.e2e.peering.support import Installed, Reused, names
@@ -19,9 +19,7 @@ pytestmark = pytest.mark.timeout(900)  # The first may have to build the image.
 
 def test_the_manuals_commands_give_every_feature(lab, tmp_path):
     """With Helm 3, as `vk peer`'s own tests run Helm 4."""
-    section = (ROOT / "docs/peering.md").read_text().partition("## With Helm alone")[2]
-    printed, script, *_ = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)
-    assert yaml.safe_load(printed).keys() == {"image", "offload", "remoteServer"}
+    _, script, *_ = manual.steps("installing-from-git")
     with Charted(lab, 3, name="edge", home="vk-edge") as edge:
         (tmp_path / "edge.yaml").write_text(yaml.safe_dump(edge.every_feature()))
         (tmp_path / "charts").symlink_to(ROOT / "charts")

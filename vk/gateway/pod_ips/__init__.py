@@ -1,1 +1,1 @@
-"""A gateway's part in --pod-ips. docs/pod-ips.md describes the design."""
+"""A gateway's part in --pod-ips. docs/operate/pod-ips.md describes the design."""
