@@ -67,6 +67,15 @@ def test_only_a_claim_of_this_peerings_that_no_pod_could_mount_counts_as_unused(
     assert not rules.is_own_and_unused(objects.new_claim(claim(), other, None), PEERING)
 
 
+def test_an_old_bound_claim_may_hold_data_whatever_its_annotation_says():
+    def is_doubtful(age, **spec):
+        made = {"metadata": {"creationTimestamp": "1970-01-01T00:00:00Z"}, "spec": spec}
+        return rules.may_have_been_mounted(made, age)
+
+    assert is_doubtful(7200, volumeName="disk")
+    assert not is_doubtful(60, volumeName="disk") and not is_doubtful(7200)
+
+
 def test_an_unused_claim_is_awaited_until_its_original_has_gone_or_is_bound_elsewhere():
     remote_claim = objects.new_claim(claim(), PEERING, None)
     for local_claim in (claim(), claim(metadata=DELETED), claim(volumeName="vk-uid-data")):

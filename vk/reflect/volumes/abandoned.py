@@ -9,6 +9,7 @@ has the annotation PROVISIONING, which vk takes off before any pod may mount the
 """
 
 import logging
+import time
 
 from vk.copies import marks
 from vk.copies.marks import Held
@@ -62,7 +63,7 @@ class Abandoned:
             await finish_provisioning(view, remote_claim)
         elif rules.is_awaited(remote_claim, claim):
             self.controller.add(key, RETRY)
-        else:
+        elif not rules.may_have_been_mounted(remote_claim, time.time()):
             log.info("deleting the provider's claim %s, which never got a volume", "/".join(key))
             # With the version, the provider refuses if the cache was behind.
             uid, version = (remote_claim["metadata"][each] for each in ("uid", "resourceVersion"))

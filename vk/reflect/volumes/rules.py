@@ -7,7 +7,7 @@ from vk.copies.marks import Held
 from vk.copies.references import is_object_name, mounted_volumes
 from vk.kube import quantity
 from vk.kube.cache import key_of
-from vk.kube.resources import Json
+from vk.kube.resources import Json, seconds
 from vk.kube.status import deleting
 from vk.peering import remedies
 from vk.peering.layout import annotations_of, labels_of
@@ -18,6 +18,7 @@ from vk.reflect.volumes.objects import REMOTE_CLAIM, REMOTE_UID, SHARED, Backing
 # Ignoring one of these would give the claim another disk than it asks for, such as an empty one.
 _UNSUPPORTED = ("dataSource", "dataSourceRef", "selector", "volumeAttributesClassName")
 _RESIZING = ("Resizing", "FileSystemResizePending", "ControllerResizeError", "NodeResizeError")
+SURELY_UNUSED = 3600.0  # Seconds. Too few for a rollback, a use and a second upgrade.
 
 
 class Reclaim(Enum):
@@ -229,6 +230,15 @@ def is_own_and_unused(remote_claim: Json, peering: Peering) -> bool:
         map(is_object_name, marks.origin(remote_claim))
     )
     return is_own and objects.is_provisioning(remote_claim)
+
+
+def may_have_been_mounted(remote_claim: Json, now: float) -> bool:
+    """Whether a claim that seems unused is bound, and too old for that to be certain.
+
+    After a rollback, an earlier vk mounts a claim without taking its annotation off.
+    """
+    age = now - seconds(remote_claim["metadata"]["creationTimestamp"])
+    return bool(remote_claim["spec"].get("volumeName")) and age > SURELY_UNUSED
 
 
 def is_awaited(remote_claim: Json, claim: Json | None) -> bool:
