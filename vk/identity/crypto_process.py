@@ -30,7 +30,7 @@ class _Child:
     def ask(self, name: str, arguments: tuple[object, ...]) -> Any:
         """Return the function's result, or its ValueError. Any other error is the child's own."""
         if not self._process:
-            command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+            command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
             # In its own session, so that a Ctrl-C does not reach it.
             self._process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, start_new_session=True

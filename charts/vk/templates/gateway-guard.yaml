@@ -46,8 +46,9 @@ validations:
       peer.?podSelector.?matchLabels[?'vk/gateway'].orValue('') == '{{ $name }}' &&
       peer.?namespaceSelector.?matchLabels[?'kubernetes.io/metadata.name'].orValue('') == '{{ .Release.Namespace }}'))
       {{- if .Values.podIps }} ||
-      (size(variables.peers) == 1 && size(variables.ingress) == 0 && size(variables.peers[0]) > 0 &&
-      variables.peers[0].all(peer, peer.?ipBlock.?cidr.orValue('').matches('^(10|100|172|192|250)[.][0-9]+[.]0[.]0/16$')))
+      (size(variables.peers) == 1 && size(variables.ingress) == 0 && size(variables.peers[0]) in [1, 2, 3, 4, 5, 6, 7, 8] &&
+      variables.peers[0].all(peer, peer.?ipBlock.?cidr.orValue('').matches(
+      '^((10|250)[.][0-9]+|100[.](6[4-9]|[7-9][0-9]|1[01][0-9]|12[0-7])|172[.](1[6-9]|2[0-9]|3[01])|192[.]168)[.]0[.]0/16$')))
       {{- end }}
   - message: the gateway may admit itself only in an offloaded or exposed namespace
     expression: >-

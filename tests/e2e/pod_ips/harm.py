@@ -166,7 +166,7 @@ class Switching:
             works(net)
             net.settle()
             assert restarts(net) == before
-            net.unpeer()
+            net.unpeer("--force")
             wait_for(lambda: all(map(net.is_as_before, net.nodes)))
         assert not net.traces()
         reused.close()

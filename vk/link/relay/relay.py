@@ -158,7 +158,9 @@ class Relay:
     async def end_between_requests(self) -> None:
         """Abort each TCP connection at a moment when it seems to carry no request.
 
-        A client that keeps its connections, as a proxy does, then dials again and loses nothing.
+        A client that keeps its connections, as a proxy does, then dials again. A reset still
+        cuts an answer that has a pause in it, or whose reader is far behind.
+
         This returns once none is left, or after IDLE_STAGES.
         """
         for idle, lasting in IDLE_STAGES:
