@@ -4,6 +4,7 @@ Bytes stay in the socket that received them until the other has taken them, so t
 none itself. Each direction ends by itself, and a reset of either side resets the other.
 """
 
+import asyncio
 import socket
 from collections.abc import Callable
 
@@ -13,12 +14,14 @@ from vk.runtime.fairness import Tenant
 from vk.runtime.poller import ERROR, PEER_CLOSED, READABLE, URGENT, WRITABLE, Poller
 
 BUFFER = memoryview(bytearray(2 * sockets.RECEIVE_BUFFER))  # All that a socket can have received.
+# Each wake-up costs as much as copying 64 KiB. So once this much has come in a row, the router
+# is woken only for a whole BATCH, until a PAUSE has passed without one.
+BULK, BATCH, PAUSE = 1 << 20, 96 << 10, 0.002
 
 
 class _End:
     """One of a connection's two sockets, and the direction that reads from it."""
 
-    __slots__ = ("at_end", "blocked", "other", "pipe", "read_on", "sock", "tenant")
     other: "_End"
 
     def __init__(self, pipe: "Pipe", sock: socket.socket, tenant: Tenant) -> None:
@@ -28,6 +31,26 @@ class _End:
         self.blocked = False  # The other socket takes no more just now.
         self.read_on = False  # Its end, or urgent data, may cut a read short.
         self.at_end = False
+        self.streak = 0  # Bytes read since the other direction last had any.
+        self._is_batching = False
+
+    def note_read(self, size: int) -> None:
+        """Count what was read, and start to read in batches once that makes a bulk transfer."""
+        self.streak, self.other.streak = self.streak + size, 0
+        if self.streak > BULK and not self._is_batching:
+            self._is_batching = True
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, BATCH)
+            self._check_pause(0)
+
+    def _check_pause(self, before: int) -> None:
+        """Stop reading in batches unless one has come since the streak was `before`."""
+        if self.sock.fileno() < 0:
+            return
+        if self.streak >= before + BATCH:
+            asyncio.get_running_loop().call_later(PAUSE, self._check_pause, self.streak)
+        else:  # The kernel then reports whatever waits.
+            self.streak, self._is_batching = 0, False
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def ready(self, events: int) -> None:
         self.pipe.ready(self, events)
@@ -58,7 +81,7 @@ class Pipe:
         self._answered = False
         self._poller = poller
         self._header = header
-        self._blocked = blocked
+        self._blocked, self._last_blocked = blocked, 0
         self._ended: Callable[[Pipe], None] | None = ended
         tenant = (attempt.source,)
         self._client = _End(self, client, tenant)
@@ -91,8 +114,10 @@ class Pipe:
                 self.close()
             elif self._ended and events & WRITABLE and end.other.blocked:
                 self._copy(end.other)
-            if self._ended:
-                self._blocked(self, end.blocked + end.other.blocked)
+            blocked = end.blocked + end.other.blocked
+            if self._ended and blocked != self._last_blocked:
+                self._last_blocked = blocked
+                self._blocked(self, blocked)
         except OSError:
             self.close()
 
@@ -131,6 +156,7 @@ class Pipe:
                 return
             if sent:
                 sock.recv_into(BUFFER, sent, socket.MSG_TRUNC)
+                source.note_read(sent)
             source.blocked = sent < size
             if source.blocked or (size < len(BUFFER) and not source.read_on):
                 return
