@@ -3,12 +3,7 @@
 import pytest
 
 from tests.pods.support import LATER, NOW, copy_of, pod
-from vk.pods.outcome import (
-    JOB_TRACKING,
-    events_show_interruption,
-    is_for_its_job_to_judge,
-    was_interrupted,
-)
+from vk.pods.outcome import events_show_interruption, was_interrupted
 
 ONCE = pod(restartPolicy="Never")
 
@@ -40,22 +35,6 @@ def test_what_the_copy_itself_shows(copy, interrupted):
 
 def test_pod_that_restarts_has_no_finished_work():
     assert was_interrupted(pod(), deleted(generation=3, observed=2))
-
-
-def test_a_job_judges_only_a_clean_exit_that_the_provider_asked_for_and_that_it_has_not_counted():
-    def judges(copy=None, reason=None, phase="Running", **metadata):
-        of_job = pod(restartPolicy="Never")
-        of_job["metadata"] |= {"finalizers": [JOB_TRACKING]} | metadata
-        of_job["status"] = {"phase": phase, "reason": reason}
-        return is_for_its_job_to_judge(of_job, copy or deleted())
-
-    assert judges() and judges(reason="Evicted", deletionTimestamp=LATER)
-    assert not judges(deletionTimestamp=LATER)
-    assert not judges(finalizers=[])
-    assert not judges(phase="Failed")
-    assert not judges(copy_of(ONCE, {}, {"phase": "Succeeded"}))
-    for phase in ("Running", "Failed"):
-        assert not judges(copy_of(ONCE, {"deletionTimestamp": LATER}, {"phase": phase}))
 
 
 def event(reason, container="spec.containers{main}", message=None):

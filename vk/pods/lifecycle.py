@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 WORKERS = 16
 POLL = 10.0  # How often to ask for a copy that the watch does not show.
 FIRST_REPORT = 2.0  # A copy that starts within this time needs no status that says it will.
-JOB_SYNC = 15  # A Job looks at its pods within a second of a change, if it is not behind.
 
 
 class Lifecycle:
@@ -112,9 +111,6 @@ class Lifecycle:
         try:
             copy = await self._find_copy(pod, progress)
             await self._decide_interrupted(pod, copy, progress)
-            if copy and progress.interrupted and outcome.is_for_its_job_to_judge(pod, copy):
-                await self._leave_to_job(pod, copy, progress)
-                return
             await self._take(steps.next_step(pod, copy, time.time()), pod, copy, progress)
         except ApiError as error:
             place = self._view.place(pod)
@@ -124,7 +120,7 @@ class Lifecycle:
 
     async def _decide_interrupted(self, pod: Json, copy: Json | None, progress: Progress) -> None:
         """Decide whether a deletion interrupted the copy, if vk did not see which came first."""
-        if not copy or not deleting(copy) or outcome.was_deleted_first(pod) or finished(pod):
+        if not copy or not deleting(copy) or deleting(pod) or finished(pod):
             return
         if progress.interrupted is not None:
             return
@@ -134,24 +130,6 @@ class Lifecycle:
         # With nothing to go by, an exit status of 0 does not count. Any other is a failure anyway.
         succeeded = copy["status"].get("phase") == "Succeeded"
         progress.interrupted = succeeded if interrupted is None else interrupted
-
-    async def _leave_to_job(self, pod: Json, copy: Json, progress: Progress) -> None:
-        """Delete the pod, and report the copy's exit status once the Job has had time to see that.
-
-        `outcome.is_for_its_job_to_judge` says why.
-        """
-        if pod["status"].get("reason") not in status.DISRUPTIONS:
-            await self._statuses.write(pod, status.disrupted(pod["status"], timestamp()))
-        elif not deleting(pod):
-            self._events.warn(pod, pod["status"]["reason"], pod["status"].get("message", ""))
-            uid = pod["metadata"]["uid"]
-            await self._view.consumer.delete(PODS.of(pod), uid=uid, grace=JOB_SYNC)
-        else:
-            progress.judged_at = progress.judged_at or time.monotonic() + JOB_SYNC
-            if (left := progress.judged_at - time.monotonic()) > 0:
-                self.controller.add(key_of(pod), left)
-            else:
-                await self._finish(pod, copy, progress)
 
     async def _find_copy(self, pod: Json, progress: Progress) -> Json | None:
         """Return the pod's copy. If the cache lacks it for want of vk's marks, put those back."""

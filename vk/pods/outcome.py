@@ -1,33 +1,13 @@
 """Whether a copy that somebody deleted in the provider had finished its work. Pure functions.
 
 A container may exit with 0 on SIGTERM, so a deleted copy's phase does not say. Its pod counts as
-Succeeded only if something shows that the work ended first. Otherwise a Job's pod is deleted too,
-and its Job then decides, as it does after an eviction from a real node.
+Succeeded only if something shows that the work ended first.
 """
 
 from vk.kube.resources import Json
-from vk.kube.status import deleting, finished
+from vk.kube.status import finished
 from vk.pods import status
 from vk.pods.moving import runs_once
-
-JOB_TRACKING = "batch.kubernetes.io/job-tracking"  # A finalizer, until the Job has counted the pod.
-
-
-def was_deleted_first(pod: Json) -> bool:
-    """Whether the pod is being deleted, and not after the provider took its copy away."""
-    return deleting(pod) and pod["status"].get("reason") not in status.DISRUPTIONS
-
-
-def is_for_its_job_to_judge(pod: Json, copy: Json) -> bool:
-    """Whether the copy was interrupted and exited with 0, and the pod's Job has yet to count it.
-
-    Call this only for a copy that was interrupted. By default, a Job counts a Terminating pod as
-    failed. With `podReplacementPolicy: Failed` or a `podFailurePolicy` it goes by the exit status,
-    and to report a failure would repeat finished work. vk may not read the Job to see which it is.
-    """
-    is_uncounted = JOB_TRACKING in (pod["metadata"].get("finalizers") or []) and not finished(pod)
-    exited_cleanly = deleting(copy) and copy["status"].get("phase") == "Succeeded"
-    return is_uncounted and exited_cleanly and not was_deleted_first(pod)
 
 
 def was_interrupted(pod: Json, copy: Json) -> bool | None:

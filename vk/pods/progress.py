@@ -22,7 +22,6 @@ class Progress:
     released: int | None = None  # Likewise, when the pod's deletion was completed.
     resumed: bool = False  # This replica made the copy, or has called `Copier.resume`.
     interrupted: bool | None = None  # Whether a deletion ended the copy's work, once that is known.
-    judged_at: float = 0.0  # By then, the Job has seen that its interrupted pod is Terminating.
     last: Json | None = None  # The copy's final state.
     refused: dict[str, str] | None = None  # Ephemeral containers, with the provider's reason.
     gate_refusal: str = ""  # The provider's first reason for not lifting the gate.

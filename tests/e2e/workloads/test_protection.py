@@ -79,50 +79,6 @@ def test_copies_of_an_older_vk_are_protected_where_they_run(peering, virtual, re
     assert "ownerReferences" not in remote.get("bare")["metadata"]
 
 
-@pytest.mark.soak
-def test_a_job_whose_copy_is_evicted_ends_as_if_evicted_from_a_real_node(real, virtual, remote):
-    """Each pod runs until SIGTERM, and ends 4 s later with the given status."""
-    disruption = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
-    ignoring = {"podFailurePolicy": {"rules": [disruption]}}
-    # The status, the Job's settings, and then its counts of succeeded, failed and active pods.
-    jobs = {
-        "plain-0": (0, {}, (0, 1, 1)),
-        "plain-1": (1, {}, (0, 1, 1)),
-        "once-0": (0, {"backoffLimit": 0}, (0, 1, 0)),
-        "patient-0": (0, {"podReplacementPolicy": "Failed"}, (1, 0, 0)),
-        "patient-1": (1, {"podReplacementPolicy": "Failed"}, (0, 1, 1)),
-        "ignoring-0": (0, ignoring, (1, 0, 0)),
-        "ignoring-1": (1, ignoring, (0, 0, 1)),
-    }
-    first = set()
-
-    def counts(side, job):
-        found = side.get(job, "job")["status"]
-        assert not first & set(ready_pods(side, job)) and not found.get("terminating")
-        return tuple(found.get(each, 0) for each in ("succeeded", "failed", "active"))
-
-    for side in (real, virtual):
-        for job, (code, spec, _) in jobs.items():
-            script = f"trap 'sleep 4; exit {code}' TERM; while true; do sleep 0.5; done"
-            side.control("Job", job, script, template={"terminationGracePeriodSeconds": 30}, **spec)
-    for side, evicted_in in ((real, real), (virtual, remote)):
-        for job in jobs:
-            (name,) = wait_for(lambda s=side, j=job: ready_pods(s, j))
-            assert evicts(evicted_in, name)
-            first.add(name)
-
-    def as_expected():
-        for side in (real, virtual):
-            found = {job: counts(side, job) for job in jobs}
-            assert found == {job: expected for job, (*_, expected) in jobs.items()}, side.namespace
-        return True
-
-    wait_for(as_expected)
-    holds(as_expected, 3)
-    for name in first:
-        remote.gone(name)
-
-
 def test_an_evicted_copy_that_runs_once_fails_its_pod_and_is_not_made_again(virtual, remote):
     virtual.ready("evicted")
     assert remote.get("evicted")["metadata"]["annotations"][SAFE_TO_EVICT] == "false"
