@@ -42,7 +42,7 @@ def version(
 
 
 def _read(name: str | None, kubeconfig: str | None, context: str | None) -> list[Versions]:
-    """Ask the consumer. A machine with no kubeconfig has no peerings, unless a flag says so."""
+    """Read each peering's versions. A missing kubeconfig means none, unless a flag is set."""
     import asyncio
 
     from vk.diagnose.snapshot import take_snapshot

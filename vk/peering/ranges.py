@@ -48,7 +48,7 @@ def ranges_name(name: str) -> str:
 
 
 def read(config_map: Json | None) -> list[Block] | None:
-    """Return the blocks in that ConfigMap, or None if it is missing or damaged."""
+    """Return the address blocks stored in a ConfigMap, or None if it is missing or damaged."""
     with contextlib.suppress(LookupError, ValueError):
         return msgspec.json.decode((config_map or {})["data"][KEY], type=Blocks)
     return None

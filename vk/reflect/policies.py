@@ -317,7 +317,7 @@ class Policies(Kind):
         return self._outdate_all() if before != self._routed.get(key) else ()
 
     def _config_map_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
-        """Wake the pods that wait for the ConfigMap's answer, and yield its key if need be."""
+        """Wake the pods held for this ConfigMap, and yield its namespace if it changed."""
         if key[1] == self._name:
             self.view.pods.replay(self._held.pop(key[0], ()))
             is_same = old and new and old["digest"] == new["digest"]

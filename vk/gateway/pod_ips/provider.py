@@ -17,7 +17,7 @@ class ProviderPodIps(PodIps):
         self._stated: dict[str, Block] = {}  # The consumer's aliases, by their spare blocks.
 
     def set_directory(self, directory: Directory) -> None:
-        """Take the consumer's blocks, and those in which it sees the provider's pods."""
+        """Record the consumer's pod address blocks, and its aliases for the provider's."""
         self.far_blocks = directory.blocks or []
         stated = directory.aliases or []
         self._stated = {
