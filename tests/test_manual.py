@@ -1,6 +1,8 @@
 """The manual's links lead somewhere, and its reference agrees with the code."""
 
 import ast
+import importlib
+import operator
 import re
 
 import pytest
@@ -8,10 +10,14 @@ import pytest
 from tests import manual
 from tests.generated import reference
 from tests.lab.options import ROOT
+from vk.gateway import problems
+from vk.pods import status
 
 PAGES = [*ROOT.glob("*.md"), *manual.DOCS.rglob("*.md")]
 SOURCES = (".ci", ".github", "charts", "image", "tests", "tunnel", "vk")
 REASONS = manual.DOCS / "reference/reasons.md"
+# The calls that give a held pod or an event its reason, with that argument's position.
+REASON_ARGUMENT = {"Held": 0, "warn": 1, "_warn": 1}
 
 
 def prose(page):
@@ -67,15 +73,36 @@ def test_the_reference_is_up_to_date(page):
     assert page.read_text() == reference.wanted(page), "run `python -m tests.generated`"
 
 
-def test_the_reference_explains_each_reason_for_which_a_pod_is_held():
-    firsts = [arguments[0] for _, arguments in reference.calls("Held")]
-    held = {each.value for each in firsts if isinstance(each, ast.Constant)}
-    assert "MissingConfig" in held
-    assert [each for each in held if f"`{each}`" not in REASONS.read_text()] == []
+def listed_reasons():
+    """The names in the first column of the page's tables."""
+    first_cells = re.findall(r"^\| (.*?) \|", REASONS.read_text(), re.MULTILINE)
+    return set(re.findall(r"`(\w+)`", "".join(first_cells)))
+
+
+def reasons_in(file):
+    """Yield each reason that a module passes as a literal or as a named constant."""
+    module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+    for call in ast.walk(ast.parse(file.read_text())):
+        name = ast.unparse(call.func).rpartition(".")[2] if isinstance(call, ast.Call) else None
+        if name not in REASON_ARGUMENT or len(call.args) <= REASON_ARGUMENT[name]:
+            continue
+        argument = call.args[REASON_ARGUMENT[name]]
+        if isinstance(argument, ast.Constant):
+            yield argument.value
+        elif re.fullmatch(r"(\w+\.)?[A-Z_]+", constant := ast.unparse(argument)):
+            yield operator.attrgetter(constant)(importlib.import_module(module))
+
+
+def test_the_reference_lists_each_reason_of_a_held_pod_or_an_event():
+    files = [f for f in (ROOT / "vk").rglob("*.py") if re.search(r"(Held|warn)\(", f.read_text())]
+    reasons = {reason for file in files for reason in reasons_in(file)}
+    assert {"MissingConfig", "NetworkPolicyNotInForce", "LabelIgnored", "Evicted"} <= reasons
+    # These reach `warn` through a variable.
+    reasons |= {*status.DISRUPTIONS, "ClaimRelabelled"}
+    reasons |= {v for k, v in vars(problems).items() if k.isupper() and str(v).isalpha()}
+    assert sorted(reasons - listed_reasons()) == []
 
 
 def test_each_reason_and_event_in_the_reference_is_one_that_vk_has():
     source = "".join(file.read_text() for file in (ROOT / "vk").rglob("*.py"))
-    first_cells = re.findall(r"^\| (.*?) \|", REASONS.read_text(), re.MULTILINE)
-    named = re.findall(r"`(\w+)`", "".join(first_cells))
-    assert [each for each in named if f'"{each}"' not in source] == []
+    assert [each for each in listed_reasons() if f'"{each}"' not in source] == []
