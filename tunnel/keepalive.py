@@ -1,4 +1,7 @@
-"""Noticing that the peer, or the path to it, has gone."""
+"""Noticing that the peer, or the path to it, has gone.
+
+The keepalive of websockets would not do: it takes the Go library's empty pongs for no answer.
+"""
 
 import asyncio
 

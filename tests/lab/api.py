@@ -33,7 +33,10 @@ class ApiError(AssertionError):
 
 
 class Api:
-    """One context of a kubeconfig. A kind is spelled as for kubectl: `pod`, `pods` or `Pod`."""
+    """One context of a kubeconfig. A kind is spelled as for kubectl: `pod`, `pods` or `Pod`.
+
+    The JSON calls, such as `get` and `apply`, start no process and work through any `lab.cut`.
+    """
 
     def __init__(self, lab, kubeconfig, context, host=None):
         self.lab, self.kubeconfig, self.context = lab, kubeconfig, context

@@ -1,4 +1,7 @@
-"""The real metrics-server, as a process on a node, with its usual flags and rights."""
+"""The real metrics-server, as a process on a node, with its usual flags and rights.
+
+It dials nodes directly, so give vk `--node-ip` with `lab.workstation_ip`.
+"""
 
 from tests.lab import tools
 from tests.lab.manifests import condition, resource

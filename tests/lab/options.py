@@ -24,7 +24,7 @@ class LabError(Exception):
 
 @dataclass(frozen=True)
 class Options:
-    """docs/lab.md describes each field."""
+    """The keywords of `new_lab`. docs/lab.md describes those that are also make's VARIABLES."""
 
     distro: str = "k3s"
     servers: int = 1
@@ -33,16 +33,18 @@ class Options:
     ranges: str = "same"
     kube: str = KUBE_VERSIONS[-1]
     provider_kube: str | None = None
-    ipv6: bool = False
-    egress: bool = True
-    certificate_seconds: int | None = None
-    provider_pod_security: str | None = None
-    audit: bool = False
+    ipv6: bool = False  # Dual-stack clusters, whose servers, Services and workstation prefer IPv6.
+    egress: bool = True  # False is the egress mode `disabled`: the apiserver dials nodes directly.
+    certificate_seconds: int | None = None  # The longest life of a certificate from the CSR API.
+    provider_pod_security: str | None = None  # The provider's default Pod Security level.
+    audit: bool = False  # `cluster.audit_events()` then lists the API requests.
     datastore: str = "etcd"
+    # etcd reports its revision every second. Otherwise a watch with no resourceVersion can time
+    # out, as the lab's etcd 3.4.16 cannot be asked for it.
     progress_notify: bool = False
-    routed: bool = False
-    host_ports: bool = False
-    proxy_mode: str = "iptables"
+    routed: bool = False  # Each cluster's pods have their own range, with routes between the two.
+    host_ports: bool = False  # The nodes open pods' host ports.
+    proxy_mode: str = "iptables"  # kube-proxy's, or else `nftables`.
 
     def __post_init__(self):
         _one_of("DISTRO", self.distro, DISTROS)

@@ -1,4 +1,12 @@
-"""Enforces a cluster's NetworkPolicies as k3s does, with kube-router's controller on each node."""
+"""Enforces a cluster's NetworkPolicies as k3s does, with kube-router's controller on each node.
+
+It needs Go, and a kernel with IP sets and the legacy iptables. A test must allow for these:
+
+- A denied connection is refused, not dropped.
+- A new pod is open, and is no selector's peer, until its kubelet has reported its address.
+- A pod's own node may always reach it.
+- CoreDNS is a process of the node and no pod, so no egress policy blocks it.
+"""
 
 from tests.lab import host, tools
 from tests.lab.network import SERVICES

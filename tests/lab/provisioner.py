@@ -2,6 +2,8 @@
 
 It follows the protocol of an external provisioner and resizer, and enforces no size. Every lab
 runs one, so it uses only the standard library, which starts quickly.
+k3s's own provisioner takes minutes to build and cannot expand a volume, so only
+`cluster.start_local_path()` runs that.
 
 Arguments: the API server's URL, its CA, a client certificate and key, and the folder for volumes.
 """

@@ -1,4 +1,7 @@
-"""A TLS connection that first speaks HTTP and may then be spliced to another."""
+"""A TLS connection that first speaks HTTP and may then be spliced to another.
+
+It uses h11 and not aiohttp, since a splice needs the socket.
+"""
 
 import asyncio
 import contextlib

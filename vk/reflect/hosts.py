@@ -3,6 +3,8 @@
 A copy asks the provider's DNS, for which `db.shop.svc.cluster.local` is the provider's own `db`.
 No `dnsConfig` can take a full name away, but /etc/hosts is read first. So a copy has each such
 name in `hostAliases`, with an address to which every connection fails at once.
+
+A resolver in the provider would also cover later Services, but `vk run` has no image to run one.
 """
 
 import heapq
