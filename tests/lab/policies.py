@@ -1,6 +1,6 @@
 """Enforces a cluster's NetworkPolicies as k3s does, with kube-router's controller on each node.
 
-It needs Go, and a kernel with IP sets and the legacy iptables. A test must allow for these:
+It needs a kernel with IP sets and the legacy iptables. A test must allow for these:
 
 - A denied connection is refused, not dropped.
 - A new pod is open, and is no selector's peer, until its kubelet has reported its address.
