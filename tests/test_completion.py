@@ -13,7 +13,7 @@ from tests.lab.options import ROOT, Options
 from tests.lab.pki import write_json
 from tests.lab.workstation import write_command
 from vk.cli.completion import rejoin
-from vk.kube.api import CONNECT_TIMEOUT
+from vk.kube.connections import CONNECT_TIMEOUT
 
 EKS = "arn:aws:eks:eu-west-1:1234:cluster/shop"
 PLUGIN = "echo $$ >plugin.pid; echo Password: >&2; exec sleep 60"

@@ -99,7 +99,7 @@ class Stream:
         for chunk in chunks:
             self.chunks.put_nowait(chunk)
 
-    async def readany(self):
+    async def read_some(self):
         return await self.chunks.get()
 
 

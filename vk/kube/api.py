@@ -7,21 +7,21 @@ import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import Any, Self
+from urllib.parse import urlencode
 
-import aiohttp
-import aiohttp_socks
 import orjson
 from prometheus_client import Counter
-from yarl import URL
 
 from vk import __version__
 from vk.errors import VkError
-from vk.kube import connections, dial, failover
+from vk.kube import failover
 from vk.kube.backoff import at_least
 from vk.kube.bodies import Reader, TooLarge
+from vk.kube.connections import CONNECT_TIMEOUT, NotSent, Pool, Response, Route, encode_request
 from vk.kube.credentials import ClusterAccess
 from vk.kube.decode import decode, is_from_kubernetes
-from vk.kube.errors import ApiError, KubeError, Unreachable, Unreadable, explain
+from vk.kube.dial import ProxyFailed
+from vk.kube.errors import ApiError, KubeError, Unreachable, Unreadable
 from vk.kube.paging import PAGE_BYTES, Pager
 from vk.kube.resources import Json
 
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 USER_AGENT = f"vk/{__version__}"
 TIMEOUT = 30.0  # Admission webhooks alone may take this long.
 PROBE_TIMEOUT = 3.0
-CONNECT_TIMEOUT = 10.0  # With the TLS handshake, which a busy server is slow to finish.
 SLOW_REQUEST = 3.0  # A request that takes longer starts the search for a better server.
 WATCH_RESET_INTERVAL = 30.0  # Reopening all watches more often would overload a slow server.
 THROTTLED_TRIES = 4
@@ -49,14 +48,7 @@ ERRORS = Counter(
     ["cluster", "code"],
 )
 
-_PROXY = (
-    aiohttp_socks.ProxyError,
-    aiohttp_socks.ProxyConnectionError,
-    aiohttp_socks.ProxyTimeoutError,
-    asyncio.IncompleteReadError,
-)
-_NOT_SENT = (*_PROXY, aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-_NO_ANSWER = (*_NOT_SENT, aiohttp.ClientError, OSError)
+_HEADERS = {"User-Agent": USER_AGENT, "Accept": "*/*", "Accept-Encoding": "gzip"}
 
 Params = Mapping[str, str]
 
@@ -73,10 +65,9 @@ class Api:
         self.role = access.role
         self.server = access.server  # The server in use.
         self.alternates: Sequence[str] = ()  # Other servers of the same cluster.
-        self._sessions: dict[str | None, aiohttp.ClientSession] = {}
+        self._pool = Pool()
         self._failover: asyncio.Task[None] | None = None
-        self._responses: set[aiohttp.ClientResponse] = set()
-        self._watches: set[aiohttp.ClientResponse] = set()
+        self._watches: set[Response] = set()
         # For the latest event of any watch: when its watch was opened, and when it arrived.
         self._last_event = (0.0, 0.0)
         self._reader = Reader()
@@ -91,7 +82,7 @@ class Api:
         if self._failover:
             self._failover.cancel()
             await asyncio.wait([self._failover])
-        await self._drop_connections()
+        self._drop_connections()
 
     async def get(self, path: str, params: Params | None = None, **options: Any) -> Json:
         """GET the path and return the JSON. Unlike `find`, raises ApiError for a 404."""
@@ -206,23 +197,24 @@ class Api:
     ) -> AsyncGenerator[Json, None]:
         """Yield OPENED, then the watch's events. Close the generator with `contextlib.aclosing`."""
         query = {**params, "watch": "true"}
-        async with self._open(
+        server, began = self.server, time.monotonic()
+        with await self._open(
             "GET", path, query, None, {}, timeout, WATCH_OPEN_TIMEOUT
         ) as response:
             self._watches.add(response)
             opened = time.monotonic()
             try:
                 yield {"type": OPENED, "object": {}}
-                async with contextlib.aclosing(self._reader.lines(response.content)) as lines:
+                async with contextlib.aclosing(self._reader.lines(response)) as lines:
                     async for line in lines:
                         self._last_event = opened, time.monotonic()
                         yield self._decode(path, line, managed_fields)
                         del line  # Otherwise each idle watch would keep its last object.
             except TooLarge:
                 raise Unreadable(f"a change to the {self.role}'s {path} is too large.") from None
-            except aiohttp.ClientError:
-                if response in self._watches:
-                    raise
+            except OSError as error:
+                if response in self._watches:  # Otherwise vk itself has ended the watch.
+                    raise self._unreachable(server, began, error) from None
             finally:
                 self._watches.discard(response)
 
@@ -241,12 +233,15 @@ class Api:
 
     async def _read(self, max_bytes: int | None, *request: Any) -> bytes:
         """Send one request and return its body. Raises TooLarge if that exceeds `max_bytes`."""
-        async with self._open(*request) as response:
-            if max_bytes is None:
-                return await response.read()
-            return await self._reader.whole(response.content, max_bytes)
+        server, began = self.server, time.monotonic()
+        with await self._open(*request) as response:
+            try:
+                if max_bytes is None:
+                    return await response.read()
+                return await self._reader.whole(response, max_bytes)
+            except OSError as error:
+                raise self._unreachable(server, began, error) from None
 
-    @contextlib.asynccontextmanager
     async def _open(
         self,
         method: str,
@@ -255,32 +250,20 @@ class Api:
         data: bytes | None,
         headers: Mapping[str, str],
         timeout: float,
-        opening: float | None = None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Send one request and yield its response. `opening` limits the wait for the headers."""
+        opening: float = math.inf,
+    ) -> Response:
+        """Send one request and return its response. `opening` limits the wait for the headers."""
         server, began = self.server, time.monotonic()
+        target = f"{path}?{urlencode(params)}" if params else path
         slow = asyncio.get_running_loop().call_later(SLOW_REQUEST, self._consider_failover, server)
         try:
-            request = await self._send(server, method, path, params, data, headers, timeout)
-            async with asyncio.timeout(opening) as headers_due, request as response:
-                headers_due.reschedule(None)
-                slow.cancel()
-                self._responses.add(response)
-                try:
-                    if response.status >= 300:
-                        raise self._api_error(server, response, await response.read())
-                    yield response
-                finally:
-                    self._responses.discard(response)
-        except _NO_ANSWER as error:
-            ERRORS.labels(self.role, "unreachable").inc()
-            self._consider_failover(server)
-            sent = not isinstance(error, _NOT_SENT)
-            if isinstance(error, (TimeoutError, *_PROXY)):
-                self._reset_silent_watches(began)
-            if isinstance(error, _PROXY):
-                error = OSError(f"the proxy failed: {explain(error)}")
-            raise Unreachable(self.role, server, error, sent=sent) from None
+            response = await self._send(server, method, target, data, headers, timeout, opening)
+            if response.status < 300:
+                return response
+            with response:
+                raise self._api_error(server, response, await response.read())
+        except OSError as error:
+            raise self._unreachable(server, began, error) from None
         finally:
             slow.cancel()
 
@@ -288,26 +271,31 @@ class Api:
         self,
         server: str,
         method: str,
-        path: str,
-        params: Params | None,
+        target: str,
         data: bytes | None,
         headers: Mapping[str, str],
         timeout: float,
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """Prepare an authenticated request to `server`. Entering the result sends the request."""
+        opening: float = math.inf,
+    ) -> Response:
+        """Send an authenticated request to `server`, and return its response. Raises OSError."""
         context, credentials = await self.access.present()
-        return self._session(server).request(
-            method,
-            URL(server + path, encoded=True),
-            params=params,
-            data=data,
-            headers=[*credentials, *headers.items()],
-            ssl=context,
-            allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_TIMEOUT),
-        )
+        fields = [*credentials, *{**_HEADERS, **headers}.items()]
+        request = encode_request(method, server + target, fields, data)
+        route, now = Route(server, context, self.access.proxy_url), time.monotonic()
+        head_due = now + min(opening, timeout)
+        return await self._pool.send(route, method, request, head_due, now + timeout)
 
-    def _api_error(self, server: str, response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+    def _unreachable(self, server: str, began: float, error: OSError) -> Unreachable:
+        """Build the error for a request that got no whole answer, and look for a better server."""
+        ERRORS.labels(self.role, "unreachable").inc()
+        self._consider_failover(server)
+        sent = not isinstance(error, NotSent)
+        cause = error if sent else error.__cause__ or error
+        if isinstance(cause, TimeoutError | ProxyFailed):
+            self._reset_silent_watches(began)
+        return Unreachable(self.role, server, cause, sent=sent)
+
+    def _api_error(self, server: str, response: Response, body: bytes) -> ApiError:
         """Build the error for a failed response, and note the failure.
 
         A 401 makes the credentials refresh, and a server that seems to be down starts a failover.
@@ -320,20 +308,9 @@ class Api:
         # These come from an API server that is stopping, or a supervisor whose API server is down.
         if status in (429, 502, 503, 504):
             self._consider_failover(server)
-        wait = response.headers.get("Retry-After", "")
+        wait = response.head.headers.get(b"retry-after", b"").decode("ascii", "ignore")
         kind = _Throttled if status == 429 and wait else ApiError
         return kind(self.role, status, body, wait)
-
-    def _session(self, server: str) -> aiohttp.ClientSession:
-        """Return the aiohttp session for the proxy that leads to `server`, creating it if new."""
-        proxy = dial.proxy_for(server, self.access.proxy_url)
-        if proxy not in self._sessions:
-            self._sessions[proxy] = aiohttp.ClientSession(
-                connector=connections.new_pool(proxy),
-                headers={"User-Agent": USER_AGENT},
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
-        return self._sessions[proxy]
 
     def _consider_failover(self, server: str) -> None:
         """Start a search for a better server, if `server` is in use and no search is running."""
@@ -358,16 +335,15 @@ class Api:
         if ready != self.server:
             log.info("the %s at %s is away; using %s", self.role, self.server, ready)
             self.server, self._moved_at = ready, time.monotonic()
-            await self._drop_connections()
+            self._drop_connections()
 
     async def _probe(self, server: str) -> str | None:
         """Return `server` if its /readyz answers 200, and None otherwise."""
-        with contextlib.suppress(*_NO_ANSWER, VkError):
-            request = await self._send(server, "GET", "/readyz", None, None, {}, CONNECT_TIMEOUT)
-            async with request as response:
-                if response.status == 200:
-                    return server
-        return None
+        try:
+            with await self._send(server, "GET", "/readyz", None, {}, CONNECT_TIMEOUT) as response:
+                return server if response.status == 200 else None
+        except (OSError, VkError):
+            return None
 
     def _reset_silent_watches(self, since: float) -> None:
         """End all watches, because a request that was sent at `since` got no response.
@@ -382,15 +358,12 @@ class Api:
 
     def _end_watches(self) -> None:
         while self._watches:
-            self._watches.pop().close()
+            self._watches.pop().connection.abort()
 
-    async def _drop_connections(self) -> None:
+    def _drop_connections(self) -> None:
         self._end_watches()
-        for response in list(self._responses):
-            response.close()  # Closing its session would leave its reader waiting.
-        sessions, self._sessions = self._sessions, {}
-        for session in sessions.values():
-            await session.close()
+        self._pool.close()
+        self._pool = Pool()
 
 
 class _Throttled(ApiError):

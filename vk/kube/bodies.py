@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-import aiohttp
+from vk.kube.connections import Response
 
 __all__ = ["MAX_OBJECT", "Reader", "TooLarge"]
 
@@ -22,11 +22,11 @@ class Reader:
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(LARGE_AT_ONCE)
 
-    async def whole(self, stream: aiohttp.StreamReader, limit: int) -> bytes:
+    async def whole(self, stream: Response, limit: int) -> bytes:
         """Read the whole body. Raises TooLarge if it has more than `limit` bytes."""
         return b"".join(await self._gather(stream, [], limit, until_newline=False))
 
-    async def lines(self, stream: aiohttp.StreamReader) -> AsyncGenerator[bytes, None]:
+    async def lines(self, stream: Response) -> AsyncGenerator[bytes, None]:
         """Yield each complete line. Raises TooLarge for a line of more than MAX_OBJECT bytes."""
         chunks: list[bytes] = []
         while True:
@@ -40,12 +40,12 @@ class Reader:
                 yield lines.pop()  # Popped, so that an idle watch does not keep it in memory.
 
     async def _gather(
-        self, stream: aiohttp.StreamReader, chunks: list[bytes], limit: int, *, until_newline: bool
+        self, stream: Response, chunks: list[bytes], limit: int, *, until_newline: bool
     ) -> list[bytes]:
         """Append to `chunks` up to the end or a newline. Past SMALL bytes, wait for a slot."""
         size, has_slot = sum(map(len, chunks)), False
         try:
-            while chunk := await stream.readany():
+            while chunk := await stream.read_some():
                 chunks.append(chunk)
                 size += len(chunk)
                 if size > limit:

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 import aiohappyeyeballs
-import python_socks
-from python_socks.async_.asyncio import Proxy
 
 from vk.errors import VkError
+from vk.kube.errors import explain
 
 # Short, since the kernel would wait ever longer between SYNs and miss a server's return.
 CONNECT_TIMEOUT = 4.0
@@ -19,11 +18,9 @@ CONNECT_TIMEOUT = 4.0
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
 NEXT_ADDRESS_DELAY = 0.25  # RFC 8305.
 
-PROXY_ERRORS = (
-    python_socks.ProxyError,
-    python_socks.ProxyConnectionError,
-    python_socks.ProxyTimeoutError,
-)
+
+class ProxyFailed(OSError):
+    """The proxy could not be reached, or did not connect to the server."""
 
 
 def join_host(host: str, port: int) -> str:
@@ -121,20 +118,30 @@ def keep_alive(sock: socket.socket) -> socket.socket:
 
 
 def new_socket(info: aiohappyeyeballs.AddrInfoType) -> socket.socket:
-    """Create a socket with TCP keepalive, as aiohttp's socket factory."""
+    """Create a socket with TCP keepalive, for an address that `getaddrinfo` gave."""
     return keep_alive(socket.socket(*info[:3]))
 
 
-async def open_socket(url: str, configured_proxy: str | None = None) -> socket.socket:
+async def open_socket(
+    url: str, configured_proxy: str | None = None, timeout: float | None = CONNECT_TIMEOUT
+) -> socket.socket:
     """Connect to `url`'s host, through a proxy if one applies. Raises OSError on failure."""
     host, port = split_url(url)
-    async with asyncio.timeout(CONNECT_TIMEOUT):
+    async with asyncio.timeout(timeout):
         if proxy := proxy_for(url, configured_proxy):
-            try:
-                return keep_alive(await Proxy.from_url(proxy, rdns=True).connect(host, port))
-            except PROXY_ERRORS as error:
-                raise OSError(f"the proxy failed: {error}") from None
+            return await _connect_through(proxy, host, port)
         return await connect(host, port)
+
+
+async def _connect_through(proxy: str, host: str, port: int) -> socket.socket:
+    """Open a TCP connection through the proxy with this URL. Raises ProxyFailed."""
+    from python_socks import ProxyError  # Only here, to save memory.
+    from python_socks.async_.asyncio import Proxy
+
+    try:
+        return keep_alive(await Proxy.from_url(proxy, rdns=True).connect(host, port))
+    except (ProxyError, OSError) as error:
+        raise ProxyFailed(f"the proxy failed: {explain(error)}") from None
 
 
 async def connect(host: str, port: int) -> socket.socket:

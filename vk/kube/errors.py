@@ -6,7 +6,6 @@ import os
 import socket
 import ssl
 import time
-from email.utils import parsedate_to_datetime
 
 from vk.errors import Code, Reason, VkError, parse_role
 
@@ -71,8 +70,10 @@ class IncompleteList(Unreadable):
 
 def _seconds(retry_after: str) -> float:
     """Convert a Retry-After header, which holds seconds or a date, into seconds from now."""
-    if retry_after.isdecimal():
-        return float(retry_after)
+    if not retry_after or retry_after.isdecimal():
+        return float(retry_after or 0)
+    from email.utils import parsedate_to_datetime  # Only here, to save memory.
+
     try:
         return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
     except (ValueError, OverflowError):

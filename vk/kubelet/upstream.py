@@ -11,10 +11,10 @@ import h11
 
 from vk.kube.api import USER_AGENT
 from vk.kube.backoff import Backoff
+from vk.kube.chunks import Chunks
 from vk.kube.credentials import ClusterAccess
 from vk.kube.dial import open_socket, split_url
 from vk.kube.errors import ApiError, KubeError, Unreachable
-from vk.kubelet.chunks import Chunks
 from vk.kubelet.connection import Connection, is_set_within
 from vk.kubelet.transport import start_tls
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vk.kubelet.chunks import Chunks
+from vk.kube.chunks import Chunks
 
 content = st.binary(min_size=1) | st.sampled_from([b"\r\n0\r\n\r\n", b"\n", b"5\r\n"])
 
