@@ -41,7 +41,8 @@ class WorkQueue(Generic[K]):
         self._wanted: set[K] = set()
         self._busy: set[K] = set()
         self._workers: Counter[str] = Counter()  # By namespace.
-        self._changed = asyncio.Event()
+        self._new_worker: Callable[[], object] | None = None  # Set while `run` is running.
+        self._is_starting = False  # A worker has been made, and has yet to look for a key.
         self._timers: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         self._failing: dict[K, tuple[Backoff, str]] = {}
         self._seconds = SECONDS.labels(name)
@@ -67,30 +68,40 @@ class WorkQueue(Generic[K]):
         """Call `handle` for each key until cancelled. A later run redoes the interrupted keys."""
         try:
             async with asyncio.TaskGroup() as group:
-                while True:
-                    self._changed.clear()
-                    if key := self._take(workers):
-                        group.create_task(self._work(handle, key))
-                        await asyncio.sleep(0)  # A long run of keys must not hold up streams.
-                    else:
-                        await self._changed.wait()
+                self._new_worker = lambda: group.create_task(self._work(handle, workers))
+                try:
+                    self._start_worker()
+                    await asyncio.Event().wait()
+                finally:
+                    self._new_worker = None
         finally:
+            self._is_starting = False
             for key in list(self._busy):
                 self._wanted.add(key)
                 self._done(key)
 
     def _push(self, key: K) -> None:
         self._ready.setdefault(key[0], deque()).append(key)
-        self._changed.set()
+        self._start_worker()
+
+    def _start_worker(self) -> None:
+        """Make a worker if a key is waiting.
+
+        Only one starts in each turn of the event loop, or a long run of keys would hold up streams.
+        """
+        if self._ready and self._new_worker and not self._is_starting:
+            self._is_starting = True
+            self._new_worker()
 
     def _take(self, workers: int) -> K | None:
         """Take a key from the namespace with the fewest workers, if it may have one more."""
         if not self._ready or len(self._busy) >= OVERFLOW * workers:
             return None
         namespace = min(self._ready, key=self._workers.__getitem__)
-        share = max(1, workers // len(self._ready.keys() | self._workers.keys()))
-        if len(self._busy) >= workers and self._workers[namespace] >= share:
-            return None
+        if len(self._busy) >= workers:
+            share = max(1, workers // len(self._ready.keys() | self._workers.keys()))
+            if self._workers[namespace] >= share:
+                return None
         keys = self._ready.pop(namespace)
         key = keys.popleft()
         if keys:
@@ -108,15 +119,19 @@ class WorkQueue(Generic[K]):
             del self._workers[key[0]]
         if key in self._wanted:
             self._push(key)
-        self._changed.set()
+        self._start_worker()
 
     def _due(self, key: K) -> None:
         """Queue a key whose `add_after` delay has ended."""
         del self._timers[key]
         self.add(key)
 
-    async def _work(self, handle: Callable[[K], Awaitable[None]], key: K) -> None:
-        """Handle one key, and schedule a retry if `handle` raises."""
+    async def _work(self, handle: Callable[[K], Awaitable[None]], workers: int) -> None:
+        """Handle the next key, if one may be taken, and schedule a retry if `handle` raises."""
+        self._is_starting = False
+        if not (key := self._take(workers)):
+            return
+        self._start_worker()
         started = time.monotonic()
         try:
             await handle(key)
