@@ -25,6 +25,7 @@ class Progress:
     last: Json | None = None  # The copy's final state.
     refused: dict[str, str] | None = None  # Ephemeral containers, with the provider's reason.
     gate_refusal: str = ""  # The provider's first reason for not lifting the gate.
+    first_refusal: float = 0.0  # When the consumer first refused a request for the pod's start.
     refused_until: float = 0.0  # After a refusal, no copy is tried before this.
     retry: Backoff | None = None
 

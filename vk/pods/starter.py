@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from vk.copies import eligibility, labelled, marks
+from vk.copies import eligibility, labelled, lag, marks
 from vk.copies.events import Events
 from vk.copies.marks import Held
 from vk.copies.view import View
@@ -19,8 +19,8 @@ from vk.pods.host_ports import HostPorts
 from vk.pods.progress import Progress
 from vk.pods.status_writer import StatusWriter
 
-# For this long after a pod arrives, a 403 means "not yet". The consumer's Node authorizer lags
-# behind a new pod, and the agent's RoleBinding behind a new namespace.
+# For this long, a refusal means "not yet". The consumer's Node authorizer lags behind a new pod,
+# and the agent's RoleBinding behind a new namespace.
 AUTHORIZER_LAG = 5.0
 
 
@@ -76,10 +76,12 @@ class Starter:
                 self._view.watches.refused(place[0])
             await self.hold(pod, why, progress)
         except ApiError as error:
-            if (error.role, error.status) != ("consumer", 403):
+            if not lag.may_be_lag(error):
                 raise
-            if age < AUTHORIZER_LAG:
-                self._requeue(key_of(pod), max(age, 0.02))
+            # The pod's age would not do: in a burst, most of that is its wait for a worker.
+            progress.first_refusal = progress.first_refusal or time.monotonic()
+            if (refused_for := time.monotonic() - progress.first_refusal) < AUTHORIZER_LAG:
+                self._requeue(key_of(pod), lag.next_wait(refused_for))
             else:
                 await self.hold(pod, Held("ConsumerRefused", error.message), progress)
 

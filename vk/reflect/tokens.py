@@ -4,7 +4,7 @@ import base64
 import random
 import time
 
-from vk.copies import marks
+from vk.copies import lag, marks
 from vk.copies.marks import Held
 from vk.copies.references import TOKEN_PREFIX, projections, token_key, token_secret
 from vk.kube.cache import Key, key_of
@@ -91,14 +91,14 @@ class Tokens(Kind):
         return _renew_at(self._secrets.known(key)) > time.time()
 
     async def _request(self, pod: Json, spec: Json) -> Json:
-        """Ask the consumer for a token of the pod's ServiceAccount. Raises Held on a 404."""
+        """Ask the consumer for a token. Raises Held if the pod's ServiceAccount is missing."""
         account = pod["spec"].get("serviceAccountName") or "default"
         path = SERVICE_ACCOUNTS.at(pod["metadata"]["namespace"], account, "token")
         body = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec}
         try:
             return await self.view.consumer.create(path, body)
         except ApiError as error:
-            if error.status == 404:
+            if error.status == 404 and not lag.may_be_lag(error):
                 raise Held("MissingConfig", f"No token for the pod: {error.message}") from None
             raise
 

@@ -5,13 +5,15 @@ import contextlib
 import queue
 import threading
 
+import orjson
+
 from tests.e2e.workloads.support import Side
 from tests.lab import unique, wait_for
 from tests.lab.manifests import resource
 from vk.kube import kubeconfig
 from vk.kube.api import Api
 from vk.kube.credentials import Credential
-from vk.kube.errors import Unreachable
+from vk.kube.errors import ApiError, Unreachable
 from vk.peering.config import Options
 from vk.peering.live import LiveOptions
 from vk.peering.names import Peering
@@ -27,6 +29,7 @@ class Faulty(Api):
     def __init__(self, cluster):
         super().__init__(kubeconfig.load(cluster.context, str(cluster.kubeconfig), cluster.context))
         self.reads, self.writes = [], []
+        self.token_refusals = []  # A status and a message for each of the next requests for tokens.
 
     async def watch(self, path, *arguments):
         async with contextlib.aclosing(super().watch(path, *arguments)) as events:
@@ -36,6 +39,9 @@ class Faulty(Api):
                 yield event
 
     async def request(self, method, path, body=None, **options):
+        if path.endswith("/token") and self.token_refusals:
+            status, message = self.token_refusals.pop()
+            raise ApiError(self.role, status, orjson.dumps({"message": message}))
         answer = await super().request(method, path, body, **options)
         if method == "GET":
             self.reads.append(path)

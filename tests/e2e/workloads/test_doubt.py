@@ -82,6 +82,17 @@ def test_lost_answers_neither_fail_a_pod_nor_copy_it_twice(world):
     world.remote.gone("job")
 
 
+def test_a_pod_that_the_consumer_has_yet_to_see_starts_with_no_warning(world):
+    replica = world.replica(lead=False)
+    replica.consumer.token_refusals = [(404, 'pod "new" not found'), (403, "no relationship")] * 2
+    replica.leading.set()
+    world.start("new")
+    world.local.ready("new")
+    events = world.local.api.events("new", world.local.namespace)
+    assert not replica.consumer.token_refusals
+    assert not [each for each in events if "not found" in each or "no relationship" in each]
+
+
 def test_pod_keeps_its_copy_when_its_namespace_is_mapped_elsewhere(world, real):
     local, remote, moved = world.local, world.remote, world.new_remote()
     world.start("stray", restartPolicy="Never")
