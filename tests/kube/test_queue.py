@@ -43,6 +43,21 @@ async def test_a_failure_is_retried_and_logged_once(caplog):
     assert caplog.messages == ["test: ns/a will be retried: no"]
 
 
+async def test_a_cancelled_delay_queues_nothing_and_hides_no_later_one():
+    queue, done, seen = WorkQueue("test"), asyncio.Event(), []
+
+    async def handle(key):
+        seen.append(key)
+        done.set()
+
+    for key in (("ns", "dropped"), ("ns", "later")):
+        queue.add_after(key, 0.001)
+        queue.cancel_delay(key)
+    queue.add_after(("ns", "later"), 0.01)
+    await work_until(queue, handle, done)
+    assert seen == [("ns", "later")]
+
+
 async def test_interrupted_work_is_taken_up_by_the_next_run():
     queue, started, seen = WorkQueue("test"), asyncio.Event(), []
 

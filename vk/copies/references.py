@@ -1,5 +1,6 @@
 """Every way in which a pod names a ConfigMap or a Secret, and what their copies are called."""
 
+import functools
 import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -15,6 +16,12 @@ TOKEN_PREFIX = f"{RESERVED}token."
 POLICIES_PREFIX = f"{RESERVED}policies."
 
 CONTAINER_LISTS = ("initContainers", "containers", "ephemeralContainers")
+_VARIABLE_SOURCES = {  # The fields of `envFrom` and `valueFrom` that name an object.
+    "configMapRef": CONFIG_MAP,
+    "secretRef": SECRET,
+    "configMapKeyRef": CONFIG_MAP,
+    "secretKeyRef": SECRET,
+}
 
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _OBJECT_NAME = re.compile(rf"(?=.{{1,253}}\Z){_LABEL}(?:\.{_LABEL})*")
@@ -78,24 +85,23 @@ def references(spec: Json) -> list[Reference]:
     are never copied.
     """
     found = [Reference(SECRET, item) for item in spec.get("imagePullSecrets") or []]
-
-    def look(parent: Json, config_map: str, secret: str, field: str = "name", **user: str) -> None:
-        """Add to `found` a Reference for each of the two keys that `parent` has."""
-        if config_map in parent:
-            found.append(Reference(CONFIG_MAP, parent[config_map], **user))
-        if secret in parent:
-            found.append(Reference(SECRET, parent[secret], field, **user))
-
     for volume in spec.get("volumes") or []:
-        look(volume, "configMap", "secret", "secretName", volume=volume["name"])
+        name = volume["name"]
+        if "configMap" in volume:
+            found.append(Reference(CONFIG_MAP, volume["configMap"], volume=name))
+        if "secret" in volume:
+            found.append(Reference(SECRET, volume["secret"], "secretName", volume=name))
         for source in (volume.get("projected") or {}).get("sources") or []:
-            look(source, "configMap", "secret", volume=volume["name"])
+            if "configMap" in source:
+                found.append(Reference(CONFIG_MAP, source["configMap"], volume=name))
+            if "secret" in source:
+                found.append(Reference(SECRET, source["secret"], volume=name))
     for container in containers(spec):
-        for source in container.get("envFrom") or []:
-            look(source, "configMapRef", "secretRef", container=container["name"])
-        for variable in container.get("env") or []:
-            source = variable.get("valueFrom") or {}
-            look(source, "configMapKeyRef", "secretKeyRef", container=container["name"])
+        values = [each["valueFrom"] for each in container.get("env") or [] if each.get("valueFrom")]
+        for source in (*(container.get("envFrom") or []), *values):
+            for field, kind in _VARIABLE_SOURCES.items():
+                if field in source:
+                    found.append(Reference(kind, source[field], container=container["name"]))
     return [reference for reference in found if reference.name]
 
 
@@ -140,4 +146,9 @@ def token_secret(pod_uid: str) -> str:
 
 def token_key(source: Json) -> str:
     """Return the key in the pod's token Secret for one `serviceAccountToken` projection."""
-    return marks.digest([source.get("audience", ""), source.get("expirationSeconds")])
+    return _token_key(source.get("audience", ""), source.get("expirationSeconds"))
+
+
+@functools.lru_cache(maxsize=8)  # Nearly every pod asks for the same token.
+def _token_key(audience: str, seconds: int | None) -> str:
+    return marks.digest([audience, seconds])

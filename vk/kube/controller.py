@@ -65,6 +65,10 @@ class Controller:
         elif self.replica.leading:
             self._queue.add(key)
 
+    def cancel_delay(self, key: WorkKey) -> None:
+        """Undo an `add` whose delay has not ended yet."""
+        self._queue.cancel_delay(key)
+
     def resync(self) -> None:
         """Queue every key."""
         for key in self.all_keys():

@@ -64,6 +64,11 @@ class WorkQueue(Generic[K]):
             pending[1].cancel()
         self._timers[key] = due, asyncio.get_running_loop().call_later(seconds, self._due, key)
 
+    def cancel_delay(self, key: K) -> None:
+        """Undo `add_after`, if the key's delay has not ended yet."""
+        if pending := self._timers.pop(key, None):
+            pending[1].cancel()
+
     async def run(self, handle: Callable[[K], Awaitable[None]], workers: int) -> None:
         """Call `handle` for each key until cancelled. A later run redoes the interrupted keys."""
         try:

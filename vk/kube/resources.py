@@ -1,5 +1,6 @@
 """Where each kind of object lives in the API."""
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -8,6 +9,8 @@ from urllib.parse import quote
 from vk.errors import VkError
 
 Json = dict[str, Any]
+
+_NEEDS_QUOTING = re.compile(r"[^-a-z0-9.:]")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def _segment(text: str) -> str:
     """Quote a name for use in a URL's path. Raises VkError for "", "." and ".."."""
     if text in ("", ".", ".."):
         raise VkError(f"{text!r} is not the name of an object.")
-    return quote(text, safe=":")
+    return quote(text, safe=":") if _NEEDS_QUOTING.search(text) else text
 
 
 def timestamp(moment: datetime | None = None, *, micro: bool = False) -> str:

@@ -100,6 +100,7 @@ class Lifecycle:
         """Take the next step that brings one pod and its copy in line."""
         if not (pod := self._view.pods.get(key)) or self._statuses.is_outdated(pod):
             return  # The cache's next change queues the key again.
+        self.controller.cancel_delay(key)  # Each step asks anew for the next look that it needs.
         progress = self._progress[pod["metadata"]["uid"]]
         if placeholders.is_placeholder(pod):
             await self._sync_placeholder(pod, progress)
