@@ -82,7 +82,9 @@ def test_writes_whose_answers_are_lost_take_effect_once(scene):
     writes = Counter()
 
     async def lose_every_answer_to_a_write_of_pods(call):
-        call.lose_answer = call.method != "GET" and "/pods" in call.path
+        # A dry run writes nothing, and without its answer vk would not create a Job's copy.
+        is_write = call.method != "GET" and "dryRun" not in call.query
+        call.lose_answer = is_write and "/pods" in call.path
         writes[call.method] += call.lose_answer
 
     meddle(meddlers, lose_every_answer_to_a_write_of_pods)
