@@ -11,7 +11,7 @@ import orjson
 from tests.bench import report
 from tests.bench.scenario import NO_WORSE
 from tests.lab.options import ROOT, LabError
-from tests.lab.release import FIRST_COMMIT, Release
+from tests.lab.release import Release
 
 SCENARIOS = {
     path.stem.removeprefix("bench_").replace("_", "-"): f"tests.bench.{path.stem}"
@@ -59,7 +59,7 @@ def measure(options):
                 compileall.compile_dir(source / package, quiet=1)
         for name in options.only or SCENARIOS:
             for row in importlib.import_module(SCENARIOS[name]).run(options):
-                if options.against != FIRST_COMMIT:  # The goals below 1 are savings on that one.
+                if options.against != row.saving_on:
                     row.of_other = NO_WORSE
                 yield row
 

@@ -21,12 +21,13 @@ from tests.bench.rig import SHELL, Measured, fast_lab, programs, samples
 from tests.bench.scenario import OTHER, Row, cpu_seconds, percentile, turns
 from tests.interop.peer import running
 from tests.lab import wait_for
+from tests.lab.release import COMMIT
 from vk.kube.cache import Cache
 from vk.kube.resources import LEASES, SECRETS
 from vk.node.lease import NAMESPACE as LEASE_NAMESPACE
 
 REST = 20.0
-POD_CPU = 0.75  # The most, as a multiple of the first release's.
+POD_CPU = 0.75  # The most, as a multiple of the last release's.
 MOST_ROUNDS = 2  # Of the middle size. The others run once.
 KUBELET_RENEWAL = 10  # Seconds between a kubelet's renewals of its Lease.
 LOOK_INTERVAL = 0.5  # Each look at the metrics costs vk a little CPU, which counts.
@@ -188,7 +189,8 @@ def costs(bursts):
         cpu = {name: each[0].cpu[phase] for name, each in bursts.items()}
         yield row(bursts, f", {phase}", "s", lambda it, phase=phase: it.seconds[phase], cpu=cpu)
     per_pod = attrgetter("ms_per_pod")
-    yield row(bursts, ", CPU per pod for all three", "ms", per_pod, of_other=POD_CPU)
+    target = {"of_other": POD_CPU, "saving_on": COMMIT}
+    yield row(bursts, ", CPU per pod for all three", "ms", per_pod, **target)
 
 
 def run(options):

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.interop.peer import NoGo, build
+from tests.lab.release import FIRST_COMMIT
 
 MIB = 1 << 20
 OTHER = "other commit"
@@ -52,6 +53,8 @@ class Row:
     """The same figure for the commit given with --against."""
     of_other: float = NO_WORSE
     """The most that the work may cost, as a multiple of what it costs that commit."""
+    saving_on: str = FIRST_COMMIT
+    """The commit for which `of_other` is meant. Beside any other, the target is NO_WORSE."""
 
     @property
     def cost_ratios(self):
