@@ -19,7 +19,8 @@ from vk.kube.status import deleting, finished
 from vk.peering.names import autonomy_user
 from vk.pods import anti_affinity, tolerations
 
-WORKERS = 4
+# Enough to keep up in a burst. A patch that follows the pod's first status costs a second status.
+WORKERS = 8
 DEFAULTS_FRESH = 60.0  # The defaults change only when an API server restarts with other flags.
 # A new namespace's pods can arrive before its RoleBinding. For this long, a refusal is no fault.
 GRANT_LAG = 10.0
