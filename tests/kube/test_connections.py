@@ -9,8 +9,8 @@ import ssl
 import pytest
 
 from tests.tunnel.support import write_certificate
-from vk.kube import connections
-from vk.kube.api import Api
+from vk.kube import connections, failover
+from vk.kube.api import OPENED, Api
 from vk.kube.connections import encode_request
 from vk.kube.credentials import ClusterAccess, Credential
 from vk.kube.errors import ApiError, Unreachable
@@ -23,6 +23,7 @@ class Server:
     def __init__(self):
         self.requests = []  # The method and path of each.
         self.open = set()
+        self.frozen = False
         self.changed = asyncio.Condition()
         self.burst = asyncio.Barrier(BURST)
 
@@ -39,7 +40,7 @@ class Server:
                 body = await reader.readexactly(int(length[1]) if length else 0)
                 self.requests.append(tuple(head.split()[:2]))
                 await self._announce()
-                await self._answer(self.requests[-1][1], body, writer)
+                await self._answer(head.split()[1].partition("?")[0], body, writer)
         self.open.remove(writer)
         await self._announce()
 
@@ -55,7 +56,7 @@ class Server:
         status = b"429 Slow\r\nRetry-After: 120" if path == "/throttled" else b"200 OK"
         missing = path in ("/stalled", "/cut")
         head = b"HTTP/1.1 %b\r\nContent-Length: %d\r\n\r\n" % (status, len(body) + missing)
-        if path not in ("/silent", "/hang-up"):
+        if path not in ("/silent", "/hang-up") and not self.frozen:
             writer.write(head + body)
         if path in ("/cut", "/hang-up", "/last"):
             raise EOFError
@@ -66,17 +67,33 @@ def server():
     return Server()
 
 
-@pytest.fixture
-async def api(server, tmp_path):
-    certificate, key = write_certificate(tmp_path)
+@contextlib.asynccontextmanager
+async def serving(server, certificate, key):
+    """Yield the server's URL, and at the end wait for the client to close every connection."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     async with await asyncio.start_server(server.serve, "127.0.0.1", 0, ssl=context) as listener:
-        url = f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-        access = ClusterAccess("provider", url, Credential(), certificate.read_bytes())
+        yield f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        await server.until(lambda: not server.open)
+
+
+@pytest.fixture
+def keys(tmp_path):
+    return write_certificate(tmp_path)
+
+
+@pytest.fixture
+async def api(server, keys):
+    async with serving(server, *keys) as url:
+        access = ClusterAccess("provider", url, Credential(), keys[0].read_bytes())
         async with Api(access) as api:
             yield api
-        await server.until(lambda: not server.open)
+
+
+async def open_watch(api):
+    events = api.watch("/stalled", {}, 600)
+    assert (await anext(events))["type"] == OPENED
+    return events
 
 
 async def test_requests_after_a_burst_share_one_connection_so_that_the_rest_can_expire(api):
@@ -149,6 +166,31 @@ async def test_closing_ends_the_requests_under_way_and_repeats_none(api, server)
     with pytest.raises(Unreachable, match="the connection was closed"):
         await request
     assert len(server.requests) == 1
+
+
+async def test_a_request_with_no_answer_ends_the_watches_that_are_silent_too(api):
+    events = await open_watch(api)
+    with pytest.raises(Unreachable):
+        await api.read("GET", "/silent", timeout=0.05)
+    assert [event async for event in events] == []
+
+
+async def test_a_move_to_another_server_ends_all_that_waits_for_the_frozen_one(
+    api, server, keys, monkeypatch
+):
+    monkeypatch.setattr("vk.kube.api.SLOW_REQUEST", 0.01)
+    monkeypatch.setattr(failover, "HEAD_START", 0.01)
+    events = await open_watch(api)
+    await api.read("GET", "/first")  # So that the write has a connection, and is sent at once.
+    async with serving(other := Server(), *keys) as url:
+        server.frozen, api.alternates = True, [url]
+        with pytest.raises(Unreachable, match="the connection was closed"):
+            await api.read("POST", "/write")
+        assert [event async for event in events] == []
+        monkeypatch.undo()
+        await api.read("GET", "/next")
+        assert other.requests == [("GET", "/readyz"), ("GET", "/next")]
+        await api.__aexit__()
 
 
 async def test_an_error_has_the_wait_that_the_server_asked_for(api):

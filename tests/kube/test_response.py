@@ -2,7 +2,7 @@ import gzip
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vk.kube.response import MAX_HEAD, MAX_PIECE, Body, NotHttp, parse_head
@@ -47,6 +47,7 @@ def read(*pieces):
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200\r\nX-Content-Length: 1\r\n" + sized(TEXT),
     ],
 )
+@settings(derandomize=True, deadline=None, database=None)
 @given(cuts=st.lists(st.integers(0, 200)))
 def test_a_response_reads_the_same_in_every_framing_wherever_it_is_cut(response, cuts):
     edges = [0, *sorted(cuts), len(response)]

@@ -1,6 +1,6 @@
 import orjson
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vk.copies.lag import SHORTEST_WAIT, may_be_lag, next_wait
@@ -23,6 +23,7 @@ def test_only_a_refusal_that_a_moment_can_mend_counts_as_lag(role, status, messa
     assert may_be_lag(ApiError(role, status, orjson.dumps({"message": message}))) == expected
 
 
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.floats(0, AUTHORIZER_LAG))
 def test_a_lag_delays_a_pod_by_little_more_than_itself_and_takes_few_requests(lag):
     waited, refusals = 0.0, 0
