@@ -68,13 +68,13 @@ def compare(options, contenders, work, seconds):
 
 def direct(rig, options):
     both = {"vk": rig.gateways(), SSH: rig.ssh()}
-    for name, work, unit in (
-        ("bulk", iperf, "s/GiB"),
-        ("a keep-alive request", wrk, "µs"),
-        ("a new connection", new_connections, "µs"),
+    for name, work, unit, target in (
+        ("bulk", iperf, "s/GiB", 1.3),
+        ("a keep-alive request", wrk, "µs", 1.2),
+        ("a new connection", new_connections, "µs", 1.2),
     ):
         rounds = compare(options, both, work, SECONDS)
-        yield rounds.row(f"Direct link, CPU for {name}", "cost", unit, at_most=1.3)
+        yield rounds.row(f"Direct link, CPU for {name}", "cost", unit, at_most=target)
     same_cipher = {"vk": both["vk"], SSH: rig.ssh(cipher="aes256-gcm@openssh.com")}
     rounds = compare(options, same_cipher, iperf, SECONDS)
     yield rounds.row("Direct link, CPU for bulk, both with AES-GCM", "cost", "s/GiB")

@@ -16,6 +16,7 @@ import uvloop
 from vk.kube import kubeconfig
 from vk.link import Direct, Keys, Links, ThroughApi
 from vk.link.relay import Relay
+from vk.runtime import process
 
 LOOPBACK = "127.0.0.1"
 
@@ -29,6 +30,7 @@ def route(dial):
 
 
 async def main(settings):
+    process.tune_allocator()
     links = Links("bench")
     links.set_keys(Keys(*(pem.encode() for pem in settings["keys"])))
     relay = Relay(links, lambda source, target: "client", lambda port, *_: [(LOOPBACK, int(port))])

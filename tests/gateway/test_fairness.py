@@ -1,5 +1,6 @@
 """The division of amounts and of time, with no I/O."""
 
+import itertools
 import random
 from collections import Counter
 
@@ -39,6 +40,15 @@ def test_the_servers_of_one_namespace_do_not_use_up_a_shared_client(clients):
     for number in range(100):
         take_all(usage, tenant_of(f"{clients}{number}", "shop/slow"))
     assert take_all(usage, tenant_of(f"{clients}0", "blog/web")) == 1024
+
+
+@pytest.mark.parametrize("limit", [0, 1, 2, 7, 10, 100])
+def test_the_quick_check_for_room_agrees_with_the_share(limit):
+    rng, usage = random.Random(limit), Usage()
+    for holder in range(2 * limit + 1):
+        for tenant in itertools.product("ab", repeat=3):
+            assert usage.has_room(tenant, limit) == (usage.available(tenant, limit) > 0)
+        usage.hold(holder, tuple(rng.choices("aaab", k=3)))
 
 
 def test_the_heaviest_is_found_by_namespace_then_by_pod_then_by_size_and_age():

@@ -65,9 +65,12 @@ class Link:
         self._wire = wire
         self._owner = owner
         self._loop = asyncio.get_running_loop()
-        self._ended = asyncio.Event()
+        self.ended = False
+        self._end_seen = asyncio.Event()
         self._flush_due = False
         self._was_usable = False
+        # Bytes since the last tick. Counting each read and write in the metric would cost more.
+        self._sent_bytes = self._received_bytes = 0
         self._updated = {Kind.STATE: asyncio.Event(), Kind.DOCUMENT: asyncio.Event()}
         self._incoming: dict[Kind, list[Stream]] = {}
         self._questions: set[asyncio.Task[None]] = set()
@@ -80,10 +83,6 @@ class Link:
         """True if new streams may be opened on the link."""
         return bool(self.peer) and self.session.heartbeat.responsive and not self.session.going_away
 
-    @property
-    def ended(self) -> bool:
-        return self._ended.is_set()
-
     async def run(self) -> None:
         """Serve the link until it ends."""
         async with asyncio.TaskGroup() as self._tasks:
@@ -92,7 +91,7 @@ class Link:
             try:
                 self._send_ping()
                 self._wire.attach(self._received, self._flush, self._lost)
-                await self._ended.wait()
+                await self._end_seen.wait()
             finally:
                 self.end()
                 for task in (*tasks, *self._questions):
@@ -101,8 +100,10 @@ class Link:
     def end(self, error: LinkError | None = None) -> None:
         """Close the wire and every stream, and tell the owner. Does nothing a second time."""
         if not self.ended:
-            self._ended.set()
+            self.ended = True
+            self._end_seen.set()
             self._wire.close()
+            self._count_bytes()
             self.session.close()
             self._owner.link_changed(error)
 
@@ -165,6 +166,12 @@ class Link:
             if tick % PING_TICKS == 0:
                 self._send_ping()
             self._report_change()
+            self._count_bytes()
+
+    def _count_bytes(self) -> None:
+        _SENT.inc(self._sent_bytes)
+        _RECEIVED.inc(self._received_bytes)
+        self._sent_bytes = self._received_bytes = 0
 
     def _report_change(self) -> None:
         """Tell the owner if `usable` has changed."""
@@ -208,7 +215,7 @@ class Link:
         self._flush_due = True
         try:
             if data := session.take(len(wire.unsent)):
-                _SENT.inc(len(data))
+                self._sent_bytes += len(data)
                 wire.send(data)
         except Exception as error:
             self._crashed(error)
@@ -222,7 +229,7 @@ class Link:
     def _received(self, data: memoryview) -> None:
         """Feed bytes from the wire to the session. End the link if they break the protocol."""
         self.session.heartbeat.quiet_ticks = 0
-        _RECEIVED.inc(len(data))
+        self._received_bytes += len(data)
         try:
             self.session.receive(data)
         except ProtocolError as error:

@@ -19,6 +19,7 @@ from vk.runtime.fairness import GATEWAY, Tenant, Turns, Usage
 log = logging.getLogger(__name__)
 
 HEADER = struct.Struct(">BBHII")  # Version, type, flags, stream, length.
+HEADER_SIZE = HEADER.size
 VERSION = 0
 DATA, WINDOW_UPDATE, PING, GO_AWAY = range(4)
 SYN, ACK, FIN, RST = 1, 2, 4, 8
@@ -98,7 +99,7 @@ class Stream:
         if not self.closed:
             session = self.session
             if session.unsent or session.backlog >= TURN:
-                _add(session._out_of_turn, self.tenant, HEADER.size + len(data))
+                _add(session._out_of_turn, self.tenant, HEADER_SIZE + len(data))
             self.send_window -= len(data)
             session.send(DATA, 0, self.id, len(data), data)
 
@@ -224,11 +225,9 @@ class Session:
         stream = self.streams[self._next_id] = Stream(self, self._next_id, tenant)
         stream.handler = handler
         if self.unsent or self.backlog >= TURN:
-            _add(self._openings, tenant, 2 * HEADER.size + len(label))
-        self.send(WINDOW_UPDATE, SYN, stream.id, 0)
-        if label:
-            stream.send_window -= len(label)
-            self.send(DATA, 0, stream.id, len(label), label)
+            _add(self._openings, tenant, HEADER_SIZE + len(label))
+        stream.send_window -= len(label)
+        self.send(DATA if label else WINDOW_UPDATE, SYN, stream.id, len(label), label)
         self._next_id += 2
         if self._next_id > MAX_UINT32:
             self.go_away()
@@ -269,7 +268,7 @@ class Session:
         if not self._output:
             self.wake()
         self._output += HEADER.pack(VERSION, kind, flags, stream_id, length), data
-        self.backlog += HEADER.size + len(data)
+        self.backlog += HEADER_SIZE + len(data)
 
     def take(self, unsent: int = 0) -> bytes:
         """Return all the bytes to send. `unsent` counts those still held from earlier calls.
@@ -308,8 +307,8 @@ class Session:
                         stream._handler_failed(error)
                     if self._arriving_flags & (FIN | RST) and not self._arriving_size:
                         stream._end_received(self._arriving_flags)
-            elif self._partial_header or end - at < HEADER.size:
-                missing = HEADER.size - len(self._partial_header)
+            elif self._partial_header or end - at < HEADER_SIZE:
+                missing = HEADER_SIZE - len(self._partial_header)
                 self._partial_header += data[at : at + missing]
                 at += missing
                 if at <= end:
@@ -317,8 +316,19 @@ class Session:
                     self._partial_header.clear()
                     self._header_received(*fields)
             else:
-                self._header_received(*HEADER.unpack_from(data, at))
-                at += HEADER.size
+                version, kind, flags, stream_id, size = HEADER.unpack_from(data, at)
+                at += HEADER_SIZE
+                if version or kind or flags or not 0 < size <= end - at:
+                    self._header_received(version, kind, flags, stream_id, size)
+                    continue
+                # Most frames are plain data that has arrived whole, and need no more state.
+                if stream := self.streams.get(stream_id):
+                    stream._data_announced(size)
+                    try:
+                        stream.handler.data_received(data[at : at + size])
+                    except Exception as error:
+                        stream._handler_failed(error)
+                at += size
 
     def _give_turn(self, stream: Stream, tenant: Tenant) -> None:
         before = self.backlog

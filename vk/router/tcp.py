@@ -24,7 +24,7 @@ class _End:
 
     other: "_End"
 
-    def __init__(self, pipe: "Pipe", sock: socket.socket, tenant: Tenant) -> None:
+    def __init__(self, pipe: "Pipe", sock: sockets.Socket, tenant: Tenant) -> None:
         self.pipe = pipe
         self.sock = sock
         self.tenant = tenant

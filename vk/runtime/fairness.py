@@ -81,6 +81,11 @@ class Usage(Generic[T]):
             limit, held = int(left * SHARE) if left > 1 else left, own
         return limit - held
 
+    def has_room(self, tenant: Tenant, limit: int) -> bool:
+        """Whether any of `limit` is available to the tenant. Quick while little is in use."""
+        steps = len(tenant)  # Each may round the share down by one.
+        return self._root.size + steps < limit * SHARE**steps or self.available(tenant, limit) > 0
+
     def hold(self, holder: T, tenant: Tenant, size: int = 1) -> None:
         """Record that `holder` now has `size` in total. A holder never changes its tenant."""
         entry = self._holders.get(holder)

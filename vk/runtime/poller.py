@@ -10,19 +10,19 @@ take turns by tenant, so that thousands of busy sockets do not stand in front of
 import asyncio
 import logging
 import select
-import socket
 from time import perf_counter
 from typing import Protocol
 
 from vk.runtime.fairness import Tenant, Turns
+from vk.runtime.sockets import Socket
 
 log = logging.getLogger(__name__)
 
 # Linux's values. The select module has them only there, and the CLI imports this anywhere.
 READABLE, URGENT, WRITABLE, ERROR, HUNG_UP, PEER_CLOSED = 0x1, 0x2, 0x4, 0x8, 0x10, 0x2000
 _EDGE = 1 << 31
-_ALL = READABLE | URGENT | WRITABLE | PEER_CLOSED | _EDGE
-_READS = READABLE | _EDGE
+_READS = READABLE | URGENT | PEER_CLOSED | _EDGE
+_ALL = _READS | WRITABLE
 SLICE = 0.004  # Seconds of serving before the loop's other work gets a turn.
 TURN_SECONDS = 0.001  # About fifty small reads, or one listener's batch.
 MAX_EVENTS = 4096  # Taken from the kernel at a time. Queueing so many costs about one slice.
@@ -49,16 +49,20 @@ class Poller:
     def fileno(self) -> int:
         return self._epoll.fileno()
 
-    def add(self, sock: socket.socket, watcher: Watcher, *, writes: bool = False) -> None:
+    def add(self, sock: Socket, watcher: Watcher, *, writes: bool = False) -> None:
         self._epoll.register(descriptor := sock.fileno(), _ALL if writes else _READS)
         self._watchers[descriptor] = watcher
 
-    def rearm(self, sock: socket.socket) -> None:
+    def watch_writes(self, sock: Socket) -> None:
+        """From now on, also report when a socket that was added without `writes` has room."""
+        self._epoll.modify(sock.fileno(), _ALL)
+
+    def rearm(self, sock: Socket) -> None:
         """Report the socket again if it is still readable. Only for one added without `writes`."""
         if sock.fileno() >= 0:
             self._epoll.modify(sock.fileno(), _READS)
 
-    def discard(self, sock: socket.socket) -> None:
+    def discard(self, sock: Socket) -> None:
         """Close `sock`, which also takes it out of the epoll."""
         self._watchers.pop(descriptor := sock.fileno(), None)
         if self._left_over.pop(descriptor, None):

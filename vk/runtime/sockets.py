@@ -8,6 +8,8 @@ import struct
 from collections.abc import Callable, Iterator
 
 Address = tuple[str, int]
+# The base class of `socket.socket`, whose own methods only add a cost to each connection.
+Socket = socket.SocketType
 
 LOOPBACK = "127.0.0.1"
 
@@ -22,6 +24,7 @@ ACCEPT_RETRY = 0.1  # After running out of descriptors.
 IP_PKTINFO = 8  # Linux's value, which Python has only from 3.12.
 RESET_AFTER_ACCEPT = (errno.ECONNRESET, errno.EPIPE)  # The connection was made, then broken.
 NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)  # As ICMP reports.
+_FAMILY_OF_DESCRIPTOR = -1
 _RESET_ON_CLOSE, _FINISH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 _TCP_OPTIONS: list[tuple[int, int, int | bytes]] = [
     # Reset on close, so that even a killed gateway cannot make half a reply look like a whole one.
@@ -78,7 +81,7 @@ def accepting(
     """For the block, pass each new connection to `accepted`, with its client's address."""
     loop = asyncio.get_running_loop()
 
-    def accept() -> None:
+    def take_one() -> None:
         try:
             sock, address = listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
@@ -92,7 +95,7 @@ def accepting(
 
     def watch() -> None:
         if listener.fileno() >= 0:
-            loop.add_reader(listener, accept)
+            loop.add_reader(listener, take_one)
 
     watch()
     try:
@@ -101,10 +104,18 @@ def accepting(
         loop.remove_reader(listener)
 
 
-def connect(kind: int, address: Address) -> socket.socket:
+def accept(listener: socket.socket) -> tuple[Socket, str]:
+    """Return a new non-blocking connection, and its client's address. Raises OSError."""
+    descriptor, address = listener._accept()  # type: ignore[attr-defined]
+    sock = Socket(_FAMILY_OF_DESCRIPTOR, socket.SOCK_STREAM, 0, descriptor)
+    sock.setblocking(False)
+    return sock, unmapped(address[0])
+
+
+def connect(kind: int, address: Address) -> Socket:
     """Start a non-blocking connect, and return the socket. Raises OSError if it fails at once."""
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    sock = socket.socket(family, kind | socket.SOCK_NONBLOCK)
+    sock = Socket(family, kind | socket.SOCK_NONBLOCK)
     try:
         socket.inet_pton(family, address[0])  # A name would be looked up, and block the loop.
         if kind == socket.SOCK_STREAM:
@@ -118,7 +129,7 @@ def connect(kind: int, address: Address) -> socket.socket:
     return sock
 
 
-def finish_on_close(sock: socket.socket) -> None:
+def finish_on_close(sock: Socket) -> None:
     """Let `close` deliver what the kernel still holds, where it would otherwise reset."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _FINISH_ON_CLOSE)
 

@@ -75,15 +75,14 @@ class Listener:
 class TcpListener(Listener):
     def _take_one(self) -> None:
         """Accept one connection, and submit it for admission."""
-        sock, address = self.sock.accept()
-        sock.setblocking(False)
-        self._admission.consider(_Accepted(self, sock), sockets.unmapped(address[0]), self.target)
+        sock, source = sockets.accept(self.sock)
+        self._admission.consider(_Accepted(self, sock), source, self.target)
 
 
 class _Accepted:
     __slots__ = ("_listener", "_sock", "_target")
 
-    def __init__(self, listener: TcpListener, sock: socket.socket) -> None:
+    def __init__(self, listener: TcpListener, sock: sockets.Socket) -> None:
         self._listener = listener
         self._target = listener.target
         self._sock = sock

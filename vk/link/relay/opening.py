@@ -24,9 +24,9 @@ _SEPARATOR = "\0"
 def check_share(shared: Shared, kind: Kind, tenant: Tenant) -> None:
     """Raise Refused if `tenant` has its whole share of connections, or of flows."""
     if kind is Kind.UDP:
-        if shared.flows.available(tenant, shared.limits.flows) <= 0:
+        if not shared.flows.has_room(tenant, shared.limits.flows):
             raise Refused(refusal.TOO_MANY_FLOWS)
-    elif shared.connections.available(tenant, shared.limits.connections) <= 0:
+    elif not shared.connections.has_room(tenant, shared.limits.connections):
         raise Refused(refusal.TOO_MANY_CONNECTIONS)
 
 

@@ -39,11 +39,12 @@ class Connection:
         "_taken",
         "_target",
         "_waiting",
+        "_watches_writes",
         "_window",
         "_wrote_all",
         "tenant",
     )
-    _sock: socket.socket
+    _sock: sockets.Socket
     _stream: Stream
 
     def __init__(self, shared: Shared, tenant: Tenant, target: str = "") -> None:
@@ -58,6 +59,7 @@ class Connection:
         self._answered = True  # False while the client has sent data since the server last did.
         self._quiet_since = 0.0  # When `end_if_idle` first ran after the last data, if it has.
         self._waiting = False  # For a turn on the link.
+        self._watches_writes = False  # Most clients take all at once, and need no such events.
         # A short read normally means that nothing is left. The socket's end, or the mark of urgent
         # data, also cuts one short, and no further event would announce what follows.
         self._read_on = False
@@ -65,11 +67,11 @@ class Connection:
         self._stream_ended = self._wrote_all = False  # From the stream to the socket.
         shared.connections.hold(self, tenant)
 
-    def start_accepted(self, sock: socket.socket, stream: Stream) -> None:
+    def start_accepted(self, sock: sockets.Socket, stream: Stream) -> None:
         """Start to relay between a client's accepted socket and a stream opened for it."""
         self._sock, self._stream, self._connected = sock, stream, True
         try:
-            self._shared.poller.add(sock, self, writes=True)
+            self._shared.poller.add(sock, self)
         except OSError:
             self.abort()
         else:
@@ -77,7 +79,7 @@ class Connection:
 
     def start_connecting(self, addresses: Sequence[sockets.Address], stream: Stream) -> None:
         """Dial the addresses in turn, for a stream that the other side has opened."""
-        self._addresses, self._stream = addresses, stream
+        self._addresses, self._stream, self._watches_writes = addresses, stream, True
         self._connect()
 
     def abort(self) -> None:
@@ -119,7 +121,7 @@ class Connection:
                 return
         if events & (PEER_CLOSED | URGENT):
             self._read_on = True
-        if events & WRITABLE and (self._backlog or self._stream_ended):
+        if events & WRITABLE and (self._backlog or self._stream_ended) and not self._wrote_all:
             self._write_backlog()
         if events & READABLE and not self._waiting:
             self._read()
@@ -132,6 +134,9 @@ class Connection:
             if sent == len(data) or self._ended:
                 return
             data = data[sent:]
+            if not self._watches_writes:
+                self._watches_writes = True
+                self._shared.poller.watch_writes(self._sock)
         self._backlog += data
         self._shared.budget.hold(self, len(self._backlog))
 
@@ -157,12 +162,14 @@ class Connection:
         """Start to connect to the next address, with a deadline. Abort if none is left."""
         while self._addresses:
             address, self._addresses = self._addresses[0], self._addresses[1:]
-            with contextlib.suppress(OSError):
+            try:
                 self._sock = sockets.connect(socket.SOCK_STREAM, address)
                 self._shared.poller.add(self._sock, self, writes=True)
-                timeout = NEXT_ADDRESS_TIMEOUT if self._addresses else LAST_ADDRESS_TIMEOUT
-                self._shared.deadlines[self] = time.monotonic() + timeout, self._try_next
-                return
+            except OSError:
+                continue
+            timeout = NEXT_ADDRESS_TIMEOUT if self._addresses else LAST_ADDRESS_TIMEOUT
+            self._shared.deadlines[self] = time.monotonic() + timeout, self._try_next
+            return
         refusal.count(refusal.NO_ENDPOINT)
         self.abort()
 

@@ -151,7 +151,7 @@ class ServerFlow(Flow):
         self.stream = stream
         self.names = names
         self._addresses = addresses  # The addresses yet to be tried.
-        self._sock: socket.socket | None = None
+        self._sock: sockets.Socket | None = None
         self._unanswered: bytes | None = None  # To send again if the next address is tried.
         self._connect()
         stream.acknowledge()
