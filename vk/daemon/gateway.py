@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
-from aiohttp import web
 
 from vk import __version__
 from vk.copies.warnings import Warnings
@@ -35,7 +34,7 @@ from vk.peering import network
 from vk.peering.names import Peering
 from vk.peering.release import Release, own_release
 from vk.peering.report import GatewayStatus, ProbeStep
-from vk.runtime import footprint, process, serving
+from vk.runtime import footprint, http, process, serving
 
 if TYPE_CHECKING:
     from vk.gateway.consumer import ConsumerSide
@@ -265,20 +264,16 @@ class _Gateway:
             connections=self._relay.connections,
         )
 
-    def routes(self) -> list[web.RouteDef]:
-        async def status(_: web.Request) -> web.Response:
-            return web.json_response(msgspec.to_builtins(self._status()))
+    def routes(self) -> dict[str, http.Handler]:
+        async def status(_: http.Request) -> http.Response:
+            return http.Response(200, msgspec.json.encode(self._status()), http.JSON)
 
-        async def run_probe(_: web.Request) -> web.Response:
+        async def run_probe(_: http.Request) -> http.Response:
             async with self._probing:
                 if self.serving and time.monotonic() > self._probed[0]:
                     unheard = probe.siblings(self._replicas.unheard(), self._settings.side)
                     steps = unheard or await self._side.probe()
                     self._probed = time.monotonic() + PROBE_FRESH, steps
-            return web.json_response({"steps": msgspec.to_builtins(self._probed[1])})
+            return http.Response(200, msgspec.json.encode({"steps": self._probed[1]}), http.JSON)
 
-        return [
-            web.get("/status", status),
-            web.get("/probe", run_probe),
-            web.get(replicas.PATH, self._replicas.serve),
-        ]
+        return {"/status": status, "/probe": run_probe, replicas.PATH: self._replicas.serve}

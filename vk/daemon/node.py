@@ -129,7 +129,7 @@ async def run(
             daemon = _Daemon(setup, peering, consumer)
             await daemon.run()
 
-    routes = siblings.routes() if siblings else ()
+    routes = siblings.routes() if siblings else {}
     async with (
         serving.monitoring(monitor, lambda: daemon is not None and daemon.ready(), routes),
         asyncio.TaskGroup() as group,

@@ -10,17 +10,13 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import aiohttp
-from aiohttp import web
-
 from vk.kube.cache import Cache
-from vk.kube.dial import join_host
 from vk.kube.resources import PODS, Json
 from vk.kube.status import deleting
 from vk.link import Links
 from vk.peering.names import PEERING_LABEL
 from vk.peering.release import Release
-from vk.runtime import serving
+from vk.runtime import http, serving
 
 log = logging.getLogger(__name__)
 
@@ -50,23 +46,22 @@ class Siblings:
         self._pods = Cache(release.api, PODS, release.namespace, labels=selector, trim=_trim)
         self._pods.listen(lambda *_: self._pods_changed())
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> dict[str, http.Handler]:
         """Return the HTTP route at which the other replicas ask whether this one has a link."""
 
-        async def linked(_: web.Request) -> web.Response:
-            return web.Response(status=200 if self._linked.is_set() else 503)
+        async def linked(_: http.Request) -> http.Response:
+            return http.Response(200 if self._linked.is_set() else 503)
 
-        return [web.get(PATH, linked)]
+        return {PATH: linked}
 
     async def run(self) -> None:
         """While this replica has no link, keep asking the others whether they have one."""
-        timeout = aiohttp.ClientTimeout(total=ASK_TIMEOUT)
-        async with aiohttp.ClientSession(timeout=timeout) as session, asyncio.TaskGroup() as group:
+        async with asyncio.TaskGroup() as group:
             group.create_task(self._pods.run())
             await serving.wait_at_most(ASK_TIMEOUT, self._pods.synced)
             while True:
                 others = () if self._linked.is_set() else self._addresses.values()
-                answers = await asyncio.gather(*(self._has_link(session, each) for each in others))
+                answers = await asyncio.gather(*map(self._has_link, others))
                 self._stand_back(any(answers) and not self._linked.is_set())
                 if self._linked.is_set():
                     await asyncio.sleep(POLL_INTERVAL)
@@ -89,11 +84,11 @@ class Siblings:
         (self._standing_back if back else self._active).set()
         (self._active if back else self._standing_back).clear()
 
-    async def _has_link(self, session: aiohttp.ClientSession, address: str) -> bool:
+    async def _has_link(self, address: str) -> bool:
         """Ask the replica at `address` whether it has a link. No answer counts as no."""
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with session.get(f"http://{join_host(address, self._port)}{PATH}") as response:
-                return response.ok
+        with contextlib.suppress(OSError):
+            async with http.get(address, self._port, PATH, ASK_TIMEOUT) as (status, _):
+                return status == 200
         return False
 
     def _pods_changed(self) -> None:

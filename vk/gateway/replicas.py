@@ -6,23 +6,21 @@ replica streams the status of the others, its siblings, directly from them.
 
 import asyncio
 import contextlib
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass
 
-import aiohttp
 import msgspec
-from aiohttp import web
 
 from vk.gateway.endpoints import trim_pod
 from vk.gateway.objects import Objects
 from vk.gateway.settings import Settings
 from vk.kube.api import Api
-from vk.kube.dial import join_host
 from vk.kube.resources import PODS, Json
 from vk.kube.status import condition, deleting
 from vk.peering.network import GATEWAY_LABEL, METRICS_PORT
 from vk.peering.report import GatewayStatus
+from vk.runtime import http
+from vk.runtime.serving import wait_at_most
 
 PATH = "/siblings"
 HEARTBEAT = 1.0
@@ -144,30 +142,28 @@ class Replicas:
         for subscriber in self._subscribers:
             subscriber.set()
 
-    async def serve(self, request: web.Request) -> web.StreamResponse:
-        """Stream this replica's status to a sibling: a JSON line at each change and heartbeat."""
-        if (request.remote or "").removeprefix("::ffff:") not in self.addresses:
-            raise web.HTTPForbidden
-        response, due = web.StreamResponse(), asyncio.Event()
+    async def serve(self, request: http.Request) -> http.Response:
+        """Stream this replica's status to a sibling, and refuse anyone else."""
+        if request.source not in self.addresses:
+            return http.Response(403)
+        return http.Response(200, self._status_lines(), http.JSON)
+
+    async def _status_lines(self) -> AsyncGenerator[bytes, None]:
+        """Yield this replica's status as a line of JSON, at each change and each heartbeat."""
+        due = asyncio.Event()
         self._subscribers.add(due)
         try:
-            with contextlib.suppress(ConnectionError):
-                await response.prepare(request)
-                while status := self._status():
-                    due.clear()
-                    await response.write(json.dumps(msgspec.to_builtins(status)).encode() + b"\n")
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(HEARTBEAT):
-                            await due.wait()
+            while status := self._status():
+                due.clear()
+                yield msgspec.json.encode(status) + b"\n"
+                await wait_at_most(HEARTBEAT, due)
         finally:
             self._subscribers.discard(due)
-        return response
 
     async def run(self) -> None:
         """Follow the status of each other replica, as pods come and go, until cancelled."""
         tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=SILENCE, sock_read=SILENCE)
-        async with aiohttp.ClientSession(timeout=timeout) as session, asyncio.TaskGroup() as group:
+        async with asyncio.TaskGroup() as group:
             while True:
                 self._pods_changed.clear()
                 siblings = {
@@ -179,20 +175,19 @@ class Replicas:
                     tasks.pop(sibling).cancel()
                     self._statuses.pop(sibling[0], None)
                 for sibling in siblings - tasks.keys():
-                    tasks[sibling] = group.create_task(self._watch_sibling(session, *sibling))
+                    tasks[sibling] = group.create_task(self._watch_sibling(*sibling))
                 await self._pods_changed.wait()
 
-    async def _watch_sibling(self, session: aiohttp.ClientSession, name: str, address: str) -> None:
+    async def _watch_sibling(self, name: str, address: str) -> None:
         """Record each status that another replica streams, and reconnect until cancelled."""
-        url = f"http://{join_host(address, METRICS_PORT)}{PATH}"
         while True:
             refused = False
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
-                async with session.get(url) as response:
+            with contextlib.suppress(OSError, ValueError):
+                async with http.get(address, METRICS_PORT, PATH, SILENCE) as (code, lines):
                     # A sibling that refuses is alive, but has yet to see this replica's address.
-                    refused = response.status == web.HTTPForbidden.status_code
-                    if response.ok:
-                        async for line in response.content:
+                    refused = code == 403
+                    if code == 200:
+                        async for line in lines:
                             self._record_status(name, msgspec.json.decode(line, type=GatewayStatus))
             if not refused or name in self._statuses:
                 self._record_status(name, None)

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Mapping
 
-from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
 
 from vk.errors import VkError
 from vk.kube.dial import join_host
 from vk.kube.errors import explain
+from vk.runtime import http, sockets
 
 BACKLOG = 1024
 
@@ -39,33 +39,50 @@ def listen(address: str | None, port: int, flag: str) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def monitoring(
-    listener: socket.socket | None, ready: Callable[[], bool], more: Iterable[web.RouteDef] = ()
+    listener: socket.socket | None,
+    ready: Callable[[], bool],
+    more: Mapping[str, http.Handler] | None = None,
 ) -> AsyncIterator[None]:
-    """Serve /metrics, /livez and /readyz. Liveness asks no cluster: a restart would not help."""
+    """Serve /metrics, /livez, /readyz and the paths in `more`, and then close the listener.
+
+    Liveness asks no cluster, as a restart would not help.
+    """
     if listener is None:
         yield
         return
 
-    async def metrics(_: web.Request) -> web.Response:
-        TASKS.set(len(asyncio.all_tasks()))
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def handle(request: http.Request) -> http.Response:
+        if request.method not in ("GET", "HEAD"):
+            return http.Response(405)
+        if more and request.path in more:
+            return await more[request.path](request)
+        return _own_page(request.path, ready)
 
-    async def livez(_: web.Request) -> web.Response:
-        return web.Response(text="ok")
+    def accepted(sock: socket.socket, source: str) -> None:
+        task = asyncio.create_task(http.serve(sock, handle, source))
+        clients[task] = sock
+        task.add_done_callback(lambda _: clients.pop(task).close())
 
-    async def readyz(_: web.Request) -> web.Response:
-        return web.Response(text="ok") if ready() else web.Response(status=503, text="starting")
-
-    app = web.Application()
-    app.add_routes(web.get(f"/{route.__name__}", route) for route in (metrics, livez, readyz))
-    app.add_routes(more)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
-    await runner.setup()
+    clients: dict[asyncio.Task[None], socket.socket] = {}
     try:
-        await web.SockSite(runner, listener).start()
-        yield
+        with listener, sockets.accepting(listener, accepted):
+            yield
     finally:
-        await runner.cleanup()
+        for task in clients:
+            task.cancel()
+        await asyncio.gather(*clients, return_exceptions=True)
+
+
+def _own_page(path: str, ready: Callable[[], bool]) -> http.Response:
+    match path:
+        case "/metrics":
+            TASKS.set(len(asyncio.all_tasks()))
+            return http.Response(200, generate_latest(), CONTENT_TYPE_LATEST)
+        case "/readyz" if not ready():
+            return http.Response(503, b"starting")
+        case "/readyz" | "/livez":
+            return http.Response(200, b"ok")
+    return http.Response(404)
 
 
 async def wait_at_most(seconds: float, event: asyncio.Event) -> None:

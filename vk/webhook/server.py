@@ -4,27 +4,17 @@ import asyncio
 import base64
 import contextlib
 import json
-import logging
 import socket
 import ssl
 from collections.abc import Mapping
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
 from vk.errors import VkError
 from vk.kube.decode import decode
-from vk.kube.errors import explain
 from vk.kube.resources import Json
-from vk.kubelet.transport import HANDSHAKE_TIMEOUT
 from vk.peering.release import Release
+from vk.runtime import http
 from vk.webhook.certificate import Certificate
 from vk.webhook.reviews import Review, Reviews
-
-log = logging.getLogger(__name__)
-# aiohttp logs a traceback for each malformed request, with which a stranger could fill the log.
-_MALFORMED = log.getChild("http")
-_MALFORMED.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
 MAX_BODY = 4 << 20  # An API server takes objects of up to 3 MiB.
 # Any pod can call the webhook, so only a few bodies that are larger than a usual pod are read at
@@ -34,7 +24,7 @@ LARGE_AT_ONCE = 4
 BODY_TIMEOUT = 5.0
 # A replica that cannot read the Secret becomes ready after this long, as it is a node too.
 CERTIFICATE_WAIT = 10.0
-_MALFORMED_REVIEW = (EOFError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_MALFORMED_REVIEW = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 async def answer(request: Json, review: Review) -> Json:
@@ -46,61 +36,33 @@ async def answer(request: Json, review: Review) -> Json:
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
 
 
-class ReviewServer(web.Server):
+class ReviewServer:
     """Answers AdmissionReviews, each by its path, on sockets that another part has accepted."""
 
     def __init__(self, reviews: Mapping[str, Review]) -> None:
-        super().__init__(self._review, access_log=None, logger=_MALFORMED)
         self._reviews = reviews
         self._large = asyncio.Semaphore(LARGE_AT_ONCE)
-        self._closed: dict[object, asyncio.Event] = {}  # By connection.
 
     async def serve(self, sock: socket.socket, context: ssl.SSLContext) -> None:
         """Take the socket over, and serve it until it closes or the call is cancelled."""
-        handler = self()
-        closed = self._closed[handler] = asyncio.Event()
-        try:
-            transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: handler,
-                socket.socket(fileno=sock.detach()),
-                ssl=context,
-                ssl_handshake_timeout=HANDSHAKE_TIMEOUT,
-            )
-            try:
-                await closed.wait()
-            finally:
-                transport.abort()
-        except OSError as error:
-            log.debug("webhook: a handshake failed: %s", explain(error))
-        finally:
-            del self._closed[handler]
+        await http.serve(sock, self._review, context=context)
 
-    def connection_lost(
-        self, handler: web.RequestHandler, exc: BaseException | None = None
-    ) -> None:
-        """Clean up as aiohttp does, and let the connection's `serve` return."""
-        super().connection_lost(handler, exc)
-        if closed := self._closed.get(handler):
-            closed.set()
-
-    async def _review(self, request: web.BaseRequest) -> web.Response:
-        """Answer one AdmissionReview. Raises an HTTP error for a wrong, large or slow request."""
-        size = request.content_length or 0
+    async def _review(self, request: http.Request) -> http.Response:
+        """Answer one AdmissionReview, or give an HTTP error for a wrong, large or slow request."""
         if request.method != "POST" or request.path not in self._reviews:
-            raise web.HTTPNotFound
-        if size > MAX_BODY:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY, size)
-        turn = self._large if size > USUAL_BODY else contextlib.nullcontext()
+            return http.Response(404)
+        if request.size > MAX_BODY:
+            return http.Response(413)
+        turn = self._large if request.size > USUAL_BODY else contextlib.nullcontext()
         try:
             async with asyncio.timeout(BODY_TIMEOUT), turn:
-                asked = decode(await request.content.readexactly(size))["request"]
-                return web.json_response(await answer(asked, self._reviews[request.path]))
+                asked = decode(await request.read())["request"]
+                review = await answer(asked, self._reviews[request.path])
+                return http.Response(200, json.dumps(review).encode(), http.JSON)
         except OSError:
-            raise web.HTTPRequestTimeout from None
+            return http.Response(408)
         except (*_MALFORMED_REVIEW, VkError):
-            raise web.HTTPBadRequest(
-                text="this is not an AdmissionReview of a pod or a claim"
-            ) from None
+            return http.Response(400, b"this is not an AdmissionReview of a pod or a claim")
 
 
 class Webhook:
