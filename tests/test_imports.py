@@ -11,23 +11,32 @@ from tests.lab.options import ROOT
 # Starts the command as the chart does, up to the moment at which its event loop would run.
 LOADED = """
 import asyncio, sys, uvloop
-from vk.cli import vk
+from vk.__main__ import main
 asyncio.run = uvloop.run = lambda serving: serving.close()
-vk(sys.argv[1:], standalone_mode=False)
-print(*sys.modules)
+try:
+    main()
+finally:
+    print(*sys.modules)
 """
 NEVER = {"kubernetes", "rich", "vk.install", "vk.diagnose", "vk.liqo", "bz2", "lzma"}
+NEVER |= {"aiohttp", "python_socks"}
 NEVER |= {"cryptography", "yaml"}  # Some options need them later, and a replica asks a child.
 OF_THE_NODE = {"websockets", "vk.pods", "vk.reflect", "vk.kubelet", "vk.webhook"}
 UNUSED = {
-    "node edge": {"dns", "vk.agent", "vk.gateway", "vk.link"},
+    "node edge": {"click", "dns", "vk.agent", "vk.gateway", "vk.link"},
     "router edge --side=consumer --namespace=vk --node=one --addresses=192.0.2.7": {
         *OF_THE_NODE,
-        *("aiohttp", "dns", "vk.gateway", "vk.link", "vk.kube.api"),
+        *("dns", "vk.gateway", "vk.link", "vk.kube.api"),
     },
-    "agent edge": {*OF_THE_NODE, "dns", "h11", "vk.gateway", "vk.link"},
-    "gateway edge --side=consumer": {*OF_THE_NODE, "dns", "vk.agent", "vk.gateway.provider"},
-    "gateway edge --side=provider": {*OF_THE_NODE, "vk.agent", "vk.gateway.consumer"},
+    "agent edge": {*OF_THE_NODE, "click", "dns", "vk.gateway", "vk.link"},
+    "gateway edge --side=consumer": {
+        *OF_THE_NODE,
+        "click",
+        "dns",
+        "vk.agent",
+        "vk.gateway.provider",
+    },
+    "gateway edge --side=provider": {*OF_THE_NODE, "click", "vk.agent", "vk.gateway.consumer"},
 }
 
 
@@ -37,6 +46,17 @@ def test_a_process_starts_without_what_only_other_processes_or_options_need(comm
     loaded = set(subprocess.check_output(run, cwd=ROOT, text=True).split())
     assert any(name.startswith("vk.daemon.") for name in loaded)
     assert sorted(loaded & (NEVER | UNUSED[command])) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [("node --help", 0), ("agent --help", 0), ("node", 1), ("gateway edge --side=up", 1)],
+)
+def test_a_pods_command_says_how_the_chart_runs_it_if_given_anything_else(command, status):
+    run = [sys.executable, "-m", "vk", *command.split()]
+    done = subprocess.run(run, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == status
+    assert "is for the chart's pods" in (done.stderr if status else done.stdout)
 
 
 SOURCE = '''

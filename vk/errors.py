@@ -20,6 +20,13 @@ class VkError(Exception):
         return brief(super().__str__())
 
 
+def first_in(error: BaseException) -> BaseException:
+    """Return the first error in a group, however deep, or the error itself if it is no group."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def brief(message: str) -> str:
     """Cut the middle out of overlong words and messages, so that no error repeats a huge input."""
     if len(message) > 2 * MAX_MESSAGE:  # Searching for words takes long in megabytes.

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.install.rendering import render
-from vk.cli.gateway import gateway
 from vk.cli.handover import handover
 from vk.errors import VkError
 from vk.install import values
@@ -34,7 +33,8 @@ def arguments(command, workload):
 @SIDES
 def test_a_change_of_namespaces_or_exposed_services_replaces_no_gateway(side):
     (before,) = named("Deployment", "vk-edge-gateway", side=side)
-    assert arguments(gateway, before) == {"name": "edge", "side": side}
+    (container,) = before["spec"]["template"]["spec"]["containers"]
+    assert container["args"] == ["gateway", "edge", f"--side={side}"]
     changed = {"offload": ["shop"], "expose": ["db"]}
     assert named("Deployment", "vk-edge-gateway", side=side, **changed) == [before]
     assert named("Deployment", "vk-edge-gateway", side=side, linkAddress="a:1") != [before]

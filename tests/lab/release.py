@@ -9,7 +9,7 @@ from tests.lab.workstation import write_command
 
 COMMIT = "74cb304"
 FIRST_COMMIT = "17e3fe6"  # The first release. What it stored must still open.
-# Built with today's dependencies, the release's image shares every layer but vk's own with today's.
+# Built with today's dependencies, the release's image shares most layers with today's.
 # It lacks only the kubernetes package, which the release imports for credential plugins alone.
 BUILD_FILES = (
     "Dockerfile",
@@ -18,6 +18,13 @@ BUILD_FILES = (
     ".dockerignore",
     "image/compile.py",
 )
+# The Dockerfile gets these as well, for the packages that only the releases import.
+EXTRA_STAGE = """
+FROM dependencies AS earlier
+RUN /opt/tools/bin/pip --python /opt/vk/bin/python install --quiet --no-cache-dir --root /earlier \\
+    --constraint /constraints.txt aiohttp aiohttp-socks
+"""
+EXTRA_COPY = "COPY --from=earlier /earlier/opt/vk /opt/vk\n"
 # The releases keep their keys in memory with this function, which conda's Python lacks.
 MEMFD_CREATE = """
 import os
@@ -48,11 +55,20 @@ class Release:
             for file in BUILD_FILES:
                 (self.source / file).parent.mkdir(exist_ok=True)
                 shutil.copy2(ROOT / file, self.source / file)
+            _adapt_build_files(self.source)
             image.build_from(self.source, tag, folder / name)
 
-        recipe = [tag, MEMFD_CREATE, *((ROOT / file).read_text() for file in BUILD_FILES)]
+        recipe = [tag, MEMFD_CREATE, EXTRA_STAGE, *((ROOT / f).read_text() for f in BUILD_FILES)]
         image.load_once(lab, tools.cached("released-image", recipe, build) / name)
         return tag
+
+
+def _adapt_build_files(source):
+    """Give today's build files a release's further packages, and its entry point."""
+    dockerfile, project = source / "Dockerfile", source / "pyproject.toml"
+    stages, keyword, last = dockerfile.read_text().rpartition("\nFROM ")
+    dockerfile.write_text(stages + EXTRA_STAGE + keyword + last + EXTRA_COPY)
+    project.write_text(project.read_text().replace("vk.__main__:main", "vk.cli:main"))
 
 
 def _archive(commit):

@@ -15,22 +15,19 @@ import click
 
 from vk import __version__
 from vk.cli import output
-from vk.errors import VkError, brief
+from vk.errors import VkError, brief, first_in
 
 __all__ = ["complete_for_kubectl", "main"]
 
 # Each command's line in `vk --help`. Those with none are run only by the charts.
 SUMMARIES = {
-    "agent": None,
     "completion": "Print the script for a shell's completion.",
     "doctor": "Find what breaks logs, exec or scheduling.",
     "enrol": "Give a node keys, or repair them.",
-    "gateway": None,
     "handover": None,
     "invitations": "As the provider's admin, list who uses the cluster.",
     "invite": "As the provider's admin, invite a consumer.",
     "liqo": "Make logs and exec work on Liqo's nodes.",
-    "node": None,
     "offload": "Add or remove one namespace of a peering.",
     "peer": "Install a virtual node, or change its options.",
     "reach": None,
@@ -111,10 +108,7 @@ def main() -> None:
     try:
         vk(obj=cluster_flags)
     except* VkError as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        click.echo(output.pastable(f"error: {error}", cluster_flags), err=True)
+        click.echo(output.pastable(f"error: {first_in(group)}", cluster_flags), err=True)
     sys.exit(1)  # click exits by itself on every other path.
 
 

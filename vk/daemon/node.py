@@ -189,8 +189,9 @@ class _Daemon:
                     start(part.run())
             if self._setup.release and self._options.pod_ips:
                 start(self._setup.release.follow_blocks())
+            start(footprint.return_free_memory())
             # Each labelled namespace opens and closes its own watches.
-            start(self._setup.live.while_dynamic(footprint.return_garbage))
+            start(self._setup.live.while_dynamic(footprint.collect_garbage))
             self._servers = Servers(self._consumer, await load_servers(self._store))
             version = self._consumer_version.current = await self._reach_consumer()
             self._distro = self._options.distro or cluster.distro_of(version)

@@ -19,6 +19,8 @@ RECORD = 16 << 10  # The most that one TLS record holds.
 KERNEL_BACKLOG = 128 << 10
 TCP_NOTSENT_LOWAT = 25  # Linux's value, which conda's Python lacks.
 
+_BUFFER = memoryview(bytearray(READ_SIZE))  # For all wires, as each decrypts a read at once.
+
 
 class _Tls:
     def __init__(self, context: ssl.SSLContext, server_side: bool, name: str | None) -> None:
@@ -107,14 +109,13 @@ class Wire:
     ) -> None:
         """Switch to callbacks: for incoming bytes, for `unsent` emptying, and for a failure."""
         self._received, self._drained, self._lost = received, drained, lost
-        self._buffer = memoryview(bytearray(READ_SIZE))
         self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)  # Pings decide.
         self._loop.add_reader(self._sock.fileno(), self._readable)
         self._attached = True
         try:
-            early = self._decrypt(self._buffer[:0])  # What came with the handshake's last bytes.
+            early = self._decrypt(_BUFFER[:0])  # What came with the handshake's last bytes.
         except OSError as error:
             lost(error)
         else:
@@ -148,9 +149,9 @@ class Wire:
     def _readable(self) -> None:
         """Read and decrypt what has arrived, and pass the data or the failure to the callbacks."""
         try:
-            if not (size := self._sock.recv_into(self._buffer)):
+            if not (size := self._sock.recv_into(_BUFFER)):
                 raise ConnectionError("the other end closed the connection")
-            data = self._decrypt(self._buffer[:size])
+            data = self._decrypt(_BUFFER[:size])
         except BlockingIOError:
             return
         except OSError as error:

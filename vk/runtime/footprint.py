@@ -5,30 +5,14 @@ import asyncio.sslproto
 import contextlib
 import ctypes
 import gc
-import importlib
-import os
 import sys
 from collections.abc import Iterator
 
 TLS_BUFFER = 16 << 10  # One TLS record. asyncio gives each connection 256 KiB.
 TRIM_INTERVAL = 5.0
 COLLECT_INTERVAL = 20.0  # A full collection holds up the event loop for a moment.
-# While aiohttp is imported. It would load the system's CAs into a context that vk never uses, and
-# the C++ runtime for its lists of signal handlers.
-_FOR_AIOHTTP = {"SSL_CERT_FILE": os.devnull, "FROZENLIST_NO_EXTENSIONS": "1"}
 # Libraries load these if they can. An API server compresses only with gzip.
 _CODECS = ("bz2", "lzma", "compression.zstd")
-
-
-def _import_aiohttp() -> None:
-    before = {name: os.environ[name] for name in _FOR_AIOHTTP if name in os.environ}
-    os.environ.update(_FOR_AIOHTTP)
-    try:
-        importlib.import_module("aiohttp")
-    finally:
-        for name in _FOR_AIOHTTP:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 @contextlib.contextmanager
@@ -41,7 +25,6 @@ def quick_imports() -> Iterator[None]:
     hidden = [name for name in _CODECS if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        _import_aiohttp()
         yield
     finally:
         for name in hidden:
@@ -63,13 +46,11 @@ async def return_free_memory() -> None:
             trim(0)
 
 
-async def return_garbage() -> None:
-    """Collect garbage regularly and give its memory back, until cancelled.
+async def collect_garbage() -> None:
+    """Collect garbage regularly, until cancelled.
 
     Closed watches leave reference cycles, and Python looks for those only while it allocates.
     """
-    async with asyncio.TaskGroup() as group:
-        group.create_task(return_free_memory())
-        while True:
-            await asyncio.sleep(COLLECT_INTERVAL)
-            gc.collect()
+    while True:
+        await asyncio.sleep(COLLECT_INTERVAL)
+        gc.collect()

@@ -9,7 +9,9 @@ import signal
 
 OPEN_FILES = 65536  # Each stream takes three descriptors, and the default limit is often 1,024.
 # By default glibc returns each stream buffer to the kernel, and faults it in again for the next.
-MALLOC_OPTIONS = {-1: 32 << 20, -3: 4 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+# It also gives each thread a heap of its own, although Python's threads only take turns.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+MALLOC_OPTIONS = {M_TRIM_THRESHOLD: 32 << 20, M_MMAP_THRESHOLD: 4 << 20, M_ARENA_MAX: 1}
 # Python looks for cycles after 700 new objects, which decoding a few pods exceeds.
 GC_THRESHOLDS = (7000, 5, 2)
 
