@@ -1,6 +1,6 @@
 """A TLS connection that first speaks HTTP and may then be spliced to another.
 
-It uses h11 and not aiohttp, since a splice needs the socket.
+It uses h11 and no web framework, since a splice needs the socket.
 """
 
 import asyncio
