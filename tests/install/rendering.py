@@ -16,6 +16,7 @@ def template(name="edge", major=4, chart=CHART, base=BASE, kube="1.30.0", **give
     namespace = given.pop("namespace", "home")
     command = [tools.helm(major), "template", name, chart, f"--namespace={namespace}", "--values=-"]
     command.append(f"--kube-version={kube}")
+    command += [f"--api-versions={each}" for each in given.pop("apis", ())]
     return subprocess.run(command, input=json.dumps(base | given), capture_output=True, text=True)
 
 

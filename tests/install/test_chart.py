@@ -257,3 +257,27 @@ def test_with_helm_alone_a_null_means_the_default_and_a_zero_stays(chart, major)
     assert rendered(**nulls | on) == rendered(**on)
     deployments = (each for each in rendered(replicas=0) if each["kind"] == "Deployment")
     assert [each["spec"]["replicas"] for each in deployments] == [0]
+
+
+@pytest.mark.parametrize("network", [False, True])
+@SIDES
+def test_the_service_monitor_finds_every_deployment(side, network):
+    objects = render(**FULL | {"side": side, "network": network}, apis=["monitoring.coreos.com/v1"])
+    (monitor,), services, deployments = (
+        [each for each in objects if each["kind"] == kind]
+        for kind in ("ServiceMonitor", "Service", "Deployment")
+    )
+    wanted = monitor["spec"]["selector"]["matchLabels"]
+    scraped = [
+        each["spec"]["selector"]
+        for each in services
+        if wanted.items() <= each["metadata"]["labels"].items()
+        if any(port["name"] == "metrics" for port in each["spec"]["ports"])
+    ]
+    for each in deployments:
+        labels = each["spec"]["template"]["metadata"]["labels"]
+        assert sum(selector.items() <= labels.items() for selector in scraped) == 1, labels
+
+
+def test_a_provider_with_only_the_agent_needs_no_prometheus_operator():
+    assert render("ServiceMonitor", side="provider", **EVERYTHING) == []

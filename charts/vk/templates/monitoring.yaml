@@ -1,4 +1,18 @@
-{{- if and (or (eq .Values.side "consumer") .Values.network) .Values.serviceMonitor.enabled }}
+{{- /* Both sides get the same values, and a provider may have no Prometheus operator. */}}
+{{- $hasOperator := .Capabilities.APIVersions.Has "monitoring.coreos.com/v1" }}
+{{- if and .Values.serviceMonitor.enabled (or (eq .Values.side "consumer") .Values.network $hasOperator) }}
+{{- if eq .Values.side "provider" }}
+{{- /* Only the ServiceMonitor needs a Service for the agent. */}}
+apiVersion: v1
+kind: Service
+metadata: {{- set (include "vk.metadata" . | fromYaml) "name" (printf "vk-%s-agent" (include "vk.name" .)) | toYaml | nindent 2 }}
+spec:
+  clusterIP: None
+  selector: {{- include "vk.selector" (dict "Values" .Values "Release" .Release "component" "agent") | nindent 4 }}
+  ports:
+    - {name: metrics, port: 9090, targetPort: metrics}
+---
+{{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
