@@ -206,9 +206,13 @@ async def roll_out(target: Target, say: Say) -> None:
     has_routers = bool(target.values.get("podIps"))
     if has_routers:
         await routers.set_pod_security(api, release.namespace, for_routers=True)
-    await release.install(target.chart, target.values)
-    if target.old.get("podIps") and not has_routers:
-        await routers.set_pod_security(api, release.namespace, for_routers=False)
+    try:
+        await release.install(target.chart, target.values)
+    finally:
+        # Helm may fail before or after it stores the values, and the next command goes by those.
+        was_privileged = has_routers or target.old.get("podIps")
+        if was_privileged and not (await release.values() or {}).get("podIps"):
+            await routers.set_pod_security(api, release.namespace, for_routers=False)
     stalled += await installation.pods_with_dead_tokens(api, release.namespace, await target.pods())
     # What made these pods fail may be mended now, but their next retry could be minutes away.
     for pod in stalled:

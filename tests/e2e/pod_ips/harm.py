@@ -148,8 +148,9 @@ class Switching:
     ):
         before, flags = restarts(net), ["--reuse-values", "--yes"]
 
-        def peer(flag):
-            net.lab.run("vk", "peer", net.name, *net.clusters, *flags, flag, timeout=400)
+        def peer(flag, check=True):
+            command = "vk", "peer", net.name, *net.clusters, *flags, flag
+            return net.lab.run(*command, timeout=400, check=check)
 
         def level(side):
             labels = getattr(net, side).get("namespace", net.homes[side])["metadata"]["labels"]
@@ -160,6 +161,14 @@ class Switching:
             wait_for(lambda: all(map(net.is_as_before, net.nodes)))
             wait_for(lambda: not net.pod_ip("far") and not net.blocks("consumer"))
             assert set(map(level, net.homes)) == {"restricted"}
+            # Helm refuses an object that is not its own, before it stores the new values.
+            account = f"vk-{net.name}-router"
+            for side, home in net.homes.items():
+                getattr(net, side).kubectl("create", "serviceaccount", "--namespace", home, account)
+            assert account in peer("--pod-ips", check=False).stderr
+            assert set(map(level, net.homes)) == {"restricted"}
+            for side, home in net.homes.items():
+                getattr(net, side).delete("serviceaccount", account, home)
             net.settle()
             peer("--pod-ips")
             wait_for(lambda: net.pod_ip("far") and net.pod_ip("far-2"))
