@@ -69,6 +69,12 @@ async def run(
         return keys, store.where
 
 
+def key_store(consumer: layout.PeeringSide) -> SecretStore:
+    """Return the Secret that holds the node's keys."""
+    place = consumer.release_namespace, consumer.keys_secret
+    return SecretStore(consumer.api, *place, consumer.labels)
+
+
 async def check_store(store: Store, name: str, consumer_id: str) -> Enrolment | None:
     """Return the enrolment in `store`, if readable. Raises VkError if it is another consumer's."""
     record = None

@@ -30,7 +30,7 @@ from vk.install import (
 )
 from vk.install.guest import GuestSide
 from vk.install.kubeconfigs import remember_provider
-from vk.install.plan import Plan, key_store
+from vk.install.plan import Plan
 from vk.install.release import SideRelease, Target
 from vk.install.waiting import Say
 from vk.kube.resources import (
@@ -207,7 +207,7 @@ async def _start_vk(plan: Plan, say: Say) -> None:
     say(f"Enrolling the node {consumer.name}")
     await enrol.enrol(
         consumer.api,
-        key_store(consumer),
+        enrol.key_store(consumer),
         consumer.name,
         lifetime=options.certificate_lifetime,
         endpoint=plan.to_consumer,

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import msgspec
 
 from vk.errors import VkError
-from vk.identity.store import SecretStore
 from vk.install import (
-    addresses,
+    api_choice,
     changes,
     drain,
     enrol,
@@ -146,17 +145,17 @@ async def _decide(
     chosen, options = _choose_values(flags, from_files, reusable, found)
     before = await _check(consumer, provider, options, old, found.kubeconfigs, say)
 
-    to_consumer = await _consumers_address(flags, consumer, chosen, old)
+    to_consumer = await api_choice.to_consumer(flags, consumer, chosen, old)
     options = msgspec.structs.replace(options, server=options.server or chosen.get("server"))
     to_provider, why_no_address = None, None
     try:
-        to_provider = await _providers_address(flags, consumer, provider, chosen)
+        to_provider = await api_choice.to_provider(flags, consumer, provider, chosen)
     except VkError as error:
         if old or chosen.keys() & {"dialFrom", "remoteServer"}:
             raise
         why_no_address = str(error).rstrip(".")  # The provider may yet dial.
-    if _needs_api_address(flags, chosen, old):
-        chosen |= await _pod_api_server(consumer.api, say)
+    if api_choice.needs_pod_api_server(flags, chosen, old):
+        chosen |= await api_choice.pod_api_server(consumer.api, say)
 
     targets = [consumer.target(chosen, installed)]
     if isinstance(provider, SideRelease):
@@ -351,66 +350,6 @@ async def _refuse_other_owner(consumer: PeeringSide, runtime_class: Json | None)
             f"`vk run {name}` is running on {host}. Stop it and run this again; "
             "its pods keep running meanwhile."
         )
-
-
-def key_store(consumer: PeeringSide) -> SecretStore:
-    """Return the Secret that holds the node's keys."""
-    place = consumer.release_namespace, consumer.keys_secret
-    return SecretStore(consumer.api, *place, consumer.labels)
-
-
-async def _consumers_address(
-    flags: Flags, consumer: SideRelease, chosen: Json, old: Json
-) -> ApiEndpoint:
-    """Return how vk's pods reach the consumer. If the provider dials, record how in `chosen`."""
-    admin, server = consumer.api, chosen.get("server")
-    record = await enrol.check_store(key_store(consumer), consumer.name, consumer.consumer_id)
-    if chosen.get("dialFrom") == "provider":
-        if not server or server != old.get("server"):
-            chosen["server"] = (await addresses.for_other_cluster(admin, server, "--server")).server
-        return await addresses.for_own_pods(admin)
-    if flags.reuse and record and record.server == server:
-        # This admin's kubeconfig may lack the proxy or the TLS name that vk's pods need.
-        return ApiEndpoint(record.server, None, record.tls_name, record.proxy_url)
-    if server:
-        return await addresses.for_other_cluster(admin, server, "--server")
-    return await addresses.for_own_pods(admin)
-
-
-async def _providers_address(
-    flags: Flags, consumer: SideRelease, provider: SideRelease | GuestSide | None, chosen: Json
-) -> ApiEndpoint | None:
-    """Return how vk's pods reach the provider, and record that in `chosen`."""
-    if provider is None or chosen.get("dialFrom") == "provider":
-        return None
-    if isinstance(provider, GuestSide):
-        return provider.endpoint
-    given = chosen.get("remoteServer")
-    to_provider = await join.stored_endpoint(consumer) if flags.reuse else None
-    if not to_provider or "remote_server" in flags.given or given not in (None, to_provider.server):
-        to_provider = await addresses.for_other_cluster(provider.api, given, "--remote-server")
-    chosen["remoteServer"] = to_provider.server
-    return to_provider
-
-
-def _needs_api_address(flags: Flags, chosen: Json, old: Json) -> bool:
-    """Whether this run must find the address at which offloaded pods reach the consumer's API."""
-    has_looked = flags.reuse and old and not (old.get("server") or old.get("network"))
-    return not has_looked and not any(map(chosen.get, ("podApiServer", "server", "network")))
-
-
-async def _pod_api_server(admin: Api, say: Say) -> Json:
-    """Return podApiServer if the kubeconfig has a DNS name or a balancer, which vk cannot find.
-
-    One server's own address is left out, since vk can then choose a live server by itself.
-    """
-    try:
-        server = (await addresses.for_other_cluster(admin, None, "--pod-api-server")).server
-    except VkError as error:
-        say(f"warning: offloaded pods cannot use the consumer's API: {error}")
-        return {}
-    is_one_server = addresses.is_among(server, await addresses.advertised(admin))
-    return {} if is_one_server else {"podApiServer": server}
 
 
 def _settings(name: str, chart: Json) -> changes.Settings:
