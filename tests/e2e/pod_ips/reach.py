@@ -161,6 +161,32 @@ class Guards:
 
 
 class Changes:
+    def test_session_affinity_outlasts_the_gateways_replicas(self, net):
+        sticky = [service(unique("sticky"), {"app": "web"}) for _ in range(6)]
+        names = [each["metadata"]["name"] for each in sticky]
+
+        def servers():
+            return [list(net.near.get(name, count=5)) for name in names]
+
+        with net.temporary(*sticky):
+            for name in names:
+                net.near.reaches(name, "near", "far", "far-2")
+                change = {"spec": {"sessionAffinity": "ClientIP"}}
+                net.consumer.patch("service", name, change, net.namespace)
+            wait_for(lambda: len(net.near.get(names[-1], count=40)) == 1)
+            before = servers()
+            for verb in ("restart", "status"):
+                gateways = f"deployment/vk-{net.name}-gateway"
+                net.consumer.kubectl("--namespace", net.home, "rollout", verb, gateways)
+            net.settle()
+            assert servers() == before
+
+    def test_a_members_address_leads_back_to_its_name_in_both_clusters(self, net):
+        for shell in (net.near, net.far_2):
+            for member in ("near", "far"):
+                (address,) = shell.dig(f"{member}.peers")
+                assert shell.dig(f"-x {address}") == [f"{member}.peers.{net.suffix}."]
+
     def test_a_gone_pods_address_is_refused(self, net):
         name = unique("brief")
         with net.temporary(web_pod(name, {}, **net.offloaded)):
