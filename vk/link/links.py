@@ -106,6 +106,19 @@ class Links:
         self.state = replace(self.state, draining=True)
         self._notify_links()
 
+    def announce_end(self) -> None:
+        """Tell the other side that this replica is about to exit."""
+        self.state = replace(self.state, draining=True, ending=True)
+        self._notify_links()
+
+    def ending_sessions(self) -> list[Session]:
+        """Return the sessions of the links on which either replica is about to exit."""
+        return [
+            link.session
+            for link in self._links
+            if self.state.ending or (link.peer and link.peer.ending)
+        ]
+
     def publish(self, document: bytes | None) -> None:
         """Send `document` on every link, now and in future. Raises VkError if it is too large."""
         _check_size(document or b"")

@@ -42,6 +42,7 @@ class State(msgspec.Struct, frozen=True):
     replica: str
     replicas: frozenset[str] = frozenset()
     draining: bool = False
+    ending: bool = False  # It is about to exit, so its connections should end between requests.
 
     def encode(self) -> bytes:
         names = sorted(self.replicas)[:MAX_REPLICAS]

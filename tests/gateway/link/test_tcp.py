@@ -64,6 +64,37 @@ async def test_a_gateway_that_stops_ends_a_connection_only_after_the_answer(
     await ending
 
 
+async def test_the_servers_gateway_cuts_no_request_that_is_still_crossing_the_link(
+    world, monkeypatch
+):
+    monkeypatch.setattr("vk.link.relay.relay.IDLE_STAGES", [(0.02, PATIENCE)])
+    near, far = await world.pair(cable=True)
+    (client, server), idle = await world.connection(near, far), await world.connection(near, far)
+    await talks(client, server)
+    near.cable.cut()
+    await client.send(b"POST")
+    ending = world.start(far.relay.end_between_requests())
+    await asyncio.sleep(0.3)  # The link's delay.
+    near.cable.mend()
+    await is_reset(idle[0])
+    assert await server.read(4) == b"POST"
+    await server.send(b"OK")
+    assert await client.read(2) == b"OK"
+    await is_reset(client)
+    await ending
+
+
+async def test_a_replica_that_stops_ends_no_connection_through_another(world, pair, monkeypatch):
+    monkeypatch.setattr("vk.link.relay.relay.IDLE_STAGES", [(0.02, PATIENCE)])
+    staying, far = pair
+    stopping = world.gateway("stopping", KEYS[0]).dial(far.port)
+    await until(lambda: len(far.links.peers) == 2 and stopping.links.up)
+    kept, ended = await world.connection(staying, far), await world.connection(stopping, far)
+    await stopping.relay.end_between_requests()
+    await is_reset(ended[0])
+    await talks(*kept)
+
+
 async def test_a_server_may_speak_first(world, pair):
     client, server = await world.connection(*pair)
     await server.send(b"220 ready")

@@ -19,7 +19,7 @@ from vk.link.relay.shared import Abortable, Shared
 from vk.link.relay.tcp import Connection
 from vk.link.relay.trial import Trial
 from vk.link.relay.udp import ServerFlow
-from vk.link.yamux import Stream
+from vk.link.yamux import Session, Stream
 from vk.runtime import process, sockets
 from vk.runtime.fairness import Usage, tenant_of
 
@@ -32,9 +32,9 @@ UNBOUND = Gauge("vk_gateway_unbound_ports", "Ports of the table that could not b
 TICK = 0.1  # One timer for all is cheaper than one for each connection.
 SWEEP_TICKS = 20
 FLOW_IDLE = 60.0  # Between conntrack's 30 s for one exchange and its 120 s for a longer one.
-# The seconds of silence after an answer that count as its end, and for how long. A busy connection
+# The seconds of silence after an answer that count as its end, and until when. A busy connection
 # has only short pauses, but a short one may also be within an answer.
-IDLE_STAGES = ((1.0, 3.0), (0.1, 3.0), (0.004, 9.0))
+IDLE_STAGES = ((1.0, 3.0), (0.1, 6.0), (0.004, 15.0))
 _LISTENERS: dict[str, type[Listener]] = {"TCP": TcpListener, "UDP": UdpListener}
 
 Resolve = Callable[[str, str, str], Sequence[sockets.Address]]
@@ -82,6 +82,7 @@ class Relay:
         self._ports: Usage[tuple[str, int]] = Usage()  # The listeners, by namespace.
         self._unbound: set[tuple[str, int]] = set()
         self._stopped = False
+        self._ending_since: dict[Session, float] = {}
         links.on_stream = self._stream_opened
         OPEN.labels("TCP").set_function(lambda: len(shared.connections))
         OPEN.labels("UDP").set_function(lambda: len(shared.flows))
@@ -156,20 +157,35 @@ class Relay:
         return await trial.result()
 
     async def end_between_requests(self) -> None:
-        """Abort each TCP connection at a moment when it seems to carry no request.
+        """Have each TCP connection aborted at a moment when it seems to carry no request.
 
-        A client that keeps its connections, as a proxy does, then dials again. A reset still
-        cuts an answer that has a pause in it, or whose reader is far behind.
+        The gateway on the client's side does that. A client that keeps its connections, as a proxy
+        does, then dials again. A reset still cuts an answer that has a pause in it, or whose
+        reader is far behind.
 
         This returns once none is left, or after IDLE_STAGES.
         """
-        for idle, lasting in IDLE_STAGES:
-            deadline = time.monotonic() + lasting
-            while self.connections and (now := time.monotonic()) < deadline:
-                for each in list(self._shared.connections):
-                    if isinstance(each, Connection):
-                        each.end_if_idle(now, idle)
-                await asyncio.sleep(idle / 2)
+        self._links.announce_end()
+        deadline = time.monotonic() + IDLE_STAGES[-1][1]
+        while self.connections and time.monotonic() < deadline:
+            await asyncio.sleep(TICK)
+
+    async def _wait_one_tick(self) -> None:
+        """Wait for TICK seconds, and meanwhile abort the idle connections of links that end."""
+        deadline = time.monotonic() + TICK
+        while (now := time.monotonic()) < deadline:
+            since = self._ending_since
+            self._ending_since = {s: since.get(s, now) for s in self._links.ending_sessions()}
+            pause = TICK
+            for session, began in self._ending_since.items():
+                if idle := next((idle for idle, until in IDLE_STAGES if now < began + until), None):
+                    pause = min(pause, idle / 2)
+                    for stream in list(session.streams.values()):
+                        if isinstance(stream.handler, Connection):
+                            stream.handler.end_if_idle(now, idle)
+            await asyncio.sleep(pause)
+            if pause == TICK:
+                return
 
     async def run(self) -> None:
         """Serve the sockets and the timers until cancelled, and then abort every connection."""
@@ -177,7 +193,7 @@ class Relay:
         loop.add_reader(shared.poller.fileno(), shared.poller.poll)
         try:
             for tick in itertools.count(1):
-                await asyncio.sleep(TICK)
+                await self._wait_one_tick()
                 now = time.monotonic()
                 self._admission.ask_again(now)
                 for connection, (deadline, expire) in list(shared.deadlines.items()):

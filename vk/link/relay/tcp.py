@@ -88,10 +88,14 @@ class Connection:
         self._end()
 
     def end_if_idle(self, now: float, seconds: float) -> None:
-        """Abort the connection if the server spoke last, `seconds` ago. Call this repeatedly."""
+        """Abort a client's connection if the server spoke last, `seconds` ago.
+
+        Call this repeatedly. It does nothing at the server's end, where a request that is still
+        crossing the link cannot be seen.
+        """
         self._quiet_since = self._quiet_since or now
         is_delivered = not (self._backlog or self._waiting)
-        if self._answered and is_delivered and now - self._quiet_since >= seconds:
+        if self._target and self._answered and is_delivered and now - self._quiet_since >= seconds:
             self.abort()
 
     def failed(self) -> None:
@@ -128,7 +132,7 @@ class Connection:
 
     def data_received(self, data: memoryview) -> None:
         """Send the stream's data to the socket, and keep in the backlog what it does not take."""
-        self._answered, self._quiet_since = bool(self._target), 0.0
+        self._answered, self._quiet_since = True, 0.0
         if self._connected and not self._backlog:
             sent = self._send(data)
             if sent == len(data) or self._ended:
@@ -204,7 +208,7 @@ class Connection:
                     stream.write_eof()
                     self._end_if_finished()
                     return
-                self._answered, self._quiet_since = not self._target, 0.0
+                self._answered, self._quiet_since = False, 0.0
                 stream.write(buffer[:size].tobytes())
                 if size < limit:
                     if self._read_on:
