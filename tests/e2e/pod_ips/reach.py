@@ -185,7 +185,8 @@ class Changes:
         for shell in (net.near, net.far_2):
             for member in ("near", "far"):
                 (address,) = shell.dig(f"{member}.peers")
-                assert shell.dig(f"-x {address}") == [f"{member}.peers.{net.suffix}."]
+                names = shell.dig(f"-x {address}")  # CoreDNS adds one for each other Service.
+                assert f"{member}.peers.{net.suffix}." in names, (shell.name, address, names)
 
     def test_a_gone_pods_address_is_refused(self, net):
         name = unique("brief")
