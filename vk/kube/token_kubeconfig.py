@@ -1,9 +1,7 @@
 """A kubeconfig that holds one ServiceAccount token, as vk keeps it in a Secret."""
 
 import base64
-import contextlib
 import json
-from typing import Any
 
 from vk.errors import PeeringRole, VkError
 from vk.kube.credentials import ClusterAccess, Credential
@@ -36,18 +34,19 @@ def parse(role: PeeringRole, data: bytes) -> ClusterAccess:
     Only the fields that `dump` writes are used: whoever can write the Secret must not make this
     process read a file or run a plugin.
     """
+    import yaml  # Only here, as a process that does not dial never reads one.
+
     try:
-        file = _load(data)
+        file = yaml.load(data, yaml.BaseLoader)  # Every scalar stays text.
         cluster, user, context = (file[f"{k}s"][0][k] for k in ("cluster", "user", "context"))
-        fields = cluster | user | context
         text = {
             key: value.strip()
-            for key, value in fields.items()
+            for key, value in (cluster | user | context).items()
             if isinstance(value, str) and value not in ("", "null", "~")
         }
         ca = base64.b64decode(text.get("certificate-authority-data", ""))
         server, token = text["server"], text["token"]
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, yaml.YAMLError):
         raise VkError("the kubeconfig needs a cluster, a context and a user with a token") from None
     namespace = text.get("namespace", "default")
     if namespace in (".", ".."):  # Any other text is escaped when it goes into a path.
@@ -59,19 +58,7 @@ def parse(role: PeeringRole, data: bytes) -> ClusterAccess:
         Credential(token),
         ca=ca or None,
         tls_name=tls_name and check_name(tls_name, "the kubeconfig's tls-server-name"),
-        insecure=fields.get("insecure-skip-tls-verify") in (True, "true"),
+        insecure=text.get("insecure-skip-tls-verify") == "true",
         proxy_url=proxy and check_proxy(proxy, "the kubeconfig's proxy-url"),
         namespace=namespace,
     )
-
-
-def _load(data: bytes) -> Any:
-    """Decode the JSON that `dump` writes, or else YAML. Numbers stay text. Raises ValueError."""
-    with contextlib.suppress(ValueError):
-        return json.loads(data, parse_int=str, parse_float=str)
-    import yaml  # Only here, to save memory.
-
-    try:
-        return yaml.load(data, yaml.BaseLoader)
-    except yaml.YAMLError:
-        raise ValueError("not YAML") from None
