@@ -1,4 +1,4 @@
-"""What ingress-nginx would dial for a Service, by the rules in its source. It is not run."""
+"""What ingress-nginx would dial for a Service, by the rules in its source."""
 
 NAME_PREFIX = 57  # So much of a Service's name survives in a generated name.
 
