@@ -184,7 +184,9 @@ def test_a_label_may_arrive_in_pieces_and_what_follows_goes_to_the_next_handler(
 
 def test_a_state_keeps_its_form_and_ignores_new_fields():
     state = State("a", frozenset("ba"), draining=True)
-    assert state.encode() == b'{"replica":"a","replicas":["a","b"],"draining":true}'
+    released = b'{"replica":"a","replicas":["a","b"],"draining":true}'
+    assert state.encode() == released[:-1] + b',"ending":false}'
+    assert State.decode(released) == state
     assert State.decode(state.encode()[:-1] + b',"later":1}') == state
 
 
