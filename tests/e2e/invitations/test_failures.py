@@ -77,6 +77,7 @@ def refusing(edge, plural, operation, expression="false"):
         wait_for(lambda: not refused())
 
 
+@pytest.mark.soak
 def test_a_failed_helm_upgrade_leaves_the_terms_and_the_file(lab):
     with Invited(lab) as edge:
         edge.invite("--quota=cpu=1")

@@ -22,7 +22,7 @@ from tests.lab.manifests import resource
 SCRAPED = ("metrics", "metrics/cadvisor", "metrics/probes")
 
 
-@pytest.fixture(scope="module", params=["k3s", pytest.param("rke2", marks=pytest.mark.soak)])
+@pytest.fixture(scope="module", params=["k3s", "rke2"])
 def lab(new_lab, request):
     with new_lab(distro=request.param) as lab:
         yield lab
@@ -43,6 +43,7 @@ def scrape(lab, node, path, token):
         return error.code
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(1800)  # The image may have to be built first.
 def test_pod_runs_and_the_neighbours_carry_on(lab, consumer):
     labels = f"--node-label={PLAN_LABEL}=disabled", f"--node-label={ZONE_LABEL}=provider"
