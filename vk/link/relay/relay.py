@@ -174,18 +174,21 @@ class Relay:
         """Wait for TICK seconds, and meanwhile abort the idle connections of links that end."""
         deadline = time.monotonic() + TICK
         while (now := time.monotonic()) < deadline:
-            since = self._ending_since
-            self._ending_since = {s: since.get(s, now) for s in self._links.ending_sessions()}
-            pause = TICK
-            for session, began in self._ending_since.items():
-                if idle := next((idle for idle, until in IDLE_STAGES if now < began + until), None):
-                    pause = min(pause, idle / 2)
-                    for stream in list(session.streams.values()):
-                        if isinstance(stream.handler, Connection):
-                            stream.handler.end_if_idle(now, idle)
-            await asyncio.sleep(pause)
+            await asyncio.sleep(pause := self._abort_idle_connections(now))
             if pause == TICK:
                 return
+
+    def _abort_idle_connections(self, now: float) -> float:
+        """Abort the idle connections on links that end. Returns the seconds to the next check."""
+        since, pause = self._ending_since, TICK
+        self._ending_since = {each: since.get(each, now) for each in self._links.ending_sessions()}
+        for session, began in self._ending_since.items():
+            if idle := next((idle for idle, until in IDLE_STAGES if now < began + until), None):
+                pause = min(pause, idle / 2)
+                for stream in list(session.streams.values()):
+                    if isinstance(stream.handler, Connection):
+                        stream.handler.end_if_idle(now, idle)
+        return pause
 
     async def run(self) -> None:
         """Serve the sockets and the timers until cancelled, and then abort every connection."""
