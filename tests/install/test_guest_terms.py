@@ -7,7 +7,7 @@ import pytest
 
 from tests.install.rendering import template
 from vk.errors import VkError
-from vk.install import changes, guest_quota, guest_ranges, guest_terms, invite
+from vk.install import changes, guest_quota, guest_ranges, guest_terms, invite_plan
 from vk.install.guest_quota import Contents, parse_quota
 
 FAST = "fast.storageclass.storage.k8s.io"
@@ -150,7 +150,7 @@ def test_the_disk_limit_covers_empty_dirs_and_the_providers_own_pods():
 def test_an_upgrade_prints_every_default_limit_and_the_gateways_too():
     old = {"offload": ["ci"], "network": True, "invitation": {"enabled": True}}
     new = old | {"invitation": {"enabled": True, "allow": {}}}
-    said = str(changes.between(*(invite.settings("acme", each, None) for each in (old, new))))
+    said = str(changes.between(*(invite_plan.settings("acme", each, None) for each in (old, new))))
     limits = [*guest_quota.defaults().items(), *guest_quota.defaults("release").items()]
     assert [name for name, amount in limits if f"{name}={amount}" not in said] == []
 

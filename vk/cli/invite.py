@@ -154,14 +154,14 @@ def invite(
     import contextlib
     import signal
 
-    from vk.install import guest_quota, guest_terms, handout, invitation, join_request
+    from vk.install import guest_quota, guest_terms, handout, invitation, invite_plan, join_request
     from vk.install import invite as command
     from vk.install.invitation import Issued
     from vk.kube import kubeconfig
 
     if not (given["offload"] or dynamic_namespaces):
         raise click.UsageError("Missing option '--offload' or '--dynamic-namespaces'.")
-    request = command.InviteRequest(
+    request = invite_plan.InviteRequest(
         guest=guest,
         quota=guest_quota.parse_quota(quota),
         allow=guest_terms.parse_allow(allow),
@@ -184,7 +184,7 @@ def invite(
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         writing = handout.writing(invitation.KIND, file, "--output") if file else None
         with writing or contextlib.nullcontext() as write, Steps() as say:
-            async with command.planned(request, access, say) as plan:
+            async with invite_plan.planned(request, access, say) as plan:
                 say.show(plan.changes, ask=not yes)
                 return await command.apply(plan, write, say)
 
