@@ -1,5 +1,7 @@
 """Whom the consumer's gateway admits, and which addresses it dials."""
 
+import time
+
 import pytest
 
 from tests.gateway.support import (
@@ -217,3 +219,31 @@ def test_a_client_is_named_by_its_namespace_and_the_provider_learns_no_new_name(
     hidden = endpoint_name("vault")
     assert [each.split("/")[0] for each in names] == ["shop", hidden, hidden, ""]
     assert len(set(names)) == len(sources) and "guarded" not in names[1]
+
+
+def after_a_brief_job(policies, ago=0):
+    """The gateway, once a local Job's first status with an address says that it has finished."""
+    labelled = {"labels": {"role": "job"}}
+    ended = pod("job", "10.42.0.30", False, "Succeeded", metadata=labelled)
+    cluster = Consumer([service()], (), [*PODS, ended], policies)
+    starting = ended | {"finished": False, "endedAt": 0}
+    cluster.addresses.set_pod(key_of(ended), starting)
+    assert cluster.access.admit("10.42.0.30", FAR) is None
+    cluster.addresses.set_pod(key_of(ended), ended | {"endedAt": time.time() - ago})
+    return cluster.access
+
+
+def test_a_local_pod_that_ends_at_once_is_still_held_to_its_egress_policy():
+    to_queue = {"to": [{"podSelector": {"matchLabels": {"app": "queue"}}}]}
+    access = after_a_brief_job([policy("Egress", {"matchLabels": {"role": "job"}}, [to_queue])])
+    with pytest.raises(Refused, match=ISOLATED):
+        access.admit("10.42.0.30", FAR)
+
+
+def test_a_local_pod_that_ends_at_once_is_still_admitted_by_its_labels():
+    from_jobs = policy(
+        "Ingress", rules=[{"from": [{"podSelector": {"matchLabels": {"role": "job"}}}]}]
+    )
+    assert after_a_brief_job([from_jobs]).admit("10.42.0.30", FAR).startswith("shop/")
+    with pytest.raises(Refused, match=ISOLATED):
+        after_a_brief_job([from_jobs], ago=60).admit("10.42.0.30", FAR)

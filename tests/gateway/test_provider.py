@@ -86,7 +86,7 @@ def test_a_pod_that_ends_before_its_address_is_known_is_a_client_for_a_moment(mo
     assert clients(ended).admit("10.42.0.7", target("x")) is None
     successor = copy("next", "10.42.0.7")
     assert clients(starting, successor, ended).admit("10.42.0.7", target("x")) == "shop/next"
-    monkeypatch.setattr("vk.gateway.clients.LAST_WORD", 0)
+    monkeypatch.setattr("vk.gateway.addresses.LAST_WORD", 0)
     assert clients(starting, ended).admit("10.42.0.7", target("x")) is None
 
 

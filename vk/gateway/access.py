@@ -65,7 +65,7 @@ class Access:
         Raises Refused if the NetworkPolicies of either end do not allow the connection. Returns
         None while the answer depends on a pod that has yet to report its address.
         """
-        asked, pods = Target.parse(target), self.addresses.pods_at(source)
+        asked, pods = Target.parse(target), self.addresses.clients_at(source)
         server = _Party(asked.namespace, self.pods.name_of(asked.namespace, asked.endpoint))
         for client in _parties(pods, source):
             if denied := self._denial(asked, client, server, asked.port):

@@ -4,12 +4,14 @@ import functools
 import ipaddress
 import itertools
 import re
+import time
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from vk.kube.cache import Key
 from vk.kube.resources import Json
+from vk.link.relay.admission import ADMISSION_TIMEOUT
 from vk.peering.ranges import block_of
 from vk.policies.spec import Network
 
@@ -19,6 +21,9 @@ _LONGEST = 64  # Characters in an address, allowing for leading zeros.
 _REMEMBERED = 1 << 14  # Parsed addresses. Twice as many as the endpoints that are carried.
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _LEADING_ZEROS = re.compile(r"\b0+(?=\d)")
+# A pod that ends at once is first reported with an address when it has finished. For this long
+# after that, the address is still the pod's, so that the connections that wait for it are its own.
+LAST_WORD = 2.0
 
 Ports = frozenset[tuple[str, int]]  # Each with its protocol.
 
@@ -84,9 +89,35 @@ class Claims(Generic[T]):
     def __len__(self) -> int:
         return len(self._by_owner)
 
+    def __contains__(self, owner: Key) -> bool:
+        return owner in self._by_owner
+
     def at(self, place: Hashable) -> tuple[T, ...]:
         """Return what each object that claims the place has recorded there."""
         return self._by_place.get(place, ())
+
+
+class JustEnded(Generic[T]):
+    """The addresses of pods that finished a moment ago, before they had reported any."""
+
+    def __init__(self) -> None:
+        self._holders: dict[str, tuple[T, float]] = {}  # Each with the time until which it counts.
+
+    def note(self, pod: Json, holder: T) -> None:
+        """Keep the last addresses of a pod that was starting, if it has just finished."""
+        # If the news is late, as after an outage, another pod may have the address by now.
+        if time.time() - pod.get("endedAt", 0) < ADMISSION_TIMEOUT:
+            recent = {address: self._holders[address] for address in self.addresses()}
+            last = holder, time.monotonic() + LAST_WORD
+            self._holders = recent | dict.fromkeys(pod["lastAddresses"], last)
+
+    def at(self, address: str) -> T | None:
+        """Return the pod that has just ended at this address, or None."""
+        last = self._holders.get(address)
+        return last[0] if last and time.monotonic() < last[1] else None
+
+    def addresses(self) -> list[str]:
+        return [address for address in self._holders if self.at(address)]
 
 
 class Uses:
@@ -130,6 +161,7 @@ class Addresses:
         self._pods: Claims[Pod] = Claims()
         self._host_ports: Claims[tuple[Pod, Ports]] = Claims()  # By node and host IP.
         self._starting: Claims[Pod] = Claims()  # Those that report no address yet, by node.
+        self._just_ended: JustEnded[Pod] = JustEnded()
         self._services: Claims[tuple[str, Ports | None]] = Claims()  # None is every port.
         self._node_ports: Claims[str] = Claims()
         self._nodes: Claims[str] = Claims()  # By address, and by range of pod addresses.
@@ -143,6 +175,8 @@ class Addresses:
             self._starting.set(key, {})
             return
         holder = Pod(*key, pod["metadata"]["uid"])
+        if key in self._starting:
+            self._just_ended.note(pod, holder)
         is_starting = not any(pod[each] for each in ("addresses", "ready", "finished", "offloaded"))
         self._starting.set(
             key, {pod["nodeName"]: holder} if is_starting and "nodeName" in pod else {}
@@ -178,6 +212,13 @@ class Addresses:
 
     def pods_at(self, address: str) -> tuple[Pod, ...]:
         return self._pods.at(address)
+
+    def clients_at(self, address: str) -> tuple[Pod, ...]:
+        """Return the pods that a connection from this address may be from, even one just ended."""
+        if pods := self._pods.at(address):
+            return pods
+        ended = self._just_ended.at(address)
+        return (ended,) if ended else ()
 
     def starting_at(self, address: str) -> list[Pod]:
         """Return the pods that may have this address, although none of them reports it yet."""

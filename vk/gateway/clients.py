@@ -4,14 +4,13 @@ Clients and destinations must both be this peering's own pods, known by the addr
 kubelets report. No Service or slice is trusted, since a guest can write those.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from vk.copies import marks
 from vk.gateway import dns
-from vk.gateway.addresses import Claims, Uses, is_special
+from vk.gateway.addresses import Claims, JustEnded, Uses, is_special
 from vk.gateway.directory import Target, endpoint_name
 from vk.gateway.side import GATEWAY_CLIENT, parse_target
 from vk.inputs.limits import MAX_LABEL
@@ -19,13 +18,8 @@ from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.kube.status import deleting
 from vk.link.relay import Refused
-from vk.link.relay.admission import ADMISSION_TIMEOUT
 from vk.peering.network import API_SERVICE, DNS_ANNOTATION
 from vk.router.protocol import NodeClients
-
-# A pod that ends at once is first reported with an address when it has finished. For this long
-# after that, the address is still the pod's, so that the connections that wait for it go through.
-LAST_WORD = 2.0
 
 
 class _Pod(NamedTuple):
@@ -57,21 +51,12 @@ class Clients(Mapping[str, dns.Client]):
         self._starting: set[Key] = set()  # The unfinished pods that have no address yet.
         self._uses = Uses()
         self._by_node: Claims[list[str]] = Claims()  # The addresses of each unfinished pod.
-        # By address: the pod's name, and until when it counts.
-        self._just_finished: dict[str, tuple[str, float]] = {}
+        self._just_ended: JustEnded[str] = JustEnded()  # Their names.
 
     def set_pod(self, key: Key, pod: Json | None) -> None:
         """Index an offloaded pod by address and endpoint name, or drop it if it has no address."""
-        # If the news is late, as after an outage, another pod may have the address by now.
-        if (
-            pod
-            and key in self._starting
-            and time.time() - pod.get("endedAt", 0) < ADMISSION_TIMEOUT
-        ):
-            now = time.monotonic()
-            recent = {a: last for a, last in self._just_finished.items() if last[1] > now}
-            last = self._name(key, pod), now + LAST_WORD
-            self._just_finished = recent | dict.fromkeys(pod["lastAddresses"], last)
+        if pod and key in self._starting:
+            self._just_ended.note(pod, self._name(key, pod))
         self._starting.discard(key)
         if pod and not pod["addresses"] and not pod["finished"]:
             self._starting.add(key)
@@ -117,8 +102,7 @@ class Clients(Mapping[str, dns.Client]):
         """Return the name of the offloaded pod that has this address, or has just ended there."""
         if pod := self._holder(address):
             return pod.name
-        name, until = self._just_finished.get(address, ("", 0.0))
-        return name if time.monotonic() < until else None
+        return self._just_ended.at(address)
 
     @property
     def any_starting(self) -> bool:
@@ -127,8 +111,7 @@ class Clients(Mapping[str, dns.Client]):
 
     def on_node(self, node: str) -> NodeClients:
         """Return the offloaded pods on a node, and those that have just ended on any."""
-        listed, now = self._by_node.at(node), time.monotonic()
-        ended = (address for address, (_, until) in self._just_finished.items() if now < until)
+        listed, ended = self._by_node.at(node), self._just_ended.addresses()
         return NodeClients(frozenset(ended).union(*listed), starting=not all(listed))
 
     def blocks(self) -> list[str]:
