@@ -247,3 +247,13 @@ def test_a_local_pod_that_ends_at_once_is_still_admitted_by_its_labels():
     assert after_a_brief_job([from_jobs]).admit("10.42.0.30", FAR).startswith("shop/")
     with pytest.raises(Refused, match=ISOLATED):
         after_a_brief_job([from_jobs], ago=60).admit("10.42.0.30", FAR)
+
+
+@pytest.mark.parametrize(
+    ("excepted", "result"), [("169.254.169.254/32", ["10.42.0.7"]), ("10.9.0.0/16", ISOLATED)]
+)
+def test_a_block_names_offloaded_pods_only_if_it_has_any_address_of_a_pod(excepted, result):
+    rule = {"from": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": [excepted]}}]}
+    slices = [endpoint_slice(listed("near", "10.42.0.7"))]
+    cluster = Consumer([service()], slices, PODS, [policy("Ingress", rules=[rule])])
+    assert cluster.reaches(Target("shop", "web", "any", 8080, "TCP")) == result

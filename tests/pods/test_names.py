@@ -7,7 +7,7 @@ import pytest
 
 from vk.peering.report import DnsSettings
 from vk.reflect.environment import point_at, with_api_variables
-from vk.reflect.names import use_gateway
+from vk.reflect.names import add_api_to_hosts, use_gateway
 
 GATEWAY = "10.43.0.99"
 SETTINGS = DnsSettings("corp.example", "cluster.local", "10.43.0.10")
@@ -120,3 +120,14 @@ def test_only_vks_own_variables_are_pointed_at_the_gateway():
     point_at({"containers": [{"name": "main", "env": own}]}, copy, "api", 443)
     values = {each["name"]: each["value"] for each in copy["containers"][0]["env"]}
     assert (values["KUBERNETES_PORT"], values["KUBERNETES_SERVICE_PORT"]) == ("tcp://api:443", "1")
+
+
+def test_the_apis_name_goes_in_either_kind_of_hosts_file_after_the_pods_own_aliases():
+    own = {"ip": "192.0.2.1", "hostnames": ["mine"]}
+    spec, annotations = copied(subdomain="peers", hostAliases=[own])
+    add_api_to_hosts({"metadata": {"annotations": annotations}, "spec": spec}, "10.43.7.7")
+    assert spec["hostAliases"] == [
+        own,
+        {"ip": "10.43.7.7", "hostnames": ["kubernetes.default.svc"]},
+    ]
+    assert annotations["vk/hosts"].endswith("192.0.2.1\tmine\n10.43.7.7\tkubernetes.default.svc\n")

@@ -21,6 +21,7 @@ CLUSTERS = translate.Clusters(
     PEERING.labels,
     ["10.42.0.0/16"],
     spec.gateway_peer("vk-edge", "edge"),
+    dns_addresses=["10.42.0.2"],
 )
 TERMS = Terms(
     enabled=True, allow=Allow(namespaces=("shared",), egress=(Destination("10.9.0.0/16", 8000),))
@@ -83,7 +84,7 @@ def scenes(count, blocks=("0.0.0.0/0",)):
 
 @pytest.mark.parametrize("guest", [False, True])
 def test_two_copies_connect_exactly_when_their_pods_would(guest):
-    for policies, pods in scenes(60):
+    for policies, pods in scenes(60, ("0.0.0.0/0", "0.0.0.0/0!169.254.169.254/32")):
         written = in_provider(policies, guest=guest)
         for client, server, *port in support.connections(pods):
             found = plainly_allows(written, copy_of(client), copy_of(server), *port)
@@ -163,6 +164,10 @@ SYSTEM = {"namespaceSelector": {"matchLabels": {NAME: "kube-system"}}}
 UDP_53 = [{"protocol": "UDP", "port": 53}]
 
 
+def to_block(cidr, *excepted):
+    return {"to": [{"ipBlock": {"cidr": cidr, "except": list(excepted)}}]}
+
+
 @pytest.mark.parametrize("guest", [False, True])
 @pytest.mark.parametrize(
     ("rules", "expected"),
@@ -180,12 +185,22 @@ UDP_53 = [{"protocol": "UDP", "port": 53}]
         ([{"to": [{"podSelector": {}}], "ports": UDP_53}], False),
         ([{"to": [{"ipBlock": {"cidr": "10.43.0.10/32"}}], "ports": UDP_53}], True),
         ([{"to": [{"ipBlock": {"cidr": "203.0.113.0/24"}}], "ports": UDP_53}], False),
+        ([to_block("0.0.0.0/0", "169.254.169.254/32")], True),
+        ([to_block("0.0.0.0/0", "203.0.113.0/24")], True),
+        ([to_block("10.0.0.0/8")], True),
+        ([to_block("10.0.0.0/8", "10.42.0.0/16")], False),
+        ([to_block("192.168.0.0/16")], False),
+        ([to_block("0.0.0.0/0", "10.0.0.0/8", "192.168.0.0/16") | {"ports": UDP_53}], False),
+        ([to_block("169.254.20.10/32") | {"ports": UDP_53}], True),
     ],
 )
 def test_a_copy_has_dns_if_its_pod_would(rules, expected, guest):
     written = in_provider([policy("out", "shop", egress=rules)], guest=guest)
     copy = copy_of(Pod("shop", "web", {}, {}, "10.42.0.5"))
     assert [plainly_allows(written, copy, to, "UDP", 53) for to in (GATEWAY, DNS)] == [expected] * 2
+    asked = spec.parse_all([policy("out", "shop", egress=rules)])
+    (translated,) = translate.translate("shop", asked, CLUSTERS).policies
+    assert translate.grants_dns(translated) == expected
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def allowances(
     def may_be_offloaded(peer: Peer) -> bool:
         if (selector := peer.namespaces(namespace)) is not None:
             return any(matches(selector, labels) for labels in offloaded)
-        return bool(peer.ip_block and peer.ip_block.is_everything)
+        return bool(peer.ip_block and peer.ip_block.has_every_pod)
 
     found = {}
     for policy in policies:

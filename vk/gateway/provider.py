@@ -182,8 +182,11 @@ class ProviderSide(Side):
         packed, directory, _ = self._to_store
         own = self.parts.replicas.pods.get((self.settings.namespace, self.settings.replica)) or {}
         domains = directory.domain, self.parts.resolv_conf.domain
-        settings = DnsSettings(*domains, directory.nameserver, own.get("image", ""), _ARCHITECTURE)
-        data = {"initImage": ""} | msgspec.to_builtins(settings)  # So that an earlier one goes.
+        image = own.get("image", ""), _ARCHITECTURE
+        api = self._zone.services.get(API_SERVICE, dns.Service()).addresses
+        settings = DnsSettings(*domains, directory.nameserver, *image, *api[:1])
+        # The empty values remove earlier ones.
+        data = {"initImage": "", "apiAddress": ""} | msgspec.to_builtins(settings)
         meta = {"namespace": self._directory_key[0], "name": self._directory_key[1]}
         return [
             CONFIG_MAPS.new(meta, data=data, binaryData={_KEY: packed}),

@@ -35,6 +35,8 @@ GATEWAY_MANAGER = "gateway.vk"  # The value of MANAGER_LABEL on all that a gatew
 IGNORE_POLICY_ANNOTATION = "vk/ignore-network-policy"
 # On the copy of a pod that resolves names through the gateway: the nameserver's address.
 DNS_ANNOTATION = "vk/dns"
+# On a copy whose /etc/hosts is read-only and lacks the pod's own name: that file's text.
+HOSTS_ANNOTATION = "vk/hosts"
 INIT_CONTAINER = "vk-network"  # vk adds it to some copies.
 
 API_SERVICE = ("default", "kubernetes")

@@ -148,6 +148,7 @@ class DnsSettings(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     consumer_nameserver: str  # The address of the consumer's own cluster DNS.
     init_image: str = ""  # The gateway's own image, if any pod in the provider can run it.
     architecture: str = ""  # Of the gateway's node, as the label kubernetes.io/arch has it.
+    api_address: str = ""  # The ClusterIP in the provider that leads to the consumer's API.
 
 
 class RouterStatus(msgspec.Struct, frozen=True):

@@ -86,6 +86,7 @@ class _Allowance(NamedTuple):
     pods: Constraints = ()
     namespaces: Constraints | None = None  # Set if the peer names pods.
     block: tuple[Network, list[Network]] | None = None
+    has_every_pod: bool = False  # Said of the block.
 
     def admits(self, peer: End, own: End) -> bool:
         """Whether `peer` is the allowance's peer. `own` is the other end of the connection."""
@@ -99,7 +100,7 @@ class _Allowance(NamedTuple):
             address = _address(peer.address)
             return address in whole and not any(address in each for each in holes)
         version = _address(own.address).version if own.address else 4
-        return (whole.version, whole.prefixlen, holes) == (version, 0, [])
+        return self.has_every_pod and whole.version == version
 
     def covers_port(self, connection: Connection) -> bool:
         _, server, protocol, number = connection
@@ -166,5 +167,6 @@ def _for_peer(allowance: _Allowance, peer: Peer, namespace: str) -> _Allowance |
     if (namespaces := peer.namespaces(namespace)) is not None:
         pods = constraints(peer.pod_selector or EVERYTHING)
         return allowance._replace(pods=pods, namespaces=constraints(namespaces))
-    block = peer.ip_block.networks() if peer.ip_block else None
-    return allowance._replace(block=block) if block else None
+    if not peer.ip_block or not (block := peer.ip_block.networks()):
+        return None
+    return allowance._replace(block=block, has_every_pod=peer.ip_block.has_every_pod)

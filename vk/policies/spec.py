@@ -42,9 +42,17 @@ class Block(Struct, frozen=True, omit_defaults=True):
     excepted: tuple[str, ...] = field(default=(), name="except")
 
     @property
-    def is_everything(self) -> bool:
-        """Whether the block has every address of its family, and so any pod's."""
-        return self.cidr.endswith("/0") and not self.excepted
+    def has_every_pod(self) -> bool:
+        """Whether the block has every address of its family that a pod can have.
+
+        No pod has a link-local address, which policies often except for a cloud's metadata service.
+        """
+        found = self.networks() if self.cidr.endswith("/0") else None
+        return found is not None and all(each.is_link_local for each in found[1])
+
+    def has(self, address: str) -> bool:
+        """Whether the IP address is in the block."""
+        return self.within(Block(address)) is not None
 
     def networks(self) -> tuple[Network, list[Network]] | None:
         """Return the range and its exceptions, or None if one of them cannot be read."""

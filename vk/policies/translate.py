@@ -31,9 +31,10 @@ Labels = Mapping[str, str]
 NODE_LOCAL_DNS = ("169.254.20.10", "169.254.25.10")  # Where a cache on the node usually listens.
 # Where clusters run their DNS: the namespace, and the port of its pods.
 DNS_PLACES = {"kube-system": 53, "openshift-dns": 5353}
-_DNS_PODS = {"k8s-app": "kube-dns"}
+DNS_LABELS = {"k8s-app": "kube-dns"}
 _DNS_PORT_NAMES = {"UDP": "dns", "TCP": "dns-tcp"}
 _PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
+_INTERNAL = (*_PRIVATE, "169.254.0.0/16")
 # A node's range is a part of its cluster's, which usually has this prefix length.
 _CLUSTER_PREFIX = {4: 16, 6: 56}
 
@@ -58,6 +59,7 @@ class Clusters:
     gateway: Peer | None = None
     routed_pods: Sequence[LocalPod] = ()  # Those that reach the copies without a gateway.
     pod_ips: bool = False
+    dns_addresses: Sequence[str] = ()  # Of the consumer's DNS pods.
 
 
 @dataclass
@@ -178,7 +180,7 @@ class _Translator:
 
         The block's author meant the consumer's pods, which may have the same addresses.
         """
-        if block.is_everything:
+        if block.has_every_pod:
             yield Peer(ip_block=block)
             if ":" not in block.cidr:
                 yield Peer(self._copies, EVERYTHING)
@@ -205,8 +207,8 @@ class _Translator:
     def _leads_to_dns(self, rule: Rule, protocol: str, namespace: str, number: int) -> bool:
         """Whether the rule covers DNS pods in that namespace, which listen on that port.
 
-        vk does not see those pods. A rule that names their very port is taken to mean them, if it
-        names any pods of their namespace or a private address.
+        vk sees only those pods' addresses. A rule that names their very port is taken to mean them,
+        if it names any pods of their namespace, or a private block that may be a cache's.
         """
         ports = [each for each in rule.ports if each.protocol == protocol]
         is_named = any(each.port in (number, _DNS_PORT_NAMES[protocol]) for each in ports)
@@ -214,16 +216,25 @@ class _Translator:
             return False
         for peer in rule.peers:
             if block := peer.ip_block:
-                internal = (*_PRIVATE, "169.254.0.0/16")
-                if block.is_everything or (
-                    is_named and any(block.within(Block(each)) for each in internal)
-                ):
+                has_dns = block.has_every_pod or any(map(block.has, self._clusters.dns_addresses))
+                if has_dns or (is_named and _is_internal(block)):
                     return True
             elif self._has_namespace(peer, namespace) and (
-                is_named or matches(peer.pod_selector or EVERYTHING, _DNS_PODS)
+                is_named or matches(peer.pod_selector or EVERYTHING, DNS_LABELS)
             ):
                 return True
         return not rule.peers
+
+
+def _is_internal(block: Block) -> bool:
+    """Whether all of the block's range is private or link-local."""
+    whole = Block(block.cidr).within(Block(block.cidr))
+    return bool(whole) and any(Block(block.cidr).within(Block(each)) == whole for each in _INTERNAL)
+
+
+def grants_dns(policy: Policy) -> bool:
+    """Whether a translated egress policy lets its pods look up names, which takes UDP."""
+    return any(dns_rules(each)[0] in policy.rules for each in (["UDP"], list(_DNS_PORT_NAMES)))
 
 
 def gateway_ports() -> tuple[Port, ...]:

@@ -1,5 +1,6 @@
 """The contract for a kind of object that follows pods to the provider."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from vk.copies.events import Events
 from vk.copies.view import View
 from vk.kube.controller import Controller
 from vk.kube.resources import Json, Resource
+from vk.reflect.gateway_dns import GatewayDns
 from vk.reflect.store import CopyStore
 
 
@@ -21,6 +23,10 @@ class Context:
     pod_ranges: Callable[[], set[str] | None] = set  # See `Capacity.pod_ranges`.
     # A kind puts its store here if a later one needs it, so that they share one watch.
     stores: dict[Resource, CopyStore] = field(default_factory=dict)
+
+    @functools.cached_property
+    def gateway_dns(self) -> GatewayDns:
+        return GatewayDns(self.view)
 
 
 class Kind(ABC):

@@ -1,28 +1,17 @@
 """With --network, a copy resolves names as its pod would: it asks the provider's gateway."""
 
-import asyncio
-import time
-
-import msgspec
-
 from vk.copies import marks
-from vk.copies.marks import Held
 from vk.copies.references import containers
-from vk.kube.errors import ApiError
-from vk.kube.resources import CONFIG_MAPS, SERVICES, Json
-from vk.node.agent_health import report_in
-from vk.peering.layout import status_name
-from vk.peering.network import DNS_ANNOTATION, directory_name, gateway_name
+from vk.kube.resources import Json
+from vk.peering.network import DNS_ANNOTATION, HOSTS_ANNOTATION
 from vk.peering.report import DnsSettings
 from vk.reflect import init_container
 from vk.reflect.environment import point_at
 from vk.reflect.kind import Context, Kind
 
-FRESH = 5.0  # Pods that start within this time share one reading of the gateway's settings.
 MAX_NAMESERVERS = 3  # These two limits are the API's.
 MAX_SEARCHES = 32
 API_ADDRESS = ("kubernetes.default.svc", 443)
-HOSTS_ANNOTATION = "vk/hosts"
 HOSTS_VOLUME = "vk-hosts"
 HOSTS_PATH = "/etc/hosts"
 
@@ -81,6 +70,17 @@ def use_gateway(pod: Json, copy: Json, server: str, settings: DnsSettings) -> No
         init_container.prepend(spec, image, ["true"], [])
 
 
+def add_api_to_hosts(copy: Json, address: str) -> None:
+    """Put the API's name in the copy's /etc/hosts, for a pod that may ask no nameserver.
+
+    On a real node, such a pod is given the API's address. Here the certificate lacks that address.
+    """
+    alias = {"ip": address, "hostnames": [API_ADDRESS[0]]}
+    copy["spec"]["hostAliases"] = [*(copy["spec"].get("hostAliases") or []), alias]
+    if HOSTS_ANNOTATION in (annotations := copy["metadata"]["annotations"]):
+        annotations[HOSTS_ANNOTATION] += f"{address}\t{API_ADDRESS[0]}\n"
+
+
 def _rename_in_hosts(spec: Json, image: str, old_suffix: str, new_suffix: str) -> None:
     """Mount a writable copy of the kubelet's /etc/hosts, with the pod's name in the consumer."""
     _mount_hosts(spec, {"emptyDir": {}})
@@ -121,8 +121,7 @@ class Names(Kind):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._network = self.view.live.options.network
-        self._gateway: tuple[float, str, DnsSettings] | None = None
-        self._lock = asyncio.Lock()
+        self._gateway_dns = context.gateway_dns
 
     async def provide(self, pod: Json, copy: Json) -> None:
         """With --network, point the copy's DNS at the gateway, and its API address at a name."""
@@ -138,7 +137,7 @@ class Names(Kind):
         elif is_new and (
             uses_cluster_dns(spec) or (spec.get("dnsConfig") or {}).get("nameservers")
         ):
-            if gateway := await self._read_gateway():
+            if gateway := await self._gateway_dns.read():
                 use_gateway(pod, copy, *gateway)
             else:
                 self.events.warn(pod, "NetworkNotGranted", _NO_GATEWAY)
@@ -148,44 +147,6 @@ class Names(Kind):
         )
         if resolves and not self.view.live.options.pod_api_server:
             point_at(spec, copy["spec"], *API_ADDRESS)
-
-    async def _read_gateway(self) -> tuple[str, DnsSettings] | None:
-        """Return the address and the settings of the gateway's DNS, or None if there is no gateway.
-
-        Raises Held if there may be one, but vk cannot read its Service or directory yet.
-        """
-        async with self._lock:
-            if not self._gateway or time.monotonic() > self._gateway[0]:
-                provider, name = self.view.provider, self.view.peering.remote_name
-                namespace = self.view.peering.remote_namespace
-                try:
-                    service = await provider.get(SERVICES.at(namespace, gateway_name(name)))
-                    directory = await provider.get(CONFIG_MAPS.at(namespace, directory_name(name)))
-                except ApiError as error:
-                    if error.status not in (403, 404):
-                        raise
-                    if await self._has_no_gateway():
-                        return None
-                    raise Held(
-                        "NetworkNotReady",
-                        "The gateways have not linked yet, so the pod could resolve no names. "
-                        f"`vk doctor {self.view.peering.name}` says why.",
-                    ) from None
-                settings = msgspec.convert(directory["data"], DnsSettings)
-                self._gateway = time.monotonic() + FRESH, service["spec"]["clusterIP"], settings
-            return self._gateway[1:]
-
-    async def _has_no_gateway(self) -> bool:
-        """Whether the agent says that its release lacks --network, as after a rollback of one."""
-        peering = self.view.peering
-        path = CONFIG_MAPS.at(peering.remote_namespace, status_name(peering.remote_name))
-        try:
-            report = report_in(await self.view.provider.find(path))
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            return False
-        return report is not None and report.network is False
 
     async def run(self) -> None:
         """Do nothing, as a copy's DNS settings cannot change."""

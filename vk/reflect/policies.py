@@ -18,17 +18,19 @@ from vk.errors import brief, listed
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.resources import CONFIG_MAPS, NAMESPACES, PODS, Json
+from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, NAMESPACES, PODS, Json
 from vk.kube.status import finished
 from vk.peering import remedies
 from vk.peering.layout import annotations_of, labels_of
+from vk.peering.network import DNS_ANNOTATION
 from vk.policies import requests, spec, translate
 from vk.policies.overrides import Override
 from vk.policies.requests import HELD
-from vk.policies.selectors import Constraints, constraints, satisfied
+from vk.policies.selectors import Constraints, Selector, as_query, constraints, satisfied
 from vk.policies.spec import NETWORK_POLICIES
 from vk.reflect import allowances
 from vk.reflect.kind import Context, Kind
+from vk.reflect.names import add_api_to_hosts
 
 WORKERS = 2
 PATIENCE = 3.0  # How long after a change a new pod waits for the agent, before it is held.
@@ -46,8 +48,15 @@ class _Request:
     # Each policy's name, version and podSelector.
     policies: list[tuple[str, str, Constraints]] = field(default_factory=list)
     scopes: list[spec.Policy] = field(default_factory=list)  # The policies without their rules.
+    # The podSelector of each egress policy, and whether that allows DNS.
+    egress: list[tuple[Constraints, bool]] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
     problem: str = ""  # Why vk could not ask.
+
+    def keeps_from_dns(self, labels: dict[str, str]) -> bool:
+        """Whether the policies let a copy with these labels look up no name."""
+        allowing = [allows for selector, allows in self.egress if satisfied(selector, labels)]
+        return bool(allowing) and not any(allowing)
 
 
 class Policies(Kind):
@@ -63,6 +72,7 @@ class Policies(Kind):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         view = self.view
+        self._gateway_dns = context.gateway_dns
         self._node_ranges = context.pod_ranges
         self._pod_ranges: list[str] = []
         self._warn_again_at = 0.0
@@ -76,14 +86,20 @@ class Policies(Kind):
         self._outdated: set[str] = set()  # Of those.
         self._held: dict[str, set[Key]] = {}  # The pods that wait, by provider namespace.
         self.controller = Controller("policies", self._reconcile, self._all_keys, view, WORKERS)
-        self._sources = [self._originals, view.namespaces]
+        of_dns = as_query(constraints(Selector(translate.DNS_LABELS)))
+        self._dns = Cache(
+            view.consumer, ENDPOINT_SLICES, "kube-system", labels=of_dns, trim=_trim_slice
+        )
+        self._dns_addresses: list[str] = []
+        self._sources = [self._originals, view.namespaces, self._dns]
+        self.controller.watch(self._dns, self._dns_changed, BATCH)
         self.controller.watch(self._originals, self._policy_changed)
         self.controller.watch(view.namespaces, self._namespace_changed, BATCH)
         self.controller.watch(self._store.copies, self._config_map_changed)
         if view.live.options.routed_pod_network:
             elsewhere = f"spec.nodeName!={view.peering.name}"
             self._sources.append(Cache(view.consumer, PODS, fields=elsewhere, trim=_trim_pod))
-            self.controller.watch(self._sources[2], self._routed_pod_changed, BATCH)
+            self.controller.watch(self._sources[-1], self._routed_pod_changed, BATCH)
         view.caches += [each for each in self._sources if each is not view.namespaces]
         view.watches.listen(lambda remote: self.controller.add((remote,)))
         view.listen(self._mapping_changed)
@@ -120,6 +136,10 @@ class Policies(Kind):
             self._held.setdefault(remote, set()).add(key_of(pod))
             message = f"The pod waits for the NetworkPolicy {listed(found[1])}"
             raise Held(HELD, f"{message}: {_why_overridden(found[0], remote)}")
+        if marks.annotation(copy, DNS_ANNOTATION) and self._request(remote).keeps_from_dns(labels):
+            gateway = await self._gateway_dns.read()
+            if gateway and gateway.settings.api_address:
+                add_api_to_hosts(copy, gateway.settings.api_address)
 
     def _overridden(
         self, remote: str, labels: dict[str, str]
@@ -188,7 +208,9 @@ class Policies(Kind):
         if not last or last.body != body:
             listing = [(p.name, requests.version(p), constraints(p.selector)) for p in policies]
             scopes = [spec.Policy(p.name, p.direction, p.selector) for p in policies]
-            self._requests[remote] = _Request(body, listing, scopes)
+            outward = (each for each in policies if each.direction == "Egress")
+            egress = [(constraints(p.selector), translate.grants_dns(p)) for p in outward]
+            self._requests[remote] = _Request(body, listing, scopes, egress)
             self.controller.add((remote,))
         return self._requests[remote]
 
@@ -211,6 +233,7 @@ class Policies(Kind):
             spec.gateway_peer(home, peering.remote_name) if home else None,
             [self._routed[key] for key in sorted(self._routed)],
             options.pod_ips,
+            self._dns_addresses,
         )
         found = translate.Translation()
         if not spec.too_large(policies):
@@ -307,6 +330,17 @@ class Policies(Kind):
         matters = self._routed or key[1] in translate.DNS_PLACES or self.view.remotes(key[1])
         return self._outdate_all() if matters and before != self._labels.get(key[1]) else ()
 
+    def _dns_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
+        """Note the addresses of the consumer's DNS pods, and yield the requests if they changed.
+
+        While there are none the last ones stay, as the gateway needs no such pod to answer.
+        """
+        found = sorted({address for each in self._dns.values() for address in each["addresses"]})
+        if not found or found == self._dns_addresses:
+            return ()
+        self._dns_addresses = found
+        return self._outdate_all()
+
     def _routed_pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Note the addresses of a pod on a real node, and yield the requests that may list them."""
         before = self._routed.pop(key, None)
@@ -346,6 +380,11 @@ def _identity(obj: Json) -> Json:
 
 def _trim_policy(policy: Json) -> Json:
     return _identity(policy) | {"spec": policy["spec"]}
+
+
+def _trim_slice(endpoint_slice: Json) -> Json:
+    listed = endpoint_slice.get("endpoints") or []
+    return _identity(endpoint_slice) | {"addresses": [a for e in listed for a in e["addresses"]]}
 
 
 def _trim_pod(pod: Json) -> Json:

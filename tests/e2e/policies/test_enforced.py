@@ -240,6 +240,30 @@ class WithNetwork:
             wait_for(lambda: not resolves())
             scene.set_policies([policy("out", shop, egress=[to_dns])])
             wait_for(resolves)
+            for cidr, allowed in (("10.9.0.0/16", False), ("10.0.0.0/8", True)):
+                rule = {"to": [{"ipBlock": {"cidr": cidr}}]}
+                scene.set_policies([policy("out", shop, egress=[rule])])
+                wait_for(lambda allowed=allowed: resolves() == allowed)
+
+    def test_a_pod_that_may_reach_only_the_api_needs_no_dns_for_that(self, scene):
+        shop, server = scene.offloaded[0], scene.consumer.servers[0]
+        rule = {"to": [{"ipBlock": {"cidr": f"{server.ip}/32"}}]}
+        operator = scene.pods["far-web"]._replace(name="far-operator")
+        handshake = (
+            "import os, socket, ssl; host = os.environ['KUBERNETES_SERVICE_HOST']; "
+            "ca = '/var/run/secrets/kubernetes.io/serviceaccount/ca.crt'; "
+            "sock = socket.create_connection((host, 443), 5); "
+            "print(ssl.create_default_context(cafile=ca).wrap_socket(sock, server_hostname=host))"
+        )
+        with scene.under(policy("out", shop, egress=[rule])):
+            wait_for(lambda: any("egress.out" in each for each in scene.written(scene.provider)))
+            scene.create(operator.name, "shop", {})
+            scene.consumer.wait_ready("pod", operator.name, shop)
+            assert "SSLSocket" in wait_for(lambda: scene.run(operator, "python", "-c", handshake))
+            copy = scene.provider.get("pod", operator.name, scene.remote(shop))
+            assert copy["spec"]["hostAliases"][0]["hostnames"] == ["kubernetes.default.svc"]
+        scene.consumer.delete("pod", operator.name, shop)
+        assert "hostAliases" not in scene.provider.get("pod", "far-web", scene.remote(shop))["spec"]
 
     def test_with_no_gateway_a_policy_that_is_narrowed_or_deleted_frees_its_pods(self, scene):
         shop, edge = scene.offloaded[0], scene.edge
