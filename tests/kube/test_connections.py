@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import dataclasses
 import re
+import socket
 import ssl
+import time
 
 import pytest
+import uvloop
 
 from tests.tunnel.support import write_certificate
 from vk.kube import connections, failover
@@ -209,3 +212,52 @@ def test_a_request_names_its_host_and_keeps_the_servers_path():
 def test_no_text_can_add_a_header(path, value):
     with pytest.raises(ValueError, match="control character"):
         encode_request("GET", f"https://host{path}", [("As", value)], None)
+
+
+def test_a_slow_reader_gets_all_of_an_answer_after_which_the_server_closes(keys):
+    body = bytes(LARGE // 10)
+
+    async def read_slowly():
+        context = ssl.create_default_context(cafile=keys[0])
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+            answering = asyncio.create_task(asyncio.to_thread(answer_and_close, listener))
+            with contextlib.closing(connections.Pool()) as pool:
+                route, due = connections.Route(url, context, None), time.monotonic() + 60
+                request = encode_request("GET", url, [], None)
+                with await pool.send(route, "GET", request, due, due) as response:
+                    pieces = []
+                    while piece := await response.read_some():
+                        pieces.append(piece)
+                        await asyncio.wait([answering], timeout=0.05)
+                        for _ in range(20):  # Turns in which the loop can read up to the EOF.
+                            await asyncio.sleep(0)
+            await answering
+        return b"".join(pieces)
+
+    def answer_and_close(listener):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*keys)
+        with context.wrap_socket(listener.accept()[0], server_side=True) as sock:
+            sock.recv(1024)
+            sock.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + body)
+
+    assert len(uvloop.run(read_slowly())) == len(body)
+
+
+@pytest.mark.parametrize("fault", ["closes", "is frozen"])
+async def test_a_names_next_address_is_tried_if_the_first_fails_its_handshake(
+    api, fault, monkeypatch
+):
+    bad = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1")
+    with contextlib.closing(bad), socket.create_server(("127.0.0.1", 0)) as frozen:
+        first = frozen if fault == "is frozen" else bad.sockets[0]
+        resolve = connections.dial.direct_addresses
+
+        async def two_addresses(*arguments):
+            (good,) = await resolve(*arguments)
+            return [(*good[:4], first.getsockname()), good]
+
+        monkeypatch.setattr(connections.dial, "direct_addresses", two_addresses)
+        monkeypatch.setattr(connections, "CONNECT_TIMEOUT", 2 if first is frozen else 60)
+        assert await api.read("POST", "/echo", {"a": 1}) == b'{"a":1}'

@@ -6,10 +6,11 @@ only what an API server needs: it has no redirects, cookies or streamed uploads.
 
 import asyncio
 import re
+import socket
 import ssl
 import time
 from collections.abc import Iterable
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from vk.kube import dial
 from vk.kube.response import Body, Head, parse_head
@@ -66,6 +67,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        # While reading is paused, uvloop's TLS would read on, and drop what it holds at an EOF.
+        cast(Any, transport).set_read_buffer_limits(1, 0)
 
     def data_received(self, data: bytes) -> None:
         self._received += data
@@ -170,7 +173,7 @@ class Pool:
         """Send the bytes of a request, and return the response as soon as its head has arrived.
 
         The two monotonic times are for that head, and for the end of the body.
-        Raises OSError, which is NotSent if the request has certainly not been carried out.
+        Raises OSError, which is NotSent if the request was not carried out or is safe to repeat.
         """
         may_repeat = method in IDEMPOTENT
         connection = self._take_idle(route) or await self._connect(route, head_due)
@@ -223,16 +226,9 @@ class Pool:
 
     async def _connect(self, route: Route, due: float) -> Connection:
         """Open a TLS connection by the monotonic time `due`. Raises NotSent."""
-        connection = Connection(route)
         try:
-            async with asyncio.timeout(min(CONNECT_TIMEOUT, due - time.monotonic())):
-                sock = await dial.open_socket(route.server, route.proxy_url, timeout=None)
-                await asyncio.get_running_loop().create_connection(
-                    lambda: connection,
-                    sock=sock,
-                    ssl=route.context,
-                    server_hostname=dial.split_url(route.server)[0].rstrip("."),
-                )
+            async with asyncio.timeout(due - time.monotonic()):
+                connection = await _open(route)
             if self._is_closed or not connection.is_idle():
                 connection.abort()
                 await connection.read()  # Raises the cause, if there is one.
@@ -252,6 +248,35 @@ class Pool:
         if self._idle:
             wait = min(idle[0][0] for idle in self._idle.values()) - now
             self._expiry = asyncio.get_running_loop().call_later(max(wait, 1.0), self._expire)
+
+
+async def _open(route: Route) -> Connection:
+    """Open a TLS connection. If the handshake fails, try the name's other addresses.
+
+    A frozen server, or a balancer with no backend, still accepts TCP. Raises the first OSError.
+    """
+    untried, first_error = await dial.direct_addresses(route.server, route.proxy_url), None
+    while True:
+        sock = None
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                if untried:
+                    sock = await dial.connect_to_one_of(untried)
+                else:
+                    sock = await dial.open_socket(route.server, route.proxy_url, timeout=None)
+                return await _handshake(route, sock)
+        except OSError as error:
+            first_error = first_error or error
+            if not (sock and untried):
+                raise first_error from None
+
+
+async def _handshake(route: Route, sock: socket.socket) -> Connection:
+    host = dial.split_url(route.server)[0].rstrip(".")
+    _, connection = await asyncio.get_running_loop().create_connection(
+        lambda: Connection(route), sock=sock, ssl=route.context, server_hostname=host
+    )
+    return connection
 
 
 def _abort_at(deadline: float, connection: Connection) -> asyncio.TimerHandle:

@@ -18,6 +18,8 @@ CONNECT_TIMEOUT = 4.0
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
 NEXT_ADDRESS_DELAY = 0.25  # RFC 8305.
 
+Address = aiohappyeyeballs.AddrInfoType  # As `getaddrinfo` gives it.
+
 
 class ProxyFailed(OSError):
     """The proxy could not be reached, or did not connect to the server."""
@@ -117,11 +119,6 @@ def keep_alive(sock: socket.socket) -> socket.socket:
     return sock
 
 
-def new_socket(info: aiohappyeyeballs.AddrInfoType) -> socket.socket:
-    """Create a socket with TCP keepalive, for an address that `getaddrinfo` gave."""
-    return keep_alive(socket.socket(*info[:3]))
-
-
 async def open_socket(
     url: str, configured_proxy: str | None = None, timeout: float | None = CONNECT_TIMEOUT
 ) -> socket.socket:
@@ -146,7 +143,28 @@ async def _connect_through(proxy: str, host: str, port: int) -> socket.socket:
 
 async def connect(host: str, port: int) -> socket.socket:
     """Open a TCP connection with no proxy. The caller sets the deadline."""
-    infos = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    return await aiohappyeyeballs.start_connection(
-        infos, happy_eyeballs_delay=NEXT_ADDRESS_DELAY, socket_factory=new_socket
+    return await connect_to_one_of(await _resolve(host, port))
+
+
+async def direct_addresses(url: str, configured_proxy: str | None) -> list[Address]:
+    """Return the addresses of `url`'s host, or none if a proxy applies. Raises OSError."""
+    return [] if proxy_for(url, configured_proxy) else await _resolve(*split_url(url))
+
+
+async def _resolve(host: str, port: int) -> list[Address]:
+    return list(await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM))
+
+
+async def connect_to_one_of(addresses: list[Address]) -> socket.socket:
+    """Open a TCP connection to the first address that accepts, and take that one off the list."""
+    dialled = {}
+
+    def new_socket(address: Address) -> socket.socket:
+        dialled[sock := keep_alive(socket.socket(*address[:3]))] = address
+        return sock
+
+    sock = await aiohappyeyeballs.start_connection(
+        addresses, happy_eyeballs_delay=NEXT_ADDRESS_DELAY, socket_factory=new_socket
     )
+    addresses.remove(dialled[sock])
+    return sock

@@ -21,7 +21,7 @@ class KubeError(VkError):
 
 
 class Unreachable(KubeError):
-    """No answer came. A write may still have been carried out, unless `sent` is false."""
+    """No answer came. If `sent` is false, the request was not carried out, or is safe to repeat."""
 
     def __init__(self, role: str, server: str, cause: BaseException, *, sent: bool = True) -> None:
         self.cause = explain(cause)
