@@ -137,6 +137,12 @@ def test_a_copy_adds_no_allowance_to_a_pod_that_the_providers_own_policy_isolate
     assert reached == [True, False, False, False]
 
 
+def test_a_deny_all_still_holds_when_the_providers_own_policy_is_deleted():
+    others = [policy("own", "shop-edge", ingress=[])]
+    written = in_provider([policy("deny", "shop", ingress=[])], others=others)[len(others) :]
+    assert not plainly_allows(written, HOSTS[0], copy_of(Pod("shop", "web", {}, {})), "TCP", 80)
+
+
 @pytest.mark.parametrize("guest", [False, True])
 def test_a_request_that_is_restored_from_the_copies_allows_what_they_did(guest):
     def narrowed(asked):

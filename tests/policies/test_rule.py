@@ -1,5 +1,6 @@
 """The rule that judges a connection, and the selectors under it."""
 
+import contextlib
 import random
 
 import msgspec
@@ -105,3 +106,31 @@ def test_the_pods_outside_a_thousand_charts_take_few_selectors():
 def test_selectors_whose_outside_grows_exponentially_are_given_up():
     with pytest.raises(selectors.TooComplex):
         selectors.outside(Selector({f"a{n}": "x", f"b{n}": "x"}) for n in range(40))
+
+
+def test_several_ways_to_label_charts_take_a_sum_of_selectors_and_not_a_product():
+    schemes = [("name", "instance"), ("app", "release"), ("component", "tier")]
+    charts = [{a: f"{a}-{n}", b: f"{b}-{n}"} for a, b in schemes for n in range(50)]
+    parts = selectors.surely_outside(map(Selector, charts))
+    assert len(parts) < 2 * len(charts)
+
+    def is_outside(labels):
+        return any(selectors.matches(each, labels) for each in parts)
+
+    assert is_outside({}) and not any(map(is_outside, charts))
+    for labels in charts:
+        assert all(is_outside(labels | {key: "other"}) for key in labels)
+
+
+def test_nothing_that_a_selector_matches_is_ever_surely_outside(monkeypatch):
+    monkeypatch.setattr(selectors, "MAX_OUTSIDE", 4)
+    inexact = 0
+    for rng in map(random.Random, range(1500)):
+        given = [selectors.both(*generated_selectors(rng, 2)) for _ in range(rng.randint(2, 5))]
+        with contextlib.suppress(selectors.TooComplex):
+            parts = selectors.surely_outside(given)
+            for labels in support.every_labelling(POD_LABELS):
+                found = sum(selectors.matches(each, labels) for each in parts)
+                assert not (found and any(selectors.matches(each, labels) for each in given))
+                inexact += found > 1
+    assert inexact

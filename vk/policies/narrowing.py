@@ -52,7 +52,7 @@ def for_guest(namespace: str, asked: Sequence[Policy], terms: Sequence[Policy]) 
     try:
         for allowed in terms:
             own = [each for each in asked if each.direction == allowed.direction]
-            for part in selectors.outside(each.selector for each in own):
+            for part in selectors.surely_outside(each.selector for each in own):
                 name = f"{allowed.direction.lower()}{_OF_OTHERS}{digest(repr(part))[:10]}"
                 scope = both(allowed.selector, part)
                 found.add(Policy(name, allowed.direction, scope, allowed.rules), None)
@@ -72,7 +72,7 @@ def beside_providers(
     """Return the policies for the pods that `copies` selects, where there are no terms.
 
     `others` are the provider's own policies in the namespace. A pod that one of those isolates gets
-    no further allowance in that direction.
+    no further allowance in that direction. It is still isolated, as that policy may be deleted.
     """
     found = Narrowed()
     try:
@@ -82,6 +82,8 @@ def beside_providers(
                 name = _name(each) + ("" if part == EVERYTHING else f".{digest(repr(part))[:10]}")
                 scope = both(both(copies, each.selector), part)
                 found.add(Policy(name, each.direction, scope, each.rules), each)
+            if free[each.direction] != [EVERYTHING]:
+                found.add(Policy(_name(each), each.direction, both(copies, each.selector)), each)
     except TooComplex:
         return _closed(copies)
     return found
@@ -97,7 +99,9 @@ def asked_for(written: Iterable[Policy]) -> list[Policy]:
 
 
 def _not_isolated(policies: Sequence[Policy], direction: Direction) -> list[Selector]:
-    return selectors.outside(each.selector for each in policies if each.direction == direction)
+    return selectors.surely_outside(
+        each.selector for each in policies if each.direction == direction
+    )
 
 
 def _closed(pods: Selector) -> Narrowed:

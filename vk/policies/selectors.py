@@ -1,5 +1,6 @@
 """Label selectors: matching, the intersection of two, and the pods outside several. Pure."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -7,9 +8,10 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 NAMESPACE_NAME = "kubernetes.io/metadata.name"  # Every namespace has this label.
-# `outside` can take exponential time. A thousand policies as charts write them stay far below both.
+# Limits on `outside`, whose parts multiply with each set of labels that the selectors use.
 MAX_STEPS = 300_000
 MAX_OUTSIDE = 500
+MAX_GROUPS = 8  # `surely_outside` has those limits for each group.
 
 
 class Requirement(Struct, frozen=True, omit_defaults=True):
@@ -120,6 +122,35 @@ def outside(selectors: Iterable[Selector]) -> list[Selector]:
                 if steps > MAX_STEPS or len(found) >= MAX_OUTSIDE:
                     raise TooComplex
     return found
+
+
+def surely_outside(selectors: Iterable[Selector]) -> list[Selector]:
+    """Return what `outside` does or, if that is too complex, selectors for nearly all of it.
+
+    The selectors are then grouped by their most telling label. The result leaves out only what has
+    a named value of that label for two groups at once. Raises TooComplex.
+    """
+    given = list(selectors)
+    with contextlib.suppress(TooComplex):
+        return outside(given)
+    naming = [[c for c in constraints(s) if not c.negated and None not in c.values] for s in given]
+    variety = Counter(each.key for each in set().union(*naming))
+    groups: dict[str, list[Selector]] = {}
+    named: dict[str, set[str]] = {}
+    for selector, choices in zip(given, naming, strict=True):
+        if choices:
+            key, values, _ = max(choices, key=lambda each: (variety[each.key], each.key))
+            groups.setdefault(key, []).append(selector)
+            named.setdefault(key, set()).update(v for v in values if v is not None)
+    if not 1 < len(groups) <= MAX_GROUPS:
+        raise TooComplex
+    ungrouped = [each for each, choices in zip(given, naming, strict=True) if not choices]
+    found = []
+    for key, group in groups.items():
+        away = (Requirement(k, "NotIn", tuple(sorted(v))) for k, v in named.items() if k != key)
+        from_others = Selector({}, tuple(away))
+        found += [both(part, from_others) for part in outside([*group, *ungrouped])]
+    return list({repr(each): each for each in found}.values())
 
 
 def _best_key(selectors: list[Constraints]) -> str:
