@@ -5,7 +5,9 @@ import pytest
 from tests.e2e.network.program import HIDDEN_PORT, TALK_PORT
 from tests.e2e.network.scene import HTTP, Shell, app_pod, service, web_pod
 from tests.lab import pod, unique, wait_for
+from tests.policies.support import policy
 
+BRIEF = {"role": "brief"}
 LATE_PORT = 7002  # Nothing listens there until a test says so.
 UNTIL_RELEASED = ["sh", "-c", "until [ -e /tmp/answer ]; do sleep 0.2; done"]
 
@@ -92,6 +94,21 @@ class FirstConnection:
 
     @pytest.mark.parametrize("protocol", ["TCP", pytest.param("UDP", marks=pytest.mark.soak)])
     def test_a_pod_that_sends_one_message_and_exits_delivers_it(self, net, client, protocol):
+        self._deliver(net, client, protocol)
+
+    @pytest.mark.soak
+    def test_it_does_so_too_where_a_policy_admits_it_by_its_labels(self, net, client):
+        server = net.ends(client)[1]
+        rule = {"from": [{"podSelector": {"matchLabels": BRIEF}}]}
+        made = policy(unique("brief"), podSelector={"matchLabels": {"pod": server}}, ingress=[rule])
+        shell = getattr(net, client)
+        with net.temporary(made):
+            wait_for(lambda: server not in shell.get(server))
+            self._deliver(net, client, "TCP")
+        shell.reaches(server, server)
+
+    def _deliver(self, net, client, protocol):
+        """Run a pod that sends a message to the other cluster and exits, and await the message."""
         name, server = unique("brief"), net.ends(client)[1]
         # By its address, since a lookup would keep the pod alive until the gateway knows it.
         host = f"${server.upper()}_SERVICE_HOST"
@@ -103,7 +120,7 @@ class FirstConnection:
         )
         command = ["sh", "-c", f'exec python -IS -c "$0" {host}', send]
         spec = net.offloaded if client == "far" else {}
-        with net.temporary(app_pod(name, command, {}, restartPolicy="Never", **spec)):
+        with net.temporary(app_pod(name, command, BRIEF, restartPolicy="Never", **spec)):
             net.consumer.wait_phase(name, "Succeeded", net.namespace)
             notes = getattr(net, server).get
             wait_for(lambda: name in str(notes("localhost", 8000, path="/notes")), timeout=30)

@@ -15,7 +15,7 @@ from tests.e2e.invitations.support import Invited, refusal_of
 from tests.e2e.peering.support import Installed, acting_as
 from tests.e2e.policies.scene import DB, WEB, Scene
 from tests.lab import holds, wait_for
-from tests.lab.manifests import condition
+from tests.lab.manifests import condition, resource
 from tests.policies.support import NAME, PORTS, generate, policy
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
@@ -240,6 +240,11 @@ class WithNetwork:
             wait_for(lambda: not resolves())
             scene.set_policies([policy("out", shop, egress=[to_dns])])
             wait_for(resolves)
+            # The lab's CoreDNS is no pod, so it has no slice of its own.
+            listed = {"addressType": "IPv4", "endpoints": [{"addresses": ["10.42.200.1"]}]}
+            of_dns = resource("discovery.k8s.io/v1", "EndpointSlice", "dns", **listed)
+            of_dns["metadata"]["labels"] = {"k8s-app": "kube-dns"}
+            scene.consumer.apply(of_dns, namespace="kube-system")
             for cidr, allowed in (("10.9.0.0/16", False), ("10.0.0.0/8", True)):
                 rule = {"to": [{"ipBlock": {"cidr": cidr}}]}
                 scene.set_policies([policy("out", shop, egress=[rule])])
