@@ -41,9 +41,11 @@ def service(name="web", annotations=None, status=None, **spec):
     )
 
 
-def pod(name, address=None, ready=True, phase="Running", port=8080, metadata=None, **spec):
+def pod(
+    name, address=None, ready=True, phase="Running", port=8080, metadata=None, conditions=(), **spec
+):
     """With an address it is on a real node, and otherwise offloaded."""
-    conditions = [{"type": "Ready", "status": str(ready)}]
+    conditions = [{"type": "Ready", "status": str(ready)}, *conditions]
     if not address:
         record = str(marks.Record("shop-edge", name, "copy"))
         conditions.append({"type": marks.OFFLOADED, "status": "True", "message": record})

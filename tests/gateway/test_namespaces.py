@@ -199,3 +199,11 @@ def test_a_tenant_of_default_cannot_add_endpoints_to_the_api():
 def test_a_damaged_directory_is_a_value_error(packed):
     with pytest.raises(ValueError):
         unpack(Directory, packed)
+
+
+@pytest.mark.parametrize("has_sandbox", [False, True])
+def test_a_pod_is_published_before_it_is_ready_but_not_before_it_has_an_address(has_sandbox):
+    conditions = [{"type": "PodReadyToStartContainers", "status": str(has_sandbox)}]
+    pending = pod("far", ready=False, phase="Pending", conditions=conditions)
+    (remote,) = examine([service(publishNotReadyAddresses=True)], pods=[pending]).remotes
+    assert [each.ready for each in remote.service.endpoints] == [has_sandbox]

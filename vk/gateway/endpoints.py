@@ -79,12 +79,19 @@ def trim_pod(pod: Json) -> Json:
         **({"lastAddresses": addresses, "endedAt": _ended_at(pod)} if finished(pod) else {}),
         "finished": finished(pod),
         "ready": condition(pod, "Ready").get("status") == "True",
+        **({} if _has_sandbox(pod) else {"unstarted": True}),
         "offloaded": bool(marks.record_on(pod))
         and has_own_address
         and not placeholders.is_placeholder(pod),
         **({"cilium": True} if ingress.is_cilium_agent(pod) else {}),
         **({"image": _image_for_any_pod(spec)} if GATEWAY_LABEL in meta["labels"] else {}),
     }
+
+
+def _has_sandbox(pod: Json) -> bool:
+    """Whether a kubelet has given the pod its network, and so an address."""
+    is_pending = (pod.get("status") or {}).get("phase", "Pending") == "Pending"
+    return not is_pending or condition(pod, "PodReadyToStartContainers").get("status") == "True"
 
 
 def _ended_at(pod: Json) -> float:
@@ -141,10 +148,11 @@ def of_offloaded_pod(service: Json, pod: Json) -> Endpoint:
         if number:
             ports.append(Port(each.get("name", ""), each["protocol"], number))
     is_member = pod.get("subdomain") == service["metadata"]["name"]
+    is_published = spec.get("publishNotReadyAddresses") and "unstarted" not in pod
     return Endpoint(
         endpoint_name(meta["uid"]),
         ports,
-        ready=bool(spec.get("publishNotReadyAddresses") or (pod["ready"] and not deleting(pod))),
+        ready=bool(is_published or (pod["ready"] and not deleting(pod))),
         serving=pod["ready"],
         terminating=deleting(pod),
         hostname=pod.get("hostname", "") if is_member else "",
