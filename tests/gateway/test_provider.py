@@ -237,3 +237,9 @@ def test_the_saved_service_keeps_its_address_and_helms_marks():
     saved = manifest({"metadata": {"name": "g"} | marks | doomed, "spec": spec, "status": {}})
     assert (saved["metadata"], saved["spec"]) == ({"name": "g"} | marks, spec)
     assert with_any_address(saved)["spec"] == {"ports": DNS}
+
+
+@pytest.mark.parametrize("notes", [{}, {"vk/hosts": "127.0.0.1 localhost"}])
+def test_only_a_copy_with_the_read_only_hosts_file_asks_for_its_hostname(notes):
+    made = moved(pod("web-0", "10.42.0.7", metadata={"annotations": notes}), "shop-edge")
+    assert clients(made)["10.42.0.7"].asks_for_hostname == bool(notes)

@@ -18,7 +18,7 @@ from vk.kube.cache import Key
 from vk.kube.resources import Json
 from vk.kube.status import deleting
 from vk.link.relay import Refused
-from vk.peering.network import API_SERVICE, DNS_ANNOTATION
+from vk.peering.network import API_SERVICE, DNS_ANNOTATION, HOSTS_ANNOTATION
 from vk.router.protocol import NodeClients
 
 
@@ -69,11 +69,12 @@ class Clients(Mapping[str, dns.Client]):
             return
         local = self._local[key[0]]
         hostname = pod.get("hostname") or key[1][:MAX_LABEL].rstrip("-.")
+        asks = bool(marks.annotation(pod, HOSTS_ANNOTATION))
         self._pods[key] = found = _Pod(
             (not deleting(pod), pod["metadata"].get("creationTimestamp", "")),
             key,
             self._name(key, pod),
-            dns.Client(local, hostname, pod.get("subdomain", ""), tuple(pod["addresses"])),
+            dns.Client(local, hostname, pod.get("subdomain", ""), tuple(pod["addresses"]), asks),
             marks.annotation(pod, DNS_ANNOTATION),
         )
         endpoint = local, endpoint_name(marks.annotation(pod, marks.UID))

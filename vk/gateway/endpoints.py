@@ -22,7 +22,12 @@ from vk.gateway.directory import (
 from vk.gateway.objects import metadata, pick
 from vk.kube.resources import Json
 from vk.kube.status import condition, deleting, finished
-from vk.peering.network import DNS_ANNOTATION, GATEWAY_LABEL, IGNORE_POLICY_ANNOTATION
+from vk.peering.network import (
+    DNS_ANNOTATION,
+    GATEWAY_LABEL,
+    HOSTS_ANNOTATION,
+    IGNORE_POLICY_ANNOTATION,
+)
 
 FALLBACKS = 2  # How many other endpoints are tried when the one that was asked for is gone.
 
@@ -60,7 +65,7 @@ def trim_slice(endpoint_slice: Json) -> Json:
 
 def trim_pod(pod: Json) -> Json:
     """Reduce a pod of either cluster to the fields that the gateway uses, in a flat shape."""
-    spec, meta = pod["spec"], metadata(pod, marks.UID, marks.NAME, DNS_ANNOTATION)
+    spec, meta = pod["spec"], metadata(pod, marks.UID, marks.NAME, DNS_ANNOTATION, HOSTS_ANNOTATION)
     ports = served_ports(spec)
     # A finished pod still shows its address, which may be another pod's by now.
     has_own_address = not finished(pod) and not spec.get("hostNetwork")

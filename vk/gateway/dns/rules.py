@@ -126,7 +126,7 @@ def _reversed_address(name: Name) -> str | None:
 def _inside(zone: Zone, client: Client, path: Path, domain: Name) -> _Node | None:
     """Look up a name under the cluster domain, including the client's own names."""
     own = _own_host(client)
-    if own and path == (client.hostname, client.namespace, "svc"):
+    if own and client.asks_for_hostname and path == (client.hostname, client.namespace, "svc"):
         # This is how the short hostname arrives. As in /etc/hosts, it hides a Service's name.
         return _Node(alias=_name(own.path, domain))
     node = _shared(zone, client, path, domain)

@@ -42,6 +42,7 @@ class Client:
     hostname: str
     subdomain: str
     addresses: tuple[str, ...]
+    asks_for_hostname: bool = False  # Its /etc/hosts lacks its own name.
 
 
 @dataclass(frozen=True)
