@@ -61,10 +61,24 @@ def test_every_reader_gets_each_pod_at_an_address_that_it_can_use(name, ports):
 def test_the_released_slices_keep_their_names_unless_ingress_nginx_misreads_them():
     (kept,) = for_proxies(written(service(), PODS[:1]))
     assert kept["metadata"]["name"] == "web-8c3c01eff915"
-    misread, existing = service(ports=NUMERIC), {key_of(kept)}
+    misread, existing = service(ports=[*NAMED, ADMIN]), {key_of(kept)}
     (waiting,) = written(misread, PODS[:1], written=existing, proxied=())
     assert key_of(waiting) in existing
     assert existing.isdisjoint(map(key_of, written(misread, PODS[:1], written=existing)))
+
+
+@pytest.mark.parametrize("crowded", [(), {("shop", "web")}])
+def test_a_second_port_never_sends_ingress_nginx_to_the_gateways_own(crowded):
+    found, web = written(service(ports=NUMERIC[:1]), PODS[:1]), service(ports=NUMERIC)
+    for given in ({"proxied": ()}, {"proxied": ()}, {}):
+        found = written(web, PODS[:1], written=set(map(key_of, found)), crowded=crowded, **given)
+        dialled = upstreams(web, "http", found)
+        assert not any(address in GATEWAYS for address, _ in dialled)
+        if given:  # Until kube-proxy has the pod's own address, Traefik needs the gateway's.
+            assert [
+                (e["addresses"][0] in GATEWAYS, e["conditions"]["ready"]) for e in entries(found)
+            ] == [(True, True)]
+    assert len(dialled) == (0 if crowded else 1)
 
 
 def test_a_services_only_pod_has_one_address_unless_it_already_has_its_own():

@@ -8,7 +8,7 @@ and each sort is hidden from the readers that it would mislead.
 from collections import Counter
 
 from vk.kube.resources import Json
-from vk.peering.network import GATEWAY_MANAGER
+from vk.peering.network import GATEWAY_MANAGER, is_gateways_port
 
 _PROXY_LABEL = "service.kubernetes.io/service-proxy-name"
 # kube-proxy does not watch a slice with these. Which of them counts depends on its version.
@@ -35,6 +35,12 @@ def nginx_dials_target_ports(service: Json) -> bool:
     ports = service["spec"].get("ports") or []
     counts = Counter(each["protocol"] for each in ports)
     return any(counts[p["protocol"]] > 1 and isinstance(p.get("targetPort", 0), int) for p in ports)
+
+
+def nginx_would_reach_gateway(service: Json) -> bool:
+    """True if a gateway may listen on a port that `nginx_dials_target_ports` is about."""
+    targets = (each.get("targetPort") for each in service["spec"].get("ports") or [])
+    return any(isinstance(each, int) and is_gateways_port(each) for each in targets)
 
 
 def hidden_from_nginx(service_name: str) -> str:

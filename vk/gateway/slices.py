@@ -156,6 +156,7 @@ class Layout:
         if service.node_local is True and not self.in_consumer:
             return  # None of the consumer's pods shares a node with an offloaded client.
         misread, listed = self._is_misread(local), self._listed_for_ingress(service, local)
+        is_harmless = not ingress.nginx_would_reach_gateway(local)
         unlisted = any(each.ready and each.name not in listed for each in service.endpoints)
         for endpoint in service.endpoints:
             if endpoint.routed:
@@ -163,12 +164,15 @@ class Layout:
                 continue
             if own := listed.get(endpoint.name):
                 yield from self._for_ingress(service, own, local, hidden=not misread)
-            # A slice that ingress-nginx already reads stays until it has another.
-            hidden = misread and (own is not None or not self._has_slices(local, endpoint))
+            # A slice that ingress-nginx already reads stays until it has another, if the wrong
+            # port that it dials is closed. It then tries the right one.
+            stays = own is None and is_harmless and self._has_slices(local, endpoint)
             if endpoint.terminating and not endpoint.ready and unlisted and self.in_consumer:
                 # Traefik could take it in place of a ready pod that has the same replica.
                 endpoint = msgspec.structs.replace(endpoint, serving=False)
-            yield from self._for_proxies(service, endpoint, local, hidden=hidden)
+            yield from self._for_proxies(
+                service, endpoint, local, hidden=misread and not stays, has_own=own is not None
+            )
 
     def _is_misread(self, local: Json | None) -> bool:
         """True if ingress-nginx must not see a gateway's address in the Service's slices."""
@@ -184,7 +188,9 @@ class Layout:
         listed = [each for each in wanted if stand_in_name(service, each) in self.proxied]
         if self._is_misread(local):
             has_others = any(each.serving for each in listed) or any(
-                self._has_slices(local, each) for each in wanted
+                self._has_slices(local, each, hidden=hidden)
+                for each in wanted
+                for hidden in (False, True)
             )
             listed += [
                 each
@@ -203,11 +209,14 @@ class Layout:
         return "ingress-cilium" if self.has_cilium else "ingress"
 
     def _for_proxies(
-        self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool
+        self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool, has_own: bool
     ) -> Iterator[Json]:
-        """Return the slices with one replica's address, and the ports that stand for `endpoint`."""
+        """Return the slices with one replica's address, and the ports that stand for `endpoint`.
+
+        `has_own` says that the endpoint is also listed by an address of its own.
+        """
         conditions = _conditions(endpoint)
-        if hidden and endpoint.ready:
+        if hidden and has_own and endpoint.ready:
             conditions["ready"] = None  # Ready to a service proxy, and not to an older Traefik.
         fields: Json = {"conditions": conditions, "targetRef": endpoint.target_ref}
         if service.node_local is True:
@@ -266,9 +275,11 @@ class Layout:
         entries = [{"addresses": [address], **fields} for address in addresses]
         return self._slices(local, endpoint, endpoint.ports, entries)
 
-    def _has_slices(self, local: Json, endpoint: Endpoint, sort: str = "") -> bool:
-        """True if ingress-nginx can read a slice of this sort, by default that for proxies."""
-        slices = self._slices(local, endpoint, [], [], sort=sort)
+    def _has_slices(
+        self, local: Json, endpoint: Endpoint, sort: str = "", *, hidden: bool = False
+    ) -> bool:
+        """True if the endpoint has a slice of this sort, by default that for proxies."""
+        slices = self._slices(local, endpoint, [], [], sort=sort, hidden=hidden)
         return any(key_of(each) in self.written for each in slices)
 
     def _slices(

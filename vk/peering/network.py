@@ -47,6 +47,12 @@ KUBECONFIG_KEY = "kubeconfig"
 SERVICE_KEY = "service"
 
 
+def is_gateways_port(port: int) -> bool:
+    """Whether a gateway's pod may listen on this TCP port."""
+    own = LINK_PORT, DIRECT_LINK_PORT, METRICS_PORT, STATUS_PORT, DNS_HIGH_PORT, ROUTER_CONTROL_PORT
+    return port in own or port in ROUTER_DATA_PORTS or port in GATEWAY_PORTS
+
+
 def gateway_name(name: str) -> str:
     """Return the name of a gateway's Deployment, Service, ServiceAccount and ports ConfigMap."""
     return f"vk-{name}-gateway"
