@@ -1,14 +1,16 @@
-"""The connections that the provider's gateway tries for `vk doctor`."""
+"""The connections that the gateways try for `vk doctor`."""
 
 import asyncio
 import ssl
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from vk.gateway.directory import Target
+from vk.gateway.replicas import Replicas
 from vk.kube.errors import explain
 from vk.kube.resources import Json
 from vk.link.relay import Refused
-from vk.peering.network import DNS_PORT, METRICS_PORT, SERVICE_LABEL
+from vk.link.relay.trial import HANDSHAKE_TIMEOUT, handshake
+from vk.peering.network import DNS_HIGH_PORT, DNS_PORT, GATEWAY_PORTS, METRICS_PORT, SERVICE_LABEL
 from vk.peering.report import ProbeStep
 
 TIMEOUT = 2.0
@@ -35,10 +37,36 @@ async def pod(target: str, resolve: Resolve) -> ProbeStep:
     return ProbeStep("to-pod", True, f"connected to {what}")
 
 
-def siblings(unheard: Mapping[str, str], side: str) -> list[ProbeStep]:
-    """Return a failed step for each ready replica that this one cannot hear, given its address."""
+async def siblings(replicas: Replicas, side: str) -> list[ProbeStep]:
+    """Return a failed step for each port on which another ready replica does not answer."""
     problem = f"a gateway in the {side} gets no answer on TCP port {METRICS_PORT} of the replica"
-    return [ProbeStep("replicas", False, f"{problem} {n} at {ip}") for n, ip in unheard.items()]
+    unheard = replicas.unheard().items()
+    steps = [ProbeStep("replicas", False, f"{problem} {name} at {ip}") for name, ip in unheard]
+    return steps or await _blocked_ports(replicas.heard(), side)
+
+
+async def _blocked_ports(addresses: Iterable[str], side: str) -> list[ProbeStep]:
+    """Return a failed step for each TCP port that clients need, if a sibling is silent on it.
+
+    Siblings run on other nodes where they can, so this finds a firewall between the nodes. One port
+    stands for the range of the endpoints, and a refusal shows that it is not blocked.
+    """
+    ports = {GATEWAY_PORTS[-1]: f"TCP ports {GATEWAY_PORTS[0]} to {GATEWAY_PORTS[-1]}"}
+    ports |= {DNS_HIGH_PORT: f"TCP port {DNS_HIGH_PORT}"} if side == "provider" else {}
+
+    async def blocked(address: str, port: int) -> ProbeStep | None:
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                await handshake((address, port))
+        except ConnectionRefusedError:
+            pass
+        except OSError:
+            detail = f"a gateway in the {side} gets no answer on {ports[port]} of the replica"
+            return ProbeStep("replicas", False, f"{detail} at {address}")
+        return None
+
+    steps = await asyncio.gather(*(blocked(each, port) for each in addresses for port in ports))
+    return list(filter(None, steps))
 
 
 async def names(servers: Iterable[str], domain: str) -> ProbeStep:

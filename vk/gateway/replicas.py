@@ -117,6 +117,10 @@ class Replicas:
             if name in self._statuses and not self._statuses[name]
         }
 
+    def heard(self) -> list[str]:
+        """Return the address of each sibling that takes connections."""
+        return [each.addresses[0] for each in available(self.alive()) if each.name != self._own]
+
     def with_port(self, name: str) -> list[str]:
         """Return the address of each live replica behind the Service that has this named port."""
         behind = self.behind_service()
