@@ -96,15 +96,12 @@ def test_a_stopping_pod_does_not_hide_a_ready_one_from_traefik(given, serving):
     assert old["conditions"] == {"ready": False, "serving": serving, "terminating": True}
 
 
-def test_a_new_address_waits_for_kube_proxy_unless_a_controller_has_no_other():
+def test_a_new_address_waits_for_kube_proxy():
     web = service(ports=NUMERIC)
     (remote,) = examine([web], pods=PODS[:1]).remotes
     first = {slices.stand_in_name(remote.service, *remote.service.endpoints)}
     assert len(upstreams(web, "http", written(web, proxied=first))) == 1
-    at_once = written(web, proxied=())
-    assert len(upstreams(web, "http", at_once)) == len(PODS)
-    later = written(web, proxied=first, written=set(map(key_of, at_once)))
-    assert len(upstreams(web, "http", later)) == len(PODS)
+    assert set(addresses(written(web, proxied=()))) == GATEWAYS
     assert set(addresses(written(service(), proxied=()))) == GATEWAYS
 
 

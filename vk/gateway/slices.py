@@ -181,32 +181,14 @@ class Layout:
     def _listed_for_ingress(self, service: Service, local: Json) -> dict[str, Endpoint]:
         """Return the endpoints whose own addresses are to be listed, by name.
 
-        Those are the ones that work. An ingress controller that has nothing else gets all at once.
-        If all the ready ones still wait for theirs, those that are stopping count as ready.
+        Those are the ones that kube-proxy has set up. If all the ready ones still wait for theirs,
+        those that are stopping count as ready.
         """
         wanted = self.with_stand_ins(service, local) if self.in_consumer else []
         listed = [each for each in wanted if stand_in_name(service, each) in self.proxied]
-        if self._is_misread(local):
-            has_others = any(each.serving for each in listed) or any(
-                self._has_slices(local, each, hidden=hidden)
-                for each in wanted
-                for hidden in (False, True)
-            )
-            listed += [
-                each
-                for each in wanted
-                if stand_in_name(service, each) not in self.proxied
-                if self.member_addresses(service, each)
-                if not has_others or self._has_slices(local, each, self._ingress_sort)
-            ]
         if any(each.ready for each in wanted) and not any(each.ready for each in listed):
             listed = [msgspec.structs.replace(each, ready=each.serving) for each in listed]
         return {each.name: each for each in listed}
-
-    @property
-    def _ingress_sort(self) -> str:
-        """What tells the slices with pods' own addresses apart. A slice's type cannot change."""
-        return "ingress-cilium" if self.has_cilium else "ingress"
 
     def _for_proxies(
         self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool, has_own: bool
@@ -232,7 +214,7 @@ class Layout:
         fields = {"conditions": _conditions(endpoint), "hostname": endpoint.hostname or None}
         entries = [{"addresses": [a], **fields} for a in self.member_addresses(service, endpoint)]
         ports = [each for each in endpoint.ports if each.protocol in PROTOCOLS]
-        sort = self._ingress_sort
+        sort = "ingress-cilium" if self.has_cilium else "ingress"  # A slice's type cannot change.
         for each in self._slices(local, endpoint, ports, entries, hidden=hidden, sort=sort):
             each["metadata"]["labels"] |= ingress.NOT_FOR_PROXIES
             if not self.has_cilium:
@@ -275,11 +257,9 @@ class Layout:
         entries = [{"addresses": [address], **fields} for address in addresses]
         return self._slices(local, endpoint, endpoint.ports, entries)
 
-    def _has_slices(
-        self, local: Json, endpoint: Endpoint, sort: str = "", *, hidden: bool = False
-    ) -> bool:
-        """True if the endpoint has a slice of this sort, by default that for proxies."""
-        slices = self._slices(local, endpoint, [], [], sort=sort, hidden=hidden)
+    def _has_slices(self, local: Json, endpoint: Endpoint) -> bool:
+        """True if the endpoint has a slice for proxies that ingress-nginx can read."""
+        slices = self._slices(local, endpoint, [], [])
         return any(key_of(each) in self.written for each in slices)
 
     def _slices(

@@ -26,7 +26,7 @@ SERVICES = {
     ("default", "kubernetes"): Service(("10.43.0.7",), (Port("https", "TCP", 443),)),
 }
 PLAIN = Client("shop", "api-abc", "", ("10.42.0.20", "fd42::14"))
-STATEFUL = Client("shop", "web-2", "peers", ("10.42.0.21",))
+STATEFUL = Client("shop", "web-2", "peers", ("10.42.0.21",), asks_for_hostname=True)
 CLIENTS = {address: client for client in (PLAIN, STATEFUL) for address in client.addresses}
 ZONE = Zone("cluster.local", SERVICES, CLIENTS)
 

@@ -172,13 +172,14 @@ def test_with_routes_every_pods_address_has_a_name():
 
 @pytest.mark.parametrize("name", [f"web-2.{SHOP}", "web-2.", "WEB-2."])
 def test_a_pods_own_hostname_leads_to_its_full_name_if_its_hosts_file_lacks_that(name):
-    answer = ask(name, client=replace(STATEFUL, asks_for_hostname=True))
+    answer = ask(name, client=STATEFUL)
     assert (lines(answer.records), str(answer.alias)) == ([f"{name} CNAME {OWN}"], OWN)
 
 
 def test_a_pod_finds_a_service_that_has_its_own_hostname():
     zone = replace(ZONE, services={("shop", "web-2"): Service(("10.43.0.22",))})
-    assert data(ask(f"web-2.{SHOP}", zone=zone, client=STATEFUL).records) == ["10.43.0.22"]
+    client = replace(STATEFUL, asks_for_hostname=False)
+    assert data(ask(f"web-2.{SHOP}", zone=zone, client=client).records) == ["10.43.0.22"]
 
 
 @pytest.mark.parametrize(
