@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 from vk.copies import marks
 from vk.copies.creation import is_refusal
 from vk.copies.marks import Held
-from vk.copies.references import served_ports
 from vk.copies.warnings import REPEAT_AFTER
 from vk.copies.watches import wait_answered
 from vk.errors import brief, listed
 from vk.kube.cache import Cache, Key, key_of
 from vk.kube.controller import Controller, Keys
 from vk.kube.errors import ApiError
-from vk.kube.resources import CONFIG_MAPS, ENDPOINT_SLICES, NAMESPACES, PODS, Json
+from vk.kube.resources import CONFIG_MAPS, NAMESPACES, Json
 from vk.kube.status import finished
 from vk.peering import remedies
 from vk.peering.layout import annotations_of, labels_of
@@ -26,11 +25,12 @@ from vk.peering.network import DNS_ANNOTATION
 from vk.policies import requests, spec, translate
 from vk.policies.overrides import Override
 from vk.policies.requests import HELD
-from vk.policies.selectors import Constraints, Selector, as_query, constraints, satisfied
+from vk.policies.selectors import Constraints, constraints, satisfied
 from vk.policies.spec import NETWORK_POLICIES
 from vk.reflect import allowances
 from vk.reflect.kind import Context, Kind
 from vk.reflect.names import add_api_to_hosts
+from vk.reflect.policy_peers import Peers, identity
 
 WORKERS = 2
 PATIENCE = 3.0  # How long after a change a new pod waits for the agent, before it is held.
@@ -81,25 +81,19 @@ class Policies(Kind):
         self._originals = Cache(view.consumer, NETWORK_POLICIES, trim=_trim_policy)
         self._names: dict[str, set[str]] = {}  # The originals, by namespace.
         self._labels: dict[str, dict[str, str]] = {}  # Of the consumer's namespaces.
-        self._routed: dict[Key, translate.LocalPod] = {}
         self._requests: dict[str, _Request] = {}  # By provider namespace.
         self._outdated: set[str] = set()  # Of those.
         self._held: dict[str, set[Key]] = {}  # The pods that wait, by provider namespace.
         self.controller = Controller("policies", self._reconcile, self._all_keys, view, WORKERS)
-        of_dns = as_query(constraints(Selector(translate.DNS_LABELS)))
-        self._dns = Cache(
-            view.consumer, ENDPOINT_SLICES, "kube-system", labels=of_dns, trim=_trim_slice
-        )
-        self._dns_addresses: list[str] = []
-        self._sources = [self._originals, view.namespaces, self._dns]
-        self.controller.watch(self._dns, self._dns_changed, BATCH)
+        self._peers = Peers(view)
+        self._sources = [self._originals, view.namespaces, self._peers.dns]
+        self.controller.watch(self._peers.dns, self._dns_changed, BATCH)
+        if self._peers.pods is not None:
+            self._sources.append(self._peers.pods)
+            self.controller.watch(self._peers.pods, self._routed_pod_changed, BATCH)
         self.controller.watch(self._originals, self._policy_changed)
         self.controller.watch(view.namespaces, self._namespace_changed, BATCH)
         self.controller.watch(self._store.copies, self._config_map_changed)
-        if view.live.options.routed_pod_network:
-            elsewhere = f"spec.nodeName!={view.peering.name}"
-            self._sources.append(Cache(view.consumer, PODS, fields=elsewhere, trim=_trim_pod))
-            self.controller.watch(self._sources[-1], self._routed_pod_changed, BATCH)
         view.caches += [each for each in self._sources if each is not view.namespaces]
         view.watches.listen(lambda remote: self.controller.add((remote,)))
         view.listen(self._mapping_changed)
@@ -231,9 +225,9 @@ class Policies(Kind):
             peering.labels,
             self._pod_ranges,
             spec.gateway_peer(home, peering.remote_name) if home else None,
-            [self._routed[key] for key in sorted(self._routed)],
+            self._peers.routed_pods(),
             options.pod_ips,
-            self._dns_addresses,
+            self._peers.dns_addresses,
         )
         found = translate.Translation()
         if not spec.too_large(policies):
@@ -327,28 +321,20 @@ class Policies(Kind):
         before = self._labels.pop(key[1], None)
         if new:
             self._labels[key[1]] = labels_of(new)
-        matters = self._routed or key[1] in translate.DNS_PLACES or self.view.remotes(key[1])
+        matters = (
+            self._peers.has_routed_pods
+            or key[1] in translate.DNS_PLACES
+            or self.view.remotes(key[1])
+        )
         return self._outdate_all() if matters and before != self._labels.get(key[1]) else ()
 
     def _dns_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
-        """Note the addresses of the consumer's DNS pods, and yield the requests if they changed.
-
-        While there are none the last ones stay, as the gateway needs no such pod to answer.
-        """
-        found = sorted({address for each in self._dns.values() for address in each["addresses"]})
-        if not found or found == self._dns_addresses:
-            return ()
-        self._dns_addresses = found
-        return self._outdate_all()
+        """Yield the requests that have policies, if the DNS pods' addresses have changed."""
+        return self._outdate_all() if self._peers.note_dns() else ()
 
     def _routed_pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
-        """Note the addresses of a pod on a real node, and yield the requests that may list them."""
-        before = self._routed.pop(key, None)
-        if new and new["addresses"]:
-            self._routed[key] = translate.LocalPod(
-                key[0], labels_of(new), new["addresses"], new["ports"]
-            )
-        return self._outdate_all() if before != self._routed.get(key) else ()
+        """Yield the requests that may list a pod on a real node, if that has changed."""
+        return self._outdate_all() if self._peers.note_pod(key, new) else ()
 
     def _config_map_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
         """Wake the pods held for this ConfigMap, and yield its namespace if it changed."""
@@ -373,26 +359,5 @@ def _is_unknown(cache: Cache) -> bool:
     return not cache.synced.is_set() or (cache.forbidden and cache.stale)
 
 
-def _identity(obj: Json) -> Json:
-    kept = ("namespace", "name", "uid", "resourceVersion", "labels")
-    return {"metadata": {key: obj["metadata"][key] for key in kept if key in obj["metadata"]}}
-
-
 def _trim_policy(policy: Json) -> Json:
-    return _identity(policy) | {"spec": policy["spec"]}
-
-
-def _trim_slice(endpoint_slice: Json) -> Json:
-    listed = endpoint_slice.get("endpoints") or []
-    return _identity(endpoint_slice) | {"addresses": [a for e in listed for a in e["addresses"]]}
-
-
-def _trim_pod(pod: Json) -> Json:
-    """Return what a policy can ask about a pod: its labels, its own addresses and its ports."""
-    has_own = not finished(pod) and not pod["spec"].get("hostNetwork")
-    addresses = (pod.get("status") or {}).get("podIPs") or [] if has_own else []
-    ports = served_ports(pod["spec"])
-    return _identity(pod) | {
-        "addresses": [each["ip"] for each in addresses],
-        "ports": [(each.get("name"), each["protocol"], each["containerPort"]) for each in ports],
-    }
+    return identity(policy) | {"spec": policy["spec"]}
