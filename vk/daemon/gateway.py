@@ -271,8 +271,8 @@ class _Gateway:
         async def run_probe(_: http.Request) -> http.Response:
             async with self._probing:
                 if self.serving and time.monotonic() > self._probed[0]:
-                    blocked = await probe.siblings(self._replicas, self._settings.side)
-                    steps = blocked or await self._side.probe()
+                    unheard = probe.siblings(self._replicas.unheard(), self._settings.side)
+                    steps = unheard or await self._side.probe()
                     self._probed = time.monotonic() + PROBE_FRESH, steps
             return http.Response(200, msgspec.json.encode({"steps": self._probed[1]}), http.JSON)
 

@@ -100,7 +100,8 @@ async def probed(consumer: Api, name: str) -> list[Condition]:
     found = [await _logs_reachable(consumer, virtual)]
     if virtual.gateways:
         # A user's own pod that cannot be reached, or a node that is down, is no fault of vk's.
-        hops = await network.follow(consumer, name, virtual.gateways, ("to-pod", "routers"))
+        skipped = "to-pod", "routers", "ports"
+        hops = await network.follow(consumer, name, virtual.gateways, skipped)
         found.append(of_hops(Seen.CONNECTIONS, hops))
     return found
 

@@ -44,13 +44,15 @@ _ROUTERS = (
     f"Read the logs of that cluster's pods with the label {ROUTER_LABEL}. Let its nodes reach the "
     f"TCP ports {ROUTER_CONTROL_PORT} to {ROUTER_DATA_PORTS[-1]} of the gateway's pods."
 )
+_BETWEEN_NODES = (
+    "Open that between that cluster's nodes, and in any NetworkPolicy of the gateway's namespace."
+)
 _HOP_REMEDIES = {
     "link": _LINK_REMEDIES[None],
     "to-pod": "Check that no NetworkPolicy of the provider, and no firewall between its nodes, "
     "keeps its gateway from that port of offloaded pods.",
     **dict.fromkeys(("routers", "to-pod-ip", "from-pod-ip"), _ROUTERS),
-    "replicas": "Open that port between that cluster's nodes, and in any NetworkPolicy of the "
-    "gateway's namespace.",
+    **dict.fromkeys(("replicas", "ports"), _BETWEEN_NODES),
     "nameserver": "The gateway restores its Service by itself. If this lasts, run {again}. "
     "If another Service has taken the address, delete that one, or the pods that ask it.",
     "dns": f"Read the logs of {_PROVIDER_PODS}. If no answer comes, open that port between the "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from vk.errors import VkError
-from vk.gateway import endpoints, namespaces, problems, shares
+from vk.gateway import endpoints, namespaces, probe, problems, shares
 from vk.gateway.access import Access
 from vk.gateway.addresses import Addresses, all_canonical
 from vk.gateway.background import PerNamespace
@@ -316,6 +316,7 @@ class ConsumerSide(Side):
             steps = msgspec.json.decode(answer, type=list[ProbeStep])
         except (VkError, ValueError, RecursionError) as error:
             return [ProbeStep("link", False, f"the provider's gateway does not answer: {error}")]
+        steps += await probe.blocked_ports(self.parts.replicas.heard(), "consumer")
         return steps + (await pod_ip_steps(self.pod_ips) if self.pod_ips else [])
 
     async def run(self) -> None:

@@ -2,10 +2,9 @@
 
 import asyncio
 import ssl
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from vk.gateway.directory import Target
-from vk.gateway.replicas import Replicas
 from vk.kube.errors import explain
 from vk.kube.resources import Json
 from vk.link.relay import Refused
@@ -37,15 +36,13 @@ async def pod(target: str, resolve: Resolve) -> ProbeStep:
     return ProbeStep("to-pod", True, f"connected to {what}")
 
 
-async def siblings(replicas: Replicas, side: str) -> list[ProbeStep]:
-    """Return a failed step for each port on which another ready replica does not answer."""
+def siblings(unheard: Mapping[str, str], side: str) -> list[ProbeStep]:
+    """Return a failed step for each ready replica that this one cannot hear, given its address."""
     problem = f"a gateway in the {side} gets no answer on TCP port {METRICS_PORT} of the replica"
-    unheard = replicas.unheard().items()
-    steps = [ProbeStep("replicas", False, f"{problem} {name} at {ip}") for name, ip in unheard]
-    return steps or await _blocked_ports(replicas.heard(), side)
+    return [ProbeStep("replicas", False, f"{problem} {n} at {ip}") for n, ip in unheard.items()]
 
 
-async def _blocked_ports(addresses: Iterable[str], side: str) -> list[ProbeStep]:
+async def blocked_ports(addresses: Iterable[str], side: str) -> list[ProbeStep]:
     """Return a failed step for each TCP port that clients need, if a sibling is silent on it.
 
     Siblings run on other nodes where they can, so this finds a firewall between the nodes. One port
@@ -62,7 +59,7 @@ async def _blocked_ports(addresses: Iterable[str], side: str) -> list[ProbeStep]
             pass
         except OSError:
             detail = f"a gateway in the {side} gets no answer on {ports[port]} of the replica"
-            return ProbeStep("replicas", False, f"{detail} at {address}")
+            return ProbeStep("ports", False, f"{detail} at {address}")
         return None
 
     steps = await asyncio.gather(*(blocked(each, port) for each in addresses for port in ports))

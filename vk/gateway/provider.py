@@ -224,9 +224,10 @@ class ProviderSide(Side):
             return [ProbeStep("nameserver", False, fault)]
         return [
             ProbeStep("nameserver", True, "the address that pods ask leads to the gateway"),
-            *await probe.siblings(self.parts.replicas, "provider"),
+            *probe.siblings(self.parts.replicas.unheard(), "provider"),
             await probe.names(self.parts.replicas.with_port(DNS_PORT_NAME), self._zone.domain),
             await probe.consumer_api(stand_in_name(Service(*API_SERVICE)), slices),
+            *await probe.blocked_ports(self.parts.replicas.heard(), "provider"),
             *(await pod_ip_steps(self.pod_ips) if self.pod_ips else ()),
         ]
 

@@ -44,8 +44,8 @@ class TestFirewalls(names.Names, faults.Health):
         [
             ("provider", "nodes", {"tcp": "1025-65535"}, "dns", "UDP port 53"),
             ("consumer", "servers", {"tcp": "10250"}, "gateway", "TCP port 443"),
-            ("consumer", "nodes", {"tcp": "1025-19999"}, "replicas", "TCP ports 20000 to 32767"),
-            ("provider", "nodes", {"tcp": "5354-65535", "udp": "53"}, "replicas", "TCP port 5353"),
+            ("consumer", "nodes", {"tcp": "1025-19999"}, "ports", "TCP ports 20000 to 32767"),
+            ("provider", "nodes", {"tcp": "5354-65535", "udp": "53"}, "ports", "TCP port 5353"),
         ],
         ids=["dns", "status", "endpoints", "dns over tcp"],
     )
