@@ -78,27 +78,20 @@ def in_lab(options, built, folder, wanted):
     """Each spec's result, with what is known of its pods."""
     archive = images.archive(built)
     each = POLICY_NAMESPACES_EACH if options.policies else NAMESPACES_EACH
-    staying = setups.pods_on_the_real_node(options.setup, policies=options.policies)
     with Lab(**setups.lab_options(options.setup), policies=options.policies) as lab:
         lab.load_image(archive)
         pool = Pool(lab.consumer, lab.folder / "pool", options.parallel * each)
-        node = setups.prepare(lab, options.setup, pool, schedulable=not staying)
-
-        def tend():
-            pool.refill()
-            if staying:
-                setups.bind_pending(lab.consumer, pool.names, node, staying)
-
+        node = setups.prepare(lab, options.setup, pool)
         tools.say(f"running {len(wanted)} specs on {node}; see {folder}/ginkgo.log")
         with evidence.collecting(lab) as seen:
-            results = specs.run(lab, built, folder, wanted, pool, options.parallel, tend)
+            results = specs.run(lab, built, folder, wanted, pool, options.parallel)
         setups.save_logs(lab, folder)
     if missing := set(wanted) - {spec.name for spec in results}:
         raise LabError(f"Ginkgo gave no result for {len(missing)} specs. See {folder}/ginkgo.log.")
     offloaded = options.setup != "real"
     (folder / "pods.tsv").write_text("".join(seen.rows(results)))
     for spec in results:
-        misplaced = list(seen.misplaced(spec, node, offloaded=offloaded, staying=staying))
+        misplaced = list(seen.misplaced(spec, node, offloaded=offloaded))
         has_pods = any(pod.node == node for pod in seen.of(spec).values())
         yield spec, {"has_pods": has_pods, "misplaced": misplaced}
 

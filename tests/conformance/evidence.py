@@ -39,16 +39,13 @@ class Evidence:
             if pod.node and int(spec.began) <= pod.created <= spec.ended
         }
 
-    def misplaced(self, spec, node, *, offloaded, staying=()):
-        """What shows that a pod of the spec did not run where it should have.
-
-        The pods named in `staying` belong on any other node than `node`.
-        """
+    def misplaced(self, spec, node, *, offloaded):
+        """What shows that a pod of the spec did not run where it should have."""
         for uid, pod in self.of(spec).items():
             theirs = self.copies[uid].containers if uid in self.copies else set()
-            if (pod.node == node) == (pod.name in staying) and pod.containers:
+            if pod.node != node and pod.containers:
                 yield f"the pod {pod.name} ran on {pod.node}"
-            elif offloaded and pod.node == node and not pod.containers <= theirs:
+            elif offloaded and not pod.containers <= theirs:
                 yield f"the pod {pod.name} showed a container that its copy never had"
 
     def rows(self, specs):

@@ -2,7 +2,6 @@
 
 from tests.e2e.peering.support import Installed
 from tests.lab import storage
-from tests.lab.manifests import resource
 from vk.peering.names import PEERING_LABEL
 
 FLAGS = {
@@ -22,8 +21,8 @@ def lab_options(setup):
     return {"progress_notify": True, "host_ports": True} | LAB_NETWORKS.get(setup, {})
 
 
-def prepare(lab, setup, pool, *, schedulable):
-    """Make the specs' node, cordon any other, and return its name."""
+def prepare(lab, setup, pool):
+    """Leave the specs one schedulable node, and return its name."""
     consumer = lab.consumer
     if setup == "real":
         storage.start(consumer)
@@ -33,27 +32,8 @@ def prepare(lab, setup, pool, *, schedulable):
     pool.remember_grants()
     consumer.patch("storageclass", edge.name, {"metadata": DEFAULT_CLASS})
     consumer.patch("node", consumer.node.name, {"spec": {"unschedulable": True}})
-    consumer.patch("node", edge.name, {"spec": {"taints": None, "unschedulable": not schedulable}})
+    consumer.patch("node", edge.name, {"spec": {"taints": None}})
     return edge.name
-
-
-def pods_on_the_real_node(setup, *, policies):
-    """The names of the specs' pods that stay in the consumer, so that probes cross the gateways.
-
-    A NetworkPolicy spec has the pods a, b and c in each namespace. Its probe is a bare handshake,
-    which the gateways can refuse to a client only with --pod-ips.
-    """
-    return {"b"} if policies and setup == "pod-ips" else set()
-
-
-def bind_pending(consumer, namespaces, node, staying):
-    """Bind each new pod to `node`, or to the real node if its name is in `staying`."""
-    for pod in consumer.list("pod", fields="spec.nodeName="):
-        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
-        if namespace in namespaces and "deletionTimestamp" not in pod["metadata"]:
-            target = {"name": consumer.node.name if name in staying else node}
-            binding = resource("v1", "Binding", name, target=target)
-            consumer.request("POST", f"{consumer.path('pod', name, namespace)}/binding", binding)
 
 
 def save_logs(lab, folder):

@@ -19,7 +19,7 @@ LEFT_OUT = (
     r"\[(Serial|Disruptive|Slow|Flaky)\]|\[Feature:(?!NetworkPolicy\])",
     "running a container with a new image",  # These pull from the internet.
 )
-TEND_INTERVAL = 1.0
+REFILL_INTERVAL = 1.0
 TIME_LIMIT = "3h"
 
 
@@ -49,8 +49,8 @@ def names(programs, folder):
     return sorted(name for name in found if not re.search("|".join(LEFT_OUT), name))
 
 
-def run(lab, programs, folder, wanted, pool, parallel, tend):
-    """The results of the specs with these names. `tend` is called again and again meanwhile."""
+def run(lab, programs, folder, wanted, pool, parallel):
+    """The results of the specs with these names."""
     filters = [f"--focus={re.escape(name)}$" for name in wanted]
     command = _command(programs, folder, f"--procs={parallel}", *filters)
     command += [f"--kubeconfig={lab.kubeconfig}", "--context=consumer", "--kubectl-path=kubectl"]
@@ -62,9 +62,9 @@ def run(lab, programs, folder, wanted, pool, parallel, tend):
         ) as ginkgo,
     ):
         while ginkgo.returncode is None:
-            tend()
+            pool.refill()
             with suppress(subprocess.TimeoutExpired):
-                ginkgo.wait(TEND_INTERVAL)
+                ginkgo.wait(REFILL_INTERVAL)
     return [spec for spec in _read(folder) if spec.name in wanted]
 
 

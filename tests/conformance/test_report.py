@@ -22,12 +22,12 @@ def pod(node, *containers, created=CREATED):
     }
 
 
-def misplaced(original, copy=None, staying=()):
+def misplaced(original, copy=None):
     seen = Evidence()
     seen.note_pod(original)
     if copy:
         seen.note_copy(copy)
-    return list(seen.misplaced(SPEC, "edge", offloaded=True, staying=staying))
+    return list(seen.misplaced(SPEC, "edge", offloaded=True))
 
 
 def test_a_pod_ran_in_the_provider_if_its_copy_had_its_containers():
@@ -36,13 +36,6 @@ def test_a_pod_ran_in_the_provider_if_its_copy_had_its_containers():
     assert misplaced(pod("real", "c1")) == ["the pod a ran on real"]
     for copy in (None, pod("provider-node", "c2")):
         assert "its copy never had" in misplaced(pod("edge", "c1"), copy)[0]
-
-
-def test_a_pod_that_should_stay_in_the_consumer_must_have_run_there():
-    assert misplaced(pod("real", "c1"), staying={"a"}) == []
-    assert misplaced(pod("edge", "c1"), pod("provider-node", "c1"), staying={"a"}) == [
-        "the pod a ran on edge"
-    ]
 
 
 def test_a_pod_of_the_namespaces_next_spec_is_not_this_ones():
