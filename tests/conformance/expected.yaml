@@ -61,3 +61,10 @@
     - "[sig-network] DNS should resolve DNS of partial qualified names for services [LinuxOnly] [Conformance]"
     - "[sig-network] Proxy version v1 A set of valid responses are returned for both pod and service Proxy [Conformance]"
     - "[sig-network] Proxy version v1 should proxy through a service and a pod [Conformance]"
+
+- cause: It names an offloaded pod by its address in an ipBlock.
+  setups: [routed, pod-ips, network]
+  specs:
+    - "[sig-network] Netpol NetworkPolicy between server and client should allow egress access to server in CIDR block [Feature:NetworkPolicy]"
+    - "[sig-network] Netpol NetworkPolicy between server and client should enforce except clause while egress access to server in CIDR block [Feature:NetworkPolicy]"
+    - "[sig-network] Netpol NetworkPolicy between server and client should ensure an IP overlapping both IPBlock.CIDR and IPBlock.Except is allowed [Feature:NetworkPolicy]"
