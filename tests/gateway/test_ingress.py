@@ -74,11 +74,13 @@ def test_a_second_port_never_sends_ingress_nginx_to_the_gateways_own(crowded):
         found = written(web, PODS[:1], written=set(map(key_of, found)), crowded=crowded, **given)
         dialled = upstreams(web, "http", found)
         assert not any(address in GATEWAYS for address, _ in dialled)
-        if given:  # Until kube-proxy has the pod's own address, Traefik needs the gateway's.
-            assert [
-                (e["addresses"][0] in GATEWAYS, e["conditions"]["ready"]) for e in entries(found)
-            ] == [(True, True)]
     assert len(dialled) == (0 if crowded else 1)
+
+
+def test_a_new_services_ready_entries_are_each_pod_once_from_the_start():
+    found = entries(written(service(ports=NUMERIC), proxied=()))
+    ready = [each["addresses"][0] for each in found if each["conditions"]["ready"]]
+    assert len(set(ready) - GATEWAYS) == len(ready) == len(PODS)
 
 
 def test_a_services_only_pod_has_one_address_unless_it_already_has_its_own():
@@ -96,12 +98,15 @@ def test_a_stopping_pod_does_not_hide_a_ready_one_from_traefik(given, serving):
     assert old["conditions"] == {"ready": False, "serving": serving, "terminating": True}
 
 
-def test_a_new_address_waits_for_kube_proxy():
+def test_a_new_address_waits_for_kube_proxy_unless_a_controller_has_no_other():
     web = service(ports=NUMERIC)
     (remote,) = examine([web], pods=PODS[:1]).remotes
     first = {slices.stand_in_name(remote.service, *remote.service.endpoints)}
     assert len(upstreams(web, "http", written(web, proxied=first))) == 1
-    assert set(addresses(written(web, proxied=()))) == GATEWAYS
+    at_once = written(web, proxied=())
+    assert len(upstreams(web, "http", at_once)) == len(PODS)
+    later = written(web, proxied=first, written=set(map(key_of, at_once)))
+    assert len(upstreams(web, "http", later)) == len(PODS)
     assert set(addresses(written(service(), proxied=()))) == GATEWAYS
 
 

@@ -167,12 +167,11 @@ class Layout:
             # A slice that ingress-nginx already reads stays until it has another, if the wrong
             # port that it dials is closed. It then tries the right one.
             stays = own is None and is_harmless and self._has_slices(local, endpoint)
+            hidden = misread and not stays
             if endpoint.terminating and not endpoint.ready and unlisted and self.in_consumer:
                 # Traefik could take it in place of a ready pod that has the same replica.
                 endpoint = msgspec.structs.replace(endpoint, serving=False)
-            yield from self._for_proxies(
-                service, endpoint, local, hidden=misread and not stays, has_own=own is not None
-            )
+            yield from self._for_proxies(service, endpoint, local, hidden=hidden)
 
     def _is_misread(self, local: Json | None) -> bool:
         """True if ingress-nginx must not see a gateway's address in the Service's slices."""
@@ -181,24 +180,37 @@ class Layout:
     def _listed_for_ingress(self, service: Service, local: Json) -> dict[str, Endpoint]:
         """Return the endpoints whose own addresses are to be listed, by name.
 
-        Those are the ones that kube-proxy has set up. If all the ready ones still wait for theirs,
-        those that are stopping count as ready.
+        Those are the ones that work. An ingress controller that has nothing else gets all at once.
+        If all the ready ones still wait for theirs, those that are stopping count as ready.
         """
         wanted = self.with_stand_ins(service, local) if self.in_consumer else []
         listed = [each for each in wanted if stand_in_name(service, each) in self.proxied]
+        if self._is_misread(local):
+            has_others = any(each.serving for each in listed) or any(
+                self._has_slices(local, each) for each in wanted
+            )
+            listed += [
+                each
+                for each in wanted
+                if stand_in_name(service, each) not in self.proxied
+                if self.member_addresses(service, each)
+                if not has_others or self._has_slices(local, each, self._ingress_sort)
+            ]
         if any(each.ready for each in wanted) and not any(each.ready for each in listed):
             listed = [msgspec.structs.replace(each, ready=each.serving) for each in listed]
         return {each.name: each for each in listed}
 
-    def _for_proxies(
-        self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool, has_own: bool
-    ) -> Iterator[Json]:
-        """Return the slices with one replica's address, and the ports that stand for `endpoint`.
+    @property
+    def _ingress_sort(self) -> str:
+        """What tells the slices with pods' own addresses apart. A slice's type cannot change."""
+        return "ingress-cilium" if self.has_cilium else "ingress"
 
-        `has_own` says that the endpoint is also listed by an address of its own.
-        """
+    def _for_proxies(
+        self, service: Service, endpoint: Endpoint, local: Json, *, hidden: bool
+    ) -> Iterator[Json]:
+        """Return the slices with one replica's address, and the ports that stand for `endpoint`."""
         conditions = _conditions(endpoint)
-        if hidden and has_own and endpoint.ready:
+        if hidden and endpoint.ready:
             conditions["ready"] = None  # Ready to a service proxy, and not to an older Traefik.
         fields: Json = {"conditions": conditions, "targetRef": endpoint.target_ref}
         if service.node_local is True:
@@ -214,7 +226,7 @@ class Layout:
         fields = {"conditions": _conditions(endpoint), "hostname": endpoint.hostname or None}
         entries = [{"addresses": [a], **fields} for a in self.member_addresses(service, endpoint)]
         ports = [each for each in endpoint.ports if each.protocol in PROTOCOLS]
-        sort = "ingress-cilium" if self.has_cilium else "ingress"  # A slice's type cannot change.
+        sort = self._ingress_sort
         for each in self._slices(local, endpoint, ports, entries, hidden=hidden, sort=sort):
             each["metadata"]["labels"] |= ingress.NOT_FOR_PROXIES
             if not self.has_cilium:
@@ -257,9 +269,9 @@ class Layout:
         entries = [{"addresses": [address], **fields} for address in addresses]
         return self._slices(local, endpoint, endpoint.ports, entries)
 
-    def _has_slices(self, local: Json, endpoint: Endpoint) -> bool:
-        """True if the endpoint has a slice for proxies that ingress-nginx can read."""
-        slices = self._slices(local, endpoint, [], [])
+    def _has_slices(self, local: Json, endpoint: Endpoint, sort: str = "") -> bool:
+        """True if ingress-nginx can read a slice of this sort, by default that for proxies."""
+        slices = self._slices(local, endpoint, [], [], sort=sort)
         return any(key_of(each) in self.written for each in slices)
 
     def _slices(
