@@ -98,7 +98,7 @@ class Claims(Generic[T]):
 
 
 class JustEnded(Generic[T]):
-    """The addresses of pods that finished a moment ago, before they had reported any."""
+    """Remembers for a moment the address of each pod that reported one only as it finished."""
 
     def __init__(self) -> None:
         self._holders: dict[str, tuple[T, float]] = {}  # Each with the time until which it counts.

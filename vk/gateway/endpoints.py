@@ -94,7 +94,7 @@ def trim_pod(pod: Json) -> Json:
 
 
 def _has_sandbox(pod: Json) -> bool:
-    """Whether a kubelet has given the pod its network, and so an address."""
+    """Whether the pod's kubelet has set up its network, so that the pod has an IP address."""
     is_pending = (pod.get("status") or {}).get("phase", "Pending") == "Pending"
     return not is_pending or condition(pod, "PodReadyToStartContainers").get("status") == "True"
 

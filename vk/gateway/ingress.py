@@ -38,7 +38,7 @@ def nginx_dials_target_ports(service: Json) -> bool:
 
 
 def nginx_would_reach_gateway(service: Json) -> bool:
-    """True if a gateway may listen on a port that `nginx_dials_target_ports` is about."""
+    """True if one of the Service's numeric targetPorts is a port that a gateway may listen on."""
     targets = (each.get("targetPort") for each in service["spec"].get("ports") or [])
     return any(isinstance(each, int) and is_gateways_port(each) for each in targets)
 

@@ -182,9 +182,14 @@ class ProviderSide(Side):
         packed, directory, _ = self._to_store
         own = self.parts.replicas.pods.get((self.settings.namespace, self.settings.replica)) or {}
         domains = directory.domain, self.parts.resolv_conf.domain
-        image = own.get("image", ""), _ARCHITECTURE
         api = self._zone.services.get(API_SERVICE, dns.Service()).addresses
-        settings = DnsSettings(*domains, directory.nameserver, *image, *api[:1])
+        settings = DnsSettings(
+            *domains,
+            directory.nameserver,
+            init_image=own.get("image", ""),
+            architecture=_ARCHITECTURE,
+            api_address=api[0] if api else "",
+        )
         # The empty values remove earlier ones.
         data = {"initImage": "", "apiAddress": ""} | msgspec.to_builtins(settings)
         meta = {"namespace": self._directory_key[0], "name": self._directory_key[1]}

@@ -82,7 +82,7 @@ class InvitePlan:
 async def planned(
     request: InviteRequest, access: ClusterAccess, say: Say
 ) -> AsyncIterator[InvitePlan]:
-    """Check the request against the provider, and yield the plan. Raises VkError."""
+    """Yield what `vk invite` would change. Raises VkError if the provider cannot take it."""
     guest, options = request.guest, request.options
     mapped, from_files = parse_offload(guest, request.offload), values.read(request.files)
     options_set = (config.DECLARED[name] for name in config.from_values(from_files))

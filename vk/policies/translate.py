@@ -34,7 +34,7 @@ DNS_PLACES = {"kube-system": 53, "openshift-dns": 5353}
 DNS_LABELS = {"k8s-app": "kube-dns"}
 _DNS_PORT_NAMES = {"UDP": "dns", "TCP": "dns-tcp"}
 _PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
-_INTERNAL = (*_PRIVATE, "169.254.0.0/16")
+_INTERNAL = [ipaddress.ip_network(each) for each in (*_PRIVATE, "169.254.0.0/16")]
 # A node's range is a part of its cluster's, which usually has this prefix length.
 _CLUSTER_PREFIX = {4: 16, 6: 56}
 
@@ -228,8 +228,10 @@ class _Translator:
 
 def _is_internal(block: Block) -> bool:
     """Whether all of the block's range is private or link-local."""
-    whole = Block(block.cidr).within(Block(block.cidr))
-    return bool(whole) and any(Block(block.cidr).within(Block(each)) == whole for each in _INTERNAL)
+    if not (found := Block(block.cidr).networks()):
+        return False
+    whole = found[0]
+    return any(whole[0] in each and whole[-1] in each for each in _INTERNAL)
 
 
 def grants_dns(policy: Policy) -> bool:

@@ -54,7 +54,7 @@ class _Request:
     problem: str = ""  # Why vk could not ask.
 
     def keeps_from_dns(self, labels: dict[str, str]) -> bool:
-        """Whether the policies let a copy with these labels look up no name."""
+        """True if egress policies select a copy with these labels, and none allows it DNS."""
         allowing = [allows for selector, allows in self.egress if satisfied(selector, labels)]
         return bool(allowing) and not any(allowing)
 
@@ -329,11 +329,11 @@ class Policies(Kind):
         return self._outdate_all() if matters and before != self._labels.get(key[1]) else ()
 
     def _dns_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
-        """Yield the requests that have policies, if the DNS pods' addresses have changed."""
+        """Queue every namespace that has policies, if the DNS pods' addresses have changed."""
         return self._outdate_all() if self._peers.note_dns() else ()
 
     def _routed_pod_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:
-        """Yield the requests that may list a pod on a real node, if that has changed."""
+        """Queue every namespace that has policies, if a pod on a real node has changed."""
         return self._outdate_all() if self._peers.note_pod(key, new) else ()
 
     def _config_map_changed(self, key: Key, old: Json | None, new: Json | None) -> Keys:

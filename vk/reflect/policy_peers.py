@@ -11,7 +11,7 @@ from vk.policies.translate import DNS_LABELS, LocalPod
 
 
 class Peers:
-    """The DNS pods and, with --routed-pod-network, every pod on a real node."""
+    """Tracks the addresses of the consumer's DNS pods and, with routes, of all its own pods."""
 
     def __init__(self, view: View) -> None:
         self.dns_addresses: list[str] = []
@@ -33,7 +33,7 @@ class Peers:
         return [self._routed[key] for key in sorted(self._routed)]
 
     def note_dns(self) -> bool:
-        """Take up the DNS pods' addresses, and return whether they have changed.
+        """Store the DNS pods' current addresses, and return whether they have changed.
 
         While there are none the last ones stay, as the gateway needs no such pod to answer.
         """
@@ -42,7 +42,7 @@ class Peers:
         return before != self.dns_addresses
 
     def note_pod(self, key: Key, pod: Json | None) -> bool:
-        """Take up a pod on a real node, and return whether a policy could tell the change."""
+        """Store a local pod's labels, addresses and ports, and return whether they changed."""
         before = self._routed.pop(key, None)
         if pod and pod["addresses"]:
             self._routed[key] = LocalPod(key[0], labels_of(pod), pod["addresses"], pod["ports"])
@@ -50,7 +50,7 @@ class Peers:
 
 
 def identity(obj: Json) -> Json:
-    """Return an object with only the metadata that names and labels it."""
+    """Return a copy with only the object's namespace, name, UID, resourceVersion and labels."""
     kept = ("namespace", "name", "uid", "resourceVersion", "labels")
     return {"metadata": {key: obj["metadata"][key] for key in kept if key in obj["metadata"]}}
 
@@ -61,7 +61,7 @@ def _trim_slice(endpoint_slice: Json) -> Json:
 
 
 def _trim_pod(pod: Json) -> Json:
-    """Return what a policy can ask about a pod: its labels, its own addresses and its ports."""
+    """Reduce a pod to what a NetworkPolicy can match: its labels, addresses and ports."""
     has_own = not finished(pod) and not pod["spec"].get("hostNetwork")
     addresses = (pod.get("status") or {}).get("podIPs") or [] if has_own else []
     ports = served_ports(pod["spec"])
